@@ -1,0 +1,5 @@
+//! The library behind the `memprofd` binary. Data flows through the modules in one direction:
+//!
+//! `probes` → `engine` → `unwind` → `heap` → `snapshot` → `symbolize` → `output` and `report`
+
+pub mod snapshot;

@@ -1,0 +1,7 @@
+//! The one stored model of a process's heap. Every other output is a function of it.
+
+mod distribution;
+mod model;
+
+pub use distribution::Distribution;
+pub use model::*;

@@ -1,0 +1,227 @@
+//! What a snapshot holds.
+
+use std::path::PathBuf;
+
+use profiler_common::mib::MemInfoBlock;
+
+use super::Distribution;
+
+/// Everything known of one process's heap, cumulative since the attach.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Snapshot {
+    pub process: ProcessInfo,
+    pub capture: Capture,
+    pub losses: Losses,
+    pub modules: Vec<Module>,
+    pub locations: Vec<Location>,
+    pub contexts: Vec<Context>,
+}
+
+/// One program image in one process. `boot_id`, `pid`, `start_ticks` and `exec_count` identify it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ProcessInfo {
+    pub boot_id: String,
+    /// As seen from memprofd's PID namespace.
+    pub pid: u32,
+    /// Clock ticks from boot to the process's start.
+    pub start_ticks: u64,
+    /// How many images of this process were profiled before this one.
+    pub exec_count: u32,
+    pub exe: PathBuf,
+    pub comm: String,
+    pub uid: u32,
+}
+
+/// How and when the profile was taken.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Capture {
+    /// When the attach began, since the Unix epoch.
+    pub started_unix_ns: u64,
+    /// From the attach to this snapshot.
+    pub duration_ns: u64,
+    /// Whether the probes were in place before the image's first instruction.
+    pub from_start: bool,
+    pub ending: Ending,
+    /// Frees of blocks that were allocated before the attach, or inherited through `fork`.
+    pub unknown_frees: u64,
+    /// Allocator calls that returned no block.
+    pub failed_allocations: u64,
+}
+
+/// Why a snapshot was taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ending {
+    /// The process is still being profiled.
+    #[default]
+    Running,
+    Detached,
+    Exited,
+    /// The process replaced its image.
+    Execed,
+}
+
+/// Events that are missing from the profile in whole or in part, by cause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Losses {
+    /// Allocations that found the ring full.
+    pub ring_full_allocations: u64,
+    /// Frees that found the ring full.
+    pub ring_full_frees: u64,
+    /// Allocations that were sent without their stack, because the ring was nearly full.
+    pub ring_full_stacks: u64,
+    /// Allocator calls whose entry and return could not be paired.
+    pub unpaired_calls: u64,
+}
+
+impl Losses {
+    /// Each count with its stable name.
+    pub fn by_cause(&self) -> [(&'static str, u64); 4] {
+        [
+            ("ring_full_allocations", self.ring_full_allocations),
+            ("ring_full_frees", self.ring_full_frees),
+            ("ring_full_stacks", self.ring_full_stacks),
+            ("unpaired_calls", self.unpaired_calls),
+        ]
+    }
+
+    pub fn total(&self) -> u64 {
+        self.by_cause().iter().fold(0, |sum, &(_, count)| sum.saturating_add(count))
+    }
+}
+
+/// An ELF file that the process mapped.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Module {
+    /// As the process saw it.
+    pub path: PathBuf,
+    /// Empty when the file has none.
+    pub build_id: Vec<u8>,
+    /// Whether this is the process's executable.
+    pub is_main: bool,
+    /// The executable `PT_LOAD` segments.
+    pub segments: Vec<Segment>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Segment {
+    pub file_offset: u64,
+    pub vaddr: u64,
+    pub size: u64,
+}
+
+impl Segment {
+    /// The address that the ELF file gives to the byte at `file_offset`, if a segment holds it.
+    pub fn vaddr_of(segments: &[Self], file_offset: u64) -> Option<u64> {
+        segments.iter().find_map(|segment| {
+            let inside = file_offset.checked_sub(segment.file_offset)?;
+            (inside < segment.size).then(|| segment.vaddr.wrapping_add(inside))
+        })
+    }
+}
+
+/// A place in the code that made a call: its return address less one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Location {
+    /// An index into [`Snapshot::modules`]. `None` for code that no file backs.
+    pub module: Option<u32>,
+    /// The offset in the module's file, or the address where there is no module.
+    pub offset: u64,
+    /// Inlined callees first, the real function last. Empty until symbolized, or when unknown.
+    pub frames: Vec<Frame>,
+}
+
+/// A function at a [`Location`], inlined or real.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Frame {
+    /// The linkage name, or the plain name where there is none.
+    pub function: String,
+    /// `None` when the name came from a symbol table alone.
+    pub source: Option<SourcePosition>,
+}
+
+/// What DWARF says of a frame. A number that it does not give is 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct SourcePosition {
+    pub file: String,
+    pub line: u32,
+    pub column: u32,
+    /// The line on which the frame's function is declared.
+    pub decl_line: u32,
+}
+
+/// One call stack that allocated.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Context {
+    /// Indices into [`Snapshot::locations`], from the caller of the probed function to the root.
+    pub stack: Vec<u32>,
+    /// Why the stack stops short of its root, if it does.
+    pub cut: Option<Cut>,
+    pub stats: ContextStats,
+}
+
+/// Why a stack is not whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Cut {
+    /// The stack is larger than the part that is copied.
+    StackTooLarge,
+    TooManyFrames,
+    /// A frame has no usable unwind information.
+    NoUnwindInfo,
+    /// A return address lies in no executable mapping.
+    UnknownCode,
+    /// The ring was nearly full, so only the leaf was sent.
+    RingFull,
+    /// The process has reached the limit on distinct stacks.
+    TooManyContexts,
+}
+
+impl Cut {
+    /// The stable name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::StackTooLarge => "stack_too_large",
+            Self::TooManyFrames => "too_many_frames",
+            Self::NoUnwindInfo => "no_unwind_info",
+            Self::UnknownCode => "unknown_code",
+            Self::RingFull => "ring_full",
+            Self::TooManyContexts => "too_many_contexts",
+        }
+    }
+}
+
+/// What was measured of a context's blocks. Live blocks count as if freed at the snapshot.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ContextStats {
+    /// As measured: access and density fields are 0 where accesses were not.
+    pub mib: MemInfoBlock,
+    pub live_count: u64,
+    pub live_bytes: u64,
+    /// Live bytes at the moment when the whole process held the most.
+    pub peak_bytes: u64,
+    /// The sum of the lifetimes, finer than the MemInfoBlock's milliseconds.
+    pub total_lifetime_us: u64,
+    /// Blocks by size in bytes.
+    pub sizes: Distribution,
+    /// Blocks by lifetime in microseconds.
+    pub lifetimes: Distribution,
+}
+
+impl ContextStats {
+    /// Adds another context of the same snapshot.
+    pub fn merge(&mut self, other: &Self) {
+        self.mib.merge(&other.mib);
+        self.live_count = self.live_count.saturating_add(other.live_count);
+        self.live_bytes = self.live_bytes.saturating_add(other.live_bytes);
+        self.peak_bytes = self.peak_bytes.saturating_add(other.peak_bytes);
+        self.total_lifetime_us = self.total_lifetime_us.saturating_add(other.total_lifetime_us);
+        self.sizes.merge(&other.sizes);
+        self.lifetimes.merge(&other.lifetimes);
+    }
+}
+
+impl Snapshot {
+    /// Whether every allocator call since the attach is in the profile.
+    pub fn is_exact(&self) -> bool {
+        self.losses.total() == 0
+    }
+}

@@ -1,0 +1,1 @@
+//! LLVM's MemProf file formats and hashes.
