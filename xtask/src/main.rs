@@ -1,1 +1,39 @@
-fn main() {}
+//! Development tasks, run as `cargo xtask TASK`.
+
+mod bpf;
+mod command;
+mod lint;
+mod workspace;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::workspace::Workspace;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Development tasks for memprofd")]
+enum Task {
+    /// Rebuild the committed BPF object and record the hash of its sources
+    BuildBpf,
+    /// Fail unless the committed BPF object was built from the present sources
+    CheckBpf,
+    /// Run check-bpf, rustfmt, shellcheck and clippy, with warnings denied
+    Lint,
+}
+
+fn main() -> ExitCode {
+    let task = Task::parse();
+    let result = Workspace::locate().and_then(|workspace| match task {
+        Task::BuildBpf => bpf::build(&workspace),
+        Task::CheckBpf => bpf::check(&workspace),
+        Task::Lint => lint::run(&workspace),
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

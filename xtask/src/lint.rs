@@ -1,0 +1,29 @@
+//! Every static check, the quickest first.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::bpf;
+use crate::command::CommandExt;
+use crate::workspace::Workspace;
+
+const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
+
+pub fn run(workspace: &Workspace) -> Result<()> {
+    bpf::check(workspace)?;
+
+    workspace.cargo("fmt").args(["--all", "--check"]).run()?;
+    workspace.cargo("fmt").current_dir(workspace.root.join(bpf::CRATE)).arg("--check").run()?;
+
+    Command::new("shellcheck")
+        .current_dir(&workspace.root)
+        .arg("--external-sources")
+        .args(workspace.files("scripts")?)
+        .arg(".ci/run")
+        .run()?;
+
+    let mut clippy = workspace.cargo("clippy");
+    clippy.args(["--locked", "--workspace", "--all-targets"]).args(DENY_WARNINGS).run()?;
+    bpf::Toolchain::find(workspace)?.cargo("clippy").arg("--locked").args(DENY_WARNINGS).run()
+}
