@@ -1,0 +1,96 @@
+//! Contexts by source frame.
+
+use indexmap::map::MutableKeys;
+
+use super::stack::{FrameRef, FrameTable, Stack};
+use crate::{Frame, IndexMap, MemInfoBlock, hash};
+
+/// A symbolized profile in which every FullStackId is listed once and no stack is empty.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    /// The build ids of the profiled binaries. The compiler ignores them.
+    pub binary_ids: Vec<Vec<u8>>,
+    pub(super) frames: FrameTable,
+    contexts: IndexMap<Stack, MemInfoBlock>,
+    dropped: u64,
+}
+
+impl Profile {
+    /// Adds statistics to the context of `frames`, leaf first. Line offsets keep their low 16 bits.
+    ///
+    /// Stacks that differ only in `is_inline` are one context, in which a frame is inline if it is
+    /// so in any of them. Without a frame, the block is [dropped](Self::dropped).
+    pub fn add_context(&mut self, frames: impl IntoIterator<Item = Frame>, mib: &MemInfoBlock) {
+        let stack = Stack(frames.into_iter().map(|frame| self.frames.intern(frame)).collect());
+        let context = self.find_or_insert(stack);
+        self.accumulate(context, mib);
+    }
+
+    /// In the order in which they were first added.
+    pub fn contexts(&self) -> impl ExactSizeIterator<Item = Context<'_>> {
+        self.contexts.iter().map(|(stack, mib)| Context {
+            mib,
+            stack: &stack.0,
+            frames: &self.frames,
+        })
+    }
+
+    /// Whether there is no context, so that the compiler would learn nothing.
+    pub fn is_empty(&self) -> bool {
+        self.contexts.is_empty()
+    }
+
+    /// How many MemInfoBlocks were left out for having an empty stack.
+    pub fn dropped(&self) -> u64 {
+        self.dropped
+    }
+
+    pub(crate) fn count_dropped(&mut self, blocks: u64) {
+        self.dropped += blocks;
+    }
+
+    /// The index of a context, or `None` for the empty stack.
+    pub(super) fn find_or_insert(&mut self, stack: Stack) -> Option<usize> {
+        if stack.0.is_empty() {
+            return None;
+        }
+        Some(match self.contexts.get_full_mut2(&stack) {
+            Some((index, known, _)) => {
+                known.unite_inlining(&stack);
+                index
+            }
+            None => self.contexts.insert_full(stack, MemInfoBlock::default()).0,
+        })
+    }
+
+    pub(super) fn accumulate(&mut self, context: Option<usize>, mib: &MemInfoBlock) {
+        match context {
+            Some(index) => self.contexts[index].merge(mib),
+            None => self.count_dropped(1),
+        }
+    }
+}
+
+/// One stack of a [`Profile`] with its statistics.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub mib: &'a MemInfoBlock,
+    pub(super) stack: &'a [FrameRef],
+    frames: &'a FrameTable,
+}
+
+impl<'a> Context<'a> {
+    /// Leaf first.
+    pub fn frames(&self) -> impl ExactSizeIterator<Item = Frame> + use<'a> {
+        let frames = self.frames;
+        self.stack.iter().map(move |&frame| frames.get(frame))
+    }
+
+    pub fn call_stack_id(&self) -> u64 {
+        hash::call_stack_id(self.frames())
+    }
+
+    pub fn full_stack_id(&self) -> u64 {
+        hash::full_stack_id(self.frames())
+    }
+}
