@@ -1,15 +1,20 @@
 //! Running other programs, with errors that name them.
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+
+pub struct Printed {
+    pub stdout: String,
+    pub stderr: String,
+}
 
 pub trait CommandExt {
     /// Runs to the end, and fails unless the program succeeds.
     fn run(&mut self) -> Result<()>;
 
-    /// Like [`run`](Self::run), but returns the standard output, trimmed.
-    fn read(&mut self) -> Result<String>;
+    /// Like [`run`](Self::run), but with no input, and returns what the program printed.
+    fn capture(&mut self) -> Result<Printed>;
 
     /// The command line without its environment, for messages.
     fn line(&self) -> String;
@@ -22,11 +27,12 @@ impl CommandExt for Command {
         Ok(())
     }
 
-    fn read(&mut self) -> Result<String> {
-        let output = self.stderr(Stdio::inherit()).output();
-        let output = output.with_context(|| format!("cannot start `{}`", self.line()))?;
-        ensure!(output.status.success(), "`{}` failed: {}", self.line(), output.status);
-        Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    fn capture(&mut self) -> Result<Printed> {
+        let output = self.output().with_context(|| format!("cannot start `{}`", self.line()))?;
+        let [stdout, stderr] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).trim_end().to_owned());
+        ensure!(output.status.success(), "`{}` failed: {}\n{stderr}", self.line(), output.status);
+        Ok(Printed { stdout, stderr })
     }
 
     fn line(&self) -> String {

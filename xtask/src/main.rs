@@ -1,7 +1,10 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod bench;
 mod bpf;
 mod command;
+#[path = "../../fixtures/mod.rs"]
+mod fixtures;
 mod lint;
 mod workspace;
 
@@ -20,6 +23,8 @@ enum Task {
     CheckBpf,
     /// Run check-bpf, rustfmt, shellcheck and clippy, with warnings denied
     Lint,
+    /// Measure memprofd beside its peers and print Markdown tables (needs root)
+    Bench(bench::Options),
 }
 
 fn main() -> ExitCode {
@@ -28,6 +33,7 @@ fn main() -> ExitCode {
         Task::BuildBpf => bpf::build(&workspace),
         Task::CheckBpf => bpf::check(&workspace),
         Task::Lint => lint::run(&workspace),
+        Task::Bench(options) => bench::run(&workspace, &options),
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,

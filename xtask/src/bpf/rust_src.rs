@@ -2,7 +2,7 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -17,7 +17,8 @@ pub fn library() -> Result<PathBuf> {
         let prefix = std::path::absolute(prefix)?;
         return library_in(&prefix).map_or_else(|| install_from_conda_forge(&prefix), Ok);
     }
-    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
+    let sysroot =
+        PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).capture()?.stdout);
     let cache = cache_dir()?.join(format!("memprofd/rust-src-{}", rustc_version()?));
     library_in(&sysroot)
         .or_else(|| library_in(&cache))
@@ -32,7 +33,7 @@ fn library_in(prefix: &Path) -> Option<PathBuf> {
 
 fn install_with_rustup(sysroot: &Path) -> Option<PathBuf> {
     let mut rustup = Command::new("rustup");
-    rustup.args(["component", "add", "rust-src"]).stderr(Stdio::null()).run().ok()?;
+    rustup.args(["component", "add", "rust-src"]).capture().ok()?;
     library_in(sysroot)
 }
 
@@ -49,7 +50,7 @@ fn install_from_conda_forge(prefix: &Path) -> Result<PathBuf> {
 }
 
 fn rustc_version() -> Result<String> {
-    let line = Command::new("rustc").arg("--version").read()?;
+    let line = Command::new("rustc").arg("--version").capture()?.stdout;
     Ok(line.split(' ').nth(1).context("rustc gave no version")?.to_owned())
 }
 

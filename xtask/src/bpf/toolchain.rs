@@ -1,7 +1,7 @@
 //! Cargo set up for the BPF target, on the stable compiler.
 
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -26,8 +26,7 @@ impl<'a> Toolchain<'a> {
     pub fn find(workspace: &'a Workspace) -> Result<Self> {
         Command::new("bpf-linker")
             .arg("--version")
-            .stdout(Stdio::null())
-            .run()
+            .capture()
             .context("scripts/install-bpf-toolchain installs bpf-linker")?;
         let cargo_home = env::var_os("CARGO_HOME")
             .map(PathBuf::from)

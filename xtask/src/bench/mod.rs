@@ -1,0 +1,81 @@
+//! Benchmarks. Each section measures its contenders side by side and prints Markdown.
+
+mod machine;
+mod memprofd;
+mod pairs;
+mod peers;
+mod programs;
+mod samples;
+mod table;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use tempfile::TempDir;
+
+use crate::command::CommandExt;
+use crate::workspace::Workspace;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The sections to run [default: all]
+    sections: Vec<Section>,
+
+    /// How many times each contender runs
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    repeats: u32,
+
+    /// Only check that the benchmarks work: the dev build, short loops, one run
+    #[arg(long, conflicts_with = "repeats")]
+    quick: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Section {
+    /// The cost of a malloc/free pair
+    Pairs,
+    /// Debian's sqlite3, python3 and clang
+    Programs,
+}
+
+/// What every section works with.
+struct Bench {
+    /// Holds `memprofd` and `examples/`.
+    binaries: PathBuf,
+    scratch: TempDir,
+    repeats: u32,
+    quick: bool,
+}
+
+pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    // SAFETY: geteuid takes nothing and cannot fail.
+    let is_root = unsafe { libc::geteuid() } == 0;
+    ensure!(is_root, "the benchmarks load BPF programs, so run them as root");
+
+    let (profile, folder) = if options.quick { ("dev", "debug") } else { ("release", "release") };
+    let mut build = workspace.cargo("build");
+    build.args(["--package", "memprofd", "--bins", "--example", "floor", "--profile", profile]);
+    build.run()?;
+    let bench = Bench {
+        binaries: workspace.target_dir.join(folder),
+        scratch: TempDir::with_prefix("memprofd-bench-")?,
+        repeats: if options.quick { 1 } else { options.repeats },
+        quick: options.quick,
+    };
+
+    println!("Machine: {}.", machine::describe()?);
+    if options.quick {
+        println!("A quick run of the dev build: these figures are not results.");
+    } else {
+        println!("Medians of {} interleaved runs, with the least and the most.", bench.repeats);
+    }
+    let all = Section::value_variants();
+    for section in if options.sections.is_empty() { all } else { &options.sections } {
+        match section {
+            Section::Pairs => pairs::run(&bench)?,
+            Section::Programs => programs::run(&bench)?,
+        }
+    }
+    Ok(())
+}
