@@ -2,4 +2,7 @@
 //!
 //! `probes` → `engine` → `unwind` → `heap` → `snapshot` → `symbolize` → `output` and `report`
 
+pub mod output;
+pub mod report;
 pub mod snapshot;
+pub mod symbolize;

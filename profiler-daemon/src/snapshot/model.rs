@@ -102,7 +102,7 @@ pub struct Module {
     pub segments: Vec<Segment>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Segment {
     pub file_offset: u64,
     pub vaddr: u64,
@@ -223,5 +223,24 @@ impl Snapshot {
     /// Whether every allocator call since the attach is in the profile.
     pub fn is_exact(&self) -> bool {
         self.losses.total() == 0
+    }
+}
+
+impl Capture {
+    /// When the snapshot was taken, since the Unix epoch.
+    pub fn taken_unix_ns(&self) -> u64 {
+        self.started_unix_ns.saturating_add(self.duration_ns)
+    }
+}
+
+impl Ending {
+    /// The stable name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Detached => "detached",
+            Self::Exited => "exited",
+            Self::Execed => "execed",
+        }
     }
 }

@@ -1,0 +1,40 @@
+//! The `.profdata` file: stacks of source frames, ready for `clang -fmemory-profile-use`.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+
+use profiler_memprof::Frame;
+use profiler_memprof::indexed::{self, Format, Profile};
+
+use super::accesses::mib_for_llvm;
+use crate::snapshot::{Place, View};
+
+/// Returns how many contexts were dropped for an empty stack.
+pub fn write(view: &View, out: impl Write) -> io::Result<u64> {
+    let frames: Vec<_> = view.places.iter().map(source_frames).collect();
+    let mut profile = Profile::default();
+    profile.binary_ids = build_ids(view);
+    for context in &view.contexts {
+        let stack = view.stack(context).flat_map(|place| &frames[place]).copied();
+        profile.add_context(stack, &mib_for_llvm(context.stats()));
+    }
+    indexed::write(&profile, &Format::default(), out)?;
+    Ok(profile.dropped())
+}
+
+/// Empty for a place without DWARF, which `llvm-profdata` leaves out as well.
+fn source_frames(place: &Place) -> Vec<Frame> {
+    let frames = place.frames.iter().enumerate().map(|(index, frame)| {
+        let at = frame.source.as_ref()?;
+        Some(Frame::new(&frame.function, at.decl_line, at.line, at.column, place.is_inline(index)))
+    });
+    frames.collect::<Option<_>>().unwrap_or_default()
+}
+
+/// Of the binaries that contribute frames.
+fn build_ids(view: &View) -> Vec<Vec<u8>> {
+    let described = view.places.iter().filter(|place| place.has_source());
+    let ids: BTreeSet<_> =
+        described.filter_map(|place| Some(&view.module(place)?.build_id)).collect();
+    ids.into_iter().filter(|id| !id.is_empty()).cloned().collect()
+}

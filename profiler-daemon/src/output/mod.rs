@@ -1,0 +1,74 @@
+//! The files of a profile: its snapshot, LLVM's two MemProf formats, and pprof.
+
+mod accesses;
+mod folder;
+mod indexed;
+mod pprof;
+mod raw;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use folder::write_atomically;
+pub use pprof::PprofWriter;
+
+use crate::snapshot::{self, Snapshot, View};
+
+const FILE_STEM: &str = "heap";
+
+/// What [`write_profile`] wrote.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Written {
+    pub folder: PathBuf,
+    pub snapshot: PathBuf,
+    pub raw: PathBuf,
+    pub indexed: PathBuf,
+    pub pprof: PathBuf,
+    /// How many contexts there are, once those that symbolize alike are merged.
+    pub contexts: u64,
+    /// Contexts that the `.memprofraw` lacks, because none of their frames is in a file.
+    pub dropped_from_raw: u64,
+    /// Contexts that the `.profdata` lacks, because none of their frames has debug info.
+    pub dropped_from_indexed: u64,
+}
+
+impl Written {
+    pub fn files(&self) -> [&Path; 4] {
+        [&self.snapshot, &self.raw, &self.indexed, &self.pprof]
+    }
+}
+
+/// Writes a symbolized snapshot's files into its process image's folder under `dir`.
+///
+/// Each file replaces that of an earlier snapshot atomically.
+pub fn write_profile(dir: &Path, snapshot: &Snapshot) -> anyhow::Result<Written> {
+    let folder = folder::create(dir, &snapshot.process)?;
+    let [snapshot_file, raw, indexed, pprof] =
+        [snapshot::EXTENSION, "memprofraw", "profdata", "pb.gz"]
+            .map(|extension| folder.join(FILE_STEM).with_extension(extension));
+
+    // The snapshot comes first and alone is synced: the other files can be made again from it.
+    write_atomically(&snapshot_file, |out| {
+        snapshot.write_to(&mut *out)?;
+        out.flush()?;
+        out.get_ref().sync_data()
+    })?;
+    let view = View::new(snapshot);
+    let dropped_from_raw = write_atomically(&raw, |out| raw::write(&view, out))?;
+    let dropped_from_indexed = write_atomically(&indexed, |out| indexed::write(&view, out))?;
+    write_atomically(&pprof, |out| {
+        let mut writer = PprofWriter::new(out);
+        writer.add(&view)?;
+        writer.finish()
+    })?;
+    Ok(Written {
+        folder,
+        snapshot: snapshot_file,
+        raw,
+        indexed,
+        pprof,
+        contexts: view.contexts.len() as u64,
+        dropped_from_raw,
+        dropped_from_indexed,
+    })
+}

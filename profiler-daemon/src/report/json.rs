@@ -1,0 +1,212 @@
+//! The JSON report, streamed a context at a time. Scripts depend on its names.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use super::totals::{self, Totals};
+use crate::snapshot::{Cut, Distribution, MergedContext, Place, Snapshot, View};
+use crate::symbolize::demangle;
+
+const VERSION: u32 = 1;
+
+pub struct JsonWriter<W> {
+    out: W,
+    process_count: usize,
+}
+
+impl<W: Write> JsonWriter<W> {
+    pub fn new(mut out: W) -> io::Result<Self> {
+        open_list(&mut out, &serde_json::json!({ "version": VERSION }), "processes")?;
+        Ok(Self { out, process_count: 0 })
+    }
+
+    pub fn add(&mut self, view: &View) -> io::Result<()> {
+        let out = &mut self.out;
+        // A place occurs in many stacks, and is demangled and escaped once.
+        let places = view.places.iter().map(|place| frames_json(view, place));
+        let places = places.collect::<io::Result<Vec<_>>>()?;
+
+        separate(out, self.process_count, "\n")?;
+        self.process_count += 1;
+        open_list(out, &Process::new(view.snapshot), "contexts")?;
+        for (index, context) in view.contexts.iter().enumerate() {
+            separate(out, index, "\n")?;
+            open_list(out, &Context::new(context), "frames")?;
+            for (depth, place) in view.stack(context).enumerate() {
+                separate(out, depth, "")?;
+                out.write_all(places[place].as_bytes())?;
+            }
+            close_list(out)?;
+        }
+        close_list(out)
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        close_list(&mut self.out)?;
+        writeln!(self.out)
+    }
+}
+
+/// Writes `object` with one more member, a list that is left open.
+fn open_list(out: &mut impl Write, object: &impl Serialize, member: &str) -> io::Result<()> {
+    let mut text = serde_json::to_string(object)?;
+    text.pop();
+    write!(out, "{text},\"{member}\":[")
+}
+
+fn close_list(out: &mut impl Write) -> io::Result<()> {
+    out.write_all(b"]}")
+}
+
+fn separate(out: &mut impl Write, index: usize, space: &str) -> io::Result<()> {
+    if index > 0 {
+        out.write_all(b",")?;
+    }
+    out.write_all(space.as_bytes())
+}
+
+#[derive(Serialize)]
+struct Process<'a> {
+    pid: u32,
+    exe: Cow<'a, str>,
+    comm: &'a str,
+    uid: u32,
+    boot_id: &'a str,
+    start_ticks: u64,
+    exec_count: u32,
+    started_unix_ms: u64,
+    duration_ms: f64,
+    from_start: bool,
+    ending: &'static str,
+    exact: bool,
+    lost_events: u64,
+    losses: BTreeMap<&'static str, u64>,
+    unknown_frees: u64,
+    failed_allocations: u64,
+    cut_stacks: u64,
+    cuts: BTreeMap<&'static str, u64>,
+    #[serde(flatten)]
+    totals: Totals,
+    modules: Vec<Module<'a>>,
+}
+
+#[derive(Serialize)]
+struct Module<'a> {
+    path: Cow<'a, str>,
+    build_id: Option<String>,
+}
+
+impl<'a> Process<'a> {
+    fn new(snapshot: &'a Snapshot) -> Self {
+        let Snapshot { process, capture, losses, .. } = snapshot;
+        let cuts = totals::cut_stacks(snapshot);
+        let modules = snapshot.modules.iter().map(|module| Module {
+            path: module.path.to_string_lossy(),
+            build_id: (!module.build_id.is_empty()).then(|| hex::encode(&module.build_id)),
+        });
+        Self {
+            pid: process.pid,
+            exe: process.exe.to_string_lossy(),
+            comm: &process.comm,
+            uid: process.uid,
+            boot_id: &process.boot_id,
+            start_ticks: process.start_ticks,
+            exec_count: process.exec_count,
+            started_unix_ms: capture.started_unix_ns / 1_000_000,
+            duration_ms: capture.duration_ns as f64 / 1e6,
+            from_start: capture.from_start,
+            ending: capture.ending.name(),
+            exact: snapshot.is_exact(),
+            lost_events: losses.total(),
+            losses: losses.by_cause().into(),
+            unknown_frees: capture.unknown_frees,
+            failed_allocations: capture.failed_allocations,
+            cut_stacks: totals::sum(cuts.values().copied()),
+            cuts: cuts.into_iter().map(|(cut, count)| (cut.name(), count)).collect(),
+            totals: Totals::of(snapshot),
+            modules: modules.collect(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Context {
+    #[serde(flatten)]
+    totals: Totals,
+    min_size: u64,
+    max_size: u64,
+    mean_lifetime_ms: f64,
+    sizes: Vec<Bucket>,
+    lifetimes_us: Vec<Bucket>,
+    accesses: Option<u64>,
+    histogram: Option<Vec<u64>>,
+    class: &'static str,
+    cut: Option<&'static str>,
+}
+
+impl Context {
+    fn new(context: &MergedContext) -> Self {
+        let stats = context.stats();
+        let mut totals = Totals::default();
+        totals.add(stats);
+        Self {
+            totals,
+            min_size: stats.mib.min_size,
+            max_size: stats.mib.max_size,
+            mean_lifetime_ms: totals::mean_lifetime_us(stats) / 1e3,
+            sizes: buckets(&stats.sizes),
+            lifetimes_us: buckets(&stats.lifetimes),
+            accesses: None,
+            histogram: None,
+            class: "unknown",
+            cut: context.cut().map(Cut::name),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Bucket {
+    min: u64,
+    max: u64,
+    count: u64,
+}
+
+fn buckets(distribution: &Distribution) -> Vec<Bucket> {
+    let bucket = |(bucket, count)| {
+        let (min, max) = Distribution::bounds(bucket);
+        Bucket { min, max, count }
+    };
+    distribution.buckets().map(bucket).collect()
+}
+
+#[derive(Serialize)]
+struct Frame<'a> {
+    function: Option<Cow<'a, str>>,
+    file: Option<&'a str>,
+    line: Option<u32>,
+    column: Option<u32>,
+    inline: bool,
+    module: Option<Cow<'a, str>>,
+    offset: u64,
+}
+
+/// A place's frames with commas between them. A nameless place has one frame.
+fn frames_json(view: &View, place: &Place) -> io::Result<String> {
+    let frames = (0..place.frames.len().max(1)).map(|index| {
+        let frame = place.frames.get(index);
+        let source = frame.and_then(|frame| frame.source.as_ref());
+        serde_json::to_string(&Frame {
+            function: frame.map(|frame| demangle(&frame.function)),
+            file: source.map(|source| source.file.as_str()).filter(|file| !file.is_empty()),
+            line: source.map(|source| source.line).filter(|&line| line != 0),
+            column: source.map(|source| source.column).filter(|&column| column != 0),
+            inline: place.is_inline(index),
+            module: view.module(place).map(|module| module.path.to_string_lossy()),
+            offset: place.offset,
+        })
+    });
+    Ok(frames.collect::<Result<Vec<_>, _>>()?.join(","))
+}

@@ -1,0 +1,58 @@
+//! Snapshots as people and scripts read them.
+
+mod json;
+mod latest;
+mod overview;
+mod sites;
+mod summary;
+mod text;
+mod totals;
+mod wording;
+
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use anyhow::Context;
+pub use summary::{Digest, summary};
+
+use crate::output::PprofWriter;
+use crate::snapshot::{Snapshot, View};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// Totals and the largest contexts, for reading
+    #[default]
+    Text,
+    /// Every context with every frame, for scripts
+    Json,
+    /// One gzipped pprof profile of all the processes
+    Pprof,
+}
+
+/// Reports the latest snapshot of each process image at or under `path`, largest first.
+pub fn run(path: &Path, format: Format, out: &mut dyn Write) -> anyhow::Result<()> {
+    let files = latest::snapshots(path)?;
+    // One snapshot is in memory at a time.
+    let for_each_view = |report: &mut dyn FnMut(&View) -> std::io::Result<()>| {
+        files.iter().try_for_each(|file| anyhow::Ok(report(&View::new(&read(file)?))?))
+    };
+    let mut out = BufWriter::with_capacity(64 << 10, out);
+    match format {
+        Format::Text => for_each_view(&mut |view| text::write(view, &mut out))?,
+        Format::Json => {
+            let mut writer = json::JsonWriter::new(&mut out)?;
+            for_each_view(&mut |view| writer.add(view))?;
+            writer.finish()?;
+        }
+        Format::Pprof => {
+            let mut writer = PprofWriter::new(&mut out);
+            for_each_view(&mut |view| writer.add(view))?;
+            writer.finish()?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+fn read(file: &Path) -> anyhow::Result<Snapshot> {
+    Snapshot::read(file).with_context(|| format!("cannot read {}", wording::path(file)))
+}

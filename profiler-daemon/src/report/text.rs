@@ -1,0 +1,142 @@
+//! The report for reading: how a profile was taken, its totals, and the contexts that matter.
+
+use std::cmp::Reverse;
+use std::io::{self, Write};
+use std::time::{Duration, UNIX_EPOCH};
+
+use rustc_hash::FxHashSet;
+
+use super::totals::{self, Totals};
+use super::wording::{self, bytes, counted, duration, number, percent};
+use super::{overview, sites};
+use crate::snapshot::{Capture, ContextStats, Ending, MergedContext, Snapshot, View};
+
+const TOP_SITES: usize = 10;
+const TOP_CONTEXTS: usize = 5;
+const MAX_FRAMES: usize = 24;
+
+/// One order in which contexts are listed.
+struct Ranking {
+    title: &'static str,
+    measure: fn(&ContextStats) -> u64,
+    unit: fn(u64) -> String,
+}
+
+const RANKINGS: [Ranking; 4] = [
+    Ranking { title: "Most bytes allocated", measure: |it| it.mib.total_size, unit: bytes },
+    Ranking { title: "Most bytes at the peak", measure: |it| it.peak_bytes, unit: bytes },
+    Ranking { title: "Most bytes still live", measure: |it| it.live_bytes, unit: bytes },
+    Ranking { title: "Most calls", measure: |it| it.mib.alloc_count, unit: |n| counted(n, "call") },
+];
+
+pub fn write(view: &View, out: &mut impl Write) -> io::Result<()> {
+    write_overview(view.snapshot, out)?;
+    if !view.contexts.is_empty() {
+        writeln!(out, "\nTop sites, of {}", counted(view.contexts.len() as u64, "context"))?;
+        sites::table(view, TOP_SITES).iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+    }
+    let mut shown = FxHashSet::default();
+    RANKINGS.iter().try_for_each(|ranking| write_ranking(view, ranking, &mut shown, out))?;
+    writeln!(out)
+}
+
+fn write_overview(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
+    let Snapshot { process, capture, .. } = snapshot;
+    let totals = Totals::of(snapshot);
+    writeln!(out, "== {}: {}", overview::process(process), wording::path(&process.exe))?;
+    writeln!(out, "  {}", how_taken(capture))?;
+    writeln!(out, "  {}", overview::heap(&totals))?;
+    writeln!(out, "  {}", overview::exactness(snapshot))?;
+    if let Some(cuts) = overview::cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count) {
+        writeln!(out, "  {cuts}")?;
+    }
+    if capture.unknown_frees > 0 {
+        writeln!(
+            out,
+            "  frees of blocks from before the profile: {}",
+            number(capture.unknown_frees)
+        )?;
+    }
+    if capture.failed_allocations > 0 {
+        writeln!(out, "  failed allocations: {}", number(capture.failed_allocations))?;
+    }
+    Ok(())
+}
+
+fn how_taken(capture: &Capture) -> String {
+    let start = if capture.from_start { "from its start" } else { "from an attach" };
+    let end = match capture.ending {
+        Ending::Running => "and still running",
+        Ending::Detached => "until the detach",
+        Ending::Exited => "until its exit",
+        Ending::Execed => "until its exec",
+    };
+    let started = UNIX_EPOCH + Duration::from_nanos(capture.started_unix_ns);
+    let started = humantime::format_rfc3339_seconds(started);
+    format!("traced for {} {start} at {started} {end}", duration(capture.duration_ns as f64 / 1e3))
+}
+
+/// A context keeps its number in every ranking, and its stack is written the first time only.
+fn write_ranking(
+    view: &View,
+    ranking: &Ranking,
+    shown: &mut FxHashSet<usize>,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let values = view.contexts.iter().map(|context| (ranking.measure)(context.stats()));
+    let whole = totals::sum(values.clone());
+    let mut ranked: Vec<_> = values.enumerate().filter(|&(_, value)| value > 0).collect();
+    ranked.sort_by_key(|&(_, value)| Reverse(value));
+    if !ranked.is_empty() {
+        writeln!(out, "\n{}", ranking.title)?;
+    }
+    for &(index, value) in ranked.iter().take(TOP_CONTEXTS) {
+        let context = &view.contexts[index];
+        write!(
+            out,
+            "  {} ({})  context #{}",
+            (ranking.unit)(value),
+            percent(value, whole),
+            index + 1
+        )?;
+        if shown.insert(index) {
+            writeln!(out, ": {}", blocks(context.stats()))?;
+            write_stack(view, context, out)?;
+        } else {
+            let site = sites::name(view, context);
+            writeln!(out, ", shown above: {site}")?;
+        }
+    }
+    Ok(())
+}
+
+fn blocks(stats: &ContextStats) -> String {
+    let sizes = match (stats.mib.min_size, stats.mib.max_size) {
+        (min, max) if min == max => bytes(min),
+        (min, max) => format!("{} to {}", bytes(min), bytes(max)),
+    };
+    format!(
+        "{} of {sizes}, mean life {}, {} live",
+        counted(stats.mib.alloc_count, "block"),
+        duration(totals::mean_lifetime_us(stats)),
+        bytes(stats.live_bytes),
+    )
+}
+
+fn write_stack(view: &View, context: &MergedContext, out: &mut impl Write) -> io::Result<()> {
+    let mut frames = view.stack(context).flat_map(|place| {
+        let place = &view.places[place];
+        (0..place.frames.len().max(1)).map(move |index| (place, index))
+    });
+    for (place, index) in frames.by_ref().take(MAX_FRAMES) {
+        let inlined = if place.is_inline(index) { " (inlined)" } else { "" };
+        writeln!(out, "      {}{inlined}", wording::frame(view, place, index))?;
+    }
+    if let more @ 1.. = frames.count() {
+        writeln!(out, "      … {}", counted(more as u64, "more frame"))?;
+    }
+    if let Some(cut) = context.cut() {
+        writeln!(out, "      … the stack is cut: {}", cut.name())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! The snapshot file: a header with a version and a checksum, then a sequence of records.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use prost::Message;
+
+use super::Snapshot;
+use super::records::{self, Record};
+
+/// The file name extension of a snapshot.
+pub const EXTENSION: &str = "snapshot";
+/// Raised only for a change that an older reader would misread. New fields and records are skipped.
+pub const FORMAT_VERSION: u32 = 1;
+
+const MAGIC: &[u8; 8] = b"MEMPROFD";
+const WRITE_CHUNK: usize = 64 << 10;
+
+/// Why a file cannot be read as a snapshot.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("not a memprofd snapshot")]
+    NotASnapshot,
+    #[error(
+        "the snapshot has format version {0}, and this memprofd reads up to version \
+         {FORMAT_VERSION}: upgrade memprofd"
+    )]
+    NewerVersion(u32),
+    #[error("the snapshot is damaged: {0}")]
+    Damaged(String),
+}
+
+impl ReadError {
+    pub(super) fn damaged(cause: impl ToString) -> Self {
+        Self::Damaged(cause.to_string())
+    }
+}
+
+impl Snapshot {
+    /// Streams the snapshot to `out`, and seeks back to fill in the checksum.
+    pub fn write_to(&self, mut out: impl Write + Seek) -> io::Result<()> {
+        out.write_all(MAGIC)?;
+        out.write_all(&FORMAT_VERSION.to_le_bytes())?;
+        let checksum_at = out.stream_position()?;
+        out.write_all(&[0; blake3::OUT_LEN])?;
+
+        let mut hasher = blake3::Hasher::new();
+        let mut chunk = Vec::new();
+        let mut records = records::encode(self).peekable();
+        while let Some(record) = records.next() {
+            record.encode_length_delimited(&mut chunk)?;
+            if chunk.len() >= WRITE_CHUNK || records.peek().is_none() {
+                hasher.update(&chunk);
+                out.write_all(&chunk)?;
+                chunk.clear();
+            }
+        }
+        out.seek(SeekFrom::Start(checksum_at))?;
+        out.write_all(hasher.finalize().as_bytes())
+    }
+
+    pub fn read(path: &Path) -> Result<Self, ReadError> {
+        Self::read_from(File::open(path)?)
+    }
+
+    /// Reads a snapshot, in which every index is then known to be in range.
+    pub fn read_from(mut input: impl Read) -> Result<Self, ReadError> {
+        if read_header_field(&mut input)?.as_ref() != Some(MAGIC) {
+            return Err(ReadError::NotASnapshot);
+        }
+        let cut_short = || ReadError::damaged("its header is cut short");
+        match u32::from_le_bytes(read_header_field(&mut input)?.ok_or_else(cut_short)?) {
+            0 => return Err(ReadError::damaged("there is no format version 0")),
+            1..=FORMAT_VERSION => {}
+            newer => return Err(ReadError::NewerVersion(newer)),
+        }
+        let checksum: [u8; blake3::OUT_LEN] =
+            read_header_field(&mut input)?.ok_or_else(cut_short)?;
+        let mut body = Vec::new();
+        input.read_to_end(&mut body)?;
+        if blake3::hash(&body) != checksum {
+            return Err(ReadError::damaged("its checksum does not match; it was cut or altered"));
+        }
+
+        let mut rest = body.as_slice();
+        records::decode(std::iter::from_fn(|| {
+            (!rest.is_empty())
+                .then(|| Record::decode_length_delimited(&mut rest).map_err(ReadError::damaged))
+        }))
+    }
+}
+
+/// `None` when the input ends first.
+fn read_header_field<const N: usize>(input: &mut impl Read) -> io::Result<Option<[u8; N]>> {
+    let mut field = [0; N];
+    match input.read_exact(&mut field) {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
+        result => result.map(|()| Some(field)),
+    }
+}

@@ -1,0 +1,132 @@
+//! From records to the model, checking every index and code on the way.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use profiler_common::mib::{Field, MemInfoBlock};
+
+use super::*;
+use crate::snapshot::{self as model, Distribution, ReadError, Snapshot};
+
+type Result<T> = std::result::Result<T, ReadError>;
+
+pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot> {
+    let (mut info, mut taken, mut lost) = (None, None, None);
+    let (mut modules, mut names, mut locations, mut contexts) = (vec![], vec![], vec![], vec![]);
+    for record in records {
+        match record?.kind {
+            Some(Kind::Process(record)) => info = Some(process(record)),
+            Some(Kind::Capture(record)) => taken = Some(capture(record)?),
+            Some(Kind::Losses(record)) => lost = Some(losses(record)),
+            Some(Kind::Module(record)) => modules.push(module(record)),
+            Some(Kind::Name(name)) => names.push(name),
+            Some(Kind::Location(record)) => locations.push(location(record, &modules, &names)?),
+            Some(Kind::Context(record)) => contexts.push(context(record, &locations)?),
+            None => {}
+        }
+    }
+    let missing = |kind| ReadError::damaged(format_args!("it has no {kind} record"));
+    Ok(Snapshot {
+        process: info.ok_or_else(|| missing("process"))?,
+        capture: taken.ok_or_else(|| missing("capture"))?,
+        losses: lost.ok_or_else(|| missing("losses"))?,
+        modules,
+        locations,
+        contexts,
+    })
+}
+
+fn look_up<'a, T>(table: &'a [T], index: u32, what: &str) -> Result<&'a T> {
+    table.get(index as usize).ok_or_else(|| {
+        ReadError::damaged(format_args!("it refers to {what} {index}, which does not exist"))
+    })
+}
+
+fn process(record: Process) -> model::ProcessInfo {
+    let Process { boot_id, pid, start_ticks, exec_count, exe, comm, uid } = record;
+    let exe = OsString::from_vec(exe).into();
+    model::ProcessInfo { boot_id, pid, start_ticks, exec_count, exe, comm, uid }
+}
+
+fn capture(record: Capture) -> Result<model::Capture> {
+    Ok(model::Capture {
+        started_unix_ns: record.started_unix_ns,
+        duration_ns: record.duration_ns,
+        from_start: record.from_start,
+        ending: *look_up(&ENDINGS, record.ending, "ending")?,
+        unknown_frees: record.unknown_frees,
+        failed_allocations: record.failed_allocations,
+    })
+}
+
+fn losses(record: Losses) -> model::Losses {
+    let Losses { ring_full_allocations, ring_full_frees, ring_full_stacks, unpaired_calls } =
+        record;
+    model::Losses { ring_full_allocations, ring_full_frees, ring_full_stacks, unpaired_calls }
+}
+
+fn module(record: Module) -> model::Module {
+    let segment =
+        |Segment { file_offset, vaddr, size }| model::Segment { file_offset, vaddr, size };
+    model::Module {
+        path: OsString::from_vec(record.path).into(),
+        build_id: record.build_id,
+        is_main: record.is_main,
+        segments: record.segments.into_iter().map(segment).collect(),
+    }
+}
+
+fn location(
+    record: Location,
+    modules: &[model::Module],
+    names: &[String],
+) -> Result<model::Location> {
+    if let Some(module) = record.module {
+        look_up(modules, module, "module")?;
+    }
+    let name = |index| look_up(names, index, "name").cloned();
+    let source = |SourcePosition { file, line, column, decl_line }| {
+        name(file).map(|file| model::SourcePosition { file, line, column, decl_line })
+    };
+    let mut frames = Vec::with_capacity(record.frames.len());
+    for frame in record.frames {
+        let source = frame.source.map(source).transpose()?;
+        frames.push(model::Frame { function: name(frame.function)?, source });
+    }
+    Ok(model::Location { module: record.module, offset: record.offset, frames })
+}
+
+fn context(record: Context, locations: &[model::Location]) -> Result<model::Context> {
+    if let Some(&largest) = record.stack.iter().max() {
+        look_up(locations, largest, "location")?;
+    }
+    let mut mib = MemInfoBlock::default();
+    for (&field, value) in Field::ALL.iter().zip(record.mib) {
+        mib.set(field, value);
+    }
+    Ok(model::Context {
+        // A copy, which leaves behind the spare capacity that decoding grew.
+        stack: record.stack.to_vec(),
+        cut: record.cut.map(|code| look_up(&CUTS, code, "cut cause").copied()).transpose()?,
+        stats: model::ContextStats {
+            mib,
+            live_count: record.live_count,
+            live_bytes: record.live_bytes,
+            peak_bytes: record.peak_bytes,
+            total_lifetime_us: record.total_lifetime_us,
+            sizes: distribution(&record.sizes)?,
+            lifetimes: distribution(&record.lifetimes)?,
+        },
+    })
+}
+
+fn distribution(buckets: &[Bucket]) -> Result<Distribution> {
+    let mut distribution = Distribution::default();
+    for &Bucket { bucket, count } in buckets {
+        if bucket > Distribution::LAST_BUCKET.into() {
+            return Err(ReadError::damaged(format_args!("a distribution has no bucket {bucket}")));
+        }
+        distribution.add_to_bucket(bucket as u8, count);
+    }
+    Ok(distribution)
+}
