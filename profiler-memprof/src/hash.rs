@@ -50,7 +50,7 @@ pub fn full_stack_id(frames: impl IntoIterator<Item = Frame>) -> u64 {
     blake3_word(locations.as_flattened())
 }
 
-fn blake3_word(bytes: &[u8]) -> u64 {
+pub(crate) fn blake3_word(bytes: &[u8]) -> u64 {
     first_word(blake3::hash(bytes).as_bytes())
 }
 

@@ -4,12 +4,14 @@
 //! source [`Frame`]s and go to `clang -fmemory-profile-use`. [`class`] tells what clang makes of them.
 
 pub mod class;
+mod error;
 mod frame;
 pub mod hash;
 pub mod indexed;
 pub mod raw;
 mod wire;
 
+pub use error::{Cause, ReadError};
 pub use frame::Frame;
 pub use profiler_common::mib::{Field, MemInfoBlock};
 pub use wire::mib::as_stored;

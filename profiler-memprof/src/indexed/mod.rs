@@ -10,11 +10,15 @@
 //!
 //! let mut file = Vec::new();
 //! indexed::write(&profile, &indexed::Format::default(), &mut file)?;
+//!
+//! let read = indexed::read(&file)?;
+//! assert!(read.contexts().flat_map(|context| context.frames()).eq(stack));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod format;
 mod profile;
+mod read;
 mod schema;
 mod stack;
 mod summary;
@@ -22,6 +26,7 @@ mod write;
 
 pub use format::{Container, Format, MAGIC, Version};
 pub use profile::{Context, Profile};
+pub use read::{AllocSite, CallSite, Header, Reader, Record, StackRef, read};
 pub use schema::Schema;
 pub use summary::Summary;
 pub use write::write;

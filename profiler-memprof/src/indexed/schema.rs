@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use crate::wire::{Output, mib};
+use crate::error::{Cause, Result};
+use crate::wire::{Input, Output, mib};
 use crate::{Field, MemInfoBlock};
 
 /// The stored fields, in their order. One that is absent reads as 0.
@@ -90,5 +91,26 @@ impl Schema {
             Column::Field(field) => mib::write_field(out, &stored, field),
             _ => out.bytes(&[0; 8][..column.bytes()]),
         })
+    }
+
+    pub(super) fn read(input: &mut Input) -> Result<Self> {
+        let mut unused: Vec<_> = Column::all().collect();
+        let columns = input.list(8, |input| {
+            let (at, tag) = (input.offset(), input.u64()?);
+            let index = unused.iter().position(|column| column.tag() == tag);
+            Ok(unused.swap_remove(index.ok_or(Cause::BadSchemaTag(tag).at(at))?))
+        });
+        columns.map(Self)
+    }
+
+    pub(super) fn read_mib(&self, input: &mut Input) -> Result<MemInfoBlock> {
+        let mut block = MemInfoBlock::default();
+        for &column in &self.0 {
+            match column {
+                Column::Field(field) => mib::read_field(input, &mut block, field)?,
+                _ => _ = input.bytes(column.bytes() as u64)?,
+            }
+        }
+        Ok(block)
     }
 }

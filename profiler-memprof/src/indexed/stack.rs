@@ -26,6 +26,11 @@ impl FrameRef {
     }
 }
 
+/// Cuts a stack after each real function, into the frames of one machine call each.
+pub fn inline_groups(stack: &[FrameRef]) -> impl Iterator<Item = &[FrameRef]> {
+    stack.split_inclusive(|frame| !frame.is_inline())
+}
+
 /// Every distinct source location once.
 #[derive(Clone, Debug, Default)]
 pub struct FrameTable {

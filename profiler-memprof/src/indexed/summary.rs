@@ -4,7 +4,8 @@ use std::io::{self, Write};
 
 use super::Profile;
 use crate::class::{Class, Thresholds};
-use crate::wire::Output;
+use crate::error::Result;
+use crate::wire::{Input, Output};
 
 const FIELDS: u32 = 6;
 
@@ -43,5 +44,19 @@ impl Summary {
         out.u32(FIELDS)?;
         out.u64s([self.contexts, self.cold_contexts, self.hot_contexts])?;
         out.u64s([self.max_cold_size, self.max_warm_size, self.max_hot_size])
+    }
+
+    /// Skips the fields that a later LLVM may add.
+    pub(super) fn read(input: &mut Input) -> Result<Self> {
+        let fields = input.u32()?;
+        let mut input = input.split_off("MemProf summary", 8 * u64::from(fields))?;
+        Ok(Self {
+            contexts: input.u64()?,
+            cold_contexts: input.u64()?,
+            hot_contexts: input.u64()?,
+            max_cold_size: input.u64()?,
+            max_warm_size: input.u64()?,
+            max_hot_size: input.u64()?,
+        })
     }
 }

@@ -10,15 +10,20 @@
 //!
 //! let mut file = Vec::new();
 //! raw::write(&profile, raw::Version::default(), &mut file)?;
+//!
+//! let read = raw::read(&file)?;
+//! assert!(read.contexts().map(|context| context.histogram).eq([[7, 0]]));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 pub mod counter;
 mod format;
 mod profile;
+mod read;
 mod symbolize;
 mod write;
 
 pub use format::{MAGIC, Version};
 pub use profile::{Context, RawProfile, Segment};
+pub use read::{Dump, Record, dumps, read};
 pub use write::write;

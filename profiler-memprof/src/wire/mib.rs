@@ -2,7 +2,10 @@
 
 use std::io::{self, Write};
 
-use super::Output;
+use profiler_common::mib::Width;
+
+use super::{Input, Output};
+use crate::error::Result;
 use crate::{Field, MemInfoBlock};
 
 /// The values that a file holds for `mib`: 32-bit fields saturate.
@@ -36,4 +39,14 @@ pub fn write_field(
     field: Field,
 ) -> io::Result<()> {
     out.bytes(&stored.get(field).to_le_bytes()[..field.width().bytes()])
+}
+
+#[inline]
+pub fn read_field(input: &mut Input, mib: &mut MemInfoBlock, field: Field) -> Result<()> {
+    let value = match field.width() {
+        Width::U32 => input.u32()?.into(),
+        Width::U64 => input.u64()?,
+    };
+    mib.set(field, value);
+    Ok(())
 }

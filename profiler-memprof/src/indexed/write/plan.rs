@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use foldhash::HashSet;
 
 use crate::indexed::Profile;
-use crate::indexed::stack::FrameRef;
+use crate::indexed::stack::{FrameRef, inline_groups};
 use crate::{Frame, MemInfoBlock};
 
 /// A profile in an order that depends on its content alone.
@@ -81,11 +81,6 @@ impl<'a> Plan<'a> {
 /// How many frames two stacks have in common at their roots.
 pub fn shared_tail(a: &[FrameRef], b: &[FrameRef]) -> usize {
     a.iter().rev().zip(b.iter().rev()).take_while(|(a, b)| a == b).count()
-}
-
-/// Cuts a stack after each real function, into the frames of one machine call each.
-fn inline_groups(stack: &[FrameRef]) -> impl Iterator<Item = &[FrameRef]> {
-    stack.split_inclusive(|frame| !frame.is_inline())
 }
 
 /// Every distinct inline group. The very first frame of a context allocates, and calls nothing.
