@@ -183,3 +183,122 @@ impl MemInfoBlock {
         self.dealloc_cpu_id = later.dealloc_cpu_id;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn block(size: u64, accesses: u64, ms: [u64; 2], cpus: [u32; 2]) -> MemInfoBlock {
+        let ([alloc_ms, dealloc_ms], [alloc_cpu, dealloc_cpu]) = (ms, cpus);
+        MemInfoBlock::of_block(BlockLife {
+            size,
+            accesses,
+            alloc_ms,
+            dealloc_ms,
+            alloc_cpu,
+            dealloc_cpu,
+        })
+    }
+
+    fn merged(mut earlier: MemInfoBlock, later: MemInfoBlock) -> MemInfoBlock {
+        earlier.merge(&later);
+        earlier
+    }
+
+    #[test]
+    fn fields_have_llvms_tags_and_offsets() {
+        assert!(Field::ALL.iter().map(|&field| field as u8).eq(1..=25));
+        let ends = Field::ALL.iter().scan(0, |end, field| {
+            *end += field.width().bytes();
+            Some(*end)
+        });
+        assert!(ends.eq([
+            4, 12, 20, 28, 36, 40, 44, 48, 52, 60, 64, 68, 72, 76, 80, 84, 88, 92, 100, 108, 112,
+            116, 124, 128, 132
+        ]));
+    }
+
+    #[test]
+    fn each_field_has_a_place_of_its_own() {
+        let mut mib = MemInfoBlock::default();
+        Field::ALL.iter().for_each(|&field| mib.set(field, field as u64));
+        assert!(Field::ALL.iter().map(|&field| mib.get(field)).eq(1..=25));
+        assert_eq!((mib.total_size, Field::TotalSize.name()), (5, "TotalSize"));
+    }
+
+    #[test]
+    fn densities_of_a_block_use_integer_division() {
+        let mib = block(1011, 1000, [10, 262], [1, 2]);
+        assert_eq!((mib.alloc_count, mib.total_lifetime, mib.num_migrated_cpu), (1, 252, 1));
+        assert_eq!((mib.total_access_density, mib.total_lifetime_access_density), (98, 388));
+    }
+
+    #[test]
+    fn a_block_without_size_or_lifetime_divides_by_one() {
+        let mib = block(0, 3, [9, 5], [1, 1]);
+        assert_eq!((mib.total_lifetime, mib.num_migrated_cpu), (0, 0));
+        assert_eq!((mib.total_access_density, mib.total_lifetime_access_density), (300, 300_000));
+    }
+
+    #[test]
+    fn merging_follows_llvms_rule_for_every_field() {
+        let earlier = MemInfoBlock { data_type_id: 7, ..block(100, 10, [0, 1000], [1, 2]) };
+        let later = MemInfoBlock { data_type_id: 8, ..block(50, 40, [900, 1400], [1, 3]) };
+        let expected = MemInfoBlock {
+            alloc_count: 2,
+            total_access_count: 50,
+            min_access_count: 10,
+            max_access_count: 40,
+            total_size: 150,
+            min_size: 50,
+            max_size: 100,
+            alloc_timestamp: 900,
+            dealloc_timestamp: 1400,
+            total_lifetime: 1500,
+            min_lifetime: 500,
+            max_lifetime: 1000,
+            alloc_cpu_id: 1,
+            dealloc_cpu_id: 3,
+            num_migrated_cpu: 1,
+            num_lifetime_overlaps: 1,
+            num_same_alloc_cpu: 1,
+            num_same_dealloc_cpu: 0,
+            data_type_id: 7,
+            total_access_density: 90,
+            min_access_density: 10,
+            max_access_density: 80,
+            total_lifetime_access_density: 170,
+            min_lifetime_access_density: 10,
+            max_lifetime_access_density: 160,
+        };
+        assert_eq!(merged(earlier, later), expected);
+    }
+
+    #[test]
+    fn the_counters_of_the_later_block_are_discarded() {
+        let later = MemInfoBlock {
+            num_lifetime_overlaps: 9,
+            num_same_alloc_cpu: 9,
+            num_same_dealloc_cpu: 9,
+            ..block(8, 0, [5, 6], [2, 1])
+        };
+        let sum = merged(block(8, 0, [0, 5], [1, 1]), later);
+        assert_eq!((sum.num_migrated_cpu, sum.num_lifetime_overlaps), (0, 0));
+        assert_eq!((sum.num_same_alloc_cpu, sum.num_same_dealloc_cpu), (0, 1));
+    }
+
+    #[test]
+    fn an_empty_block_is_neutral_on_both_sides() {
+        let mib = block(100, 10, [5, 1000], [0, 0]);
+        assert_eq!(merged(mib, MemInfoBlock::default()), mib);
+        assert_eq!(merged(MemInfoBlock::default(), mib), mib);
+    }
+
+    #[test]
+    fn sums_saturate() {
+        let mut full = MemInfoBlock::default();
+        Field::ALL.iter().for_each(|&field| full.set(field, u64::MAX));
+        assert_eq!(merged(full, full), full);
+        assert_eq!(block(1, u64::MAX, [0, 1], [0, 0]).total_lifetime_access_density, u64::MAX);
+    }
+}

@@ -1,0 +1,8 @@
+//! Against the real LLVM 19 and 22. All their files are made while the tests run.
+
+mod clang_uses_ours;
+mod profdata_reads_ours;
+mod program;
+mod shown;
+mod tools;
+mod we_read_theirs;

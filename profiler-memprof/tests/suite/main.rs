@@ -1,0 +1,10 @@
+//! Tests of the public interface. Those under `llvm` need clang, lld and LLVM 19 and 22.
+
+mod bad_input;
+mod contexts;
+mod llvm;
+mod round_trip;
+mod scale;
+mod statistics;
+mod support;
+mod vectors;
