@@ -1,0 +1,92 @@
+//! The snapshot's file format.
+
+use std::ffi::OsStr;
+use std::io::Cursor;
+use std::os::unix::ffi::OsStrExt;
+
+use memprofd::snapshot::{Cut, Ending, Location, Losses, Snapshot};
+use profiler_common::mib::Field;
+
+use crate::made_up;
+
+const CHECKSUM: std::ops::Range<usize> = 12..44;
+
+fn encode(snapshot: &Snapshot) -> Vec<u8> {
+    let mut file = Cursor::new(Vec::new());
+    snapshot.write_to(&mut file).unwrap();
+    file.into_inner()
+}
+
+fn refusal(file: &[u8]) -> String {
+    Snapshot::read_from(file).unwrap_err().to_string()
+}
+
+#[test]
+fn every_field_survives_a_round_trip() {
+    let mut snapshot = made_up::app(41);
+    snapshot.process.exe = OsStr::from_bytes(b"/bin/\xff\xfe").into();
+    snapshot.process.exec_count = 2;
+    snapshot.modules[0].path = OsStr::from_bytes(b"/lib/\x80.so").into();
+    snapshot.locations.push(Location { module: None, offset: u64::MAX, frames: vec![] });
+    (snapshot.capture.unknown_frees, snapshot.capture.failed_allocations) = (5, 6);
+    snapshot.losses = Losses {
+        ring_full_allocations: 1,
+        ring_full_frees: 2,
+        ring_full_stacks: 3,
+        unpaired_calls: 4,
+    };
+    let stats = &mut snapshot.contexts[0].stats;
+    Field::ALL.iter().for_each(|&field| stats.mib.set(field, u64::MAX - field as u64));
+    stats.sizes.record(u64::MAX, 1);
+    stats.peak_bytes = 77;
+
+    for (ending, cut) in [
+        (Ending::Running, Cut::StackTooLarge),
+        (Ending::Detached, Cut::TooManyFrames),
+        (Ending::Exited, Cut::NoUnwindInfo),
+        (Ending::Execed, Cut::UnknownCode),
+        (Ending::Execed, Cut::RingFull),
+        (Ending::Execed, Cut::TooManyContexts),
+    ] {
+        (snapshot.capture.ending, snapshot.contexts[0].cut) = (ending, Some(cut));
+        assert_eq!(Snapshot::read_from(&*encode(&snapshot)).unwrap(), snapshot);
+    }
+}
+
+#[test]
+fn any_cut_or_altered_byte_is_refused() {
+    let file = encode(&made_up::app(41));
+    for at in 0..file.len() {
+        let mut altered = file.clone();
+        altered[at] ^= 0x10;
+        let (when_cut, when_altered) = match at {
+            0..8 => ("not a memprofd snapshot", "not a memprofd snapshot"),
+            8..12 => ("cut short", "upgrade memprofd"),
+            12..44 => ("cut short", "checksum"),
+            _ => ("checksum", "checksum"),
+        };
+        assert!(refusal(&file[..at]).contains(when_cut), "cut at {at}");
+        assert!(refusal(&altered).contains(when_altered), "altered at {at}");
+    }
+}
+
+#[test]
+fn an_index_out_of_range_is_refused() {
+    let mut snapshot = made_up::app(41);
+    snapshot.contexts[0].stack.push(4);
+    assert!(refusal(&encode(&snapshot)).contains("location 4"));
+    snapshot.locations[0].module = Some(2);
+    assert!(refusal(&encode(&snapshot)).contains("module 2"));
+}
+
+#[test]
+fn a_record_of_a_later_release_is_skipped() {
+    let snapshot = made_up::app(41);
+    let mut file = encode(&snapshot);
+    // Three bytes: field 100 with the value 1.
+    file.extend([3, 0xa0, 0x06, 1]);
+    let checksum = blake3::hash(&file[CHECKSUM.end..]);
+    file[CHECKSUM].copy_from_slice(checksum.as_bytes());
+
+    assert_eq!(Snapshot::read_from(&*file).unwrap(), snapshot);
+}
