@@ -8,8 +8,8 @@ use super::totals::Totals;
 use super::wording::{self, bytes, number};
 use crate::snapshot::{Frame, MergedContext, View};
 
-const STANDARD_NAME_PREFIXES: [&str; 7] =
-    ["_ZNSt", "_ZNKSt", "_ZSt", "_ZN9__gnu_cxx", "_ZN5alloc", "_ZN4core", "_ZN3std"];
+const CPP_PREFIXES: [&str; 4] = ["_ZNSt", "_ZNKSt", "_ZSt", "_ZN9__gnu_cxx"];
+const RUST_PREFIXES: [&str; 3] = ["_ZN5alloc", "_ZN4core", "_ZN3std"];
 const STANDARD_FOLDERS: [&str; 4] = ["/include/c++/", "/rustc/", "/rustlib/src/", "/rust/deps/"];
 
 /// A place, and one of its frames.
@@ -84,7 +84,9 @@ fn sites(view: &View) -> Vec<(Option<FrameIndex>, Totals)> {
 /// Whether a frame is in C++'s or Rust's standard library, which allocates for its callers.
 fn is_standard(frame: &Frame) -> bool {
     let file = frame.source.as_ref().map_or("", |source| &source.file);
-    STANDARD_NAME_PREFIXES.iter().any(|prefix| frame.function.starts_with(prefix))
+    // Only its hash tells a Rust name from one in a C++ namespace called `core`.
+    let prefixes = if frame.function.contains("17h") { &RUST_PREFIXES[..] } else { &CPP_PREFIXES };
+    prefixes.iter().any(|prefix| frame.function.starts_with(prefix))
         || STANDARD_FOLDERS.iter().any(|folder| file.contains(folder))
         || ["__rust_", "__rdl_"].iter().any(|shim| frame.function.contains(shim))
 }
