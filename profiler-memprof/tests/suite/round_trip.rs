@@ -2,7 +2,7 @@
 
 use profiler_memprof::class::Thresholds;
 use profiler_memprof::indexed::{self, Format, Header, Profile, Reader, Schema, Summary};
-use profiler_memprof::{Field, MemInfoBlock, hash, raw};
+use profiler_memprof::{Field, hash, raw};
 
 use crate::support::{by_frames, by_pcs, formats, indexed_file, random, raw_file};
 
@@ -90,7 +90,7 @@ fn fields_outside_the_schema_come_back_as_zero() {
 
         let mut expected = by_frames(&profile);
         for mib in expected.values_mut() {
-            let whole = std::mem::replace(mib, MemInfoBlock::default());
+            let whole = std::mem::take(mib);
             fields.iter().for_each(|&field| mib.set(field, whole.get(field)));
         }
         assert_eq!(by_frames(&indexed::read(&file).unwrap()), expected, "seed {seed}");
