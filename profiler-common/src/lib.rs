@@ -2,4 +2,7 @@
 
 #![no_std]
 
+pub mod event;
 pub mod mib;
+pub mod probe;
+pub mod slot;

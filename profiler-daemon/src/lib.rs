@@ -2,7 +2,13 @@
 //!
 //! `probes` → `engine` → `unwind` → `heap` → `snapshot` → `symbolize` → `output` and `report`
 
+pub mod commands;
+pub mod engine;
+pub mod heap;
 pub mod output;
+pub mod probes;
+pub mod process;
 pub mod report;
 pub mod snapshot;
 pub mod symbolize;
+pub mod unwind;

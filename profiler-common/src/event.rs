@@ -1,0 +1,75 @@
+//! The records that the kernel programs put in the ring.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The most stack that one allocation copies. A larger stack is cut.
+pub const MAX_STACK_BYTES: u64 = 256 << 10;
+
+/// The values of [`Header::kind`].
+pub mod kind {
+    /// An [`Allocation`](super::Allocation), followed by its stack.
+    pub const ALLOCATION: u16 = 1;
+    /// A [`Release`](super::Release) at the entry of `free`.
+    pub const FREE: u16 = 2;
+    /// A [`Release`](super::Release) at the entry of `realloc`, which its return settles.
+    pub const RESIZE: u16 = 3;
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    pub kind: u16,
+    pub cpu: u16,
+    /// The value of [`Slot::process`](crate::slot::Slot::process).
+    pub process: u32,
+    /// `CLOCK_MONOTONIC`.
+    pub time_ns: u64,
+    /// The thread's id in the host's PID namespace.
+    pub thread: u32,
+    /// The low bits of the process's count of lost frees. A change marks a gap in the stream.
+    pub lost_frees: u32,
+}
+
+/// Sent before the allocator runs, since another thread may be handed the address at once.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Release {
+    pub header: Header,
+    pub address: u64,
+}
+
+/// Sent when the outermost allocator call returns.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Allocation {
+    pub header: Header,
+    /// 0 when the call returned no block.
+    pub address: u64,
+    pub size: u64,
+    /// The block that `realloc` was given, or 0.
+    pub resized: u64,
+    pub caller: Registers,
+    /// The address that the first byte after this record was copied from.
+    pub stack_base: u64,
+    /// 0 when the ring had no room for the stack.
+    pub stack_len: u64,
+}
+
+/// The registers that unwinding starts from.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Registers {
+    pub ip: u64,
+    pub sp: u64,
+    pub bp: u64,
+    pub bx: u64,
+}
+
+/// Constants that the loader writes into the kernel programs.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    pub ring_bytes: u64,
+    /// Where `struct task_struct` keeps the thread pointer.
+    pub thread_pointer_offset: u64,
+}

@@ -1,0 +1,50 @@
+//! `memprofd record`
+
+pub mod launch;
+mod loader;
+mod signals;
+mod tracer;
+mod tree;
+
+use std::ffi::OsString;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use std::os::unix::process::CommandExt;
+
+use super::options::{EngineOptions, OutputOptions};
+use super::writer::Writer;
+use tree::Tree;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    output: OutputOptions,
+    /// Record every call (the default)
+    #[arg(long)]
+    exact: bool,
+    /// The program to run, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    engine: EngineOptions,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let mut command = Command::new(&arguments.command[0]);
+    command.args(&arguments.command[1..]);
+    // The command gets the limit that we were given, not the one that the engine raises.
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    // SAFETY: the closure makes one system call, and does not allocate.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?)) };
+
+    let engine = arguments.engine.start(|_| ())?;
+    let writer = Writer::start(&arguments.output)?;
+    let root = launch::spawn_held(command, tracer::seize)?.id();
+    signals::forward_to(root)?;
+    let (status, last) = Tree::new(&engine, &writer, root).follow()?;
+    signals::restore()?;
+    writer.finish(engine, last)?;
+    Ok(status.into())
+}

@@ -1,0 +1,94 @@
+//! The `ptrace` calls that hold a command's processes at fork and exec.
+//!
+//! Nothing is written to a tracee, so when memprofd dies the kernel lets each run on unharmed.
+
+use std::io;
+
+use anyhow::{Context, Result};
+use nix::sys::ptrace::{self, Options};
+use nix::unistd::Pid;
+
+/// Why a thread needs attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// With its status as a shell would give it.
+    Ended(u8),
+    Execed,
+    /// At the entry or the exit of a system call.
+    Syscall,
+    /// A signal is about to be delivered.
+    Signal(i32),
+    /// Job control has stopped it.
+    Suspended,
+    /// It has forked, or it is new, or job control has continued it.
+    Other,
+}
+
+pub fn seize(pid: u32) -> Result<()> {
+    // Threads are followed because any of them may fork.
+    let options = Options::PTRACE_O_TRACEEXEC
+        | Options::PTRACE_O_TRACEFORK
+        | Options::PTRACE_O_TRACEVFORK
+        | Options::PTRACE_O_TRACECLONE
+        | Options::PTRACE_O_TRACESYSGOOD;
+    ptrace::seize(Pid::from_raw(pid as i32), options).context(
+        "cannot hold the command with ptrace; leave any debugger and allow ptrace, or use `memprofd attach`",
+    )
+}
+
+/// Waits for the next thread that needs attention.
+pub fn wait() -> io::Result<(u32, Stop)> {
+    // Only looked at: were a stop collected and we then killed, its signal would be lost.
+    let info = wait_for(libc::P_ALL, 0, libc::WNOWAIT)?;
+    // SAFETY: `waitid` has filled these fields.
+    let (thread, status) = unsafe { (info.si_pid() as u32, info.si_status()) };
+    let (signal, event) = (status & 0xff, status >> 8);
+    let stop = match (info.si_code, event) {
+        (libc::CLD_EXITED, _) => Stop::Ended(status as u8),
+        (libc::CLD_KILLED | libc::CLD_DUMPED, _) => Stop::Ended(128 + signal as u8),
+        (_, 0) if signal == libc::SIGTRAP | 0x80 => Stop::Syscall,
+        (_, 0) => Stop::Signal(signal),
+        (_, libc::PTRACE_EVENT_EXEC) => Stop::Execed,
+        (_, libc::PTRACE_EVENT_STOP) if signal != libc::SIGTRAP => Stop::Suspended,
+        _ => Stop::Other,
+    };
+    if matches!(stop, Stop::Ended(_) | Stop::Execed) {
+        // After an exec by another thread than the first, the kernel takes no request until then.
+        wait_for(libc::P_PID, thread, libc::WNOHANG)?;
+    }
+    Ok((thread, stop))
+}
+
+fn wait_for(kind: libc::idtype_t, id: u32, flags: i32) -> io::Result<libc::siginfo_t> {
+    let flags = flags | libc::WEXITED | libc::__WALL | libc::__WNOTHREAD;
+    // SAFETY: zeros are a valid `siginfo_t`, and the call is given room for one.
+    unsafe {
+        let mut info = std::mem::zeroed();
+        match libc::waitid(kind, id, &mut info, flags) {
+            0 => Ok(info),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+/// Lets a thread go on from `stop` as if it were not traced; with `to_syscall`, as far as its next
+/// system call.
+pub fn proceed(thread: u32, stop: Stop, to_syscall: bool) {
+    let request = match stop {
+        Stop::Ended(_) => return,
+        Stop::Suspended => libc::PTRACE_LISTEN,
+        _ if to_syscall => libc::PTRACE_SYSCALL,
+        _ => libc::PTRACE_CONT,
+    };
+    let signal = if let Stop::Signal(signal) = stop { signal } else { 0 };
+    // nix cannot pass real-time signals. A failure means that the thread has been killed.
+    // SAFETY: these requests take no pointers.
+    unsafe { libc::ptrace(request, thread, 0usize, signal as usize) };
+}
+
+/// Whether a child runs in its parent's memory, as after `vfork`.
+pub fn shares_memory(parent: u32, child: u32) -> bool {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: this comparison takes no pointers.
+    unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0usize, 0usize) == 0 }
+}

@@ -1,0 +1,40 @@
+//! `memprofd report`
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::report::{self, Format};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A snapshot, or any folder above some
+    path: PathBuf,
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    /// Write to this file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let write = |out: &mut dyn Write| {
+        let mut out = BufWriter::new(out);
+        report::run(&arguments.path, arguments.format, &mut out)?;
+        anyhow::Ok(out.flush()?)
+    };
+    match &arguments.output {
+        Some(path) => {
+            // In memory first, so that a failed report leaves an earlier file as it was.
+            let mut bytes = Vec::new();
+            write(&mut bytes)?;
+            std::fs::write(path, bytes).with_context(|| format!("cannot write {path:?}"))
+        }
+        None => {
+            // SAFETY: the default action is no handler. It ends us quietly when the reader leaves.
+            unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+            write(&mut io::stdout().lock())
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Reads the ring and the side-band records in order, and hands each to its process's tracker.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use profiler_common::event::Header;
+use rustc_hash::FxHashMap;
+
+use super::monotonic_ns;
+use super::sideband::{Record, Sideband};
+use super::tracker::Tracker;
+use crate::probes::KernelOutput;
+use crate::process::Files;
+
+/// Something that a watched process did, which its front end may need to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Its target takes no more events, and should be finished.
+    Execed {
+        pid: u32,
+    },
+    Forked {
+        parent: u32,
+        child: u32,
+    },
+}
+
+pub(super) struct Stream {
+    output: KernelOutput,
+    pub watched: Watched,
+    pub events: u64,
+}
+
+pub(super) struct Watched {
+    pub sideband: Sideband,
+    pub files: Files,
+    /// By the number that their events carry.
+    pub trackers: FxHashMap<u32, Tracker>,
+    notify: Box<dyn FnMut(Notice) + Send>,
+}
+
+impl Stream {
+    pub fn new(output: KernelOutput, notify: Box<dyn FnMut(Notice) + Send>) -> Result<Self> {
+        let (files, trackers) = Default::default();
+        let watched = Watched { sideband: Sideband::new()?, files, trackers, notify };
+        Ok(Self { output, watched, events: 0 })
+    }
+
+    /// The descriptors that signal work.
+    pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.watched.sideband.descriptors().map(AsFd::as_fd).chain([self.output.events.as_fd()])
+    }
+
+    /// Reads the events from before this call, as far as they are ready. Tells whether it met a
+    /// later one, and so has read them all.
+    pub fn read_batch(&mut self) -> bool {
+        self.output.logger.flush();
+        // Whatever an event from before this moment had mapped is in the side band by now.
+        let horizon = monotonic_ns();
+        self.watched.read_sideband();
+        while let Some(record) = self.output.events.next() {
+            let header: &Header = bytemuck::from_bytes(&record[..size_of::<Header>()]);
+            let is_later = header.time_ns > horizon;
+            if is_later {
+                self.watched.read_sideband();
+            }
+            if let Some(tracker) = self.watched.trackers.get_mut(&header.process) {
+                tracker.handle(header, &record, &self.watched.files);
+            }
+            self.events += 1;
+            if is_later {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Reads every event from before this call.
+    pub fn catch_up(&mut self) {
+        // A record that a preempted thread is still writing holds up the ones behind it.
+        while !self.read_batch() && self.ring_holds_anything() {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+
+    fn ring_holds_anything(&self) -> bool {
+        let ring = PollFd::new(self.output.events.as_fd(), PollFlags::POLLIN);
+        poll(&mut [ring], PollTimeout::ZERO) != Ok(0)
+    }
+}
+
+impl Watched {
+    pub fn read_sideband(&mut self) {
+        for (time, record) in self.sideband.read() {
+            let trackers = self.trackers.values_mut();
+            let of = |pid| move |tracker: &&mut Tracker| tracker.follows(pid, time);
+            match record {
+                Record::Mapped { pid, mapping } => {
+                    if let Some(tracker) = trackers.into_iter().find(of(pid)) {
+                        tracker.will_map(time, mapping, &self.files);
+                    }
+                }
+                Record::Execed { pid } => {
+                    if let Some(tracker) = trackers.into_iter().find(of(pid)) {
+                        tracker.end_at(time);
+                        (self.notify)(Notice::Execed { pid });
+                    }
+                }
+                Record::Forked { parent, child } => (self.notify)(Notice::Forked { parent, child }),
+                Record::Lost => trackers.for_each(|tracker| tracker.read_mappings(&self.files)),
+            }
+        }
+    }
+}

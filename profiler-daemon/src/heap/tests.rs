@@ -1,0 +1,97 @@
+use super::*;
+
+const A: ContextId = ContextId(0);
+const B: ContextId = ContextId(1);
+
+fn ms(ms: u64) -> Moment {
+    Moment { ns: ms * 1_000_000, cpu: 0 }
+}
+
+fn live(heap: &Heap) -> Vec<u64> {
+    heap.stats(0).iter().map(|stats| stats.live_bytes).collect()
+}
+
+#[test]
+fn a_live_block_counts_once_however_many_snapshots_see_it() {
+    let mut heap = Heap::default();
+    heap.allocate(0x100, 40, A, ms(10));
+    assert_eq!(heap.stats(ms(30).ns)[0].mib.total_lifetime, 20);
+    heap.free(0x100, ms(50));
+    let stats = &heap.stats(ms(90).ns)[0];
+    assert_eq!(
+        (stats.mib.alloc_count, stats.mib.total_size, stats.mib.total_lifetime),
+        (1, 40, 40)
+    );
+    assert_eq!((stats.live_count, stats.total_lifetime_us), (0, 40_000));
+}
+
+#[test]
+fn an_address_that_realloc_gave_up_can_be_reused_before_it_returns() {
+    let mut heap = Heap::default();
+    heap.allocate(0x100, 10, A, ms(0));
+    heap.begin_resize(1, 0x100, ms(1));
+    heap.allocate(0x100, 7, B, ms(2));
+    heap.commit_resize(1, ms(3));
+    heap.allocate(0x200, 20, A, ms(3));
+    assert_eq!(live(&heap), [20, 7]);
+    assert_eq!(heap.counts, Oddities::default());
+}
+
+#[test]
+fn a_failed_realloc_keeps_the_block_and_its_age() {
+    let mut heap = Heap::default();
+    heap.allocate(0x100, 10, A, ms(0));
+    heap.begin_resize(1, 0x100, ms(1));
+    assert_eq!(heap.stats(0)[0].mib.alloc_count, 1);
+    heap.abort_resize(1, ms(2));
+    heap.free(0x100, ms(9));
+    assert_eq!(heap.stats(0)[0].mib.total_lifetime, 9);
+    assert_eq!(heap.counts, Oddities::default());
+}
+
+#[test]
+fn blocks_from_before_the_attach_are_counted_apart() {
+    let mut heap = Heap::default();
+    heap.free(0x100, ms(0));
+    heap.begin_resize(1, 0x200, ms(0));
+    heap.commit_resize(1, ms(0));
+    assert_eq!(heap.counts.unknown_frees, 2);
+    assert!(heap.stats(0).is_empty());
+}
+
+#[test]
+fn the_model_equals_a_naive_one() {
+    for seed in 0..50 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut heap = Heap::default();
+        let mut blocks: Vec<(u64, u64, usize)> = Vec::new();
+        let (mut totals, mut at_peak) = ([(0, 0); 4], [0; 4]);
+        let held = |blocks: &[(u64, u64, usize)]| -> [u64; 4] {
+            std::array::from_fn(|of| blocks.iter().filter(|b| b.2 == of).map(|b| b.1).sum())
+        };
+        for step in 0..400 {
+            let address = random.u64(1..40) << 12;
+            if let Some(at) = blocks.iter().position(|block| block.0 == address) {
+                blocks.swap_remove(at);
+                heap.free(address, ms(step));
+                continue;
+            }
+            let (size, context) = (random.u64(0..4096), random.usize(0..4));
+            heap.allocate(address, size, ContextId(context as u32), ms(step));
+            blocks.push((address, size, context));
+            totals[context] = (totals[context].0 + 1, totals[context].1 + size);
+            if held(&blocks).iter().sum::<u64>() > at_peak.iter().sum() {
+                at_peak = held(&blocks);
+            }
+        }
+        for (context, stats) in heap.stats(ms(400).ns).iter().enumerate() {
+            assert_eq!(
+                (stats.mib.alloc_count, stats.mib.total_size),
+                totals[context],
+                "seed {seed}"
+            );
+            assert_eq!(stats.live_bytes, held(&blocks)[context], "seed {seed}");
+            assert_eq!(stats.peak_bytes, at_peak[context], "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Loads the embedded BPF object.
+
+use std::collections::HashSet;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::maps::{Map, MapData, RingBuf};
+use aya::{Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use profiler_common::event::Settings;
+
+use super::{Slots, btf, syscall};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprofd.bpf.o");
+
+/// The maps, and the programs ready to be loaded.
+pub struct Kernel {
+    pub(super) ebpf: Ebpf,
+    /// The same object, relocated against aya's maps, for the loads that aya cannot do.
+    relocated: aya_obj::Object,
+    pub slots: Arc<Slots>,
+    /// The relocated instructions name maps by these descriptors.
+    _maps: Vec<OwnedFd>,
+}
+
+/// What the kernel programs write to.
+pub struct KernelOutput {
+    pub events: RingBuf<MapData>,
+    pub logger: EbpfLogger<&'static dyn log::Log>,
+}
+
+impl Kernel {
+    /// `ring_bytes` must be a power of two.
+    pub fn load(ring_bytes: u32) -> Result<(Self, KernelOutput)> {
+        check_privilege()?;
+        let settings = Settings {
+            ring_bytes: ring_bytes.into(),
+            thread_pointer_offset: btf::thread_pointer_offset()?,
+        };
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
+            .map_max_entries("EVENTS", ring_bytes)
+            .load(OBJECT)
+            .context("the kernel refused the BPF maps; memprofd needs Linux 6.1 or later, and root outside any user namespace")?;
+
+        let mut relocated = aya_obj::Object::parse(OBJECT)?;
+        let definitions = std::mem::take(&mut relocated.maps);
+        let mut maps = Vec::new();
+        for name in definitions.keys() {
+            maps.push(map_descriptor(&ebpf, name)?.try_clone_to_owned()?);
+        }
+        let text: HashSet<usize> =
+            relocated.functions.keys().map(|&(section, _)| section).collect();
+        let named = definitions.iter().zip(&maps);
+        relocated.relocate_maps(
+            named.map(|((name, map), fd)| (name.as_str(), fd.as_raw_fd(), map)),
+            &text,
+        )?;
+        relocated.relocate_calls(&text)?;
+
+        let slots = Slots::map(map_descriptor(&ebpf, "SLOTS")?)?;
+        let events = ebpf.take_map("EVENTS").context("the BPF object has no ring")?.try_into()?;
+        let logger = EbpfLogger::init(&mut ebpf)?;
+        Ok((Self { ebpf, relocated, slots, _maps: maps }, KernelOutput { events, logger }))
+    }
+
+    pub(super) fn load_program(&self, name: &str, attach_type: u32) -> Result<OwnedFd> {
+        let program = &self.relocated.programs[name];
+        let code = &self.relocated.functions[&program.function_key()].instructions;
+        syscall::load_program(name, code, &program.license, attach_type)
+            .with_context(|| refused(name))
+    }
+}
+
+pub(super) fn refused(program: &str) -> String {
+    format!(
+        "the kernel refused the BPF program {program}; memprofd needs Linux 6.1 or later \
+         with CONFIG_UPROBE_EVENTS (MEMPROFD_LOG=debug shows the verifier's reason)"
+    )
+}
+
+fn map_descriptor<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
+    match ebpf.map(name) {
+        Some(Map::Array(map) | Map::HashMap(map) | Map::LruHashMap(map))
+        | Some(Map::PerCpuArray(map) | Map::RingBuf(map)) => Ok(map.fd().as_fd()),
+        _ => bail!("the BPF map {name} is missing or of an unexpected kind"),
+    }
+}
+
+fn check_privilege() -> Result<()> {
+    const SYS_ADMIN: u64 = 1 << 21;
+    const PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;
+    let held = procfs::process::Process::myself()?.status()?.capeff;
+    ensure!(
+        held & SYS_ADMIN != 0 || held & PERFMON_AND_BPF == PERFMON_AND_BPF,
+        "no privilege to set probes (CAP_BPF and CAP_PERFMON); run memprofd as root, with sudo"
+    );
+    Ok(())
+}

@@ -1,0 +1,167 @@
+//! Puts probes on a file for one process, by the best kind of link that the kernel has.
+
+use std::ffi::CString;
+use std::num::NonZeroU32;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, ensure};
+use aya::programs::UProbe;
+use aya::programs::uprobe::{UProbeAttachLocation, UProbeAttachPoint, UProbeLink, UProbeScope};
+use profiler_common::probe::Cookie;
+
+use super::kernel::refused;
+use super::syscall::{MultiLink, RETURN_PROBE, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION};
+use super::{Kernel, Site};
+use crate::process::MappedFile;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum LinkKind {
+    /// One link for a file, which probes a return only where it is needed (Linux 6.13)
+    Session,
+    /// Two links for a file (Linux 6.6)
+    Multi,
+    /// A link for each probe, each slow to remove
+    Perf,
+}
+
+/// Removes its probes when dropped, which waits for the kernel for up to a tenth of a second.
+pub enum Link {
+    Multi(OwnedFd),
+    Perf(UProbeLink),
+}
+
+enum Programs {
+    Session(OwnedFd),
+    Multi {
+        entry: OwnedFd,
+        exit: OwnedFd,
+    },
+    /// aya owns these.
+    Perf(Box<Mutex<Kernel>>),
+}
+
+pub struct Linker {
+    programs: Programs,
+}
+
+impl Linker {
+    /// Loads the programs for `kind`, or for the best kind that the kernel has.
+    pub fn new(mut kernel: Kernel, kind: Option<LinkKind>) -> Result<Self> {
+        let kind = match kind {
+            Some(kind) => {
+                ensure!(supports(&kernel, kind), "this kernel lacks such links; leave out --links");
+                kind
+            }
+            None => [LinkKind::Session, LinkKind::Multi]
+                .into_iter()
+                .find(|&kind| supports(&kernel, kind))
+                .unwrap_or(LinkKind::Perf),
+        };
+        let programs = match kind {
+            LinkKind::Session => {
+                Programs::Session(kernel.load_program("on_session", TRACE_UPROBE_SESSION)?)
+            }
+            LinkKind::Multi => Programs::Multi {
+                entry: kernel.load_program("on_entry", TRACE_UPROBE_MULTI)?,
+                exit: kernel.load_program("on_return", TRACE_UPROBE_MULTI)?,
+            },
+            LinkKind::Perf => {
+                for name in ["on_entry", "on_return"] {
+                    perf_program(&mut kernel, name)?.load().with_context(|| refused(name))?;
+                }
+                Programs::Perf(Box::new(Mutex::new(kernel)))
+            }
+        };
+        Ok(Self { programs })
+    }
+
+    /// A linker whose probes trap and do nothing, to measure the traps alone.
+    pub fn empty(kernel: &Kernel) -> Result<Self> {
+        ensure!(supports(kernel, LinkKind::Multi), "empty probes need Linux 6.6 or later");
+        let load = || kernel.load_program("on_nothing", TRACE_UPROBE_MULTI);
+        Ok(Self { programs: Programs::Multi { entry: load()?, exit: load()? } })
+    }
+
+    pub fn kind(&self) -> LinkKind {
+        match self.programs {
+            Programs::Session(_) => LinkKind::Session,
+            Programs::Multi { .. } => LinkKind::Multi,
+            Programs::Perf(_) => LinkKind::Perf,
+        }
+    }
+
+    /// Probes `sites` of `file` in process `pid` alone, with hits charged to `slot`.
+    pub fn link(
+        &self,
+        file: &MappedFile,
+        sites: &[Site],
+        pid: u32,
+        slot: u32,
+    ) -> Result<Vec<Link>> {
+        let pid = NonZeroU32::new(pid).context("0 is no process")?;
+        let probe = |site: &Site| {
+            (site.file_offset, bytemuck::cast(Cookie { slot, signature: site.signature }))
+        };
+        let entries: Vec<(u64, u64)> = sites.iter().map(probe).collect();
+        let returns: Vec<_> = sites.iter().filter(|site| site.needs_return()).map(probe).collect();
+
+        let path = CString::new(file.descriptor_path().into_os_string().into_vec())?;
+        let multi = |program: &OwnedFd, attach_type, flags, probes: &[(u64, u64)]| {
+            let (program, pid) = (program.as_fd(), pid.get() as i32);
+            let link = MultiLink { program, attach_type, flags, path: &path, probes, pid };
+            (!probes.is_empty()).then(|| anyhow::Ok(Link::Multi(link.create()?)))
+        };
+        // Returns first: an entry that is seen must have its return seen.
+        match &self.programs {
+            Programs::Session(both) => {
+                multi(both, TRACE_UPROBE_SESSION, 0, &entries).into_iter().collect()
+            }
+            Programs::Multi { entry, exit } => [
+                multi(exit, TRACE_UPROBE_MULTI, RETURN_PROBE, &returns),
+                multi(entry, TRACE_UPROBE_MULTI, 0, &entries),
+            ]
+            .into_iter()
+            .flatten()
+            .collect(),
+            Programs::Perf(kernel) => {
+                let mut kernel = kernel.lock().unwrap();
+                let mut links = Vec::new();
+                for (name, probes) in [("on_return", returns), ("on_entry", entries)] {
+                    let program = perf_program(&mut kernel, name)?;
+                    for (offset, cookie) in probes {
+                        let location = UProbeAttachLocation::AbsoluteOffset(offset);
+                        let point = UProbeAttachPoint { location, cookie: Some(cookie) };
+                        let scope = UProbeScope::OneProcess(pid);
+                        let id = program.attach(point, file.descriptor_path(), scope)?;
+                        links.push(Link::Perf(program.take_link(id)?));
+                    }
+                }
+                Ok(links)
+            }
+        }
+    }
+}
+
+fn perf_program<'a>(kernel: &'a mut Kernel, name: &str) -> Result<&'a mut UProbe> {
+    Ok(kernel.ebpf.program_mut(name).context("the BPF object lacks a program")?.try_into()?)
+}
+
+/// Asks for links that cannot be made, and tells from the errors how far the kernel got.
+fn supports(kernel: &Kernel, kind: LinkKind) -> bool {
+    let attach_type = match kind {
+        LinkKind::Session => TRACE_UPROBE_SESSION,
+        LinkKind::Multi => TRACE_UPROBE_MULTI,
+        LinkKind::Perf => return true,
+    };
+    let Ok(program) = kernel.load_program("on_nothing", attach_type) else { return false };
+    let error_for = |pid| {
+        let program = program.as_fd();
+        let link = MultiLink { program, attach_type, flags: 0, path: c"/", probes: &[(0, 0)], pid };
+        link.create().err().and_then(|error| error.raw_os_error())
+    };
+    // The first multi links matched one thread of a process and missed the others. The fix,
+    // commit 46ba0e49b642, came with a check for negative pids.
+    error_for(std::process::id() as i32) == Some(libc::EBADF) && error_for(-1) == Some(libc::EINVAL)
+}

@@ -1,0 +1,14 @@
+//! Where probes go in an allocator, and the kernel objects that put them there.
+
+mod allocators;
+mod btf;
+mod kernel;
+mod link;
+mod slots;
+mod syscall;
+mod x86_64;
+
+pub use allocators::{Site, sites};
+pub use kernel::{Kernel, KernelOutput};
+pub use link::{Link, LinkKind, Linker};
+pub use slots::{SlotLease, Slots};

@@ -1,0 +1,101 @@
+//! Opens the files that processes map, once each, and holds them while they are in use.
+
+use std::fs::{File, Metadata};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use rustc_hash::FxHashMap;
+
+use super::{ElfFile, Mapping, open_path, proc_path};
+
+/// A file's identity. The size and time tell a file that was rewritten in place from what it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileId {
+    device: u64,
+    inode: u64,
+    size: u64,
+    modified: (i64, i64),
+}
+
+impl FileId {
+    pub fn of(metadata: &Metadata) -> Self {
+        Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            size: metadata.size(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+        }
+    }
+}
+
+/// An open ELF file, which stays readable when it is deleted or its process exits.
+pub struct MappedFile {
+    pub id: FileId,
+    pub elf: ElfFile,
+    pub unwind_table: std::sync::OnceLock<crate::unwind::Table>,
+    pub probe_sites: std::sync::OnceLock<Vec<crate::probes::Site>>,
+}
+
+impl MappedFile {
+    /// A path that names this very file in any mount namespace.
+    pub fn descriptor_path(&self) -> PathBuf {
+        descriptor_path(&self.elf.file)
+    }
+}
+
+pub(super) fn descriptor_path(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+#[derive(Default)]
+pub struct Files {
+    open: Mutex<FxHashMap<FileId, Weak<MappedFile>>>,
+}
+
+impl Files {
+    /// Opens what `mapping` maps. `root` is the process's root directory.
+    pub fn open(&self, pid: u32, root: &File, mapping: &Mapping) -> Result<Arc<MappedFile>> {
+        let is_mapped_file = |file: File| -> Result<(File, Metadata)> {
+            let metadata = file.metadata()?;
+            // Overlayfs may put the layer's number in the high bits of one of the two.
+            let same_inode = metadata.ino() as u32 == mapping.inode as u32;
+            ensure!(metadata.is_file() && same_inode, "it has been replaced");
+            Ok((file, metadata))
+        };
+        let by_range = || {
+            let entry = format!("map_files/{:x}-{:x}", mapping.start, mapping.end);
+            is_mapped_file(open_path(&proc_path(pid, &entry))?)
+        };
+        // The mapping or the process may be gone already.
+        let by_path = || {
+            let how = OpenHow::new()
+                .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+                .resolve(ResolveFlag::RESOLVE_IN_ROOT);
+            is_mapped_file(openat2(root, &mapping.path, how)?.into())
+        };
+        let (named, metadata) = by_range()
+            .or_else(|_| by_path())
+            .with_context(|| format!("cannot open {:?}", mapping.path))?;
+
+        let id = FileId::of(&metadata);
+        let mut open = self.open.lock().unwrap();
+        if let Some(file) = open.get(&id).and_then(Weak::upgrade) {
+            return Ok(file);
+        }
+        let elf = ElfFile::read(File::open(descriptor_path(&named))?)
+            .with_context(|| format!("cannot read {:?}", mapping.path))?;
+        let file = Arc::new(MappedFile {
+            id,
+            elf,
+            unwind_table: Default::default(),
+            probe_sites: Default::default(),
+        });
+        open.retain(|_, file| file.strong_count() > 0);
+        open.insert(id, Arc::downgrade(&file));
+        Ok(file)
+    }
+}

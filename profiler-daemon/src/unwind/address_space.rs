@@ -1,0 +1,128 @@
+//! The code that one process has mapped, and what has been learned of its addresses.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use gimli::UnwindContext;
+use rustc_hash::FxHashMap;
+
+use super::Table;
+use super::x86_64::Rule;
+use crate::process::{MappedFile, Mapping};
+use crate::snapshot::{Location, Segment};
+
+/// A file that the process maps or once mapped.
+pub struct LoadedModule {
+    pub path: PathBuf,
+    pub file: Arc<MappedFile>,
+}
+
+/// A part of the address space, by its start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Region {
+    end: u64,
+    /// What to add to an address to get a [`Location::offset`].
+    to_offset: u64,
+    module: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct CallSite {
+    pub rule: Rule,
+    pub location: u32,
+}
+
+#[derive(Default)]
+pub struct AddressSpace {
+    main_stack_top: u64,
+    regions: BTreeMap<u64, Region>,
+    modules: Vec<LoadedModule>,
+    /// By address. Forgotten where another mapping takes the address over.
+    sites: FxHashMap<u64, CallSite>,
+    /// By module and offset, so that a library that is loaded again keeps its locations.
+    location_ids: FxHashMap<(Option<u32>, u64), u32>,
+    scratch: Box<UnwindContext<usize>>,
+}
+
+impl AddressSpace {
+    pub fn new(main_stack_top: u64) -> Self {
+        Self { main_stack_top, ..Self::default() }
+    }
+
+    /// Records a mapping in place of whatever it overlaps.
+    pub fn map(&mut self, mapping: Mapping, file: Option<Arc<MappedFile>>) {
+        let Mapping { start, end, file_offset, path, .. } = mapping;
+        let module = file.map(|file| self.module_index(path, file));
+        let to_offset = if module.is_some() { file_offset.wrapping_sub(start) } else { 0 };
+        let new = Region { end, to_offset, module };
+
+        let overlapped = self.regions.range(..end).rev().take_while(|(_, old)| old.end > start);
+        let overlapped: Vec<(u64, Region)> = overlapped.map(|(&at, &old)| (at, old)).collect();
+        if overlapped.iter().any(|&(_, old)| Region { end, ..old } != new) {
+            self.sites.retain(|address, _| !(start..end).contains(address));
+        }
+        for (old_start, old) in overlapped {
+            self.regions.remove(&old_start);
+            if old_start < start {
+                self.regions.insert(old_start, Region { end: start, ..old });
+            }
+            if old.end > end {
+                self.regions.insert(end, old);
+            }
+        }
+        self.regions.insert(start, new);
+    }
+
+    fn module_index(&mut self, path: PathBuf, file: Arc<MappedFile>) -> u32 {
+        let known = self.modules.iter().position(|module| module.file.id == file.id);
+        known.unwrap_or_else(|| {
+            self.modules.push(LoadedModule { path, file });
+            self.modules.len() - 1
+        }) as u32
+    }
+
+    pub fn modules(&self) -> &[LoadedModule] {
+        &self.modules
+    }
+
+    /// The locations that stacks refer to, by their index.
+    pub fn locations(&self) -> Vec<Location> {
+        let mut locations = vec![Location::default(); self.location_ids.len()];
+        for (&(module, offset), &id) in &self.location_ids {
+            locations[id as usize] = Location { module, offset, frames: Vec::new() };
+        }
+        locations
+    }
+
+    pub(super) fn is_top_of_main_stack(&self, sp: u64) -> bool {
+        // The entry code may have aligned the stack, or skipped the loader's own arguments.
+        sp.abs_diff(self.main_stack_top) <= 32
+    }
+
+    #[inline]
+    pub(super) fn site(&mut self, pc: u64) -> Option<CallSite> {
+        self.sites.get(&pc).copied().or_else(|| self.learn_site(pc))
+    }
+
+    #[cold]
+    fn learn_site(&mut self, pc: u64) -> Option<CallSite> {
+        let (_, &region) =
+            self.regions.range(..=pc).next_back().filter(|(_, region)| pc < region.end)?;
+        let offset = pc.wrapping_add(region.to_offset);
+        let rule = region.module.and_then(|module| {
+            let LoadedModule { path, file } = &self.modules[module as usize];
+            let table = file.unwind_table.get_or_init(|| {
+                Table::read(&file.elf)
+                    .inspect_err(|error| log::debug!("cannot unwind through {path:?}: {error:#}"))
+                    .unwrap_or_default()
+            });
+            table.rule(Segment::vaddr_of(&file.elf.segments, offset)?, &mut self.scratch)
+        });
+        let next_id = self.location_ids.len() as u32;
+        let location = *self.location_ids.entry((region.module, offset)).or_insert(next_id);
+        let site = CallSite { rule: rule.unwrap_or(Rule::Unknown), location };
+        self.sites.insert(pc, site);
+        Some(site)
+    }
+}

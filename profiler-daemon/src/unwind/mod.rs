@@ -1,0 +1,65 @@
+//! Turns a copied stack into the list of its call sites.
+//!
+//! Each return address is looked up in `.eh_frame` once. After that a frame costs one hash lookup
+//! and one or two reads of the copy.
+
+mod address_space;
+mod table;
+mod x86_64;
+
+use profiler_common::event::Registers;
+
+pub use address_space::{AddressSpace, LoadedModule};
+pub use table::Table;
+use x86_64::{Rule, Step};
+
+use crate::snapshot::Cut;
+
+/// The deepest stack that is kept whole.
+pub const MAX_FRAMES: usize = 4096;
+
+/// A copy of part of a thread's stack.
+#[derive(Clone, Copy)]
+pub struct StackCopy<'a> {
+    /// The address of the first byte.
+    pub base: u64,
+    pub bytes: &'a [u8],
+}
+
+impl StackCopy<'_> {
+    fn word(&self, address: u64) -> Option<u64> {
+        let at = address.wrapping_sub(self.base) as usize;
+        Some(u64::from_le_bytes(*self.bytes.get(at..)?.first_chunk()?))
+    }
+}
+
+/// Replaces `locations` with the stack's, leaf first, and tells why it stopped short, if it did.
+pub fn unwind(
+    space: &mut AddressSpace,
+    mut registers: Registers,
+    stack: StackCopy<'_>,
+    locations: &mut Vec<u32>,
+) -> Option<Cut> {
+    locations.clear();
+    // A return address is past its call, perhaps already in the next function.
+    let mut pc = registers.ip.wrapping_sub(1);
+    loop {
+        let Some(site) = space.site(pc) else { return Some(Cut::UnknownCode) };
+        locations.push(site.location);
+        if stack.bytes.is_empty() {
+            return Some(Cut::RingFull);
+        }
+        match site.rule.step(&mut registers, stack) {
+            Step::Root => return None,
+            Step::Caller => pc = registers.ip.wrapping_sub(1),
+            Step::Interrupted => pc = registers.ip,
+            // The loader's entry code has no unwind information, but nothing can be above it.
+            Step::Stuck if space.is_top_of_main_stack(registers.sp) => return None,
+            Step::Stuck if site.rule == Rule::Unknown => return Some(Cut::NoUnwindInfo),
+            Step::Stuck => return Some(Cut::StackTooLarge),
+        }
+        if locations.len() == MAX_FRAMES {
+            return Some(Cut::TooManyFrames);
+        }
+    }
+}

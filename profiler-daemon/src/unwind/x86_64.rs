@@ -1,0 +1,143 @@
+//! How to get from a frame to its caller on x86-64.
+
+use gimli::{CfaRule, Operation, Reader, RegisterRule, UnwindExpression, UnwindTableRow, X86_64};
+use profiler_common::event::Registers;
+
+use super::StackCopy;
+
+/// What DWARF's call frame information comes to at one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    Frame {
+        base: Base,
+        offset: i32,
+        bp: Saved,
+        bx: Saved,
+    },
+    /// The kernel's signal frame, which holds the interrupted registers.
+    Signal,
+    Root,
+    /// There is no information, so the frame pointer is tried.
+    Unknown,
+}
+
+/// What the caller's stack pointer is found from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Base {
+    Sp,
+    Bp,
+    /// The loader's lazy binding uses this.
+    Bx,
+    /// It is stored at an offset from `rbp`, as in GCC's frames that realign the stack.
+    StoredAtBp,
+}
+
+/// Where the caller's value of a register is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Saved {
+    Unchanged,
+    AtCallerSp(i16),
+    AtBp(i16),
+}
+
+pub enum Step {
+    Caller,
+    /// The new `ip` is where a signal arrived, not a return address.
+    Interrupted,
+    Root,
+    Stuck,
+}
+
+const FRAME_POINTER: Rule =
+    Rule::Frame { base: Base::Bp, offset: 16, bp: Saved::AtCallerSp(-16), bx: Saved::Unchanged };
+
+impl Rule {
+    /// Moves `registers` to the caller. They are left as they were when it cannot.
+    #[inline]
+    pub fn step(self, registers: &mut Registers, stack: StackCopy<'_>) -> Step {
+        let (caller, step) = match self {
+            Self::Root => return Step::Root,
+            Self::Signal => (interrupted(registers.sp, stack), Step::Interrupted),
+            Self::Unknown => (FRAME_POINTER.caller(registers, stack), Step::Caller),
+            Self::Frame { .. } => (self.caller(registers, stack), Step::Caller),
+        };
+        match caller {
+            Some(caller) if caller.sp > registers.sp => {
+                *registers = caller;
+                step
+            }
+            _ => Step::Stuck,
+        }
+    }
+
+    #[inline]
+    fn caller(self, callee: &Registers, stack: StackCopy<'_>) -> Option<Registers> {
+        let Self::Frame { base, offset, bp, bx } = self else { return None };
+        let sp = match base {
+            Base::Sp => callee.sp.wrapping_add_signed(offset.into()),
+            Base::Bp => callee.bp.wrapping_add_signed(offset.into()),
+            Base::Bx => callee.bx.wrapping_add_signed(offset.into()),
+            Base::StoredAtBp => stack.word(callee.bp.wrapping_add_signed(offset.into()))?,
+        };
+        let restore = |saved, current| match saved {
+            Saved::Unchanged => current,
+            Saved::AtCallerSp(at) => {
+                stack.word(sp.wrapping_add_signed(at.into())).unwrap_or(current)
+            }
+            Saved::AtBp(at) => {
+                stack.word(callee.bp.wrapping_add_signed(at.into())).unwrap_or(current)
+            }
+        };
+        let ip = stack.word(sp.wrapping_sub(8))?;
+        Some(Registers { ip, sp, bp: restore(bp, callee.bp), bx: restore(bx, callee.bx) })
+    }
+
+    /// `None` for a row that uses more of DWARF than compilers do at a call.
+    pub fn from_row<R: Reader<Offset = usize>>(
+        row: &UnwindTableRow<usize>,
+        operations: impl Fn(&UnwindExpression<usize>) -> Option<Vec<Operation<R>>>,
+    ) -> Option<Self> {
+        match row.register(X86_64::RA) {
+            Some(RegisterRule::Offset(-8)) => {}
+            // gimli gives `None` too for a register that `DW_CFA_undefined` has cleared.
+            None | Some(RegisterRule::Undefined) => return Some(Self::Root),
+            _ => return None,
+        }
+        let from_bp = |operation: &Operation<R>| match *operation {
+            Operation::RegisterOffset { register: X86_64::RBP, offset, .. } => Some(offset),
+            _ => None,
+        };
+        let (base, offset) = match *row.cfa() {
+            CfaRule::RegisterAndOffset { register: X86_64::RSP, offset } => (Base::Sp, offset),
+            CfaRule::RegisterAndOffset { register: X86_64::RBP, offset } => (Base::Bp, offset),
+            CfaRule::RegisterAndOffset { register: X86_64::RBX, offset } => (Base::Bx, offset),
+            CfaRule::RegisterAndOffset { .. } => return None,
+            CfaRule::Expression(expression) => match &operations(&expression)?[..] {
+                [address, Operation::Deref { .. }] => (Base::StoredAtBp, from_bp(address)?),
+                _ => return None,
+            },
+        };
+        let saved = |register| match row.register(register) {
+            Some(RegisterRule::Offset(at)) => Some(Saved::AtCallerSp(at.try_into().ok()?)),
+            Some(RegisterRule::Expression(expression)) => match &operations(&expression)?[..] {
+                [address] => Some(Saved::AtBp(from_bp(address)?.try_into().ok()?)),
+                _ => None,
+            },
+            _ => Some(Saved::Unchanged),
+        };
+        let (bp, bx) = (saved(X86_64::RBP)?, saved(X86_64::RBX)?);
+        Some(Self::Frame { base, offset: offset.try_into().ok()?, bp, bx })
+    }
+}
+
+/// When a handler has returned, `sp` points at a `ucontext_t`.
+fn interrupted(sp: u64, stack: StackCopy<'_>) -> Option<Registers> {
+    let registers = sp.wrapping_add(std::mem::offset_of!(libc::ucontext_t, uc_mcontext) as u64);
+    let read = |index: libc::c_int| stack.word(registers.wrapping_add(8 * index as u64));
+    Some(Registers {
+        ip: read(libc::REG_RIP)?,
+        sp: read(libc::REG_RSP)?,
+        bp: read(libc::REG_RBP)?,
+        bx: read(libc::REG_RBX)?,
+    })
+}

@@ -1,0 +1,67 @@
+//! What cannot be done is refused in one line that names the cause.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use crate::support::{Lab, Process, memprofd, run};
+
+const NOBODY: u32 = 65534;
+
+#[track_caller]
+fn assert_refused(command: &mut Command, words: &[&str]) {
+    let finished = Process::start(command).finish();
+    assert!(finished.status.code().is_some_and(|code| code != 0), "{finished}");
+    assert_eq!(finished.stdout, "", "{finished}");
+    assert_eq!(finished.stderr.lines().count(), 1, "{finished}");
+    assert!(finished.stderr.starts_with("memprofd: "), "{finished}");
+    for word in words {
+        assert!(finished.stderr.contains(word), "no {word:?} in {finished}");
+    }
+}
+
+/// A copy of memprofd, since the checkout may be closed to other users.
+fn memprofd_as_nobody(lab: &Lab) -> Command {
+    fs::set_permissions(lab.dir(), Permissions::from_mode(0o777)).unwrap();
+    // Written from here, the file could still be open in another test's fork when it is run.
+    let copy = lab.path("memprofd");
+    run(Command::new("install").arg(memprofd().get_program()).arg(&copy));
+    let mut command = Command::new(copy);
+    command.current_dir(lab.dir()).uid(NOBODY).gid(NOBODY);
+    command
+}
+
+#[test]
+fn record_without_privilege_names_the_cure_and_runs_nothing() {
+    let lab = Lab::new();
+    assert_refused(memprofd_as_nobody(&lab).args(["record", "--", "echo", "ran"]), &["root"]);
+}
+
+#[test]
+fn attach_without_privilege_names_the_cure() {
+    let lab = Lab::new();
+    let target = Process::start(Command::new("cat").uid(NOBODY).gid(NOBODY));
+    assert_refused(memprofd_as_nobody(&lab).args(["attach", &target.pid().to_string()]), &["root"]);
+}
+
+#[test]
+fn a_missing_pid_is_named() {
+    let lab = Lab::new();
+    // Above the kernel's limit of 2^22, so that it can be nobody's.
+    let pid = "5000000";
+    assert_refused(memprofd().args(["attach", pid, "-o"]).arg(lab.output_dir()), &[pid]);
+}
+
+#[test]
+fn a_missing_command_is_named() {
+    let lab = Lab::new();
+    let missing = lab.path("no-such-program");
+    assert_refused(&mut lab.record_command(&[], &Command::new(missing)), &["no-such-program"]);
+}
+
+#[test]
+fn a_folder_without_profiles_is_named() {
+    let lab = Lab::new();
+    assert_refused(memprofd().arg("report").arg(lab.dir()), &[lab.dir().to_str().unwrap()]);
+}

@@ -1,0 +1,13 @@
+//! The built `memprofd`, run on real processes under the real kernel. `scripts/test` runs these.
+
+#[path = "../../../fixtures/mod.rs"]
+mod fixtures;
+mod support;
+
+mod attach;
+mod counts;
+mod errors;
+mod llvm;
+mod real_programs;
+mod record;
+mod stacks;

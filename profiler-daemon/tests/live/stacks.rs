@@ -1,0 +1,43 @@
+//! Stacks without frame pointers: whole where they can be, and marked where they are not.
+
+use crate::support::{Context, Lab};
+
+#[track_caller]
+fn assert_whole(context: &Context, leaf_to_main: &[&str]) {
+    let functions = context.functions();
+    assert_eq!(context.cut, None, "{functions:?}");
+    assert!(functions.starts_with(leaf_to_main), "{functions:?}");
+    assert_eq!(functions.last(), Some(&"_start"), "{functions:?}");
+}
+
+#[test]
+fn stacks_reach_their_root_through_libc() {
+    let lab = Lab::new();
+    let profile = lab.record(&lab.build("gcc", "deep.c")).profile;
+    assert_whole(profile.context_of("site_shallow"), &["site_shallow", "main"]);
+    let deep = [&["site_deep"][..], &["descend"; 50], &["main"]].concat();
+    assert_whole(profile.context_of("site_deep"), &deep);
+}
+
+#[test]
+fn a_cut_stack_is_marked_and_counted_and_keeps_its_blocks() {
+    let lab = Lab::new();
+    let recording = lab.record(&lab.build("gcc", "deep.c"));
+    recording.assert_true_to_ledger();
+
+    let context = recording.profile.context_of("site_bottomless");
+    assert!(context.cut.is_some());
+    assert!(context.functions()[1..].iter().all(|&function| function == "descend"));
+    assert_eq!(recording.profile.cut_stacks, context.alloc_count);
+    assert!(recording.run.stderr.contains("cut"), "{}", recording.run.stderr);
+}
+
+#[test]
+fn inlined_functions_are_frames() {
+    let lab = Lab::new();
+    let profile = lab.record(&lab.build("clang++-22", "contexts.cc")).profile;
+    let context = profile.context_of("site_inlined");
+    assert_whole(context, &["make_node()", "make_node_indirectly()", "site_inlined()", "main"]);
+    let inline: Vec<_> = context.frames.iter().map(|frame| frame.inline).collect();
+    assert_eq!(inline[..4], [true, true, false, false]);
+}

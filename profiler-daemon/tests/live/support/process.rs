@@ -1,0 +1,169 @@
+//! Child processes whose every wait has a deadline, and which do not outlive their test.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::Pid;
+
+/// Only a hang should reach this, also on a busy or emulated machine.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stream {
+    Stdout,
+    Stderr,
+}
+
+pub struct Process {
+    child: Child,
+    command: String,
+    lines: Receiver<(Stream, String)>,
+    stdout: String,
+    stderr: String,
+}
+
+pub struct Finished {
+    command: String,
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Runs a command, with no input, and demands that it succeeds.
+pub fn run(command: &mut Command) -> Finished {
+    Process::start(command).finish().succeeded()
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.process_group(0).spawn().unwrap_or_else(|error| {
+            panic!("cannot start {command:?}: {error}; scripts/test installs the tests' tools")
+        });
+        let (sender, lines) = mpsc::channel();
+        forward_lines(child.stdout.take().unwrap(), Stream::Stdout, sender.clone());
+        forward_lines(child.stderr.take().unwrap(), Stream::Stderr, sender);
+        let command = format!("{command:?}");
+        Self { child, command, lines, stdout: String::new(), stderr: String::new() }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn send(&mut self, input: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(input.as_bytes()).unwrap();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(self.nix_pid(), signal).unwrap();
+    }
+
+    /// Returns once every thread has stopped.
+    pub fn stop(&self) {
+        self.signal(Signal::SIGSTOP);
+        let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+        let status = waitid(Id::Pid(self.nix_pid()), flags).unwrap();
+        assert!(matches!(status, WaitStatus::Stopped(..)), "{status:?}: {self}");
+    }
+
+    /// Waits for the next line that starts with `prefix`, and returns all output so far.
+    pub fn await_stdout(&mut self, prefix: &str) -> &str {
+        self.await_line(Stream::Stdout, prefix);
+        &self.stdout
+    }
+
+    pub fn await_stderr(&mut self, prefix: &str) {
+        self.await_line(Stream::Stderr, prefix);
+    }
+
+    /// Ends the input, and waits for the exit.
+    pub fn finish(mut self) -> Finished {
+        self.child.stdin = None;
+        let deadline = Instant::now() + PATIENCE;
+        while self.next_line(deadline).is_some() {}
+        Finished {
+            status: self.child.wait().unwrap(),
+            command: self.command.clone(),
+            stdout: self.stdout.clone(),
+            stderr: self.stderr.clone(),
+        }
+    }
+
+    fn await_line(&mut self, wanted: Stream, prefix: &str) {
+        let deadline = Instant::now() + PATIENCE;
+        while let Some((stream, line)) = self.next_line(deadline) {
+            if stream == wanted && line.starts_with(prefix) {
+                return;
+            }
+        }
+        panic!("ended without saying {prefix:?}: {self}");
+    }
+
+    /// `None` when both streams have ended.
+    fn next_line(&mut self, deadline: Instant) -> Option<(Stream, String)> {
+        match self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok((stream, line)) => {
+                match stream {
+                    Stream::Stdout => self.stdout.push_str(&line),
+                    Stream::Stderr => self.stderr.push_str(&line),
+                }
+                Some((stream, line))
+            }
+            Err(RecvTimeoutError::Disconnected) => None,
+            Err(RecvTimeoutError::Timeout) => panic!("still waiting after {PATIENCE:?}: {self}"),
+        }
+    }
+
+    fn nix_pid(&self) -> Pid {
+        Pid::from_raw(self.pid().cast_signed())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // Until the child is reaped, its id can name no group but its own.
+        if matches!(self.child.try_wait(), Ok(None)) {
+            killpg(self.nix_pid(), Signal::SIGKILL).ok();
+            self.child.wait().ok();
+        }
+    }
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert!(self.status.success(), "{self}");
+        self
+    }
+}
+
+fn forward_lines(pipe: impl Read + Send + 'static, stream: Stream, to: Sender<(Stream, String)>) {
+    thread::spawn(move || {
+        let mut reader = BufReader::new(pipe);
+        let mut line = Vec::new();
+        while reader.read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
+            to.send((stream, String::from_utf8_lossy(&line).into_owned())).ok();
+            line.clear();
+        }
+    });
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}\n-- stdout\n{}-- stderr\n{}", self.command, self.stdout, self.stderr)
+    }
+}
+
+impl fmt::Display for Finished {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { command, status, stdout, stderr } = self;
+        write!(f, "{command}\n{status}\n-- stdout\n{stdout}-- stderr\n{stderr}")
+    }
+}

@@ -1,0 +1,104 @@
+//! `memprofd report --format json`, declared apart from the product so that a renamed field shows.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::Ledger;
+
+#[derive(Deserialize)]
+struct Report {
+    version: u32,
+    processes: Vec<Profile>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Profile {
+    pub pid: u32,
+    pub exe: PathBuf,
+    pub exact: bool,
+    pub lost_events: u64,
+    pub losses: BTreeMap<String, u64>,
+    pub unknown_frees: u64,
+    pub failed_allocations: u64,
+    pub cut_stacks: u64,
+    pub contexts: Vec<Context>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Context {
+    pub frames: Vec<Frame>,
+    pub cut: Option<String>,
+    pub alloc_count: u64,
+    pub alloc_bytes: u64,
+    pub live_count: u64,
+    pub live_bytes: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Frame {
+    pub function: Option<String>,
+    pub inline: bool,
+}
+
+impl Profile {
+    pub fn only_one_in(json: &str) -> Self {
+        let mut report: Report = serde_json::from_str(json).unwrap();
+        assert_eq!(report.version, 1);
+        let programs: Vec<_> = report.processes.iter().map(|process| &process.exe).collect();
+        assert_eq!(programs.len(), 1, "profiled: {programs:?}");
+        report.processes.remove(0)
+    }
+
+    pub fn alloc_count(&self) -> u64 {
+        self.contexts.iter().map(|context| context.alloc_count).sum()
+    }
+
+    /// The one context of a site.
+    #[track_caller]
+    pub fn context_of(&self, site: &str) -> &Context {
+        let found: Vec<_> = self.contexts.iter().filter(|c| c.site() == Some(site)).collect();
+        assert_eq!(found.len(), 1, "contexts of {site}: {found:#?}");
+        found[0]
+    }
+
+    #[track_caller]
+    pub fn assert_exact(&self) {
+        assert!(self.exact && self.lost_events == 0, "events were lost: {:?}", self.losses);
+    }
+
+    #[track_caller]
+    pub fn assert_true_to(&self, truth: &Ledger) {
+        self.assert_exact();
+        let measured = Ledger::measured_in(self);
+        assert!(measured == *truth, "measured: {measured:#?}\ntruth: {truth:#?}");
+    }
+
+    /// For fixtures whose sites call the allocator themselves.
+    #[track_caller]
+    pub fn assert_sites_are_leaves(&self) {
+        for context in &self.contexts {
+            assert_eq!(context.site(), context.frames[0].site(), "{context:#?}");
+        }
+    }
+}
+
+impl Context {
+    /// The innermost function that is named `site_*`.
+    pub fn site(&self) -> Option<&str> {
+        self.frames.iter().find_map(Frame::site)
+    }
+
+    /// Leaf first, with `?` for an unknown name.
+    pub fn functions(&self) -> Vec<&str> {
+        self.frames.iter().map(|frame| frame.function.as_deref().unwrap_or("?")).collect()
+    }
+}
+
+impl Frame {
+    fn site(&self) -> Option<&str> {
+        let mut identifiers = self.function.as_ref()?.split(['(', ':', '.']);
+        identifiers.find(|identifier| identifier.starts_with("site_"))
+    }
+}

@@ -1,0 +1,54 @@
+//! One trap, and the process it belongs to.
+
+use core::ffi::c_void;
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_get_smp_processor_id, bpf_ktime_get_ns};
+use profiler_common::event::Header;
+use profiler_common::probe::{Cookie, Signature};
+use profiler_common::slot::Slot;
+
+use crate::intrinsics::load;
+use crate::maps::SLOTS;
+use crate::x86_64::UserRegisters;
+
+pub struct Hit {
+    context: *mut c_void,
+    pub registers: UserRegisters,
+    pub signature: Signature,
+    pub slot: &'static Slot,
+    pub process: u32,
+}
+
+impl Hit {
+    /// `None` while the process is not being recorded.
+    #[inline(always)]
+    pub fn new(context: *mut c_void) -> Option<Self> {
+        // SAFETY: `context` is the program's own.
+        let cookie: Cookie = bytemuck::cast(unsafe { bpf_get_attach_cookie(context) });
+        let slot = SLOTS.get(cookie.slot)?;
+        let process = load(&slot.process) as u32;
+        let registers = UserRegisters::new(context);
+        (process != 0).then_some(Self {
+            context,
+            registers,
+            signature: cookie.signature,
+            slot,
+            process,
+        })
+    }
+
+    #[inline(always)]
+    pub fn header(&self, kind: u16) -> Header {
+        // SAFETY: these helpers take no arguments.
+        let (cpu, time_ns) = unsafe { (bpf_get_smp_processor_id() as u16, bpf_ktime_get_ns()) };
+        let lost_frees = load(&self.slot.lost.frees) as u32;
+        Header { kind, cpu, process: self.process, time_ns, thread: self.pid(), lost_frees }
+    }
+}
+
+impl EbpfContext for Hit {
+    fn as_ptr(&self) -> *mut c_void {
+        self.context
+    }
+}

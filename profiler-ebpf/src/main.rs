@@ -1,0 +1,73 @@
+//! The kernel programs. They pair each outermost allocator call with its return, and send it to
+//! the ring with a copy of the stack.
+
+#![no_std]
+#![no_main]
+#![feature(asm_experimental_arch)]
+
+mod calls;
+mod hit;
+mod intrinsics;
+mod maps;
+mod ring;
+mod x86_64;
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::bpf_get_func_ip;
+use aya_ebpf::macros::{uprobe, uretprobe};
+use aya_ebpf::programs::{ProbeContext, RetProbeContext};
+
+use crate::hit::Hit;
+
+#[uprobe]
+fn on_entry(context: ProbeContext) -> u32 {
+    if let Some(hit) = Hit::new(context.regs.cast()) {
+        calls::enter(&hit);
+    }
+    0
+}
+
+#[uretprobe]
+fn on_return(context: RetProbeContext) -> u32 {
+    if let Some(hit) = Hit::new(context.regs.cast()) {
+        calls::leave(&hit);
+    }
+    0
+}
+
+/// Both of the above for a session link, where the entry decides whether the return is probed.
+///
+/// It is written out because aya's macro discards the result.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe")]
+fn on_session(context: *mut c_void) -> u32 {
+    const PROBE_RETURN: u32 = 0;
+    const SKIP_RETURN: u32 = 1;
+
+    let Some(hit) = Hit::new(context) else { return SKIP_RETURN };
+    // Only at the entry is the thread on the probed instruction. `bpf_session_is_return` would
+    // say the same, but aya cannot link kernel functions.
+    // SAFETY: `context` is the program's own.
+    if hit.registers.ip() != unsafe { bpf_get_func_ip(context) } {
+        calls::leave(&hit);
+        return SKIP_RETURN;
+    }
+    if calls::enter(&hit) { PROBE_RETURN } else { SKIP_RETURN }
+}
+
+/// Does nothing: the cost of a bare trap, which benchmarks compare with.
+#[uprobe]
+fn on_nothing(_context: ProbeContext) -> u32 {
+    0
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "license")]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier rejects a program that can get here.
+    loop {}
+}

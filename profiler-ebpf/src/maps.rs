@@ -1,0 +1,26 @@
+//! The maps and constants that the loader knows by name.
+
+use aya_ebpf::Global;
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, LruHashMap, RingBuf};
+use profiler_common::event::Settings;
+use profiler_common::slot::{MAX_PROCESSES, Slot};
+
+use crate::calls::Thread;
+
+#[unsafe(no_mangle)]
+pub static SETTINGS: Global<Settings> =
+    Global::new(Settings { ring_bytes: 0, thread_pointer_offset: 0 });
+
+/// One ring for all CPUs, so that a free is always read before the reuse of its address.
+/// The loader sets its size.
+#[map]
+pub static EVENTS: RingBuf = RingBuf::with_byte_size(0, 0);
+
+#[map]
+pub static SLOTS: Array<Slot> = Array::with_max_entries(MAX_PROCESSES, BPF_F_MMAPABLE);
+
+/// Entries are never deleted, which is cheaper for a call: those of dead threads age out.
+#[map]
+pub static THREADS: LruHashMap<u32, Thread> = LruHashMap::with_max_entries(16384, 0);

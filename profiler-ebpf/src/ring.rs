@@ -1,0 +1,153 @@
+//! Writes events to the ring, and counts those that do not fit.
+
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::generated::bpf_probe_read_user;
+use profiler_common::event::{Allocation, MAX_STACK_BYTES, Release, kind};
+
+use crate::hit::Hit;
+use crate::intrinsics::{add, load, opaque};
+use crate::maps::{EVENTS, SETTINGS};
+use crate::x86_64::{PAGE_BYTES, thread_pointer};
+
+/// A stack pointer further than this below a known top is on some other stack.
+const LARGEST_STACK: u64 = 64 << 20;
+
+/// How much is copied of a stack whose top is unknown, such as a fiber's.
+const FOREIGN_STACK_BYTES: u64 = 64 << 10;
+
+/// The reader is woken each time that this much more is waiting, and otherwise by its own timer.
+const WAKE_BYTES: u64 = 512 << 10;
+
+/// The kernel's own header on each record.
+const RECORD_OVERHEAD: u64 = 8;
+
+const ALLOCATION_BYTES: u64 = size_of::<Allocation>() as u64;
+
+#[inline(always)]
+pub fn send_release(hit: &Hit, kind: u16, address: u64) {
+    if !send(Release { header: hit.header(kind), address }) {
+        add(&hit.slot.lost.frees, 1);
+    }
+}
+
+#[inline(always)]
+pub fn send_allocation(hit: &Hit, address: u64, size: u64, resized: u64) {
+    let caller = hit.registers.for_unwinding();
+    let header = hit.header(kind::ALLOCATION);
+    let event =
+        Allocation { header, address, size, resized, caller, stack_base: caller.sp, stack_len: 0 };
+    if address != 0 && send_with_stack(&event, stack_end(hit, caller.sp)) {
+        return;
+    }
+    if !send(event) {
+        add(&hit.slot.lost.allocations, 1);
+        if resized != 0 {
+            add(&hit.slot.lost.frees, 1);
+        }
+    } else if address != 0 {
+        add(&hit.slot.lost.stacks, 1);
+    }
+}
+
+#[inline(always)]
+fn send<T: 'static>(event: T) -> bool {
+    let flags = wake_flags(waiting_bytes(), size_of::<T>() as u64);
+    let Some(mut entry) = EVENTS.reserve::<T>(0) else { return false };
+    entry.write(event);
+    entry.submit(flags);
+    true
+}
+
+#[inline(always)]
+fn waiting_bytes() -> u64 {
+    EVENTS.query(BPF_RB_AVAIL_DATA.into())
+}
+
+#[inline(always)]
+fn wake_flags(waiting: u64, record: u64) -> u64 {
+    let step = WAKE_BYTES.min(SETTINGS.load().ring_bytes / 8);
+    // `step` is a power of two, so this asks whether the record crosses a multiple of it.
+    let crosses = waiting ^ (waiting + record + RECORD_OVERHEAD) >= step;
+    u64::from(if crosses { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP })
+}
+
+/// Where the copy of the stack at `sp` ends.
+#[inline(always)]
+fn stack_end(hit: &Hit, sp: u64) -> u64 {
+    let mut used = load(&hit.slot.main_stack_top).wrapping_sub(sp);
+    if used > LARGEST_STACK {
+        used = thread_pointer().wrapping_sub(sp);
+    }
+    if used > LARGEST_STACK {
+        used = FOREIGN_STACK_BYTES;
+    }
+    sp + used.clamp(8, MAX_STACK_BYTES)
+}
+
+enum Copy {
+    Sent,
+    NoRoom,
+    Unreadable,
+}
+
+#[inline(always)]
+fn send_with_stack(event: &Allocation, end: u64) -> bool {
+    let sp = event.caller.sp;
+    let outcome = match copy_stack::<false>(event, sp, end - sp) {
+        // One page that was never touched fails the whole read.
+        Copy::Unreadable => {
+            let base = sp & !(PAGE_BYTES - 1);
+            copy_stack::<true>(event, base, (end - base).next_multiple_of(PAGE_BYTES))
+        }
+        outcome => outcome,
+    };
+    matches!(outcome, Copy::Sent)
+}
+
+#[inline(never)]
+fn copy_stack<const BY_PAGES: bool>(event: &Allocation, base: u64, len: u64) -> Copy {
+    // The last eighth of the ring is kept for events without stacks, so that totals and live
+    // bytes outlast a burst.
+    let waiting = waiting_bytes();
+    if waiting + len > SETTINGS.load().ring_bytes / 8 * 7 {
+        return Copy::NoRoom;
+    }
+
+    // A reservation's size must be a constant. The verifier follows each way out of this loop on
+    // its own, and sees one on each.
+    let len = opaque(len);
+    let mut capacity = if BY_PAGES { 2 * PAGE_BYTES } else { 512 };
+    while capacity < len {
+        if capacity > MAX_STACK_BYTES + PAGE_BYTES {
+            return Copy::NoRoom;
+        }
+        capacity = opaque(capacity + if BY_PAGES { capacity } else { capacity / 32 * 8 });
+    }
+    let Some(mut entry) = EVENTS.reserve_bytes((ALLOCATION_BYTES + capacity) as usize, 0) else {
+        return Copy::NoRoom;
+    };
+    let record = entry.as_mut_ptr().cast::<Allocation>();
+    // SAFETY: the reservation is aligned to 8, and holds the record and `capacity` more bytes.
+    let read = |offset: u64, bytes: u64| unsafe {
+        let into = record.add(1).byte_add(offset as usize);
+        bpf_probe_read_user(into.cast(), bytes as u32, (base + offset) as *const _) == 0
+    };
+    if BY_PAGES {
+        let mut offset = 0;
+        while offset < capacity && offset < len {
+            // The helper fills a page that it cannot read with zeros.
+            read(offset, PAGE_BYTES);
+            offset = opaque(offset + PAGE_BYTES);
+        }
+    } else {
+        let bytes = opaque(len);
+        if bytes > capacity || !read(0, bytes) {
+            entry.discard(BPF_RB_NO_WAKEUP.into());
+            return Copy::Unreadable;
+        }
+    }
+    // SAFETY: as above.
+    unsafe { record.write(Allocation { stack_base: base, stack_len: len, ..*event }) };
+    entry.submit(wake_flags(waiting, ALLOCATION_BYTES + capacity));
+    Copy::Sent
+}

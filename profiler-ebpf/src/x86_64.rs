@@ -1,0 +1,97 @@
+//! Everything that is particular to the processor.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::{bpf_get_current_task, bpf_probe_read_kernel};
+use profiler_common::event::Registers;
+
+use crate::maps::SETTINGS;
+
+pub const PAGE_BYTES: u64 = 4096;
+
+/// How far a `ret` moves the stack pointer.
+pub const RETURN_ADDRESS_BYTES: u64 = 8;
+
+/// The target's registers at a hit.
+#[derive(Clone, Copy)]
+pub struct UserRegisters(*const pt_regs);
+
+// Volatile, so that no two loads become one through a computed pointer, which the verifier refuses.
+macro_rules! register {
+    ($registers:expr, $name:ident) => {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (&raw const (*$registers.0).$name).read_volatile() }
+    };
+}
+
+impl UserRegisters {
+    #[inline(always)]
+    pub fn new(context: *mut c_void) -> Self {
+        Self(context.cast())
+    }
+
+    #[inline(always)]
+    pub fn ip(self) -> u64 {
+        register!(self, rip)
+    }
+
+    #[inline(always)]
+    pub fn sp(self) -> u64 {
+        register!(self, rsp)
+    }
+
+    #[inline(always)]
+    pub fn result(self) -> u64 {
+        register!(self, rax)
+    }
+
+    /// The integer argument at `position`, or `absent` for a position that no register holds.
+    #[inline(always)]
+    pub fn argument(self, position: u8, absent: u64) -> u64 {
+        let all = (
+            register!(self, rdi),
+            register!(self, rsi),
+            register!(self, rdx),
+            register!(self, rcx),
+            register!(self, r8),
+            register!(self, r9),
+        );
+        match position {
+            0 => all.0,
+            1 => all.1,
+            2 => all.2,
+            3 => all.3,
+            4 => all.4,
+            5 => all.5,
+            _ => absent,
+        }
+    }
+
+    #[inline(always)]
+    pub fn for_unwinding(self) -> Registers {
+        Registers {
+            ip: self.ip(),
+            sp: self.sp(),
+            bp: register!(self, rbp),
+            bx: register!(self, rbx),
+        }
+    }
+}
+
+/// The `fs` base. glibc and musl put it just above a thread's stack.
+#[inline(always)]
+pub fn thread_pointer() -> u64 {
+    // SAFETY: the helper checks the address.
+    unsafe {
+        let field = bpf_get_current_task() + SETTINGS.load().thread_pointer_offset;
+        bpf_probe_read_kernel(field as *const u64).unwrap_or(0)
+    }
+}
+
+/// Whether a return address looks like the kernel's return-probe trampoline, which is the start
+/// of a page that it maps high up.
+#[inline(always)]
+pub fn is_trampoline(address: u64) -> bool {
+    address.is_multiple_of(PAGE_BYTES) && address >> 40 != 0
+}
