@@ -15,6 +15,8 @@ pub struct Slot {
     pub process: AtomicU64,
     /// Changes whenever probing resumes, so that a call from before is not taken as still open.
     pub epoch: AtomicU64,
+    /// Not 0 where a call should rather wait for the reader than be lost.
+    pub waits_for_reader: AtomicU64,
     pub main_stack_top: AtomicU64,
     /// Start and end of the code that may call the allocator on behalf of an outer call.
     pub allocator_code: [[AtomicU64; 2]; MAX_ALLOCATOR_FILES],

@@ -1,25 +1,21 @@
 //! Runs a command under three empty, well-placed probes: the entry and return of `malloc`, and
 //! `free`. No uprobe profiler can cost less, so benchmarks compare with this.
 
+use std::fs::File;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use memprofd::commands::record::launch::spawn_held;
 use memprofd::probes::{self, Kernel, Linker};
-use memprofd::process::{self, Files, Image};
+use memprofd::process::MappedFile;
 
 fn main() -> Result<ExitCode> {
-    let mut words = std::env::args_os().skip(1).skip_while(|word| word == "--");
-    let mut command = Command::new(words.next().context("usage: floor COMMAND...")?);
+    let usage = "usage: floor LIBC COMMAND...";
+    let mut words = std::env::args_os().skip(1);
+    let libc = MappedFile::read(File::open(words.next().context(usage)?)?)?;
+    let mut command = Command::new(words.next().context(usage)?);
     command.args(words);
 
-    // The command is taken to use the same libc as we do. A link stays through its exec.
-    let own_pid = std::process::id();
-    let (root, files) = (Image::read(own_pid, 0)?.root, Files::default());
-    let libc = (process::executable_mappings(own_pid)?.iter())
-        .filter_map(|mapping| files.open(own_pid, &root, mapping).ok())
-        .find(|file| !probes::sites(file).is_empty())
-        .context("found no libc")?;
     let mut sites = probes::sites(&libc).to_vec();
     sites.retain(|site| matches!(site.function, "malloc" | "free"));
 

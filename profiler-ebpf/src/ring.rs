@@ -1,7 +1,7 @@
 //! Writes events to the ring, and counts those that do not fit.
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
-use aya_ebpf::helpers::generated::bpf_probe_read_user;
+use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_user};
 use profiler_common::event::{Allocation, MAX_STACK_BYTES, Release, kind};
 
 use crate::hit::Hit;
@@ -18,6 +18,8 @@ const FOREIGN_STACK_BYTES: u64 = 64 << 10;
 /// The reader is woken each time that this much more is waiting, and otherwise by its own timer.
 const WAKE_BYTES: u64 = 512 << 10;
 
+const WAIT_ROUNDS: u32 = 1500;
+
 /// The kernel's own header on each record.
 const RECORD_OVERHEAD: u64 = 8;
 
@@ -32,6 +34,9 @@ pub fn send_release(hit: &Hit, kind: u16, address: u64) {
 
 #[inline(always)]
 pub fn send_allocation(hit: &Hit, address: u64, size: u64, resized: u64) {
+    if load(&hit.slot.waits_for_reader) != 0 {
+        wait_for_reader();
+    }
     let caller = hit.registers.for_unwinding();
     let header = hit.header(kind::ALLOCATION);
     let event =
@@ -46,6 +51,23 @@ pub fn send_allocation(hit: &Hit, address: u64, size: u64, resized: u64) {
         }
     } else if address != 0 {
         add(&hit.slot.lost.stacks, 1);
+    }
+}
+
+/// Slows the thread down while the reader is behind, by a third of a millisecond at most. Past
+/// three quarters of the ring, the reader is taken to be stuck and nothing waits.
+#[inline(never)]
+fn wait_for_reader() {
+    let eighth = SETTINGS.load().ring_bytes / 8;
+    for _ in 0..WAIT_ROUNDS {
+        if waiting_bytes().wrapping_sub(2 * eighth) >= 4 * eighth {
+            return;
+        }
+        // These programs cannot sleep, and the verifier limits a loop's rounds but not their time.
+        for _ in 0..8 {
+            // SAFETY: the helper takes no arguments.
+            unsafe { bpf_ktime_get_ns() };
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::probes::LinkKind;
 #[command(next_help_heading = "Tuning")]
 pub struct EngineOptions {
     /// The room for events that wait to be read, rounded up to a power of two
-    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = ring_size)]
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = ring_size)]
     ring_size: u32,
     /// How probes are linked [default: the first kind that the kernel has]
     #[arg(long, value_name = "KIND")]

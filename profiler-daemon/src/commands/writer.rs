@@ -5,7 +5,6 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
-use nix::sys::resource::{UsageWho, getrusage};
 
 use super::options::OutputOptions;
 use crate::engine::{Engine, Profile};
@@ -59,7 +58,7 @@ impl Writer {
             let line = serde_json::json!({
                 "events": stats.events,
                 "event_thread_cpu_ns": stats.event_thread_cpu_ns,
-                "peak_rss_bytes": getrusage(UsageWho::RUSAGE_SELF)?.max_rss() * 1024,
+                "peak_rss_bytes": procfs::process::Process::myself()?.status()?.vmhwm.map(|kib| kib * 1024),
             });
             eprintln!("{line}");
         }
@@ -68,7 +67,15 @@ impl Writer {
 }
 
 fn write(folder: &Path, Profile { mut snapshot, sources }: Profile) -> Result<Digest> {
+    release_free_memory();
     symbolize::symbolize(&mut snapshot, &sources);
+    release_free_memory();
     let written = output::write_profile(folder, &snapshot)?;
     Ok(Digest::new(&snapshot, written))
+}
+
+/// glibc keeps what one thread has freed for that thread, so the stages' peaks would add up.
+fn release_free_memory() {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::malloc_trim(0) };
 }

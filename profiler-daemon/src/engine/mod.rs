@@ -75,7 +75,7 @@ impl Engine {
         process::check_proc_mount()?;
         let (kernel, output) = Kernel::load(options.ring_bytes)?;
         let slots = Arc::clone(&kernel.slots);
-        let linker = Arc::new(Linker::new(kernel, options.links)?);
+        let linker = Arc::new(Linker::new(&kernel, options.links)?);
         let stream = Stream::new(output, Box::new(notify))?;
 
         // Edge-triggered: the ring is readable whenever it holds anything, but it wakes its

@@ -4,13 +4,14 @@
 //! records each stack is read against the mappings of its own moment.
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mmap_page};
 
+use crate::probes::open_event;
 use crate::process::{self, Mapping};
 
 const PAGE_BYTES: usize = 4096;
@@ -193,21 +194,4 @@ fn dummy_event() -> perf_event_attr {
     attributes.set_watermark(1);
     attributes.wakeup_watermark = 1;
     attributes
-}
-
-/// Opens a perf event on one thread. `cpu` is -1 for all.
-pub(super) fn open_event(
-    attributes: &mut perf_event_attr,
-    thread: u32,
-    cpu: i32,
-) -> io::Result<OwnedFd> {
-    attributes.size = size_of::<perf_event_attr>() as u32;
-    let flags = perf::PERF_FLAG_FD_CLOEXEC.into();
-    // SAFETY: the attributes are valid, and give their own size.
-    match unsafe { perf_event_open_sys::perf_event_open(attributes, thread as i32, cpu, -1, flags) }
-    {
-        ..0 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new and has no other owner.
-        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-    }
 }

@@ -38,6 +38,7 @@ impl Target {
         let info = image.info.clone();
         let slot = shared.slots.lease()?;
         slot.main_stack_top.store(image.main_stack_top, Relaxed);
+        slot.waits_for_reader.store(1, Relaxed);
         let process = shared.next_process.fetch_add(1, Relaxed);
         let probing =
             Arc::new(Mutex::new(Probing::new(Arc::clone(&shared.linker), slot, pid, process)));

@@ -1,6 +1,7 @@
 //! Gives each distinct stack a number.
 
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
 use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
@@ -23,7 +24,7 @@ impl ContextId {
 
 #[derive(Default)]
 pub struct Stacks {
-    stacks: Vec<(Vec<u32>, Option<Cut>)>,
+    stacks: Vec<(Arc<[u32]>, Option<Cut>)>,
     /// With part of each hash, so that growing the table reads no stack.
     ids: HashTable<(ContextId, u32)>,
     total_frames: usize,
@@ -35,7 +36,7 @@ impl Stacks {
         let hash = FxBuildHasher.hash_one(locations) as u32;
         let found = self.ids.find(spread(hash), |&(id, its_hash)| {
             let stack = || &self.stacks[id.index()];
-            its_hash == hash && stack().1 == cut && stack().0 == locations
+            its_hash == hash && stack().1 == cut && *stack().0 == *locations
         });
         if let Some(&(id, _)) = found {
             return id;
@@ -45,14 +46,14 @@ impl Stacks {
             return self.intern(&locations[..1], Some(Cut::TooManyContexts));
         }
         let id = ContextId(self.stacks.len() as u32);
-        self.stacks.push((locations.to_vec(), cut));
+        self.stacks.push((locations.into(), cut));
         self.total_frames += locations.len();
         self.ids.insert_unique(spread(hash), (id, hash), |&(_, hash)| spread(hash));
         id
     }
 
     /// Each stack with its cut, by id.
-    pub fn all(&self) -> &[(Vec<u32>, Option<Cut>)] {
+    pub fn all(&self) -> &[(Arc<[u32]>, Option<Cut>)] {
         &self.stacks
     }
 }
@@ -77,7 +78,7 @@ mod tests {
             assert_eq!(stacks.intern(&[7, caller], None), ContextId(caller));
         }
         let folded = stacks.intern(&[7, 1, 1], None);
-        assert_eq!(stacks.all()[folded.index()], (vec![7], Some(Cut::TooManyContexts)));
+        assert_eq!(stacks.all()[folded.index()], ([7].into(), Some(Cut::TooManyContexts)));
         assert_eq!(stacks.intern(&[7, 2, 2], None), folded);
         assert_eq!(stacks.intern(&[7, 5], None), ContextId(5));
     }

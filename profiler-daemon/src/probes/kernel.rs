@@ -16,8 +16,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprofd.bpf.o");
 
 /// The maps, and the programs ready to be loaded.
 pub struct Kernel {
-    pub(super) ebpf: Ebpf,
-    /// The same object, relocated against aya's maps, for the loads that aya cannot do.
+    /// Relocated against the maps that aya made.
     relocated: aya_obj::Object,
     pub slots: Arc<Slots>,
     /// The relocated instructions name maps by these descriptors.
@@ -63,7 +62,7 @@ impl Kernel {
         let slots = Slots::map(map_descriptor(&ebpf, "SLOTS")?)?;
         let events = ebpf.take_map("EVENTS").context("the BPF object has no ring")?.try_into()?;
         let logger = EbpfLogger::init(&mut ebpf)?;
-        Ok((Self { ebpf, relocated, slots, _maps: maps }, KernelOutput { events, logger }))
+        Ok((Self { relocated, slots, _maps: maps }, KernelOutput { events, logger }))
     }
 
     pub(super) fn load_program(&self, name: &str, attach_type: u32) -> Result<OwnedFd> {
@@ -74,7 +73,7 @@ impl Kernel {
     }
 }
 
-pub(super) fn refused(program: &str) -> String {
+fn refused(program: &str) -> String {
     format!(
         "the kernel refused the BPF program {program}; memprofd needs Linux 6.1 or later \
          with CONFIG_UPROBE_EVENTS (MEMPROFD_LOG=debug shows the verifier's reason)"

@@ -4,15 +4,12 @@ use std::ffi::CString;
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
-use aya::programs::UProbe;
-use aya::programs::uprobe::{UProbeAttachLocation, UProbeAttachPoint, UProbeLink, UProbeScope};
 use profiler_common::probe::Cookie;
 
-use super::kernel::refused;
-use super::syscall::{MultiLink, RETURN_PROBE, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION};
+use super::perf::UprobeSource;
+use super::syscall::{self, MultiLink, RETURN_PROBE, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION};
 use super::{Kernel, Site};
 use crate::process::MappedFile;
 
@@ -27,19 +24,12 @@ pub enum LinkKind {
 }
 
 /// Removes its probes when dropped, which waits for the kernel for up to a tenth of a second.
-pub enum Link {
-    Multi(OwnedFd),
-    Perf(UProbeLink),
-}
+pub type Link = OwnedFd;
 
 enum Programs {
     Session(OwnedFd),
-    Multi {
-        entry: OwnedFd,
-        exit: OwnedFd,
-    },
-    /// aya owns these.
-    Perf(Box<Mutex<Kernel>>),
+    Multi { entry: OwnedFd, exit: OwnedFd },
+    Perf { entry: OwnedFd, exit: OwnedFd, source: UprobeSource },
 }
 
 pub struct Linker {
@@ -48,15 +38,15 @@ pub struct Linker {
 
 impl Linker {
     /// Loads the programs for `kind`, or for the best kind that the kernel has.
-    pub fn new(mut kernel: Kernel, kind: Option<LinkKind>) -> Result<Self> {
+    pub fn new(kernel: &Kernel, kind: Option<LinkKind>) -> Result<Self> {
         let kind = match kind {
             Some(kind) => {
-                ensure!(supports(&kernel, kind), "this kernel lacks such links; leave out --links");
+                ensure!(supports(kernel, kind), "this kernel lacks such links; leave out --links");
                 kind
             }
             None => [LinkKind::Session, LinkKind::Multi]
                 .into_iter()
-                .find(|&kind| supports(&kernel, kind))
+                .find(|&kind| supports(kernel, kind))
                 .unwrap_or(LinkKind::Perf),
         };
         let programs = match kind {
@@ -67,12 +57,11 @@ impl Linker {
                 entry: kernel.load_program("on_entry", TRACE_UPROBE_MULTI)?,
                 exit: kernel.load_program("on_return", TRACE_UPROBE_MULTI)?,
             },
-            LinkKind::Perf => {
-                for name in ["on_entry", "on_return"] {
-                    perf_program(&mut kernel, name)?.load().with_context(|| refused(name))?;
-                }
-                Programs::Perf(Box::new(Mutex::new(kernel)))
-            }
+            LinkKind::Perf => Programs::Perf {
+                entry: kernel.load_program("on_entry", 0)?,
+                exit: kernel.load_program("on_return", 0)?,
+                source: UprobeSource::find()?,
+            },
         };
         Ok(Self { programs })
     }
@@ -88,7 +77,7 @@ impl Linker {
         match self.programs {
             Programs::Session(_) => LinkKind::Session,
             Programs::Multi { .. } => LinkKind::Multi,
-            Programs::Perf(_) => LinkKind::Perf,
+            Programs::Perf { .. } => LinkKind::Perf,
         }
     }
 
@@ -111,7 +100,7 @@ impl Linker {
         let multi = |program: &OwnedFd, attach_type, flags, probes: &[(u64, u64)]| {
             let (program, pid) = (program.as_fd(), pid.get() as i32);
             let link = MultiLink { program, attach_type, flags, path: &path, probes, pid };
-            (!probes.is_empty()).then(|| anyhow::Ok(Link::Multi(link.create()?)))
+            (!probes.is_empty()).then(|| anyhow::Ok(link.create()?))
         };
         // Returns first: an entry that is seen must have its return seen.
         match &self.programs {
@@ -125,27 +114,19 @@ impl Linker {
             .into_iter()
             .flatten()
             .collect(),
-            Programs::Perf(kernel) => {
-                let mut kernel = kernel.lock().unwrap();
+            Programs::Perf { entry, exit, source } => {
                 let mut links = Vec::new();
-                for (name, probes) in [("on_return", returns), ("on_entry", entries)] {
-                    let program = perf_program(&mut kernel, name)?;
+                for (program, is_return, probes) in [(exit, true, returns), (entry, false, entries)]
+                {
                     for (offset, cookie) in probes {
-                        let location = UProbeAttachLocation::AbsoluteOffset(offset);
-                        let point = UProbeAttachPoint { location, cookie: Some(cookie) };
-                        let scope = UProbeScope::OneProcess(pid);
-                        let id = program.attach(point, file.descriptor_path(), scope)?;
-                        links.push(Link::Perf(program.take_link(id)?));
+                        let event = source.open(&path, offset, is_return, pid.get())?;
+                        links.push(syscall::link_to_event(program, &event, cookie)?);
                     }
                 }
                 Ok(links)
             }
         }
     }
-}
-
-fn perf_program<'a>(kernel: &'a mut Kernel, name: &str) -> Result<&'a mut UProbe> {
-    Ok(kernel.ebpf.program_mut(name).context("the BPF object lacks a program")?.try_into()?)
 }
 
 /// Asks for links that cannot be made, and tells from the errors how far the kernel got.

@@ -1,4 +1,4 @@
-//! The two `bpf` commands that aya 0.14 cannot issue for uprobe_multi links.
+//! Loads and links programs. aya 0.14 has no uprobe_multi links, and all kinds go one way.
 
 use std::ffi::CStr;
 use std::io;
@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use aya_obj::generated::{bpf_cmd, bpf_insn, bpf_prog_type};
 
+pub const PERF_EVENT: u32 = 41;
 pub const TRACE_UPROBE_MULTI: u32 = 48;
 pub const TRACE_UPROBE_SESSION: u32 = 57;
 pub const RETURN_PROBE: u32 = 1;
@@ -44,6 +45,24 @@ struct LinkCreate {
     flags: u32,
     pid: i32,
     padding: u32,
+}
+
+/// `union bpf_attr` for `BPF_LINK_CREATE` of a link to a perf event.
+#[repr(C)]
+struct PerfLinkCreate {
+    program: i32,
+    event: i32,
+    attach_type: u32,
+    link_flags: u32,
+    cookie: u64,
+}
+
+/// The link keeps the event open.
+pub fn link_to_event(program: &OwnedFd, event: &OwnedFd, cookie: u64) -> io::Result<OwnedFd> {
+    let (program, event) = (program.as_raw_fd(), event.as_raw_fd());
+    let request = PerfLinkCreate { program, event, attach_type: PERF_EVENT, link_flags: 0, cookie };
+    // SAFETY: the request holds no pointers.
+    unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &request) }
 }
 
 pub fn load_program(

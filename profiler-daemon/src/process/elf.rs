@@ -26,7 +26,6 @@ pub struct ElfFile {
     /// The executable segments.
     pub segments: Vec<Segment>,
     pub eh_frame: Option<Section>,
-    pub eh_frame_hdr: Option<Section>,
 }
 
 /// A function that the file defines.
@@ -41,7 +40,7 @@ impl ElfFile {
         let header = FileHeader64::<LE>::parse(data)?;
         ensure!(header.e_machine(LE) == elf::EM_X86_64, "it is not x86-64 code");
 
-        let (mut build_id, mut segments, mut eh_frame_hdr) = (Vec::new(), Vec::new(), None);
+        let (mut build_id, mut segments) = (Vec::new(), Vec::new());
         for program in header.program_headers(LE, data)? {
             let part = Segment {
                 file_offset: program.p_offset(LE),
@@ -50,7 +49,6 @@ impl ElfFile {
             };
             match program.p_type(LE) {
                 elf::PT_LOAD if program.p_flags(LE) & elf::PF_X != 0 => segments.push(part),
-                elf::PT_GNU_EH_FRAME => eh_frame_hdr = Some(part),
                 elf::PT_NOTE if program.p_filesz(LE) <= LARGEST_TABLE => {
                     let notes = program.notes(LE, data).ok().flatten().into_iter().flatten();
                     for note in notes.map_while(Result::ok) {
@@ -68,7 +66,7 @@ impl ElfFile {
             let (file_offset, size) = section.file_range(LE)?;
             Some(Section { file_offset, vaddr: section.sh_addr(LE), size })
         });
-        Ok(Self { file: Arc::new(file), build_id, segments, eh_frame, eh_frame_hdr })
+        Ok(Self { file: Arc::new(file), build_id, segments, eh_frame })
     }
 
     pub fn bytes(&self, section: Section) -> Result<Vec<u8>> {

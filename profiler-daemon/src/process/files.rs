@@ -41,6 +41,12 @@ pub struct MappedFile {
 }
 
 impl MappedFile {
+    pub fn read(file: File) -> Result<Self> {
+        let id = FileId::of(&file.metadata()?);
+        let (unwind_table, probe_sites) = Default::default();
+        Ok(Self { id, elf: ElfFile::read(file)?, unwind_table, probe_sites })
+    }
+
     /// A path that names this very file in any mount namespace.
     pub fn descriptor_path(&self) -> PathBuf {
         descriptor_path(&self.elf.file)
@@ -86,14 +92,8 @@ impl Files {
         if let Some(file) = open.get(&id).and_then(Weak::upgrade) {
             return Ok(file);
         }
-        let elf = ElfFile::read(File::open(descriptor_path(&named))?)
-            .with_context(|| format!("cannot read {:?}", mapping.path))?;
-        let file = Arc::new(MappedFile {
-            id,
-            elf,
-            unwind_table: Default::default(),
-            probe_sites: Default::default(),
-        });
+        let file = MappedFile::read(File::open(descriptor_path(&named))?);
+        let file = Arc::new(file.with_context(|| format!("cannot read {:?}", mapping.path))?);
         open.retain(|_, file| file.strong_count() > 0);
         open.insert(id, Arc::downgrade(&file));
         Ok(file)

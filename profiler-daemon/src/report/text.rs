@@ -53,7 +53,7 @@ fn write_overview(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
     if capture.unknown_frees > 0 {
         writeln!(
             out,
-            "  frees of blocks from before the profile: {}",
+            "  frees of blocks that were not seen allocated: {}",
             number(capture.unknown_frees)
         )?;
     }

@@ -1,6 +1,7 @@
 //! What a snapshot holds.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use profiler_common::mib::MemInfoBlock;
 
@@ -42,7 +43,7 @@ pub struct Capture {
     /// Whether the probes were in place before the image's first instruction.
     pub from_start: bool,
     pub ending: Ending,
-    /// Frees of blocks that were allocated before the attach, or inherited through `fork`.
+    /// Frees of blocks from before the attach, inherited through `fork`, or the allocator's own.
     pub unknown_frees: u64,
     /// Allocator calls that returned no block.
     pub failed_allocations: u64,
@@ -153,7 +154,7 @@ pub struct SourcePosition {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Context {
     /// Indices into [`Snapshot::locations`], from the caller of the probed function to the root.
-    pub stack: Vec<u32>,
+    pub stack: Arc<[u32]>,
     /// Why the stack stops short of its root, if it does.
     pub cut: Option<Cut>,
     pub stats: ContextStats,

@@ -33,6 +33,8 @@ pub(super) struct CallSite {
     pub location: u32,
 }
 
+const RECENT_SITES: usize = 1024;
+
 #[derive(Default)]
 pub struct AddressSpace {
     main_stack_top: u64,
@@ -40,6 +42,9 @@ pub struct AddressSpace {
     modules: Vec<LoadedModule>,
     /// By address. Forgotten where another mapping takes the address over.
     sites: FxHashMap<u64, CallSite>,
+    /// The address last seen at each stack position. Most of a stack is as it was a call ago, and
+    /// this lookup need not wait for the return address, which is in another core's cache.
+    recent: Vec<Option<(u64, CallSite)>>,
     /// By module and offset, so that a library that is loaded again keeps its locations.
     location_ids: FxHashMap<(Option<u32>, u64), u32>,
     scratch: Box<UnwindContext<usize>>,
@@ -47,7 +52,7 @@ pub struct AddressSpace {
 
 impl AddressSpace {
     pub fn new(main_stack_top: u64) -> Self {
-        Self { main_stack_top, ..Self::default() }
+        Self { main_stack_top, recent: vec![None; RECENT_SITES], ..Self::default() }
     }
 
     /// Records a mapping in place of whatever it overlaps.
@@ -61,6 +66,7 @@ impl AddressSpace {
         let overlapped: Vec<(u64, Region)> = overlapped.map(|(&at, &old)| (at, old)).collect();
         if overlapped.iter().any(|&(_, old)| Region { end, ..old } != new) {
             self.sites.retain(|address, _| !(start..end).contains(address));
+            self.recent.fill(None);
         }
         for (old_start, old) in overlapped {
             self.regions.remove(&old_start);
@@ -101,8 +107,16 @@ impl AddressSpace {
     }
 
     #[inline]
-    pub(super) fn site(&mut self, pc: u64) -> Option<CallSite> {
-        self.sites.get(&pc).copied().or_else(|| self.learn_site(pc))
+    pub(super) fn site(&mut self, pc: u64, sp: u64) -> Option<CallSite> {
+        let position = (sp >> 4 ^ sp >> 14) as usize % RECENT_SITES;
+        if let Some((recent_pc, site)) = self.recent[position]
+            && recent_pc == pc
+        {
+            return Some(site);
+        }
+        let site = self.sites.get(&pc).copied().or_else(|| self.learn_site(pc))?;
+        self.recent[position] = Some((pc, site));
+        Some(site)
     }
 
     #[cold]

@@ -1,6 +1,6 @@
 //! Turns a copied stack into the list of its call sites.
 //!
-//! Each return address is looked up in `.eh_frame` once. After that a frame costs one hash lookup
+//! Each return address is looked up in `.eh_frame` once. After that a frame costs one table lookup
 //! and one or two reads of the copy.
 
 mod address_space;
@@ -44,7 +44,7 @@ pub fn unwind(
     // A return address is past its call, perhaps already in the next function.
     let mut pc = registers.ip.wrapping_sub(1);
     loop {
-        let Some(site) = space.site(pc) else { return Some(Cut::UnknownCode) };
+        let Some(site) = space.site(pc, registers.sp) else { return Some(Cut::UnknownCode) };
         locations.push(site.location);
         if stack.bytes.is_empty() {
             return Some(Cut::RingFull);

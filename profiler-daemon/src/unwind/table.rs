@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result};
 use gimli::{
-    BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice, LittleEndian,
-    UnwindContext, UnwindSection,
+    BaseAddresses, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, LittleEndian, UnwindContext,
+    UnwindSection,
 };
+use rustc_hash::FxHashMap;
 
 use super::x86_64::Rule;
 use crate::process::ElfFile;
@@ -22,8 +23,7 @@ impl Table {
         let section = elf.eh_frame.context("it has no .eh_frame")?;
         let bases = BaseAddresses::default().set_eh_frame(section.vaddr);
         let mut table = Self { eh_frame: elf.bytes(section)?, bases, index: Vec::new() };
-        // Static programs are often linked without the ready-made index.
-        table.index = table.linked_index(elf, section.vaddr).or_else(|_| table.scanned_index())?;
+        table.index = table.scan()?;
         Ok(table)
     }
 
@@ -31,31 +31,29 @@ impl Table {
         EhFrame::new(&self.eh_frame, LittleEndian)
     }
 
-    fn linked_index(&self, elf: &ElfFile, eh_frame_vaddr: u64) -> Result<Vec<(u64, u32)>> {
-        let section = elf.eh_frame_hdr.context("it has no .eh_frame_hdr")?;
-        let bytes = elf.bytes(section)?;
-        let bases = self.bases.clone().set_eh_frame_hdr(section.vaddr);
-        let header = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, 8)?;
-        let table = header.table().context("its .eh_frame_hdr is empty")?;
-        let mut entries = table.iter(&bases);
-        let mut index = Vec::with_capacity(bytes.len() / 8);
-        while let Some((function, entry)) = entries.next()? {
-            index.push((function.direct()?, entry.direct()?.wrapping_sub(eh_frame_vaddr) as u32));
-        }
-        Ok(index)
-    }
-
-    fn scanned_index(&self) -> Result<Vec<(u64, u32)>> {
+    /// The linker's own index, `.eh_frame_hdr`, will not do. Static programs often lack it, and
+    /// lld lists an empty function in place of the real one that starts at the same address.
+    fn scan(&self) -> Result<Vec<(u64, u32)>> {
         let section = self.section();
         let mut entries = section.entries(&self.bases);
+        let mut common = FxHashMap::default();
         let mut index = Vec::new();
         while let Some(entry) = entries.next()? {
-            if let CieOrFde::Fde(partial) = entry {
-                let entry = partial.parse(EhFrame::cie_from_offset)?;
-                index.push((entry.initial_address(), entry.offset() as u32));
+            match entry {
+                CieOrFde::Cie(entry) => drop(common.insert(entry.offset(), entry)),
+                CieOrFde::Fde(partial) => {
+                    let entry = partial.parse(|section, bases, at| match common.get(&at.0) {
+                        Some(known) => Ok(known.clone()),
+                        None => section.cie_from_offset(bases, at),
+                    })?;
+                    if entry.len() > 0 {
+                        index.push((entry.initial_address(), entry.offset() as u32));
+                    }
+                }
             }
         }
         index.sort_unstable();
+        index.shrink_to_fit();
         Ok(index)
     }
 

@@ -81,5 +81,7 @@ fn rust_collections_are_counted() {
 #[test]
 fn sixteen_threads_that_trade_addresses_are_not_confused() {
     let lab = Lab::new();
-    lab.record(&lab.build("gcc", "threads.c")).assert_true_to_ledger();
+    let Recording { run, profile } = lab.record(&lab.build("gcc", "threads.c"));
+    // Some frees are unknown: glibc empties an ending thread's cache through `free`.
+    profile.assert_true_to(&Ledger::printed_in(&run.stdout));
 }

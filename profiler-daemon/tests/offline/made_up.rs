@@ -68,7 +68,7 @@ pub fn at(module: u32, offset: u64, frames: &[Frame]) -> Location {
 }
 
 pub fn context(stack: &[u32], count: u64, size: u64) -> Context {
-    Context { stack: stack.to_vec(), cut: None, stats: blocks(count, size) }
+    Context { stack: stack.into(), cut: None, stats: blocks(count, size) }
 }
 
 /// A C++ program with an inlined frame, a nameless one and a cut stack.

@@ -114,7 +114,7 @@ fn a_shared_object_can_be_the_profiled_binary_even_when_loaded_twice() {
     let mut call = snapshot.locations[again.stack[1] as usize].clone();
     let library = call.module.replace(snapshot.modules.len() as u32).unwrap();
     snapshot.modules.push(snapshot.modules[library as usize].clone());
-    again.stack[1] = snapshot.locations.len() as u32;
+    std::sync::Arc::make_mut(&mut again.stack)[1] = snapshot.locations.len() as u32;
     snapshot.locations.push(call);
     snapshot.contexts.push(again);
 

@@ -73,7 +73,7 @@ fn any_cut_or_altered_byte_is_refused() {
 #[test]
 fn an_index_out_of_range_is_refused() {
     let mut snapshot = made_up::app(41);
-    snapshot.contexts[0].stack.push(4);
+    snapshot.contexts[0].stack = [0, 4].into();
     assert!(refusal(&encode(&snapshot)).contains("location 4"));
     snapshot.locations[0].module = Some(2);
     assert!(refusal(&encode(&snapshot)).contains("module 2"));

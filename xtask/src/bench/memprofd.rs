@@ -13,6 +13,16 @@ use super::table::{Scorecard, Target};
 use crate::command::CommandExt;
 use crate::fixtures;
 
+#[derive(serde::Deserialize)]
+struct Report {
+    processes: Vec<Process>,
+}
+
+#[derive(serde::Deserialize)]
+struct Process {
+    lost_events: u64,
+}
+
 /// Gathers memprofd's own figures over the runs of one target.
 #[derive(Default)]
 pub struct Recorder {
@@ -43,10 +53,8 @@ impl Recorder {
 
         // A run that drops events is fast for the wrong reason.
         let report = memprofd().args(["report", "--format", "json"]).arg(&profiles).capture()?;
-        let report: Value = serde_json::from_str(&report.stdout)?;
-        for process in report["processes"].as_array().context("the report lists no processes")? {
-            self.lost_events += number(process, "lost_events")?;
-        }
+        let report: Report = serde_json::from_str(&report.stdout)?;
+        self.lost_events += report.processes.iter().map(|it| it.lost_events).sum::<u64>();
         fs::remove_dir_all(&profiles)?;
         Ok((printed.stdout, elapsed))
     }

@@ -45,7 +45,8 @@ pub fn run(bench: &Bench) -> Result<()> {
 
     for _ in 0..bench.repeats {
         note(&mut native, &pairs.of(100 * traced).capture()?.stdout)?;
-        let empty_probes = Command::new(bench.binaries.join("examples/floor"));
+        let mut empty_probes = Command::new(bench.binaries.join("examples/floor"));
+        empty_probes.arg(&pairs.libc);
         note(&mut floor, &fixtures::wrap(empty_probes, &pairs.of(traced)).capture()?.stdout)?;
         note(&mut memprofd, &recorder.record(bench, &pairs.of(traced))?.0)?;
         note(&mut bpftrace, &peers::bpftrace(&pairs.libc, &pairs.of(traced / 4), traced / 4)?)?;

@@ -105,8 +105,7 @@ fn context(record: Context, locations: &[model::Location]) -> Result<model::Cont
         mib.set(field, value);
     }
     Ok(model::Context {
-        // A copy, which leaves behind the spare capacity that decoding grew.
-        stack: record.stack.to_vec(),
+        stack: record.stack.into(),
         cut: record.cut.map(|code| look_up(&CUTS, code, "cut cause").copied()).transpose()?,
         stats: model::ContextStats {
             mib,

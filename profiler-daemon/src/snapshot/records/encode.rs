@@ -125,7 +125,7 @@ fn context(context: &model::Context) -> Kind {
         ref lifetimes,
     } = *stats;
     Kind::Context(Context {
-        stack: stack.clone(),
+        stack: stack.to_vec(),
         cut: cut.map(|cut| code(&CUTS, cut)),
         mib: Field::ALL.iter().map(|&field| mib.get(field)).collect(),
         live_count,

@@ -1,0 +1,45 @@
+//! Perf events: the carrier of probes before Linux 6.6, of ticks, and of the side band.
+
+use std::ffi::CStr;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
+
+const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
+
+/// The number by which this kernel knows uprobe events.
+#[derive(Clone, Copy)]
+pub struct UprobeSource(u32);
+
+impl UprobeSource {
+    pub fn find() -> Result<Self> {
+        let number = fs::read_to_string(UPROBE_TYPE).with_context(|| {
+            format!("cannot read {UPROBE_TYPE}; use a kernel with CONFIG_UPROBE_EVENTS")
+        })?;
+        Ok(Self(number.trim().parse()?))
+    }
+
+    /// A probe that fires for every thread in the memory of `pid`.
+    pub fn open(self, path: &CStr, offset: u64, is_return: bool, pid: u32) -> io::Result<OwnedFd> {
+        let mut attributes = perf_event_attr::default();
+        attributes.type_ = self.0;
+        attributes.config = is_return.into();
+        attributes.uprobe_path = path.as_ptr() as u64;
+        attributes.probe_offset = offset;
+        open_event(&mut attributes, pid, -1)
+    }
+}
+
+/// Opens a perf event on one thread. `cpu` is -1 for all.
+pub fn open_event(attributes: &mut perf_event_attr, thread: u32, cpu: i32) -> io::Result<OwnedFd> {
+    attributes.size = size_of::<perf_event_attr>() as u32;
+    let (thread, flags) = (thread as i32, perf::PERF_FLAG_FD_CLOEXEC.into());
+    // SAFETY: the attributes are valid, and give their own size.
+    match unsafe { perf_event_open_sys::perf_event_open(attributes, thread, cpu, -1, flags) } {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new and has no other owner.
+        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+    }
+}
