@@ -4,6 +4,7 @@ mod stacks;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use profiler_common::mib::{BlockLife, MemInfoBlock};
@@ -138,23 +139,19 @@ impl Heap {
     }
 
     /// Each context's statistics by its id, with the live blocks as if freed at `now_ns`.
-    pub fn stats(&self, now_ns: u64) -> Vec<ContextStats> {
-        let settled = |tally: &Tally| {
+    pub fn stats(&self, now_ns: u64) -> impl ExactSizeIterator<Item = ContextStats> {
+        let resizing = self.resizing.values().map(|(_, block)| block);
+        let mut live: Vec<&Block> = self.blocks.values().chain(resizing).collect();
+        live.sort_unstable_by_key(|block| Reverse((block.context.index(), block.born_ns)));
+        self.tallies.iter().enumerate().map(move |(context, tally)| {
             let mut tally = tally.clone();
             tally.settle_peak(self.peaks);
+            while let Some(block) = live.pop_if(|block| block.context.index() == context) {
+                // No CPU has freed it, so it has not migrated.
+                add_life(&mut tally.stats, block, Moment { ns: now_ns, cpu: block.cpu });
+            }
             tally.stats
-        };
-        let mut stats: Vec<ContextStats> = self.tallies.iter().map(settled).collect();
-        let resizing = self.resizing.values().map(|(_, block)| block);
-        for block in self.blocks.values().chain(resizing) {
-            // No CPU has freed it, so it has not migrated.
-            add_life(
-                &mut stats[block.context.index()],
-                block,
-                Moment { ns: now_ns, cpu: block.cpu },
-            );
-        }
-        stats
+        })
     }
 }
 

@@ -8,16 +8,16 @@ fn ms(ms: u64) -> Moment {
 }
 
 fn live(heap: &Heap) -> Vec<u64> {
-    heap.stats(0).iter().map(|stats| stats.live_bytes).collect()
+    heap.stats(0).map(|stats| stats.live_bytes).collect()
 }
 
 #[test]
 fn a_live_block_counts_once_however_many_snapshots_see_it() {
     let mut heap = Heap::default();
     heap.allocate(0x100, 40, A, ms(10));
-    assert_eq!(heap.stats(ms(30).ns)[0].mib.total_lifetime, 20);
+    assert_eq!(heap.stats(ms(30).ns).next().unwrap().mib.total_lifetime, 20);
     heap.free(0x100, ms(50));
-    let stats = &heap.stats(ms(90).ns)[0];
+    let stats = &heap.stats(ms(90).ns).next().unwrap();
     assert_eq!(
         (stats.mib.alloc_count, stats.mib.total_size, stats.mib.total_lifetime),
         (1, 40, 40)
@@ -42,10 +42,10 @@ fn a_failed_realloc_keeps_the_block_and_its_age() {
     let mut heap = Heap::default();
     heap.allocate(0x100, 10, A, ms(0));
     heap.begin_resize(1, 0x100, ms(1));
-    assert_eq!(heap.stats(0)[0].mib.alloc_count, 1);
+    assert_eq!(heap.stats(0).next().unwrap().mib.alloc_count, 1);
     heap.abort_resize(1, ms(2));
     heap.free(0x100, ms(9));
-    assert_eq!(heap.stats(0)[0].mib.total_lifetime, 9);
+    assert_eq!(heap.stats(0).next().unwrap().mib.total_lifetime, 9);
     assert_eq!(heap.counts, Oddities::default());
 }
 
@@ -56,7 +56,7 @@ fn blocks_from_before_the_attach_are_counted_apart() {
     heap.begin_resize(1, 0x200, ms(0));
     heap.commit_resize(1, ms(0));
     assert_eq!(heap.counts.unknown_frees, 2);
-    assert!(heap.stats(0).is_empty());
+    assert_eq!(heap.stats(0).len(), 0);
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn the_model_equals_a_naive_one() {
                 at_peak = held(&blocks);
             }
         }
-        for (context, stats) in heap.stats(ms(400).ns).iter().enumerate() {
+        for (context, stats) in heap.stats(ms(400).ns).enumerate() {
             assert_eq!(
                 (stats.mib.alloc_count, stats.mib.total_size),
                 totals[context],

@@ -33,7 +33,7 @@ pub(super) struct CallSite {
     pub location: u32,
 }
 
-const RECENT_SITES: usize = 1024;
+const MAX_RECENT_SITES: usize = 8192;
 
 #[derive(Default)]
 pub struct AddressSpace {
@@ -45,6 +45,8 @@ pub struct AddressSpace {
     /// The address last seen at each stack position. Most of a stack is as it was a call ago, and
     /// this lookup need not wait for the return address, which is in another core's cache.
     recent: Vec<Option<(u64, CallSite)>>,
+    /// The stack pointers of the last stack's frames.
+    pub(super) last_frames: Vec<u64>,
     /// By module and offset, so that a library that is loaded again keeps its locations.
     location_ids: FxHashMap<(Option<u32>, u64), u32>,
     scratch: Box<UnwindContext<usize>>,
@@ -52,7 +54,7 @@ pub struct AddressSpace {
 
 impl AddressSpace {
     pub fn new(main_stack_top: u64) -> Self {
-        Self { main_stack_top, recent: vec![None; RECENT_SITES], ..Self::default() }
+        Self { main_stack_top, recent: vec![None], ..Self::default() }
     }
 
     /// Records a mapping in place of whatever it overlaps.
@@ -108,7 +110,7 @@ impl AddressSpace {
 
     #[inline]
     pub(super) fn site(&mut self, pc: u64, sp: u64) -> Option<CallSite> {
-        let position = (sp >> 4 ^ sp >> 14) as usize % RECENT_SITES;
+        let position = (sp >> 4 ^ sp >> 20) as usize & (self.recent.len() - 1);
         if let Some((recent_pc, site)) = self.recent[position]
             && recent_pc == pc
         {
@@ -137,6 +139,8 @@ impl AddressSpace {
         let location = *self.location_ids.entry((region.module, offset)).or_insert(next_id);
         let site = CallSite { rule: rule.unwrap_or(Rule::Unknown), location };
         self.sites.insert(pc, site);
+        let recent_len = (4 * self.sites.len()).next_power_of_two().min(MAX_RECENT_SITES);
+        self.recent.resize(recent_len.max(self.recent.len()), None);
         Some(site)
     }
 }

@@ -41,11 +41,18 @@ pub fn unwind(
     locations: &mut Vec<u32>,
 ) -> Option<Cut> {
     locations.clear();
+    // One cache miss for each frame, one after the other, would be most of the time.
+    for sp in space.last_frames.drain(..) {
+        x86_64::prefetch(
+            stack.bytes.as_ptr().wrapping_add(sp.wrapping_sub(stack.base + 8) as usize),
+        );
+    }
     // A return address is past its call, perhaps already in the next function.
     let mut pc = registers.ip.wrapping_sub(1);
     loop {
         let Some(site) = space.site(pc, registers.sp) else { return Some(Cut::UnknownCode) };
         locations.push(site.location);
+        space.last_frames.push(registers.sp);
         if stack.bytes.is_empty() {
             return Some(Cut::RingFull);
         }

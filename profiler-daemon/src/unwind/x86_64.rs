@@ -1,5 +1,7 @@
 //! How to get from a frame to its caller on x86-64.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
 use gimli::{CfaRule, Operation, Reader, RegisterRule, UnwindExpression, UnwindTableRow, X86_64};
 use profiler_common::event::Registers;
 
@@ -128,6 +130,12 @@ impl Rule {
         let (bp, bx) = (saved(X86_64::RBP)?, saved(X86_64::RBX)?);
         Some(Self::Frame { base, offset: offset.try_into().ok()?, bp, bx })
     }
+}
+
+#[inline]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch is a hint, and never faults.
+    unsafe { _mm_prefetch(address.cast(), _MM_HINT_T0) };
 }
 
 /// When a handler has returned, `sp` points at a `ucontext_t`.
