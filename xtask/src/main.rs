@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
+mod accuracy;
 mod bench;
 mod bpf;
 mod command;
@@ -25,6 +26,8 @@ enum Task {
     Lint,
     /// Measure memprofd beside its peers and print Markdown tables (needs root)
     Bench(bench::Options),
+    /// Compare access estimates and classes with LLVM's instrumentation (needs root)
+    Accuracy(accuracy::Options),
 }
 
 fn main() -> ExitCode {
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
         Task::CheckBpf => bpf::check(&workspace),
         Task::Lint => lint::run(&workspace),
         Task::Bench(options) => bench::run(&workspace, &options),
+        Task::Accuracy(options) => accuracy::run(&workspace, &options),
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,
