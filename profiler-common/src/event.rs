@@ -13,6 +13,8 @@ pub mod kind {
     pub const FREE: u16 = 2;
     /// A [`Release`](super::Release) at the entry of `realloc`, which its return settles.
     pub const RESIZE: u16 = 3;
+    /// A [`Tick`](super::Tick).
+    pub const TICK: u16 = 4;
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -63,6 +65,45 @@ pub struct Registers {
     pub sp: u64,
     pub bp: u64,
     pub bx: u64,
+}
+
+/// A thread as its CPU clock found it, in its own code or in a system call.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Tick {
+    pub header: Header,
+    /// Not 0 inside a system call.
+    pub in_kernel: u64,
+    /// Where the kernel's copy loop was reading and writing, if in the process's memory. Else 0.
+    pub kernel_pointers: [u64; 2],
+    pub user: SavedRegisters,
+}
+
+/// The kernel's `struct pt_regs` on x86-64.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct SavedRegisters {
+    pub r15: u64,
+    pub r14: u64,
+    pub r13: u64,
+    pub r12: u64,
+    pub bp: u64,
+    pub bx: u64,
+    pub r11: u64,
+    pub r10: u64,
+    pub r9: u64,
+    pub r8: u64,
+    pub ax: u64,
+    pub cx: u64,
+    pub dx: u64,
+    pub si: u64,
+    pub di: u64,
+    pub syscall: u64,
+    pub ip: u64,
+    pub cs: u64,
+    pub flags: u64,
+    pub sp: u64,
+    pub ss: u64,
 }
 
 /// Constants that the loader writes into the kernel programs.

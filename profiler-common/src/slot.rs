@@ -31,4 +31,5 @@ pub struct Lost {
     pub frees: AtomicU64,
     pub stacks: AtomicU64,
     pub unpaired_calls: AtomicU64,
+    pub ticks: AtomicU64,
 }

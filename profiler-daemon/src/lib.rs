@@ -1,7 +1,8 @@
 //! The library behind the `memprofd` binary. Data flows through the modules in one direction:
 //!
-//! `probes` → `engine` → `unwind` → `heap` → `snapshot` → `symbolize` → `output` and `report`
+//! `probes` → `engine` → `unwind` and `access` → `heap` → `snapshot` → `symbolize` → `output` and `report`
 
+pub mod access;
 pub mod commands;
 pub mod engine;
 pub mod heap;
@@ -11,4 +12,5 @@ pub mod process;
 pub mod report;
 pub mod snapshot;
 pub mod symbolize;
+pub mod units;
 pub mod unwind;

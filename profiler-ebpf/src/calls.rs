@@ -10,7 +10,7 @@ use profiler_common::probe::role;
 
 use crate::hit::Hit;
 use crate::intrinsics::{add, load, saturating_mul, user_word};
-use crate::maps::THREADS;
+use crate::maps::{PROCESSES, THREADS};
 use crate::ring;
 use crate::x86_64::{RETURN_ADDRESS_BYTES, is_trampoline};
 
@@ -31,6 +31,8 @@ struct Call {
 pub struct Thread {
     /// The process and epoch that the calls belong to.
     owner: u64,
+    /// Where it was last trapped.
+    pub trapped_at: u64,
     call: Call,
     /// A call that may still be open under `call`, as when a signal handler allocates.
     interrupted: Call,
@@ -122,7 +124,9 @@ fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
         thread.owner = owner;
         thread.call.sp = 0;
         thread.interrupted.sp = 0;
+        let _ = PROCESSES.insert(hit.tgid(), [hit.slot_index, hit.process], 0);
     }
+    thread.trapped_at = hit.registers.ip();
     Some(thread)
 }
 

@@ -3,7 +3,9 @@
 use core::ffi::c_void;
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_get_smp_processor_id, bpf_ktime_get_ns};
+use aya_ebpf::helpers::{
+    bpf_get_attach_cookie, bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns,
+};
 use profiler_common::event::Header;
 use profiler_common::probe::{Cookie, Signature};
 use profiler_common::slot::Slot;
@@ -16,6 +18,7 @@ pub struct Hit {
     context: *mut c_void,
     pub registers: UserRegisters,
     pub signature: Signature,
+    pub slot_index: u32,
     pub slot: &'static Slot,
     pub process: u32,
 }
@@ -33,6 +36,7 @@ impl Hit {
             context,
             registers,
             signature: cookie.signature,
+            slot_index: cookie.slot,
             slot,
             process,
         })
@@ -40,11 +44,16 @@ impl Hit {
 
     #[inline(always)]
     pub fn header(&self, kind: u16) -> Header {
-        // SAFETY: these helpers take no arguments.
-        let (cpu, time_ns) = unsafe { (bpf_get_smp_processor_id() as u16, bpf_ktime_get_ns()) };
-        let lost_frees = load(&self.slot.lost.frees) as u32;
-        Header { kind, cpu, process: self.process, time_ns, thread: self.pid(), lost_frees }
+        header(kind, self.slot, self.process)
     }
+}
+
+#[inline(always)]
+pub fn header(kind: u16, slot: &Slot, process: u32) -> Header {
+    // SAFETY: these helpers take no arguments.
+    let (cpu, time_ns) = unsafe { (bpf_get_smp_processor_id() as u16, bpf_ktime_get_ns()) };
+    let (thread, lost_frees) = (bpf_get_current_pid_tgid() as u32, load(&slot.lost.frees) as u32);
+    Header { kind, cpu, process, time_ns, thread, lost_frees }
 }
 
 impl EbpfContext for Hit {

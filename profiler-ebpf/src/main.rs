@@ -1,5 +1,5 @@
 //! The kernel programs. They pair each outermost allocator call with its return, and send it to
-//! the ring with a copy of the stack.
+//! the ring with a copy of the stack. Clock ticks go into the same ring.
 
 #![no_std]
 #![no_main]
@@ -10,13 +10,15 @@ mod hit;
 mod intrinsics;
 mod maps;
 mod ring;
+mod ticks;
 mod x86_64;
 
 use core::ffi::c_void;
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::bpf_get_func_ip;
-use aya_ebpf::macros::{uprobe, uretprobe};
-use aya_ebpf::programs::{ProbeContext, RetProbeContext};
+use aya_ebpf::macros::{perf_event, uprobe, uretprobe};
+use aya_ebpf::programs::{PerfEventContext, ProbeContext, RetProbeContext};
 
 use crate::hit::Hit;
 
@@ -54,6 +56,13 @@ fn on_session(context: *mut c_void) -> u32 {
         return SKIP_RETURN;
     }
     if calls::enter(&hit) { PROBE_RETURN } else { SKIP_RETURN }
+}
+
+#[perf_event]
+fn on_tick(context: PerfEventContext) -> u32 {
+    // The context begins with the interrupted registers.
+    ticks::tick(x86_64::UserRegisters::new(context.as_ptr()));
+    0
 }
 
 /// Does nothing: the cost of a bare trap, which benchmarks compare with.

@@ -24,3 +24,9 @@ pub static SLOTS: Array<Slot> = Array::with_max_entries(MAX_PROCESSES, BPF_F_MMA
 /// Entries are never deleted, which is cheaper for a call: those of dead threads age out.
 #[map]
 pub static THREADS: LruHashMap<u32, Thread> = LruHashMap::with_max_entries(16384, 0);
+
+/// Each process's slot and number, by its id in the host's PID namespace. A tick has no cookie to
+/// go by, as a new thread inherits its timer without one.
+#[map]
+pub static PROCESSES: LruHashMap<u32, [u32; 2]> =
+    LruHashMap::with_max_entries(4 * MAX_PROCESSES, 0);

@@ -72,7 +72,7 @@ fn wait_for_reader() {
 }
 
 #[inline(always)]
-fn send<T: 'static>(event: T) -> bool {
+pub fn send<T: 'static>(event: T) -> bool {
     let flags = wake_flags(waiting_bytes(), size_of::<T>() as u64);
     let Some(mut entry) = EVENTS.reserve::<T>(0) else { return false };
     entry.write(event);

@@ -3,8 +3,9 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
 use aya_ebpf::helpers::{bpf_get_current_task, bpf_probe_read_kernel};
-use profiler_common::event::Registers;
+use profiler_common::event::{Registers, SavedRegisters};
 
 use crate::maps::SETTINGS;
 
@@ -12,6 +13,9 @@ pub const PAGE_BYTES: u64 = 4096;
 
 /// How far a `ret` moves the stack pointer.
 pub const RETURN_ADDRESS_BYTES: u64 = 8;
+
+/// A thread resumes less than this far past a probe, unless the probed instruction jumps.
+pub const EMULATED_BYTES: u64 = 7;
 
 /// The target's registers at a hit.
 #[derive(Clone, Copy)]
@@ -69,6 +73,18 @@ impl UserRegisters {
     }
 
     #[inline(always)]
+    pub fn are_the_kernels(self) -> bool {
+        register!(self, cs) & 3 == 0
+    }
+
+    /// The source and the destination of a string copy, where they are user addresses.
+    #[inline(always)]
+    pub fn copy_pointers(self) -> [u64; 2] {
+        let user = |address: u64| if address >> 56 == 0 { address } else { 0 };
+        [user(register!(self, rsi)), user(register!(self, rdi))]
+    }
+
+    #[inline(always)]
     pub fn for_unwinding(self) -> Registers {
         Registers {
             ip: self.ip(),
@@ -77,6 +93,22 @@ impl UserRegisters {
             bx: register!(self, rbx),
         }
     }
+}
+
+/// The registers with which the thread entered the kernel.
+#[inline(always)]
+pub fn saved_user_registers() -> Option<SavedRegisters> {
+    // SAFETY: the task is the current one, and the last helper checks the address.
+    unsafe {
+        let saved = bpf_task_pt_regs(bpf_get_current_task_btf());
+        bpf_probe_read_kernel(saved as *const SavedRegisters).ok()
+    }
+}
+
+/// Faults have no number, and the kernel's probe trampolines use 335 and 336.
+#[inline(always)]
+pub fn is_own_system_call(number: u64) -> bool {
+    (number as i64) >= 0 && number != 335 && number != 336
 }
 
 /// The `fs` base. glibc and musl put it just above a thread's stack.

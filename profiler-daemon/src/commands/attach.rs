@@ -8,9 +8,9 @@ use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use super::options::{EngineOptions, OutputOptions};
+use super::options::{AccessOptions, EngineOptions, OutputOptions};
 use super::writer::Writer;
-use crate::engine::{Engine, Notice, Origin, Target};
+use crate::engine::{Engine, Method, Notice, Origin, Target};
 use crate::process;
 use crate::snapshot::Ending;
 
@@ -21,11 +21,13 @@ pub struct Arguments {
     #[command(flatten)]
     output: OutputOptions,
     /// Leave after this long, such as 30s or 5m
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = crate::units::duration)]
     duration: Option<Duration>,
     /// Record every call, whatever it costs
     #[arg(long)]
     exact: bool,
+    #[command(flatten)]
+    access: AccessOptions,
     #[command(flatten)]
     engine: EngineOptions,
 }
@@ -63,9 +65,10 @@ async fn attach(mut arguments: Arguments) -> Result<()> {
         }
     })?;
 
+    let method = arguments.access.method();
     let mut targets = BTreeMap::new();
     for &pid in &arguments.pids {
-        let target = engine.watch(pid, Origin::default())?;
+        let target = engine.watch(pid, Origin::default(), method)?;
         ensure!(
             target.has_allocator(),
             "process {pid} maps no file that names a known allocator; \
@@ -88,7 +91,7 @@ async fn attach(mut arguments: Arguments) -> Result<()> {
                 Change::Execed(pid) => if let Some(old) = targets.remove(&pid) {
                     let exec_count = old.info.exec_count + 1;
                     writer.write(old.finish(Ending::Execed));
-                    targets.extend(follow_exec(&engine, pid, exec_count).map(|new| (pid, new)));
+                    targets.extend(follow_exec(&engine, pid, exec_count, method).map(|new| (pid, new)));
                 },
             },
             () = &mut time_up => break,
@@ -101,8 +104,8 @@ async fn attach(mut arguments: Arguments) -> Result<()> {
     writer.finish(engine, last)
 }
 
-fn follow_exec(engine: &Engine, pid: u32, exec_count: u32) -> Option<Target> {
-    let target = engine.watch(pid, Origin { from_start: false, exec_count });
+fn follow_exec(engine: &Engine, pid: u32, exec_count: u32, method: Method) -> Option<Target> {
+    let target = engine.watch(pid, Origin { from_start: false, exec_count }, method);
     (target.and_then(|target| target.resume().map(|()| target)))
         .inspect_err(|error| log::warn!("process {pid} is not followed past its exec: {error:#}"))
         .ok()

@@ -1,13 +1,16 @@
 //! The options that every profiling command takes.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
-use bytesize::ByteSize;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::engine::{self, Engine, Notice};
+use crate::engine::{self, Engine, Method, Notice};
+use crate::output::RawVersion;
 use crate::probes::LinkKind;
+use crate::snapshot::{ColdRule, MAX_TICK_HZ};
+use crate::units;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tuning")]
@@ -30,18 +33,70 @@ impl EngineOptions {
 }
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Accesses")]
+pub struct AccessOptions {
+    /// Ticks for each second of a thread's CPU time; 0 turns them off [default: 1000, in the daemon 100]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=i64::from(MAX_TICK_HZ)))]
+    pub access_hz: Option<u32>,
+    #[command(flatten)]
+    pub cold: ColdOptions,
+}
+
+impl AccessOptions {
+    pub fn method(&self) -> Method {
+        let cold_rule = self.cold.over(ColdRule::default());
+        Method { tick_hz: self.access_hz.unwrap_or(1000), cold_rule }
+    }
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct ColdOptions {
+    /// The least mean lifetime of a cold context, as -memprof-ave-lifetime-cold-threshold [default: 200s]
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    cold_lifetime: Option<Duration>,
+    /// The accesses per byte per second that a cold context stays below, as
+    /// -memprof-lifetime-access-density-cold-threshold [default: 0.05]
+    #[arg(long, value_name = "D", value_parser = units::density)]
+    cold_density: Option<f64>,
+}
+
+impl ColdOptions {
+    /// `rule`, with what was given in place of its parts.
+    pub fn over(self, rule: ColdRule) -> ColdRule {
+        ColdRule {
+            lifetime_ms: self
+                .cold_lifetime
+                .map_or(rule.lifetime_ms, |time| time.as_millis() as u64),
+            density: self.cold_density.unwrap_or(rule.density),
+        }
+    }
+}
+
+#[derive(clap::Args)]
 pub struct OutputOptions {
     /// Where to write a folder for each process
     #[arg(short, long, value_name = "DIR", default_value = "memprofd-out")]
     pub output: PathBuf,
+    /// The version of the .memprofraw: 3 has no histograms, and 5 needs LLVM 22
+    #[arg(long, value_name = "N", default_value = "4", value_parser = raw_version)]
+    pub raw_version: RawVersion,
     /// End with a line of JSON on memprofd's own work and memory
     #[arg(long)]
     pub stats: bool,
 }
 
 fn ring_size(text: &str) -> Result<u32, String> {
-    match text.parse::<ByteSize>()?.as_u64() {
+    match units::size(text)? {
         bytes @ 0x1_0000..=0x4000_0000 => Ok(bytes.next_power_of_two() as u32),
         _ => Err("it must be from 64KiB to 1GiB".into()),
+    }
+}
+
+fn raw_version(text: &str) -> Result<RawVersion, &'static str> {
+    match text {
+        "3" => Ok(RawVersion::V3),
+        "4" => Ok(RawVersion::V4),
+        "5" => Ok(RawVersion::V5),
+        _ => Err("it must be 3, 4 or 5"),
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use super::options::ColdOptions;
 use crate::report::{self, Format};
 
 #[derive(clap::Args)]
@@ -16,12 +17,18 @@ pub struct Arguments {
     /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    #[command(
+        flatten,
+        next_help_heading = "Classes, where they are to differ from the recording's"
+    )]
+    cold: ColdOptions,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let write = |out: &mut dyn Write| {
         let mut out = BufWriter::new(out);
-        report::run(&arguments.path, arguments.format, &mut out)?;
+        let cold_rule = |stored| arguments.cold.over(stored);
+        report::run(&arguments.path, arguments.format, &cold_rule, &mut out)?;
         anyhow::Ok(out.flush()?)
     };
     match &arguments.output {

@@ -23,15 +23,15 @@ pub struct Writer {
 impl Writer {
     /// Fails now, rather than after a long run, where the folder cannot be written.
     pub fn start(options: &OutputOptions) -> Result<Self> {
-        let folder = options.output.clone();
+        let (folder, raw_version) = (options.output.clone(), options.raw_version);
         (std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder)))
             .with_context(|| {
                 format!("cannot write to {folder:?}; choose another folder with -o")
             })?;
         let (profiles, queue) = sync_channel(QUEUE);
-        let thread = thread::Builder::new()
-            .name("write".into())
-            .spawn(move || queue.iter().map(|profile| write(&folder, profile)).collect())?;
+        let thread = thread::Builder::new().name("write".into()).spawn(move || {
+            queue.iter().map(|profile| write(&folder, profile, raw_version)).collect()
+        })?;
         Ok(Self { profiles, thread, show_stats: options.stats })
     }
 
@@ -66,11 +66,15 @@ impl Writer {
     }
 }
 
-fn write(folder: &Path, Profile { mut snapshot, sources }: Profile) -> Result<Digest> {
+fn write(
+    folder: &Path,
+    Profile { mut snapshot, sources }: Profile,
+    raw_version: output::RawVersion,
+) -> Result<Digest> {
     release_free_memory();
     symbolize::symbolize(&mut snapshot, &sources);
     release_free_memory();
-    let written = output::write_profile(folder, &snapshot)?;
+    let written = output::write_profile(folder, &snapshot, raw_version)?;
     Ok(Digest::new(&snapshot, written))
 }
 

@@ -7,6 +7,7 @@ mod probing;
 mod sideband;
 mod stream;
 mod target;
+mod tick_count;
 mod tracker;
 
 use std::os::fd::AsFd;
@@ -23,8 +24,9 @@ pub use stream::Notice;
 pub use target::{Origin, Target};
 pub use tracker::Profile;
 
-use crate::probes::{Kernel, LinkKind, Linker, Slots};
+use crate::probes::{Kernel, LinkKind, Linker, Slots, Ticker};
 use crate::process;
+use crate::snapshot::ColdRule;
 use probing::Job;
 use stream::Stream;
 
@@ -42,6 +44,14 @@ pub struct Options {
     pub links: Option<LinkKind>,
 }
 
+/// How one process is profiled.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Method {
+    /// 0 for no ticks.
+    pub tick_hz: u32,
+    pub cold_rule: ColdRule,
+}
+
 /// What the event thread has done.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
@@ -57,6 +67,7 @@ pub struct Engine {
 struct Shared {
     stream: Mutex<Stream>,
     linker: Arc<Linker>,
+    ticker: Arc<Ticker>,
     slots: Arc<Slots>,
     jobs: mpsc::Sender<Job>,
     next_process: AtomicU32,
@@ -90,6 +101,7 @@ impl Engine {
         let shared = Arc::new(Shared {
             stream: Mutex::new(stream),
             linker,
+            ticker: Arc::new(Ticker::new(&kernel)?),
             slots,
             jobs: probing::start_worker()?,
             next_process: AtomicU32::new(1),
@@ -107,8 +119,8 @@ impl Engine {
     }
 
     /// Starts to follow a process's mappings. It is not probed until [`Target::resume`].
-    pub fn watch(&self, pid: u32, origin: Origin) -> Result<Target> {
-        Target::new(Arc::clone(&self.shared), pid, origin)
+    pub fn watch(&self, pid: u32, origin: Origin, method: Method) -> Result<Target> {
+        Target::new(Arc::clone(&self.shared), pid, origin, method)
     }
 
     pub fn stop(mut self) -> Stats {

@@ -7,12 +7,15 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use profiler_common::slot::MAX_ALLOCATOR_FILES;
 
-use crate::probes::{self, Link, Linker, SlotLease};
+use super::Shared;
+use crate::probes::{self, Link, Linker, SlotLease, Ticker};
 use crate::process::{MappedFile, Mapping};
 use crate::snapshot::Losses;
 
 pub(super) struct Probing {
     linker: Arc<Linker>,
+    ticker: Arc<Ticker>,
+    tick_hz: u32,
     slot: Arc<SlotLease>,
     pid: u32,
     /// The number that the process's events carry.
@@ -24,8 +27,10 @@ pub(super) struct Probing {
 }
 
 impl Probing {
-    pub fn new(linker: Arc<Linker>, slot: SlotLease, pid: u32, process: u32) -> Self {
-        Self { linker, slot: Arc::new(slot), pid, process, allocators: Vec::new(), links: None }
+    pub fn new(shared: &Shared, slot: SlotLease, pid: u32, process: u32, tick_hz: u32) -> Self {
+        let (linker, ticker) = (Arc::clone(&shared.linker), Arc::clone(&shared.ticker));
+        let slot = Arc::new(slot);
+        Self { linker, ticker, tick_hz, slot, pid, process, allocators: Vec::new(), links: None }
     }
 
     pub fn has_allocator(&self) -> bool {
@@ -63,9 +68,14 @@ impl Probing {
 
     pub fn resume(&mut self) -> Result<()> {
         if self.links.is_none() {
-            let links: Result<Vec<_>> =
-                self.allocators.iter().map(|file| self.link(file)).collect();
-            self.links = Some(links?.into_iter().flatten().collect());
+            let mut links = match self.tick_hz {
+                0 => Vec::new(),
+                hz => self.ticker.start(self.pid, hz)?,
+            };
+            for file in &self.allocators {
+                links.extend(self.link(file)?);
+            }
+            self.links = Some(links);
             // Only now, so that no block is seen whose free could be missed.
             self.slot.epoch.fetch_add(1, SeqCst);
             self.slot.process.store(self.process.into(), SeqCst);
@@ -82,6 +92,10 @@ impl Probing {
             // Where no thread can be had, the closure is dropped here, to the same effect.
             let _ = thread::Builder::new().name("unlink".into()).spawn(move || drop((links, slot)));
         }
+    }
+
+    pub fn lost_ticks(&self) -> u64 {
+        self.slot.lost.ticks.load(Relaxed)
     }
 
     pub fn losses(&self) -> Losses {

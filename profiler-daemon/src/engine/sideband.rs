@@ -34,6 +34,9 @@ pub enum Record {
         parent: u32,
         child: u32,
     },
+    ThreadStarted {
+        pid: u32,
+    },
     /// A buffer overflowed.
     Lost,
 }
@@ -175,6 +178,7 @@ fn parse(record: &[u8]) -> Option<(u64, Record)> {
         perf::PERF_RECORD_FORK if pid != u32_at(12)? => {
             Record::Forked { parent: u32_at(12)?, child: pid }
         }
+        perf::PERF_RECORD_FORK => Record::ThreadStarted { pid },
         perf::PERF_RECORD_LOST => Record::Lost,
         _ => return None,
     };

@@ -109,6 +109,11 @@ impl Watched {
                     }
                 }
                 Record::Forked { parent, child } => (self.notify)(Notice::Forked { parent, child }),
+                Record::ThreadStarted { pid } => {
+                    if let Some(tracker) = trackers.into_iter().find(of(pid)) {
+                        tracker.tick_count.thread_started();
+                    }
+                }
                 Record::Lost => trackers.for_each(|tracker| tracker.read_mappings(&self.files)),
             }
         }

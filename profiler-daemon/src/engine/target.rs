@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::probing::{Job, Probing};
 use super::sideband::Subscription;
 use super::tracker::{Profile, Tracker};
-use super::{Shared, monotonic_ns};
+use super::{Method, Shared, monotonic_ns};
 use crate::process::Image;
 use crate::snapshot::{Ending, ProcessInfo};
 
@@ -33,7 +33,12 @@ pub struct Target {
 }
 
 impl Target {
-    pub(super) fn new(shared: Arc<Shared>, pid: u32, origin: Origin) -> Result<Self> {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        pid: u32,
+        origin: Origin,
+        method: Method,
+    ) -> Result<Self> {
         let image = Image::read(pid, origin.exec_count)?;
         let info = image.info.clone();
         let slot = shared.slots.lease()?;
@@ -41,11 +46,12 @@ impl Target {
         slot.waits_for_reader.store(1, Relaxed);
         let process = shared.next_process.fetch_add(1, Relaxed);
         let probing =
-            Arc::new(Mutex::new(Probing::new(Arc::clone(&shared.linker), slot, pid, process)));
+            Arc::new(Mutex::new(Probing::new(&shared, slot, pid, process, method.tick_hz)));
 
         let (jobs, weak) = (shared.jobs.clone(), Arc::downgrade(&probing));
         let mut tracker = Tracker::new(
             image,
+            method,
             Box::new(move |mapping, file| {
                 drop(jobs.send(Job::Consider(weak.clone(), mapping, file)))
             }),
@@ -99,7 +105,8 @@ impl Target {
         let mut tracker = tracker.expect("a target has a tracker");
         tracker.advance_to(now_ns);
         let losses = self.probing().losses();
-        tracker.profile(now_ns, self.origin.from_start, ending, losses)
+        let lost_ticks = self.probing().lost_ticks();
+        tracker.profile(now_ns, self.origin.from_start, ending, losses, lost_ticks)
     }
 }
 

@@ -7,7 +7,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use profiler_common::event::{Allocation, Header, Release, kind};
 
-use super::monotonic_ns;
+use super::tick_count::TickCount;
+use super::{Method, monotonic_ns};
+use crate::access::Sampler;
 use crate::heap::{ContextId, Heap, Moment, Stacks};
 use crate::process::{self, FileId, Files, Image, MappedFile, Mapping};
 use crate::snapshot::{Capture, Context, Cut, Ending, Losses, Module, ProcessInfo, Snapshot};
@@ -51,10 +53,13 @@ pub(super) struct Tracker {
     locations: Vec<u32>,
     stacks: Stacks,
     heap: Heap,
+    method: Method,
+    sampler: Sampler,
+    pub tick_count: TickCount,
 }
 
 impl Tracker {
-    pub fn new(image: Image, on_file: OnFile) -> Self {
+    pub fn new(image: Image, method: Method, on_file: OnFile) -> Self {
         Self {
             info: image.info,
             exe: image.exe,
@@ -69,7 +74,10 @@ impl Tracker {
             space: AddressSpace::new(image.main_stack_top),
             locations: Vec::new(),
             stacks: Stacks::default(),
-            heap: Heap::default(),
+            heap: Heap::new(method.tick_hz),
+            method,
+            sampler: Sampler::new(method.tick_hz),
+            tick_count: TickCount::default(),
         }
     }
 
@@ -128,6 +136,11 @@ impl Tracker {
                 let (event, stack) = record.split_at(size_of::<Allocation>());
                 self.allocation(bytemuck::from_bytes(event), stack, at, files);
             }
+            kind::TICK => {
+                self.advance_to(header.time_ns);
+                self.tick_count.tick(header.thread);
+                self.heap.tick(self.sampler.touches(bytemuck::from_bytes(record), &self.space));
+            }
             other => unreachable!("the kernel programs send no event of kind {other}"),
         }
     }
@@ -168,12 +181,17 @@ impl Tracker {
         from_start: bool,
         ending: Ending,
         mut losses: Losses,
+        lost_ticks: u64,
     ) -> Profile {
         let duration_ns = self.ended_ns.unwrap_or(now_ns).saturating_sub(self.started_ns);
         let counts = self.heap.counts;
         losses.unpaired_calls += counts.unseen_frees.saturating_sub(losses.ring_full_frees);
         let since_epoch = self.started.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let ticks = self.tick_count.total(self.method.tick_hz, lost_ticks);
+        let unseen_s = (ticks.lost + ticks.brief_threads) as f64 / f64::from(ticks.hz.max(1));
         let capture = Capture {
+            ticks,
+            cold_rule: self.method.cold_rule,
             started_unix_ns: since_epoch.as_nanos() as u64,
             duration_ns,
             from_start,
@@ -182,7 +200,10 @@ impl Tracker {
             failed_allocations: counts.failed_allocations,
         };
         let contexts = (self.stacks.all().iter().zip(self.heap.stats(duration_ns)))
-            .map(|((stack, cut), stats)| Context { stack: stack.clone(), cut: *cut, stats })
+            .map(|((stack, cut), mut stats)| {
+                stats.evidence.unseen_s = unseen_s;
+                Context { stack: stack.clone(), cut: *cut, stats }
+            })
             .collect();
         let (modules, sources) = (self.space.modules().iter())
             .map(|loaded| {

@@ -1,5 +1,6 @@
 //! The heap of one process as a pure function of its events: no clock, file or kernel inside.
 
+mod shadow;
 mod stacks;
 #[cfg(test)]
 mod tests;
@@ -10,9 +11,11 @@ use std::collections::BTreeMap;
 use profiler_common::mib::{BlockLife, MemInfoBlock};
 use rustc_hash::FxHashMap;
 
+pub use shadow::{Sign, Touch};
 pub use stacks::{ContextId, Stacks};
 
 use crate::snapshot::ContextStats;
+use shadow::Shadow;
 
 /// When and where something happened.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,12 +25,12 @@ pub struct Moment {
     pub cpu: u16,
 }
 
-#[derive(Clone, Copy)]
 struct Block {
     size: u64,
     born_ns: u64,
     context: ContextId,
     cpu: u16,
+    shadow: Option<Box<Shadow>>,
 }
 
 /// A context's freed blocks, and its share of the live ones.
@@ -62,6 +65,9 @@ pub struct Heap {
     /// How many times the peak has risen.
     peaks: u64,
     pub counts: Oddities,
+    /// 0 where accesses are not sampled.
+    tick_hz: u32,
+    ticks: u64,
 }
 
 /// Calls that made or ended no known block.
@@ -74,8 +80,27 @@ pub struct Oddities {
 }
 
 impl Heap {
+    pub fn new(tick_hz: u32) -> Self {
+        Self { tick_hz, ..Self::default() }
+    }
+
+    /// Charges one tick's addresses to the blocks that are live.
+    pub fn tick(&mut self, touches: &[Touch]) {
+        self.ticks += 1;
+        for touch in touches {
+            let Some((start, block)) = self.blocks.range_mut(..=touch.address).next_back() else {
+                continue;
+            };
+            let offset = touch.address - start;
+            // A loop may hold only the end of its array.
+            if offset < block.size || (offset == block.size && touch.sign == Sign::Held) {
+                block.shadow.get_or_insert_default().add(self.ticks, touch, offset, block.size);
+            }
+        }
+    }
+
     pub fn allocate(&mut self, address: u64, size: u64, context: ContextId, at: Moment) {
-        let block = Block { size, born_ns: at.ns, context, cpu: at.cpu };
+        let block = Block { size, born_ns: at.ns, context, cpu: at.cpu, shadow: None };
         if let Some(stale) = self.blocks.insert(address, block) {
             self.counts.unseen_frees += 1;
             self.retire(stale, at);
@@ -135,7 +160,7 @@ impl Heap {
         tally.stats.live_count -= 1;
         tally.stats.live_bytes = tally.stats.live_bytes.wrapping_sub(block.size);
         self.live_bytes = self.live_bytes.wrapping_sub(block.size);
-        add_life(&mut tally.stats, &block, at);
+        add_life(&mut tally.stats, &block, at, self.tick_hz);
     }
 
     /// Each context's statistics by its id, with the live blocks as if freed at `now_ns`.
@@ -148,19 +173,24 @@ impl Heap {
             tally.settle_peak(self.peaks);
             while let Some(block) = live.pop_if(|block| block.context.index() == context) {
                 // No CPU has freed it, so it has not migrated.
-                add_life(&mut tally.stats, block, Moment { ns: now_ns, cpu: block.cpu });
+                add_life(
+                    &mut tally.stats,
+                    block,
+                    Moment { ns: now_ns, cpu: block.cpu },
+                    self.tick_hz,
+                );
             }
             tally.stats
         })
     }
 }
 
-fn add_life(stats: &mut ContextStats, block: &Block, end: Moment) {
+fn add_life(stats: &mut ContextStats, block: &Block, end: Moment, tick_hz: u32) {
     const NS_PER_MS: u64 = 1_000_000;
     let lifetime_us = end.ns.saturating_sub(block.born_ns) / 1000;
     stats.mib.merge(&MemInfoBlock::of_block(BlockLife {
         size: block.size,
-        accesses: 0,
+        accesses: block.shadow.as_ref().map_or(0, |shadow| shadow.accesses),
         alloc_ms: block.born_ns / NS_PER_MS,
         dealloc_ms: end.ns / NS_PER_MS,
         alloc_cpu: block.cpu.into(),
@@ -169,4 +199,8 @@ fn add_life(stats: &mut ContextStats, block: &Block, end: Moment) {
     stats.total_lifetime_us = stats.total_lifetime_us.saturating_add(lifetime_us);
     stats.sizes.record(block.size, 1);
     stats.lifetimes.record(lifetime_us, 1);
+    let byte_seconds = stats.evidence.watch(block.size, lifetime_us, tick_hz);
+    if let Some(shadow) = &block.shadow {
+        shadow.add_to(stats, byte_seconds);
+    }
 }

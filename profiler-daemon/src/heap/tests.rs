@@ -95,3 +95,57 @@ fn the_model_equals_a_naive_one() {
         }
     }
 }
+
+fn operand(address: u64) -> Touch {
+    Touch { address, sign: Sign::Operand, accesses: 10, busy_s: 0.001 }
+}
+
+#[test]
+fn counters_are_added_by_index_and_cleared_on_reuse() {
+    let mut heap = Heap::new(1000);
+    heap.allocate(0x1000, 32, A, ms(0));
+    heap.allocate(0x2000, 16, A, ms(0));
+    heap.tick(&[operand(0x1008), operand(0x200f), operand(0x1018), operand(0x1020)]);
+    heap.free(0x1000, ms(1));
+    heap.tick(&[operand(0x1008)]);
+    heap.allocate(0x1000, 32, B, ms(2));
+    for _ in 0..2 {
+        let stats: Vec<_> = heap.stats(ms(3).ns).collect();
+        assert_eq!(stats[0].histogram(), Some(vec![0, 20, 0, 10]));
+        assert_eq!(stats[1].histogram(), Some(vec![0; 4]));
+        assert_eq!((stats[0].mib.total_access_count, stats[1].evidence.ticks), (30, 0));
+    }
+}
+
+#[test]
+fn blocks_four_gibibytes_apart_share_no_counter() {
+    let mut heap = Heap::new(1000);
+    heap.allocate(0x1000, 8, A, ms(0));
+    heap.allocate(0x1_0000_1000, 8, B, ms(0));
+    heap.tick(&[operand(0x1_0000_1000)]);
+    let counts: Vec<_> = heap.stats(0).map(|stats| stats.histogram().unwrap()).collect();
+    assert_eq!(counts, [[0], [10]]);
+}
+
+#[test]
+fn counters_saturate_and_a_large_block_gets_a_coarse_histogram() {
+    let mut heap = Heap::new(1000);
+    heap.allocate(0, 1 << 40, A, ms(0));
+    for _ in 0..2 {
+        heap.tick(&[Touch { accesses: u64::MAX, ..operand((1 << 40) - 1) }]);
+    }
+    let stats = heap.stats(0).next().unwrap();
+    assert_eq!(stats.histogram(), None);
+    assert_eq!(stats.coarse_histogram().unwrap().last(), Some(&u64::MAX));
+}
+
+#[test]
+fn a_register_counts_once_and_only_where_no_operand_does() {
+    let mut heap = Heap::new(1000);
+    heap.allocate(0x1000, 32, A, ms(0));
+    heap.allocate(0x2000, 32, B, ms(0));
+    let held = |address| Touch { address, sign: Sign::Held, accesses: 0, busy_s: 0.5 };
+    heap.tick(&[operand(0x1000), held(0x1000), held(0x2020), held(0x2008)]);
+    let busy: Vec<_> = heap.stats(0).map(|stats| stats.evidence.busy_s).collect();
+    assert_eq!(busy, [0.001, 0.5]);
+}

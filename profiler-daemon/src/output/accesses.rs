@@ -1,41 +1,108 @@
-//! What the MemProf files say of accesses.
+//! What the MemProf files say of accesses, so that LLVM reaches our class.
+
+use std::hash::Hash;
 
 use profiler_common::mib::MemInfoBlock;
+use profiler_memprof::class::Thresholds;
+use rustc_hash::FxHashMap;
 
-use crate::snapshot::ContextStats;
+use crate::snapshot::{Capture, Class, ContextStats, MergedContext, View};
 
-/// Ten accesses per byte per second, in LLVM's hundredths. Cold is below 0.05 and hot above 1000.
-const UNMEASURED_DENSITY: u64 = 10 * 100;
-
-/// A context's MemInfoBlock as LLVM is to read it.
+/// The MemInfoBlocks of a view's contexts, in their order.
 ///
-/// LLVM has no word for "not measured", and takes a long life with no access for cold. Every block
-/// therefore gets the same middling density, which any merge of such contexts keeps as its mean.
-pub fn mib_for_llvm(stats: &ContextStats) -> MemInfoBlock {
+/// LLVM cannot tell apart contexts that have the same `identity`, and may keep just one of them.
+/// So one is written as cold only if all of them are.
+pub fn mibs_for_llvm<'a, I: Hash + Eq>(
+    view: &'a View,
+    identity: impl Fn(&'a MergedContext) -> I,
+) -> impl Iterator<Item = MemInfoBlock> {
+    let capture = &view.snapshot.capture;
+    let is_cold = |context: &&MergedContext| context.stats().class(capture) == Class::Cold;
+    let mut all_cold: FxHashMap<I, bool> =
+        view.contexts.iter().filter(is_cold).map(|context| (identity(context), true)).collect();
+    if !all_cold.is_empty() {
+        for context in view.contexts.iter().filter(|context| !is_cold(context)) {
+            all_cold.entry(identity(context)).and_modify(|cold| *cold = false);
+        }
+    }
+    view.contexts.iter().map(move |context| {
+        let is_cold = is_cold(&context) && all_cold[&identity(context)];
+        mib_for_llvm(context.stats(), capture, is_cold)
+    })
+}
+
+/// LLVM has no word for "unknown", and decides by the mean of the lifetime access densities. That
+/// field therefore holds the upper bound, so that a mean over merged contexts is a bound too.
+fn mib_for_llvm(stats: &ContextStats, capture: &Capture, is_cold: bool) -> MemInfoBlock {
+    let llvm = Thresholds::default();
+    let hot = f64::from(llvm.hot_density);
+    let bound = stats.evidence.density_bound().filter(|_| stats.evidence.unwatched_blocks == 0);
+    let density = match bound {
+        Some(bound) if is_cold => bound,
+        _ if stats.is_denser_than(hot.max(capture.cold_rule.density)) => stats.density(),
+        _ => {
+            let not_cold = 2.0 * capture.cold_rule.density.max(llvm.cold_density.into());
+            let bound = bound.filter(|_| stats.evidence.kernel_ticks == 0);
+            bound.unwrap_or(f64::INFINITY).min(hot - 1.0).max(not_cold)
+        }
+    };
+    let hundredths = density * 100.0;
     MemInfoBlock {
-        total_lifetime_access_density: stats.mib.alloc_count.saturating_mul(UNMEASURED_DENSITY),
-        min_lifetime_access_density: UNMEASURED_DENSITY,
-        max_lifetime_access_density: UNMEASURED_DENSITY,
+        total_lifetime_access_density: (hundredths * stats.mib.alloc_count as f64) as u64,
+        min_lifetime_access_density: stats.mib.min_lifetime_access_density.min(hundredths as u64),
+        max_lifetime_access_density: stats
+            .mib
+            .max_lifetime_access_density
+            .max(hundredths.ceil() as u64),
         ..stats.mib
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use profiler_memprof::class::{Class, Thresholds};
+    use profiler_common::mib::BlockLife;
+    use profiler_memprof::class::Class as LlvmClass;
 
     use super::*;
 
-    #[test]
-    fn an_unmeasured_context_is_neither_cold_nor_hot_at_any_count() {
-        let thresholds = Thresholds { use_hot_hints: true, ..Thresholds::default() };
-        for alloc_count in [1, 1000, 1 << 32, 1 << 44] {
-            let total_lifetime = alloc_count * 300_000;
-            let mib = MemInfoBlock { alloc_count, total_lifetime, ..MemInfoBlock::default() };
-            assert_eq!(thresholds.classify(&mib), Class::Cold);
-
-            let written = mib_for_llvm(&ContextStats { mib, ..ContextStats::default() });
-            assert_eq!(thresholds.classify(&written), Class::NotCold);
+    fn random_context(random: &mut fastrand::Rng) -> ContextStats {
+        let mut stats = ContextStats::default();
+        let (size, hz) = (1 << random.u32(3..30), [0, 1000, 5000][random.usize(..3)]);
+        for _ in 0..random.u32(1..20) {
+            let dealloc_ms = random.u64(100_000..600_000);
+            stats.mib.merge(&MemInfoBlock::of_block(BlockLife {
+                size,
+                dealloc_ms,
+                ..Default::default()
+            }));
+            stats.evidence.watch(size, dealloc_ms * 1000, hz);
         }
+        stats
+    }
+
+    fn written(stats: &ContextStats) -> MemInfoBlock {
+        let capture = Capture::default();
+        mib_for_llvm(stats, &capture, stats.class(&capture) == Class::Cold)
+    }
+
+    #[test]
+    fn llvm_reaches_our_class_and_no_merge_makes_an_unmeasured_context_cold() {
+        let llvm = Thresholds { use_hot_hints: true, ..Thresholds::default() };
+        let (mut random, mut cold) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..2000 {
+            let stats = random_context(&mut random);
+            let is_cold = stats.class(&Capture::default()) == Class::Cold;
+            let expected = if is_cold { LlvmClass::Cold } else { LlvmClass::NotCold };
+            assert_eq!(llvm.classify(&written(&stats)), expected, "{stats:?}");
+            cold += u32::from(is_cold);
+
+            let other = random_context(&mut random);
+            let mut merged = written(&stats);
+            merged.merge(&written(&other));
+            if !other.evidence.is_measured() {
+                assert_eq!(llvm.classify(&merged), LlvmClass::NotCold);
+            }
+        }
+        assert!(cold > 100, "only {cold} contexts were cold");
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use profiler_memprof::Frame;
 use profiler_memprof::indexed::{self, Format, Profile};
+use profiler_memprof::{Frame, hash};
 
-use super::accesses::mib_for_llvm;
+use super::accesses::mibs_for_llvm;
 use crate::snapshot::{Place, View};
 
 /// Returns how many contexts were dropped for an empty stack.
@@ -14,9 +14,10 @@ pub fn write(view: &View, out: impl Write) -> io::Result<u64> {
     let frames: Vec<_> = view.places.iter().map(source_frames).collect();
     let mut profile = Profile::default();
     profile.binary_ids = build_ids(view);
-    for context in &view.contexts {
-        let stack = view.stack(context).flat_map(|place| &frames[place]).copied();
-        profile.add_context(stack, &mib_for_llvm(context.stats()));
+    let stack = |context| view.stack(context).flat_map(|place| &frames[place]).copied();
+    let mibs = mibs_for_llvm(view, |context| hash::full_stack_id(stack(context)));
+    for (context, mib) in view.contexts.iter().zip(mibs) {
+        profile.add_context(stack(context), &mib);
     }
     indexed::write(&profile, &Format::default(), out)?;
     Ok(profile.dropped())

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use folder::write_atomically;
 pub use pprof::PprofWriter;
+pub use profiler_memprof::raw::Version as RawVersion;
 
 use crate::snapshot::{self, Snapshot, View};
 
@@ -41,7 +42,11 @@ impl Written {
 /// Writes a symbolized snapshot's files into its process image's folder under `dir`.
 ///
 /// Each file replaces that of an earlier snapshot atomically.
-pub fn write_profile(dir: &Path, snapshot: &Snapshot) -> anyhow::Result<Written> {
+pub fn write_profile(
+    dir: &Path,
+    snapshot: &Snapshot,
+    raw_version: RawVersion,
+) -> anyhow::Result<Written> {
     let folder = folder::create(dir, &snapshot.process)?;
     let [snapshot_file, raw, indexed, pprof] =
         [snapshot::EXTENSION, "memprofraw", "profdata", "pb.gz"]
@@ -54,7 +59,7 @@ pub fn write_profile(dir: &Path, snapshot: &Snapshot) -> anyhow::Result<Written>
         out.get_ref().sync_data()
     })?;
     let view = View::new(snapshot);
-    let dropped_from_raw = write_atomically(&raw, |out| raw::write(&view, out))?;
+    let dropped_from_raw = write_atomically(&raw, |out| raw::write(&view, raw_version, out))?;
     let dropped_from_indexed = write_atomically(&indexed, |out| indexed::write(&view, out))?;
     write_atomically(&pprof, |out| {
         let mut writer = PprofWriter::new(out);

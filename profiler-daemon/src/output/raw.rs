@@ -5,20 +5,30 @@ use std::io::{self, Write};
 use profiler_memprof::raw::{self, RawProfile};
 use rustc_hash::FxHashSet;
 
-use super::accesses::mib_for_llvm;
-use crate::snapshot::{Module, Place, Segment, View};
+use super::accesses::mibs_for_llvm;
+use crate::snapshot::{MergedContext, Module, Place, Segment, View};
 
 const MAX_BUILD_ID_BYTES: usize = 32;
 
 /// Returns how many contexts were dropped for an empty stack.
-pub fn write(view: &View, out: impl Write) -> io::Result<u64> {
+pub fn write(view: &View, version: raw::Version, out: impl Write) -> io::Result<u64> {
     let addresses: Vec<_> = view.places.iter().map(|place| address(view, place)).collect();
     let mut profile = RawProfile::new(segments(&view.snapshot.modules));
-    for context in &view.contexts {
+    // `llvm-profdata` keeps one binary's frames, and only the leaf's binary can get a hint.
+    let identity = |context: &MergedContext| {
+        let binary = view.stack(context).next().map(|leaf| view.places[leaf].module);
+        let kept = |&place: &usize| {
+            Some(view.places[place].module) == binary && view.places[place].has_source()
+        };
+        view.stack(context).filter(kept).collect::<Vec<_>>()
+    };
+    for (context, mib) in view.contexts.iter().zip(mibs_for_llvm(view, identity)) {
         let stack = view.stack(context).filter_map(|place| addresses[place]);
-        profile.add_context(stack, &mib_for_llvm(context.stats()), &[]);
+        // Most contexts are never hit, and their zeros would be most of the file.
+        let histogram = context.stats().histogram_if_hit();
+        profile.add_context(stack, &mib, &histogram.unwrap_or_default());
     }
-    raw::write(&profile, raw::Version::V4, out)?;
+    raw::write(&profile, version, out)?;
     Ok(profile.dropped())
 }
 

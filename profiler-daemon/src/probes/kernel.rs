@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Map, MapData, RingBuf};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
+use aya_obj::generated::bpf_prog_type;
 use profiler_common::event::Settings;
 
 use super::{Slots, btf, syscall};
@@ -68,7 +69,11 @@ impl Kernel {
     pub(super) fn load_program(&self, name: &str, attach_type: u32) -> Result<OwnedFd> {
         let program = &self.relocated.programs[name];
         let code = &self.relocated.functions[&program.function_key()].instructions;
-        syscall::load_program(name, code, &program.license, attach_type)
+        let kind = match program.section {
+            aya_obj::ProgramSection::PerfEvent => bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT,
+            _ => bpf_prog_type::BPF_PROG_TYPE_KPROBE,
+        };
+        syscall::load_program(name, kind, code, &program.license, attach_type)
             .with_context(|| refused(name))
     }
 }

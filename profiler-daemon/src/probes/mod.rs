@@ -7,6 +7,7 @@ mod link;
 mod perf;
 mod slots;
 mod syscall;
+mod ticks;
 mod x86_64;
 
 pub use allocators::{Site, sites};
@@ -14,3 +15,4 @@ pub use kernel::{Kernel, KernelOutput};
 pub use link::{Link, LinkKind, Linker};
 pub use perf::open_event;
 pub use slots::{SlotLease, Slots};
+pub use ticks::Ticker;

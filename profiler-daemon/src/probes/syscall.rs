@@ -67,12 +67,13 @@ pub fn link_to_event(program: &OwnedFd, event: &OwnedFd, cookie: u64) -> io::Res
 
 pub fn load_program(
     name: &str,
+    kind: bpf_prog_type,
     instructions: &[bpf_insn],
     license: &CStr,
     attach_type: u32,
 ) -> io::Result<OwnedFd> {
     let mut request = ProgramLoad {
-        program_type: bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32,
+        program_type: kind as u32,
         instruction_count: instructions.len() as u32,
         instructions: instructions.as_ptr() as u64,
         license: license.as_ptr() as u64,

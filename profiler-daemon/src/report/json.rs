@@ -7,7 +7,9 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::totals::{self, Totals};
-use crate::snapshot::{Cut, Distribution, MergedContext, Place, Snapshot, View};
+use crate::snapshot::{
+    Capture, Cut, Distribution, Evidence, MergedContext, Place, Snapshot, Ticks, View,
+};
 use crate::symbolize::demangle;
 
 const VERSION: u32 = 1;
@@ -34,7 +36,7 @@ impl<W: Write> JsonWriter<W> {
         open_list(out, &Process::new(view.snapshot), "contexts")?;
         for (index, context) in view.contexts.iter().enumerate() {
             separate(out, index, "\n")?;
-            open_list(out, &Context::new(context), "frames")?;
+            open_list(out, &Context::new(context, &view.snapshot.capture), "frames")?;
             for (depth, place) in view.stack(context).enumerate() {
                 separate(out, depth, "")?;
                 out.write_all(places[place].as_bytes())?;
@@ -86,6 +88,9 @@ struct Process<'a> {
     losses: BTreeMap<&'static str, u64>,
     unknown_frees: u64,
     failed_allocations: u64,
+    ticks: Ticks,
+    cold_lifetime_ms: u64,
+    cold_density: f64,
     cut_stacks: u64,
     cuts: BTreeMap<&'static str, u64>,
     #[serde(flatten)]
@@ -124,6 +129,9 @@ impl<'a> Process<'a> {
             losses: losses.by_cause().into(),
             unknown_frees: capture.unknown_frees,
             failed_allocations: capture.failed_allocations,
+            ticks: capture.ticks,
+            cold_lifetime_ms: capture.cold_rule.lifetime_ms,
+            cold_density: capture.cold_rule.density,
             cut_stacks: totals::sum(cuts.values().copied()),
             cuts: cuts.into_iter().map(|(cut, count)| (cut.name(), count)).collect(),
             totals: Totals::of(snapshot),
@@ -143,12 +151,22 @@ struct Context {
     lifetimes_us: Vec<Bucket>,
     accesses: Option<u64>,
     histogram: Option<Vec<u64>>,
+    coarse_histogram: Option<Vec<u64>>,
     class: &'static str,
+    evidence: Option<Densities>,
     cut: Option<&'static str>,
 }
 
+#[derive(Serialize)]
+struct Densities {
+    density: f64,
+    density_upper_bound: f64,
+    #[serde(flatten)]
+    sums: Evidence,
+}
+
 impl Context {
-    fn new(context: &MergedContext) -> Self {
+    fn new(context: &MergedContext, capture: &Capture) -> Self {
         let stats = context.stats();
         let mut totals = Totals::default();
         totals.add(stats);
@@ -159,9 +177,15 @@ impl Context {
             mean_lifetime_ms: totals::mean_lifetime_us(stats) / 1e3,
             sizes: buckets(&stats.sizes),
             lifetimes_us: buckets(&stats.lifetimes),
-            accesses: None,
-            histogram: None,
-            class: "unknown",
+            accesses: stats.evidence.is_measured().then_some(stats.mib.total_access_count),
+            histogram: stats.histogram(),
+            coarse_histogram: stats.coarse_histogram(),
+            class: stats.class(capture).name(),
+            evidence: stats.evidence.density_bound().map(|density_upper_bound| Densities {
+                density: stats.density(),
+                density_upper_bound,
+                sums: stats.evidence,
+            }),
             cut: context.cut().map(Cut::name),
         }
     }

@@ -1,5 +1,6 @@
 //! Snapshots as people and scripts read them.
 
+mod accesses;
 mod json;
 mod latest;
 mod overview;
@@ -16,7 +17,7 @@ use anyhow::Context;
 pub use summary::{Digest, summary};
 
 use crate::output::PprofWriter;
-use crate::snapshot::{Snapshot, View};
+use crate::snapshot::{ColdRule, Snapshot, View};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -30,11 +31,20 @@ pub enum Format {
 }
 
 /// Reports the latest snapshot of each process image at or under `path`, largest first.
-pub fn run(path: &Path, format: Format, out: &mut dyn Write) -> anyhow::Result<()> {
+pub fn run(
+    path: &Path,
+    format: Format,
+    cold_rule: &dyn Fn(ColdRule) -> ColdRule,
+    out: &mut dyn Write,
+) -> anyhow::Result<()> {
     let files = latest::snapshots(path)?;
     // One snapshot is in memory at a time.
     let for_each_view = |report: &mut dyn FnMut(&View) -> std::io::Result<()>| {
-        files.iter().try_for_each(|file| anyhow::Ok(report(&View::new(&read(file)?))?))
+        files.iter().try_for_each(|file| {
+            let mut snapshot = read(file)?;
+            snapshot.capture.cold_rule = cold_rule(snapshot.capture.cold_rule);
+            anyhow::Ok(report(&View::new(&snapshot))?)
+        })
     };
     let mut out = BufWriter::with_capacity(64 << 10, out);
     match format {

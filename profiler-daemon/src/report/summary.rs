@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::totals::{self, Totals};
 use super::wording::{self, bytes, counted, number};
-use super::{overview, sites};
+use super::{accesses, overview, sites};
 use crate::output::Written;
 use crate::snapshot::{Cut, Snapshot, View};
 
@@ -20,6 +20,7 @@ pub struct Digest {
     process: String,
     totals: Totals,
     exactness: String,
+    classes: Option<String>,
     lost_events: u64,
     cuts: BTreeMap<Cut, u64>,
     sites: Vec<String>,
@@ -38,6 +39,7 @@ impl Digest {
             process: overview::process(&snapshot.process),
             totals: Totals::of(snapshot),
             exactness: overview::exactness(snapshot),
+            classes: (snapshot.capture.ticks.hz > 0).then(|| accesses::overview(&view)),
             lost_events: snapshot.losses.total(),
             cuts: totals::cut_stacks(snapshot),
             sites: if view.contexts.is_empty() { vec![] } else { sites::table(&view, TOP_SITES) },
@@ -51,6 +53,7 @@ impl Digest {
         writeln!(out, "memprofd: {}: {}", self.process, overview::heap(&self.totals))?;
         self.sites.iter().try_for_each(|line| writeln!(out, "  {line}"))?;
         writeln!(out, "  {}", self.exactness)?;
+        self.classes.iter().try_for_each(|classes| writeln!(out, "  {classes}"))?;
         if let Some(cuts) = overview::cut_stacks(&self.cuts, self.totals.alloc_count) {
             writeln!(out, "  {cuts}")?;
         }

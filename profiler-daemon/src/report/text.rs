@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::totals::{self, Totals};
 use super::wording::{self, bytes, counted, duration, number, percent};
-use super::{overview, sites};
+use super::{accesses, overview, sites};
 use crate::snapshot::{Capture, ContextStats, Ending, MergedContext, Snapshot, View};
 
 const TOP_SITES: usize = 10;
@@ -18,19 +18,37 @@ const MAX_FRAMES: usize = 24;
 /// One order in which contexts are listed.
 struct Ranking {
     title: &'static str,
-    measure: fn(&ContextStats) -> u64,
+    measure: fn(&ContextStats, &Capture) -> u64,
     unit: fn(u64) -> String,
 }
 
-const RANKINGS: [Ranking; 4] = [
-    Ranking { title: "Most bytes allocated", measure: |it| it.mib.total_size, unit: bytes },
-    Ranking { title: "Most bytes at the peak", measure: |it| it.peak_bytes, unit: bytes },
-    Ranking { title: "Most bytes still live", measure: |it| it.live_bytes, unit: bytes },
-    Ranking { title: "Most calls", measure: |it| it.mib.alloc_count, unit: |n| counted(n, "call") },
+const RANKINGS: [Ranking; 6] = [
+    Ranking { title: "Most bytes allocated", measure: |it, _| it.mib.total_size, unit: bytes },
+    Ranking { title: "Most bytes at the peak", measure: |it, _| it.peak_bytes, unit: bytes },
+    Ranking { title: "Most bytes still live", measure: |it, _| it.live_bytes, unit: bytes },
+    Ranking {
+        title: "Most calls",
+        measure: |it, _| it.mib.alloc_count,
+        unit: |n| counted(n, "call"),
+    },
+    Ranking {
+        title: "Most cold bytes",
+        measure: |it, capture| accesses::bytes_in_class(it, capture, "cold"),
+        unit: bytes,
+    },
+    Ranking {
+        title: "Most bytes that may yet prove cold",
+        measure: |it, capture| match it.evidence.is_measured() {
+            true => accesses::bytes_in_class(it, capture, "unknown"),
+            false => 0,
+        },
+        unit: bytes,
+    },
 ];
 
 pub fn write(view: &View, out: &mut impl Write) -> io::Result<()> {
     write_overview(view.snapshot, out)?;
+    writeln!(out, "  {}", accesses::overview(view))?;
     if !view.contexts.is_empty() {
         writeln!(out, "\nTop sites, of {}", counted(view.contexts.len() as u64, "context"))?;
         sites::table(view, TOP_SITES).iter().try_for_each(|line| writeln!(out, "  {line}"))?;
@@ -83,7 +101,8 @@ fn write_ranking(
     shown: &mut FxHashSet<usize>,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let values = view.contexts.iter().map(|context| (ranking.measure)(context.stats()));
+    let capture = &view.snapshot.capture;
+    let values = view.contexts.iter().map(|context| (ranking.measure)(context.stats(), capture));
     let whole = totals::sum(values.clone());
     let mut ranked: Vec<_> = values.enumerate().filter(|&(_, value)| value > 0).collect();
     ranked.sort_by_key(|&(_, value)| Reverse(value));
@@ -101,6 +120,9 @@ fn write_ranking(
         )?;
         if shown.insert(index) {
             writeln!(out, ": {}", blocks(context.stats()))?;
+            for line in accesses::lines(context.stats(), capture) {
+                writeln!(out, "    {line}")?;
+            }
             write_stack(view, context, out)?;
         } else {
             let site = sites::name(view, context);

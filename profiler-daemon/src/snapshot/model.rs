@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use profiler_common::mib::MemInfoBlock;
 
-use super::Distribution;
+use super::{ColdRule, Distribution, Evidence, Histograms};
 
 /// Everything known of one process's heap, cumulative since the attach.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -34,7 +34,7 @@ pub struct ProcessInfo {
 }
 
 /// How and when the profile was taken.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Capture {
     /// When the attach began, since the Unix epoch.
     pub started_unix_ns: u64,
@@ -47,6 +47,24 @@ pub struct Capture {
     pub unknown_frees: u64,
     /// Allocator calls that returned no block.
     pub failed_allocations: u64,
+    pub ticks: Ticks,
+    pub cold_rule: ColdRule,
+}
+
+/// How accesses were sampled. Also the stored form: a tag is never reused.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message, serde::Serialize)]
+pub struct Ticks {
+    /// For each second of a thread's CPU time. 0 when they were off.
+    #[prost(uint32, tag = "1")]
+    pub hz: u32,
+    #[prost(uint64, tag = "2")]
+    pub seen: u64,
+    /// Those that found the ring full.
+    #[prost(uint64, tag = "3")]
+    pub lost: u64,
+    /// Threads that ran too briefly for their ticks to stand for them.
+    #[prost(uint64, tag = "4")]
+    pub brief_threads: u64,
 }
 
 /// Why a snapshot was taken.
@@ -193,7 +211,7 @@ impl Cut {
 /// What was measured of a context's blocks. Live blocks count as if freed at the snapshot.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ContextStats {
-    /// As measured: access and density fields are 0 where accesses were not.
+    /// Access and density fields are estimates, and 0 where accesses were not sampled.
     pub mib: MemInfoBlock,
     pub live_count: u64,
     pub live_bytes: u64,
@@ -205,6 +223,8 @@ pub struct ContextStats {
     pub sizes: Distribution,
     /// Blocks by lifetime in microseconds.
     pub lifetimes: Distribution,
+    pub evidence: Evidence,
+    pub histograms: Histograms,
 }
 
 impl ContextStats {
@@ -217,6 +237,8 @@ impl ContextStats {
         self.total_lifetime_us = self.total_lifetime_us.saturating_add(other.total_lifetime_us);
         self.sizes.merge(&other.sizes);
         self.lifetimes.merge(&other.lifetimes);
+        self.evidence.add(&other.evidence);
+        self.histograms.merge(&other.histograms);
     }
 }
 

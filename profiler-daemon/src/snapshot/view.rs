@@ -62,7 +62,7 @@ impl<'a> View<'a> {
     }
 
     /// Indices into [`Self::places`], leaf first. Empty when only `operator new` was seen.
-    pub fn stack(&self, context: &MergedContext<'a>) -> impl Iterator<Item = usize> + Clone {
+    pub fn stack(&self, context: &MergedContext<'_>) -> impl Iterator<Item = usize> + Clone {
         let callers = context.callers.iter().map(|&at| self.place_of_location[at as usize]);
         context.leaf.into_iter().chain(callers).map(|place| place as usize)
     }

@@ -18,6 +18,30 @@ pub struct LoadedModule {
     pub file: Arc<MappedFile>,
 }
 
+impl LoadedModule {
+    pub fn unwind_table(&self) -> &Table {
+        self.file.unwind_table.get_or_init(|| {
+            Table::read(&self.file.elf)
+                .inspect_err(|error| {
+                    log::debug!("cannot unwind through {:?}: {error:#}", self.path)
+                })
+                .unwrap_or_default()
+        })
+    }
+}
+
+/// What holds an instruction.
+pub enum Code {
+    File {
+        module: u32,
+        offset: u64,
+    },
+    /// The kernel's page for return probes and single steps.
+    Probe,
+    /// Such as a JIT compiler's.
+    Other,
+}
+
 /// A part of the address space, by its start.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Region {
@@ -25,6 +49,7 @@ struct Region {
     /// What to add to an address to get a [`Location::offset`].
     to_offset: u64,
     module: Option<u32>,
+    is_probe: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -60,9 +85,10 @@ impl AddressSpace {
     /// Records a mapping in place of whatever it overlaps.
     pub fn map(&mut self, mapping: Mapping, file: Option<Arc<MappedFile>>) {
         let Mapping { start, end, file_offset, path, .. } = mapping;
+        let is_probe = path.as_os_str().as_encoded_bytes().starts_with(b"[uprobes");
         let module = file.map(|file| self.module_index(path, file));
         let to_offset = if module.is_some() { file_offset.wrapping_sub(start) } else { 0 };
-        let new = Region { end, to_offset, module };
+        let new = Region { end, to_offset, module, is_probe };
 
         let overlapped = self.regions.range(..end).rev().take_while(|(_, old)| old.end > start);
         let overlapped: Vec<(u64, Region)> = overlapped.map(|(&at, &old)| (at, old)).collect();
@@ -121,19 +147,29 @@ impl AddressSpace {
         Some(site)
     }
 
+    fn region(&self, address: u64) -> Option<Region> {
+        let (_, &region) = self.regions.range(..=address).next_back()?;
+        (address < region.end).then_some(region)
+    }
+
+    pub fn code_at(&self, address: u64) -> Code {
+        match self.region(address) {
+            Some(Region { module: Some(module), to_offset, .. }) => {
+                Code::File { module, offset: address.wrapping_add(to_offset) }
+            }
+            Some(Region { is_probe: true, .. }) => Code::Probe,
+            _ => Code::Other,
+        }
+    }
+
     #[cold]
     fn learn_site(&mut self, pc: u64) -> Option<CallSite> {
-        let (_, &region) =
-            self.regions.range(..=pc).next_back().filter(|(_, region)| pc < region.end)?;
+        let region = self.region(pc)?;
         let offset = pc.wrapping_add(region.to_offset);
         let rule = region.module.and_then(|module| {
-            let LoadedModule { path, file } = &self.modules[module as usize];
-            let table = file.unwind_table.get_or_init(|| {
-                Table::read(&file.elf)
-                    .inspect_err(|error| log::debug!("cannot unwind through {path:?}: {error:#}"))
-                    .unwrap_or_default()
-            });
-            table.rule(Segment::vaddr_of(&file.elf.segments, offset)?, &mut self.scratch)
+            let module = &self.modules[module as usize];
+            let vaddr = Segment::vaddr_of(&module.file.elf.segments, offset)?;
+            module.unwind_table().rule(vaddr, &mut self.scratch)
         });
         let next_id = self.location_ids.len() as u32;
         let location = *self.location_ids.entry((region.module, offset)).or_insert(next_id);

@@ -9,7 +9,7 @@ mod x86_64;
 
 use profiler_common::event::Registers;
 
-pub use address_space::{AddressSpace, LoadedModule};
+pub use address_space::{AddressSpace, Code, LoadedModule};
 pub use table::Table;
 use x86_64::{Rule, Step};
 

@@ -1,9 +1,11 @@
 //! Looks addresses up in a file's `.eh_frame`.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use gimli::{
-    BaseAddresses, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, LittleEndian, UnwindContext,
-    UnwindSection,
+    BaseAddresses, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
+    LittleEndian, UnwindContext, UnwindSection,
 };
 use rustc_hash::FxHashMap;
 
@@ -57,11 +59,21 @@ impl Table {
         Ok(index)
     }
 
-    pub(super) fn rule(&self, vaddr: u64, scratch: &mut UnwindContext<usize>) -> Option<Rule> {
+    /// The last entry that starts at or before `vaddr`.
+    fn entry(&self, vaddr: u64) -> Option<FrameDescriptionEntry<EndianSlice<'_, LittleEndian>>> {
         let after = self.index.partition_point(|&(function, _)| function <= vaddr);
         let offset = EhFrameOffset(self.index[after.checked_sub(1)?].1 as usize);
-        let section = self.section();
-        let entry = section.fde_from_offset(&self.bases, offset, EhFrame::cie_from_offset).ok()?;
+        self.section().fde_from_offset(&self.bases, offset, EhFrame::cie_from_offset).ok()
+    }
+
+    /// The addresses of the function around `vaddr`. Stripped files have these too.
+    pub fn function(&self, vaddr: u64) -> Option<Range<u64>> {
+        let entry = self.entry(vaddr).filter(|entry| entry.contains(vaddr))?;
+        Some(entry.initial_address()..entry.end_address())
+    }
+
+    pub(super) fn rule(&self, vaddr: u64, scratch: &mut UnwindContext<usize>) -> Option<Rule> {
+        let (section, entry) = (self.section(), self.entry(vaddr)?);
         if entry.is_signal_trampoline() && entry.contains(vaddr) {
             return Some(Rule::Signal);
         }

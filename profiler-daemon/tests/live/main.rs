@@ -4,6 +4,7 @@
 mod fixtures;
 mod support;
 
+mod accesses;
 mod attach;
 mod counts;
 mod errors;

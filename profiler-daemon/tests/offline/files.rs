@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use memprofd::output::write_profile;
+use memprofd::output::{RawVersion, write_profile};
 use memprofd::snapshot::Snapshot;
 
 use crate::made_up;
@@ -16,8 +16,8 @@ fn mode(path: &Path) -> u32 {
 #[test]
 fn a_later_snapshot_replaces_the_four_private_files() {
     let dir = tempfile::tempdir().unwrap();
-    let first = write_profile(dir.path(), &made_up::process(41)).unwrap();
-    let written = write_profile(dir.path(), &made_up::app(41)).unwrap();
+    let first = write_profile(dir.path(), &made_up::process(41), RawVersion::V4).unwrap();
+    let written = write_profile(dir.path(), &made_up::app(41), RawVersion::V4).unwrap();
 
     assert_eq!(written.folder, dir.path().join("app-41-500-0"));
     assert_eq!(written.files(), first.files());
@@ -32,7 +32,7 @@ fn a_target_cannot_choose_where_its_folder_is() {
     for (comm, name) in [("../x/\n$(y)", "_._x____y_"), ("-rf", "_rf"), ("", "process")] {
         let mut snapshot = made_up::process(41);
         snapshot.process.comm = comm.into();
-        let folder = write_profile(dir.path(), &snapshot).unwrap().folder;
+        let folder = write_profile(dir.path(), &snapshot, RawVersion::V4).unwrap().folder;
         assert_eq!(folder, dir.path().join(format!("{name}-41-500-0")));
     }
 }
@@ -42,7 +42,7 @@ fn a_link_in_the_folders_place_is_refused() {
     let (dir, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     symlink(elsewhere.path(), dir.path().join("app-41-500-0")).unwrap();
 
-    let error = write_profile(dir.path(), &made_up::app(41)).unwrap_err();
+    let error = write_profile(dir.path(), &made_up::app(41), RawVersion::V4).unwrap_err();
 
     assert!(error.to_string().contains("symbolic link"));
     assert_eq!(fs::read_dir(elsewhere.path()).unwrap().count(), 0);
@@ -54,7 +54,7 @@ fn contexts_with_an_empty_stack_are_counted() {
     let mut snapshot = made_up::app(41);
     snapshot.contexts.push(made_up::context(&[0], 1, 8));
 
-    let written = write_profile(dir.path(), &snapshot).unwrap();
+    let written = write_profile(dir.path(), &snapshot, RawVersion::V4).unwrap();
 
     assert_eq!(
         (written.contexts, written.dropped_from_raw, written.dropped_from_indexed),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use memprofd::output::{Written, write_profile};
+use memprofd::output::{RawVersion, Written, write_profile};
 use memprofd::snapshot::Snapshot;
 
 use crate::programs::Workshop;
@@ -14,7 +14,7 @@ const APP_CONTEXTS: [u64; 6] = [1001, 1002, 1003, 1004, 1005, 2012];
 const LIBRARY_CONTEXT: u64 = 1007;
 
 fn write(shop: &Workshop, snapshot: &Snapshot) -> Written {
-    write_profile(&shop.path("out"), snapshot).unwrap()
+    write_profile(&shop.path("out"), snapshot, RawVersion::V4).unwrap()
 }
 
 /// The sizes of the contexts that clang matches in `source`. All must be "not cold".

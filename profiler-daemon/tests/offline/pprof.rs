@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 
 use flate2::read::GzDecoder;
-use memprofd::output::write_profile;
+use memprofd::output::{RawVersion, write_profile};
 use memprofd::report::{self, Format};
 use prost::encoding::decode_varint;
 
@@ -61,7 +61,7 @@ fn gunzip(file: impl Read) -> Vec<u8> {
 #[test]
 fn a_profile_has_four_measures_build_ids_and_inlined_lines() {
     let dir = tempfile::tempdir().unwrap();
-    let written = write_profile(dir.path(), &made_up::app(41)).unwrap();
+    let written = write_profile(dir.path(), &made_up::app(41), RawVersion::V4).unwrap();
     let bytes = gunzip(File::open(written.pprof).unwrap());
     let profile = Message(&bytes);
 
@@ -89,10 +89,10 @@ fn a_profile_has_four_measures_build_ids_and_inlined_lines() {
 fn a_report_of_two_processes_is_one_profile_with_pid_labels() {
     let dir = tempfile::tempdir().unwrap();
     for pid in [41, 42] {
-        write_profile(dir.path(), &made_up::app(pid)).unwrap();
+        write_profile(dir.path(), &made_up::app(pid), RawVersion::V4).unwrap();
     }
     let mut file = Vec::new();
-    report::run(dir.path(), Format::Pprof, &mut file).unwrap();
+    report::run(dir.path(), Format::Pprof, &|rule| rule, &mut file).unwrap();
     let bytes = gunzip(&*file);
     let profile = Message(&bytes);
 

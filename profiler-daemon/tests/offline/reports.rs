@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use memprofd::output::write_profile;
+use memprofd::output::{RawVersion, write_profile};
 use memprofd::report::{self, Digest, Format};
 use memprofd::snapshot::Snapshot;
 use serde_json::{Value, json};
@@ -12,19 +12,20 @@ use crate::made_up;
 
 fn report(path: &Path, format: Format) -> String {
     let mut out = Vec::new();
-    report::run(path, format, &mut out).unwrap();
+    report::run(path, format, &|rule| rule, &mut out).unwrap();
     String::from_utf8(out).unwrap()
 }
 
 fn report_of(snapshot: &Snapshot, format: Format) -> String {
     let dir = tempfile::tempdir().unwrap();
-    report(&write_profile(dir.path(), snapshot).unwrap().snapshot, format)
+    report(&write_profile(dir.path(), snapshot, RawVersion::V4).unwrap().snapshot, format)
 }
 
 /// The summary, with `DIR` for the temporary folder.
 fn summary_of(snapshots: &[Snapshot]) -> String {
     let dir = tempfile::tempdir().unwrap();
-    let digest = |it| Digest::new(it, write_profile(&dir.path().join("a b"), it).unwrap());
+    let digest =
+        |it| Digest::new(it, write_profile(&dir.path().join("a b"), it, RawVersion::V4).unwrap());
     let mut out = Vec::new();
     report::summary(&Vec::from_iter(snapshots.iter().map(digest)), &mut out).unwrap();
     String::from_utf8(out).unwrap().replace(dir.path().to_str().unwrap(), "DIR")
@@ -82,7 +83,7 @@ fn a_folder_gives_the_latest_snapshot_of_each_image_largest_first() {
         ("c", snapshot(41, 1, 1, 20)),
         ("c", snapshot(42, 0, 1, 30)),
     ] {
-        write_profile(&dir.path().join(folder), &snapshot).unwrap();
+        write_profile(&dir.path().join(folder), &snapshot, RawVersion::V4).unwrap();
     }
     std::os::unix::fs::symlink(dir.path(), dir.path().join("loop")).unwrap();
 
@@ -97,7 +98,7 @@ fn what_cannot_be_reported_is_named_before_any_output() {
     let dir = tempfile::tempdir().unwrap();
     let refusal = |path: &Path| {
         let mut out = Vec::new();
-        let error = report::run(path, Format::Json, &mut out).unwrap_err();
+        let error = report::run(path, Format::Json, &|rule| rule, &mut out).unwrap_err();
         assert!(out.is_empty());
         format!("{error:#}")
     };

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Instant;
 
-use memprofd::output::write_profile;
+use memprofd::output::{RawVersion, write_profile};
 use memprofd::report::Digest;
 use memprofd::snapshot::Snapshot;
 
@@ -43,7 +43,7 @@ fn a_large_profile_is_written_in_bounded_memory() {
     let (dir, snapshot) = (tempfile::tempdir().unwrap(), compiler_sized());
     let start = Instant::now();
 
-    let written = write_profile(dir.path(), &snapshot).unwrap();
+    let written = write_profile(dir.path(), &snapshot, RawVersion::V4).unwrap();
     assert_eq!(written.contexts, 50_000);
     Digest::new(&snapshot, written);
 

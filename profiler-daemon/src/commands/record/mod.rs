@@ -13,7 +13,7 @@ use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::os::unix::process::CommandExt;
 
-use super::options::{EngineOptions, OutputOptions};
+use super::options::{AccessOptions, EngineOptions, OutputOptions};
 use super::writer::Writer;
 use tree::Tree;
 
@@ -27,6 +27,8 @@ pub struct Arguments {
     /// The program to run, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    access: AccessOptions,
     #[command(flatten)]
     engine: EngineOptions,
 }
@@ -43,7 +45,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let writer = Writer::start(&arguments.output)?;
     let root = launch::spawn_held(command, tracer::seize)?.id();
     signals::forward_to(root)?;
-    let (status, last) = Tree::new(&engine, &writer, root).follow()?;
+    let (status, last) = Tree::new(&engine, &writer, arguments.access.method(), root).follow()?;
     signals::restore()?;
     writer.finish(engine, last)?;
     Ok(status.into())

@@ -6,13 +6,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::loader::{self, Progress};
 use super::tracer::{self, Stop};
 use crate::commands::writer::Writer;
-use crate::engine::{Engine, Origin, Profile, Target};
+use crate::engine::{Engine, Method, Origin, Profile, Target};
 use crate::process;
 use crate::snapshot::Ending;
 
 pub struct Tree<'a> {
     engine: &'a Engine,
     writer: &'a Writer,
+    method: Method,
     root: u32,
     threads: FxHashSet<u32>,
     targets: FxHashMap<u32, Target>,
@@ -21,9 +22,17 @@ pub struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
-    pub fn new(engine: &'a Engine, writer: &'a Writer, root: u32) -> Self {
+    pub fn new(engine: &'a Engine, writer: &'a Writer, method: Method, root: u32) -> Self {
         let (targets, loading) = Default::default();
-        Self { engine, writer, root, threads: FxHashSet::from_iter([root]), targets, loading }
+        Self {
+            engine,
+            writer,
+            method,
+            root,
+            threads: FxHashSet::from_iter([root]),
+            targets,
+            loading,
+        }
     }
 
     /// Runs until the command ends. Gives its status, and the profiles that are not yet written.
@@ -55,7 +64,7 @@ impl<'a> Tree<'a> {
 
     /// A process that cannot be profiled still runs.
     fn start(&mut self, pid: u32, exec_count: u32) {
-        let target = self.engine.watch(pid, Origin { from_start: true, exec_count });
+        let target = self.engine.watch(pid, Origin { from_start: true, exec_count }, self.method);
         match target.and_then(|target| target.resume().map(|()| target)) {
             Ok(target) => drop(self.targets.insert(pid, target)),
             Err(error) => log::warn!("process {pid} is not profiled: {error:#}"),

@@ -56,6 +56,11 @@ fn capture(record: Capture) -> Result<model::Capture> {
         ending: *look_up(&ENDINGS, record.ending, "ending")?,
         unknown_frees: record.unknown_frees,
         failed_allocations: record.failed_allocations,
+        ticks: record.ticks,
+        cold_rule: model::ColdRule {
+            lifetime_ms: record.cold_lifetime_ms,
+            density: record.cold_density,
+        },
     })
 }
 
@@ -115,6 +120,11 @@ fn context(record: Context, locations: &[model::Location]) -> Result<model::Cont
             total_lifetime_us: record.total_lifetime_us,
             sizes: distribution(&record.sizes)?,
             lifetimes: distribution(&record.lifetimes)?,
+            evidence: record.evidence,
+            histograms: model::Histograms {
+                fine: record.fine_histogram,
+                coarse: record.coarse_histogram,
+            },
         },
     })
 }

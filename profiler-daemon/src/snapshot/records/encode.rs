@@ -58,6 +58,8 @@ fn capture(capture: &model::Capture) -> Kind {
         ending,
         unknown_frees,
         failed_allocations,
+        ticks,
+        cold_rule,
     } = *capture;
     Kind::Capture(Capture {
         started_unix_ns,
@@ -66,6 +68,9 @@ fn capture(capture: &model::Capture) -> Kind {
         ending: code(&ENDINGS, ending),
         unknown_frees,
         failed_allocations,
+        ticks,
+        cold_lifetime_ms: cold_rule.lifetime_ms,
+        cold_density: cold_rule.density,
     })
 }
 
@@ -123,6 +128,8 @@ fn context(context: &model::Context) -> Kind {
         total_lifetime_us,
         ref sizes,
         ref lifetimes,
+        evidence,
+        ref histograms,
     } = *stats;
     Kind::Context(Context {
         stack: stack.to_vec(),
@@ -134,6 +141,9 @@ fn context(context: &model::Context) -> Kind {
         total_lifetime_us,
         sizes: buckets(sizes),
         lifetimes: buckets(lifetimes),
+        evidence,
+        fine_histogram: histograms.fine.clone(),
+        coarse_histogram: histograms.coarse.clone(),
     })
 }
 

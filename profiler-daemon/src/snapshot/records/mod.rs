@@ -5,11 +5,13 @@
 mod decode;
 mod encode;
 
+use std::collections::BTreeMap;
+
 pub use decode::decode;
 pub use encode::encode;
 use prost::{Message, Oneof};
 
-use super::{Cut, Ending};
+use super::{Cut, Ending, Evidence, Ticks};
 
 /// An ending is stored as its position here.
 const ENDINGS: [Ending; 4] = [Ending::Running, Ending::Detached, Ending::Exited, Ending::Execed];
@@ -82,6 +84,12 @@ struct Capture {
     unknown_frees: u64,
     #[prost(uint64, tag = "6")]
     failed_allocations: u64,
+    #[prost(message, required, tag = "7")]
+    ticks: Ticks,
+    #[prost(uint64, tag = "8")]
+    cold_lifetime_ms: u64,
+    #[prost(double, tag = "9")]
+    cold_density: f64,
 }
 
 #[derive(Message)]
@@ -169,6 +177,12 @@ struct Context {
     sizes: Vec<Bucket>,
     #[prost(message, repeated, tag = "9")]
     lifetimes: Vec<Bucket>,
+    #[prost(message, required, tag = "10")]
+    evidence: Evidence,
+    #[prost(btree_map = "uint32, uint64", tag = "11")]
+    fine_histogram: BTreeMap<u32, u64>,
+    #[prost(btree_map = "uint32, uint64", tag = "12")]
+    coarse_histogram: BTreeMap<u32, u64>,
 }
 
 #[derive(Message)]

@@ -34,6 +34,16 @@ pub struct Context {
     pub alloc_bytes: u64,
     pub live_count: u64,
     pub live_bytes: u64,
+    pub accesses: Option<u64>,
+    pub histogram: Option<Vec<u64>>,
+    pub coarse_histogram: Option<Vec<u64>>,
+    pub class: String,
+    pub evidence: Option<Evidence>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Evidence {
+    pub ticks: u64,
 }
 
 #[derive(Debug, Deserialize)]

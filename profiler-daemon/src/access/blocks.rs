@@ -1,0 +1,54 @@
+//! Finds the basic block around an instruction, and remembers it.
+
+use rustc_hash::FxHashMap;
+
+use super::x86_64::{BasicBlock, block_starts};
+use crate::process::Section;
+use crate::snapshot::Segment;
+use crate::unwind::LoadedModule;
+
+/// A larger function is not decoded.
+const LARGEST_FUNCTION: u64 = 1 << 20;
+
+/// When a process has more blocks or functions than this, all are forgotten.
+const MOST_REMEMBERED: usize = 20_000;
+
+/// Keys are a module and an address in it.
+#[derive(Default)]
+pub struct Blocks {
+    /// The offsets at which a function's blocks start, and its length.
+    starts: FxHashMap<(u32, u64), Vec<u32>>,
+    decoded: FxHashMap<(u32, u64), BasicBlock>,
+}
+
+impl Blocks {
+    /// The block with the instruction at a file offset, and that instruction's position in it.
+    pub fn around(
+        &mut self,
+        index: u32,
+        module: &LoadedModule,
+        offset: u64,
+    ) -> Option<(&BasicBlock, usize)> {
+        if self.decoded.len().max(self.starts.len()) > MOST_REMEMBERED {
+            *self = Self::default();
+        }
+        let elf = &module.file.elf;
+        let read = |vaddr: u64, end: u64| {
+            let section = |file_offset| Section { file_offset, vaddr, size: end - vaddr };
+            elf.offset_of(vaddr).and_then(|at| elf.bytes(section(at)).ok()).unwrap_or_default()
+        };
+        let vaddr = Segment::vaddr_of(&elf.segments, offset)?;
+        let function = module.unwind_table().function(vaddr)?;
+        if function.end.checked_sub(function.start)? > LARGEST_FUNCTION {
+            return None;
+        }
+        let starts = (self.starts.entry((index, function.start)))
+            .or_insert_with(|| block_starts(&read(function.start, function.end)));
+        let after = starts.partition_point(|&start| u64::from(start) <= vaddr - function.start);
+        let address_of = |at: usize| Some(function.start + u64::from(*starts.get(at)?));
+        let (start, end) = (address_of(after.checked_sub(1)?)?, address_of(after)?);
+        let block = (self.decoded.entry((index, start)))
+            .or_insert_with(|| BasicBlock::decode(&read(start, end)));
+        Some((block, block.position_of(vaddr - start)?))
+    }
+}

@@ -1,0 +1,64 @@
+//! Samples each thread of a process on its own CPU clock.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
+
+use super::{Kernel, Link, open_event, syscall};
+use crate::process;
+
+const ATTEMPTS: usize = 4;
+
+pub struct Ticker {
+    program: OwnedFd,
+}
+
+impl Ticker {
+    pub fn new(kernel: &Kernel) -> Result<Self> {
+        Ok(Self { program: kernel.load_program("on_tick", 0)? })
+    }
+
+    /// Threads that start later inherit a timer. Child processes do not.
+    pub fn start(&self, pid: u32, hz: u32) -> Result<Vec<Link>> {
+        let (mut links, mut timed) = (Vec::new(), Vec::new());
+        for attempt in 0..2 * ATTEMPTS {
+            let mut fresh = process::threads(pid);
+            fresh.retain(|thread| timed.binary_search(thread).is_err());
+            if fresh.is_empty() {
+                break;
+            }
+            // A thread that started meanwhile may or may not have inherited a timer, so all start
+            // over. In the end it gets one anyway: a second timer errs away from cold.
+            if (1..ATTEMPTS).contains(&attempt) {
+                links.clear();
+                timed.clear();
+                fresh = process::threads(pid);
+            }
+            for &thread in &fresh {
+                links.extend(self.time(thread, hz).with_context(|| {
+                    format!("cannot sample thread {thread}; --access-hz 0 profiles without ticks")
+                })?);
+            }
+            timed.extend(fresh);
+            timed.sort_unstable();
+        }
+        Ok(links)
+    }
+
+    /// `None` when the thread has exited.
+    fn time(&self, thread: u32, hz: u32) -> std::io::Result<Option<Link>> {
+        let mut attributes = perf_event_attr::default();
+        attributes.type_ = perf::PERF_TYPE_SOFTWARE;
+        attributes.config = perf::PERF_COUNT_SW_CPU_CLOCK.into();
+        attributes.sample_period = 1_000_000_000 / u64::from(hz);
+        attributes.set_inherit(1);
+        attributes.set_inherit_thread(1);
+        // A thread that is cloned before the program is linked would inherit a timer without it.
+        // It then shows up as fresh.
+        match open_event(&mut attributes, thread, -1) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
+            event => syscall::link_to_event(&self.program, &event?, 0).map(Some),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Accesses and classes in words and bars.
+
+use super::totals;
+use super::wording::{bytes, counted, duration, number};
+use crate::snapshot::{Capture, Class, ContextStats, Doubt, View};
+
+const BAR_CELLS: usize = 32;
+const LEVELS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+pub fn bytes_in_class(stats: &ContextStats, capture: &Capture, class: &str) -> u64 {
+    if stats.class(capture).name() == class { stats.mib.total_size } else { 0 }
+}
+
+/// How accesses were sampled, and the bytes in each class.
+pub fn overview(view: &View) -> String {
+    let capture = &view.snapshot.capture;
+    if capture.ticks.hz == 0 {
+        return "accesses were not sampled, so nothing is cold".to_owned();
+    }
+    let [cold, not_cold, unknown] = ["cold", "not_cold", "unknown"].map(|class| {
+        let each = view.contexts.iter().map(|it| bytes_in_class(it.stats(), capture, class));
+        bytes(totals::sum(each))
+    });
+    let lost = match capture.ticks.lost {
+        0 => String::new(),
+        lost => format!(" ({} lost)", number(lost)),
+    };
+    format!(
+        "{cold} cold, {not_cold} not cold, {unknown} unknown, from {} at {} Hz{lost}",
+        counted(capture.ticks.seen, "tick"),
+        capture.ticks.hz,
+    )
+}
+
+/// The lines about one context: its class with the reason, and its histograms.
+pub fn lines(stats: &ContextStats, capture: &Capture) -> Vec<String> {
+    let Some(bound) = stats.evidence.density_bound() else { return Vec::new() };
+    let class = match stats.class(capture) {
+        Class::Cold => format!("cold: at most {bound:.4} accesses per byte per second"),
+        Class::NotCold => "not cold".to_owned(),
+        Class::Unknown(doubt) => format!("unknown: {}", cure(doubt)),
+    };
+    let mut lines = vec![match stats.evidence.operand_ticks {
+        0 => format!("{class}; no access was seen"),
+        ticks => format!(
+            "{class}; about {:.1e} accesses, from {}",
+            stats.mib.total_access_count as f64,
+            counted(ticks, "tick")
+        ),
+    }];
+    if let Some(counters) = stats.histogram_if_hit() {
+        lines.push(format!("0 |{}| {}", bar(&counters), bytes(8 * counters.len() as u64)));
+    }
+    if let Some(counters) = stats.coarse_histogram().filter(|it| it.iter().any(|&count| count > 0))
+    {
+        lines.push(format!("0 |{}| the end of a large block", bar(&counters)));
+    }
+    lines
+}
+
+fn cure(doubt: Doubt) -> String {
+    let wait = |seconds: f64| format!("{} more without a tick in it", duration(seconds * 1e6));
+    match doubt {
+        Doubt::NoTicks => "--access-hz would measure it".to_owned(),
+        Doubt::Unwatched => "some of its blocks were not watched to their end".to_owned(),
+        Doubt::SystemCalls => "it is passed to system calls, which never counts as cold".to_owned(),
+        Doubt::TooLittleEvidence { seconds, hz } => match (seconds, hz) {
+            (Some(seconds), Some(hz)) => {
+                format!("cold after {}, or with --access-hz {hz}", wait(seconds))
+            }
+            (Some(seconds), None) => format!("cold after {}", wait(seconds)),
+            (None, Some(hz)) => format!("--access-hz {hz} would settle it"),
+            (None, None) => "only the evidence of more runs, merged, would settle it".to_owned(),
+        },
+    }
+}
+
+/// A dot where nothing was seen, and otherwise a height beside the busiest cell's.
+fn bar(counters: &[u64]) -> String {
+    let cells = counters.chunks(counters.len().div_ceil(BAR_CELLS).max(1));
+    let cells: Vec<u64> = cells.map(|cell| totals::sum(cell.iter().copied())).collect();
+    let most = cells.iter().copied().max().unwrap_or(0) as f64;
+    let level = |count| (count as f64 / most * LEVELS.len() as f64).ceil() as usize;
+    cells.iter().map(|&count| if count == 0 { '·' } else { LEVELS[level(count) - 1] }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bar_tells_few_from_none_and_fits_a_line() {
+        assert_eq!(bar(&[0, 1, 500, 1000]), "·▁▄█");
+        assert_eq!(bar(&[u64::MAX; 8192]), "█".repeat(BAR_CELLS));
+    }
+}

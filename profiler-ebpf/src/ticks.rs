@@ -1,0 +1,40 @@
+//! Sends a thread's registers each time that its CPU clock ticks.
+
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use profiler_common::event::{Tick, kind};
+
+use crate::hit::header;
+use crate::intrinsics::{add, load};
+use crate::maps::{PROCESSES, SLOTS, THREADS};
+use crate::ring;
+use crate::x86_64::{self, UserRegisters};
+
+/// `interrupted` may be the kernel's registers.
+#[inline(always)]
+pub fn tick(interrupted: UserRegisters) -> Option<()> {
+    let ids = bpf_get_current_pid_tgid();
+    // SAFETY: the value is copied at once, and checked against the slot.
+    let [index, process] = *unsafe { PROCESSES.get((ids >> 32) as u32) }?;
+    let slot = SLOTS.get(index).filter(|slot| load(&slot.process) == u64::from(process))?;
+
+    let user = x86_64::saved_user_registers()?;
+    let in_kernel = interrupted.are_the_kernels();
+    // Time in a fault or a probe is no access.
+    if in_kernel && !x86_64::is_own_system_call(user.syscall) {
+        return None;
+    }
+    // A tick that came due in a trap is delivered just after it.
+    // SAFETY: only the thread itself uses its entry.
+    if let Some(thread) = unsafe { THREADS.get(ids as u32) }
+        && user.ip.wrapping_sub(thread.trapped_at) < x86_64::EMULATED_BYTES
+    {
+        return None;
+    }
+
+    let kernel_pointers = if in_kernel { interrupted.copy_pointers() } else { [0; 2] };
+    let header = header(kind::TICK, slot, process);
+    if !ring::send(Tick { header, in_kernel: in_kernel.into(), kernel_pointers, user }) {
+        add(&slot.lost.ticks, 1);
+    }
+    Some(())
+}
