@@ -20,7 +20,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         .current_dir(&workspace.root)
         .arg("--external-sources")
         .args(workspace.files("scripts")?)
-        .arg(".ci/run")
+        .args([".ci/run", "examples/hints/run"])
         .run()?;
 
     let mut clippy = workspace.cargo("clippy");

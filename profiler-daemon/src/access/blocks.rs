@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::x86_64::{BasicBlock, block_starts};
+use super::x86_64::{BasicBlock, Outline, outline};
 use crate::process::Section;
 use crate::snapshot::Segment;
 use crate::unwind::LoadedModule;
@@ -16,20 +16,20 @@ const MOST_REMEMBERED: usize = 20_000;
 /// Keys are a module and an address in it.
 #[derive(Default)]
 pub struct Blocks {
-    /// The offsets at which a function's blocks start, and its length.
-    starts: FxHashMap<(u32, u64), Vec<u32>>,
+    functions: FxHashMap<(u32, u64), Outline>,
     decoded: FxHashMap<(u32, u64), BasicBlock>,
 }
 
 impl Blocks {
-    /// The block with the instruction at a file offset, and that instruction's position in it.
+    /// The block with the instruction at a file offset, that instruction's position in it, and
+    /// the function's [`Outline::pointers`].
     pub fn around(
         &mut self,
         index: u32,
         module: &LoadedModule,
         offset: u64,
-    ) -> Option<(&BasicBlock, usize)> {
-        if self.decoded.len().max(self.starts.len()) > MOST_REMEMBERED {
+    ) -> Option<(&BasicBlock, usize, u16)> {
+        if self.decoded.len().max(self.functions.len()) > MOST_REMEMBERED {
             *self = Self::default();
         }
         let elf = &module.file.elf;
@@ -42,13 +42,13 @@ impl Blocks {
         if function.end.checked_sub(function.start)? > LARGEST_FUNCTION {
             return None;
         }
-        let starts = (self.starts.entry((index, function.start)))
-            .or_insert_with(|| block_starts(&read(function.start, function.end)));
+        let Outline { starts, pointers } = (self.functions.entry((index, function.start)))
+            .or_insert_with(|| outline(&read(function.start, function.end)));
         let after = starts.partition_point(|&start| u64::from(start) <= vaddr - function.start);
         let address_of = |at: usize| Some(function.start + u64::from(*starts.get(at)?));
         let (start, end) = (address_of(after.checked_sub(1)?)?, address_of(after)?);
         let block = (self.decoded.entry((index, start)))
             .or_insert_with(|| BasicBlock::decode(&read(start, end)));
-        Some((block, block.position_of(vaddr - start)?))
+        Some((block, block.position_of(vaddr - start)?, *pointers))
     }
 }

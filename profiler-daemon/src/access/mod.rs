@@ -9,6 +9,7 @@ mod x86_64;
 use profiler_common::event::Tick;
 
 use crate::heap::{Sign, Touch};
+use crate::snapshot::FULL_RATE;
 use crate::unwind::{AddressSpace, Code};
 use blocks::Blocks;
 
@@ -18,12 +19,16 @@ const INSTRUCTIONS_PER_SECOND: f64 = 3e9;
 /// The same, where the tick follows a load and so is probably waiting for memory.
 const STALLED_INSTRUCTIONS_PER_SECOND: f64 = 1e9;
 
-/// How many 8-byte words the kernel copies in a second.
-const KERNEL_WORDS_PER_SECOND: f64 = 1e9;
+/// The most that a thread runs in a second. Tight loops were measured at 8e9.
+const MOST_INSTRUCTIONS_PER_SECOND: f64 = 1.5e10;
 
-/// The share of a tick that a block is taken to have been busy, at most, when a register points
-/// into it but no instruction nearby uses it. Its accesses may hide behind another's cache miss.
-const HELD_SHARE: f64 = 0.5;
+/// The 8-byte words that the kernel copies in a second: typically, and at most.
+const KERNEL_WORDS_PER_SECOND: (f64, f64) = (2e9, 5e9);
+
+/// The accesses a second to a block that a register points into, while no instruction nearby uses
+/// it: typically, and at most. They hide behind another block's cache miss, and were measured at
+/// 1.5e8.
+const HIDDEN_ACCESSES_PER_SECOND: (f64, f64) = (3e7, 1e9);
 
 pub struct Sampler {
     period_s: f64,
@@ -47,26 +52,32 @@ impl Sampler {
             return &self.touches;
         }
         let registers = x86_64::general_registers(&tick.user);
-        match space.code_at(tick.user.ip) {
+        let pointers = match space.code_at(tick.user.ip) {
             Code::Probe => return &[],
             Code::File { module, offset } => self.add_operands(&registers, space, module, offset),
-            Code::Other => {}
+            Code::Other => None,
+        };
+        let (typical, most) = HIDDEN_ACCESSES_PER_SECOND;
+        // Code that was not decoded may do anything with its registers.
+        let busy_s = pointers.map_or(1.0, |_| most / FULL_RATE) * self.period_s;
+        for (number, &address) in registers.iter().enumerate() {
+            let is_used = pointers.is_some_and(|mask| mask >> number & 1 != 0);
+            let accesses = if is_used { (typical * self.period_s) as u64 } else { 0 };
+            self.touches.push(Touch { address, sign: Sign::Held, accesses, busy_s });
         }
-        let busy_s = HELD_SHARE * self.period_s;
-        let held = |address| Touch { address, sign: Sign::Held, accesses: 0, busy_s };
-        self.touches.extend(registers.map(held));
         &self.touches
     }
 
+    /// Returns the registers that the function uses as pointers, a bit for each.
     fn add_operands(
         &mut self,
         registers: &[u64; 16],
         space: &AddressSpace,
         module: u32,
         offset: u64,
-    ) {
+    ) -> Option<u16> {
         let loaded = &space.modules()[module as usize];
-        let Some((block, position)) = self.blocks.around(module, loaded, offset) else { return };
+        let (block, position, pointers) = self.blocks.around(module, loaded, offset)?;
         // LLVM counts one for a load or a store, but one for each 8 bytes of a call to libc.
         let is_libc = loaded
             .path
@@ -83,19 +94,18 @@ impl Sampler {
                 address,
                 sign: Sign::Operand,
                 accesses: (pace * instruction_s * f64::from(counted)) as u64,
-                busy_s: instruction_s * f64::from(times * words),
+                busy_s: MOST_INSTRUCTIONS_PER_SECOND / FULL_RATE
+                    * instruction_s
+                    * f64::from(times * words),
             });
         });
+        Some(pointers)
     }
 
     fn add_system_call(&mut self, tick: &Tick) {
-        let touch = |address, accesses| Touch {
-            address,
-            sign: Sign::Kernel,
-            accesses,
-            busy_s: self.period_s,
-        };
-        let words = (KERNEL_WORDS_PER_SECOND * self.period_s) as u64;
+        let (typical, most) = KERNEL_WORDS_PER_SECOND;
+        let (words, busy_s) = ((typical * self.period_s) as u64, most / FULL_RATE * self.period_s);
+        let touch = |address, accesses| Touch { address, sign: Sign::Kernel, accesses, busy_s };
         self.touches.extend(tick.kernel_pointers.map(|address| touch(address, words)));
         self.touches
             .extend(x86_64::system_call_buffer(&tick.user).map(|address| touch(address, 0)));

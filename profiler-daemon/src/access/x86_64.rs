@@ -29,11 +29,18 @@ pub fn system_call_buffer(registers: &SavedRegisters) -> Option<u64> {
         .then_some(registers.si)
 }
 
-/// The offsets at which the function's basic blocks start, in order, and then its length.
-pub fn block_starts(function: &[u8]) -> Vec<u32> {
+pub struct Outline {
+    /// The offsets at which the function's basic blocks start, in order, and then its length.
+    pub starts: Vec<u32>,
+    /// A bit for each register that some memory operand is based on.
+    pub pointers: u16,
+}
+
+pub fn outline(function: &[u8]) -> Outline {
     let mut starts = vec![0, function.len() as u32];
-    let mut run = 0;
+    let (mut run, mut pointers) = (0, 0);
     for instruction in Decoder::new(64, function, DecoderOptions::NONE) {
+        pointers |= number(instruction.memory_base()).map_or(0, |register| 1 << register);
         run += 1;
         if instruction.flow_control() != FlowControl::Next || run == LONGEST_BLOCK {
             starts.push(instruction.next_ip() as u32);
@@ -46,7 +53,7 @@ pub fn block_starts(function: &[u8]) -> Vec<u32> {
     starts.sort_unstable();
     starts.dedup();
     starts.shrink_to_fit();
-    starts
+    Outline { starts, pointers }
 }
 
 /// The general registers, where their values are known.
@@ -346,6 +353,6 @@ mod tests {
     fn blocks_end_at_branches_and_at_their_targets() {
         let jump_back_to_the_load: &[u8] = &[0x75, 0xf6];
         let code = [ADD_RDI_16, LOAD_RAX_FROM_RDI_8, ADD_RDI_16, jump_back_to_the_load, &[0xc3]];
-        assert_eq!(block_starts(&code.concat()), [0, 4, 14, 15]);
+        assert_eq!(outline(&code.concat()).starts, [0, 4, 14, 15]);
     }
 }

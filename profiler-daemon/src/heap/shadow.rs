@@ -40,17 +40,19 @@ pub(super) struct Shadow {
 impl Shadow {
     /// Within a tick, [`Sign::Held`] comes last.
     pub fn add(&mut self, tick: u64, touch: &Touch, offset: u64, size: u64) {
+        // A register says which block, but not where in it.
+        let is_placed = touch.accesses > 0 && touch.sign != Sign::Held;
         if self.last_tick != tick {
             self.last_tick = tick;
             self.ticks += 1;
-            self.operand_ticks += u64::from(touch.accesses > 0);
+            self.operand_ticks += u64::from(is_placed);
             self.kernel_ticks += u64::from(touch.sign == Sign::Kernel);
         } else if touch.sign == Sign::Held {
             return;
         }
         self.busy_s += touch.busy_s;
-        if touch.accesses > 0 {
-            self.accesses = self.accesses.saturating_add(touch.accesses);
+        self.accesses = self.accesses.saturating_add(touch.accesses);
+        if is_placed {
             self.histograms.add(offset, size, touch.accesses);
         }
     }

@@ -1,7 +1,7 @@
 //! What ticks have shown of a context, in sums that add up over time and over processes.
 
-/// The most accesses that a thread makes in a second.
-const FULL_RATE: f64 = 1e10;
+/// The accesses a second in which evidence is counted, and which a missed tick is taken to stand for.
+pub const FULL_RATE: f64 = 1e10;
 
 /// Also the stored form: a tag is never reused.
 #[derive(Clone, Copy, PartialEq, prost::Message, serde::Serialize)]

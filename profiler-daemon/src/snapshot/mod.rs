@@ -12,7 +12,7 @@ mod view;
 
 pub use class::{Class, ColdRule, Doubt, MAX_TICK_HZ};
 pub use distribution::Distribution;
-pub use evidence::Evidence;
+pub use evidence::{Evidence, FULL_RATE};
 pub use file::{EXTENSION, FORMAT_VERSION, ReadError};
 pub use histograms::Histograms;
 pub use model::*;

@@ -8,6 +8,7 @@ mod accesses;
 mod attach;
 mod counts;
 mod errors;
+mod hints;
 mod llvm;
 mod real_programs;
 mod record;

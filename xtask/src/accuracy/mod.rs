@@ -14,16 +14,6 @@ mod stack;
 mod tables;
 mod truth;
 
-#[expect(clippy::duplicate_mod, reason = "private to the benchmarks")]
-#[path = "../bench/machine.rs"]
-mod machine;
-#[expect(clippy::duplicate_mod, reason = "private to the benchmarks")]
-#[path = "../bench/samples.rs"]
-mod samples;
-#[expect(clippy::duplicate_mod, reason = "private to the benchmarks")]
-#[path = "../bench/table.rs"]
-mod table;
-
 use std::path::{self, PathBuf};
 use std::thread;
 
@@ -35,8 +25,9 @@ use self::compare::Comparison;
 use self::compile::{Build, Compiler};
 use self::profile::{Clock, EMULATED_SECONDS, Memprofd};
 use self::programs::{Half, PROGRAMS, Program};
-use self::table::Scorecard;
 use self::truth::Truth;
+use crate::bench::table::Scorecard;
+use crate::bench::{machine, samples, table};
 use crate::command::CommandExt;
 use crate::workspace::Workspace;
 

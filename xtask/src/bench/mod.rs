@@ -1,12 +1,12 @@
 //! Benchmarks. Each section measures its contenders side by side and prints Markdown.
 
-mod machine;
+pub mod machine;
 mod memprofd;
 mod pairs;
 mod peers;
 mod programs;
-mod samples;
-mod table;
+pub mod samples;
+pub mod table;
 
 use std::path::PathBuf;
 
