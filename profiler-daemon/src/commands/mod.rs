@@ -31,6 +31,8 @@ enum Command {
     Attach(attach::Arguments),
     /// Show stored profiles
     Report(report::Arguments),
+    #[command(name = crate::symbolize::WORKER_COMMAND, hide = true)]
+    SymbolizeWorker(crate::symbolize::WorkerOptions),
 }
 
 impl Cli {
@@ -39,6 +41,9 @@ impl Cli {
             Command::Record(arguments) => record::run(arguments),
             Command::Attach(arguments) => attach::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::Report(arguments) => report::run(arguments).map(|()| ExitCode::SUCCESS),
+            Command::SymbolizeWorker(options) => {
+                crate::symbolize::serve(&options).map(|()| ExitCode::SUCCESS)
+            }
         }
     }
 }

@@ -6,9 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-
-use super::elf::{Elf, descriptor_path};
+use super::elf::Elf;
 use crate::snapshot::Module;
 
 const DEBUG_DIR: &str = "/usr/lib/debug";
@@ -45,15 +43,7 @@ fn by_debug_link(module: &Module, elf: &Elf, root: &File) -> Option<Elf> {
 
 /// Opens a path that the target chose: no `..` or symbolic link leads out of `root`.
 fn open_debug_file(root: &File, path: &Path) -> Option<Elf> {
-    // O_PATH opens nothing yet, so a FIFO cannot block and a device is not touched.
-    let how = OpenHow::new()
-        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
-        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-    let handle = File::from(openat2(root, path, how).ok()?);
-    if !handle.metadata().ok()?.is_file() {
-        return None;
-    }
-    let file = File::open(descriptor_path(&handle)).ok()?;
+    let file = super::rooted::open(root, path)?;
     Elf::map(Arc::new(file)).ok().filter(Elf::has_debug_info)
 }
 

@@ -1,24 +1,32 @@
 //! Gives names and source positions to a snapshot's locations.
+//!
+//! [`Symbolizer`] has the files parsed by a child process, which runs [`serve`].
 
+mod cache;
+mod child;
 mod debug_file;
 mod declaration;
 mod demangle;
 mod dwarf;
 mod elf;
+mod module;
+mod perf_map;
+mod rooted;
 mod symbol_table;
+mod symbolizer;
+mod worker;
 
 use std::fs::File;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 pub use demangle::demangle;
-use dwarf::{DebugInfo, DebugSections};
-use elf::Elf;
-use symbol_table::SymbolTables;
+pub use perf_map::name_jit_frames;
+pub use symbolizer::{Settings, Symbolizer};
+pub use worker::{WORKER_COMMAND, WorkerOptions, serve};
 
-use crate::snapshot::{Frame, Location, Module, Segment, Snapshot};
+use crate::snapshot::{Location, Snapshot};
 
-/// Where the contents of a [`Module`] are read from.
+/// Where the contents of a module are read from.
 #[derive(Clone, Debug)]
 pub struct ModuleSource {
     /// The ELF file as it was mapped. It may have been deleted since.
@@ -27,57 +35,26 @@ pub struct ModuleSource {
     pub root: Option<Arc<File>>,
 }
 
-/// Fills in [`Location::frames`], given a source for each of the snapshot's modules.
-///
-/// A file that cannot be read costs its own names and nothing else.
+/// Fills in [`Location::frames`] in this process, and so only for files that are trusted.
 pub fn symbolize(snapshot: &mut Snapshot, sources: &[ModuleSource]) {
-    let mut locations_by_module: Vec<Vec<_>> = snapshot.modules.iter().map(|_| vec![]).collect();
-    for location in &mut snapshot.locations {
-        if let Some(module) = location.module {
-            locations_by_module[module as usize].push(location);
-        }
-    }
-    for ((module, source), locations) in
-        snapshot.modules.iter().zip(sources).zip(locations_by_module)
-    {
+    let by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
+    for ((module, source), locations) in snapshot.modules.iter().zip(sources).zip(by_module) {
         if locations.is_empty() {
             continue;
         }
-        // The parsers read files that anyone may have made.
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| symbolize_module(module, source, locations)))
-                .unwrap_or_else(|_| Err(anyhow::anyhow!("its parser panicked")));
-        if let Err(error) = outcome {
+        if let Err(error) = module::symbolize(module, Some(source), &Default::default(), locations)
+        {
             log::warn!("cannot symbolize {:?}: {error:#}", module.path);
         }
     }
 }
 
-fn symbolize_module(
-    module: &Module,
-    source: &ModuleSource,
-    locations: Vec<&mut Location>,
-) -> anyhow::Result<()> {
-    let elf = Elf::map(source.file.clone())?;
-    let separate = match elf.has_debug_info() {
-        true => None,
-        false => debug_file::find(module, &elf, source.root.as_deref()),
-    };
-    let symbols = SymbolTables::open(separate.iter().chain([&elf]));
-
-    // Symbol tables still name the functions of a file whose DWARF is damaged.
-    let warn = |error: &anyhow::Error| {
-        log::warn!("cannot read the debug info of {:?}: {error:#}", module.path);
-    };
-    let sections = DebugSections::load(separate.as_ref().unwrap_or(&elf)).inspect_err(warn).ok();
-    let mut debug_info = sections.as_ref().and_then(|it| DebugInfo::new(it).inspect_err(warn).ok());
-
+fn locations_by_module(locations: &mut [Location], modules: usize) -> Vec<Vec<&mut Location>> {
+    let mut by_module: Vec<Vec<_>> = (0..modules).map(|_| vec![]).collect();
     for location in locations {
-        let Some(address) = Segment::vaddr_of(&module.segments, location.offset) else { continue };
-        let symbol = symbols.name_at(address);
-        let described = debug_info.as_mut().and_then(|info| info.frames_at(address, symbol));
-        let named = || symbol.map(|name| vec![Frame { function: name.to_owned(), source: None }]);
-        location.frames = described.or_else(named).unwrap_or_default();
+        if let Some(module) = location.module {
+            by_module[module as usize].push(location);
+        }
     }
-    Ok(())
+    by_module
 }

@@ -9,5 +9,6 @@ mod programs;
 mod reports;
 mod scale;
 mod snapshot_file;
+mod symbolizer;
 mod symbols;
 mod view;
