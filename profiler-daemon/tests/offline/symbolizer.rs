@@ -146,7 +146,7 @@ fn a_damaged_file_costs_only_its_own_names() {
     let whole = fs::read(app.shop.path("app")).unwrap();
     let elf = object::File::parse(&*whole).unwrap();
     let mut parts = vec![0..0x400, whole.len() - 64 * elf.sections().count()..whole.len()];
-    for name in [".debug_info", ".debug_abbrev", ".debug_line", ".debug_rnglists", ".symtab"] {
+    for name in [".debug_info", ".debug_abbrev", ".debug_line", ".debug_addr", ".symtab"] {
         let (start, size) = elf.section_by_name(name).unwrap().file_range().unwrap();
         parts.push(start as usize..(start + size) as usize);
     }
