@@ -7,6 +7,7 @@ mod command;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
 mod lint;
+mod vm;
 mod workspace;
 
 use std::process::ExitCode;
@@ -28,6 +29,8 @@ enum Task {
     Bench(bench::Options),
     /// Compare access estimates and classes with LLVM's instrumentation (needs root)
     Accuracy(accuracy::Options),
+    /// Test the service under real systemd, on Linux 6.1 and 6.12 in QEMU
+    VmTest(vm::Options),
 }
 
 fn main() -> ExitCode {
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::run(&workspace),
         Task::Bench(options) => bench::run(&workspace, &options),
         Task::Accuracy(options) => accuracy::run(&workspace, &options),
+        Task::VmTest(options) => vm::run(&workspace, &options),
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,

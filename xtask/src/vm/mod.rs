@@ -1,0 +1,82 @@
+//! Runs `fixtures/guest/checks` under real systemd, on Debian's kernels, in emulated machines.
+
+pub mod binary;
+mod guest;
+mod payload;
+mod verdicts;
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::thread;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use tempfile::TempDir;
+
+use self::binary::Binary;
+use self::guest::Guest;
+use crate::command::CommandExt;
+use crate::fixtures;
+use crate::workspace::Workspace;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the checks whose names hold one of these words [default: all]
+    checks: Vec<String>,
+
+    /// The kernels to boot, side by side [default: all]
+    #[arg(long)]
+    kernel: Vec<Kernel>,
+
+    #[command(flatten)]
+    binary: Binary,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kernel {
+    /// Has only perf links
+    #[value(name = "6.1")]
+    Linux6_1,
+    /// Has multi links, but no sessions
+    #[value(name = "6.12")]
+    Linux6_12,
+}
+
+impl Kernel {
+    fn series(self) -> &'static str {
+        match self {
+            Self::Linux6_1 => "6.1",
+            Self::Linux6_12 => "6.12",
+        }
+    }
+}
+
+pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    let checks = payload::checks(workspace, &options.checks)?;
+    let scratch = TempDir::with_prefix("memprofd-vm-")?;
+    let memprofd = options.binary.path(workspace)?;
+    let payload = payload::build(workspace, &memprofd, &checks, scratch.path())?;
+    let image = build_image(workspace)?;
+
+    let kernels =
+        if options.kernel.is_empty() { Kernel::value_variants() } else { &options.kernel };
+    let failures: Vec<String> = thread::scope(|scope| {
+        let boot = |kernel: &Kernel| {
+            let series = kernel.series();
+            let guest = Guest { series, image: &image, payload: &payload, logs: scratch.path() };
+            let checks = &checks;
+            scope.spawn(move || guest.pass(checks).map_err(|it| format!("Linux {series}: {it:#}")))
+        };
+        let guests: Vec<_> = kernels.iter().map(boot).collect();
+        guests.into_iter().filter_map(|guest| guest.join().unwrap().err()).collect()
+    });
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    println!("All {} checks passed on each kernel.", checks.len());
+    Ok(())
+}
+
+fn build_image(workspace: &Workspace) -> Result<PathBuf> {
+    let mut script = Command::new(fixtures::path("guest/build-image"));
+    script.env("CARGO_TARGET_DIR", &workspace.target_dir).stderr(Stdio::inherit());
+    Ok(script.capture()?.stdout.into())
+}

@@ -1,0 +1,69 @@
+//! The guest's second disk: `root/` holds the files to install, and `guest/` the checks.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::command::CommandExt;
+use crate::fixtures;
+use crate::workspace::Workspace;
+
+const CHECKS: &str = "fixtures/guest/checks";
+const PROGRAMS: [&str; 4] = ["functions", "leak", "nested", "pairs"];
+/// From the checkout to the disk.
+const FILES: [(&str, &str); 4] = [
+    ("systemd/memprofd.service", "root/usr/lib/systemd/system/memprofd.service"),
+    ("systemd/memprofd.toml", "root/etc/memprofd/memprofd.toml"),
+    ("fixtures/guest/run-checks", "guest/run-checks"),
+    ("fixtures/guest/support.sh", "guest/support.sh"),
+];
+
+/// The names of the checks that hold one of `words`, or of all checks when there are no words.
+pub fn checks(workspace: &Workspace, words: &[String]) -> Result<Vec<String>> {
+    let files = workspace.files(CHECKS)?;
+    let mut names: Vec<String> =
+        files.iter().filter_map(|file| Some(file.file_stem()?.to_str()?.to_owned())).collect();
+    for word in words {
+        ensure!(names.iter().any(|name| name.contains(word)), "no `{word}` in {CHECKS}");
+    }
+    names.retain(|name| words.is_empty() || words.iter().any(|word| name.contains(word)));
+    Ok(names)
+}
+
+pub fn build(
+    workspace: &Workspace,
+    memprofd: &Path,
+    checks: &[String],
+    scratch: &Path,
+) -> Result<PathBuf> {
+    let tree = scratch.join("payload");
+    copy(memprofd, &tree.join("root/usr/bin/memprofd"))?;
+    for (source, destination) in FILES {
+        copy(&workspace.root.join(source), &tree.join(destination))?;
+    }
+    for check in checks {
+        let file = format!("{check}.sh");
+        copy(&workspace.root.join(CHECKS).join(&file), &tree.join("guest/checks").join(&file))?;
+    }
+    let programs = tree.join("root/usr/local/bin");
+    fs::create_dir_all(&programs)?;
+    for program in PROGRAMS {
+        fixtures::compile("gcc", &format!("{program}.c"), &programs.join(program)).run()?;
+    }
+
+    let disk = scratch.join("payload.img");
+    Command::new("/sbin/mkfs.ext4")
+        .args(["-q", "-d"])
+        .args([&tree, &disk])
+        .arg("512M")
+        .capture()?;
+    Ok(disk)
+}
+
+fn copy(source: &Path, destination: &Path) -> Result<()> {
+    fs::create_dir_all(destination.parent().context("a file has a folder")?)?;
+    fs::copy(source, destination).with_context(|| format!("cannot copy {}", source.display()))?;
+    Ok(())
+}
