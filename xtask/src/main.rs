@@ -7,6 +7,7 @@ mod command;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
 mod lint;
+mod prometheus;
 mod vm;
 mod workspace;
 
@@ -31,6 +32,8 @@ enum Task {
     Accuracy(accuracy::Options),
     /// Test the service under real systemd, on Linux 6.1 and 6.12 in QEMU
     VmTest(vm::Options),
+    /// Test the metrics, alerts and dashboard with a real Prometheus (needs root)
+    PrometheusTest(vm::binary::Binary),
 }
 
 fn main() -> ExitCode {
@@ -41,6 +44,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::run(&workspace),
         Task::Bench(options) => bench::run(&workspace, &options),
         Task::Accuracy(options) => accuracy::run(&workspace, &options),
+        Task::PrometheusTest(binary) => prometheus::run(&workspace, &binary),
         Task::VmTest(options) => vm::run(&workspace, &options),
     });
     match result {

@@ -1,0 +1,66 @@
+# Add this file to `rule_files`. The rules take the daemon's scrape job to be named memprofd.
+groups:
+  - name: memprofd
+    rules:
+      # The heap's low-water mark ignores bursts, and one step up is over before the alert fires.
+      - alert: MemprofdHeapGrowing
+        expr: >-
+          min_over_time(memprofd_live_bytes[15m])
+          - min_over_time(memprofd_live_bytes[15m] offset 30m)
+          > 16 * 1024 * 1024
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: The heap of {{ $labels.exe }} on {{ $labels.instance }} keeps growing
+          description: >-
+            It gained {{ $value | humanize1024 }}B in the last half hour.
+            memprofd_site_live_bytes shows where it was allocated.
+
+      - alert: MemprofdLosingEvents
+        expr: rate(memprofd_lost_events_total[5m]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: memprofd on {{ $labels.instance }} keeps losing events
+          description: The cause is {{ $labels.cause }}. Profiles count each loss.
+
+      # The budgets allow short bursts, so both rules take a mean.
+      - alert: MemprofdProcessOverBudget
+        expr: >-
+          avg_over_time(memprofd_overhead_ratio[5m])
+          > ignoring (exe, unit) group_left () 1.5 * memprofd_budget_ratio
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: memprofd slows {{ $labels.exe }} on {{ $labels.instance }} past its budget
+          description: Probes take {{ $value | humanizePercentage }} of its time.
+
+      - alert: MemprofdHostOverBudget
+        expr: avg_over_time(memprofd_host_overhead_ratio[5m]) > 1.5 * memprofd_host_budget_ratio
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: memprofd costs {{ $labels.instance }} more than the host's budget
+          description: The overhead is {{ $value | humanizePercentage }}.
+
+      - alert: MemprofdCannotWrite
+        expr: increase(memprofd_write_failures_total[10m]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: memprofd on {{ $labels.instance }} cannot write profiles
+          description: Earlier files are kept. The journal has the reason, often a full disk.
+
+      - alert: MemprofdDown
+        expr: up{job="memprofd"} == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: memprofd on {{ $labels.instance }} does not answer
+          description: The other alerts cannot fire for this host.

@@ -1,0 +1,158 @@
+//! Tests the metrics, alerts and dashboard against a real Prometheus that scrapes a real leak.
+
+pub mod background;
+pub mod daemon;
+mod server;
+mod shipped;
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use tempfile::TempDir;
+
+use self::background::{Background, eventually};
+use self::daemon::{Daemon, Reach};
+use self::server::Prometheus;
+use crate::command::CommandExt;
+use crate::fixtures;
+use crate::vm::binary::Binary;
+use crate::workspace::Workspace;
+
+const LEAK_BYTES: u32 = 512 << 10;
+const LEAK_PERIOD_MS: u32 = 100;
+
+type Check = fn(&Scene) -> Result<()>;
+
+const CHECKS: [(&str, Check); 7] = [
+    ("promtool passes the rules and their unit tests", rules_pass_promtool),
+    ("a query shows the leak's rate", query_shows_rate),
+    ("a query shows the leak's site", query_shows_site),
+    ("the growing-heap alert fires, and no other", alert_fires),
+    ("promtool passes the metrics", metrics_pass_promtool),
+    ("the rules and the dashboard name only metrics that exist", named_metrics_exist),
+    ("every query of the dashboard has a result", dashboard_has_data),
+];
+
+struct Scene {
+    shipped: PathBuf,
+    leak_program: PathBuf,
+    prometheus: Prometheus,
+    daemon: Daemon,
+    _leak: Background,
+    scratch: TempDir,
+}
+
+pub fn run(workspace: &Workspace, binary: &Binary) -> Result<()> {
+    // SAFETY: geteuid takes nothing and cannot fail.
+    ensure!(unsafe { libc::geteuid() } == 0, "the daemon loads BPF programs, so run this as root");
+    let scene = Scene::start(workspace, binary)?;
+    let mut failures = 0;
+    for (name, check) in CHECKS {
+        match check(&scene) {
+            Ok(()) => println!("{name}: ok"),
+            Err(error) => {
+                println!("{name}: FAILED\n    {error:#}");
+                failures += 1;
+            }
+        }
+    }
+    ensure!(
+        failures == 0,
+        "{failures} failed. The daemon said:\n{}",
+        scene.daemon.process.output()?
+    );
+    scene.daemon.process.stop()
+}
+
+impl Scene {
+    fn start(workspace: &Workspace, binary: &Binary) -> Result<Self> {
+        let shipped = workspace.root.join("prometheus");
+        let scratch = TempDir::with_prefix("memprofd-prometheus-")?;
+        let leak_program = scratch.path().canonicalize()?.join("leak");
+        fixtures::compile("gcc", "leak.c", &leak_program).run()?;
+
+        let reach = Reach::Program(&leak_program);
+        let daemon = Daemon::start(&binary.path(workspace)?, reach, &["--interval", "2s"])?;
+        let rules = shipped::hastened(&fs::read_to_string(shipped.join("alerts.yml"))?)?;
+        let prometheus = Prometheus::start(scratch.path(), &daemon.address, &rules)?;
+        let mut leak = Command::new(&leak_program);
+        leak.args([LEAK_BYTES, LEAK_PERIOD_MS].map(|number| number.to_string()));
+        let leak = Background::start(&mut leak, &scratch.path().join("leak.log"))?;
+        Ok(Self { shipped, leak_program, prometheus, daemon, _leak: leak, scratch })
+    }
+
+    fn read(&self, file: &str) -> Result<String> {
+        Ok(fs::read_to_string(self.shipped.join(file))?)
+    }
+
+    fn leak_label(&self) -> String {
+        format!("exe={:?}", self.leak_program)
+    }
+}
+
+fn rules_pass_promtool(scene: &Scene) -> Result<()> {
+    for words in [["check", "rules", "alerts.yml"], ["test", "rules", "alerts.test.yml"]] {
+        Command::new("promtool").current_dir(&scene.shipped).args(words).capture()?;
+    }
+    Ok(())
+}
+
+fn query_shows_rate(scene: &Scene) -> Result<()> {
+    let truth = f64::from(LEAK_BYTES) * 1000.0 / f64::from(LEAK_PERIOD_MS);
+    let series = format!("memprofd_live_bytes{{{}}}", scene.leak_label());
+    let query = format!("deriv({series}[10s]) and {series} offset 10s");
+    scene.prometheus.await_sample(&query)?;
+    eventually(|| {
+        let rate = scene.prometheus.await_sample(&query)?.value()?;
+        ensure!(
+            (rate / truth - 1.0).abs() < 0.2,
+            "{rate:.0} bytes a second, for a leak of {truth:.0}"
+        );
+        Ok(())
+    })
+}
+
+fn query_shows_site(scene: &Scene) -> Result<()> {
+    let query =
+        format!("topk(1, memprofd_site_live_bytes{{{}}} > {LEAK_BYTES})", scene.leak_label());
+    let top = scene.prometheus.await_sample(&query)?;
+    ensure!(top.labels.get("site").is_some_and(|site| site.contains("site_leak")), "{top:?}");
+    Ok(())
+}
+
+fn alert_fires(scene: &Scene) -> Result<()> {
+    let growing = r#"alertname="MemprofdHeapGrowing", alertstate="firing""#;
+    scene.prometheus.await_sample(&format!("ALERTS{{{growing}, {}}}", scene.leak_label()))?;
+    // The others take minutes to fire, but would be pending by now.
+    let others = scene.prometheus.query(r#"ALERTS{alertname!="MemprofdHeapGrowing"}"#)?;
+    ensure!(others.is_empty(), "{others:?}");
+    Ok(())
+}
+
+fn metrics_pass_promtool(scene: &Scene) -> Result<()> {
+    let scraped = scene.scratch.path().join("metrics.txt");
+    fs::write(&scraped, scene.daemon.scrape()?)?;
+    Command::new("promtool").args(["check", "metrics"]).stdin(File::open(scraped)?).capture()?;
+    Ok(())
+}
+
+fn named_metrics_exist(scene: &Scene) -> Result<()> {
+    let texts = scene.read("alerts.yml")? + &scene.read("dashboard.json")?;
+    let mut missing = Vec::new();
+    for name in shipped::metric_names(&texts) {
+        if scene.prometheus.query(name)?.is_empty() {
+            missing.push(name);
+        }
+    }
+    ensure!(missing.is_empty(), "no series of {}", missing.join(", "));
+    Ok(())
+}
+
+fn dashboard_has_data(scene: &Scene) -> Result<()> {
+    for query in shipped::dashboard_queries(&scene.read("dashboard.json")?)? {
+        scene.prometheus.await_sample(&query)?;
+    }
+    Ok(())
+}
