@@ -1,5 +1,10 @@
 //! Benchmarks. Each section measures its contenders side by side and prints Markdown.
 
+mod fleet;
+mod fleet_usage;
+mod governed;
+mod governed_shares;
+mod governed_workloads;
 pub mod machine;
 mod memprofd;
 mod pairs;
@@ -9,6 +14,7 @@ pub mod samples;
 pub mod table;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -29,6 +35,10 @@ pub struct Options {
     /// Only check that the benchmarks work: the dev build, short loops, one run
     #[arg(long, conflicts_with = "repeats")]
     quick: bool,
+
+    /// How long the fleet section watches the daemon
+    #[arg(long, default_value = "2m", value_parser = fleet::parse_duration, conflicts_with = "quick")]
+    churn: Duration,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -37,6 +47,10 @@ enum Section {
     Pairs,
     /// Debian's sqlite3, python3 and clang
     Programs,
+    /// Busy programs under the daemon, at the default budget
+    Governed,
+    /// The daemon among 500 processes and 50 execs a second
+    Fleet,
 }
 
 /// What every section works with.
@@ -75,6 +89,8 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         match section {
             Section::Pairs => pairs::run(&bench)?,
             Section::Programs => programs::run(&bench)?,
+            Section::Governed => governed::run(&bench)?,
+            Section::Fleet => fleet::run(&bench, options.churn)?,
         }
     }
     Ok(())

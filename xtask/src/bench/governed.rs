@@ -1,0 +1,85 @@
+//! What the daemon costs busy programs at its default budget, and how true its profile of one is.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::Bench;
+use super::governed_shares::Profile;
+use super::governed_workloads::{Kind, Workload};
+use super::samples::Samples;
+use super::table::{Scorecard, Table, Target};
+use crate::command::CommandExt;
+use crate::fixtures;
+use crate::prometheus::daemon::{Daemon, Reach};
+
+/// The promise is about runs of 30 s or more, and calibration is rough.
+const RUN_SECONDS: f64 = 36.0;
+const QUICK_RUN_SECONDS: f64 = 2.0;
+const TOP_CONTEXTS: usize = 10;
+
+pub fn run(bench: &Bench) -> Result<()> {
+    let mut table =
+        Table::new(["Program", "Native seconds", "Percent slower", "Allocations profiled"]);
+    let mut scorecard = Scorecard::new();
+    let seconds = if bench.quick { QUICK_RUN_SECONDS } else { RUN_SECONDS };
+
+    for kind in [Kind::TightLoop, Kind::Sqlite, Kind::Redis, Kind::Steady] {
+        let workload = Workload::build(kind, bench.scratch.path())?;
+        let units = workload.units_for(seconds)?;
+        let [mut native, mut slowdown, mut allocations]: [Samples; 3] = Default::default();
+        let mut profiles = Vec::new();
+        for repeat in 0..bench.repeats {
+            // Each goes first in turn, so that a machine's drift favours neither.
+            let first = (repeat % 2 == 0).then(|| workload.seconds(units)).transpose()?;
+            let (governed, profile) = under_daemon(bench, &workload, units)?;
+            let alone = first.map_or_else(|| workload.seconds(units), Ok)?;
+            native.push(alone);
+            slowdown.push(100.0 * (governed / alone - 1.0));
+            allocations.push(profile.alloc_count() as f64);
+            profiles.push(profile);
+        }
+
+        let name = kind.name();
+        table.row([
+            &name,
+            &native.with_spread(1),
+            &slowdown.with_spread(1),
+            &allocations.with_spread(0),
+        ]);
+        let mut judge = |figure, measured, decimals, target| {
+            scorecard.judge(&format!("{name}: {figure}"), measured, decimals, target);
+        };
+        judge("percent slower", slowdown.median(), 1, Target::AtMost(2.0));
+        judge("seconds a run", native.median(), 0, Target::AtLeast(30.0));
+        // A daemon that sees nothing is cheap for the wrong reason.
+        judge("allocations profiled", allocations.median(), 0, Target::AtLeast(1.0));
+        if kind == Kind::Steady {
+            let exact = exact_profile(bench, &workload.program)?;
+            let errors = profiles.iter().map(|it| it.worst_share_error(&exact, TOP_CONTEXTS));
+            let figure = "most points between a top-ten share of bytes and the exact run's";
+            judge(figure, errors.fold(0.0, f64::max), 1, Target::AtMost(5.0));
+        }
+    }
+    println!("\n## Under the daemon, at the default budget\n{table}\n{scorecard}");
+    Ok(())
+}
+
+fn under_daemon(bench: &Bench, workload: &Workload, units: u64) -> Result<(f64, Profile)> {
+    let memprofd = bench.binaries.join("memprofd");
+    let daemon = Daemon::start(&memprofd, Reach::Program(&workload.program), &[])?;
+    let seconds = workload.seconds(units)?;
+    daemon.process.stop()?;
+    Ok((seconds, Profile::read(&memprofd, &daemon.state_dir.join("profiles"))?))
+}
+
+fn exact_profile(bench: &Bench, steady: &Path) -> Result<Profile> {
+    let memprofd = bench.binaries.join("memprofd");
+    let folder = bench.scratch.path().join("steady-exact");
+    let mut record = Command::new(&memprofd);
+    record.args(["record", "--exact", "-o"]).arg(&folder).arg("--");
+    let allocations = if bench.quick { "50000" } else { "1000000" };
+    fixtures::wrap(record, Command::new(steady).arg(allocations)).capture()?;
+    Profile::read(&memprofd, &folder)
+}

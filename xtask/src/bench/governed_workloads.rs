@@ -1,0 +1,107 @@
+//! Busy programs that run for as long as asked. Each is a private copy, for the daemon to select.
+
+use std::fs;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::command::CommandExt;
+use crate::fixtures;
+use crate::prometheus::background::Background;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    TightLoop,
+    Sqlite,
+    Redis,
+    Steady,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TightLoop => "a tight malloc loop",
+            Self::Sqlite => "sqlite3",
+            Self::Redis => "redis-server",
+            Self::Steady => "a steady mix",
+        }
+    }
+}
+
+pub struct Workload {
+    kind: Kind,
+    pub program: PathBuf,
+}
+
+impl Workload {
+    pub fn build(kind: Kind, scratch: &Path) -> Result<Self> {
+        let folder = scratch.join("governed");
+        fs::create_dir_all(&folder)?;
+        let compile = |name: &str| {
+            let program = folder.join(name);
+            fixtures::compile("gcc", &format!("{name}.c"), &program).run().map(|()| program)
+        };
+        let copy = |name: &str| {
+            let (installed, program) = (Path::new("/usr/bin").join(name), folder.join(name));
+            fs::copy(installed, &program).map(|_| program).with_context(|| format!("no {name}"))
+        };
+        let program = match kind {
+            Kind::TightLoop => compile("pairs"),
+            Kind::Sqlite => copy("sqlite3"),
+            Kind::Redis => copy("redis-server"),
+            Kind::Steady => compile("steady"),
+        }?;
+        Ok(Self { kind, program })
+    }
+
+    /// How much work takes about that long.
+    pub fn units_for(&self, seconds: f64) -> Result<u64> {
+        let mut units = 1;
+        loop {
+            let taken = self.seconds(units)?;
+            if taken > seconds / 10.0 {
+                return Ok((units as f64 * seconds / taken).ceil() as u64);
+            }
+            units *= 2;
+        }
+    }
+
+    /// Does `units` of work in one process, and returns the time that it took.
+    pub fn seconds(&self, units: u64) -> Result<f64> {
+        let mut command = Command::new(&self.program);
+        match self.kind {
+            Kind::TightLoop | Kind::Steady => timed(command.arg((units * 1_000_000).to_string())),
+            Kind::Sqlite => {
+                let read = format!(".read '{}'", fixtures::path("workloads/inserts.sql").display());
+                command.args(["-init", "/dev/null", ":memory:"]);
+                timed(command.args((0..units).flat_map(|_| [&read, "DROP TABLE item"])))
+            }
+            Kind::Redis => self.serve_redis_benchmark(units * 20_000),
+        }
+    }
+
+    fn serve_redis_benchmark(&self, requests: u64) -> Result<f64> {
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
+        let mut server = Command::new(&self.program);
+        server.args(["--bind", "127.0.0.1", "--port", &port, "--save", ""]);
+        let mut server = Background::start(&mut server, &self.program.with_extension("log"))?;
+        server.await_line("Ready to accept connections").context("redis-server")?;
+
+        // Pipelines make the server the bottleneck, and the mix keeps its heap level.
+        let mut client = Command::new("redis-benchmark");
+        client.args(["-h", "127.0.0.1", "-p", &port, "-n", &requests.to_string()]);
+        let seconds =
+            timed(client.args(["-q", "-P", "32", "-r", "100000", "-t", "set,get,sadd,spop"]))?;
+        server.stop()?;
+        Ok(seconds)
+    }
+}
+
+fn timed(command: &mut Command) -> Result<f64> {
+    let start = Instant::now();
+    command.capture()?;
+    Ok(start.elapsed().as_secs_f64())
+}
