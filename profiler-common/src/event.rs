@@ -8,19 +8,21 @@ pub const MAX_STACK_BYTES: u64 = 256 << 10;
 /// The values of [`Header::kind`].
 pub mod kind {
     /// An [`Allocation`](super::Allocation), followed by its stack.
-    pub const ALLOCATION: u16 = 1;
+    pub const ALLOCATION: u8 = 1;
     /// A [`Release`](super::Release) at the entry of `free`.
-    pub const FREE: u16 = 2;
+    pub const FREE: u8 = 2;
     /// A [`Release`](super::Release) at the entry of `realloc`, which its return settles.
-    pub const RESIZE: u16 = 3;
+    pub const RESIZE: u8 = 3;
     /// A [`Tick`](super::Tick).
-    pub const TICK: u16 = 4;
+    pub const TICK: u8 = 4;
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
-    pub kind: u16,
+    pub kind: u8,
+    /// The low bits of [`Slot::epoch`](crate::slot::Slot::epoch).
+    pub epoch: u8,
     pub cpu: u16,
     /// The value of [`Slot::process`](crate::slot::Slot::process).
     pub process: u32,
@@ -48,6 +50,8 @@ pub struct Allocation {
     /// 0 when the call returned no block.
     pub address: u64,
     pub size: u64,
+    /// How many blocks it stands for. 0 when it was not sampled, and only settles a `realloc`.
+    pub weight: u64,
     /// The block that `realloc` was given, or 0.
     pub resized: u64,
     pub caller: Registers,
@@ -72,6 +76,8 @@ pub struct Registers {
 #[repr(C)]
 pub struct Tick {
     pub header: Header,
+    /// The CPU time that it stands for.
+    pub period_ns: u64,
     /// Not 0 inside a system call.
     pub in_kernel: u64,
     /// Where the kernel's copy loop was reading and writing, if in the process's memory. Else 0.

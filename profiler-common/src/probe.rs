@@ -14,6 +14,14 @@ pub mod role {
     pub const FREE: u8 = 4;
 }
 
+/// The bits of [`Cookie::flags`].
+pub mod flag {
+    /// The kernel single-steps the probed instruction, at a second trap.
+    pub const STEPPED: u16 = 1;
+    /// The function calls no other probed one, so an unsampled call need not be followed.
+    pub const LEAF: u16 = 2;
+}
+
 /// Stands for an argument that a function does not have.
 pub const NO_ARGUMENT: u8 = u8::MAX;
 
@@ -32,6 +40,8 @@ pub struct Signature {
 #[repr(C)]
 pub struct Cookie {
     /// The process's index in the table of slots. Unlike a pid, it holds in every namespace.
-    pub slot: u32,
+    pub slot: u16,
+    /// Bits of [`flag`].
+    pub flags: u16,
     pub signature: Signature,
 }

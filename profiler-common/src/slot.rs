@@ -8,23 +8,48 @@ pub const MAX_PROCESSES: u32 = 4096;
 /// How many files of one process can hold allocators.
 pub const MAX_ALLOCATOR_FILES: usize = 4;
 
-#[derive(Debug, Default)]
+pub const FILTER_WORDS: usize = 256;
+
+/// The word and the bit of [`Slot::sampled`] that stand for an address.
+#[inline(always)]
+pub fn filter_position(address: u64) -> (usize, u64) {
+    let hash = address.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    ((hash >> 56) as usize % FILTER_WORDS, 1 << (hash >> 50 & 63))
+}
+
+#[derive(Debug)]
 #[repr(C)]
 pub struct Slot {
     /// The number that this process's events carry. While it is 0, hits are ignored.
     pub process: AtomicU64,
     /// Changes whenever probing resumes, so that a call from before is not taken as still open.
     pub epoch: AtomicU64,
-    /// Not 0 where a call should rather wait for the reader than be lost.
-    pub waits_for_reader: AtomicU64,
+    /// 0 where there is no budget: a call then waits for the reader rather than be lost, and
+    /// [`Self::work`] is not counted.
+    pub is_governed: AtomicU64,
+    /// The mean bytes between samples. 0 takes every allocation.
+    pub sample_bytes: AtomicU64,
     pub main_stack_top: AtomicU64,
     /// Start and end of the code that may call the allocator on behalf of an outer call.
     pub allocator_code: [[AtomicU64; 2]; MAX_ALLOCATOR_FILES],
     pub lost: Lost,
+    pub work: Work,
+    /// While sampling, a free is sent only if its bit is set here. Bits stay until probing resumes.
+    pub sampled: [AtomicU64; FILTER_WORDS],
+}
+
+/// What the process's time went to.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Work {
+    pub traps: AtomicU64,
+    pub single_steps: AtomicU64,
+    pub copied_bytes: AtomicU64,
+    pub ticks: AtomicU64,
 }
 
 /// Only the producer can see these losses.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 #[repr(C)]
 pub struct Lost {
     pub allocations: AtomicU64,

@@ -4,12 +4,15 @@
 
 pub mod access;
 pub mod commands;
+pub mod daemon;
 pub mod engine;
+pub mod governor;
 pub mod heap;
 pub mod output;
 pub mod probes;
 pub mod process;
 pub mod report;
+pub mod signals;
 pub mod snapshot;
 pub mod symbolize;
 pub mod units;

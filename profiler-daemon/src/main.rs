@@ -7,11 +7,31 @@ use memprofd::commands::Cli;
 fn main() -> ExitCode {
     // aya warns of things that are ours to judge, such as BTF that the kernel does not need.
     let filter = env_logger::Env::new().filter_or("MEMPROFD_LOG", "error,memprofd=info");
+    let is_journal = stderr_is_journal();
     env_logger::Builder::from_env(filter)
-        .format(|out, record| writeln!(out, "memprofd: {}", record.args()))
+        .format(move |out, record| match is_journal {
+            true => writeln!(out, "<{}>{}", syslog_priority(record.level()), record.args()),
+            false => writeln!(out, "memprofd: {}", record.args()),
+        })
         .init();
     Cli::parse().run().unwrap_or_else(|error| {
-        eprintln!("memprofd: {error:#}");
+        log::error!("{error:#}");
         ExitCode::FAILURE
     })
+}
+
+/// systemd names the stream, since the variable is inherited where the stream is not.
+fn stderr_is_journal() -> bool {
+    let stream =
+        nix::sys::stat::fstat(std::io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
+    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
+}
+
+fn syslog_priority(level: log::Level) -> i32 {
+    match level {
+        log::Level::Error => libc::LOG_ERR,
+        log::Level::Warn => libc::LOG_WARNING,
+        log::Level::Info => libc::LOG_INFO,
+        log::Level::Debug | log::Level::Trace => libc::LOG_DEBUG,
+    }
 }

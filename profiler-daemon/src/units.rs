@@ -18,6 +18,13 @@ pub fn size(text: &str) -> Result<u64, String> {
     text.parse::<bytesize::ByteSize>().map(|size| size.as_u64())
 }
 
+/// `1%` or `0.5 %`, as a fraction. A bare number could mean either.
+pub fn share(text: &str) -> Result<f64, String> {
+    let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());
+    (percent.filter(|percent| (0.01..=100.0).contains(percent)).map(|percent: f64| percent / 100.0))
+        .ok_or_else(|| "it must be from 0.01% to 100%, with the percent sign".into())
+}
+
 pub fn density(text: &str) -> Result<f64, String> {
     let density = text.trim().parse().ok().filter(|&it: &f64| it.is_finite() && it >= 0.0);
     density.ok_or_else(|| "it must be a number, 0 or more, such as 0.05".into())
@@ -35,6 +42,8 @@ mod tests {
         for text in ["512k", "512K", "512KiB", "512 kib", "524288", "0.5M"] {
             assert_eq!(size(text), Ok(512 << 10), "{text}");
         }
+        assert_eq!((share("1%"), share(" 1 %")), (Ok(0.01), Ok(0.01)));
+        assert!(share("1").is_err() && share("0%").is_err());
         assert!(duration("-1").is_err() && size("big").is_err() && density("nan").is_err());
     }
 }

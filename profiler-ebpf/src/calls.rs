@@ -6,13 +6,13 @@ use aya_ebpf::EbpfContext;
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable;
 use profiler_common::event::kind;
-use profiler_common::probe::role;
+use profiler_common::probe::{flag, role};
 
 use crate::hit::Hit;
 use crate::intrinsics::{add, load, saturating_mul, user_word};
 use crate::maps::{PROCESSES, THREADS};
-use crate::ring;
 use crate::x86_64::{RETURN_ADDRESS_BYTES, is_trampoline};
+use crate::{ring, sampling};
 
 /// An allocator call that has not returned.
 #[derive(Clone, Copy)]
@@ -22,9 +22,10 @@ struct Call {
     sp: u64,
     size: u64,
     pointer: u64,
-    role: u32,
+    role: u16,
     /// Deeper calls that were taken as part of this one.
-    absorbed: u32,
+    absorbed: u16,
+    weight: u32,
 }
 
 #[repr(C)]
@@ -45,7 +46,10 @@ unsafe impl Zeroable for Thread {}
 #[inline(always)]
 pub fn enter(hit: &Hit) -> bool {
     let signature = hit.signature;
-    let pointer = hit.registers.argument(signature.pointer, 0);
+    let mut pointer = hit.registers.argument(signature.pointer, 0);
+    if signature.role != role::ALLOCATE_INTO && !sampling::may_be_sampled(hit.slot, pointer) {
+        pointer = 0;
+    }
     if signature.role == role::FREE && pointer == 0 {
         return false;
     }
@@ -66,12 +70,18 @@ pub fn enter(hit: &Hit) -> bool {
         return false;
     }
     if thread.call.sp != 0 && called_by_allocator(hit, sp) {
-        thread.call.absorbed += 1;
+        thread.call.absorbed = thread.call.absorbed.saturating_add(1);
         return false;
     }
 
     if signature.role == role::FREE {
         ring::send_release(hit, kind::FREE, pointer);
+        return false;
+    }
+    let size = hit.registers.argument(signature.size, 0);
+    let size = saturating_mul(size, hit.registers.argument(signature.count, 1));
+    let weight = sampling::draw(hit.slot, size);
+    if weight == 0 && hit.flags & flag::LEAF != 0 {
         return false;
     }
     if signature.role == role::RESIZE && pointer != 0 {
@@ -83,9 +93,7 @@ pub fn enter(hit: &Hit) -> bool {
         }
         thread.interrupted = thread.call;
     }
-    let size = hit.registers.argument(signature.size, 0);
-    let size = saturating_mul(size, hit.registers.argument(signature.count, 1));
-    thread.call = Call { sp, size, pointer, role: signature.role.into(), absorbed: 0 };
+    thread.call = Call { sp, size, pointer, role: signature.role.into(), absorbed: 0, weight };
     true
 }
 
@@ -107,7 +115,12 @@ pub fn leave(hit: &Hit) {
         role::RESIZE => (result, call.pointer),
         _ => (result, 0),
     };
-    ring::send_allocation(hit, address, call.size, resized);
+    if call.weight != 0 {
+        sampling::remember(hit.slot, address);
+    } else if resized == 0 {
+        return;
+    }
+    ring::send_allocation(hit, address, call.size, call.weight.into(), resized);
 }
 
 #[inline(always)]

@@ -7,10 +7,10 @@ use aya_ebpf::helpers::{
     bpf_get_attach_cookie, bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns,
 };
 use profiler_common::event::Header;
-use profiler_common::probe::{Cookie, Signature};
+use profiler_common::probe::{Cookie, Signature, flag};
 use profiler_common::slot::Slot;
 
-use crate::intrinsics::load;
+use crate::intrinsics::{add, load};
 use crate::maps::SLOTS;
 use crate::x86_64::UserRegisters;
 
@@ -18,6 +18,7 @@ pub struct Hit {
     context: *mut c_void,
     pub registers: UserRegisters,
     pub signature: Signature,
+    pub flags: u16,
     pub slot_index: u32,
     pub slot: &'static Slot,
     pub process: u32,
@@ -26,34 +27,42 @@ pub struct Hit {
 impl Hit {
     /// `None` while the process is not being recorded.
     #[inline(always)]
-    pub fn new(context: *mut c_void) -> Option<Self> {
+    pub fn new(context: *mut c_void, is_entry: bool) -> Option<Self> {
         // SAFETY: `context` is the program's own.
         let cookie: Cookie = bytemuck::cast(unsafe { bpf_get_attach_cookie(context) });
-        let slot = SLOTS.get(cookie.slot)?;
+        let slot = SLOTS.get(cookie.slot.into())?;
+        // Also while the probes are on their way out: the trap is paid all the same.
+        if load(&slot.is_governed) != 0 {
+            add(&slot.work.traps, 1);
+            if is_entry && cookie.flags & flag::STEPPED != 0 {
+                add(&slot.work.single_steps, 1);
+            }
+        }
         let process = load(&slot.process) as u32;
         let registers = UserRegisters::new(context);
         (process != 0).then_some(Self {
             context,
             registers,
             signature: cookie.signature,
-            slot_index: cookie.slot,
+            flags: cookie.flags,
+            slot_index: cookie.slot.into(),
             slot,
             process,
         })
     }
 
     #[inline(always)]
-    pub fn header(&self, kind: u16) -> Header {
+    pub fn header(&self, kind: u8) -> Header {
         header(kind, self.slot, self.process)
     }
 }
 
 #[inline(always)]
-pub fn header(kind: u16, slot: &Slot, process: u32) -> Header {
+pub fn header(kind: u8, slot: &Slot, process: u32) -> Header {
     // SAFETY: these helpers take no arguments.
     let (cpu, time_ns) = unsafe { (bpf_get_smp_processor_id() as u16, bpf_ktime_get_ns()) };
     let (thread, lost_frees) = (bpf_get_current_pid_tgid() as u32, load(&slot.lost.frees) as u32);
-    Header { kind, cpu, process, time_ns, thread, lost_frees }
+    Header { kind, epoch: load(&slot.epoch) as u8, cpu, process, time_ns, thread, lost_frees }
 }
 
 impl EbpfContext for Hit {

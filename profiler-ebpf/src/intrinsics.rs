@@ -18,6 +18,12 @@ pub fn add(counter: &AtomicU64, amount: u64) {
     unsafe { asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) counter.as_ptr(), in(reg) amount) };
 }
 
+#[inline(always)]
+pub fn set_bits(word: &AtomicU64, bits: u64) {
+    // SAFETY: an atomic or on a valid, aligned word.
+    unsafe { asm!("lock *(u64 *)({0} + 0) |= {1}", in(reg) word.as_ptr(), in(reg) bits) };
+}
+
 /// Hides a value from the optimiser, so that a check written for the verifier stays as written.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {

@@ -10,6 +10,7 @@ mod hit;
 mod intrinsics;
 mod maps;
 mod ring;
+mod sampling;
 mod ticks;
 mod x86_64;
 
@@ -24,7 +25,7 @@ use crate::hit::Hit;
 
 #[uprobe]
 fn on_entry(context: ProbeContext) -> u32 {
-    if let Some(hit) = Hit::new(context.regs.cast()) {
+    if let Some(hit) = Hit::new(context.regs.cast(), true) {
         calls::enter(&hit);
     }
     0
@@ -32,7 +33,7 @@ fn on_entry(context: ProbeContext) -> u32 {
 
 #[uretprobe]
 fn on_return(context: RetProbeContext) -> u32 {
-    if let Some(hit) = Hit::new(context.regs.cast()) {
+    if let Some(hit) = Hit::new(context.regs.cast(), false) {
         calls::leave(&hit);
     }
     0
@@ -47,11 +48,12 @@ fn on_session(context: *mut c_void) -> u32 {
     const PROBE_RETURN: u32 = 0;
     const SKIP_RETURN: u32 = 1;
 
-    let Some(hit) = Hit::new(context) else { return SKIP_RETURN };
     // Only at the entry is the thread on the probed instruction. `bpf_session_is_return` would
     // say the same, but aya cannot link kernel functions.
     // SAFETY: `context` is the program's own.
-    if hit.registers.ip() != unsafe { bpf_get_func_ip(context) } {
+    let is_entry = x86_64::UserRegisters::new(context).ip() == unsafe { bpf_get_func_ip(context) };
+    let Some(hit) = Hit::new(context, is_entry) else { return SKIP_RETURN };
+    if !is_entry {
         calls::leave(&hit);
         return SKIP_RETURN;
     }
@@ -61,7 +63,9 @@ fn on_session(context: *mut c_void) -> u32 {
 #[perf_event]
 fn on_tick(context: PerfEventContext) -> u32 {
     // The context begins with the interrupted registers.
-    ticks::tick(x86_64::UserRegisters::new(context.as_ptr()));
+    // SAFETY: the pointer is the program's context.
+    let period_ns = unsafe { (*context.ctx).sample_period };
+    ticks::tick(x86_64::UserRegisters::new(context.as_ptr()), period_ns);
     0
 }
 

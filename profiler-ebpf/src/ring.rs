@@ -26,30 +26,46 @@ const RECORD_OVERHEAD: u64 = 8;
 const ALLOCATION_BYTES: u64 = size_of::<Allocation>() as u64;
 
 #[inline(always)]
-pub fn send_release(hit: &Hit, kind: u16, address: u64) {
+pub fn send_release(hit: &Hit, kind: u8, address: u64) {
     if !send(Release { header: hit.header(kind), address }) {
         add(&hit.slot.lost.frees, 1);
     }
 }
 
 #[inline(always)]
-pub fn send_allocation(hit: &Hit, address: u64, size: u64, resized: u64) {
-    if load(&hit.slot.waits_for_reader) != 0 {
+pub fn send_allocation(hit: &Hit, address: u64, size: u64, weight: u64, resized: u64) {
+    let is_governed = load(&hit.slot.is_governed) != 0;
+    if !is_governed {
         wait_for_reader();
     }
     let caller = hit.registers.for_unwinding();
     let header = hit.header(kind::ALLOCATION);
-    let event =
-        Allocation { header, address, size, resized, caller, stack_base: caller.sp, stack_len: 0 };
-    if address != 0 && send_with_stack(&event, stack_end(hit, caller.sp)) {
-        return;
+    let event = Allocation {
+        header,
+        address,
+        size,
+        weight,
+        resized,
+        caller,
+        stack_base: caller.sp,
+        stack_len: 0,
+    };
+    let needs_stack = address != 0 && weight != 0;
+    if needs_stack {
+        let end = stack_end(hit, caller.sp);
+        if is_governed {
+            add(&hit.slot.work.copied_bytes, end - caller.sp);
+        }
+        if send_with_stack(&event, end) {
+            return;
+        }
     }
     if !send(event) {
         add(&hit.slot.lost.allocations, 1);
         if resized != 0 {
             add(&hit.slot.lost.frees, 1);
         }
-    } else if address != 0 {
+    } else if needs_stack {
         add(&hit.slot.lost.stacks, 1);
     }
 }

@@ -11,12 +11,13 @@ use crate::x86_64::{self, UserRegisters};
 
 /// `interrupted` may be the kernel's registers.
 #[inline(always)]
-pub fn tick(interrupted: UserRegisters) -> Option<()> {
+pub fn tick(interrupted: UserRegisters, period_ns: u64) -> Option<()> {
     let ids = bpf_get_current_pid_tgid();
     // SAFETY: the value is copied at once, and checked against the slot.
     let [index, process] = *unsafe { PROCESSES.get((ids >> 32) as u32) }?;
     let slot = SLOTS.get(index).filter(|slot| load(&slot.process) == u64::from(process))?;
 
+    add(&slot.work.ticks, 1);
     let user = x86_64::saved_user_registers()?;
     let in_kernel = interrupted.are_the_kernels();
     // Time in a fault or a probe is no access.
@@ -33,7 +34,7 @@ pub fn tick(interrupted: UserRegisters) -> Option<()> {
 
     let kernel_pointers = if in_kernel { interrupted.copy_pointers() } else { [0; 2] };
     let header = header(kind::TICK, slot, process);
-    if !ring::send(Tick { header, in_kernel: in_kernel.into(), kernel_pointers, user }) {
+    if !ring::send(Tick { header, period_ns, in_kernel: in_kernel.into(), kernel_pointers, user }) {
         add(&slot.lost.ticks, 1);
     }
     Some(())

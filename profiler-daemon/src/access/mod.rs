@@ -30,23 +30,18 @@ const KERNEL_WORDS_PER_SECOND: (f64, f64) = (2e9, 5e9);
 /// 1.5e8.
 const HIDDEN_ACCESSES_PER_SECOND: (f64, f64) = (3e7, 1e9);
 
+#[derive(Default)]
 pub struct Sampler {
+    /// Of the tick at hand.
     period_s: f64,
     blocks: Blocks,
     touches: Vec<Touch>,
 }
 
 impl Sampler {
-    pub fn new(hz: u32) -> Self {
-        Self {
-            period_s: 1.0 / f64::from(hz.max(1)),
-            blocks: Blocks::default(),
-            touches: Vec::new(),
-        }
-    }
-
     pub fn touches(&mut self, tick: &Tick, space: &AddressSpace) -> &[Touch] {
         self.touches.clear();
+        self.period_s = tick.period_ns as f64 * 1e-9;
         if tick.in_kernel != 0 {
             self.add_system_call(tick);
             return &self.touches;

@@ -1,18 +1,24 @@
 //! `memprofd attach`
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::net::Shutdown;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use tokio::io::unix::AsyncFd;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc;
+use anyhow::{Result, bail, ensure};
 
-use super::options::{AccessOptions, EngineOptions, OutputOptions};
+use super::options::{AccessOptions, DaemonAddress, EngineOptions, OutputOptions};
 use super::writer::Writer;
-use crate::engine::{Engine, Method, Notice, Origin, Target};
-use crate::process;
-use crate::snapshot::Ending;
+use crate::daemon::config::values::SampleSize;
+use crate::daemon::control::{Client, Reply, Request};
+use crate::engine::{Engine, Method, Notice};
+use crate::governor::{Governor, HostLimits, Policy};
+use crate::signals::{self, SignalKind};
+use crate::snapshot::{Ending, Snapshot};
+use crate::{process, units};
+
+/// After an exec, the loader gets this long to map an allocator.
+const LOADING_TIME: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,92 +27,191 @@ pub struct Arguments {
     #[command(flatten)]
     output: OutputOptions,
     /// Leave after this long, such as 30s or 5m
-    #[arg(long, value_name = "TIME", value_parser = crate::units::duration)]
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
     duration: Option<Duration>,
     /// Record every call, whatever it costs
     #[arg(long)]
     exact: bool,
+    /// The share of its wall time that a process may lose; a busy one is probed in windows
+    #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::share, conflicts_with = "exact")]
+    budget: f64,
+    /// Sample one allocation in about this many bytes [default: only in busy processes]
+    #[arg(long, value_name = "SIZE", conflicts_with = "exact")]
+    sample: Option<SampleSize>,
+    #[command(flatten)]
+    daemon: DaemonAddress,
     #[command(flatten)]
     access: AccessOptions,
     #[command(flatten)]
     engine: EngineOptions,
 }
 
-enum Change {
-    Execed(u32),
-    Exited(u32),
+enum Event {
+    Notice(Notice),
+    /// From the daemon. `None` after its last.
+    Profile(Result<Option<Box<Snapshot>>>),
+    Leave,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(attach(arguments))
-}
-
-async fn attach(mut arguments: Arguments) -> Result<()> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut hangup = signal(SignalKind::hangup())?;
-    let (sender, mut changes) = mpsc::unbounded_channel();
+pub fn run(mut arguments: Arguments) -> Result<()> {
+    let (sender, events) = mpsc::channel();
+    let leave = sender.clone();
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    signals::forward(&kinds, move |_| _ = leave.send(Event::Leave))?;
     arguments.pids.sort_unstable();
     arguments.pids.dedup();
     for &pid in &arguments.pids {
         ensure!(pid != std::process::id(), "memprofd cannot profile itself; name another process");
-        let pidfd = process::open_pidfd(pid)?;
-        // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is held.
-        let exit = unsafe { AsyncFd::register(pidfd) }.map_err(std::io::Error::from)?;
-        let sender = sender.clone();
-        tokio::spawn(async move {
-            let _ready = exit.readable().await;
-            let _ = sender.send(Change::Exited(pid));
+        process::open_pidfd(pid)?;
+    }
+    let sample_bytes = arguments.sample.as_ref().map_or(0, |size| size.0);
+    let method = Method { sample_bytes, ..arguments.access.method() };
+    let policy = Policy { budget: (!arguments.exact).then_some(arguments.budget), method };
+
+    let (client, shared) = join_daemon(&arguments, policy)?;
+    let own: Vec<u32> =
+        arguments.pids.iter().copied().filter(|pid| !shared.contains(pid)).collect();
+    let mut governor = (!own.is_empty())
+        .then(|| start_governor(&arguments, &own, policy, sender.clone()))
+        .transpose()?;
+    let writer = Writer::start(&arguments.output)?;
+    governor.iter_mut().for_each(Governor::step);
+    let pids: Vec<String> = arguments.pids.iter().map(u32::to_string).collect();
+    let how = if client.is_some() { ", through the daemon" } else { "" };
+    eprintln!(
+        "memprofd: attached to {}{how}; Ctrl-C leaves and writes the profile",
+        pids.join(", ")
+    );
+
+    let to_daemon = client.as_ref().map(Client::stream).transpose()?;
+    let mut session = Session {
+        governor,
+        policy,
+        writer,
+        awaits_daemon: client.is_some(),
+        loading: Vec::new(),
+        outcome: Ok(()),
+    };
+    if let Some(mut client) = client {
+        thread::spawn(move || {
+            while let Ok(Some(snapshot)) = client.next_profile().inspect_err(|error| {
+                _ = sender.send(Event::Profile(Err(anyhow::anyhow!("{error:#}"))))
+            }) {
+                let _ = sender.send(Event::Profile(Ok(Some(Box::new(snapshot)))));
+            }
+            let _ = sender.send(Event::Profile(Ok(None)));
         });
     }
-    let engine = arguments.engine.start(move |notice| {
-        if let Notice::Execed { pid } = notice {
-            let _ = sender.send(Change::Execed(pid));
-        }
-    })?;
-
-    let method = arguments.access.method();
-    let mut targets = BTreeMap::new();
-    for &pid in &arguments.pids {
-        let target = engine.watch(pid, Origin::default(), method)?;
-        ensure!(
-            target.has_allocator(),
-            "process {pid} maps no file that names a known allocator; \
-             a static program needs its symbol table"
-        );
-        targets.insert(pid, target);
+    session.follow(&events, arguments.duration.and_then(|time| Instant::now().checked_add(time)));
+    let (engine, ended) = session.governor.take().map(Governor::finish).unzip();
+    if let Some(stream) = to_daemon {
+        let _already_closed = stream.shutdown(Shutdown::Write);
+        session.follow(&events, None);
     }
-    let writer = Writer::start(&arguments.output)?;
-    targets.values().try_for_each(Target::resume)?;
-    let pids: Vec<String> = targets.keys().map(u32::to_string).collect();
-    eprintln!("memprofd: attached to {}; Ctrl-C leaves and writes the profile", pids.join(", "));
-
-    let mut time_up =
-        std::pin::pin!(tokio::time::sleep(arguments.duration.unwrap_or(Duration::MAX)));
-    let mut last = Vec::new();
-    while !targets.is_empty() {
-        tokio::select! {
-            Some(change) = changes.recv() => match change {
-                Change::Exited(pid) => last.extend(targets.remove(&pid).map(|target| target.finish(Ending::Exited))),
-                Change::Execed(pid) => if let Some(old) = targets.remove(&pid) {
-                    let exec_count = old.info.exec_count + 1;
-                    writer.write(old.finish(Ending::Execed));
-                    targets.extend(follow_exec(&engine, pid, exec_count, method).map(|new| (pid, new)));
-                },
-            },
-            () = &mut time_up => break,
-            _ = interrupt.recv() => break,
-            _ = terminate.recv() => break,
-            _ = hangup.recv() => break,
-        }
-    }
-    last.extend(targets.into_values().map(|target| target.finish(Ending::Detached)));
-    writer.finish(engine, last)
+    let last = ended.into_iter().flatten().map(|ended| ended.profile).collect();
+    session.writer.finish(engine, last).and(session.outcome)
 }
 
-fn follow_exec(engine: &Engine, pid: u32, exec_count: u32, method: Method) -> Option<Target> {
-    let target = engine.watch(pid, Origin { from_start: false, exec_count }, method);
-    (target.and_then(|target| target.resume().map(|()| target)))
-        .inspect_err(|error| log::warn!("process {pid} is not followed past its exec: {error:#}"))
-        .ok()
+/// A daemon that has one of the processes shares its probes. Gives those that it has.
+fn join_daemon(arguments: &Arguments, policy: Policy) -> Result<(Option<Client>, Vec<u32>)> {
+    let Ok(mut client) = Client::connect(&arguments.daemon.runtime_dir) else {
+        return Ok((None, Vec::new()));
+    };
+    match client.ask(&Request::Attach { pids: arguments.pids.clone(), policy })? {
+        Reply::Attached { pids } => Ok(((!pids.is_empty()).then_some(client), pids)),
+        other => bail!("the daemon answered {other:?}"),
+    }
+}
+
+fn start_governor(
+    arguments: &Arguments,
+    pids: &[u32],
+    policy: Policy,
+    events: Sender<Event>,
+) -> Result<Governor> {
+    let engine = Engine::start(arguments.engine.get(), move |notice| {
+        _ = events.send(Event::Notice(notice))
+    })?;
+    // The user has chosen the processes, and each has a budget of its own.
+    let mut governor =
+        Governor::new(engine, HostLimits { budget: 1.0, links_per_file: usize::from(u16::MAX) })?;
+    pids.iter().try_for_each(|&pid| governor.admit(pid, 0, policy, |_| None))?;
+    Ok(governor)
+}
+
+struct Session {
+    governor: Option<Governor>,
+    policy: Policy,
+    writer: Writer,
+    awaits_daemon: bool,
+    /// The processes that have just called exec, with the count of their new image, and when.
+    loading: Vec<(u32, u32, Instant)>,
+    outcome: Result<()>,
+}
+
+impl Session {
+    /// Returns when no process is left, the time is up, or the user leaves.
+    fn follow(&mut self, events: &Receiver<Event>, deadline: Option<Instant>) {
+        let mut next_step = Instant::now();
+        while self.awaits_daemon
+            || self
+                .governor
+                .as_ref()
+                .is_some_and(|it| !it.members().is_empty() || !self.loading.is_empty())
+        {
+            let wake = deadline.map_or(next_step, |deadline| deadline.min(next_step));
+            match events.recv_timeout(wake.saturating_duration_since(Instant::now())) {
+                Ok(Event::Notice(notice)) => {
+                    self.governor.iter_mut().for_each(|it| it.notice(notice))
+                }
+                Ok(Event::Profile(Ok(Some(snapshot)))) => self.writer.write_named(*snapshot),
+                Ok(Event::Profile(Ok(None))) => self.awaits_daemon = false,
+                Ok(Event::Profile(Err(error))) => {
+                    self.outcome = Err(error.context("the daemon's profile is lost"))
+                }
+                Ok(Event::Leave) => return,
+                Err(_) => {}
+            }
+            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return;
+            }
+            if next_step <= Instant::now() {
+                self.step();
+                next_step = Instant::now() + Governor::pause_between_steps();
+            }
+            self.collect_ended();
+        }
+    }
+
+    fn step(&mut self) {
+        let Some(governor) = &mut self.governor else { return };
+        self.loading.retain(|&(pid, exec_count, since)| {
+            match governor.admit(pid, exec_count, self.policy, |_| None) {
+                Ok(()) => false,
+                Err(_) if since.elapsed() < LOADING_TIME => true,
+                Err(error) => {
+                    log::warn!("process {pid} is not followed past its exec: {error:#}");
+                    false
+                }
+            }
+        });
+        governor.step();
+    }
+
+    fn collect_ended(&mut self) {
+        for ended in self.governor.iter_mut().flat_map(Governor::take_ended) {
+            let Snapshot { process, capture, .. } = &ended.profile.snapshot;
+            if capture.ending == Ending::Execed {
+                self.loading.push((ended.pid, process.exec_count + 1, Instant::now()));
+            }
+            // Probes that could never be set leave no profile, and the log has said why.
+            match capture.coverage.windows {
+                0 => {
+                    self.outcome =
+                        Err(anyhow::anyhow!("process {} could not be profiled", ended.pid))
+                }
+                _ => self.writer.write(ended.profile),
+            }
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! The command line, with one module for each command.
 
 mod attach;
+mod daemon;
 mod options;
 pub mod record;
 mod report;
@@ -29,6 +30,12 @@ enum Command {
     Record(record::Arguments),
     /// Profile running processes, until Ctrl-C, --duration or their exit
     Attach(attach::Arguments),
+    /// Profile this host's processes for as long as it runs, inside a budget
+    Daemon(Box<daemon::Arguments>),
+    /// Show what the daemon is profiling and how, and why a process is not
+    Status(daemon::StatusArguments),
+    /// Have the daemon write its profiles now, and print their folders
+    Snapshot(daemon::SnapshotArguments),
     /// Show stored profiles
     Report(report::Arguments),
     #[command(name = crate::symbolize::WORKER_COMMAND, hide = true)]
@@ -40,10 +47,20 @@ impl Cli {
         match self.command {
             Command::Record(arguments) => record::run(arguments),
             Command::Attach(arguments) => attach::run(arguments).map(|()| ExitCode::SUCCESS),
+            Command::Daemon(arguments) => daemon::run(*arguments).map(|()| ExitCode::SUCCESS),
+            Command::Status(arguments) => daemon::status(arguments).map(|()| ExitCode::SUCCESS),
+            Command::Snapshot(arguments) => daemon::snapshot(arguments).map(|()| ExitCode::SUCCESS),
             Command::Report(arguments) => report::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::SymbolizeWorker(options) => {
                 crate::symbolize::serve(&options).map(|()| ExitCode::SUCCESS)
             }
         }
     }
+}
+
+/// From here on, memprofd ends quietly when its reader leaves.
+fn standard_output() -> std::io::StdoutLock<'static> {
+    // SAFETY: the default action is no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    std::io::stdout().lock()
 }

@@ -3,10 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-
-use crate::engine::{self, Engine, Method, Notice};
+use crate::daemon::config::DEFAULT_RUNTIME_DIR;
+use crate::engine::{self, Method};
 use crate::output::RawVersion;
 use crate::probes::LinkKind;
 use crate::snapshot::{ColdRule, MAX_TICK_HZ};
@@ -24,18 +22,15 @@ pub struct EngineOptions {
 }
 
 impl EngineOptions {
-    pub fn start(&self, notify: impl FnMut(Notice) + Send + 'static) -> Result<Engine> {
-        // Each mapped file, link and watched thread takes a descriptor.
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-        Engine::start(engine::Options { ring_bytes: self.ring_size, links: self.links }, notify)
+    pub fn get(&self) -> engine::Options {
+        engine::Options { ring_bytes: self.ring_size, links: self.links }
     }
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Accesses")]
 pub struct AccessOptions {
-    /// Ticks for each second of a thread's CPU time; 0 turns them off [default: 1000, in the daemon 100]
+    /// Ticks for each second of a thread's CPU time; 0 turns them off [default: 1000]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=i64::from(MAX_TICK_HZ)))]
     pub access_hz: Option<u32>,
     #[command(flatten)]
@@ -45,7 +40,7 @@ pub struct AccessOptions {
 impl AccessOptions {
     pub fn method(&self) -> Method {
         let cold_rule = self.cold.over(ColdRule::default());
-        Method { tick_hz: self.access_hz.unwrap_or(1000), cold_rule }
+        Method { tick_hz: self.access_hz.unwrap_or(1000), cold_rule, ..Method::default() }
     }
 }
 
@@ -77,12 +72,22 @@ pub struct OutputOptions {
     /// Where to write a folder for each process
     #[arg(short, long, value_name = "DIR", default_value = "memprofd-out")]
     pub output: PathBuf,
+    /// Look for debug files here too
+    #[arg(long, value_name = "DIR")]
+    pub debug_dir: Vec<PathBuf>,
     /// The version of the .memprofraw: 3 has no histograms, and 5 needs LLVM 22
     #[arg(long, value_name = "N", default_value = "4", value_parser = raw_version)]
     pub raw_version: RawVersion,
     /// End with a line of JSON on memprofd's own work and memory
     #[arg(long)]
     pub stats: bool,
+}
+
+#[derive(clap::Args)]
+pub struct DaemonAddress {
+    /// Where the daemon has its control socket
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_RUNTIME_DIR)]
+    pub runtime_dir: PathBuf,
 }
 
 fn ring_size(text: &str) -> Result<u32, String> {

@@ -1,6 +1,6 @@
 //! `memprofd report`
 
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -38,10 +38,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
             write(&mut bytes)?;
             std::fs::write(path, bytes).with_context(|| format!("cannot write {path:?}"))
         }
-        None => {
-            // SAFETY: the default action is no handler. It ends us quietly when the reader leaves.
-            unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-            write(&mut io::stdout().lock())
-        }
+        None => write(&mut super::standard_output()),
     }
 }

@@ -1,22 +1,29 @@
 //! Symbolizes and writes the finished profiles of `record` and `attach`, and sums them up.
 
-use std::path::Path;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 
 use super::options::OutputOptions;
-use crate::engine::{Engine, Profile};
+use crate::engine::{Engine, Profile, release_free_memory};
 use crate::report::{self, Digest};
-use crate::{output, symbolize};
+use crate::snapshot::Snapshot;
+use crate::symbolize::Symbolizer;
+use crate::{output, process};
 
 /// When this many profiles wait to be written, the next one waits too.
 const QUEUE: usize = 32;
 
+enum Work {
+    Unnamed(Profile),
+    Named(Snapshot),
+}
+
 pub struct Writer {
-    profiles: SyncSender<Profile>,
-    thread: JoinHandle<Vec<Result<Digest>>>,
+    work: SyncSender<Work>,
+    /// Also gives the most that memprofd and its symbolizer had resident together.
+    thread: JoinHandle<(Vec<Result<Digest>>, u64)>,
     show_stats: bool,
 }
 
@@ -28,25 +35,44 @@ impl Writer {
             .with_context(|| {
                 format!("cannot write to {folder:?}; choose another folder with -o")
             })?;
-        let (profiles, queue) = sync_channel(QUEUE);
+        let mut symbolizer = Symbolizer::new(options.debug_dir.clone());
+        let (work, queue) = sync_channel(QUEUE);
         let thread = thread::Builder::new().name("write".into()).spawn(move || {
-            queue.iter().map(|profile| write(&folder, profile, raw_version)).collect()
+            let mut peak_with_child = 0;
+            let write = |work| {
+                release_free_memory();
+                let resident = process::memory(std::process::id()).resident;
+                let snapshot = match work {
+                    Work::Unnamed(profile) => profile.named(&mut symbolizer),
+                    Work::Named(snapshot) => snapshot,
+                };
+                peak_with_child = peak_with_child.max(resident + symbolizer.peak_child_rss_bytes());
+                release_free_memory();
+                let written = output::write_profile(&folder, &snapshot, raw_version)?;
+                Ok(Digest::new(&snapshot, written))
+            };
+            (queue.iter().map(write).collect(), peak_with_child)
         })?;
-        Ok(Self { profiles, thread, show_stats: options.stats })
+        Ok(Self { work, thread, show_stats: options.stats })
     }
 
     pub fn write(&self, profile: Profile) {
-        self.profiles.send(profile).expect("the writer runs until it is finished");
+        self.work.send(Work::Unnamed(profile)).expect("the writer runs until it is finished");
+    }
+
+    pub fn write_named(&self, snapshot: Snapshot) {
+        self.work.send(Work::Named(snapshot)).expect("the writer runs until it is finished");
     }
 
     /// Writes `last`, and prints the summary of everything written.
-    pub fn finish(self, engine: Engine, last: Vec<Profile>) -> Result<()> {
+    pub fn finish(self, engine: Option<Engine>, last: Vec<Profile>) -> Result<()> {
         // First, so that the ring's memory and the symbolizer's do not add up.
-        let stats = engine.stop();
+        let stats = engine.map(Engine::stop).unwrap_or_default();
         last.into_iter().for_each(|profile| self.write(profile));
-        drop(self.profiles);
+        drop(self.work);
+        let (all_written, peak_with_child) = self.thread.join().expect("the writer does not panic");
         let (mut digests, mut outcome) = (Vec::new(), Ok(()));
-        for written in self.thread.join().expect("the writer does not panic") {
+        for written in all_written {
             match written {
                 Ok(digest) => digests.push(digest),
                 Err(error) => outcome = outcome.and(Err(error)),
@@ -55,31 +81,14 @@ impl Writer {
         // A closed stderr loses nothing that is not in the files.
         let _ = report::summary(&digests, &mut std::io::stderr().lock());
         if self.show_stats {
+            let own_peak = procfs::process::Process::myself()?.status()?.vmhwm.unwrap_or(0) * 1024;
             let line = serde_json::json!({
                 "events": stats.events,
                 "event_thread_cpu_ns": stats.event_thread_cpu_ns,
-                "peak_rss_bytes": procfs::process::Process::myself()?.status()?.vmhwm.map(|kib| kib * 1024),
+                "peak_rss_bytes": own_peak.max(peak_with_child),
             });
             eprintln!("{line}");
         }
         outcome
     }
-}
-
-fn write(
-    folder: &Path,
-    Profile { mut snapshot, sources }: Profile,
-    raw_version: output::RawVersion,
-) -> Result<Digest> {
-    release_free_memory();
-    symbolize::symbolize(&mut snapshot, &sources);
-    release_free_memory();
-    let written = output::write_profile(folder, &snapshot, raw_version)?;
-    Ok(Digest::new(&snapshot, written))
-}
-
-/// glibc keeps what one thread has freed for that thread, so the stages' peaks would add up.
-fn release_free_memory() {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::malloc_trim(0) };
 }

@@ -3,12 +3,15 @@
 //! `record`, `attach` and `daemon` are front ends to this. They decide which processes to watch,
 //! and when.
 
+mod linking;
 mod probing;
+mod recording;
 mod sideband;
 mod stream;
 mod target;
 mod tick_count;
 mod tracker;
+mod windows;
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -18,16 +21,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::time::{ClockId, clock_gettime};
 
+pub use recording::Summary;
 pub use stream::Notice;
-pub use target::{Origin, Target};
+pub use target::{Origin, Switch, Target};
 pub use tracker::Profile;
 
-use crate::probes::{Kernel, LinkKind, Linker, Slots, Ticker};
-use crate::process;
+use crate::probes::{Costs, Kernel, LinkKind};
+use crate::process::{self, Files};
 use crate::snapshot::ColdRule;
-use probing::Job;
+use linking::{Job, Linking};
 use stream::Stream;
 
 /// How long events may wait when too few of them come to wake the reader.
@@ -45,11 +50,15 @@ pub struct Options {
 }
 
 /// How one process is profiled.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Method {
     /// 0 for no ticks.
     pub tick_hz: u32,
     pub cold_rule: ColdRule,
+    /// The mean bytes between samples. 0 takes every allocation.
+    pub sample_bytes: u64,
+    /// Whether the probes' cost is counted. Where it is not, calls wait rather than be lost.
+    pub is_governed: bool,
 }
 
 /// What the event thread has done.
@@ -66,9 +75,8 @@ pub struct Engine {
 
 struct Shared {
     stream: Mutex<Stream>,
-    linker: Arc<Linker>,
-    ticker: Arc<Ticker>,
-    slots: Arc<Slots>,
+    files: Arc<Files>,
+    linking: Arc<Linking>,
     jobs: mpsc::Sender<Job>,
     next_process: AtomicU32,
     stopping: AtomicBool,
@@ -84,10 +92,13 @@ impl Engine {
     /// `notify` is called on the event thread, and must not block.
     pub fn start(options: Options, notify: impl FnMut(Notice) + Send + 'static) -> Result<Self> {
         process::check_proc_mount()?;
+        // Each mapped file, link and watched thread takes a descriptor.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let (kernel, output) = Kernel::load(options.ring_bytes)?;
-        let slots = Arc::clone(&kernel.slots);
-        let linker = Arc::new(Linker::new(&kernel, options.links)?);
-        let stream = Stream::new(output, Box::new(notify))?;
+        let linking = Arc::new(Linking::new(&kernel, options.links)?);
+        let files = Arc::default();
+        let stream = Stream::new(output, Arc::clone(&files), Box::new(notify))?;
 
         // Edge-triggered: the ring is readable whenever it holds anything, but it wakes its
         // reader only for a batch.
@@ -100,10 +111,9 @@ impl Engine {
         }
         let shared = Arc::new(Shared {
             stream: Mutex::new(stream),
-            linker,
-            ticker: Arc::new(Ticker::new(&kernel)?),
-            slots,
-            jobs: probing::start_worker()?,
+            files,
+            linking,
+            jobs: linking::start_worker()?,
             next_process: AtomicU32::new(1),
             stopping: AtomicBool::new(false),
         });
@@ -114,11 +124,34 @@ impl Engine {
         Ok(Self { shared, reader: Some(reader) })
     }
 
-    pub fn link_kind(&self) -> LinkKind {
-        self.shared.linker.kind()
+    pub fn is_alive(&self) -> bool {
+        self.reader.as_ref().is_some_and(|reader| !reader.is_finished())
     }
 
-    /// Starts to follow a process's mappings. It is not probed until [`Target::resume`].
+    pub fn link_kind(&self) -> LinkKind {
+        self.shared.linking.linker.kind()
+    }
+
+    /// Measured at the first call.
+    pub fn costs(&self) -> Result<Costs> {
+        let Linking { linker, slots, measured_costs, .. } = &*self.shared.linking;
+        if measured_costs.get().is_none() {
+            let _ = measured_costs.set(Costs::measure(linker, slots)?);
+        }
+        Ok(self.shared.linking.costs())
+    }
+
+    /// The processor time that all changes of links have taken.
+    pub fn linking_ns(&self) -> f64 {
+        self.shared.linking.cpu_ns.load(Relaxed) as f64
+    }
+
+    /// How many processes' links are being closed.
+    pub fn unlinking(&self) -> u32 {
+        self.shared.linking.closing.load(Relaxed)
+    }
+
+    /// Reads a process's mappings. It is not probed until [`Target::resume`].
     pub fn watch(&self, pid: u32, origin: Origin, method: Method) -> Result<Target> {
         Target::new(Arc::clone(&self.shared), pid, origin, method)
     }
@@ -142,10 +175,7 @@ impl Drop for Engine {
 
 /// The event thread. Returns the processor time that it used.
 fn read_events(shared: &Shared, epoll: &Epoll) -> Duration {
-    // SAFETY: the call takes no pointers. On Linux it affects this thread alone.
-    if unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, READER_NICENESS) } != 0 {
-        log::debug!("the event thread keeps its priority, without CAP_SYS_NICE");
-    }
+    raise_thread_priority();
     while !shared.stopping.load(Relaxed) {
         let started = Instant::now();
         shared.stream().read_batch();
@@ -154,6 +184,23 @@ fn read_events(shared: &Shared, epoll: &Epoll) -> Duration {
             let _interrupted = epoll.wait(&mut [EpollEvent::empty(); 16], POLL_MS);
         }
     }
+    thread_cpu_time()
+}
+
+pub(crate) fn raise_thread_priority() {
+    // SAFETY: the call takes no pointers. On Linux it affects this thread alone.
+    if unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, READER_NICENESS) } != 0 {
+        log::debug!("a thread keeps its priority, without CAP_SYS_NICE");
+    }
+}
+
+/// glibc keeps what one thread has freed for that thread, so the stages' peaks would add up.
+pub(crate) fn release_free_memory() {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::malloc_trim(0) };
+}
+
+pub(crate) fn thread_cpu_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
 }
 

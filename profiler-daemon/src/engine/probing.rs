@@ -1,22 +1,35 @@
-//! The probes of one process: which files they are on, and whether their hits count.
+//! The probes of one process: which files they are on, whether their hits count, and their cost.
 
+use std::mem::take;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, Mutex, Weak, mpsc};
-use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use profiler_common::slot::MAX_ALLOCATOR_FILES;
 
-use super::Shared;
-use crate::probes::{self, Link, Linker, SlotLease, Ticker};
-use crate::process::{MappedFile, Mapping};
+use super::linking::Linking;
+use super::{Method, monotonic_ns};
+use crate::probes::{self, Link, LinkKind, SlotLease, WorkDone};
+use crate::process::{FileId, MappedFile, Mapping};
 use crate::snapshot::Losses;
 
+/// What the kernel programs could not send, since the process was first probed.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Lost {
+    pub events: Losses,
+    pub ticks: u64,
+}
+
+/// A time of probing that is over.
+#[derive(Clone, Copy)]
+pub(super) struct Window {
+    pub end_ns: u64,
+    pub overhead_ns: f64,
+}
+
 pub(super) struct Probing {
-    linker: Arc<Linker>,
-    ticker: Arc<Ticker>,
-    tick_hz: u32,
-    slot: Arc<SlotLease>,
+    linking: Arc<Linking>,
+    pub slot: Arc<SlotLease>,
     pid: u32,
     /// The number that the process's events carry.
     process: u32,
@@ -24,17 +37,35 @@ pub(super) struct Probing {
     allocators: Vec<Arc<MappedFile>>,
     /// `None` while paused.
     links: Option<Vec<Link>>,
+    timers: Vec<Link>,
+    tick_hz: u32,
+    work_done: WorkDone,
+    overhead_ns: f64,
+    overhead_before_window_ns: f64,
+    /// The window that a pause ended, until the heap has been told.
+    pub ended_window: Option<Window>,
 }
 
 impl Probing {
-    pub fn new(shared: &Shared, slot: SlotLease, pid: u32, process: u32, tick_hz: u32) -> Self {
-        let (linker, ticker) = (Arc::clone(&shared.linker), Arc::clone(&shared.ticker));
-        let slot = Arc::new(slot);
-        Self { linker, ticker, tick_hz, slot, pid, process, allocators: Vec::new(), links: None }
+    pub fn new(linking: Arc<Linking>, slot: SlotLease, pid: u32, process: u32) -> Self {
+        Self {
+            linking,
+            slot: Arc::new(slot),
+            pid,
+            process,
+            allocators: Vec::new(),
+            links: None,
+            timers: Vec::new(),
+            tick_hz: 0,
+            work_done: WorkDone::default(),
+            overhead_ns: 0.0,
+            overhead_before_window_ns: 0.0,
+            ended_window: None,
+        }
     }
 
-    pub fn has_allocator(&self) -> bool {
-        !self.allocators.is_empty()
+    pub fn allocator_files(&self) -> Vec<FileId> {
+        self.allocators.iter().map(|file| file.id).collect()
     }
 
     /// Takes note of a mapping, and probes the allocator in its file if there is one.
@@ -52,9 +83,10 @@ impl Probing {
         }
         end.fetch_max(mapping.end, Relaxed);
         if known.is_none() {
-            if self.links.is_some() {
+            if self.is_on() {
                 let links = self.link(file)?;
                 self.links.get_or_insert_default().extend(links);
+                file.linked_processes.fetch_add(1, Relaxed);
             }
             self.allocators.push(Arc::clone(file));
         }
@@ -62,50 +94,101 @@ impl Probing {
     }
 
     fn link(&self, file: &MappedFile) -> Result<Vec<Link>> {
-        let links = self.linker.link(file, probes::sites(file), self.pid, self.slot.index);
-        links.with_context(|| format!("cannot set probes in process {}", self.pid))
+        let link =
+            || self.linking.linker.link(file, probes::sites(file), self.pid, self.slot.index);
+        self.linking
+            .timed(link)
+            .with_context(|| format!("cannot set probes in process {}", self.pid))
     }
 
-    pub fn resume(&mut self) -> Result<()> {
-        if self.links.is_none() {
-            let mut links = match self.tick_hz {
-                0 => Vec::new(),
-                hz => self.ticker.start(self.pid, hz)?,
-            };
-            for file in &self.allocators {
-                links.extend(self.link(file)?);
-            }
-            self.links = Some(links);
-            // Only now, so that no block is seen whose free could be missed.
-            self.slot.epoch.fetch_add(1, SeqCst);
-            self.slot.process.store(self.process.into(), SeqCst);
+    pub fn is_on(&self) -> bool {
+        self.links.is_some()
+    }
+
+    /// Whether the probes of an earlier window are still on their way out.
+    pub fn is_unlinking(&self) -> bool {
+        Arc::strong_count(&self.slot) > 1
+    }
+
+    /// Sets the probes. Their hits count from [`Self::open_window`] on.
+    pub fn link_all(&mut self, method: &Method) -> Result<()> {
+        let mut links = Vec::new();
+        for file in &self.allocators {
+            links.extend(self.link(file)?);
+        }
+        self.set_ticks(method.tick_hz)?;
+        self.allocators.iter().for_each(|file| _ = file.linked_processes.fetch_add(1, Relaxed));
+        self.links = Some(links);
+        if method.sample_bytes != 0 {
+            self.slot.sampled.iter().for_each(|word| word.store(0, Relaxed));
+        }
+        self.slot.sample_bytes.store(method.sample_bytes, Relaxed);
+        self.slot.epoch.fetch_add(1, SeqCst);
+        Ok(())
+    }
+
+    pub fn open_window(&mut self) {
+        self.overhead_before_window_ns = self.overhead_ns();
+        self.slot.process.store(self.process.into(), SeqCst);
+    }
+
+    pub fn set_ticks(&mut self, hz: u32) -> Result<()> {
+        if hz != self.tick_hz {
+            let start = || self.linking.ticker.start(self.pid, hz);
+            self.timers = if hz == 0 { Vec::new() } else { self.linking.timed(start)? };
+            self.tick_hz = hz;
         }
         Ok(())
     }
 
     /// Hits stop counting at once. The probes go a little later.
     pub fn pause(&mut self) {
+        let end_ns = monotonic_ns();
         self.slot.process.store(0, SeqCst);
-        if let Some(links) = self.links.take().filter(|links| !links.is_empty()) {
-            let slot = Arc::clone(&self.slot);
-            // Closing a link waits for an RCU grace period, which threads wait for together.
-            // Where no thread can be had, the closure is dropped here, to the same effect.
-            let _ = thread::Builder::new().name("unlink".into()).spawn(move || drop((links, slot)));
+        let Some(links) = self.links.take() else { return };
+        let overhead_ns = self.overhead_ns() - self.overhead_before_window_ns;
+        self.ended_window = Some(Window { end_ns, overhead_ns });
+        self.allocators.iter().for_each(|file| _ = file.linked_processes.fetch_sub(1, Relaxed));
+        self.tick_hz = 0;
+        self.linking.close(links, take(&mut self.timers), Arc::clone(&self.slot));
+    }
+
+    /// Clears the breakpoints that the process's children have inherited. When a link closes, the
+    /// kernel takes its probes out of every process that no other link names. Perf links do it
+    /// by themselves, at a child's first trap.
+    pub fn clear_children(&self) -> Result<()> {
+        if self.is_on() && self.linking.linker.kind() != LinkKind::Perf {
+            // Its hits are ignored, as it names no process.
+            let idle = self.linking.slots.lease()?;
+            let mut links = Vec::new();
+            for file in &self.allocators {
+                let link =
+                    || self.linking.linker.link(file, probes::sites(file), self.pid, idle.index);
+                links.extend(self.linking.timed(link)?);
+            }
+            self.linking.close(links, Vec::new(), Arc::new(idle));
         }
+        Ok(())
     }
 
-    pub fn lost_ticks(&self) -> u64 {
-        self.slot.lost.ticks.load(Relaxed)
+    /// The time that its probes have taken from the process so far, as far as it is governed.
+    pub fn overhead_ns(&mut self) -> f64 {
+        let links = self.allocators.iter().map(|file| file.linked_processes.load(Relaxed)).max();
+        let now = WorkDone::read(&self.slot.work);
+        self.overhead_ns += self.linking.costs().between(self.work_done, now, links.unwrap_or(0));
+        self.work_done = now;
+        self.overhead_ns
     }
 
-    pub fn losses(&self) -> Losses {
+    pub fn lost(&self) -> Lost {
         let lost = &self.slot.lost;
-        Losses {
+        let events = Losses {
             ring_full_allocations: lost.allocations.load(Relaxed),
             ring_full_frees: lost.frees.load(Relaxed),
             ring_full_stacks: lost.stacks.load(Relaxed),
             unpaired_calls: lost.unpaired_calls.load(Relaxed),
-        }
+        };
+        Lost { events, ticks: lost.ticks.load(Relaxed) }
     }
 }
 
@@ -113,34 +196,4 @@ impl Drop for Probing {
     fn drop(&mut self) {
         self.pause();
     }
-}
-
-/// A mapping for [`Probing::consider`], which is too slow for the event thread.
-pub(super) enum Job {
-    Consider(Weak<Mutex<Probing>>, Mapping, Arc<MappedFile>),
-    /// Answered when every earlier job is done.
-    Flush(mpsc::SyncSender<()>),
-}
-
-pub(super) fn start_worker() -> Result<mpsc::Sender<Job>> {
-    let (sender, jobs) = mpsc::channel();
-    thread::Builder::new().name("link".into()).spawn(move || {
-        for job in jobs {
-            match job {
-                Job::Consider(probing, mapping, file) => {
-                    // Found before the lock is taken, as it may read a large symbol table.
-                    probes::sites(&file);
-                    let Some(probing) = probing.upgrade() else { continue };
-                    let mut probing = probing.lock().unwrap();
-                    if let Err(error) = probing.consider(&mapping, &file) {
-                        log::warn!("the allocator in {:?} is not probed: {error:#}", mapping.path);
-                        // Its calls are missed, so the profile must not pass as exact.
-                        probing.slot.lost.unpaired_calls.fetch_add(1, Relaxed);
-                    }
-                }
-                Job::Flush(done) => drop(done.send(())),
-            }
-        }
-    })?;
-    Ok(sender)
 }

@@ -1,6 +1,7 @@
 //! Reads the ring and the side-band records in order, and hands each to its process's tracker.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -35,15 +36,19 @@ pub(super) struct Stream {
 
 pub(super) struct Watched {
     pub sideband: Sideband,
-    pub files: Files,
+    files: Arc<Files>,
     /// By the number that their events carry.
     pub trackers: FxHashMap<u32, Tracker>,
     notify: Box<dyn FnMut(Notice) + Send>,
 }
 
 impl Stream {
-    pub fn new(output: KernelOutput, notify: Box<dyn FnMut(Notice) + Send>) -> Result<Self> {
-        let (files, trackers) = Default::default();
+    pub fn new(
+        output: KernelOutput,
+        files: Arc<Files>,
+        notify: Box<dyn FnMut(Notice) + Send>,
+    ) -> Result<Self> {
+        let trackers = FxHashMap::default();
         let watched = Watched { sideband: Sideband::new()?, files, trackers, notify };
         Ok(Self { output, watched, events: 0 })
     }
@@ -111,10 +116,12 @@ impl Watched {
                 Record::Forked { parent, child } => (self.notify)(Notice::Forked { parent, child }),
                 Record::ThreadStarted { pid } => {
                     if let Some(tracker) = trackers.into_iter().find(of(pid)) {
-                        tracker.tick_count.thread_started();
+                        tracker.recordings.iter_mut().for_each(|it| it.tick_count.thread_started());
                     }
                 }
-                Record::Lost => trackers.for_each(|tracker| tracker.read_mappings(&self.files)),
+                Record::Lost => trackers
+                    .filter(|it| it.epoch.is_some())
+                    .for_each(|tracker| tracker.read_mappings(&self.files)),
             }
         }
     }

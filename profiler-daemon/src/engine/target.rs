@@ -3,14 +3,17 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::probing::{Job, Probing};
+use super::linking::Job;
+use super::probing::{Lost, Probing};
+use super::recording::{Recording, Summary};
 use super::sideband::Subscription;
 use super::tracker::{Profile, Tracker};
 use super::{Method, Shared, monotonic_ns};
-use crate::process::Image;
-use crate::snapshot::{Ending, ProcessInfo};
+use crate::heap::Flow;
+use crate::process::{self, FileId, Image};
+use crate::snapshot::{ColdRule, Ending, ProcessInfo};
 
 /// How a process image came to be watched.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,11 +28,32 @@ pub struct Origin {
 pub struct Target {
     shared: Arc<Shared>,
     pub info: ProcessInfo,
+    /// An exec changes it.
+    pub main_stack_top: u64,
     origin: Origin,
     /// The number that its events carry.
     process: u32,
     probing: Arc<Mutex<Probing>>,
-    _subscription: Subscription,
+    subscription: Option<Subscription>,
+    resident_bytes: u64,
+}
+
+/// Reads the cost of a target's probes and turns them off, without waiting for the event thread.
+#[derive(Clone)]
+pub struct Switch(Arc<Mutex<Probing>>);
+
+impl Switch {
+    pub fn overhead_ns(&self) -> f64 {
+        self.0.lock().unwrap().overhead_ns()
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.0.lock().unwrap().is_on()
+    }
+
+    pub fn turn_off(&self) {
+        self.0.lock().unwrap().pause();
+    }
 }
 
 impl Target {
@@ -40,38 +64,47 @@ impl Target {
         method: Method,
     ) -> Result<Self> {
         let image = Image::read(pid, origin.exec_count)?;
-        let info = image.info.clone();
-        let slot = shared.slots.lease()?;
-        slot.main_stack_top.store(image.main_stack_top, Relaxed);
-        slot.waits_for_reader.store(1, Relaxed);
+        let (info, main_stack_top) = (image.info.clone(), image.main_stack_top);
+        let slot = shared.linking.slots.lease()?;
+        slot.main_stack_top.store(main_stack_top, Relaxed);
         let process = shared.next_process.fetch_add(1, Relaxed);
         let probing =
-            Arc::new(Mutex::new(Probing::new(&shared, slot, pid, process, method.tick_hz)));
+            Arc::new(Mutex::new(Probing::new(Arc::clone(&shared.linking), slot, pid, process)));
 
         let (jobs, weak) = (shared.jobs.clone(), Arc::downgrade(&probing));
-        let mut tracker = Tracker::new(
-            image,
-            method,
-            Box::new(move |mapping, file| {
-                drop(jobs.send(Job::Consider(weak.clone(), mapping, file)))
-            }),
-        );
-        let subscription = {
-            // Under the lock, so that no record is read before its tracker is there.
-            let watched = &mut shared.stream().watched;
-            let subscription = watched.sideband.subscribe(pid);
-            tracker.sees_every_mapping = subscription.is_complete;
-            tracker.read_mappings(&watched.files);
-            watched.trackers.insert(process, tracker);
-            subscription
+        let on_file =
+            move |mapping, file| drop(jobs.send(Job::Consider(weak.clone(), mapping, file)));
+        let mut tracker =
+            Tracker::new(image, Recording::new(method, Lost::default()), Box::new(on_file));
+        tracker.read_mappings(&shared.files);
+        shared.stream().watched.trackers.insert(process, tracker);
+        let target = Self {
+            shared,
+            info,
+            main_stack_top,
+            origin,
+            process,
+            probing,
+            subscription: None,
+            resident_bytes: 0,
         };
-        let target = Self { shared, info, origin, process, probing, _subscription: subscription };
         target.settle_mappings();
         Ok(target)
     }
 
     fn probing(&self) -> MutexGuard<'_, Probing> {
         self.probing.lock().unwrap()
+    }
+
+    fn tracker<T>(&self, visit: impl FnOnce(&mut Tracker) -> T) -> T {
+        visit(
+            self.shared
+                .stream()
+                .watched
+                .trackers
+                .get_mut(&self.process)
+                .expect("a target has a tracker"),
+        )
     }
 
     /// Returns when every file that the process has mapped so far has been searched for an
@@ -84,34 +117,178 @@ impl Target {
         }
     }
 
-    pub fn has_allocator(&self) -> bool {
-        self.probing().has_allocator()
+    pub fn allocator_files(&self) -> Vec<FileId> {
+        self.probing().allocator_files()
     }
 
-    /// Sets the probes.
-    pub fn resume(&self) -> Result<()> {
-        self.probing().resume()
+    pub fn check_allocator(&self) -> Result<()> {
+        ensure!(
+            !self.allocator_files().is_empty(),
+            "process {} maps no file that names a known allocator; a static program needs its symbol table",
+            self.info.pid
+        );
+        Ok(())
+    }
+
+    pub fn switch(&self) -> Switch {
+        Switch(Arc::clone(&self.probing))
+    }
+
+    pub fn is_unlinking(&self) -> bool {
+        self.probing().is_unlinking()
+    }
+
+    /// Whether a notice comes for every fork.
+    pub fn reports_every_fork(&self) -> bool {
+        self.subscription.as_ref().is_some_and(|it| it.is_complete)
+    }
+
+    pub fn has_execed(&self) -> bool {
+        self.tracker(|tracker| tracker.ended_ns.is_some())
+    }
+
+    pub fn ticks(&self) -> u64 {
+        self.probing().slot.work.ticks.load(Relaxed)
+    }
+
+    /// Sets the probes, or changes those that are on. Sampling can only be turned off in that case,
+    /// since the filter for frees lacks the blocks that are live.
+    pub fn resume(&mut self, method: &Method) -> Result<()> {
+        self.follow_mappings();
+        self.settle_window();
+        let mut probing = self.probing();
+        probing.slot.is_governed.store(method.is_governed.into(), Relaxed);
+        if probing.is_on() {
+            if method.sample_bytes == 0 {
+                probing.slot.sample_bytes.store(0, Relaxed);
+            }
+            return probing.set_ticks(method.tick_hz);
+        }
+        if probing.ended_window.is_some() {
+            // It was turned off just now.
+            return Ok(());
+        }
+        probing.link_all(method)?;
+        let epoch = probing.slot.epoch.load(Relaxed) as u8;
+        self.tracker(|tracker| {
+            tracker.epoch = Some(epoch);
+            let now_ns = monotonic_ns();
+            tracker
+                .recordings
+                .iter_mut()
+                .for_each(|it| it.begin_window(now_ns, method.sample_bytes));
+        });
+        // Only now, so that no block is seen whose free could be missed.
+        probing.open_window();
+        Ok(())
+    }
+
+    fn follow_mappings(&mut self) {
+        if self.subscription.is_none() {
+            let subscription = self.shared.stream().watched.sideband.subscribe(self.info.pid);
+            self.tracker(|tracker| {
+                tracker.sees_every_mapping = subscription.is_complete;
+                tracker.read_mappings(&self.shared.files);
+            });
+            self.subscription = Some(subscription);
+            self.settle_mappings();
+        }
+    }
+
+    /// Removes the probes, and all else that the kernel holds for this process.
+    pub fn suspend(&mut self) {
+        self.probing().pause();
+        self.settle_window();
+        self.subscription = None;
+    }
+
+    /// If the probes have gone off, tells the heap so, and returns what their window saw.
+    pub fn settle_window(&self) -> Option<Flow> {
+        let window = self.probing().ended_window.take()?;
+        self.shared.stream().catch_up();
+        self.tracker(|tracker| {
+            let flow = *tracker.recordings.last()?.heap.window_flow();
+            tracker.epoch = None;
+            tracker.recordings.iter_mut().for_each(|recording| recording.end_window(window));
+            Some(flow)
+        })
+    }
+
+    pub fn clear_children(&self) -> Result<()> {
+        self.probing().clear_children()
+    }
+
+    /// Kept for the last profile, when there is no process left to ask.
+    pub fn read_memory(&mut self) -> process::Memory {
+        let memory = process::memory(self.info.pid);
+        if memory.resident > 0 {
+            self.resident_bytes = memory.resident;
+        }
+        memory
+    }
+
+    pub fn set_cold_rule(&self, rule: ColdRule) {
+        self.tracker(|tracker| tracker.recordings[0].method.cold_rule = rule);
+    }
+
+    pub fn summary(&self) -> Summary {
+        let lost = self.probing().lost();
+        self.tracker(|tracker| tracker.recordings[0].summary(monotonic_ns(), lost))
+    }
+
+    /// Starts a second profile from the same probes. [`Self::finish_guest`] ends it.
+    pub fn add_guest(&self, method: Method) {
+        self.settle_window();
+        self.shared.stream().catch_up();
+        let probing = self.probing();
+        let (mut recording, sample_bytes) =
+            (Recording::new(method, probing.lost()), probing.slot.sample_bytes.load(Relaxed));
+        if probing.is_on() {
+            recording.begin_window(monotonic_ns(), sample_bytes);
+        }
+        self.tracker(|tracker| tracker.recordings.push(recording));
+    }
+
+    pub fn finish_guest(&mut self, ending: Ending) -> Profile {
+        let profile = self.profile(1, ending);
+        self.tracker(|tracker| tracker.recordings.truncate(1));
+        profile
+    }
+
+    pub fn snapshot(&mut self) -> Profile {
+        self.profile(0, Ending::Running)
     }
 
     /// Removes the probes, and gives everything up to now.
-    pub fn finish(self, ending: Ending) -> Profile {
+    pub fn finish(mut self, ending: Ending) -> Profile {
+        self.settle_window();
         let now_ns = monotonic_ns();
-        self.probing().pause();
-        let tracker = {
-            let mut stream = self.shared.stream();
-            stream.catch_up();
-            stream.watched.trackers.remove(&self.process)
-        };
-        let mut tracker = tracker.expect("a target has a tracker");
-        tracker.advance_to(now_ns);
-        let losses = self.probing().losses();
-        let lost_ticks = self.probing().lost_ticks();
-        tracker.profile(now_ns, self.origin.from_start, ending, losses, lost_ticks)
+        let mut probing = self.probing();
+        probing.pause();
+        // The end of the profile is no gap in it: what is live stays so.
+        probing.ended_window.take_if(|window| window.end_ns >= now_ns);
+        drop(probing);
+        self.profile(0, ending)
+    }
+
+    fn profile(&mut self, recording: usize, ending: Ending) -> Profile {
+        self.settle_window();
+        if matches!(ending, Ending::Running | Ending::Detached) {
+            self.read_memory();
+        }
+        // Read first, so that these losses are of events that the catching up has passed.
+        let (lost, now_ns) = (self.probing().lost(), monotonic_ns());
+        self.shared.stream().catch_up();
+        let mut profile = self.tracker(|tracker| tracker.profile(recording, now_ns, ending, lost));
+        profile.snapshot.capture.from_start = self.origin.from_start;
+        profile.snapshot.capture.resident_bytes = self.resident_bytes;
+        profile
     }
 }
 
 impl Drop for Target {
     fn drop(&mut self) {
+        self.probing().pause();
         let tracker = self.shared.stream().watched.trackers.remove(&self.process);
         drop(tracker);
     }

@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use profiler_common::event::{Allocation, Header, Release, kind};
+use profiler_common::event::{Allocation, Header, Release, Tick, kind};
 
-use super::tick_count::TickCount;
-use super::{Method, monotonic_ns};
+use super::monotonic_ns;
+use super::probing::Lost;
+use super::recording::Recording;
 use crate::access::Sampler;
-use crate::heap::{ContextId, Heap, Moment, Stacks};
+use crate::heap::{ContextId, Stacks};
 use crate::process::{self, FileId, Files, Image, MappedFile, Mapping};
-use crate::snapshot::{Capture, Context, Cut, Ending, Losses, Module, ProcessInfo, Snapshot};
-use crate::symbolize::ModuleSource;
+use crate::snapshot::{Cut, Ending, Module, ProcessInfo, Snapshot};
+use crate::symbolize::{ModuleSource, Symbolizer, name_jit_frames};
 use crate::unwind::{self, AddressSpace, StackCopy};
 
 /// Where some threads' mappings go unrecorded, `/proc` is asked at most this often.
@@ -24,6 +24,18 @@ pub struct Profile {
     pub snapshot: Snapshot,
     /// One for each of the snapshot's modules.
     pub sources: Vec<ModuleSource>,
+    /// The process's root directory.
+    pub root: Arc<File>,
+}
+
+impl Profile {
+    pub fn named(self, symbolizer: &mut Symbolizer) -> Snapshot {
+        let Self { mut snapshot, sources, root } = self;
+        symbolizer.symbolize(&mut snapshot, &sources);
+        let inner_pid = snapshot.process.inner_pid;
+        name_jit_frames(&mut snapshot, &root, inner_pid);
+        snapshot
+    }
 }
 
 /// A mapping that takes effect when the events reach its time.
@@ -41,9 +53,8 @@ pub(super) struct Tracker {
     exe: FileId,
     root: Arc<File>,
     started_ns: u64,
-    started: SystemTime,
     /// When the process replaced this image.
-    ended_ns: Option<u64>,
+    pub ended_ns: Option<u64>,
     on_file: OnFile,
 
     upcoming: VecDeque<Upcoming>,
@@ -52,20 +63,20 @@ pub(super) struct Tracker {
     space: AddressSpace,
     locations: Vec<u32>,
     stacks: Stacks,
-    heap: Heap,
-    method: Method,
     sampler: Sampler,
-    pub tick_count: TickCount,
+    /// That of the open window. An event from an earlier one is too late.
+    pub epoch: Option<u8>,
+    /// The target's own comes first.
+    pub recordings: Vec<Recording>,
 }
 
 impl Tracker {
-    pub fn new(image: Image, method: Method, on_file: OnFile) -> Self {
+    pub fn new(image: Image, recording: Recording, on_file: OnFile) -> Self {
         Self {
             info: image.info,
             exe: image.exe,
             root: Arc::new(image.root),
             started_ns: monotonic_ns(),
-            started: SystemTime::now(),
             ended_ns: None,
             on_file,
             upcoming: VecDeque::new(),
@@ -74,10 +85,9 @@ impl Tracker {
             space: AddressSpace::new(image.main_stack_top),
             locations: Vec::new(),
             stacks: Stacks::default(),
-            heap: Heap::new(method.tick_hz),
-            method,
-            sampler: Sampler::new(method.tick_hz),
-            tick_count: TickCount::default(),
+            sampler: Sampler::default(),
+            epoch: None,
+            recordings: vec![recording],
         }
     }
 
@@ -93,6 +103,7 @@ impl Tracker {
     /// Takes the mappings from `/proc`, as in force from the next event on.
     pub fn read_mappings(&mut self, files: &Files) {
         self.mappings_read_ns = monotonic_ns();
+        self.advance_to(self.mappings_read_ns);
         for mapping in process::executable_mappings(self.info.pid).unwrap_or_default() {
             let file = self.open(&mapping, files);
             self.space.map(mapping, file);
@@ -124,39 +135,40 @@ impl Tracker {
 
     pub fn handle(&mut self, header: &Header, record: &[u8], files: &Files) {
         // The links outlive an exec, and their hits then belong to another image.
-        if self.ended_ns.is_some_and(|ended| header.time_ns >= ended) {
+        let is_of_next_image = self.ended_ns.is_some_and(|ended| header.time_ns >= ended);
+        if is_of_next_image || self.epoch != Some(header.epoch) {
             return;
         }
-        let at = Moment { ns: header.time_ns.saturating_sub(self.started_ns), cpu: header.cpu };
-        let released = || bytemuck::from_bytes::<Release>(record).address;
         match header.kind {
-            kind::FREE => self.heap.free(released(), at),
-            kind::RESIZE => self.heap.begin_resize(header.thread, released(), at),
+            kind::FREE | kind::RESIZE => {
+                let address = bytemuck::from_bytes::<Release>(record).address;
+                for recording in &mut self.recordings {
+                    let at = recording.reach(header);
+                    match header.kind {
+                        kind::FREE => recording.heap.free(address, at),
+                        _ => recording.heap.begin_resize(header.thread, address, at),
+                    }
+                }
+            }
             kind::ALLOCATION => {
                 let (event, stack) = record.split_at(size_of::<Allocation>());
-                self.allocation(bytemuck::from_bytes(event), stack, at, files);
+                let event: &Allocation = bytemuck::from_bytes(event);
+                let has_block = event.address != 0 && event.weight != 0;
+                let context = has_block.then(|| self.context(event, stack, files));
+                self.recordings.iter_mut().for_each(|it| it.allocation(event, context));
             }
-            kind::TICK => {
-                self.advance_to(header.time_ns);
-                self.tick_count.tick(header.thread);
-                self.heap.tick(self.sampler.touches(bytemuck::from_bytes(record), &self.space));
-            }
+            kind::TICK => self.tick(bytemuck::from_bytes(record)),
             other => unreachable!("the kernel programs send no event of kind {other}"),
         }
     }
 
-    fn allocation(&mut self, event: &Allocation, stack: &[u8], at: Moment, files: &Files) {
-        // No block is the right answer to a size of 0, for which `realloc` frees.
-        let failed = event.address == 0 && event.size != 0;
-        self.heap.counts.failed_allocations += u64::from(failed);
-        match event.resized {
-            0 => {}
-            _ if failed => self.heap.abort_resize(event.header.thread, at),
-            _ => self.heap.commit_resize(event.header.thread, at),
-        }
-        if event.address != 0 {
-            let context = self.context(event, stack, files);
-            self.heap.allocate(event.address, event.size, context, at);
+    fn tick(&mut self, tick: &Tick) {
+        self.advance_to(tick.header.time_ns);
+        let touches = self.sampler.touches(tick, &self.space);
+        for recording in self.recordings.iter_mut().filter(|it| it.method.tick_hz > 0) {
+            recording.reach(&tick.header);
+            recording.tick_count.tick(tick.header.thread);
+            recording.heap.tick(touches);
         }
     }
 
@@ -174,37 +186,20 @@ impl Tracker {
         self.stacks.intern(&self.locations, cut)
     }
 
-    /// The state at `now_ns`. `losses` are those that the kernel programs counted.
+    /// The state of one recording at `now_ns`, up to which all events have been handled.
     pub fn profile(
-        &self,
+        &mut self,
+        recording: usize,
         now_ns: u64,
-        from_start: bool,
         ending: Ending,
-        mut losses: Losses,
-        lost_ticks: u64,
+        lost: Lost,
     ) -> Profile {
-        let duration_ns = self.ended_ns.unwrap_or(now_ns).saturating_sub(self.started_ns);
-        let counts = self.heap.counts;
-        losses.unpaired_calls += counts.unseen_frees.saturating_sub(losses.ring_full_frees);
-        let since_epoch = self.started.duration_since(UNIX_EPOCH).unwrap_or_default();
-        let ticks = self.tick_count.total(self.method.tick_hz, lost_ticks);
-        let unseen_s = (ticks.lost + ticks.brief_threads) as f64 / f64::from(ticks.hz.max(1));
-        let capture = Capture {
-            ticks,
-            cold_rule: self.method.cold_rule,
-            started_unix_ns: since_epoch.as_nanos() as u64,
-            duration_ns,
-            from_start,
-            ending: if self.ended_ns.is_some() { Ending::Execed } else { ending },
-            unknown_frees: counts.unknown_frees,
-            failed_allocations: counts.failed_allocations,
-        };
-        let contexts = (self.stacks.all().iter().zip(self.heap.stats(duration_ns)))
-            .map(|((stack, cut), mut stats)| {
-                stats.evidence.unseen_s = unseen_s;
-                Context { stack: stack.clone(), cut: *cut, stats }
-            })
-            .collect();
+        self.advance_to(now_ns);
+        let ending = if self.ended_ns.is_some() { Ending::Execed } else { ending };
+        let recording = &mut self.recordings[recording];
+        recording.note_lost_frees(lost.events.ring_full_frees as u32);
+        let (capture, losses, contexts) =
+            recording.contents(&self.stacks, self.ended_ns.unwrap_or(now_ns), ending, lost);
         let (modules, sources) = (self.space.modules().iter())
             .map(|loaded| {
                 let elf = &loaded.file.elf;
@@ -220,6 +215,6 @@ impl Tracker {
             .unzip();
         let (process, locations) = (self.info.clone(), self.space.locations());
         let snapshot = Snapshot { process, capture, losses, modules, locations, contexts };
-        Profile { snapshot, sources }
+        Profile { snapshot, sources, root: Arc::clone(&self.root) }
     }
 }

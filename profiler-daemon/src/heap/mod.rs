@@ -1,5 +1,7 @@
 //! The heap of one process as a pure function of its events: no clock, file or kernel inside.
 
+mod block;
+mod flow;
 mod shadow;
 mod stacks;
 #[cfg(test)]
@@ -7,15 +9,16 @@ mod tests;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::mem::take;
 
-use profiler_common::mib::{BlockLife, MemInfoBlock};
 use rustc_hash::FxHashMap;
 
+pub use flow::{Counted, Flow};
 pub use shadow::{Sign, Touch};
 pub use stacks::{ContextId, Stacks};
 
 use crate::snapshot::ContextStats;
-use shadow::Shadow;
+use block::{Block, Fate};
 
 /// When and where something happened.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,18 +28,13 @@ pub struct Moment {
     pub cpu: u16,
 }
 
-struct Block {
-    size: u64,
-    born_ns: u64,
-    context: ContextId,
-    cpu: u16,
-    shadow: Option<Box<Shadow>>,
-}
-
-/// A context's freed blocks, and its share of the live ones.
+/// A context's ended blocks, and its share of the live ones.
 #[derive(Clone, Default)]
 struct Tally {
+    /// Of the present window.
     stats: ContextStats,
+    /// Of the windows before, scaled up.
+    earlier: Option<Box<ContextStats>>,
     /// The [`Heap::peaks`] that `stats.peak_bytes` belongs to.
     peak: u64,
 }
@@ -60,6 +58,10 @@ pub struct Heap {
     /// another thread before that call returns.
     resizing: FxHashMap<u32, (u64, Block)>,
     tallies: Vec<Tally>,
+    /// The contexts that have allocated in the present window.
+    in_window: Vec<ContextId>,
+    window_flow: Flow,
+    earlier_flow: Flow,
     live_bytes: u64,
     peak_bytes: u64,
     /// How many times the peak has risen.
@@ -84,35 +86,33 @@ impl Heap {
         Self { tick_hz, ..Self::default() }
     }
 
-    /// Charges one tick's addresses to the blocks that are live.
-    pub fn tick(&mut self, touches: &[Touch]) {
-        self.ticks += 1;
-        for touch in touches {
-            let Some((start, block)) = self.blocks.range_mut(..=touch.address).next_back() else {
-                continue;
-            };
-            let offset = touch.address - start;
-            // A loop may hold only the end of its array.
-            if offset < block.size || (offset == block.size && touch.sign == Sign::Held) {
-                block.shadow.get_or_insert_default().add(self.ticks, touch, offset, block.size);
-            }
-        }
-    }
-
-    pub fn allocate(&mut self, address: u64, size: u64, context: ContextId, at: Moment) {
-        let block = Block { size, born_ns: at.ns, context, cpu: at.cpu, shadow: None };
+    /// Adds a block that stands for `weight` of its kind.
+    pub fn allocate(
+        &mut self,
+        address: u64,
+        size: u64,
+        weight: u32,
+        context: ContextId,
+        at: Moment,
+    ) {
+        let block = Block { size, weight, born_ns: at.ns, context, cpu: at.cpu, shadow: None };
+        let bytes = block.bytes();
         if let Some(stale) = self.blocks.insert(address, block) {
             self.counts.unseen_frees += 1;
-            self.retire(stale, at);
+            self.retire(stale, at, Fate::Censored);
         }
         if self.tallies.len() <= context.index() {
             self.tallies.resize_with(context.index() + 1, Tally::default);
         }
         let tally = &mut self.tallies[context.index()];
+        if tally.stats.live_count == 0 && tally.stats.mib.alloc_count == 0 {
+            self.in_window.push(context);
+        }
         tally.settle_peak(self.peaks);
-        tally.stats.live_count += 1;
-        tally.stats.live_bytes = tally.stats.live_bytes.wrapping_add(size);
-        self.live_bytes = self.live_bytes.wrapping_add(size);
+        tally.stats.live_count += u64::from(weight);
+        tally.stats.live_bytes = tally.stats.live_bytes.wrapping_add(bytes);
+        self.window_flow.sizes.record(size, weight);
+        self.live_bytes = self.live_bytes.wrapping_add(bytes);
         if self.live_bytes > self.peak_bytes {
             self.peak_bytes = self.live_bytes;
             self.peaks += 1;
@@ -121,7 +121,7 @@ impl Heap {
 
     pub fn free(&mut self, address: u64, at: Moment) {
         match self.blocks.remove(&address) {
-            Some(block) => self.retire(block, at),
+            Some(block) => self.retire(block, at, Fate::Freed),
             None => self.counts.unknown_frees += 1,
         }
     }
@@ -138,7 +138,7 @@ impl Heap {
     /// `realloc` has ended the block that it was given.
     pub fn commit_resize(&mut self, thread: u32, at: Moment) {
         match self.resizing.remove(&thread) {
-            Some((_, block)) => self.retire(block, at),
+            Some((_, block)) => self.retire(block, at, Fate::Freed),
             None => self.counts.unknown_frees += 1,
         }
     }
@@ -148,19 +148,74 @@ impl Heap {
         let Some((address, block)) = self.resizing.remove(&thread) else { return };
         if self.blocks.contains_key(&address) {
             self.counts.unseen_frees += 1;
-            self.retire(block, at);
+            self.retire(block, at, Fate::Censored);
         } else {
             self.blocks.insert(address, block);
         }
     }
 
-    fn retire(&mut self, block: Block, at: Moment) {
+    /// Charges one tick's addresses to the blocks that are live.
+    pub fn tick(&mut self, touches: &[Touch]) {
+        self.ticks += 1;
+        for touch in touches {
+            let Some((start, block)) = self.blocks.range_mut(..=touch.address).next_back() else {
+                continue;
+            };
+            let offset = touch.address - start;
+            // A loop may hold only the end of its array.
+            if offset < block.size || (offset == block.size && touch.sign == Sign::Held) {
+                block.shadow.get_or_insert_default().add(self.ticks, touch, offset, block.size);
+            }
+        }
+    }
+
+    /// From `ns` on, frees may be missed. No block that is live now can be called so again.
+    pub fn censor(&mut self, ns: u64) {
+        let resizing = take(&mut self.resizing).into_values().map(|(_, block)| block);
+        for block in take(&mut self.blocks).into_values().chain(resizing) {
+            self.retire(block, Moment { ns, cpu: 0 }, Fate::Censored);
+        }
+    }
+
+    /// The probes went off at `ns`. What they saw since they came on stands for `factor` times as much.
+    pub fn end_window(&mut self, ns: u64, factor: f64) {
+        self.censor(ns);
+        for context in take(&mut self.in_window) {
+            let tally = &mut self.tallies[context.index()];
+            let mut window = take(&mut tally.stats);
+            tally.stats.peak_bytes = take(&mut window.peak_bytes);
+            window.scale(factor);
+            tally.earlier.get_or_insert_default().merge(&window);
+        }
+        let add_scaled =
+            |sum: u64, more: u64| sum.saturating_add((more as f64 * factor).round() as u64);
+        self.earlier_flow.combine(&take(&mut self.window_flow), add_scaled);
+    }
+
+    fn retire(&mut self, block: Block, at: Moment, fate: Fate) {
         let tally = &mut self.tallies[block.context.index()];
         tally.settle_peak(self.peaks);
-        tally.stats.live_count -= 1;
-        tally.stats.live_bytes = tally.stats.live_bytes.wrapping_sub(block.size);
-        self.live_bytes = self.live_bytes.wrapping_sub(block.size);
-        add_life(&mut tally.stats, &block, at, self.tick_hz);
+        tally.stats.live_count -= u64::from(block.weight);
+        tally.stats.live_bytes = tally.stats.live_bytes.wrapping_sub(block.bytes());
+        self.live_bytes = self.live_bytes.wrapping_sub(block.bytes());
+        block.add_life_to(&mut tally.stats, at, fate, self.tick_hz);
+        if fate == Fate::Freed {
+            self.window_flow.lifetimes.record(block.lifetime_us(at), block.weight);
+        }
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.live_bytes
+    }
+
+    pub fn window_flow(&self) -> &Flow {
+        &self.window_flow
+    }
+
+    pub fn flow(&self) -> Flow {
+        let mut flow = self.earlier_flow;
+        flow.combine(&self.window_flow, u64::saturating_add);
+        flow
     }
 
     /// Each context's statistics by its id, with the live blocks as if freed at `now_ns`.
@@ -172,35 +227,12 @@ impl Heap {
             let mut tally = tally.clone();
             tally.settle_peak(self.peaks);
             while let Some(block) = live.pop_if(|block| block.context.index() == context) {
-                // No CPU has freed it, so it has not migrated.
-                add_life(
-                    &mut tally.stats,
-                    block,
-                    Moment { ns: now_ns, cpu: block.cpu },
-                    self.tick_hz,
-                );
+                let now = Moment { ns: now_ns, cpu: 0 };
+                block.add_life_to(&mut tally.stats, now, Fate::Live, self.tick_hz);
             }
-            tally.stats
+            let Some(mut all) = tally.earlier else { return tally.stats };
+            all.merge(&tally.stats);
+            *all
         })
-    }
-}
-
-fn add_life(stats: &mut ContextStats, block: &Block, end: Moment, tick_hz: u32) {
-    const NS_PER_MS: u64 = 1_000_000;
-    let lifetime_us = end.ns.saturating_sub(block.born_ns) / 1000;
-    stats.mib.merge(&MemInfoBlock::of_block(BlockLife {
-        size: block.size,
-        accesses: block.shadow.as_ref().map_or(0, |shadow| shadow.accesses),
-        alloc_ms: block.born_ns / NS_PER_MS,
-        dealloc_ms: end.ns / NS_PER_MS,
-        alloc_cpu: block.cpu.into(),
-        dealloc_cpu: end.cpu.into(),
-    }));
-    stats.total_lifetime_us = stats.total_lifetime_us.saturating_add(lifetime_us);
-    stats.sizes.record(block.size, 1);
-    stats.lifetimes.record(lifetime_us, 1);
-    let byte_seconds = stats.evidence.watch(block.size, lifetime_us, tick_hz);
-    if let Some(shadow) = &block.shadow {
-        shadow.add_to(stats, byte_seconds);
     }
 }

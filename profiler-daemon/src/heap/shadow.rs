@@ -57,13 +57,13 @@ impl Shadow {
         }
     }
 
-    pub fn add_to(&self, stats: &mut ContextStats, byte_seconds: f64) {
+    pub fn add_to(&self, stats: &mut ContextStats, byte_seconds: f64, weight: u64) {
         let evidence = &mut stats.evidence;
         evidence.ticks += self.ticks;
         evidence.operand_ticks += self.operand_ticks;
         evidence.kernel_ticks += self.kernel_ticks;
         evidence.busy_s += self.busy_s;
         evidence.busy_per_byte_second += self.busy_s / byte_seconds;
-        stats.histograms.merge(&self.histograms);
+        stats.histograms.add_times(&self.histograms, weight);
     }
 }

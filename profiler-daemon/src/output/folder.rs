@@ -25,7 +25,7 @@ pub fn create(dir: &Path, process: &ProcessInfo) -> anyhow::Result<PathBuf> {
 }
 
 /// The target chooses its `comm`, so only characters that mean nothing to a path or a shell stay.
-fn name(process: &ProcessInfo) -> String {
+pub fn name(process: &ProcessInfo) -> String {
     let safe = |(at, c): (usize, char)| match c {
         '.' | '-' | '+' if at > 0 => c,
         _ if c.is_ascii_alphanumeric() => c,

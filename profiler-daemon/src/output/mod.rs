@@ -9,7 +9,7 @@ mod raw;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use folder::write_atomically;
+pub use folder::{name as folder_name, write_atomically};
 pub use pprof::PprofWriter;
 pub use profiler_memprof::raw::Version as RawVersion;
 
@@ -76,4 +76,9 @@ pub fn write_profile(
         dropped_from_raw,
         dropped_from_indexed,
     })
+}
+
+/// Writes the indexed MemProf file alone.
+pub fn write_indexed(path: &Path, snapshot: &Snapshot) -> anyhow::Result<()> {
+    write_atomically(path, |out| indexed::write(&View::new(snapshot), out)).map(drop)
 }

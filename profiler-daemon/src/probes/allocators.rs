@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use profiler_common::probe::{NO_ARGUMENT as NO, Signature, role};
+use profiler_common::probe::{NO_ARGUMENT as NO, Signature, flag, role};
 
-use super::x86_64::cheapest_offset;
+use super::x86_64::{cheapest_offset, is_stepped};
 use crate::process::{ElfFile, MappedFile};
 
 const fn row(role: u8, size: u8, count: u8, pointer: u8) -> Signature {
@@ -32,6 +32,8 @@ pub struct Site {
     pub function: &'static str,
     pub file_offset: u64,
     pub signature: Signature,
+    /// Bits of [`flag`].
+    pub flags: u16,
 }
 
 impl Site {
@@ -52,7 +54,9 @@ pub fn sites(file: &MappedFile) -> &[Site] {
 fn find_sites(elf: &ElfFile) -> Result<Vec<Site>> {
     // By address, so that aliases are probed once.
     let mut found = BTreeMap::new();
+    let mut is_glibc = false;
     elf.for_each_function(|function| {
+        is_glibc |= function.name == b"__libc_malloc";
         if let Some(row) = FUNCTIONS.iter().find(|(name, _)| name.as_bytes() == function.name) {
             found.entry(function.code.file_offset).or_insert((*row, function.code));
         }
@@ -60,8 +64,12 @@ fn find_sites(elf: &ElfFile) -> Result<Vec<Site>> {
 
     let mut sites = Vec::new();
     for ((function, signature), code) in found.into_values() {
-        let offset = cheapest_offset(&elf.bytes(code)?, signature);
-        sites.push(Site { function, file_offset: code.file_offset + offset, signature });
+        let bytes = elf.bytes(code)?;
+        let offset = cheapest_offset(&bytes, signature);
+        let stepped = if is_stepped(&bytes[offset as usize..]) { flag::STEPPED } else { 0 };
+        let leaf = if is_glibc && function == "malloc" { flag::LEAF } else { 0 };
+        let (file_offset, flags) = (code.file_offset + offset, stepped | leaf);
+        sites.push(Site { function, file_offset, signature, flags });
     }
     Ok(sites)
 }

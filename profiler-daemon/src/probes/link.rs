@@ -36,6 +36,16 @@ pub struct Linker {
     programs: Programs,
 }
 
+impl LinkKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Session => "session",
+            Self::Multi => "multi",
+            Self::Perf => "perf",
+        }
+    }
+}
+
 impl Linker {
     /// Loads the programs for `kind`, or for the best kind that the kernel has.
     pub fn new(kernel: &Kernel, kind: Option<LinkKind>) -> Result<Self> {
@@ -91,7 +101,14 @@ impl Linker {
     ) -> Result<Vec<Link>> {
         let pid = NonZeroU32::new(pid).context("0 is no process")?;
         let probe = |site: &Site| {
-            (site.file_offset, bytemuck::cast(Cookie { slot, signature: site.signature }))
+            (
+                site.file_offset,
+                bytemuck::cast(Cookie {
+                    slot: slot as u16,
+                    flags: site.flags,
+                    signature: site.signature,
+                }),
+            )
         };
         let entries: Vec<(u64, u64)> = sites.iter().map(probe).collect();
         let returns: Vec<_> = sites.iter().filter(|site| site.needs_return()).map(probe).collect();
@@ -115,10 +132,14 @@ impl Linker {
             .flatten()
             .collect(),
             Programs::Perf { entry, exit, source } => {
+                // Each takes long to close, so the busiest functions come first.
+                let mut sites = sites.to_vec();
+                sites.sort_by_key(|site| !["malloc", "free"].contains(&site.function));
                 let mut links = Vec::new();
-                for (program, is_return, probes) in [(exit, true, returns), (entry, false, entries)]
-                {
-                    for (offset, cookie) in probes {
+                for site in &sites {
+                    let (offset, cookie) = probe(site);
+                    let returns = site.needs_return().then_some((exit, true));
+                    for (program, is_return) in returns.into_iter().chain([(entry, false)]) {
                         let event = source.open(&path, offset, is_return, pid.get())?;
                         links.push(syscall::link_to_event(program, &event, cookie)?);
                     }

@@ -2,6 +2,7 @@
 
 mod allocators;
 mod btf;
+mod costs;
 mod kernel;
 mod link;
 mod perf;
@@ -11,6 +12,7 @@ mod ticks;
 mod x86_64;
 
 pub use allocators::{Site, sites};
+pub use costs::{Costs, WorkDone};
 pub use kernel::{Kernel, KernelOutput};
 pub use link::{Link, LinkKind, Linker};
 pub use perf::open_event;

@@ -28,8 +28,9 @@ impl Slots {
         let index = self.free.lock().unwrap().pop_front();
         let index =
             index.with_context(|| format!("{MAX_PROCESSES} processes are probed already"))?;
-        // SAFETY: the index is in range, and no link or lease refers to a free slot.
-        unsafe { self.slot(index).write(Slot::default()) };
+        // SAFETY: the index is in range, and no link or lease refers to a free slot. Zeros are
+        // a valid one.
+        unsafe { self.slot(index).write_bytes(0, 1) };
         Ok(SlotLease { slots: Arc::clone(self), index })
     }
 

@@ -36,6 +36,8 @@ impl FileId {
 pub struct MappedFile {
     pub id: FileId,
     pub elf: ElfFile,
+    /// How many processes have probes on it.
+    pub linked_processes: std::sync::atomic::AtomicU32,
     pub unwind_table: std::sync::OnceLock<crate::unwind::Table>,
     pub probe_sites: std::sync::OnceLock<Vec<crate::probes::Site>>,
 }
@@ -43,8 +45,8 @@ pub struct MappedFile {
 impl MappedFile {
     pub fn read(file: File) -> Result<Self> {
         let id = FileId::of(&file.metadata()?);
-        let (unwind_table, probe_sites) = Default::default();
-        Ok(Self { id, elf: ElfFile::read(file)?, unwind_table, probe_sites })
+        let (linked_processes, unwind_table, probe_sites) = Default::default();
+        Ok(Self { id, elf: ElfFile::read(file)?, linked_processes, unwind_table, probe_sites })
     }
 
     /// A path that names this very file in any mount namespace.

@@ -1,16 +1,19 @@
 //! A running process and its files, as `/proc` shows them.
 
+pub mod cgroup;
 mod elf;
 mod files;
 
 use std::fs::{self, File, OpenOptions};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::{ffi::OsStr, io};
 
 use anyhow::{Context, Result, bail, ensure};
+
+use procfs::FromRead;
 
 pub use elf::{ElfFile, Section};
 pub use files::{FileId, Files, MappedFile};
@@ -40,31 +43,46 @@ pub struct Image {
 impl Image {
     pub fn read(pid: u32, exec_count: u32) -> Result<Self> {
         let stat = stat(pid)?;
-        ensure!(stat.state != 'Z', "process {pid} has exited");
-        let denied = || format!("cannot inspect process {pid}; run memprofd as root");
-        let exe_link = proc_path(pid, "exe");
-        let exe = match fs::read_link(&exe_link) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                bail!("process {pid} is a kernel thread or has exited; choose a running program")
-            }
-            exe => exe.with_context(denied)?,
-        };
-        let info = ProcessInfo {
-            boot_id: procfs::sys::kernel::random::boot_id()?,
-            pid,
-            start_ticks: stat.starttime,
-            exec_count,
-            exe: without_deleted_mark(exe.as_os_str().as_bytes()),
-            comm: stat.comm,
-            uid: fs::metadata(proc_path(pid, "")).with_context(denied)?.uid(),
-        };
+        let boot_id = procfs::sys::kernel::random::boot_id()?;
         Ok(Self {
-            info,
+            info: ProcessInfo { boot_id, exec_count, ..describe(&stat)? },
             main_stack_top: stat.startstack,
-            exe: FileId::of(&fs::metadata(exe_link).with_context(denied)?),
-            root: open_path(&proc_path(pid, "root")).with_context(denied)?,
+            exe: exe_id(pid).with_context(|| denied(pid))?,
+            root: open_path(&proc_path(pid, "root")).with_context(|| denied(pid))?,
         })
     }
+}
+
+/// All but the boot and the count of execs.
+pub fn describe(stat: &procfs::process::Stat) -> Result<ProcessInfo> {
+    let pid = stat.pid as u32;
+    ensure!(stat.state != 'Z', "process {pid} has exited");
+    let exe = match fs::read_link(proc_path(pid, "exe")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            bail!("process {pid} is a kernel thread or has exited; choose a running program")
+        }
+        exe => exe.with_context(|| denied(pid))?,
+    };
+    let status = Status::read(pid);
+    Ok(ProcessInfo {
+        pid,
+        start_ticks: stat.starttime,
+        exe: without_deleted_mark(exe.as_os_str().as_bytes()),
+        comm: stat.comm.clone(),
+        // The effective one. The owner of `/proc/PID` is root once a process has changed its user.
+        uid: status.numbers("Uid:").nth(1).with_context(|| denied(pid))?,
+        inner_pid: status.numbers("NSpid:").last().unwrap_or(pid),
+        cgroup: cgroup::of(pid),
+        ..ProcessInfo::default()
+    })
+}
+
+pub fn exe_id(pid: u32) -> io::Result<FileId> {
+    fs::metadata(proc_path(pid, "exe")).map(|metadata| FileId::of(&metadata))
+}
+
+fn denied(pid: u32) -> String {
+    format!("cannot inspect process {pid}; run memprofd as root")
 }
 
 pub fn proc_path(pid: u32, entry: &str) -> PathBuf {
@@ -72,9 +90,7 @@ pub fn proc_path(pid: u32, entry: &str) -> PathBuf {
 }
 
 pub fn stat(pid: u32) -> Result<procfs::process::Stat> {
-    procfs::process::Process::new(pid as i32)
-        .and_then(|process| process.stat())
-        .map_err(|_| no_such(pid))
+    procfs::process::Stat::from_file(proc_path(pid, "stat")).map_err(|_| no_such(pid))
 }
 
 fn no_such(pid: u32) -> anyhow::Error {
@@ -101,14 +117,54 @@ pub fn open_pidfd(pid: u32) -> Result<OwnedFd> {
 
 /// The process that a thread belongs to.
 pub fn leader_of(thread: u32) -> Option<u32> {
-    let status = fs::read(proc_path(thread, "status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+    Status::read(thread).numbers("Tgid:").next()
+}
+
+/// `/proc/PID/status`. The `procfs` crate rejects all of it for a name that is not UTF-8.
+struct Status(String);
+
+impl Status {
+    fn read(pid: u32) -> Self {
+        let bytes = fs::read(proc_path(pid, "status")).unwrap_or_default();
+        Self(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn numbers(&self, label: &str) -> impl Iterator<Item = u32> {
+        let line = self.0.lines().find_map(|line| line.strip_prefix(label)).unwrap_or_default();
+        line.split_whitespace().filter_map(|number| number.parse().ok())
+    }
+}
+
+/// Resident bytes. 0 once the process has gone.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Memory {
+    pub resident: u64,
+    pub anonymous: u64,
+}
+
+pub fn memory(pid: u32) -> Memory {
+    let pages = procfs::process::StatM::from_file(proc_path(pid, "statm"));
+    pages.map_or_else(
+        |_| Memory::default(),
+        |pages| Memory {
+            resident: pages.resident * procfs::page_size(),
+            anonymous: pages.resident.saturating_sub(pages.shared) * procfs::page_size(),
+        },
+    )
+}
+
+/// The ids of all processes in our PID namespace.
+pub fn all() -> Vec<u32> {
+    numbers_in(Path::new("/proc"))
 }
 
 /// The ids of a process's threads, oldest first. Empty once it has gone.
 pub fn threads(pid: u32) -> Vec<u32> {
-    let entries = fs::read_dir(proc_path(pid, "task")).into_iter().flatten().flatten();
+    numbers_in(&proc_path(pid, "task"))
+}
+
+fn numbers_in(folder: &Path) -> Vec<u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 

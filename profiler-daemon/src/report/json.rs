@@ -6,7 +6,8 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::totals::{self, Totals};
+use super::totals::{self, Margins, Totals};
+use crate::process::cgroup;
 use crate::snapshot::{
     Capture, Cut, Distribution, Evidence, MergedContext, Place, Snapshot, Ticks, View,
 };
@@ -76,6 +77,11 @@ struct Process<'a> {
     exe: Cow<'a, str>,
     comm: &'a str,
     uid: u32,
+    inner_pid: u32,
+    cgroup: &'a str,
+    unit: Option<&'a str>,
+    container_id: Option<&'a str>,
+    resident_bytes: Option<u64>,
     boot_id: &'a str,
     start_ticks: u64,
     exec_count: u32,
@@ -84,6 +90,11 @@ struct Process<'a> {
     from_start: bool,
     ending: &'static str,
     exact: bool,
+    basis: &'static str,
+    mode: &'static str,
+    coverage: f64,
+    windows: u64,
+    sample_bytes: u64,
     lost_events: u64,
     losses: BTreeMap<&'static str, u64>,
     unknown_frees: u64,
@@ -117,6 +128,11 @@ impl<'a> Process<'a> {
             exe: process.exe.to_string_lossy(),
             comm: &process.comm,
             uid: process.uid,
+            inner_pid: process.inner_pid,
+            cgroup: &process.cgroup,
+            unit: cgroup::unit(&process.cgroup),
+            container_id: cgroup::container_id(&process.cgroup),
+            resident_bytes: (capture.resident_bytes > 0).then_some(capture.resident_bytes),
             boot_id: &process.boot_id,
             start_ticks: process.start_ticks,
             exec_count: process.exec_count,
@@ -125,6 +141,11 @@ impl<'a> Process<'a> {
             from_start: capture.from_start,
             ending: capture.ending.name(),
             exact: snapshot.is_exact(),
+            basis: snapshot.basis(),
+            mode: capture.coverage.mode(),
+            coverage: capture.coverage.share_of(capture.duration_ns),
+            windows: capture.coverage.windows,
+            sample_bytes: capture.coverage.sample_bytes,
             lost_events: losses.total(),
             losses: losses.by_cause().into(),
             unknown_frees: capture.unknown_frees,
@@ -144,6 +165,7 @@ impl<'a> Process<'a> {
 struct Context {
     #[serde(flatten)]
     totals: Totals,
+    error: Option<Margins>,
     min_size: u64,
     max_size: u64,
     mean_lifetime_ms: f64,
@@ -172,6 +194,7 @@ impl Context {
         totals.add(stats);
         Self {
             totals,
+            error: Margins::of(stats, capture),
             min_size: stats.mib.min_size,
             max_size: stats.mib.max_size,
             mean_lifetime_ms: totals::mean_lifetime_us(stats) / 1e3,

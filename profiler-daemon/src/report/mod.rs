@@ -14,7 +14,9 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::Context;
+pub use sites::{SiteTotals, top_sites};
 pub use summary::{Digest, summary};
+pub use wording::{bytes, escaped, number};
 
 use crate::output::PprofWriter;
 use crate::snapshot::{ColdRule, Snapshot, View};

@@ -25,8 +25,35 @@ pub fn exactness(snapshot: &Snapshot) -> String {
     if snapshot.is_exact() {
         return "exact: no event was lost".to_owned();
     }
-    let losses = &snapshot.losses;
-    format!("NOT EXACT: {} lost ({})", counted(losses.total(), "event"), causes(losses.by_cause()))
+    let Snapshot { losses, capture, .. } = snapshot;
+    let (coverage, mut parts) = (capture.coverage, Vec::new());
+    if losses.total() > 0 {
+        parts.push(format!(
+            "{} lost ({})",
+            counted(losses.total(), "event"),
+            causes(losses.by_cause())
+        ));
+    }
+    if coverage.unprobed_ns > 0 {
+        let probed =
+            percent(capture.duration_ns.saturating_sub(coverage.unprobed_ns), capture.duration_ns);
+        parts.push(format!(
+            "probed for {probed} of the time, in {}",
+            counted(coverage.windows, "window")
+        ));
+    }
+    if coverage.sample_bytes > 0 {
+        parts.push(format!("sampled about once in {}", bytes(coverage.sample_bytes)));
+    }
+    let totals = Totals::of(snapshot);
+    if totals.censored_bytes > 0 {
+        parts.push(format!(
+            "{} censored, neither live nor known to be freed",
+            bytes(totals.censored_bytes)
+        ));
+    }
+    let basis = if snapshot.basis() == "estimate" { "estimates" } else { "lower bounds" };
+    format!("NOT EXACT, totals are {basis}: {}", parts.join("; "))
 }
 
 /// `None` when every stack reaches its root.

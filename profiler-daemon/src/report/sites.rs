@@ -42,6 +42,22 @@ pub fn name(view: &View, context: &MergedContext) -> String {
     describe(view, site_frame(view, context))
 }
 
+pub struct SiteTotals {
+    pub name: String,
+    pub alloc_bytes: u64,
+    pub live_bytes: u64,
+}
+
+/// The sites that are among the largest `count` by allocated or by live bytes.
+pub fn top_sites(view: &View, count: usize) -> impl Iterator<Item = SiteTotals> {
+    let mut sites = sites(view);
+    let first = count.min(sites.len());
+    sites[first..].sort_by_key(|(_, totals)| Reverse(totals.live_bytes));
+    sites.into_iter().take(2 * count).map(|(frame, Totals { alloc_bytes, live_bytes, .. })| {
+        SiteTotals { name: describe(view, frame).replace("  ", " "), alloc_bytes, live_bytes }
+    })
+}
+
 fn describe(view: &View, frame: Option<FrameIndex>) -> String {
     match frame {
         Some((place, index)) => wording::frame(view, &view.places[place], index),

@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use rustc_hash::FxHashSet;
 
-use super::totals::{self, Totals};
+use super::totals::{self, Margins, Totals};
 use super::wording::{self, bytes, counted, duration, number, percent};
 use super::{accesses, overview, sites};
 use crate::snapshot::{Capture, ContextStats, Ending, MergedContext, Snapshot, View};
@@ -64,6 +64,14 @@ fn write_overview(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "== {}: {}", overview::process(process), wording::path(&process.exe))?;
     writeln!(out, "  {}", how_taken(capture))?;
     writeln!(out, "  {}", overview::heap(&totals))?;
+    if capture.resident_bytes > 0 {
+        let live = percent(totals.live_bytes, capture.resident_bytes);
+        writeln!(
+            out,
+            "  {} resident; the live bytes that were seen are {live} of that",
+            bytes(capture.resident_bytes)
+        )?;
+    }
     writeln!(out, "  {}", overview::exactness(snapshot))?;
     if let Some(cuts) = overview::cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count) {
         writeln!(out, "  {cuts}")?;
@@ -119,7 +127,7 @@ fn write_ranking(
             index + 1
         )?;
         if shown.insert(index) {
-            writeln!(out, ": {}", blocks(context.stats()))?;
+            writeln!(out, ": {}", blocks(context.stats(), capture))?;
             for line in accesses::lines(context.stats(), capture) {
                 writeln!(out, "    {line}")?;
             }
@@ -132,13 +140,16 @@ fn write_ranking(
     Ok(())
 }
 
-fn blocks(stats: &ContextStats) -> String {
+fn blocks(stats: &ContextStats, capture: &Capture) -> String {
     let sizes = match (stats.mib.min_size, stats.mib.max_size) {
         (min, max) if min == max => bytes(min),
         (min, max) => format!("{} to {}", bytes(min), bytes(max)),
     };
+    let margins = Margins::of(stats, capture).map_or(String::new(), |it| {
+        format!(" (± {} allocated, ± {} live)", bytes(it.alloc_bytes), bytes(it.live_bytes))
+    });
     format!(
-        "{} of {sizes}, mean life {}, {} live",
+        "{} of {sizes}, mean life {}, {} live{margins}",
         counted(stats.mib.alloc_count, "block"),
         duration(totals::mean_lifetime_us(stats)),
         bytes(stats.live_bytes),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::snapshot::{ContextStats, Cut, Snapshot};
+use crate::snapshot::{Capture, ContextStats, Cut, Snapshot};
 
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Totals {
@@ -11,6 +11,8 @@ pub struct Totals {
     pub live_count: u64,
     pub live_bytes: u64,
     pub peak_bytes: u64,
+    pub censored_count: u64,
+    pub censored_bytes: u64,
 }
 
 impl Totals {
@@ -26,6 +28,8 @@ impl Totals {
         self.live_count = self.live_count.saturating_add(stats.live_count);
         self.live_bytes = self.live_bytes.saturating_add(stats.live_bytes);
         self.peak_bytes = self.peak_bytes.saturating_add(stats.peak_bytes);
+        self.censored_count = self.censored_count.saturating_add(stats.doubts().censored_count);
+        self.censored_bytes = self.censored_bytes.saturating_add(stats.doubts().censored_bytes);
     }
 }
 
@@ -47,4 +51,33 @@ pub fn sum(counts: impl IntoIterator<Item = u64>) -> u64 {
 
 pub fn mean_lifetime_us(stats: &ContextStats) -> f64 {
     stats.total_lifetime_us as f64 / stats.mib.alloc_count.max(1) as f64
+}
+
+/// How far sampling may have moved a context's totals either way, 95 times in 100.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Margins {
+    pub alloc_count: u64,
+    pub alloc_bytes: u64,
+    pub live_bytes: u64,
+}
+
+impl Margins {
+    /// `None` unless sampling by bytes is the only doubt: what windows miss has no known spread.
+    pub fn of(stats: &ContextStats, capture: &Capture) -> Option<Self> {
+        let (doubts, step) = (stats.doubts(), capture.coverage.sample_bytes as f64);
+        // The variance is itself an estimate, and low just when the total is. So this is the far
+        // side of the score interval, for samples that each add `step`.
+        let margin = |variance: f64, step: f64| {
+            let half = Z * Z * step / 2.0;
+            (half + (half * half + Z * Z * variance).sqrt()).ceil() as u64
+        };
+        const Z: f64 = 2.0;
+        let step = if doubts.bytes_variance > 0.0 { step } else { 0.0 };
+        let count_step = doubts.count_variance / stats.mib.alloc_count.max(1) as f64;
+        (capture.coverage.mode() == "sampled").then(|| Self {
+            alloc_count: margin(doubts.count_variance, count_step),
+            alloc_bytes: margin(doubts.bytes_variance, step),
+            live_bytes: margin(doubts.live_bytes_variance, step),
+        })
+    }
 }

@@ -10,7 +10,7 @@ const ESTIMATE_TICKS: u64 = 5;
 const ESTIMATE_MARGIN: f64 = 4.0;
 
 /// LLVM's two conditions for cold.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct ColdRule {
     /// The mean lifetime is at least this.
     pub lifetime_ms: u64,
@@ -72,8 +72,13 @@ impl ContextStats {
         let missing_ms = (u128::from(rule.lifetime_ms) * u128::from(count))
             .saturating_sub(self.mib.total_lifetime.into());
         let has_ended = matches!(capture.ending, Ending::Exited | Ending::Execed);
-        let mostly_freed = self.live_count.saturating_mul(2) < count;
-        if (missing_ms > 0 && (has_ended || mostly_freed)) || self.is_denser_than(rule.density) {
+        let may_live_on = self.doubts().censored_count.saturating_add(if has_ended {
+            0
+        } else {
+            self.live_count
+        });
+        let is_short_lived = missing_ms > 0 && may_live_on.saturating_mul(2) < count;
+        if is_short_lived || self.is_denser_than(rule.density) {
             return Class::NotCold;
         }
         let Some(bound) = evidence.density_bound() else { return Class::Unknown(Doubt::NoTicks) };

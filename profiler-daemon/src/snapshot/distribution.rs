@@ -42,6 +42,10 @@ impl Distribution {
         }
     }
 
+    pub fn counts_mut(&mut self) -> impl Iterator<Item = &mut u64> {
+        self.buckets.iter_mut().map(|(_, count)| count)
+    }
+
     /// The buckets in use with their counts, smallest first.
     pub fn buckets(&self) -> impl Iterator<Item = (u8, u64)> {
         self.buckets.iter().copied()

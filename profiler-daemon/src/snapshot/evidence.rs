@@ -9,6 +9,7 @@ pub struct Evidence {
     /// Blocks that were followed from their start, with ticks on.
     #[prost(uint64, tag = "1")]
     pub watched_blocks: u64,
+    /// Blocks that lived without ticks, or on past the end of their watch.
     #[prost(uint64, tag = "2")]
     pub unwatched_blocks: u64,
     /// The sum, over the watched blocks, of size times lifetime.

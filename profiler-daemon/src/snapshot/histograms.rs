@@ -30,8 +30,14 @@ impl Histograms {
     }
 
     pub fn merge(&mut self, other: &Self) {
+        self.add_times(other, 1);
+    }
+
+    pub fn add_times(&mut self, other: &Self, times: u64) {
         for (sums, counters) in [(&mut self.fine, &other.fine), (&mut self.coarse, &other.coarse)] {
-            counters.iter().for_each(|(&index, &count)| add(sums, index, count));
+            counters
+                .iter()
+                .for_each(|(&index, &count)| add(sums, index, count.saturating_mul(times)));
         }
     }
 }

@@ -1,19 +1,25 @@
 //! The one stored model of a process's heap. Every other output is a function of it.
 
 mod class;
+mod coverage;
 mod distribution;
 mod evidence;
 mod file;
 mod histograms;
+mod merge;
 mod model;
 mod operator_new;
 mod records;
+mod stats;
 mod view;
 
 pub use class::{Class, ColdRule, Doubt, MAX_TICK_HZ};
+pub use coverage::Coverage;
 pub use distribution::Distribution;
 pub use evidence::{Evidence, FULL_RATE};
 pub use file::{EXTENSION, FORMAT_VERSION, ReadError};
 pub use histograms::Histograms;
+pub use merge::Merger;
 pub use model::*;
+pub use stats::{ContextStats, Doubts, scale_mib};
 pub use view::{MergedContext, Place, View};

@@ -3,9 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use profiler_common::mib::MemInfoBlock;
-
-use super::{ColdRule, Distribution, Evidence, Histograms};
+use super::{ColdRule, ContextStats, Coverage};
 
 /// Everything known of one process's heap, cumulative since the attach.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,6 +29,9 @@ pub struct ProcessInfo {
     pub exe: PathBuf,
     pub comm: String,
     pub uid: u32,
+    /// As seen from the process's own PID namespace.
+    pub inner_pid: u32,
+    pub cgroup: String,
 }
 
 /// How and when the profile was taken.
@@ -47,6 +48,9 @@ pub struct Capture {
     pub unknown_frees: u64,
     /// Allocator calls that returned no block.
     pub failed_allocations: u64,
+    pub coverage: Coverage,
+    /// The process's resident memory, when it was last seen running. 0 if it never was.
+    pub resident_bytes: u64,
     pub ticks: Ticks,
     pub cold_rule: ColdRule,
 }
@@ -101,6 +105,16 @@ impl Losses {
             ("ring_full_stacks", self.ring_full_stacks),
             ("unpaired_calls", self.unpaired_calls),
         ]
+    }
+
+    /// Combines each count with the other's.
+    pub fn combined(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
+        Self {
+            ring_full_allocations: with(self.ring_full_allocations, other.ring_full_allocations),
+            ring_full_frees: with(self.ring_full_frees, other.ring_full_frees),
+            ring_full_stacks: with(self.ring_full_stacks, other.ring_full_stacks),
+            unpaired_calls: with(self.unpaired_calls, other.unpaired_calls),
+        }
     }
 
     pub fn total(&self) -> u64 {
@@ -208,44 +222,10 @@ impl Cut {
     }
 }
 
-/// What was measured of a context's blocks. Live blocks count as if freed at the snapshot.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct ContextStats {
-    /// Access and density fields are estimates, and 0 where accesses were not sampled.
-    pub mib: MemInfoBlock,
-    pub live_count: u64,
-    pub live_bytes: u64,
-    /// Live bytes at the moment when the whole process held the most.
-    pub peak_bytes: u64,
-    /// The sum of the lifetimes, finer than the MemInfoBlock's milliseconds.
-    pub total_lifetime_us: u64,
-    /// Blocks by size in bytes.
-    pub sizes: Distribution,
-    /// Blocks by lifetime in microseconds.
-    pub lifetimes: Distribution,
-    pub evidence: Evidence,
-    pub histograms: Histograms,
-}
-
-impl ContextStats {
-    /// Adds another context of the same snapshot.
-    pub fn merge(&mut self, other: &Self) {
-        self.mib.merge(&other.mib);
-        self.live_count = self.live_count.saturating_add(other.live_count);
-        self.live_bytes = self.live_bytes.saturating_add(other.live_bytes);
-        self.peak_bytes = self.peak_bytes.saturating_add(other.peak_bytes);
-        self.total_lifetime_us = self.total_lifetime_us.saturating_add(other.total_lifetime_us);
-        self.sizes.merge(&other.sizes);
-        self.lifetimes.merge(&other.lifetimes);
-        self.evidence.add(&other.evidence);
-        self.histograms.merge(&other.histograms);
-    }
-}
-
 impl Snapshot {
     /// Whether every allocator call since the attach is in the profile.
     pub fn is_exact(&self) -> bool {
-        self.losses.total() == 0
+        self.losses.total() == 0 && self.capture.coverage.is_whole()
     }
 }
 

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use gimli::UnwindContext;
 use rustc_hash::FxHashMap;
 
 use super::Table;
@@ -74,7 +73,6 @@ pub struct AddressSpace {
     pub(super) last_frames: Vec<u64>,
     /// By module and offset, so that a library that is loaded again keeps its locations.
     location_ids: FxHashMap<(Option<u32>, u64), u32>,
-    scratch: Box<UnwindContext<usize>>,
 }
 
 impl AddressSpace {
@@ -169,7 +167,7 @@ impl AddressSpace {
         let rule = region.module.and_then(|module| {
             let module = &self.modules[module as usize];
             let vaddr = Segment::vaddr_of(&module.file.elf.segments, offset)?;
-            module.unwind_table().rule(vaddr, &mut self.scratch)
+            module.unwind_table().rule(vaddr)
         });
         let next_id = self.location_ids.len() as u32;
         let location = *self.location_ids.entry((region.module, offset)).or_insert(next_id);

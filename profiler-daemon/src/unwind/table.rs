@@ -72,12 +72,13 @@ impl Table {
         Some(entry.initial_address()..entry.end_address())
     }
 
-    pub(super) fn rule(&self, vaddr: u64, scratch: &mut UnwindContext<usize>) -> Option<Rule> {
+    pub(super) fn rule(&self, vaddr: u64) -> Option<Rule> {
         let (section, entry) = (self.section(), self.entry(vaddr)?);
         if entry.is_signal_trampoline() && entry.contains(vaddr) {
             return Some(Rule::Signal);
         }
-        let row = entry.unwind_info_for_address(&section, &self.bases, scratch, vaddr).ok()?;
+        let mut scratch = UnwindContext::new();
+        let row = entry.unwind_info_for_address(&section, &self.bases, &mut scratch, vaddr).ok()?;
         Rule::from_row(row, |expression| {
             let mut operations = expression.get(&section).ok()?.operations(entry.cie().encoding());
             std::iter::from_fn(|| operations.next().transpose()).take(3).map(Result::ok).collect()

@@ -9,6 +9,8 @@ const LIFETIME_MS: u64 = 300_000;
 pub fn process(pid: u32) -> Snapshot {
     Snapshot {
         process: ProcessInfo {
+            inner_pid: 7,
+            cgroup: "/system.slice/app.service".into(),
             boot_id: "boot".into(),
             pid,
             start_ticks: 500,

@@ -15,6 +15,8 @@ use std::os::unix::process::CommandExt;
 
 use super::options::{AccessOptions, EngineOptions, OutputOptions};
 use super::writer::Writer;
+use crate::daemon::config::values::SampleSize;
+use crate::engine::{Engine, Method};
 use tree::Tree;
 
 #[derive(clap::Args)]
@@ -24,6 +26,9 @@ pub struct Arguments {
     /// Record every call (the default)
     #[arg(long)]
     exact: bool,
+    /// Sample one allocation in about this many bytes, such as 512KiB
+    #[arg(long, value_name = "SIZE", conflicts_with = "exact")]
+    sample: Option<SampleSize>,
     /// The program to run, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -41,12 +46,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     // SAFETY: the closure makes one system call, and does not allocate.
     unsafe { command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?)) };
 
-    let engine = arguments.engine.start(|_| ())?;
+    let engine = Engine::start(arguments.engine.get(), |_| ())?;
+    let sample_bytes = arguments.sample.map_or(0, |size| size.0);
+    let method = Method { sample_bytes, ..arguments.access.method() };
     let writer = Writer::start(&arguments.output)?;
     let root = launch::spawn_held(command, tracer::seize)?.id();
     signals::forward_to(root)?;
-    let (status, last) = Tree::new(&engine, &writer, arguments.access.method(), root).follow()?;
+    let (status, last) = Tree::new(&engine, &writer, method, root).follow()?;
     signals::restore()?;
-    writer.finish(engine, last)?;
+    writer.finish(Some(engine), last)?;
     Ok(status.into())
 }

@@ -65,7 +65,7 @@ impl<'a> Tree<'a> {
     /// A process that cannot be profiled still runs.
     fn start(&mut self, pid: u32, exec_count: u32) {
         let target = self.engine.watch(pid, Origin { from_start: true, exec_count }, self.method);
-        match target.and_then(|target| target.resume().map(|()| target)) {
+        match target.and_then(|mut target| target.resume(&self.method).map(|()| target)) {
             Ok(target) => drop(self.targets.insert(pid, target)),
             Err(error) => log::warn!("process {pid} is not profiled: {error:#}"),
         }
@@ -101,12 +101,8 @@ impl<'a> Tree<'a> {
     fn take_profile(&mut self, pid: u32, ending: Ending) -> Option<Profile> {
         self.loading.remove(&pid);
         let target = self.targets.remove(&pid)?;
-        if !target.has_allocator() {
-            log::warn!(
-                "{:?} (process {pid}) has no profile: it maps no file that names a known \
-                 allocator; a static program needs its symbol table",
-                target.info.exe
-            );
+        if let Err(error) = target.check_allocator() {
+            log::warn!("{:?} has no profile: {error}", target.info.exe);
             return None;
         }
         let profile = target.finish(ending);

@@ -104,8 +104,13 @@ impl<W: Write> PprofWriter<W> {
         let (first, last) = self.span_ns.unwrap_or((start, end));
         self.span_ns = Some((first.min(start), last.max(end)));
         if !snapshot.is_exact() {
-            let (pid, lost) = (snapshot.process.pid, snapshot.losses.total());
-            let comment = self.string(&format!("pid {pid} is not exact: {lost} events were lost"));
+            let (pid, lost, basis) =
+                (snapshot.process.pid, snapshot.losses.total(), snapshot.basis());
+            let (mode, share) = (
+                snapshot.capture.coverage.mode(),
+                snapshot.capture.coverage.share_of(snapshot.capture.duration_ns),
+            );
+            let comment = self.string(&format!("pid {pid} is not exact: {lost} events were lost; mode {mode}, coverage {share:.4}, basis {basis}"));
             self.unwritten.comment.push(comment);
         }
     }

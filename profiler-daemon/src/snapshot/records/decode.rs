@@ -43,9 +43,10 @@ fn look_up<'a, T>(table: &'a [T], index: u32, what: &str) -> Result<&'a T> {
 }
 
 fn process(record: Process) -> model::ProcessInfo {
-    let Process { boot_id, pid, start_ticks, exec_count, exe, comm, uid } = record;
+    let Process { boot_id, pid, start_ticks, exec_count, exe, comm, uid, inner_pid, cgroup } =
+        record;
     let exe = OsString::from_vec(exe).into();
-    model::ProcessInfo { boot_id, pid, start_ticks, exec_count, exe, comm, uid }
+    model::ProcessInfo { boot_id, pid, start_ticks, exec_count, exe, comm, uid, inner_pid, cgroup }
 }
 
 fn capture(record: Capture) -> Result<model::Capture> {
@@ -56,6 +57,8 @@ fn capture(record: Capture) -> Result<model::Capture> {
         ending: *look_up(&ENDINGS, record.ending, "ending")?,
         unknown_frees: record.unknown_frees,
         failed_allocations: record.failed_allocations,
+        coverage: record.coverage,
+        resident_bytes: record.resident_bytes,
         ticks: record.ticks,
         cold_rule: model::ColdRule {
             lifetime_ms: record.cold_lifetime_ms,
@@ -121,6 +124,7 @@ fn context(record: Context, locations: &[model::Location]) -> Result<model::Cont
             sizes: distribution(&record.sizes)?,
             lifetimes: distribution(&record.lifetimes)?,
             evidence: record.evidence,
+            doubts: record.doubts,
             histograms: model::Histograms {
                 fine: record.fine_histogram,
                 coarse: record.coarse_histogram,

@@ -44,10 +44,29 @@ fn code<T: PartialEq>(table: &[T], value: T) -> u32 {
 }
 
 fn process(process: &model::ProcessInfo) -> Kind {
-    let model::ProcessInfo { boot_id, pid, start_ticks, exec_count, exe, comm, uid } =
-        process.clone();
+    let model::ProcessInfo {
+        boot_id,
+        pid,
+        start_ticks,
+        exec_count,
+        exe,
+        comm,
+        uid,
+        inner_pid,
+        cgroup,
+    } = process.clone();
     let exe = exe.as_os_str().as_bytes().to_vec();
-    Kind::Process(Process { boot_id, pid, start_ticks, exec_count, exe, comm, uid })
+    Kind::Process(Process {
+        boot_id,
+        pid,
+        start_ticks,
+        exec_count,
+        exe,
+        comm,
+        uid,
+        inner_pid,
+        cgroup,
+    })
 }
 
 fn capture(capture: &model::Capture) -> Kind {
@@ -58,6 +77,8 @@ fn capture(capture: &model::Capture) -> Kind {
         ending,
         unknown_frees,
         failed_allocations,
+        coverage,
+        resident_bytes,
         ticks,
         cold_rule,
     } = *capture;
@@ -68,6 +89,8 @@ fn capture(capture: &model::Capture) -> Kind {
         ending: code(&ENDINGS, ending),
         unknown_frees,
         failed_allocations,
+        coverage,
+        resident_bytes,
         ticks,
         cold_lifetime_ms: cold_rule.lifetime_ms,
         cold_density: cold_rule.density,
@@ -130,6 +153,7 @@ fn context(context: &model::Context) -> Kind {
         ref lifetimes,
         evidence,
         ref histograms,
+        ref doubts,
     } = *stats;
     Kind::Context(Context {
         stack: stack.to_vec(),
@@ -144,6 +168,7 @@ fn context(context: &model::Context) -> Kind {
         evidence,
         fine_histogram: histograms.fine.clone(),
         coarse_histogram: histograms.coarse.clone(),
+        doubts: doubts.clone(),
     })
 }
 

@@ -11,7 +11,7 @@ pub use decode::decode;
 pub use encode::encode;
 use prost::{Message, Oneof};
 
-use super::{Cut, Ending, Evidence, Ticks};
+use super::{Coverage, Cut, Doubts, Ending, Evidence, Ticks};
 
 /// An ending is stored as its position here.
 const ENDINGS: [Ending; 4] = [Ending::Running, Ending::Detached, Ending::Exited, Ending::Execed];
@@ -68,6 +68,10 @@ struct Process {
     comm: String,
     #[prost(uint32, tag = "7")]
     uid: u32,
+    #[prost(uint32, tag = "8")]
+    inner_pid: u32,
+    #[prost(string, tag = "9")]
+    cgroup: String,
 }
 
 #[derive(Message)]
@@ -90,6 +94,10 @@ struct Capture {
     cold_lifetime_ms: u64,
     #[prost(double, tag = "9")]
     cold_density: f64,
+    #[prost(message, required, tag = "10")]
+    coverage: Coverage,
+    #[prost(uint64, tag = "11")]
+    resident_bytes: u64,
 }
 
 #[derive(Message)]
@@ -183,6 +191,8 @@ struct Context {
     fine_histogram: BTreeMap<u32, u64>,
     #[prost(btree_map = "uint32, uint64", tag = "12")]
     coarse_histogram: BTreeMap<u32, u64>,
+    #[prost(message, optional, boxed, tag = "13")]
+    doubts: Option<Box<Doubts>>,
 }
 
 #[derive(Message)]

@@ -1,0 +1,82 @@
+//! `memprofd daemon`, and the commands that talk to it.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use super::options::{DaemonAddress, EngineOptions};
+use crate::daemon::config::{Layer, Sources};
+use crate::daemon::control::{Client, Reply, Request};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A TOML file with these settings; flags win over it, and SIGHUP reads it again
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Layer,
+    #[command(flatten)]
+    engine: EngineOptions,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    crate::daemon::run(
+        Sources { file: arguments.config, flags: arguments.flags },
+        arguments.engine.get(),
+    )
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+pub struct StatusArguments {
+    /// Only these processes
+    #[arg(value_name = "PID")]
+    pids: Vec<u32>,
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    #[command(flatten)]
+    daemon: DaemonAddress,
+}
+
+pub fn status(arguments: StatusArguments) -> Result<()> {
+    let Reply::Status(mut status) =
+        Client::connect(&arguments.daemon.runtime_dir)?.ask(&Request::Status)?
+    else {
+        bail!("the daemon sent no status");
+    };
+    status
+        .processes
+        .retain(|process| arguments.pids.is_empty() || arguments.pids.contains(&process.pid));
+    let mut out = super::standard_output();
+    match arguments.format {
+        Format::Text => status.write_text(&mut out)?,
+        Format::Json => writeln!(out, "{}", serde_json::to_string(&status)?)?,
+    }
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct SnapshotArguments {
+    /// Only these processes
+    #[arg(value_name = "PID")]
+    pids: Vec<u32>,
+    #[command(flatten)]
+    daemon: DaemonAddress,
+}
+
+pub fn snapshot(arguments: SnapshotArguments) -> Result<()> {
+    let request = Request::Snapshot { pids: arguments.pids };
+    let Reply::Written { folders } =
+        Client::connect(&arguments.daemon.runtime_dir)?.ask(&request)?
+    else {
+        bail!("the daemon named no files");
+    };
+    let mut out = super::standard_output();
+    Ok(folders.iter().try_for_each(|folder| writeln!(out, "{}", folder.display()))?)
+}

@@ -1,0 +1,192 @@
+//! The daemon's settings: flags over a file over the defaults.
+
+mod file;
+#[cfg(test)]
+mod tests;
+pub mod values;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::selection::{Rules, Selection};
+use super::store::Retention;
+use crate::engine::Method;
+use crate::governor::{HostLimits, Policy};
+use crate::snapshot::ColdRule;
+use values::{
+    Address, Density, Glob, Hertz, Interval, Links, Name, Pattern, SampleSize, Share, Size, Time,
+    Uid,
+};
+
+pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
+
+/// What one source says. A key in the file is its flag's name with underscores.
+#[derive(Clone, Debug, Default, clap::Args, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Layer {
+    #[arg(skip)]
+    #[serde(rename = "version")]
+    _version: u32,
+    /// Where to serve metrics [default: 127.0.0.1:9477]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<Address>,
+    /// Where to store profiles [default: /var/lib/memprofd]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Where to put the control socket [default: /run/memprofd]
+    #[arg(long, value_name = "DIR")]
+    runtime_dir: Option<PathBuf>,
+    /// How often profiles are written [default: 60s]
+    #[arg(long, value_name = "TIME")]
+    interval: Option<Interval>,
+    /// The share of its wall time that a process may lose [default: 1%]
+    #[arg(long, value_name = "PERCENT")]
+    budget: Option<Share>,
+    /// The share of all processors' time that probing may take [default: 2%, or twice the budget]
+    #[arg(long, value_name = "PERCENT")]
+    host_budget: Option<Share>,
+    /// How many processes have probes on one file at a time [default: 32]
+    #[arg(long, value_name = "N")]
+    max_links: Option<Links>,
+    /// Sample one allocation in about this many bytes [default: only in busy processes]
+    #[arg(long, value_name = "SIZE")]
+    sample: Option<SampleSize>,
+    /// Ticks for each second of a thread's CPU time; 0 turns them off [default: 100]
+    #[arg(long, value_name = "N")]
+    access_hz: Option<Hertz>,
+    /// The least mean lifetime of a cold context [default: 200s]
+    #[arg(long, value_name = "TIME")]
+    cold_lifetime: Option<Time>,
+    /// The accesses per byte per second that a cold context stays below [default: 0.05]
+    #[arg(long, value_name = "D")]
+    cold_density: Option<Density>,
+    /// Past this much in the state folder, the oldest profiles go [default: 1GiB]
+    #[arg(long, value_name = "SIZE")]
+    max_size: Option<Size>,
+    /// A profile goes when it has not changed for this long [default: 7days]
+    #[arg(long, value_name = "TIME")]
+    max_age: Option<Time>,
+    /// Serve stacks at /debug/pprof/heap
+    #[arg(long)]
+    pprof: bool,
+    /// Look for debug files here too
+    #[arg(long, value_name = "DIR")]
+    #[serde(deserialize_with = "values::list")]
+    debug_dir: Vec<Name>,
+    #[command(
+        flatten,
+        next_help_heading = "Selection (a process must match one of each kind that is given)"
+    )]
+    select: Rules,
+    #[command(flatten, next_help_heading = "Exclusion (any match leaves a process alone)")]
+    #[serde(skip)]
+    exclude_flags: ExcludeFlags,
+    #[arg(skip)]
+    exclude: Rules,
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+struct ExcludeFlags {
+    #[arg(long, value_name = "REGEX")]
+    exclude_comm: Vec<Pattern>,
+    #[arg(long, value_name = "GLOB")]
+    exclude_exe: Vec<Glob>,
+    #[arg(long, value_name = "PATH")]
+    exclude_cgroup: Vec<Name>,
+    #[arg(long, value_name = "NAME")]
+    exclude_unit: Vec<Name>,
+    #[arg(long, value_name = "N")]
+    exclude_uid: Vec<Uid>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub fixed: Fixed,
+    pub interval: Duration,
+    pub policy: Policy,
+    pub limits: HostLimits,
+    pub retention: Retention,
+    pub pprof: bool,
+    pub selection: Selection,
+}
+
+/// What only a restart changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fixed {
+    pub listen: SocketAddr,
+    pub state_dir: PathBuf,
+    pub runtime_dir: PathBuf,
+    pub debug_dirs: Vec<PathBuf>,
+}
+
+/// Kept, to be read again on a reload.
+pub struct Sources {
+    pub file: Option<PathBuf>,
+    pub flags: Layer,
+}
+
+impl Sources {
+    pub fn read(&self) -> Result<Config> {
+        let file = self.file.as_deref().map(file::read).transpose()?;
+        Ok(resolve(self.flags.clone(), file.unwrap_or_default()))
+    }
+}
+
+fn resolve(flags: Layer, file: Layer) -> Config {
+    macro_rules! given {
+        ($key:ident) => {
+            flags.$key.or(file.$key).map(|value| value.0)
+        };
+    }
+    let llvm = ColdRule::default();
+    let cold_rule = ColdRule {
+        lifetime_ms: given!(cold_lifetime).map_or(llvm.lifetime_ms, |time| time.as_millis() as u64),
+        density: given!(cold_density).unwrap_or(llvm.density),
+    };
+    let (tick_hz, sample_bytes) = (given!(access_hz).unwrap_or(100), given!(sample).unwrap_or(0));
+    let budget = given!(budget).unwrap_or(0.01);
+    let ExcludeFlags {
+        exclude_comm: comm,
+        exclude_exe: exe,
+        exclude_cgroup: cgroup,
+        exclude_unit: unit,
+        exclude_uid: uid,
+    } = flags.exclude_flags;
+    Config {
+        fixed: Fixed {
+            listen: given!(listen).unwrap_or(([127, 0, 0, 1], 9477).into()),
+            state_dir: flags.state_dir.or(file.state_dir).unwrap_or("/var/lib/memprofd".into()),
+            runtime_dir: flags
+                .runtime_dir
+                .or(file.runtime_dir)
+                .unwrap_or(DEFAULT_RUNTIME_DIR.into()),
+            debug_dirs: flags
+                .debug_dir
+                .into_iter()
+                .chain(file.debug_dir)
+                .map(|dir| dir.0.into())
+                .collect(),
+        },
+        interval: given!(interval).unwrap_or(Duration::from_secs(60)),
+        policy: Policy {
+            budget: Some(budget),
+            method: Method { tick_hz, cold_rule, sample_bytes, is_governed: true },
+        },
+        limits: HostLimits {
+            budget: given!(host_budget).unwrap_or((2.0 * budget).max(0.02)),
+            links_per_file: given!(max_links).unwrap_or(32),
+        },
+        retention: Retention {
+            max_bytes: given!(max_size).unwrap_or(1 << 30),
+            max_age: given!(max_age).unwrap_or(Duration::from_hours(7 * 24)),
+        },
+        pprof: flags.pprof || file.pprof,
+        selection: Selection {
+            select: flags.select.over(file.select),
+            exclude: Rules { comm, exe, cgroup, unit, uid }.and(file.exclude),
+        },
+    }
+}

@@ -1,0 +1,64 @@
+use super::*;
+
+const SHIPPED: &str = include_str!("../../../../systemd/memprofd.toml");
+
+fn config(text: &str) -> String {
+    format!("{:?}", resolve(Layer::default(), file::parse(text).unwrap()))
+}
+
+fn error(text: &str) -> String {
+    file::parse(text).unwrap_err().to_string()
+}
+
+#[test]
+fn the_shipped_file_shows_the_true_defaults() {
+    let uncommented: Vec<_> = SHIPPED
+        .lines()
+        .map(|line| {
+            line.strip_prefix("#")
+                .filter(|rest| rest.starts_with(char::is_alphabetic))
+                .unwrap_or(line)
+        })
+        .collect();
+    assert_ne!(uncommented.join("\n").trim(), SHIPPED.trim());
+    assert_eq!(config(&uncommented.join("\n")), config(""));
+    assert_eq!(config(SHIPPED), config(""));
+}
+
+#[test]
+fn a_file_as_people_save_and_type_it_equals_a_clean_one() {
+    let clean = "interval = \"90s\"\nbudget = \"1%\"\nsample = \"512KiB\"\n[select]\nuid = [33]\n";
+    let typed =
+        "interval=90\nbudget = '1 %' # of wall time\nsample = \"512k\"\n\n[select]\n\tuid = \"33\"";
+    assert_ne!(config(clean), config(""));
+    for text in [typed, &clean.replace('\n', "\r\n"), &format!("\u{feff}{clean}")] {
+        assert_eq!(config(text), config(clean), "{text:?}");
+    }
+}
+
+#[test]
+fn an_error_names_its_line_and_its_cause() {
+    assert_eq!(
+        error("\nintervall = 5"),
+        "line 2: unknown key \"intervall\"; the nearest is \"interval\""
+    );
+    assert_eq!(
+        error("[select]\n\nexec = []"),
+        "line 3: unknown key \"exec\"; the nearest is \"exe\""
+    );
+    for (text, words) in [
+        ("\n\nbudget = 1", ["line 3", "percent sign"]),
+        ("[exclude]\ncomm = ['(']", ["line 2", "bad value"]),
+        ("pprof = true\ninterval = 90s", ["line 2", "quoted"]),
+        ("version = 2\nnew_key = 1", ["version 2", "upgrade"]),
+    ] {
+        assert!(words.iter().all(|word| error(text).contains(word)), "{}", error(text));
+    }
+}
+
+#[test]
+fn a_flag_wins_over_the_file() {
+    let flags = Layer { budget: Some("3%".parse().unwrap()), ..Layer::default() };
+    let config = resolve(flags, file::parse("budget = '2%'\ninterval = '5s'").unwrap());
+    assert_eq!((config.policy.budget, config.interval), (Some(0.03), Duration::from_secs(5)));
+}

@@ -1,0 +1,84 @@
+//! Values that read the same from a flag and from the file.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use crate::snapshot::MAX_TICK_HZ;
+use crate::units;
+
+macro_rules! values {
+    ($($name:ident($inner:ty) = $parse:expr;)*) => {$(
+        #[derive(Clone, Debug)]
+        pub struct $name(pub $inner);
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                let parse: fn(&str) -> Result<$inner, String> = $parse;
+                parse(text).map(Self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                parse_value(toml::Value::deserialize(from)?)
+            }
+        }
+    )*};
+}
+
+values! {
+    Time(Duration) = units::duration;
+    Interval(Duration) = |text| within(units::duration(text)?, Duration::from_millis(100), Duration::from_hours(24));
+    Size(u64) = units::size;
+    SampleSize(u64) = |text| within(units::size(text)?, 0, 1 << 30);
+    Share(f64) = units::share;
+    Density(f64) = units::density;
+    Hertz(u32) = |text| within(parsed(text)?, 0, MAX_TICK_HZ);
+    Links(usize) = |text| within(parsed(text)?, 1, 1024);
+    Uid(u32) = parsed;
+    Address(std::net::SocketAddr) = |text| {
+        text.replacen("localhost:", "127.0.0.1:", 1).parse().map_err(|_| "it must be an address and a port, such as 127.0.0.1:9477".into())
+    };
+    Pattern(regex_lite::Regex) = parsed;
+    Glob(glob::Pattern) = parsed;
+    Name(String) = parsed;
+}
+
+fn parsed<T: FromStr<Err: ToString>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error: T::Err| error.to_string())
+}
+
+fn within<T: PartialOrd + std::fmt::Debug>(value: T, least: T, most: T) -> Result<T, String> {
+    match least <= value && value <= most {
+        true => Ok(value),
+        false => Err(format!("it must be from {least:?} to {most:?}")),
+    }
+}
+
+/// A number may come with quotes or without.
+fn parse_value<T: FromStr<Err = String>, E: Error>(value: toml::Value) -> Result<T, E> {
+    let text = match value {
+        toml::Value::String(text) => text,
+        toml::Value::Integer(number) => number.to_string(),
+        toml::Value::Float(number) => number.to_string(),
+        other => {
+            return Err(E::custom(format!("expected text or a number, not {}", other.type_str())));
+        }
+    };
+    text.parse().map_err(|cause| E::custom(format!("bad value {text:?}: {cause}")))
+}
+
+/// A list, or one value for a list of one.
+pub fn list<'de, T: FromStr<Err = String>, D: Deserializer<'de>>(
+    from: D,
+) -> Result<Vec<T>, D::Error> {
+    match toml::Value::deserialize(from)? {
+        toml::Value::Array(values) => values.into_iter().map(parse_value).collect(),
+        value => Ok(vec![parse_value(value)?]),
+    }
+}

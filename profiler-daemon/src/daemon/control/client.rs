@@ -1,0 +1,62 @@
+//! The commands' end of the control socket.
+
+use std::io::{self, BufReader, Read};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use super::{Reply, Request, SOCKET, receive, send};
+use crate::snapshot::Snapshot;
+
+const LARGEST_REPLY: u64 = 256 << 20;
+
+pub struct Client(BufReader<UnixStream>);
+
+impl Client {
+    pub fn connect(runtime_dir: &Path) -> Result<Self> {
+        let socket = runtime_dir.join(SOCKET);
+        match UnixStream::connect(&socket) {
+            Ok(stream) => Ok(Self(BufReader::new(stream))),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                bail!("only root may talk to the daemon; run memprofd with sudo")
+            }
+            Err(error) => Err(error).with_context(|| {
+                format!(
+                    "no daemon answers at {}; start one, or name its --runtime-dir",
+                    socket.display()
+                )
+            }),
+        }
+    }
+
+    pub fn ask(&mut self, request: &Request) -> Result<Reply> {
+        // A refusal may have come first, and says more than the broken pipe.
+        let sent = send(self.0.get_ref(), request);
+        let reply = self.reply()?;
+        sent?;
+        reply.context("the daemon left without an answer")
+    }
+
+    fn reply(&mut self) -> Result<Option<Reply>> {
+        match receive(&mut self.0, LARGEST_REPLY)? {
+            Some(Reply::Error { message }) => bail!(message),
+            reply => Ok(reply),
+        }
+    }
+
+    /// Ending its writing side ends an attach.
+    pub fn stream(&self) -> io::Result<UnixStream> {
+        self.0.get_ref().try_clone()
+    }
+
+    /// The next profile of an attach, once its process has ended or the attach has.
+    pub fn next_profile(&mut self) -> Result<Option<Snapshot>> {
+        match self.reply()? {
+            Some(Reply::Profile { bytes }) => {
+                Ok(Some(Snapshot::read_from(self.0.by_ref().take(bytes))?))
+            }
+            _ => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The daemon's end of the control socket, with a thread for each connection.
+
+use std::fs::{self, Permissions};
+use std::io::{self, BufReader, Cursor, Write};
+use std::net::Shutdown;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+
+use super::{LARGEST_REQUEST, Reply, Request, SOCKET, receive, send};
+use crate::daemon::status::Status;
+use crate::governor::Policy;
+use crate::process::proc_path;
+use crate::snapshot::Snapshot;
+
+const MOST_CONNECTIONS: usize = 32;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What a connection asks of the daemon's loop.
+pub enum Command {
+    Status(Sender<Status>),
+    Snapshot(Vec<u32>, Sender<Result<Vec<PathBuf>>>),
+    Attach {
+        guest: u64,
+        pids: Vec<u32>,
+        policy: Policy,
+        taken: Sender<Result<Vec<u32>>>,
+        profiles: Sender<Snapshot>,
+    },
+    Detach {
+        guest: u64,
+    },
+}
+
+/// Removes the socket when dropped.
+pub struct Server {
+    socket: PathBuf,
+    /// Has a reference for each connection.
+    connections: Arc<()>,
+}
+
+impl Server {
+    /// The caller holds the folder's lock, so a socket that is there is a dead daemon's.
+    pub fn start(
+        runtime_dir: &Path,
+        deliver: impl Fn(Command) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let socket = runtime_dir.join(SOCKET);
+        let _absent = fs::remove_file(&socket);
+        let listener = UnixListener::bind(&socket)
+            .with_context(|| format!("cannot create {}", socket.display()))?;
+        fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
+        let (deliver, connections) = (Arc::new(deliver), Arc::new(()));
+        let counter = Arc::downgrade(&connections);
+        thread::Builder::new().name("control".into()).spawn(move || {
+            for (id, stream) in (0..).zip(listener.incoming()) {
+                let Ok(stream) = stream.inspect_err(|_| thread::sleep(Duration::from_millis(100)))
+                else {
+                    continue;
+                };
+                if counter.strong_count() > MOST_CONNECTIONS {
+                    let _ = send(
+                        &stream,
+                        &Reply::Error {
+                            message: format!("the daemon has {MOST_CONNECTIONS} clients already"),
+                        },
+                    );
+                    continue;
+                }
+                let (deliver, counted) = (Arc::clone(&deliver), counter.upgrade());
+                let _refused = thread::Builder::new().name("control".into()).spawn(move || {
+                    if let Err(error) = answer(&stream, id, &*deliver) {
+                        let _ = send(&stream, &Reply::Error { message: format!("{error:#}") });
+                    }
+                    drop(counted);
+                });
+            }
+        })?;
+        Ok(Self { socket, connections })
+    }
+
+    pub fn has_clients(&self) -> bool {
+        Arc::strong_count(&self.connections) > 1
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.socket);
+    }
+}
+
+fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> Result<()> {
+    const STOPPING: &str = "the daemon is stopping";
+    let peer = getsockopt(stream, PeerCredentials)?;
+    ensure!(peer.uid() == 0, "only root may talk to the daemon");
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(PATIENCE))?;
+    match receive(&mut BufReader::new(stream), LARGEST_REQUEST).context("bad request")? {
+        None => Ok(()),
+        Some(Request::Status) => {
+            let (reply, status) = mpsc::channel();
+            deliver(Command::Status(reply));
+            send(stream, &Reply::Status(status.recv().context(STOPPING)?))
+        }
+        Some(Request::Snapshot { pids }) => {
+            let (reply, folders) = mpsc::channel();
+            deliver(Command::Snapshot(pids, reply));
+            send(stream, &Reply::Written { folders: folders.recv().context(STOPPING)?? })
+        }
+        Some(Request::Attach { mut pids, policy }) => {
+            let namespace = |pid| fs::read_link(proc_path(pid, "ns/pid")).ok();
+            // Its numbers would mean other processes here.
+            if namespace(peer.pid() as u32) != namespace(std::process::id()) {
+                pids.clear();
+            }
+            let ((taken, accepted), (profiles, finished)) = (mpsc::channel(), mpsc::channel());
+            deliver(Command::Attach { guest: id, pids, policy, taken, profiles });
+            let pids = accepted.recv().context(STOPPING)??;
+            stream.set_read_timeout(None)?;
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    let _however_it_ends = io::copy(&mut &*stream, &mut io::sink());
+                    deliver(Command::Detach { guest: id });
+                });
+                let sent = send(stream, &Reply::Attached { pids }).and_then(|()| {
+                    finished.iter().try_for_each(|snapshot| send_profile(stream, &snapshot))
+                });
+                let _ = stream.shutdown(Shutdown::Both);
+                sent
+            })
+        }
+    }
+}
+
+fn send_profile(mut stream: &UnixStream, snapshot: &Snapshot) -> Result<()> {
+    let mut file = Cursor::new(Vec::new());
+    snapshot.write_to(&mut file)?;
+    send(stream, &Reply::Profile { bytes: file.get_ref().len() as u64 })?;
+    Ok(stream.write_all(file.get_ref())?)
+}

@@ -1,0 +1,155 @@
+//! Finds processes by reading `/proc`, and hands the selected ones to the governor.
+//!
+//! A tracepoint on exec would be quicker, but would run in every process of the host, selected or
+//! not. And most new processes are gone before they are worth a link.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use procfs::process::StatFlags;
+
+use super::config::Config;
+use super::store;
+use crate::governor::Governor;
+use crate::process::{self, FileId};
+use crate::snapshot::{Ending, ProcessInfo};
+
+/// A process is examined from the second scan that sees it.
+const SCAN_EVERY: Duration = Duration::from_millis(200);
+
+/// While it is young, a process often changes its program, name or user.
+const YOUNG: Duration = Duration::from_secs(3);
+const CHECK_EXE_EVERY: Duration = Duration::from_millis(600);
+const EXAMINE_EVERY: Duration = Duration::from_secs(20);
+
+/// A scan gives way after this long, and the next one goes on.
+const LONGEST_SCAN: Duration = Duration::from_millis(150);
+
+pub struct Known {
+    /// `None` until it is examined, and for kernel threads.
+    pub info: Option<ProcessInfo>,
+    /// Why it is not profiled.
+    pub refusal: Option<String>,
+    exe: Option<FileId>,
+    is_kernel_thread: bool,
+    seen: Instant,
+    next_exe_check: Instant,
+    next_examination: Instant,
+}
+
+pub struct Discovery {
+    pub known: BTreeMap<u32, Known>,
+    next_scan: Instant,
+}
+
+impl Discovery {
+    pub fn new() -> Self {
+        Self { known: BTreeMap::new(), next_scan: Instant::now() }
+    }
+
+    pub fn scan_if_due(&mut self, governor: &mut Governor, config: &Config) {
+        let now = Instant::now();
+        if now < self.next_scan {
+            return;
+        }
+        self.next_scan = now + SCAN_EVERY;
+        let mut pids = process::all();
+        pids.sort_unstable();
+        self.known.retain(|pid, _| pids.binary_search(pid).is_ok());
+        for pid in pids {
+            let known = self.known.entry(pid).or_insert_with(|| Known::new(now));
+            if known.is_due(pid, now) && now.elapsed() < LONGEST_SCAN {
+                known.examine(pid, governor, config);
+            }
+        }
+    }
+
+    pub fn examine(&mut self, pid: u32, governor: &mut Governor, config: &Config) {
+        self.known
+            .entry(pid)
+            .or_insert_with(|| Known::new(Instant::now()))
+            .examine(pid, governor, config);
+    }
+
+    /// The governor has let go of the process's image.
+    pub fn note_end(&mut self, pid: u32, ending: Ending) {
+        match (ending, self.known.get_mut(&pid)) {
+            (Ending::Detached, Some(known)) => {
+                known
+                    .refusal
+                    .get_or_insert_with(|| "its probes could not be set: see the log".into());
+            }
+            _ => drop(self.known.remove(&pid)),
+        }
+    }
+
+    /// Members at once, so that none is probed that is no longer selected.
+    pub fn reconsider_all(&mut self, governor: &mut Governor, config: &Config) {
+        self.known.values_mut().for_each(|known| known.next_examination = Instant::now());
+        for pid in Vec::from_iter(governor.members().keys().copied()) {
+            self.examine(pid, governor, config);
+        }
+    }
+}
+
+impl Known {
+    fn new(now: Instant) -> Self {
+        let next = now + SCAN_EVERY / 2;
+        Self {
+            info: None,
+            refusal: None,
+            exe: None,
+            is_kernel_thread: false,
+            seen: now,
+            next_exe_check: next,
+            next_examination: next,
+        }
+    }
+
+    fn is_due(&mut self, pid: u32, now: Instant) -> bool {
+        if self.is_kernel_thread {
+            return false;
+        }
+        // The governor sees a member's exec for itself.
+        if self.refusal.is_some() && now >= self.next_exe_check && now < self.next_examination {
+            self.next_exe_check = now + CHECK_EXE_EVERY;
+            return process::exe_id(pid).ok() != self.exe;
+        }
+        now >= self.next_examination
+    }
+
+    fn examine(&mut self, pid: u32, governor: &mut Governor, config: &Config) {
+        let (now, exe) = (Instant::now(), process::exe_id(pid).ok());
+        if exe != self.exe {
+            (self.exe, self.seen) = (exe, now);
+        }
+        self.refusal = self.admit(pid, governor, config).err();
+        let wait = match self.refusal.is_some() && now - self.seen < YOUNG {
+            true => 2 * SCAN_EVERY,
+            false => EXAMINE_EVERY.mul_f64(0.5 + fastrand::f64()),
+        };
+        (self.next_examination, self.next_exe_check) = (now + wait, now + CHECK_EXE_EVERY);
+    }
+
+    fn admit(&mut self, pid: u32, governor: &mut Governor, config: &Config) -> Result<(), String> {
+        let in_words = |error: anyhow::Error| format!("{error:#}");
+        let stat = process::stat(pid).map_err(in_words)?;
+        self.is_kernel_thread = stat.flags & StatFlags::PF_KTHREAD.bits() != 0;
+        let info = self.info.insert(process::describe(&stat).map_err(in_words)?);
+        if [pid, stat.ppid as u32].contains(&std::process::id()) {
+            return Err("it is part of memprofd".into());
+        }
+        if let Some(refusal) = config.selection.refusal(info) {
+            governor.release(pid, Ending::Detached);
+            return Err(refusal.into());
+        }
+        if governor.members().contains_key(&pid) {
+            return Ok(());
+        }
+        let exec_count = store::first_unused_count(&config.fixed.state_dir, info)
+            .max(governor.next_exec_count(info));
+        // It may have changed its program since it was read.
+        let check = |admitted: &ProcessInfo| config.selection.refusal(admitted);
+        governor.admit(pid, exec_count, config.policy, check).map_err(in_words)
+    }
+}

@@ -1,0 +1,151 @@
+//! The HTTP endpoints. They only read.
+
+use std::convert::Infallible;
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode, header};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::task::JoinHandle;
+
+use super::metrics::Board;
+use crate::output::PprofWriter;
+use crate::snapshot::{Snapshot, View};
+
+/// A further connection ends the oldest, so that stalled clients cannot keep a scraper out.
+const MOST_CONNECTIONS: usize = 64;
+const LARGEST_REQUEST: usize = 16 << 10;
+const REQUEST_TIME: Duration = Duration::from_secs(10);
+const CONNECTION_TIME: Duration = Duration::from_secs(60);
+const UNHEALTHY_AFTER: Duration = Duration::from_secs(30);
+
+const TEXT: &str = "text/plain; charset=utf-8";
+
+/// What the daemon's loop publishes beside the metrics.
+pub struct Published {
+    pub at: Instant,
+    /// The snapshots of running processes. `None` where the endpoint is off.
+    pub pprof_files: Option<Vec<PathBuf>>,
+}
+
+struct Site {
+    board: Arc<Mutex<Board>>,
+    published: Arc<Mutex<Published>>,
+    /// One pprof profile is in memory at a time.
+    pprof_turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// Serves on a thread of its own, and gives the address that it got.
+pub fn serve(
+    address: SocketAddr,
+    board: Arc<Mutex<Board>>,
+    published: Arc<Mutex<Published>>,
+) -> Result<SocketAddr> {
+    let listener = TcpListener::bind(address)
+        .with_context(|| format!("cannot listen on {address}; choose another with --listen"))?;
+    listener.set_nonblocking(true)?;
+    let address = listener.local_addr()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+    let site = Arc::new(Site { board, published, pprof_turn: Arc::default() });
+    thread::Builder::new()
+        .name("http".into())
+        .spawn(move || runtime.block_on(accept(listener, site)))?;
+    Ok(address)
+}
+
+async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
+    let mut connections: Vec<JoinHandle<()>> = Vec::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors, most likely.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() >= MOST_CONNECTIONS {
+            connections.remove(0).abort();
+        }
+        let site = Arc::clone(&site);
+        connections.push(tokio::spawn(async move {
+            let service =
+                service_fn(async |request| Ok::<_, Infallible>(site.answer(request).await));
+            let connection = http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(REQUEST_TIME)
+                .max_buf_size(LARGEST_REQUEST)
+                .keep_alive(false)
+                .half_close(true)
+                .serve_connection(TokioIo::new(stream), service);
+            let _the_clients_affair = tokio::time::timeout(CONNECTION_TIME, connection).await;
+        }));
+    }
+}
+
+impl Site {
+    async fn answer(&self, request: Request<Incoming>) -> Response<Full<Bytes>> {
+        if ![Method::GET, Method::HEAD].contains(request.method()) {
+            let mut response = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "HTTP only reads\n");
+            response
+                .headers_mut()
+                .insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
+            return response;
+        }
+        match request.uri().path() {
+            "/metrics" => respond(
+                StatusCode::OK,
+                prometheus::TEXT_FORMAT,
+                self.board.lock().unwrap().render(),
+            ),
+            "/healthz" if self.published.lock().unwrap().at.elapsed() < UNHEALTHY_AFTER => {
+                respond(StatusCode::OK, TEXT, "ok\n")
+            }
+            "/healthz" => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, "the governor is stuck\n"),
+            "/debug/pprof/heap" | "/debug/pprof/allocs" => self.pprof().await,
+            _ => respond(StatusCode::NOT_FOUND, TEXT, "try /metrics or /healthz\n"),
+        }
+    }
+
+    async fn pprof(&self) -> Response<Full<Bytes>> {
+        let Some(files) = self.published.lock().unwrap().pprof_files.clone() else {
+            return respond(
+                StatusCode::NOT_FOUND,
+                TEXT,
+                "this endpoint is off; --pprof turns it on\n",
+            );
+        };
+        let turn = Arc::clone(&self.pprof_turn).lock_owned().await;
+        let profile = tokio::task::spawn_blocking(move || {
+            let (_turn, mut bytes) = (turn, Vec::new());
+            let mut writer = PprofWriter::new(&mut bytes);
+            // A process has no file until its first interval is over.
+            for snapshot in files.iter().filter_map(|file| Snapshot::read(file).ok()) {
+                writer.add(&View::new(&snapshot))?;
+            }
+            writer.finish().map(|()| bytes)
+        });
+        match profile.await {
+            Ok(Ok(bytes)) => respond(StatusCode::OK, "application/octet-stream", bytes),
+            _ => respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "cannot make the profile\n"),
+        }
+    }
+}
+
+fn respond(
+    status: StatusCode,
+    kind: &'static str,
+    body: impl Into<Bytes>,
+) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(kind));
+    response
+}

@@ -1,0 +1,274 @@
+//! The metrics' names, types and help. Dashboards depend on them.
+
+use std::collections::BTreeMap;
+
+use prometheus::TextEncoder;
+use prometheus::proto::{
+    Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
+};
+
+use super::{Board, Labels, Process, top_sites};
+use crate::governor::State;
+use crate::heap::Counted;
+use crate::snapshot::Distribution;
+
+type Pairs<'a> = [(&'a str, &'a str)];
+
+#[derive(Default)]
+struct Families(BTreeMap<&'static str, MetricFamily>);
+
+impl Families {
+    fn add(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        kind: MetricType,
+        labels: &Pairs,
+    ) -> &mut Metric {
+        let family = self.0.entry(name).or_insert_with(|| {
+            let mut family = MetricFamily::default();
+            family.set_name(name.into());
+            family.set_help(help.into());
+            family.set_field_type(kind);
+            family
+        });
+        let labels = labels.iter().map(|&(name, value)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        });
+        family.mut_metric().push_mut(Metric::from_label(labels.collect()))
+    }
+
+    fn gauge(&mut self, name: &'static str, help: &str, labels: &Pairs, value: f64) {
+        let mut gauge = Gauge::default();
+        gauge.set_value(value);
+        self.add(name, help, MetricType::GAUGE, labels).set_gauge(gauge);
+    }
+
+    fn counter(&mut self, name: &'static str, help: &str, labels: &Pairs, value: f64) {
+        let mut counter = Counter::default();
+        counter.set_value(value);
+        self.add(name, help, MetricType::COUNTER, labels).set_counter(counter);
+    }
+
+    /// Has a bucket for each `step` powers of two. `per_unit` of the values make one of the metric's.
+    fn histogram(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        labels: &Pairs,
+        values: &Counted,
+        step: u8,
+        per_unit: f64,
+    ) {
+        let buckets = (2..=33).filter(|bits| bits % step == 0).map(|bits| {
+            let mut bucket = Bucket::default();
+            bucket.set_upper_bound(Distribution::bounds(bits).1 as f64 / per_unit);
+            bucket.set_cumulative_count(values.buckets[..=usize::from(bits)].iter().sum());
+            bucket
+        });
+        let mut histogram = Histogram::default();
+        histogram.set_bucket(buckets.collect());
+        histogram.set_sample_count(values.count());
+        histogram.set_sample_sum(values.sum as f64 / per_unit);
+        self.add(name, help, MetricType::HISTOGRAM, labels).set_histogram(histogram);
+    }
+}
+
+impl Board {
+    pub fn render(&self) -> String {
+        let mut out = Families::default();
+        let mut processes: BTreeMap<&Labels, Vec<&Process>> = BTreeMap::new();
+        for process in self.processes.values() {
+            processes.entry(&process.labels).or_default().push(process);
+        }
+        for (key, group) in &self.groups {
+            let labels = &[("exe", key.exe.as_str()), ("unit", key.unit.as_str())];
+            let (sizes, lifetimes) = (&group.flow.sizes, &group.flow.lifetimes);
+            out.counter(
+                "memprofd_allocations_total",
+                "Allocations. An estimate or a lower bound where the coverage is below 1.",
+                labels,
+                sizes.count() as f64,
+            );
+            out.counter(
+                "memprofd_allocated_bytes_total",
+                "Bytes allocated. An estimate or a lower bound where the coverage is below 1.",
+                labels,
+                sizes.sum as f64,
+            );
+            out.histogram(
+                "memprofd_allocation_size_bytes",
+                "Sizes of allocations.",
+                labels,
+                sizes,
+                2,
+                1.0,
+            );
+            out.histogram(
+                "memprofd_allocation_lifetime_seconds",
+                "Lifetimes of the blocks that were seen freed.",
+                labels,
+                lifetimes,
+                3,
+                1e6,
+            );
+            if let Some(processes) = processes.get(key) {
+                add_running(&mut out, labels, processes);
+            }
+        }
+        self.add_host(&mut out);
+        add_own_process(&mut out);
+        let families: Vec<_> = out.0.into_values().collect();
+        TextEncoder::new().encode_to_string(&families).expect("each family has a name and a metric")
+    }
+
+    fn add_host(&self, out: &mut Families) {
+        let host = &self.host;
+        let build = [("version", env!("CARGO_PKG_VERSION")), ("links", host.links)];
+        out.gauge("memprofd_build_info", "The version, and the kind of link in use.", &build, 1.0);
+        out.gauge(
+            "memprofd_hit_cost_seconds",
+            "What one trap was measured to cost.",
+            &[],
+            host.trap_s,
+        );
+        out.gauge(
+            "memprofd_budget_ratio",
+            "The share of its wall time that a process may lose.",
+            &[],
+            host.budget,
+        );
+        out.gauge(
+            "memprofd_host_budget_ratio",
+            "The share of all processors that probing may take.",
+            &[],
+            host.host_budget,
+        );
+        out.gauge(
+            "memprofd_host_overhead_ratio",
+            "The share of all processors that probing took in the last minute.",
+            &[],
+            host.overhead,
+        );
+        out.gauge(
+            "memprofd_store_bytes",
+            "The size of the stored profiles.",
+            &[],
+            host.store_bytes as f64,
+        );
+        out.counter(
+            "memprofd_write_failures_total",
+            "Profiles that could not be written.",
+            &[],
+            host.write_failures as f64,
+        );
+        let states = [State::Probed, State::Resting, State::Waiting]
+            .map(|it| (it.name(), host.states[it as usize]));
+        for (state, count) in states.into_iter().chain([("skipped", host.skipped)]) {
+            out.gauge(
+                "memprofd_processes",
+                "Processes by what is done with them.",
+                &[("state", state)],
+                count as f64,
+            );
+        }
+        for (cause, count) in self.losses.by_cause() {
+            out.counter(
+                "memprofd_lost_events_total",
+                "Events that are missing from profiles.",
+                &[("cause", cause)],
+                count as f64,
+            );
+        }
+    }
+}
+
+/// What was not measured has no series.
+fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
+    let sum = |of: fn(&Process) -> Option<u64>| {
+        processes.iter().filter_map(|it| of(it)).map(|value| value as f64).reduce(|a, b| a + b)
+    };
+    if let Some(bytes) = sum(|it| it.live_bytes) {
+        out.gauge(
+            "memprofd_live_bytes",
+            "Bytes allocated since the probes last came on, and not freed.",
+            labels,
+            bytes,
+        );
+    }
+    if let Some(bytes) = sum(|it| it.findings.as_ref()?.cold_bytes) {
+        out.gauge(
+            "memprofd_cold_bytes",
+            "Live bytes in cold contexts, at the last snapshot.",
+            labels,
+            bytes,
+        );
+    }
+    if let Some(bytes) = sum(|it| Some(it.resident_bytes)) {
+        out.gauge(
+            "memprofd_resident_bytes",
+            "Resident memory, by the kernel's count.",
+            labels,
+            bytes,
+        );
+    }
+    let coverage =
+        processes.iter().map(|it| it.counted.coverage).sum::<f64>() / processes.len() as f64;
+    out.gauge(
+        "memprofd_coverage_ratio",
+        "The mean share of time that was probed.",
+        labels,
+        coverage,
+    );
+    let overhead = processes.iter().map(|it| it.overhead).fold(0.0, f64::max);
+    out.gauge(
+        "memprofd_overhead_ratio",
+        "The largest share of the last minute that a process lost.",
+        labels,
+        overhead,
+    );
+    for (site, bytes) in top_sites(processes, |it| it.live_bytes) {
+        let labels = [labels, &[("site", site)]].concat();
+        out.gauge(
+            "memprofd_site_live_bytes",
+            "Live bytes of the top sites, at the last snapshot.",
+            &labels,
+            bytes as f64,
+        );
+    }
+    for (site, bytes) in top_sites(processes, |it| it.alloc_bytes) {
+        let labels = [labels, &[("site", site)]].concat();
+        out.gauge(
+            "memprofd_site_allocated_bytes",
+            "Bytes that the top sites of running processes had allocated at the last snapshot.",
+            &labels,
+            bytes as f64,
+        );
+    }
+}
+
+fn add_own_process(out: &mut Families) {
+    let Ok(own) = procfs::process::Process::myself() else { return };
+    if let Ok(stat) = own.stat() {
+        let ticks = (stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime);
+        let seconds = ticks as f64 / procfs::ticks_per_second() as f64;
+        out.counter(
+            "process_cpu_seconds_total",
+            "Processor time of the daemon and its symbolizers.",
+            &[],
+            seconds,
+        );
+        out.gauge(
+            "process_resident_memory_bytes",
+            "Resident memory of the daemon.",
+            &[],
+            (stat.rss * procfs::page_size()) as f64,
+        );
+    }
+    if let Ok(count) = own.fd_count() {
+        out.gauge("process_open_fds", "Open descriptors of the daemon.", &[], count as f64);
+    }
+}

@@ -1,0 +1,209 @@
+//! What `/metrics` shows, kept apart from the engine so that a scrape waits for nothing.
+
+mod families;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use crate::engine::Summary;
+use crate::governor::{Member, State};
+use crate::heap::Flow;
+use crate::process::cgroup;
+use crate::report::{self, SiteTotals};
+use crate::snapshot::{Class, Losses, ProcessInfo, View};
+
+/// Further pairs of executable and unit share the labels "other".
+const MOST_GROUPS: usize = 200;
+const TOP_SITES: usize = 5;
+const LONGEST_LABEL: usize = 200;
+
+/// A group's series stay this long after its last process.
+const LINGER: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Labels {
+    exe: String,
+    unit: String,
+}
+
+/// The processes of one executable in one unit.
+struct Group {
+    flow: Flow,
+    updated: Instant,
+}
+
+struct Process {
+    labels: Labels,
+    exec_count: u32,
+    /// What has gone into the counters.
+    counted: Summary,
+    /// `None` while it is not probed.
+    live_bytes: Option<u64>,
+    resident_bytes: u64,
+    overhead: f64,
+    findings: Option<Findings>,
+}
+
+/// What only a symbolized snapshot tells.
+pub struct Findings {
+    /// `None` without ticks.
+    cold_bytes: Option<u64>,
+    sites: Vec<SiteTotals>,
+}
+
+#[derive(Default)]
+pub struct Host {
+    pub links: &'static str,
+    pub trap_s: f64,
+    pub budget: f64,
+    pub host_budget: f64,
+    pub overhead: f64,
+    pub skipped: usize,
+    pub states: [usize; 3],
+    pub write_failures: u64,
+    pub store_bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Board {
+    pub host: Host,
+    groups: BTreeMap<Labels, Group>,
+    processes: FxHashMap<u32, Process>,
+    losses: Losses,
+}
+
+impl Findings {
+    pub fn of(view: &View) -> Self {
+        let capture = &view.snapshot.capture;
+        let cold =
+            view.contexts.iter().map(|it| it.stats()).filter(|it| it.class(capture) == Class::Cold);
+        let cold_bytes = (capture.ticks.hz > 0).then(|| cold.map(|it| it.live_bytes).sum());
+        let sites = report::top_sites(view, TOP_SITES)
+            .map(|site| SiteTotals { name: label(&site.name), ..site });
+        Self { cold_bytes, sites: sites.collect() }
+    }
+}
+
+fn label(text: &str) -> String {
+    report::escaped(text).chars().take(LONGEST_LABEL).collect()
+}
+
+impl Board {
+    pub fn update<'a>(&mut self, members: impl Iterator<Item = &'a Member>) {
+        self.host.states = [0; 3];
+        for member in members {
+            let state = member.state();
+            self.host.states[state as usize] += 1;
+            let process = self.count(&member.target.info, &member.summary);
+            process.live_bytes = (state == State::Probed).then_some(member.summary.live_bytes);
+            (process.resident_bytes, process.overhead) =
+                (member.memory.resident, member.overhead());
+        }
+        self.groups.retain(|_, group| group.updated.elapsed() < LINGER);
+    }
+
+    pub fn note_end(&mut self, info: &ProcessInfo, summary: &Summary) {
+        self.count(info, summary);
+        self.processes.remove(&info.pid);
+    }
+
+    pub fn note_findings(&mut self, info: &ProcessInfo, findings: Findings) {
+        if let Some(process) =
+            self.processes.get_mut(&info.pid).filter(|it| it.exec_count == info.exec_count)
+        {
+            process.findings = Some(findings);
+        }
+    }
+
+    /// Adds to the counters what is new in `summary`.
+    fn count(&mut self, info: &ProcessInfo, summary: &Summary) -> &mut Process {
+        let process = self.processes.entry(info.pid).or_insert_with(|| {
+            let unit = label(cgroup::unit(&info.cgroup).unwrap_or_default());
+            let mut labels = Labels { exe: label(&info.exe.to_string_lossy()), unit };
+            if self.groups.len() >= MOST_GROUPS && !self.groups.contains_key(&labels) {
+                labels = Labels { exe: "other".into(), unit: "other".into() };
+            }
+            let (counted, exec_count) = (Summary::default(), info.exec_count);
+            Process {
+                labels,
+                exec_count,
+                counted,
+                live_bytes: None,
+                resident_bytes: 0,
+                overhead: 0.0,
+                findings: None,
+            }
+        });
+        let now = Instant::now();
+        let group = self
+            .groups
+            .entry(process.labels.clone())
+            .or_insert(Group { flow: Flow::default(), updated: now });
+        group.updated = now;
+        let mut new = summary.flow;
+        new.combine(&process.counted.flow, u64::saturating_sub);
+        group.flow.combine(&new, u64::saturating_add);
+        let newly_lost = summary.losses.combined(process.counted.losses, u64::saturating_sub);
+        self.losses = self.losses.combined(newly_lost, u64::saturating_add);
+        process.counted = *summary;
+        process
+    }
+}
+
+/// The largest sites of a group by one measure, with those of one name added up.
+fn top_sites<'a>(
+    processes: &[&'a Process],
+    measure: fn(&SiteTotals) -> u64,
+) -> Vec<(&'a str, u64)> {
+    let mut sums: BTreeMap<&str, u64> = BTreeMap::new();
+    for site in processes.iter().filter_map(|it| it.findings.as_ref()).flat_map(|it| &it.sites) {
+        let sum = sums.entry(&site.name).or_default();
+        *sum = sum.saturating_add(measure(site));
+    }
+    let mut sums: Vec<_> = sums.into_iter().filter(|&(_, sum)| sum > 0).collect();
+    sums.sort_by_key(|&(_, sum)| Reverse(sum));
+    sums.truncate(TOP_SITES);
+    sums
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn end(board: &mut Board, exe: &str, bytes: u64) {
+        let mut summary = Summary::default();
+        summary.flow.sizes.sum = bytes;
+        board.note_end(&ProcessInfo { exe: exe.into(), ..ProcessInfo::default() }, &summary);
+    }
+
+    #[test]
+    fn series_are_capped_without_losing_a_byte_and_expire() {
+        let mut board = Board::default();
+        (0..MOST_GROUPS + 50).for_each(|index| end(&mut board, &format!("/bin/{index}"), 10));
+        let text = board.render();
+        assert_eq!(text.matches("\nmemprofd_allocated_bytes_total{").count(), MOST_GROUPS + 1);
+        assert!(
+            text.contains("memprofd_allocated_bytes_total{exe=\"other\",unit=\"other\"} 500\n")
+        );
+
+        for group in board.groups.values_mut() {
+            group.updated -= LINGER;
+        }
+        board.update([].into_iter());
+        assert!(!board.render().contains("exe="));
+    }
+
+    #[test]
+    fn a_name_cannot_add_a_line_or_a_label() {
+        let mut board = Board::default();
+        end(&mut board, "/a\"} 1\nfake 1\x1b", 1);
+        assert!(
+            board.render().contains(r#"{exe="/a\"} 1\\nfake 1\\u{1b}",unit=""} 1"#),
+            "{}",
+            board.render()
+        );
+    }
+}

@@ -1,0 +1,155 @@
+//! Which processes the daemon may touch.
+
+use std::path::Path;
+
+use super::config::values::{self, Glob, Name, Pattern, Uid};
+use crate::snapshot::ProcessInfo;
+
+#[derive(Clone, Debug, Default, clap::Args, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rules {
+    /// Its name, as `ps -e` shows it, has a match of this
+    #[arg(long, value_name = "REGEX")]
+    #[serde(deserialize_with = "values::list")]
+    pub comm: Vec<Pattern>,
+    /// The whole path of its executable matches this
+    #[arg(long, value_name = "GLOB")]
+    #[serde(deserialize_with = "values::list")]
+    pub exe: Vec<Glob>,
+    /// It is in or below this control group
+    #[arg(long, value_name = "PATH")]
+    #[serde(deserialize_with = "values::list")]
+    pub cgroup: Vec<Name>,
+    /// It is in this systemd unit or slice; one kind with --cgroup
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "values::list")]
+    pub unit: Vec<Name>,
+    /// It has this effective user id
+    #[arg(long, value_name = "N")]
+    #[serde(deserialize_with = "values::list")]
+    pub uid: Vec<Uid>,
+}
+
+impl Rules {
+    /// Each list that is given takes the place of the other's.
+    pub fn over(self, other: Self) -> Self {
+        fn either<T>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
+            if first.is_empty() { second } else { first }
+        }
+        let (cgroup, unit) = match self.cgroup.is_empty() && self.unit.is_empty() {
+            true => (other.cgroup, other.unit),
+            false => (self.cgroup, self.unit),
+        };
+        Self {
+            comm: either(self.comm, other.comm),
+            exe: either(self.exe, other.exe),
+            cgroup,
+            unit,
+            uid: either(self.uid, other.uid),
+        }
+    }
+
+    pub fn and(mut self, other: Self) -> Self {
+        self.comm.extend(other.comm);
+        self.exe.extend(other.exe);
+        self.cgroup.extend(other.cgroup);
+        self.unit.extend(other.unit);
+        self.uid.extend(other.uid);
+        self
+    }
+
+    /// For each kind that has entries, whether one matches.
+    fn verdicts(&self, process: &ProcessInfo) -> impl Iterator<Item = bool> {
+        let in_cgroup = |Name(wanted): &Name| {
+            let wanted = wanted.strip_prefix("/sys/fs/cgroup").unwrap_or(wanted);
+            Path::new(&process.cgroup).starts_with(Path::new("/").join(wanted))
+        };
+        let in_unit = |Name(unit): &Name| {
+            process
+                .cgroup
+                .split('/')
+                .any(|part| part == unit || part.strip_suffix(".service") == Some(unit))
+        };
+        let exe = process.exe.to_string_lossy();
+        [
+            (self.comm.len(), self.comm.iter().any(|it| it.0.is_match(&process.comm))),
+            (self.exe.len(), self.exe.iter().any(|it| it.0.matches(&exe))),
+            (
+                self.cgroup.len() + self.unit.len(),
+                self.cgroup.iter().any(in_cgroup) || self.unit.iter().any(in_unit),
+            ),
+            (self.uid.len(), self.uid.iter().any(|it| it.0 == process.uid)),
+        ]
+        .into_iter()
+        .filter_map(|(entries, matches)| (entries > 0).then_some(matches))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub select: Rules,
+    pub exclude: Rules,
+}
+
+impl Selection {
+    /// Why a process is left alone, if it is.
+    pub fn refusal(&self, process: &ProcessInfo) -> Option<&'static str> {
+        if !self.select.verdicts(process).all(|matches| matches) {
+            Some("not selected")
+        } else if self.exclude.verdicts(process).any(|matches| matches) {
+            Some("excluded")
+        } else if process.pid == 1 && self.select.comm.is_empty() && self.select.exe.is_empty() {
+            Some("PID 1 is taken only by its name or executable")
+        } else {
+            None
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(select: &str, exclude: &str, pid: u32) -> Option<&'static str> {
+        let selection = Selection {
+            select: toml::from_str(select).unwrap(),
+            exclude: toml::from_str(exclude).unwrap(),
+        };
+        selection.refusal(&ProcessInfo {
+            pid,
+            comm: "redis-server".into(),
+            exe: "/usr/bin/redis-check-rdb".into(),
+            cgroup: "/system.slice/redis.service".into(),
+            uid: 105,
+            ..ProcessInfo::default()
+        })
+    }
+
+    #[test]
+    fn one_entry_of_each_kind_must_match() {
+        for select in [
+            "",
+            "comm = ['^x', '^redis']",
+            "exe = '/usr/*'\nuid = 105",
+            "unit = 'redis'\ncgroup = '/x'",
+            "cgroup = 'system.slice/'",
+        ] {
+            assert_eq!(refusal(select, "", 7), None, "{select}");
+        }
+        for select in
+            ["comm = 'redis'\nuid = 0", "exe = 'redis*'", "unit = 'redi'", "cgroup = '/system'"]
+        {
+            assert_eq!(refusal(select, "", 7), Some("not selected"), "{select}");
+        }
+    }
+
+    #[test]
+    fn any_exclusion_wins_and_pid_1_must_be_named() {
+        assert_eq!(
+            refusal("comm = 'redis'", "comm = 'x'\nunit = 'system.slice'", 7),
+            Some("excluded")
+        );
+        assert!(refusal("uid = 105", "", 1).is_some());
+        assert_eq!(refusal("comm = 'redis'", "", 1), None);
+    }
+}

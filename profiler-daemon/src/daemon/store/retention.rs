@@ -1,0 +1,74 @@
+//! Keeps the state folder within its size and age.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use super::children;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Retention {
+    pub max_bytes: u64,
+    pub max_age: Duration,
+}
+
+impl Retention {
+    /// Each folder comes with whether its process is running. Those go last, and never for age.
+    pub(super) fn apply(self, folders: impl Iterator<Item = (bool, PathBuf)>) -> u64 {
+        let mut folders: Vec<_> =
+            folders.map(|(is_running, path)| (is_running, usage(&path), path)).collect();
+        folders.sort();
+        let mut total: u64 = folders.iter().map(|(_, (_, bytes), _)| bytes).sum();
+        for (is_running, (modified, bytes), path) in folders {
+            let is_old = !is_running && modified.elapsed().is_ok_and(|age| age > self.max_age);
+            if (is_old || total > self.max_bytes) && fs::remove_dir_all(path).is_ok() {
+                total -= bytes;
+            }
+        }
+        total
+    }
+}
+
+/// When a folder's files last changed, and their bytes on disk. Its subfolders hold only links.
+fn usage(folder: &Path) -> (SystemTime, u64) {
+    let files =
+        children(folder).filter_map(|file| file.symlink_metadata().ok()).filter(|it| it.is_file());
+    let changes =
+        files.map(|it| (it.modified().unwrap_or(SystemTime::UNIX_EPOCH), it.blocks() * 512));
+    let newest_and_sum = |a: (SystemTime, u64), b: (SystemTime, u64)| (a.0.max(b.0), a.1 + b.1);
+    let as_folder =
+        || (folder.metadata().and_then(|it| it.modified()).unwrap_or(SystemTime::UNIX_EPOCH), 0);
+    changes.reduce(newest_and_sum).unwrap_or_else(as_folder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    fn survivors(max_bytes: u64, max_hours: u64) -> String {
+        let root = tempfile::tempdir().unwrap();
+        let folders = [("a", true, 9), ("b", false, 5), ("c", false, 3), ("d", false, 1)];
+        let folders = folders.map(|(name, is_running, hours)| {
+            let folder = root.path().join(name);
+            fs::create_dir(&folder).unwrap();
+            fs::write(folder.join("file"), Vec::from_iter((0..MIB).map(|_| fastrand::u8(..))))
+                .unwrap();
+            let file = fs::File::open(folder.join("file")).unwrap();
+            file.set_modified(SystemTime::now() - Duration::from_hours(hours)).unwrap();
+            (is_running, folder)
+        });
+        Retention { max_bytes, max_age: Duration::from_hours(max_hours) }
+            .apply(folders.into_iter());
+        ["a", "b", "c", "d"].into_iter().filter(|name| root.path().join(name).exists()).collect()
+    }
+
+    #[test]
+    fn the_oldest_go_first_and_running_processes_last() {
+        assert_eq!(survivors(100 * MIB, 4), "acd");
+        assert_eq!(survivors(5 * MIB / 2, 100), "ad");
+        assert_eq!(survivors(0, 100), "");
+    }
+}

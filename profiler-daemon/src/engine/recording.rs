@@ -1,0 +1,161 @@
+//! One profile in the making. A process has a second one while `attach` shares a daemon's probes.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use profiler_common::event::{Allocation, Header};
+
+use super::probing::{Lost, Window};
+use super::tick_count::TickCount;
+use super::windows::Windows;
+use super::{Method, monotonic_ns};
+use crate::heap::{ContextId, Flow, Heap, Moment, Stacks};
+use crate::snapshot::{Capture, Context, Ending, Losses};
+
+/// What can be read of a recording at any time, for next to nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Summary {
+    pub flow: Flow,
+    pub live_bytes: u64,
+    pub losses: Losses,
+    pub windows: u64,
+    /// The share of its time that was probed.
+    pub coverage: f64,
+}
+
+pub(super) struct Recording {
+    pub method: Method,
+    pub heap: Heap,
+    pub tick_count: TickCount,
+    pub windows: Windows,
+    started_ns: u64,
+    started: SystemTime,
+    /// What was lost before it began.
+    lost_before: Lost,
+    /// The process's count of lost frees, as of the last event.
+    lost_frees: u32,
+    last_event_ns: u64,
+}
+
+impl Recording {
+    pub fn new(method: Method, lost_before: Lost) -> Self {
+        Self {
+            method,
+            heap: Heap::new(method.tick_hz),
+            tick_count: TickCount::default(),
+            windows: Windows::default(),
+            started_ns: monotonic_ns(),
+            started: SystemTime::now(),
+            lost_before,
+            lost_frees: lost_before.events.ring_full_frees as u32,
+            last_event_ns: 0,
+        }
+    }
+
+    pub fn begin_window(&mut self, time_ns: u64, sample_bytes: u64) {
+        if !self.windows.have_begun() {
+            (self.started_ns, self.started) = (time_ns, SystemTime::now());
+        }
+        self.windows.begin(self.since_start(time_ns));
+        self.windows.note_sampling(sample_bytes);
+    }
+
+    pub fn end_window(&mut self, window: Window) {
+        let end_ns = self.since_start(window.end_ns);
+        let factor = self.windows.end(end_ns, window.overhead_ns);
+        self.heap.end_window(end_ns, factor);
+    }
+
+    fn since_start(&self, time_ns: u64) -> u64 {
+        time_ns.saturating_sub(self.started_ns)
+    }
+
+    /// Takes note of an event, and gives its moment.
+    #[inline]
+    pub fn reach(&mut self, header: &Header) -> Moment {
+        self.note_lost_frees(header.lost_frees);
+        self.last_event_ns = self.since_start(header.time_ns);
+        Moment { ns: self.last_event_ns, cpu: header.cpu }
+    }
+
+    /// Any live block may be the one whose free was lost.
+    #[inline]
+    pub fn note_lost_frees(&mut self, count: u32) {
+        // Two threads may read the count in one order, and reach the ring in the other.
+        if count.wrapping_sub(self.lost_frees).cast_signed() > 0 {
+            self.lost_frees = count;
+            self.heap.censor(self.last_event_ns);
+        }
+    }
+
+    /// `context` is `None` where the call made no block, or none that was sampled.
+    #[inline]
+    pub fn allocation(&mut self, event: &Allocation, context: Option<ContextId>) {
+        let at = self.reach(&event.header);
+        // No block is the right answer to a size of 0, for which `realloc` frees.
+        let failed = event.address == 0 && event.size != 0;
+        self.heap.counts.failed_allocations += u64::from(failed);
+        match event.resized {
+            0 => {}
+            _ if failed => self.heap.abort_resize(event.header.thread, at),
+            _ => self.heap.commit_resize(event.header.thread, at),
+        }
+        if let Some(context) = context {
+            self.heap.allocate(event.address, event.size, event.weight as u32, context, at);
+        }
+    }
+
+    fn losses(&self, lost: Lost) -> Losses {
+        let mut losses = lost.events.combined(self.lost_before.events, u64::saturating_sub);
+        losses.unpaired_calls +=
+            self.heap.counts.unseen_frees.saturating_sub(losses.ring_full_frees);
+        losses
+    }
+
+    pub fn summary(&self, now_ns: u64, lost: Lost) -> Summary {
+        let duration_ns = self.since_start(now_ns);
+        let coverage = self.windows.coverage(duration_ns);
+        Summary {
+            flow: self.heap.flow(),
+            live_bytes: self.heap.live_bytes(),
+            losses: self.losses(lost),
+            windows: coverage.windows,
+            coverage: if coverage.windows == 0 { 0.0 } else { coverage.share_of(duration_ns) },
+        }
+    }
+
+    /// The state at `now_ns`.
+    pub fn contents(
+        &self,
+        stacks: &Stacks,
+        now_ns: u64,
+        ending: Ending,
+        lost: Lost,
+    ) -> (Capture, Losses, Vec<Context>) {
+        let duration_ns = self.since_start(now_ns);
+        let coverage = self.windows.coverage(duration_ns);
+        let ticks = self.tick_count.total(self.method.tick_hz, lost.ticks - self.lost_before.ticks);
+        let unseen_s = (ticks.lost + ticks.brief_threads) as f64 / f64::from(ticks.hz.max(1));
+        let capture = Capture {
+            started_unix_ns: self.started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos()
+                as u64,
+            duration_ns,
+            ending,
+            // Unless every block is followed, most frees are of unknown ones.
+            unknown_frees: if coverage.is_whole() { self.heap.counts.unknown_frees } else { 0 },
+            failed_allocations: self.heap.counts.failed_allocations,
+            coverage,
+            ticks,
+            cold_rule: self.method.cold_rule,
+            ..Capture::default()
+        };
+        let all = self.heap.stats(duration_ns);
+        let mut contexts = Vec::with_capacity(all.len());
+        for ((stack, cut), mut stats) in stacks.all().iter().zip(all) {
+            stats.evidence.unseen_s = unseen_s;
+            if stats.mib.alloc_count > 0 {
+                contexts.push(Context { stack: stack.clone(), cut: *cut, stats });
+            }
+        }
+        (capture, self.losses(lost), contexts)
+    }
+}

@@ -1,0 +1,46 @@
+//! A token bucket of time.
+
+use std::time::Instant;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Bucket {
+    /// Nanoseconds earned in a nanosecond.
+    pub rate: f64,
+    pub capacity_ns: f64,
+    /// Below 0 after an overshoot, which is then paid off.
+    tokens_ns: f64,
+    spent_ns: f64,
+    updated: Instant,
+}
+
+impl Bucket {
+    pub fn full(rate: f64, capacity_ns: f64, spent_ns: f64, now: Instant) -> Self {
+        Self { rate, capacity_ns, tokens_ns: capacity_ns, spent_ns, updated: now }
+    }
+
+    /// `spent_ns` is the total so far. Gives what is left.
+    pub fn update(&mut self, spent_ns: f64, now: Instant) -> f64 {
+        let earned_ns = now.saturating_duration_since(self.updated).as_nanos() as f64 * self.rate;
+        self.tokens_ns =
+            (self.tokens_ns + earned_ns).min(self.capacity_ns) - (spent_ns - self.spent_ns);
+        (self.spent_ns, self.updated) = (spent_ns, now.max(self.updated));
+        self.tokens_ns
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn idle_time_earns_no_more_than_the_burst_and_a_debt_is_paid_off() {
+        let start = Instant::now();
+        let after = |seconds| start + Duration::from_secs(seconds);
+        let mut bucket = Bucket::full(0.01, 50e6, 0.0, start);
+        assert_eq!(bucket.update(0.0, after(1000)), 50e6);
+        assert_eq!(bucket.update(80e6, after(1000)), -30e6);
+        assert_eq!(bucket.update(80e6, after(1004)), 10e6);
+    }
+}

@@ -1,0 +1,239 @@
+//! One governed process: its budget, its windows, and how densely they sample.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::Policy;
+use super::breaker::{Breaker, Fuse};
+use super::bucket::Bucket;
+use super::seats::Seat;
+use crate::engine::{Method, Summary, Target};
+use crate::probes::Costs;
+use crate::process::{FileId, Memory};
+
+/// A process may spend this many seconds' budget at once, up to the longest burst.
+const BURST_SECONDS: f64 = 5.0;
+const LONGEST_BURST_NS: f64 = 100e6;
+
+/// A window is opened with about this share of the burst to spend.
+const WINDOW_SHARE: f64 = 0.15;
+
+/// A window that saw more blocks is followed by one that samples about as many.
+const SAMPLES_IN_A_WINDOW: u64 = 2000;
+
+/// A window that lasts this long is of a process that has gone quiet.
+const QUIET_AFTER: Duration = Duration::from_secs(10);
+
+const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
+
+/// Memory gained in about the last minute counts this many times.
+const GROWTH_WEIGHT: f64 = 10.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Probed,
+    /// Between two windows.
+    Resting,
+    /// For a seat.
+    Waiting,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Probed => "probed",
+            Self::Resting => "resting",
+            Self::Waiting => "waiting",
+        }
+    }
+}
+
+pub struct Member {
+    pub target: Target,
+    pub summary: Summary,
+    pub memory: Memory,
+    pub(super) exit: OwnedFd,
+    pub(super) files: Vec<FileId>,
+    pub(super) seat: Seat,
+    pub(super) moved: Instant,
+    pub(super) policy: Policy,
+    /// That of an `attach` that shares the probes.
+    pub(super) guest: Option<Policy>,
+    /// When its children's breakpoints are to be cleared, and the children that are known.
+    pub(super) clearing: Option<(Instant, Vec<u32>)>,
+    pub(super) cleared: Instant,
+    costs: Costs,
+    fuse: Option<Arc<Fuse>>,
+    tick_hz: u32,
+    sample_bytes: u64,
+    next_window_ns: f64,
+    window_opened: Instant,
+    recent_overhead: VecDeque<(Instant, f64)>,
+    usual_anonymous: f64,
+    memory_read: Instant,
+}
+
+impl Member {
+    pub(super) fn new(mut target: Target, exit: OwnedFd, policy: Policy, costs: Costs) -> Self {
+        let (now, memory) = (Instant::now(), target.read_memory());
+        let mut member = Self {
+            files: target.allocator_files(),
+            target,
+            summary: Summary::default(),
+            memory,
+            exit,
+            seat: Seat::None,
+            moved: now,
+            policy,
+            guest: None,
+            clearing: None,
+            cleared: now,
+            costs,
+            fuse: None,
+            tick_hz: 0,
+            sample_bytes: 0,
+            next_window_ns: 0.0,
+            window_opened: now,
+            recent_overhead: VecDeque::from([(now, 0.0)]),
+            usual_anonymous: memory.anonymous as f64,
+            memory_read: now,
+        };
+        member.apply_policy();
+        member
+    }
+
+    /// `None` for no limit.
+    pub fn budget(&self) -> Option<f64> {
+        let guest = self.guest.map_or(Some(0.0), |guest| guest.budget);
+        Some(self.policy.budget?.max(guest?))
+    }
+
+    /// Ticks slow each thread alike, however many there are, so their share is set aside.
+    pub(super) fn apply_policy(&mut self) {
+        let wanted_hz =
+            self.policy.method.tick_hz.max(self.guest.map_or(0, |it| it.method.tick_hz));
+        let Some(budget) = self.budget() else {
+            (self.tick_hz, self.sample_bytes, self.fuse) = (wanted_hz, 0, None);
+            return;
+        };
+        self.tick_hz = wanted_hz;
+        let rate = (budget - self.tick_share()).max(budget / 4.0);
+        let burst_ns = (budget * BURST_SECONDS * 1e9).min(LONGEST_BURST_NS);
+        match &self.fuse {
+            Some(fuse) => {
+                let mut bucket = fuse.bucket.lock().unwrap();
+                (bucket.rate, bucket.capacity_ns) = (rate, burst_ns);
+            }
+            None => {
+                let switch = self.target.switch();
+                let bucket =
+                    Mutex::new(Bucket::full(rate, burst_ns, switch.overhead_ns(), Instant::now()));
+                self.fuse = Some(Arc::new(Fuse { switch, bucket }));
+            }
+        }
+        self.next_window_ns = self.next_window_ns.min(burst_ns / 2.0);
+    }
+
+    fn tick_share(&self) -> f64 {
+        f64::from(self.tick_hz) * self.costs.tick_ns() * 1e-9
+    }
+
+    pub fn state(&self) -> State {
+        match self.seat {
+            Seat::None => State::Waiting,
+            _ if self.target.switch().is_on() => State::Probed,
+            _ => State::Resting,
+        }
+    }
+
+    pub(super) fn may_resume(&self) -> bool {
+        let can_pay = self.fuse.as_ref().is_none_or(|fuse| fuse.left_ns() > self.next_window_ns);
+        can_pay && !self.target.is_unlinking()
+    }
+
+    /// Turns the probes on, or brings those that are on in line with the policy.
+    pub(super) fn resume(&mut self, breaker: &Breaker) -> Result<()> {
+        let sample_bytes =
+            self.sample_bytes.max(self.guest.unwrap_or(self.policy).method.sample_bytes);
+        let is_governed = self.fuse.is_some();
+        self.window_opened = Instant::now();
+        self.target.resume(&Method {
+            tick_hz: self.tick_hz,
+            sample_bytes,
+            is_governed,
+            ..self.policy.method
+        })?;
+        self.fuse.iter().for_each(|fuse| breaker.arm(fuse));
+        Ok(())
+    }
+
+    /// Plans the next window if one has just ended.
+    pub(super) fn settle_window(&mut self) {
+        let Some(seen) = self.target.settle_window() else { return };
+        let is_many = seen.sizes.count() > SAMPLES_IN_A_WINDOW;
+        self.sample_bytes =
+            if is_many { (seen.sizes.sum / SAMPLES_IN_A_WINDOW).min(1 << 30) } else { 0 };
+        // At random, so that windows do not fall in step with the process's own rhythm.
+        let burst_ns =
+            self.fuse.as_ref().map_or(0.0, |fuse| fuse.bucket.lock().unwrap().capacity_ns);
+        self.next_window_ns = burst_ns * WINDOW_SHARE * (0.5 + fastrand::f64());
+    }
+
+    /// Whether it is sampled though it could now afford not to be.
+    pub(super) fn stop_sampling_if_quiet(&mut self) -> bool {
+        let has_plenty =
+            |fuse: &Arc<Fuse>| fuse.left_ns() > 0.9 * fuse.bucket.lock().unwrap().capacity_ns;
+        let is_quiet = self.sample_bytes != 0
+            && self.window_opened.elapsed() > QUIET_AFTER
+            && self.fuse.as_ref().is_some_and(has_plenty);
+        if is_quiet {
+            self.sample_bytes = 0;
+        }
+        is_quiet
+    }
+
+    /// The processor time that probes and ticks have taken from it so far.
+    pub(super) fn spent_ns(&self) -> f64 {
+        self.target.switch().overhead_ns() + self.target.ticks() as f64 * self.costs.tick_ns()
+    }
+
+    /// The share of the last minute that probes took, with that of the ticks in a busy thread.
+    pub fn overhead(&self) -> f64 {
+        let at =
+            |entry: Option<&(Instant, f64)>| entry.map_or(0.0, |&(_, overhead_ns)| overhead_ns);
+        let probes_ns = at(self.recent_overhead.back()) - at(self.recent_overhead.front());
+        let is_ticking = self.state() == State::Probed;
+        probes_ns / OVERHEAD_SPAN.as_nanos() as f64
+            + if is_ticking { self.tick_share() } else { 0.0 }
+    }
+
+    pub(super) fn refresh(&mut self, now: Instant) {
+        self.summary = self.target.summary();
+        self.files = self.target.allocator_files();
+        self.recent_overhead.push_back((now, self.target.switch().overhead_ns()));
+        while self.recent_overhead.pop_front_if(|(time, _)| now - *time > OVERHEAD_SPAN).is_some() {
+        }
+
+        self.memory = self.target.read_memory();
+        let forgotten = ((now - self.memory_read).as_secs_f64() / 60.0).min(1.0);
+        self.usual_anonymous += forgotten * (self.memory.anonymous as f64 - self.usual_anonymous);
+        self.memory_read = now;
+    }
+
+    pub(super) fn is_stale(&self, now: Instant) -> bool {
+        let fresh_for = if self.seat == Seat::None { 10 } else { 1 };
+        now - self.memory_read >= Duration::from_secs(fresh_for)
+    }
+
+    pub(super) fn score(&self) -> f64 {
+        let held = self.memory.anonymous as f64;
+        match self.guest {
+            Some(_) => f64::INFINITY,
+            None => held + GROWTH_WEIGHT * (held - self.usual_anonymous).max(0.0),
+        }
+    }
+}

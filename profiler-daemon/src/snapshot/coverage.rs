@@ -1,0 +1,54 @@
+//! How much of a process a profile has seen, and so what its numbers are.
+
+use super::Snapshot;
+
+/// Also the stored form: a tag is never reused.
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub struct Coverage {
+    /// How long the probes were off, after they first came on.
+    #[prost(uint64, tag = "1")]
+    pub unprobed_ns: u64,
+    /// How many times they came on.
+    #[prost(uint64, tag = "2")]
+    pub windows: u64,
+    /// The largest mean of bytes between samples. 0 when every allocation was taken.
+    #[prost(uint64, tag = "3")]
+    pub sample_bytes: u64,
+    /// Whether some time is not accounted for by scaling: a window slowed the process too much to
+    /// tell its true rate, or none followed a gap.
+    #[prost(bool, tag = "4")]
+    pub is_understated: bool,
+}
+
+impl Coverage {
+    pub fn is_whole(&self) -> bool {
+        self.unprobed_ns == 0 && self.sample_bytes == 0
+    }
+
+    /// The stable name in reports.
+    pub fn mode(&self) -> &'static str {
+        match (self.unprobed_ns, self.sample_bytes) {
+            (0, 0) => "continuous",
+            (0, _) => "sampled",
+            _ => "windows",
+        }
+    }
+
+    /// The share of `duration_ns` that was probed.
+    pub fn share_of(&self, duration_ns: u64) -> f64 {
+        (1.0 - self.unprobed_ns as f64 / duration_ns.max(1) as f64).max(0.0)
+    }
+}
+
+impl Snapshot {
+    /// What the counts and bytes are, by its stable name in reports.
+    pub fn basis(&self) -> &'static str {
+        if self.capture.coverage.is_understated || self.losses.total() > 0 {
+            "lower_bound"
+        } else if self.is_exact() {
+            "exact"
+        } else {
+            "estimate"
+        }
+    }
+}

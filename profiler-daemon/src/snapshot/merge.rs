@@ -1,0 +1,107 @@
+//! Adds up the snapshots of several processes.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Context, Cut, Ending, Frame, Location, Module, Snapshot};
+
+/// Modules are one where their build ids are, and frames where their modules and offsets are.
+#[derive(Default)]
+pub struct Merger {
+    sum: Option<Snapshot>,
+    modules: FxHashMap<(Vec<u8>, PathBuf), u32>,
+    locations: FxHashMap<LocationKey, u32>,
+    contexts: FxHashMap<(Arc<[u32]>, Option<Cut>), usize>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum LocationKey {
+    InFile(u32, u64),
+    /// An address means nothing in another process.
+    Named(Vec<Frame>),
+}
+
+impl Merger {
+    pub fn add(&mut self, snapshot: Snapshot) {
+        let Snapshot { process, capture, losses, modules, locations, contexts } = snapshot;
+        let sum = match &mut self.sum {
+            None => self.sum.insert(Snapshot { process, capture, losses, ..Snapshot::default() }),
+            Some(sum) => {
+                let (all, one) = (&mut sum.capture, capture);
+                all.started_unix_ns = all.started_unix_ns.min(one.started_unix_ns);
+                all.from_start &= one.from_start;
+                if !matches!(one.ending, Ending::Exited | Ending::Execed) {
+                    all.ending = Ending::Running;
+                }
+                all.coverage.sample_bytes =
+                    all.coverage.sample_bytes.max(one.coverage.sample_bytes);
+                all.coverage.is_understated |= one.coverage.is_understated;
+                all.ticks.hz = all.ticks.hz.max(one.ticks.hz);
+                for (total, more) in [
+                    (&mut all.duration_ns, one.duration_ns),
+                    (&mut all.unknown_frees, one.unknown_frees),
+                    (&mut all.failed_allocations, one.failed_allocations),
+                    (&mut all.resident_bytes, one.resident_bytes),
+                    (&mut all.coverage.unprobed_ns, one.coverage.unprobed_ns),
+                    (&mut all.coverage.windows, one.coverage.windows),
+                    (&mut all.ticks.seen, one.ticks.seen),
+                    (&mut all.ticks.lost, one.ticks.lost),
+                    (&mut all.ticks.brief_threads, one.ticks.brief_threads),
+                ] {
+                    *total = total.saturating_add(more);
+                }
+                sum.losses = sum.losses.combined(losses, u64::saturating_add);
+                sum
+            }
+        };
+
+        let mut module_id = |module: Module| {
+            let path =
+                if module.build_id.is_empty() { module.path.clone() } else { PathBuf::new() };
+            *self.modules.entry((module.build_id.clone(), path)).or_insert_with(|| {
+                sum.modules.push(module);
+                sum.modules.len() as u32 - 1
+            })
+        };
+        let module_ids: Vec<u32> = modules.into_iter().map(&mut module_id).collect();
+
+        let mut location_id = |mut location: Location| {
+            location.module = location.module.map(|module| module_ids[module as usize]);
+            let key = match location.module {
+                Some(module) => LocationKey::InFile(module, location.offset),
+                None => LocationKey::Named(location.frames.clone()),
+            };
+            let next = sum.locations.len() as u32;
+            let id = *self.locations.entry(key).or_insert(next);
+            match sum.locations.get_mut(id as usize) {
+                // One host may have had the debug files, and another not.
+                Some(known) if detail(&location) > detail(known) => *known = location,
+                Some(_) => {}
+                None => sum.locations.push(location),
+            }
+            id
+        };
+        let location_ids: Vec<u32> = locations.into_iter().map(&mut location_id).collect();
+
+        for Context { stack, cut, stats } in contexts {
+            let stack: Arc<[u32]> = stack.iter().map(|&at| location_ids[at as usize]).collect();
+            let next = sum.contexts.len();
+            let index = *self.contexts.entry((Arc::clone(&stack), cut)).or_insert(next);
+            match sum.contexts.get_mut(index) {
+                Some(known) => known.stats.merge(&stats),
+                None => sum.contexts.push(Context { stack, cut, stats }),
+            }
+        }
+    }
+
+    /// `None` until something is added. The process is the first one's, and times are sums.
+    pub fn sum(&mut self) -> Option<&mut Snapshot> {
+        self.sum.as_mut()
+    }
+}
+
+fn detail(location: &Location) -> Option<bool> {
+    location.frames.first().map(|frame| frame.source.is_some())
+}
