@@ -74,6 +74,7 @@ impl Recording {
     pub fn reach(&mut self, header: &Header) -> Moment {
         self.note_lost_frees(header.lost_frees);
         self.last_event_ns = self.since_start(header.time_ns);
+        self.heap.advance(self.last_event_ns);
         Moment { ns: self.last_event_ns, cpu: header.cpu }
     }
 
@@ -124,8 +125,7 @@ impl Recording {
     }
 
     /// The state at `now_ns`.
-    pub fn contents(
-        &self,
+    pub fn contents(&mut self,
         stacks: &Stacks,
         now_ns: u64,
         ending: Ending,
@@ -133,6 +133,7 @@ impl Recording {
     ) -> (Capture, Losses, Vec<Context>) {
         let duration_ns = self.since_start(now_ns);
         let coverage = self.windows.coverage(duration_ns);
+        self.heap.advance(duration_ns);
         let ticks = self.tick_count.total(self.method.tick_hz, lost.ticks - self.lost_before.ticks);
         let unseen_s = (ticks.lost + ticks.brief_threads) as f64 / f64::from(ticks.hz.max(1));
         let capture = Capture {
@@ -143,6 +144,9 @@ impl Recording {
             // Unless every block is followed, most frees are of unknown ones.
             unknown_frees: if coverage.is_whole() { self.heap.counts.unknown_frees } else { 0 },
             failed_allocations: self.heap.counts.failed_allocations,
+            timeline: self.heap.history.timeline(),
+            lives: self.heap.history.lives(),
+            history_step_ns: self.heap.history.step_ns,
             coverage,
             ticks,
             cold_rule: self.method.cold_rule,

@@ -2,6 +2,7 @@
 
 mod block;
 mod flow;
+mod history;
 mod shadow;
 mod stacks;
 #[cfg(test)]
@@ -14,6 +15,7 @@ use std::mem::take;
 use rustc_hash::FxHashMap;
 
 pub use flow::{Counted, Flow};
+pub use history::History;
 pub use shadow::{Sign, Touch};
 pub use stacks::{ContextId, Stacks};
 
@@ -67,6 +69,7 @@ pub struct Heap {
     /// How many times the peak has risen.
     peaks: u64,
     pub counts: Oddities,
+    pub history: History,
     /// 0 where accesses are not sampled.
     tick_hz: u32,
     ticks: u64,
@@ -84,6 +87,15 @@ pub struct Oddities {
 impl Heap {
     pub fn new(tick_hz: u32) -> Self {
         Self { tick_hz, ..Self::default() }
+    }
+
+    /// Lets time pass, before anything that happens at `ns`.
+    #[inline]
+    pub fn advance(&mut self, ns: u64) {
+        if ns >= self.history.due_ns {
+            let by_context = self.tallies.iter().map(|tally| tally.stats.live_bytes);
+            self.history.advance(ns, self.live_bytes, by_context);
+        }
     }
 
     /// Adds a block that stands for `weight` of its kind.
@@ -113,6 +125,7 @@ impl Heap {
         tally.stats.live_bytes = tally.stats.live_bytes.wrapping_add(bytes);
         self.window_flow.sizes.record(size, weight);
         self.live_bytes = self.live_bytes.wrapping_add(bytes);
+        self.history.note_total(self.live_bytes);
         if self.live_bytes > self.peak_bytes {
             self.peak_bytes = self.live_bytes;
             self.peaks += 1;
@@ -171,6 +184,8 @@ impl Heap {
 
     /// From `ns` on, frees may be missed. No block that is live now can be called so again.
     pub fn censor(&mut self, ns: u64) {
+        self.advance(ns);
+        self.history.restart(ns);
         let resizing = take(&mut self.resizing).into_values().map(|(_, block)| block);
         for block in take(&mut self.blocks).into_values().chain(resizing) {
             self.retire(block, Moment { ns, cpu: 0 }, Fate::Censored);
@@ -201,6 +216,7 @@ impl Heap {
         block.add_life_to(&mut tally.stats, at, fate, self.tick_hz);
         if fate == Fate::Freed {
             self.window_flow.lifetimes.record(block.lifetime_us(at), block.weight);
+            self.history.note_life(block.size, block.lifetime_us(at), block.weight);
         }
     }
 
@@ -230,6 +246,7 @@ impl Heap {
                 let now = Moment { ns: now_ns, cpu: 0 };
                 block.add_life_to(&mut tally.stats, now, Fate::Live, self.tick_hz);
             }
+            tally.stats.history = self.history.readings_of(context);
             let Some(mut all) = tally.earlier else { return tally.stats };
             all.merge(&tally.stats);
             *all

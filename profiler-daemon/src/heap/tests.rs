@@ -175,3 +175,18 @@ fn a_sampled_block_stands_for_its_weight_and_brings_its_variance() {
     assert_eq!((stats.mib.alloc_count, stats.live_bytes, stats.mib.total_lifetime), (4, 40, 20));
     assert_eq!((stats.doubts().count_variance, stats.doubts().live_bytes_variance), (12.0, 1200.0));
 }
+
+#[test]
+fn readings_keep_an_even_step_in_bounded_room() {
+    let mut heap = Heap::default();
+    for second in 0..20_000 {
+        heap.advance(ms(1000 * second).ns);
+        heap.allocate(second << 8, 100, 1, A, ms(1000 * second));
+    }
+    let history = heap.stats(0).next().unwrap().history;
+    assert_eq!((history.len(), heap.history.step_ns), (32, 256_000_000_000));
+    assert!(history.windows(2).all(|pair| pair[1] - pair[0] == 25_600), "{history:?}");
+    let timeline = heap.history.timeline();
+    assert!((128..=256).contains(&timeline.live_bytes.len()) && timeline.live_bytes.is_sorted());
+    assert_eq!(timeline.live_bytes.last(), Some(&2_000_000));
+}

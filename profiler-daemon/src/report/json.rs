@@ -166,6 +166,7 @@ struct Context {
     #[serde(flatten)]
     totals: Totals,
     error: Option<Margins>,
+    growth: Option<crate::snapshot::Growth>,
     min_size: u64,
     max_size: u64,
     mean_lifetime_ms: f64,
@@ -195,6 +196,7 @@ impl Context {
         Self {
             totals,
             error: Margins::of(stats, capture),
+            growth: stats.growth(capture),
             min_size: stats.mib.min_size,
             max_size: stats.mib.max_size,
             mean_lifetime_ms: totals::mean_lifetime_us(stats) / 1e3,

@@ -6,6 +6,7 @@ mod latest;
 mod overview;
 mod sites;
 mod summary;
+mod suspects;
 mod text;
 mod totals;
 mod wording;
@@ -16,6 +17,7 @@ use std::path::Path;
 use anyhow::Context;
 pub use sites::{SiteTotals, top_sites};
 pub use summary::{Digest, summary};
+pub use suspects::{Suspect, suspects};
 pub use wording::{bytes, escaped, number};
 
 use crate::output::PprofWriter;

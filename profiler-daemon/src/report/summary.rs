@@ -21,6 +21,7 @@ pub struct Digest {
     totals: Totals,
     exactness: String,
     classes: Option<String>,
+    suspect: Option<String>,
     lost_events: u64,
     cuts: BTreeMap<Cut, u64>,
     sites: Vec<String>,
@@ -40,6 +41,7 @@ impl Digest {
             totals: Totals::of(snapshot),
             exactness: overview::exactness(snapshot),
             classes: (snapshot.capture.ticks.hz > 0).then(|| accesses::overview(&view)),
+            suspect: super::suspects(&view).first().map(|it| format!("leak suspect, {}: {}", it.rate(), it.site)),
             lost_events: snapshot.losses.total(),
             cuts: totals::cut_stacks(snapshot),
             sites: if view.contexts.is_empty() { vec![] } else { sites::table(&view, TOP_SITES) },
@@ -53,7 +55,7 @@ impl Digest {
         writeln!(out, "memprofd: {}: {}", self.process, overview::heap(&self.totals))?;
         self.sites.iter().try_for_each(|line| writeln!(out, "  {line}"))?;
         writeln!(out, "  {}", self.exactness)?;
-        self.classes.iter().try_for_each(|classes| writeln!(out, "  {classes}"))?;
+        self.classes.iter().chain(&self.suspect).try_for_each(|line| writeln!(out, "  {line}"))?;
         if let Some(cuts) = overview::cut_stacks(&self.cuts, self.totals.alloc_count) {
             writeln!(out, "  {cuts}")?;
         }

@@ -53,6 +53,7 @@ pub fn write(view: &View, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "\nTop sites, of {}", counted(view.contexts.len() as u64, "context"))?;
         sites::table(view, TOP_SITES).iter().try_for_each(|line| writeln!(out, "  {line}"))?;
     }
+    super::suspects::write(view, out)?;
     let mut shown = FxHashSet::default();
     RANKINGS.iter().try_for_each(|ranking| write_ranking(view, ranking, &mut shown, out))?;
     writeln!(out)

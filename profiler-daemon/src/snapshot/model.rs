@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{ColdRule, ContextStats, Coverage};
+use super::{ColdRule, ContextStats, Coverage, Lives, Timeline};
 
 /// Everything known of one process's heap, cumulative since the attach.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -51,6 +51,10 @@ pub struct Capture {
     pub coverage: Coverage,
     /// The process's resident memory, when it was last seen running. 0 if it never was.
     pub resident_bytes: u64,
+    pub timeline: Timeline,
+    pub lives: Lives,
+    /// The time between two readings of a [`ContextStats::history`]. 0 where they share no clock.
+    pub history_step_ns: u64,
     pub ticks: Ticks,
     pub cold_rule: ColdRule,
 }

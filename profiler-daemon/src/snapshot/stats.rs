@@ -22,6 +22,8 @@ pub struct ContextStats {
     pub lifetimes: Distribution,
     pub evidence: Evidence,
     pub histograms: Histograms,
+    /// Its live bytes at even steps, up to the snapshot. Empty where they were always 0.
+    pub history: Vec<u64>,
     /// Boxed, since no context of an exact profile has any.
     pub doubts: Option<Box<Doubts>>,
 }
@@ -68,6 +70,10 @@ impl ContextStats {
         self.lifetimes.merge(&other.lifetimes);
         self.evidence.add(&other.evidence);
         self.histograms.merge(&other.histograms);
+        self.history.resize(self.history.len().max(other.history.len()), 0);
+        for (own, other) in self.history.iter_mut().zip(&other.history) {
+            *own = own.saturating_add(*other);
+        }
         if let Some(doubts) = &other.doubts {
             self.doubts.get_or_insert_default().add(doubts);
         }

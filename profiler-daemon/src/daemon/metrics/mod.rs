@@ -52,6 +52,8 @@ pub struct Findings {
     /// `None` without ticks.
     cold_bytes: Option<u64>,
     sites: Vec<SiteTotals>,
+    /// Sites with their growth in bytes a second.
+    suspects: Vec<(String, f64)>,
 }
 
 #[derive(Default)]
@@ -83,7 +85,9 @@ impl Findings {
         let cold_bytes = (capture.ticks.hz > 0).then(|| cold.map(|it| it.live_bytes).sum());
         let sites = report::top_sites(view, TOP_SITES)
             .map(|site| SiteTotals { name: label(&site.name), ..site });
-        Self { cold_bytes, sites: sites.collect() }
+        let suspects = report::suspects(view).into_iter().take(TOP_SITES);
+        let suspects = suspects.map(|it| (label(&it.site.replace("  ", " ")), it.growth.bytes_per_second));
+        Self { cold_bytes, sites: sites.collect(), suspects: suspects.collect() }
     }
 }
 
@@ -154,14 +158,11 @@ impl Board {
 }
 
 /// The largest sites of a group by one measure, with those of one name added up.
-fn top_sites<'a>(
-    processes: &[&'a Process],
-    measure: fn(&SiteTotals) -> u64,
-) -> Vec<(&'a str, u64)> {
+fn top_sites<'a, I: Iterator<Item = (&'a String, u64)>>(processes: &[&'a Process], sites: fn(&'a Findings) -> I) -> Vec<(&'a str, u64)> {
     let mut sums: BTreeMap<&str, u64> = BTreeMap::new();
-    for site in processes.iter().filter_map(|it| it.findings.as_ref()).flat_map(|it| &it.sites) {
-        let sum = sums.entry(&site.name).or_default();
-        *sum = sum.saturating_add(measure(site));
+    for (name, value) in processes.iter().filter_map(|it| it.findings.as_ref()).flat_map(sites) {
+        let sum = sums.entry(name).or_default();
+        *sum = sum.saturating_add(value);
     }
     let mut sums: Vec<_> = sums.into_iter().filter(|&(_, sum)| sum > 0).collect();
     sums.sort_by_key(|&(_, sum)| Reverse(sum));

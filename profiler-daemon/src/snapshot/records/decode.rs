@@ -59,6 +59,9 @@ fn capture(record: Capture) -> Result<model::Capture> {
         failed_allocations: record.failed_allocations,
         coverage: record.coverage,
         resident_bytes: record.resident_bytes,
+        timeline: record.timeline,
+        lives: record.lives,
+        history_step_ns: record.history_step_ns,
         ticks: record.ticks,
         cold_rule: model::ColdRule {
             lifetime_ms: record.cold_lifetime_ms,
@@ -125,6 +128,7 @@ fn context(record: Context, locations: &[model::Location]) -> Result<model::Cont
             lifetimes: distribution(&record.lifetimes)?,
             evidence: record.evidence,
             doubts: record.doubts,
+            history: record.history,
             histograms: model::Histograms {
                 fine: record.fine_histogram,
                 coarse: record.coarse_histogram,

@@ -79,9 +79,12 @@ fn capture(capture: &model::Capture) -> Kind {
         failed_allocations,
         coverage,
         resident_bytes,
+        timeline,
+        lives,
+        history_step_ns,
         ticks,
         cold_rule,
-    } = *capture;
+    } = capture.clone();
     Kind::Capture(Capture {
         started_unix_ns,
         duration_ns,
@@ -91,6 +94,9 @@ fn capture(capture: &model::Capture) -> Kind {
         failed_allocations,
         coverage,
         resident_bytes,
+        timeline,
+        lives,
+        history_step_ns,
         ticks,
         cold_lifetime_ms: cold_rule.lifetime_ms,
         cold_density: cold_rule.density,
@@ -154,6 +160,7 @@ fn context(context: &model::Context) -> Kind {
         evidence,
         ref histograms,
         ref doubts,
+        ref history,
     } = *stats;
     Kind::Context(Context {
         stack: stack.to_vec(),
@@ -169,6 +176,7 @@ fn context(context: &model::Context) -> Kind {
         fine_histogram: histograms.fine.clone(),
         coarse_histogram: histograms.coarse.clone(),
         doubts: doubts.clone(),
+        history: history.clone(),
     })
 }
 

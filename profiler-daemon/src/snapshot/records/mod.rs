@@ -11,7 +11,7 @@ pub use decode::decode;
 pub use encode::encode;
 use prost::{Message, Oneof};
 
-use super::{Coverage, Cut, Doubts, Ending, Evidence, Ticks};
+use super::{Coverage, Cut, Doubts, Ending, Evidence, Lives, Ticks, Timeline};
 
 /// An ending is stored as its position here.
 const ENDINGS: [Ending; 4] = [Ending::Running, Ending::Detached, Ending::Exited, Ending::Execed];
@@ -98,6 +98,12 @@ struct Capture {
     coverage: Coverage,
     #[prost(uint64, tag = "11")]
     resident_bytes: u64,
+    #[prost(message, required, tag = "12")]
+    timeline: Timeline,
+    #[prost(message, required, tag = "13")]
+    lives: Lives,
+    #[prost(uint64, tag = "14")]
+    history_step_ns: u64,
 }
 
 #[derive(Message)]
@@ -193,6 +199,8 @@ struct Context {
     coarse_histogram: BTreeMap<u32, u64>,
     #[prost(message, optional, boxed, tag = "13")]
     doubts: Option<Box<Doubts>>,
+    #[prost(uint64, repeated, tag = "14")]
+    history: Vec<u64>,
 }
 
 #[derive(Message)]
