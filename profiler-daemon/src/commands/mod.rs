@@ -5,6 +5,7 @@ mod daemon;
 mod options;
 pub mod record;
 mod report;
+mod symbolize;
 mod writer;
 
 use std::process::ExitCode;
@@ -38,6 +39,8 @@ enum Command {
     Snapshot(daemon::SnapshotArguments),
     /// Show stored profiles
     Report(report::Arguments),
+    /// Write stored profiles again, with debug files that were found later
+    Symbolize(symbolize::Arguments),
     #[command(name = crate::symbolize::WORKER_COMMAND, hide = true)]
     SymbolizeWorker(crate::symbolize::WorkerOptions),
 }
@@ -51,6 +54,7 @@ impl Cli {
             Command::Status(arguments) => daemon::status(arguments).map(|()| ExitCode::SUCCESS),
             Command::Snapshot(arguments) => daemon::snapshot(arguments).map(|()| ExitCode::SUCCESS),
             Command::Report(arguments) => report::run(arguments).map(|()| ExitCode::SUCCESS),
+            Command::Symbolize(arguments) => symbolize::run(arguments),
             Command::SymbolizeWorker(options) => {
                 crate::symbolize::serve(&options).map(|()| ExitCode::SUCCESS)
             }

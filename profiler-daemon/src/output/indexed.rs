@@ -7,6 +7,7 @@ use profiler_memprof::indexed::{self, Format, Profile};
 use profiler_memprof::{Frame, hash};
 
 use super::accesses::mibs_for_llvm;
+use super::clang_name::clang_name;
 use crate::snapshot::{Place, View};
 
 /// Returns how many contexts were dropped for an empty stack.
@@ -27,7 +28,10 @@ pub fn write(view: &View, out: impl Write) -> io::Result<u64> {
 fn source_frames(place: &Place) -> Vec<Frame> {
     let frames = place.frames.iter().enumerate().map(|(index, frame)| {
         let at = frame.source.as_ref()?;
-        Some(Frame::new(&frame.function, at.decl_line, at.line, at.column, place.is_inline(index)))
+        // clang ignores a function's columns when all are 0.
+        let column = if at.from_gcc { 0 } else { at.column };
+        let name = clang_name(&frame.function, at.from_gcc);
+        Some(Frame::new(&name, at.decl_line, at.line, column, place.is_inline(index)))
     });
     frames.collect::<Option<_>>().unwrap_or_default()
 }

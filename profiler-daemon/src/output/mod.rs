@@ -1,6 +1,7 @@
 //! The files of a profile: its snapshot, LLVM's two MemProf formats, and pprof.
 
 mod accesses;
+mod clang_name;
 mod folder;
 mod indexed;
 mod pprof;
@@ -16,6 +17,7 @@ pub use profiler_memprof::raw::Version as RawVersion;
 use crate::snapshot::{self, Snapshot, View};
 
 const FILE_STEM: &str = "heap";
+pub const RAW_EXTENSION: &str = "memprofraw";
 
 /// What [`write_profile`] wrote.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,9 +50,22 @@ pub fn write_profile(
     raw_version: RawVersion,
 ) -> anyhow::Result<Written> {
     let folder = folder::create(dir, &snapshot.process)?;
-    let [snapshot_file, raw, indexed, pprof] =
-        [snapshot::EXTENSION, "memprofraw", "profdata", "pb.gz"]
-            .map(|extension| folder.join(FILE_STEM).with_extension(extension));
+    write_profile_at(
+        folder.join(FILE_STEM).with_extension(snapshot::EXTENSION),
+        snapshot,
+        raw_version,
+    )
+}
+
+/// Writes a snapshot to `snapshot_file`, and the other files beside it under the same stem.
+pub fn write_profile_at(
+    snapshot_file: PathBuf,
+    snapshot: &Snapshot,
+    raw_version: RawVersion,
+) -> anyhow::Result<Written> {
+    let folder = snapshot_file.parent().unwrap_or(&snapshot_file).to_owned();
+    let [raw, indexed, pprof] = [RAW_EXTENSION, "profdata", "pb.gz"]
+        .map(|extension| snapshot_file.with_extension(extension));
 
     // The snapshot comes first and alone is synced: the other files can be made again from it.
     write_atomically(&snapshot_file, |out| {

@@ -40,7 +40,7 @@ pub fn snapshots(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
 }
 
 /// Links to folders are not followed, so the walk ends.
-fn files_under(top: &Path) -> anyhow::Result<Vec<PathBuf>> {
+pub fn files_under(top: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let (mut folders, mut files) = (vec![top.to_owned()], vec![]);
     while let Some(folder) = folders.pop() {
         let cannot_list = || format!("cannot list {}", wording::path(&folder));

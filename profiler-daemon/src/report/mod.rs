@@ -15,6 +15,7 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::Context;
+pub use latest::files_under as snapshot_files_under;
 pub use sites::{SiteTotals, top_sites};
 pub use summary::{Digest, summary};
 pub use suspects::{Suspect, suspects};

@@ -184,6 +184,8 @@ pub struct SourcePosition {
     pub column: u32,
     /// The line on which the frame's function is declared.
     pub decl_line: u32,
+    /// Whether GCC compiled it, whose columns are not clang's.
+    pub from_gcc: bool,
 }
 
 /// One call stack that allocated.

@@ -116,6 +116,7 @@ impl Cache {
     }
 }
 
+/// Whether DWARF gave these frames, so that no debug file can better them.
 pub fn is_described(frames: &[Frame]) -> bool {
     frames.first().is_some_and(|frame| frame.source.is_some())
 }

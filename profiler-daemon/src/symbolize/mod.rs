@@ -4,7 +4,7 @@
 
 mod cache;
 mod child;
-mod debug_file;
+mod debuginfod;
 mod declaration;
 mod demangle;
 mod dwarf;
@@ -12,6 +12,9 @@ mod elf;
 mod module;
 mod perf_map;
 mod rooted;
+mod search;
+mod sections;
+mod split;
 mod symbol_table;
 mod symbolizer;
 mod worker;
@@ -19,6 +22,7 @@ mod worker;
 use std::fs::File;
 use std::sync::Arc;
 
+pub use cache::is_described;
 pub use demangle::demangle;
 pub use perf_map::name_jit_frames;
 pub use symbolizer::{Settings, Symbolizer};

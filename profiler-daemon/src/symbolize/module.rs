@@ -1,11 +1,12 @@
 //! Names the locations of one module.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 
-use super::dwarf::{DebugInfo, DebugSections};
+use super::dwarf::DebugInfo;
 use super::elf::Elf;
+use super::search::Search;
 use super::symbol_table::SymbolTables;
-use super::{ModuleSource, WorkerOptions, debug_file};
+use super::{ModuleSource, WorkerOptions};
 use crate::snapshot::{Frame, Location, Module, Segment};
 
 pub fn symbolize(
@@ -14,25 +15,32 @@ pub fn symbolize(
     options: &WorkerOptions,
     locations: Vec<&mut Location>,
 ) -> anyhow::Result<()> {
-    let source = source.context("its file is gone")?;
-    let elf = Elf::map(source.file.clone())?;
-    ensure!(elf.build_id().unwrap_or_default() == module.build_id, "it has been overwritten");
-    let separate = match elf.has_debug_info() || options.symbol_tables_only {
-        true => None,
-        false => debug_file::find(module, &elf, source.root.as_deref()),
+    let search = Search::new(module, source.and_then(|it| it.root.clone()), options)?;
+    let own = match source {
+        Some(source) => {
+            let elf = Elf::map(source.file.clone())?;
+            ensure!(elf.build_id().unwrap_or_default() == module.build_id, "it was overwritten");
+            Some(search.mapped(elf))
+        }
+        None => search.recorded(),
     };
-    let symbols = SymbolTables::open(separate.iter().chain([&elf]));
+    let own_elf = own.as_ref().map(|found| &found.elf);
+    let separate = match options.symbol_tables_only || own_elf.is_some_and(Elf::has_debug_info) {
+        true => None,
+        false => search.debug_file(own_elf),
+    };
+    let files = || separate.iter().chain(&own);
+    let symbols = SymbolTables::open(files().map(|found| &found.elf));
 
     // Symbol tables still name the functions of a file whose DWARF is damaged.
     let warn = |error: &anyhow::Error| log::warn!("cannot read its debug info: {error:#}");
-    let described = Some(separate.as_ref().unwrap_or(&elf)).filter(|_| !options.symbol_tables_only);
-    let sections = described.and_then(|it| DebugSections::load(it).inspect_err(warn).ok());
-    let mut debug_info = sections.as_ref().and_then(|it| DebugInfo::new(it).inspect_err(warn).ok());
+    let described = files().find(|it| !options.symbol_tables_only && it.elf.has_debug_info());
+    let debug_info = described.and_then(|it| DebugInfo::new(it, &search).inspect_err(warn).ok());
 
     for location in locations {
         let Some(address) = Segment::vaddr_of(&module.segments, location.offset) else { continue };
         let symbol = symbols.name_at(address);
-        let described = debug_info.as_mut().and_then(|info| info.frames_at(address, symbol));
+        let described = debug_info.as_ref().and_then(|info| info.frames_at(address, symbol));
         let named = || symbol.map(|name| vec![Frame { function: name.to_owned(), source: None }]);
         location.frames = described.or_else(named).unwrap_or_default();
     }

@@ -103,12 +103,17 @@ fn assert_frames_equal_llvm_symbolizers(compiler: &str, source: &str) {
         serde_json::from_str(&run(symbolizer.args(&addresses)).stdout).unwrap();
     assert_eq!(theirs.len(), ours.len());
     for (ours, theirs) in ours.into_iter().zip(theirs) {
-        let frames: Vec<_> = theirs["Symbol"].as_array().unwrap().iter().map(frame_of).collect();
+        let frames: Vec<_> = theirs["Symbol"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| frame_of(it, compiler == "g++"))
+            .collect();
         assert_eq!(*ours, frames, "at {}", theirs["Address"]);
     }
 }
 
-fn frame_of(symbol: &Value) -> Frame {
+fn frame_of(symbol: &Value, from_gcc: bool) -> Frame {
     let text = |key: &str| symbol[key].as_str().unwrap().to_owned();
     let number = |key: &str| u32::try_from(symbol[key].as_u64().unwrap()).unwrap();
     let source = SourcePosition {
@@ -116,6 +121,7 @@ fn frame_of(symbol: &Value) -> Frame {
         line: number("Line"),
         column: number("Column"),
         decl_line: number("StartLine"),
+        from_gcc,
     };
     Frame { function: text("FunctionName"), source: (!source.file.is_empty()).then_some(source) }
 }

@@ -1,14 +1,17 @@
 //! Everything downstream of a snapshot, against LLVM's own tools. No test needs privilege.
 
 mod debug_files;
+mod debug_forms;
 mod files;
 mod made_up;
 mod memprof;
+mod perf_map;
 mod pprof;
 mod programs;
 mod reports;
 mod scale;
 mod snapshot_file;
+mod symbolize_command;
 mod symbolizer;
 mod symbols;
 mod view;

@@ -127,3 +127,16 @@ fn a_shared_object_can_be_the_profiled_binary_even_when_loaded_twice() {
         assert_eq!(matched(&shop, release, &written.indexed, "app.cc"), APP_CONTEXTS);
     }
 }
+
+#[test]
+fn clang_matches_the_news_of_a_gcc_build() {
+    let shop = Workshop::new();
+    shop.run("g++ -O2 -g app.cc library.cc -o app");
+    let written = write(&shop, &shop.profile());
+
+    for release in RELEASES {
+        // 1003 is in an inlined static function, to which g++ gives no linkage name.
+        let expected = [1001, 1002, 1004, 1005, 2012];
+        assert_eq!(matched(&shop, release, &written.indexed, "app.cc"), expected, "{release}");
+    }
+}

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::programs::{self, Workshop};
 
 /// LLVM's frames for each address. Empty where it has no debug info.
-fn llvm_frames(shop: &Workshop, addresses: &[u64]) -> Vec<Vec<Frame>> {
+fn llvm_frames(shop: &Workshop, addresses: &[u64], from_gcc: bool) -> Vec<Vec<Frame>> {
     let list: Vec<_> = addresses.iter().map(|address| format!("{address:#x}")).collect();
     let options = "--verbose --no-demangle --output-style=JSON --obj=app";
     let output = shop.run(&format!("llvm-symbolizer-22 {options} {}", list.join(" ")));
@@ -19,7 +19,7 @@ fn llvm_frames(shop: &Workshop, addresses: &[u64]) -> Vec<Vec<Frame>> {
         let (line, column, decl_line) = (number("Line"), number("Column"), number("StartLine"));
         // LLVM takes the real function's name from the symbol table, with a clone's suffix.
         let function = frame["FunctionName"].as_str().unwrap().split('.').next().unwrap().into();
-        Frame { function, source: Some(SourcePosition { file, line, column, decl_line }) }
+        Frame { function, source: Some(SourcePosition { file, line, column, decl_line, from_gcc }) }
     };
     let answers: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
     answers.iter().map(|it| it["Symbol"].as_array().unwrap().iter().map(frame).collect()).collect()
@@ -40,7 +40,7 @@ fn assert_frames_equal_llvms(compiler: &str) {
     for frame in ours.iter_mut().flatten() {
         frame.function.truncate(frame.function.find('.').unwrap_or(usize::MAX));
     }
-    let theirs = llvm_frames(&shop, &addresses);
+    let theirs = llvm_frames(&shop, &addresses, compiler.starts_with("g++"));
     assert_eq!(ours.len(), theirs.len());
     for ((ours, theirs), address) in ours.iter().zip(&theirs).zip(addresses) {
         assert_eq!(ours, theirs, "{compiler} at {address:#x}");

@@ -96,8 +96,8 @@ fn location(
         look_up(modules, module, "module")?;
     }
     let name = |index| look_up(names, index, "name").cloned();
-    let source = |SourcePosition { file, line, column, decl_line }| {
-        name(file).map(|file| model::SourcePosition { file, line, column, decl_line })
+    let source = |SourcePosition { file, line, column, decl_line, from_gcc }| {
+        name(file).map(|file| model::SourcePosition { file, line, column, decl_line, from_gcc })
     };
     let mut frames = Vec::with_capacity(record.frames.len());
     for frame in record.frames {

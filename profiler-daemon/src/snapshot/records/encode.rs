@@ -136,11 +136,8 @@ fn location<'a>(location: &'a model::Location, names: &mut Names<'a>) -> Kind {
     let frames = frames.iter().map(|model::Frame { function, source }| Frame {
         function: names.index(function),
         source: source.as_ref().map(
-            |&model::SourcePosition { ref file, line, column, decl_line }| SourcePosition {
-                file: names.index(file),
-                line,
-                column,
-                decl_line,
+            |&model::SourcePosition { ref file, line, column, decl_line, from_gcc }| {
+                SourcePosition { file: names.index(file), line, column, decl_line, from_gcc }
             },
         ),
     });

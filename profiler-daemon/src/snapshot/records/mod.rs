@@ -168,6 +168,8 @@ struct SourcePosition {
     column: u32,
     #[prost(uint32, tag = "4")]
     decl_line: u32,
+    #[prost(bool, tag = "5")]
+    from_gcc: bool,
 }
 
 #[derive(Message)]

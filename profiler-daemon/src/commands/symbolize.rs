@@ -1,0 +1,90 @@
+//! `memprofd symbolize`
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::output::{self, RawVersion};
+use crate::report;
+use crate::snapshot::{EXTENSION, Snapshot};
+use crate::symbolize::{Symbolizer, is_described};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A snapshot, or any folder above some
+    path: PathBuf,
+    /// A folder with debug files or unstripped binaries; may be repeated
+    #[arg(long = "debug-dir", value_name = "DIR")]
+    debug_dirs: Vec<PathBuf>,
+}
+
+pub fn run(Arguments { path, debug_dirs }: Arguments) -> Result<ExitCode> {
+    for folder in &debug_dirs {
+        fs::read_dir(folder).with_context(|| format!("cannot list --debug-dir {folder:?}"))?;
+    }
+    let mut files =
+        if path.is_dir() { report::snapshot_files_under(&path)? } else { vec![path.clone()] };
+    ensure!(!files.is_empty(), "no *.{EXTENSION} file under {path:?}");
+    files.sort();
+
+    let mut symbolizer = Symbolizer::new(debug_dirs);
+    let (mut status, mut lacking) = (ExitCode::SUCCESS, BTreeSet::new());
+    for file in files {
+        match rewrite(&file, &mut symbolizer) {
+            Ok(snapshot) => lacking.extend(modules_without_debug_info(&snapshot)),
+            Err(error) => {
+                log::error!("{error:#}");
+                status = ExitCode::FAILURE;
+            }
+        }
+    }
+    for module in lacking {
+        log::info!("no debug info for {module}");
+    }
+    Ok(status)
+}
+
+fn rewrite(file: &Path, symbolizer: &mut Symbolizer) -> Result<Snapshot> {
+    let mut snapshot = Snapshot::read(file).with_context(|| format!("cannot read {file:?}"))?;
+    let described = |snapshot: &Snapshot| {
+        snapshot.locations.iter().filter(|location| is_described(&location.frames)).count()
+    };
+    let before = described(&snapshot);
+    symbolizer.symbolize(&mut snapshot, &[]);
+    output::write_profile_at(std::path::absolute(file)?, &snapshot, raw_version_beside(file))?;
+    let (after, all) = (described(&snapshot), snapshot.locations.len());
+    log::info!("{file:?}: {after} of {all} call sites have debug info, {before} had before");
+    Ok(snapshot)
+}
+
+/// The version that the recording chose, which follows the magic number.
+fn raw_version_beside(snapshot: &Path) -> RawVersion {
+    let mut version = [0; 8];
+    let raw = File::open(snapshot.with_extension(output::RAW_EXTENSION));
+    match raw
+        .and_then(|raw| raw.read_exact_at(&mut version, 8))
+        .map(|()| u64::from_le_bytes(version))
+    {
+        Ok(3) => RawVersion::V3,
+        Ok(5) => RawVersion::V5,
+        _ => RawVersion::V4,
+    }
+}
+
+fn modules_without_debug_info(snapshot: &Snapshot) -> impl Iterator<Item = String> {
+    let modules = |described| -> BTreeSet<_> {
+        let alike = snapshot.locations.iter().filter(|at| is_described(&at.frames) == described);
+        alike.filter_map(|location| location.module).collect()
+    };
+    (&modules(false) - &modules(true)).into_iter().map(|index| {
+        let module = &snapshot.modules[index as usize];
+        match &module.build_id[..] {
+            [] => format!("{:?}, which has no build id to find it by", module.path),
+            id => format!("{:?}, build id {}", module.path, hex::encode(id)),
+        }
+    })
+}

@@ -1,0 +1,164 @@
+//! `memprofd symbolize`, on recordings of a stripped program that is gone.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use memprofd::output::{RawVersion, Written, write_profile};
+
+use crate::programs::Workshop;
+
+const MEMPROFD: &str = env!("CARGO_BIN_EXE_memprofd");
+
+/// One run, recorded with the debug info and without it. That is left in `debug/` alone.
+struct Recordings {
+    shop: Workshop,
+    whole: Written,
+    stripped: Written,
+}
+
+impl Recordings {
+    fn new(strip: &str) -> Self {
+        let shop = Workshop::new();
+        shop.run("g++ -O2 -g app.cc library.cc -o app");
+        let record = |to| write_profile(&shop.path(to), &shop.profile(), RawVersion::V3).unwrap();
+        let whole = record("whole");
+        shop.run("mkdir debug");
+        shop.run("objcopy --only-keep-debug app debug/app.debug");
+        shop.run(&format!("objcopy {strip} app"));
+        let stripped = record("out");
+        assert_ne!(read(&whole.indexed), read(&stripped.indexed));
+        shop.run("mv app gone");
+        Self { shop, whole, stripped }
+    }
+
+    fn symbolize(&self, arguments: &[&str]) -> Output {
+        let mut command = Command::new(MEMPROFD);
+        command.env_clear().current_dir(self.shop.path(""));
+        command.arg("symbolize").args(arguments).output().unwrap()
+    }
+
+    fn contents(written: &Written) -> [Vec<u8>; 4] {
+        written.files().map(read)
+    }
+
+    #[track_caller]
+    fn assert_caught_up(&self, output: Output) {
+        assert!(output.status.success(), "{output:?}");
+        for (ours, whole) in self.stripped.files().into_iter().zip(self.whole.files()) {
+            assert!(read(ours) == read(whole), "{ours:?} differs: {output:?}");
+        }
+    }
+}
+
+fn read(path: &Path) -> Vec<u8> {
+    fs::read(path).unwrap()
+}
+
+#[test]
+fn debug_files_alone_give_the_files_of_a_recording_that_had_them() {
+    let recordings = Recordings::new("--strip-all");
+    fs::remove_file(&recordings.stripped.pprof).unwrap();
+    recordings.assert_caught_up(recordings.symbolize(&["out", "--debug-dir", "debug"]));
+    recordings.assert_caught_up(recordings.symbolize(&["out"]));
+}
+
+#[test]
+fn the_recorded_path_counts_only_with_the_same_build_id() {
+    let recordings = Recordings::new("--strip-debug");
+    let before = Recordings::contents(&recordings.stripped);
+    recordings.shop.run("g++ -O1 -g app.cc library.cc -o app");
+
+    let output = recordings.symbolize(&["out"]);
+
+    assert!(Recordings::contents(&recordings.stripped) == before, "names were lost or made up");
+    let lacking = format!("no debug info for {:?}, build id ", recordings.shop.path("app"));
+    assert!(String::from_utf8_lossy(&output.stderr).contains(&lacking), "{output:?}");
+
+    recordings.shop.run("cp debug/app.debug app");
+    let file = recordings.stripped.snapshot.to_str().unwrap();
+    recordings.assert_caught_up(recordings.symbolize(&[file]));
+}
+
+#[test]
+fn bad_input_is_named_and_spoils_no_other_snapshot() {
+    let recordings = Recordings::new("--strip-all");
+    fs::write(recordings.shop.path("out/a.snapshot"), "noise").unwrap();
+    for (arguments, cause) in [
+        (&["debug"][..], "no *.snapshot file under \"debug\""),
+        (&["out", "--debug-dir", "typo"], "cannot list --debug-dir \"typo\""),
+        (&["out", "--debug-dir", "debug"], "\"out/a.snapshot\": not a memprofd snapshot"),
+    ] {
+        let output = recordings.symbolize(arguments);
+        assert_eq!(output.status.code(), Some(1));
+        assert!(String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
+    }
+    assert_eq!(read(&recordings.stripped.indexed), read(&recordings.whole.indexed));
+}
+
+/// elfutils' server. It listens on every interface, so it gets a network that has only loopback.
+struct Server(Child);
+
+impl Server {
+    fn start(shop: &Workshop) -> Self {
+        let script = "ip link set lo up && echo up && exec debuginfod -p 8002 -d :memory: -F debug";
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--net", "sh", "-c", script]).current_dir(shop.path(""));
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin").env("HOME", shop.path(""));
+        let mut server =
+            Self(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+        let mut line = String::new();
+        BufReader::new(server.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert_eq!(line, "up\n", "this test needs user namespaces and iproute2");
+        server
+    }
+
+    fn client(&self, program: &str, cache: &Path) -> Command {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--target={}", self.0.id()));
+        command.args(["--user", "--net", "--preserve-credentials", program]);
+        command.env_clear().env("PATH", "/usr/bin").env("DEBUGINFOD_CACHE_PATH", cache);
+        command.env("DEBUGINFOD_URLS", "http://127.0.0.1:8002");
+        command
+    }
+
+    /// The client remembers a miss, so each try has a cache of its own.
+    fn wait_until_it_serves(&mut self, binary: &Path) {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        loop {
+            let cache = tempfile::tempdir().unwrap();
+            let mut find = self.client("debuginfod-find", cache.path());
+            let output = find.arg("debuginfo").arg(binary).output().unwrap();
+            if output.status.success() {
+                return;
+            }
+            assert_eq!(self.0.try_wait().unwrap(), None, "this test needs debuginfod");
+            assert!(Instant::now() < deadline, "{output:?}");
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+#[test]
+fn debuginfod_is_asked_only_when_its_variable_is_set() {
+    let recordings = Recordings::new("--strip-all");
+    let shop = &recordings.shop;
+    let mut server = Server::start(shop);
+    server.wait_until_it_serves(&shop.path("gone"));
+    let symbolize = || {
+        let mut command = server.client(MEMPROFD, &shop.path("cache"));
+        command.arg("symbolize").arg(shop.path("out"));
+        command
+    };
+
+    assert!(symbolize().env_remove("DEBUGINFOD_URLS").output().unwrap().status.success());
+    assert!(!shop.path("cache").exists());
+    recordings.assert_caught_up(symbolize().output().unwrap());
+}
