@@ -19,7 +19,7 @@ const CONSOLE_LINES_SHOWN: usize = 40;
 pub struct Guest<'a> {
     pub series: &'static str,
     pub image: &'a Path,
-    pub payload: &'a Path,
+    pub disk: &'a Path,
     pub logs: &'a Path,
 }
 
@@ -51,12 +51,9 @@ impl Guest<'_> {
         qemu.args(["-nodefaults", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-serial", &format!("file:{}", self.console().display())]);
         qemu.arg("-kernel").arg(self.image.join(format!("vmlinuz-{}", self.series)));
-        qemu.args(["-append", KERNEL_ARGUMENTS, "-device", "nvme,serial=disks"]);
-        for (id, disk) in [("root", &*self.image.join("root.img")), ("payload", self.payload)] {
-            let file = disk.display().to_string().replace(',', ",,");
-            qemu.args(["-drive", &format!("id={id},file={file},format=raw,if=none,snapshot=on")]);
-            qemu.args(["-device", &format!("nvme-ns,drive={id}")]);
-        }
+        qemu.args(["-append", KERNEL_ARGUMENTS, "-device", "nvme,serial=root,drive=root"]);
+        let file = self.disk.display().to_string().replace(',', ",,");
+        qemu.args(["-drive", &format!("id=root,file={file},format=raw,if=none,snapshot=on")]);
         qemu
     }
 

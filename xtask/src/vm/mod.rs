@@ -55,15 +55,16 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let checks = payload::checks(workspace, &options.checks)?;
     let scratch = TempDir::with_prefix("memprofd-vm-")?;
     let memprofd = options.binary.path(workspace)?;
-    let payload = payload::build(workspace, &memprofd, &checks, scratch.path())?;
     let image = build_image(workspace)?;
+    let root = image.join("root.img");
+    let disk = payload::make_disk(workspace, &root, &memprofd, &checks, scratch.path())?;
 
     let kernels =
         if options.kernel.is_empty() { Kernel::value_variants() } else { &options.kernel };
     let failures: Vec<String> = thread::scope(|scope| {
         let boot = |kernel: &Kernel| {
             let series = kernel.series();
-            let guest = Guest { series, image: &image, payload: &payload, logs: scratch.path() };
+            let guest = Guest { series, image: &image, disk: &disk, logs: scratch.path() };
             let checks = &checks;
             scope.spawn(move || guest.pass(checks).map_err(|it| format!("Linux {series}: {it:#}")))
         };

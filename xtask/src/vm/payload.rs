@@ -1,4 +1,4 @@
-//! The guest's second disk: `root/` holds the files to install, and `guest/` the checks.
+//! What each run adds to the cached image: the files to install in `root/`, the checks in `guest/`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,9 +10,10 @@ use crate::command::CommandExt;
 use crate::fixtures;
 use crate::workspace::Workspace;
 
+const ARCHIVE: &str = "payload.tar";
 const CHECKS: &str = "fixtures/guest/checks";
 const PROGRAMS: [&str; 4] = ["functions", "leak", "nested", "pairs"];
-/// From the checkout to the disk.
+/// From the checkout to the archive.
 const FILES: [(&str, &str); 4] = [
     ("systemd/memprofd.service", "root/usr/lib/systemd/system/memprofd.service"),
     ("systemd/memprofd.toml", "root/etc/memprofd/memprofd.toml"),
@@ -32,8 +33,10 @@ pub fn checks(workspace: &Workspace, words: &[String]) -> Result<Vec<String>> {
     Ok(names)
 }
 
-pub fn build(
+/// Returns a copy of `root_image` that holds the payload.
+pub fn make_disk(
     workspace: &Workspace,
+    root_image: &Path,
     memprofd: &Path,
     checks: &[String],
     scratch: &Path,
@@ -53,12 +56,13 @@ pub fn build(
         fixtures::compile("gcc", &format!("{program}.c"), &programs.join(program)).run()?;
     }
 
-    let disk = scratch.join("payload.img");
-    Command::new("/sbin/mkfs.ext4")
-        .args(["-q", "-d"])
-        .args([&tree, &disk])
-        .arg("512M")
-        .capture()?;
+    Command::new("tar").current_dir(scratch).args(["-cf", ARCHIVE, "-C", "payload", "."]).run()?;
+    // One disk only, since the kernel numbers several in whatever order they answer.
+    let disk = scratch.join("disk.img");
+    Command::new("cp").arg("--sparse=always").args([root_image, &disk]).run()?;
+    let mut debugfs = Command::new("/sbin/debugfs");
+    debugfs.current_dir(scratch).args(["-w", "-R", &format!("write {ARCHIVE} {ARCHIVE}")]);
+    debugfs.arg(&disk).capture()?;
     Ok(disk)
 }
 
