@@ -125,7 +125,8 @@ impl Recording {
     }
 
     /// The state at `now_ns`.
-    pub fn contents(&mut self,
+    pub fn contents(
+        &mut self,
         stacks: &Stacks,
         now_ns: u64,
         ending: Ending,

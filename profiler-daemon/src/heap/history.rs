@@ -53,7 +53,8 @@ impl History {
         let timeline_due_ns = live_bytes.len() as u64 * *step_ns;
 
         if self.next_reading_ns <= ns {
-            let live: FxHashMap<usize, u64> = by_context.enumerate().filter(|&(_, bytes)| bytes > 0).collect();
+            let live: FxHashMap<usize, u64> =
+                by_context.enumerate().filter(|&(_, bytes)| bytes > 0).collect();
             for &context in live.keys() {
                 self.readings.entry(context).or_insert_with(|| vec![0; self.reading_count]);
             }

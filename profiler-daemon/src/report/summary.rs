@@ -41,7 +41,9 @@ impl Digest {
             totals: Totals::of(snapshot),
             exactness: overview::exactness(snapshot),
             classes: (snapshot.capture.ticks.hz > 0).then(|| accesses::overview(&view)),
-            suspect: super::suspects(&view).first().map(|it| format!("leak suspect, {}: {}", it.rate(), it.site)),
+            suspect: super::suspects(&view)
+                .first()
+                .map(|it| format!("leak suspect, {}: {}", it.rate(), it.site)),
             lost_events: snapshot.losses.total(),
             cuts: totals::cut_stacks(snapshot),
             sites: if view.contexts.is_empty() { vec![] } else { sites::table(&view, TOP_SITES) },

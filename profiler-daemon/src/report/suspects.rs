@@ -40,6 +40,12 @@ pub(super) fn write(view: &View, out: &mut impl Write) -> io::Result<()> {
     }
     suspects.iter().take(SHOWN).try_for_each(|suspect| {
         let live = bytes(view.contexts[suspect.context].stats().live_bytes);
-        writeln!(out, "  {}, {live} live  context #{}: {}", suspect.rate(), suspect.context + 1, suspect.site)
+        writeln!(
+            out,
+            "  {}, {live} live  context #{}: {}",
+            suspect.rate(),
+            suspect.context + 1,
+            suspect.site
+        )
     })
 }

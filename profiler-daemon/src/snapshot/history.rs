@@ -23,7 +23,10 @@ pub struct Lives {
 
 impl Lives {
     pub fn add(&mut self, size_bucket: u8, lifetime_bucket: u8, count: u64) {
-        let cell = self.counts.entry(u16::from_be_bytes([size_bucket, lifetime_bucket]).into()).or_default();
+        let cell = self
+            .counts
+            .entry(u16::from_be_bytes([size_bucket, lifetime_bucket]).into())
+            .or_default();
         *cell = cell.saturating_add(count);
     }
 
@@ -49,17 +52,20 @@ pub struct Growth {
 
 impl ContextStats {
     pub fn growth(&self, capture: &Capture) -> Option<Growth> {
-        let readings: Vec<f64> = self.history.iter().chain([&self.live_bytes]).map(|&bytes| bytes as f64).collect();
+        let readings: Vec<f64> =
+            self.history.iter().chain([&self.live_bytes]).map(|&bytes| bytes as f64).collect();
         let (first, last) = (readings[0], readings[readings.len() - 1]);
         let mut highest = first;
         let rises: Vec<usize> = (1..readings.len())
             .filter(|&at| {
- let is_rise = readings[at] > highest;
- highest = highest.max(readings[at]);
- is_rise
- })
+                let is_rise = readings[at] > highest;
+                highest = highest.max(readings[at]);
+                is_rise
+            })
             .collect();
-        let (&[began, _, .., latest], LEAST_READINGS..) = (&rises[..], readings.len()) else { return None };
+        let (&[began, _, .., latest], LEAST_READINGS..) = (&rises[..], readings.len()) else {
+            return None;
+        };
 
         let floor = |third: usize| {
             let part = &readings[third * readings.len() / 3..(third + 1) * readings.len() / 3];
@@ -67,14 +73,16 @@ impl ContextStats {
         };
         let floor_rises = floor(0) <= floor(1) && floor(1) <= floor(2) && floor(0) < floor(2);
         let usual_gap = (latest + 1 - began) as f64 / rises.len() as f64;
-        let goes_on = (readings.len() - 1 - latest) as f64 <= STALL_GAPS * usual_gap && last >= 0.8 * highest;
+        let goes_on =
+            (readings.len() - 1 - latest) as f64 <= STALL_GAPS * usual_gap && last >= 0.8 * highest;
         let middle = readings[readings.len() / 2];
         let keeps_its_pace = 5.0 * (last - middle) >= middle - first;
         let variance = self.doubts().live_bytes_variance * (1.0 + first / last);
         let is_above_noise = last - first > 2.0 * variance.sqrt();
 
         // The last reading is part of a step after the one before.
-        let age_seconds = ((readings.len() - began) as f64 - 0.5) * capture.history_step_ns as f64 * 1e-9;
+        let age_seconds =
+            ((readings.len() - began) as f64 - 0.5) * capture.history_step_ns as f64 * 1e-9;
         (floor_rises && goes_on && keeps_its_pace && is_above_noise && age_seconds > 0.0)
             .then(|| Growth { bytes_per_second: (last - first) / age_seconds, age_seconds })
     }
@@ -93,8 +101,14 @@ mod tests {
     #[test]
     fn a_leak_is_found_with_its_rate_and_age_also_in_steps_or_under_churn() {
         let steady = growth(|second| 1000 * second).unwrap();
-        assert_eq!((steady.age_seconds.ceil(), (steady.bytes_per_second / 100.0).round()), (30.0, 10.0));
-        assert_eq!(growth(|second| 1000 * second.saturating_sub(15)).unwrap().age_seconds.ceil(), 15.0);
+        assert_eq!(
+            (steady.age_seconds.ceil(), (steady.bytes_per_second / 100.0).round()),
+            (30.0, 10.0)
+        );
+        assert_eq!(
+            growth(|second| 1000 * second.saturating_sub(15)).unwrap().age_seconds.ceil(),
+            15.0
+        );
         assert!(growth(|second| second / 7 * 500_000).is_some());
         assert!(growth(|second| 1000 * second + second % 3 * 2000).is_some());
     }

@@ -32,7 +32,9 @@ impl Merger {
                 let (all, one) = (&mut sum.capture, capture);
                 all.started_unix_ns = all.started_unix_ns.min(one.started_unix_ns);
                 (all.timeline, all.history_step_ns) = Default::default();
-                one.lives.cells().for_each(|(size, lifetime, count)| all.lives.add(size, lifetime, count));
+                one.lives
+                    .cells()
+                    .for_each(|(size, lifetime, count)| all.lives.add(size, lifetime, count));
                 all.from_start &= one.from_start;
                 if !matches!(one.ending, Ending::Exited | Ending::Execed) {
                     all.ending = Ending::Running;

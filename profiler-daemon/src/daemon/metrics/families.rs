@@ -230,7 +230,9 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
         labels,
         overhead,
     );
-    for (site, bytes) in top_sites(processes, |it| it.sites.iter().map(|site| (&site.name, site.live_bytes))) {
+    for (site, bytes) in
+        top_sites(processes, |it| it.sites.iter().map(|site| (&site.name, site.live_bytes)))
+    {
         let labels = [labels, &[("site", site)]].concat();
         out.gauge(
             "memprofd_site_live_bytes",
@@ -239,11 +241,20 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
             bytes as f64,
         );
     }
-    for (site, rate) in top_sites(processes, |it| it.suspects.iter().map(|(site, rate)| (site, *rate as u64))) {
+    for (site, rate) in
+        top_sites(processes, |it| it.suspects.iter().map(|(site, rate)| (site, *rate as u64)))
+    {
         let labels = [labels, &[("site", site)]].concat();
-        out.gauge("memprofd_leak_suspect_bytes_per_second", "The growth of sites whose live bytes rise steadily, at the last snapshot.", &labels, rate as f64);
+        out.gauge(
+            "memprofd_leak_suspect_bytes_per_second",
+            "The growth of sites whose live bytes rise steadily, at the last snapshot.",
+            &labels,
+            rate as f64,
+        );
     }
-    for (site, bytes) in top_sites(processes, |it| it.sites.iter().map(|site| (&site.name, site.alloc_bytes))) {
+    for (site, bytes) in
+        top_sites(processes, |it| it.sites.iter().map(|site| (&site.name, site.alloc_bytes)))
+    {
         let labels = [labels, &[("site", site)]].concat();
         out.gauge(
             "memprofd_site_allocated_bytes",

@@ -86,7 +86,8 @@ impl Findings {
         let sites = report::top_sites(view, TOP_SITES)
             .map(|site| SiteTotals { name: label(&site.name), ..site });
         let suspects = report::suspects(view).into_iter().take(TOP_SITES);
-        let suspects = suspects.map(|it| (label(&it.site.replace("  ", " ")), it.growth.bytes_per_second));
+        let suspects =
+            suspects.map(|it| (label(&it.site.replace("  ", " ")), it.growth.bytes_per_second));
         Self { cold_bytes, sites: sites.collect(), suspects: suspects.collect() }
     }
 }
@@ -158,7 +159,10 @@ impl Board {
 }
 
 /// The largest sites of a group by one measure, with those of one name added up.
-fn top_sites<'a, I: Iterator<Item = (&'a String, u64)>>(processes: &[&'a Process], sites: fn(&'a Findings) -> I) -> Vec<(&'a str, u64)> {
+fn top_sites<'a, I: Iterator<Item = (&'a String, u64)>>(
+    processes: &[&'a Process],
+    sites: fn(&'a Findings) -> I,
+) -> Vec<(&'a str, u64)> {
     let mut sums: BTreeMap<&str, u64> = BTreeMap::new();
     for (name, value) in processes.iter().filter_map(|it| it.findings.as_ref()).flat_map(sites) {
         let sum = sums.entry(name).or_default();

@@ -79,9 +79,13 @@ impl Lab {
 
     /// The profile of the one process that was profiled.
     pub fn profile(&self) -> Profile {
-        let mut report = memprofd();
-        report.arg("report").arg(self.output_dir()).args(["--format", "json"]);
-        Profile::only_one_in(&run(&mut report).stdout)
+        let mut all = self.profiles();
+        assert_eq!(all.len(), 1, "profiled: {:?}", Vec::from_iter(all.iter().map(|it| &it.exe)));
+        all.remove(0)
+    }
+
+    pub fn profiles(&self) -> Vec<Profile> {
+        Profile::all_under(&self.output_dir())
     }
 
     /// The one file that memprofd wrote with this ending.

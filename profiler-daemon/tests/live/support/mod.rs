@@ -1,12 +1,16 @@
 //! What the live tests share.
 
+mod daemon;
 mod lab;
 mod ledger;
 pub mod llvm;
 mod process;
 mod profile;
+mod service;
 
+pub use daemon::Daemon;
 pub use lab::{Lab, Recording, memprofd};
 pub use ledger::Ledger;
-pub use process::{Finished, Process, run};
+pub use process::{Finished, Process, run, until};
 pub use profile::{Context, Profile};
+pub use service::Service;

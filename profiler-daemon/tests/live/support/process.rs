@@ -40,6 +40,19 @@ pub fn run(command: &mut Command) -> Finished {
     Process::start(command).finish().succeeded()
 }
 
+/// Asks until there is an answer.
+#[track_caller]
+pub fn until<T>(mut ask: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(answer) = ask() {
+            return answer;
+        }
+        assert!(Instant::now() < deadline, "still waiting after {PATIENCE:?}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
 impl Process {
     pub fn start(command: &mut Command) -> Self {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -79,8 +92,9 @@ impl Process {
         &self.stdout
     }
 
-    pub fn await_stderr(&mut self, prefix: &str) {
+    pub fn await_stderr(&mut self, prefix: &str) -> &str {
         self.await_line(Stream::Stderr, prefix);
+        &self.stderr
     }
 
     /// Ends the input, and waits for the exit.

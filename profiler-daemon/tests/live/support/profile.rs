@@ -1,11 +1,11 @@
 //! `memprofd report --format json`, declared apart from the product so that a renamed field shows.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::Ledger;
+use super::{Ledger, memprofd, run};
 
 #[derive(Deserialize)]
 struct Report {
@@ -18,6 +18,11 @@ pub struct Profile {
     pub pid: u32,
     pub exe: PathBuf,
     pub exact: bool,
+    pub basis: String,
+    pub mode: String,
+    pub ending: String,
+    pub exec_count: u32,
+    pub inner_pid: u32,
     pub lost_events: u64,
     pub losses: BTreeMap<String, u64>,
     pub unknown_frees: u64,
@@ -34,6 +39,7 @@ pub struct Context {
     pub alloc_bytes: u64,
     pub live_count: u64,
     pub live_bytes: u64,
+    pub censored_count: u64,
     pub accesses: Option<u64>,
     pub histogram: Option<Vec<u64>>,
     pub coarse_histogram: Option<Vec<u64>>,
@@ -53,12 +59,11 @@ pub struct Frame {
 }
 
 impl Profile {
-    pub fn only_one_in(json: &str) -> Self {
-        let mut report: Report = serde_json::from_str(json).unwrap();
+    pub fn all_under(path: &Path) -> Vec<Self> {
+        let json = run(memprofd().arg("report").arg(path).args(["--format", "json"])).stdout;
+        let report: Report = serde_json::from_str(&json).unwrap();
         assert_eq!(report.version, 1);
-        let programs: Vec<_> = report.processes.iter().map(|process| &process.exe).collect();
-        assert_eq!(programs.len(), 1, "profiled: {programs:?}");
-        report.processes.remove(0)
+        report.processes
     }
 
     pub fn alloc_count(&self) -> u64 {

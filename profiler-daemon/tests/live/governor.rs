@@ -1,0 +1,62 @@
+//! Windows, seats and censoring. What they cost is the benchmark's to show.
+
+use nix::sys::signal::Signal;
+
+use crate::support::{Daemon, Lab, Process, Profile, Service, memprofd, until};
+
+#[track_caller]
+fn assert_in_windows_without_a_leak(profile: &Profile) {
+    assert!(!profile.exact && profile.mode == "windows", "{profile:?}");
+    assert_ne!(profile.basis, "exact");
+    let (kept, busy) = (profile.context_of("site_kept"), profile.context_of("site_busy"));
+    assert_eq!((kept.live_count, kept.censored_count, &*kept.class), (0, 100, "unknown"));
+    assert!(busy.alloc_count > 0 && busy.live_count == 0, "{busy:?}");
+}
+
+#[test]
+fn a_process_that_turns_busy_is_cut_off_and_its_blocks_are_censored() {
+    let lab = Lab::new();
+    let daemon = Daemon::start(&lab, &["--cold-lifetime", "1ms", "--cold-density", "1e9"]);
+    let mut service = Service::start(&lab.build("gcc", "service.c"));
+    daemon.await_state(service.pid(), "probed");
+    service.keep_blocks();
+    service.0.send("b");
+    daemon.await_entry(service.pid(), |entry| entry["windows"].as_u64() >= Some(3));
+    service.0.send("\n");
+    service.0.await_stdout("done");
+    assert_in_windows_without_a_leak(&daemon.snapshot(service.pid()));
+}
+
+#[test]
+fn attach_has_a_budget_unless_it_is_exact() {
+    let lab = Lab::new();
+    let mut service = Service::start(&lab.build("gcc", "service.c"));
+    assert!(!service.has_breakpoint());
+    let mut attach = memprofd();
+    attach.args(["attach", &service.pid().to_string(), "-o"]).arg(lab.output_dir());
+    let mut attach = Process::start(&mut attach);
+    attach.await_stderr("memprofd: attached");
+    service.keep_blocks();
+    service.0.send("b");
+    until(|| (!service.has_breakpoint()).then_some(()));
+    service.0.send("\n");
+    service.0.await_stdout("done");
+    attach.signal(Signal::SIGINT);
+    attach.finish().succeeded();
+    assert_in_windows_without_a_leak(&lab.profile());
+}
+
+#[test]
+fn past_the_cap_on_links_processes_take_turns() {
+    let lab = Lab::new();
+    let program = lab.build("gcc", "service.c");
+    let services = [(); 3].map(|()| Service::start(&program));
+    let daemon = Daemon::start(&lab, &["--max-links", "2"]);
+    until(|| {
+        let mut entries = daemon.processes();
+        entries.retain(|entry| services.iter().any(|service| entry["pid"] == service.pid()));
+        assert!(entries.iter().filter(|it| it["state"] == "probed").count() <= 2, "{entries:?}");
+        let had_a_turn = entries.iter().filter(|entry| entry["windows"].as_u64() > Some(0));
+        (had_a_turn.count() == 3).then_some(())
+    });
+}

@@ -1,0 +1,95 @@
+//! A `memprofd daemon` that selects only the programs in its test's folder.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use super::{Finished, Lab, Process, Profile, memprofd, run, until};
+
+pub struct Daemon {
+    pub process: Process,
+    pub state_dir: PathBuf,
+    pub runtime_dir: PathBuf,
+    pub address: String,
+}
+
+impl Daemon {
+    pub fn start(lab: &Lab, flags: &[&str]) -> Self {
+        let mut command = Self::command(lab);
+        Self::start_with(lab, command.arg("--exe").arg(lab.path("*")).args(flags))
+    }
+
+    /// It has no selection yet.
+    pub fn command(lab: &Lab) -> Command {
+        let mut command = memprofd();
+        command.args(["daemon", "--listen", "127.0.0.1:0", "--state-dir"]).arg(lab.path("state"));
+        command.arg("--runtime-dir").arg(lab.path("run"));
+        command
+    }
+
+    pub fn start_with(lab: &Lab, command: &mut Command) -> Self {
+        let mut process = Process::start(command);
+        let log = process.await_stderr("memprofd: ready");
+        let address = log.rsplit_once("http://").unwrap().1.trim().to_owned();
+        Self { process, state_dir: lab.path("state"), runtime_dir: lab.path("run"), address }
+    }
+
+    pub fn client(&self, command: &str) -> Command {
+        let mut client = memprofd();
+        client.arg(command).arg("--runtime-dir").arg(&self.runtime_dir);
+        client
+    }
+
+    /// The entries of `status`.
+    pub fn processes(&self) -> Vec<Value> {
+        let status = run(self.client("status").args(["--format", "json"])).stdout;
+        serde_json::from_str::<Value>(&status).unwrap()["processes"].as_array().unwrap().clone()
+    }
+
+    pub fn await_entry(&self, pid: u32, is_wanted: impl Fn(&Value) -> bool) -> Value {
+        until(|| self.processes().into_iter().find(|it| it["pid"] == pid && is_wanted(it)))
+    }
+
+    pub fn await_state(&self, pid: u32, state: &str) -> Value {
+        self.await_entry(pid, |entry| entry["state"] == state)
+    }
+
+    pub fn snapshot(&self, pid: u32) -> Profile {
+        let folder = run(self.client("snapshot").arg(pid.to_string())).stdout;
+        Profile::all_under(folder.trim().as_ref()).remove(0)
+    }
+
+    pub fn stored(&self) -> Vec<Profile> {
+        let folder = self.state_dir.join("profiles");
+        let mut files = std::fs::read_dir(&folder).unwrap().flatten();
+        let has_any = files.any(|entry| entry.path().join("heap.snapshot").exists());
+        if has_any { Profile::all_under(&folder) } else { Vec::new() }
+    }
+
+    /// The status code and the body.
+    pub fn request(&self, method: &str, path: &str) -> (u16, Vec<u8>) {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        write!(stream, "{method} {path} HTTP/1.0\r\n\r\n").unwrap();
+        let mut response = Vec::new();
+        stream.read_to_end(&mut response).unwrap();
+        let body = response.windows(4).position(|bytes| bytes == b"\r\n\r\n").unwrap() + 4;
+        (str::from_utf8(&response[9..12]).unwrap().parse().unwrap(), response[body..].to_vec())
+    }
+
+    /// The value of the first series whose name and labels hold all of `parts`.
+    pub fn metric(&self, parts: &[&str]) -> Option<f64> {
+        let text = String::from_utf8(self.request("GET", "/metrics").1).unwrap();
+        let mut series = text.lines().filter(|line| !line.starts_with('#'));
+        let line = series.find(|line| parts.iter().all(|part| line.contains(part)))?;
+        line.rsplit(' ').next()?.parse().ok()
+    }
+
+    pub fn stop(self) -> Finished {
+        self.process.signal(Signal::SIGTERM);
+        self.process.finish().succeeded()
+    }
+}
