@@ -8,9 +8,10 @@ use crate::support::{Daemon, Lab, Process, Profile, Service, memprofd, until};
 fn assert_in_windows_without_a_leak(profile: &Profile) {
     assert!(!profile.exact && profile.mode == "windows", "{profile:?}");
     assert_ne!(profile.basis, "exact");
-    let (kept, busy) = (profile.context_of("site_kept"), profile.context_of("site_busy"));
+    let kept = profile.context_of("site_kept");
     assert_eq!((kept.live_count, kept.censored_count, &*kept.class), (0, 100, "unknown"));
-    assert!(busy.alloc_count > 0 && busy.live_count == 0, "{busy:?}");
+    assert!(profile.contexts.iter().any(|it| it.site() == Some("site_busy")));
+    assert!(profile.contexts.iter().all(|it| it.live_count == 0), "{profile:?}");
 }
 
 #[test]

@@ -128,7 +128,7 @@ fn text_tells_how_it_was_taken_and_where_the_bytes_went() {
 fn a_profile_with_losses_is_never_called_exact() {
     let mut snapshot = made_up::app(41);
     snapshot.losses.ring_full_frees = 1200;
-    let verdict = ["NOT EXACT: 1,200 events lost (ring_full_frees 1,200)"];
+    let verdict = ["NOT EXACT, totals are lower bounds: 1,200 events lost (ring_full_frees 1,200)"];
     assert_has(&report_of(&snapshot, Format::Text), &verdict);
     assert_has(&report_of(&snapshot, Format::Json), &[r#""exact":false,"lost_events":1200"#]);
     assert_has(&summary_of(&[snapshot]), &verdict);
