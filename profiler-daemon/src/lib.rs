@@ -8,6 +8,7 @@ pub mod daemon;
 pub mod engine;
 pub mod governor;
 pub mod heap;
+pub mod input;
 pub mod output;
 pub mod probes;
 pub mod process;

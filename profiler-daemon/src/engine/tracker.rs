@@ -214,7 +214,15 @@ impl Tracker {
             })
             .unzip();
         let (process, locations) = (self.info.clone(), self.space.locations());
-        let snapshot = Snapshot { process, capture, losses, modules, locations, contexts };
+        let snapshot = Snapshot {
+            process,
+            capture,
+            losses,
+            modules,
+            locations,
+            contexts,
+            ..Snapshot::default()
+        };
         Profile { snapshot, sources, root: Arc::clone(&self.root) }
     }
 }

@@ -34,6 +34,9 @@ pub fn mibs_for_llvm<'a, I: Hash + Eq>(
 /// LLVM has no word for "unknown", and decides by the mean of the lifetime access densities. That
 /// field therefore holds the upper bound, so that a mean over merged contexts is a bound too.
 fn mib_for_llvm(stats: &ContextStats, capture: &Capture, is_cold: bool) -> MemInfoBlock {
+    if stats.is_imported() {
+        return stats.mib;
+    }
     let llvm = Thresholds::default();
     let hot = f64::from(llvm.hot_density);
     let bound = stats.evidence.density_bound().filter(|_| stats.evidence.unwatched_blocks == 0);

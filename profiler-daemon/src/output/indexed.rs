@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
+use profiler_memprof::hash;
 use profiler_memprof::indexed::{self, Format, Profile};
-use profiler_memprof::{Frame, hash};
 
 use super::accesses::mibs_for_llvm;
-use super::clang_name::clang_name;
-use crate::snapshot::{Place, View};
+use super::llvm_frames;
+use crate::snapshot::View;
 
 /// Returns how many contexts were dropped for an empty stack.
 pub fn write(view: &View, out: impl Write) -> io::Result<u64> {
-    let frames: Vec<_> = view.places.iter().map(source_frames).collect();
+    let frames: Vec<_> = view.places.iter().map(|place| llvm_frames(place.frames)).collect();
     let mut profile = Profile::default();
     profile.binary_ids = build_ids(view);
     let stack = |context| view.stack(context).flat_map(|place| &frames[place]).copied();
@@ -24,22 +24,12 @@ pub fn write(view: &View, out: impl Write) -> io::Result<u64> {
     Ok(profile.dropped())
 }
 
-/// Empty for a place without DWARF, which `llvm-profdata` leaves out as well.
-fn source_frames(place: &Place) -> Vec<Frame> {
-    let frames = place.frames.iter().enumerate().map(|(index, frame)| {
-        let at = frame.source.as_ref()?;
-        // clang ignores a function's columns when all are 0.
-        let column = if at.from_gcc { 0 } else { at.column };
-        let name = clang_name(&frame.function, at.from_gcc);
-        Some(Frame::new(&name, at.decl_line, at.line, column, place.is_inline(index)))
-    });
-    frames.collect::<Option<_>>().unwrap_or_default()
-}
-
 /// Of the binaries that contribute frames.
 fn build_ids(view: &View) -> Vec<Vec<u8>> {
     let described = view.places.iter().filter(|place| place.has_source());
-    let ids: BTreeSet<_> =
-        described.filter_map(|place| Some(&view.module(place)?.build_id)).collect();
+    // An indexed file names its binaries, but not which frames are theirs.
+    let imported = view.snapshot.modules.iter().filter(|_| view.snapshot.origin.indexed_files > 0);
+    let modules = described.filter_map(|place| view.module(place)).chain(imported);
+    let ids: BTreeSet<_> = modules.map(|module| &module.build_id).collect();
     ids.into_iter().filter(|id| !id.is_empty()).cloned().collect()
 }

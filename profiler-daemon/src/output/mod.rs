@@ -3,6 +3,7 @@
 mod accesses;
 mod clang_name;
 mod folder;
+mod frames;
 mod indexed;
 mod pprof;
 mod raw;
@@ -11,6 +12,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 pub use folder::{name as folder_name, write_atomically};
+pub use frames::{llvm_frames, nameless_frame};
 pub use pprof::PprofWriter;
 pub use profiler_memprof::raw::Version as RawVersion;
 

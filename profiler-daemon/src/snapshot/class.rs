@@ -1,5 +1,7 @@
 //! Whether a context is cold. A false cold hint does harm, and a missed one does none.
 
+use profiler_memprof::class::{self as llvm, Thresholds};
+
 use super::{Capture, ContextStats, Ending, Evidence};
 
 /// The highest rate of ticks that can be asked for.
@@ -21,6 +23,17 @@ pub struct ColdRule {
 impl Default for ColdRule {
     fn default() -> Self {
         Self { lifetime_ms: 200_000, density: 0.05 }
+    }
+}
+
+impl ColdRule {
+    /// The compiler's options for this rule. It takes whole seconds.
+    pub fn thresholds(self) -> Thresholds {
+        Thresholds {
+            cold_density: self.density as f32,
+            cold_lifetime_secs: (self.lifetime_ms / 1000).try_into().unwrap_or(u32::MAX),
+            ..Thresholds::default()
+        }
     }
 }
 
@@ -69,6 +82,10 @@ impl ContextStats {
 
     pub fn class(&self, capture: &Capture) -> Class {
         let (rule, evidence, count) = (capture.cold_rule, &self.evidence, self.mib.alloc_count);
+        if self.is_imported() {
+            let is_cold = rule.thresholds().classify(&self.mib) == llvm::Class::Cold;
+            return if is_cold { Class::Cold } else { Class::NotCold };
+        }
         let missing_ms = (u128::from(rule.lifetime_ms) * u128::from(count))
             .saturating_sub(self.mib.total_lifetime.into());
         let has_ended = matches!(capture.ending, Ending::Exited | Ending::Execed);

@@ -43,7 +43,9 @@ impl Coverage {
 impl Snapshot {
     /// What the counts and bytes are, by its stable name in reports.
     pub fn basis(&self) -> &'static str {
-        if self.capture.coverage.is_understated || self.losses.total() > 0 {
+        if self.is_imported() {
+            "imported"
+        } else if self.capture.coverage.is_understated || self.losses.total() > 0 {
             "lower_bound"
         } else if self.is_exact() {
             "exact"

@@ -1,7 +1,7 @@
 //! The snapshot file: a header with a version and a checksum, then a sequence of records.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use prost::Message;
@@ -14,7 +14,7 @@ pub const EXTENSION: &str = "snapshot";
 /// Raised only for a change that an older reader would misread. New fields and records are skipped.
 pub const FORMAT_VERSION: u32 = 1;
 
-const MAGIC: &[u8; 8] = b"MEMPROFD";
+pub const MAGIC: &[u8; 8] = b"MEMPROFD";
 const WRITE_CHUNK: usize = 64 << 10;
 
 /// Why a file cannot be read as a snapshot.
@@ -66,19 +66,18 @@ impl Snapshot {
         Self::read_from(File::open(path)?)
     }
 
+    /// Reads only what precedes the modules, and so cannot compare the checksum.
+    pub fn read_head(path: &Path) -> Result<Self, ReadError> {
+        let mut input = BufReader::new(File::open(path)?);
+        read_header(&mut input)?;
+        let records = std::iter::from_fn(|| next_record(&mut input).filter(|it| !it.is_in_table()));
+        // The whole file tells best what is wrong with it.
+        records::decode(records.map(Ok)).or_else(|_| Self::read(path))
+    }
+
     /// Reads a snapshot, in which every index is then known to be in range.
     pub fn read_from(mut input: impl Read) -> Result<Self, ReadError> {
-        if read_header_field(&mut input)?.as_ref() != Some(MAGIC) {
-            return Err(ReadError::NotASnapshot);
-        }
-        let cut_short = || ReadError::damaged("its header is cut short");
-        match u32::from_le_bytes(read_header_field(&mut input)?.ok_or_else(cut_short)?) {
-            0 => return Err(ReadError::damaged("there is no format version 0")),
-            1..=FORMAT_VERSION => {}
-            newer => return Err(ReadError::NewerVersion(newer)),
-        }
-        let checksum: [u8; blake3::OUT_LEN] =
-            read_header_field(&mut input)?.ok_or_else(cut_short)?;
+        let checksum = read_header(&mut input)?;
         let mut body = Vec::new();
         input.read_to_end(&mut body)?;
         if blake3::hash(&body) != checksum {
@@ -91,6 +90,31 @@ impl Snapshot {
                 .then(|| Record::decode_length_delimited(&mut rest).map_err(ReadError::damaged))
         }))
     }
+}
+
+/// Returns the checksum.
+fn read_header(mut input: impl Read) -> Result<[u8; blake3::OUT_LEN], ReadError> {
+    if read_header_field(&mut input)?.as_ref() != Some(MAGIC) {
+        return Err(ReadError::NotASnapshot);
+    }
+    let cut_short = || ReadError::damaged("its header is cut short");
+    match u32::from_le_bytes(read_header_field(&mut input)?.ok_or_else(cut_short)?) {
+        0 => return Err(ReadError::damaged("there is no format version 0")),
+        1..=FORMAT_VERSION => {}
+        newer => return Err(ReadError::NewerVersion(newer)),
+    }
+    read_header_field(&mut input)?.ok_or_else(cut_short)
+}
+
+/// `None` at the end, or at a fault.
+fn next_record(input: &mut impl BufRead) -> Option<Record> {
+    let mut bytes = Vec::new();
+    while bytes.last().is_none_or(|byte| byte & 0x80 != 0) && bytes.len() < 10 {
+        bytes.extend(read_header_field::<1>(input).ok()??);
+    }
+    let length = prost::decode_length_delimiter(bytes.as_slice()).ok()?;
+    input.take(length as u64).read_to_end(&mut bytes).ok()?;
+    Record::decode_length_delimited(bytes.as_slice()).ok()
 }
 
 /// `None` when the input ends first.

@@ -55,7 +55,8 @@ impl ContextStats {
     /// A counter for each granule. `None` where no block small enough was watched.
     pub fn histogram(&self) -> Option<Vec<u64>> {
         let len = self.mib.max_size.min(LARGEST_FINE_BLOCK).div_ceil(GRANULE_BYTES);
-        (self.evidence.is_measured() && self.mib.min_size <= LARGEST_FINE_BLOCK)
+        let is_watched = self.evidence.is_measured() && self.mib.min_size <= LARGEST_FINE_BLOCK;
+        (is_watched || self.is_imported() && !self.histograms.fine.is_empty())
             .then(|| dense(&self.histograms.fine, len))
     }
 

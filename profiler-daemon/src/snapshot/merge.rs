@@ -25,7 +25,7 @@ enum LocationKey {
 
 impl Merger {
     pub fn add(&mut self, snapshot: Snapshot) {
-        let Snapshot { process, capture, losses, modules, locations, contexts } = snapshot;
+        let Snapshot { process, capture, losses, origin, modules, locations, contexts } = snapshot;
         let sum = match &mut self.sum {
             None => self.sum.insert(Snapshot { process, capture, losses, ..Snapshot::default() }),
             Some(sum) => {
@@ -60,6 +60,8 @@ impl Merger {
                 sum
             }
         };
+
+        sum.origin.add(origin);
 
         let mut module_id = |module: Module| {
             let path =

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{ColdRule, ContextStats, Coverage, Lives, Timeline};
+use super::{ColdRule, ContextStats, Coverage, Lives, Origin, Timeline};
 
 /// Everything known of one process's heap, cumulative since the attach.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -11,6 +11,7 @@ pub struct Snapshot {
     pub process: ProcessInfo,
     pub capture: Capture,
     pub losses: Losses,
+    pub origin: Origin,
     pub modules: Vec<Module>,
     pub locations: Vec<Location>,
     pub contexts: Vec<Context>,
@@ -231,7 +232,7 @@ impl Cut {
 impl Snapshot {
     /// Whether every allocator call since the attach is in the profile.
     pub fn is_exact(&self) -> bool {
-        self.losses.total() == 0 && self.capture.coverage.is_whole()
+        self.losses.total() == 0 && self.capture.coverage.is_whole() && !self.is_imported()
     }
 }
 

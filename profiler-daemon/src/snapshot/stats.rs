@@ -43,6 +43,12 @@ pub struct Doubts {
     pub bytes_variance: f64,
     #[prost(double, tag = "5")]
     pub live_bytes_variance: f64,
+    /// Blocks that come from LLVM's files.
+    #[prost(uint64, tag = "20")]
+    pub imported_count: u64,
+    /// Those of them whose file does not count their accesses.
+    #[prost(uint64, tag = "21")]
+    pub uncounted_count: u64,
 }
 
 impl Doubts {
@@ -52,6 +58,8 @@ impl Doubts {
         self.count_variance += other.count_variance;
         self.bytes_variance += other.bytes_variance;
         self.live_bytes_variance += other.live_bytes_variance;
+        self.imported_count = self.imported_count.saturating_add(other.imported_count);
+        self.uncounted_count = self.uncounted_count.saturating_add(other.uncounted_count);
     }
 }
 

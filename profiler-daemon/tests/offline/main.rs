@@ -3,6 +3,7 @@
 mod debug_files;
 mod debug_forms;
 mod files;
+mod input;
 mod made_up;
 mod memprof;
 mod perf_map;
@@ -15,3 +16,5 @@ mod symbolize_command;
 mod symbolizer;
 mod symbols;
 mod view;
+#[allow(dead_code)]
+mod workbench;

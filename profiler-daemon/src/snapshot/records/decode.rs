@@ -13,6 +13,7 @@ type Result<T> = std::result::Result<T, ReadError>;
 pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot> {
     let (mut info, mut taken, mut lost) = (None, None, None);
     let (mut modules, mut names, mut locations, mut contexts) = (vec![], vec![], vec![], vec![]);
+    let mut origin = Origin::default();
     for record in records {
         match record?.kind {
             Some(Kind::Process(record)) => info = Some(process(record)),
@@ -22,6 +23,7 @@ pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot>
             Some(Kind::Name(name)) => names.push(name),
             Some(Kind::Location(record)) => locations.push(location(record, &modules, &names)?),
             Some(Kind::Context(record)) => contexts.push(context(record, &locations)?),
+            Some(Kind::Origin(record)) => origin = record,
             None => {}
         }
     }
@@ -30,6 +32,7 @@ pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot>
         process: info.ok_or_else(|| missing("process"))?,
         capture: taken.ok_or_else(|| missing("capture"))?,
         losses: lost.ok_or_else(|| missing("losses"))?,
+        origin,
         modules,
         locations,
         contexts,

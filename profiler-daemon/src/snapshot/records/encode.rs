@@ -17,6 +17,9 @@ pub fn encode(snapshot: &Snapshot) -> impl Iterator<Item = Record> {
     });
     [process(&snapshot.process), capture(&snapshot.capture), losses(snapshot.losses)]
         .into_iter()
+        .chain(
+            (snapshot.origin != Origin::default()).then(|| Kind::Origin(snapshot.origin.clone())),
+        )
         .chain(snapshot.modules.iter().map(module))
         .chain(locations)
         .chain(snapshot.contexts.iter().map(context))

@@ -11,7 +11,7 @@ pub use decode::decode;
 pub use encode::encode;
 use prost::{Message, Oneof};
 
-use super::{Coverage, Cut, Doubts, Ending, Evidence, Lives, Ticks, Timeline};
+use super::{Coverage, Cut, Doubts, Ending, Evidence, Lives, Origin, Ticks, Timeline};
 
 /// An ending is stored as its position here.
 const ENDINGS: [Ending; 4] = [Ending::Running, Ending::Detached, Ending::Exited, Ending::Execed];
@@ -29,7 +29,7 @@ const CUTS: [Cut; 6] = [
 #[derive(Message)]
 pub struct Record {
     /// `None` for a kind that a later release added.
-    #[prost(oneof = "Kind", tags = "1, 2, 3, 4, 5, 6, 7")]
+    #[prost(oneof = "Kind", tags = "1, 2, 3, 4, 5, 6, 7, 20")]
     kind: Option<Kind>,
 }
 
@@ -50,6 +50,19 @@ enum Kind {
     Location(Location),
     #[prost(message, tag = "7")]
     Context(Context),
+    /// Only where the snapshot is not one recording.
+    #[prost(message, tag = "20")]
+    Origin(Origin),
+}
+
+impl Record {
+    /// Whether it is one of the tables, which follow the records about the whole snapshot.
+    pub fn is_in_table(&self) -> bool {
+        matches!(
+            self.kind,
+            Some(Kind::Module(_) | Kind::Name(_) | Kind::Location(_) | Kind::Context(_))
+        )
+    }
 }
 
 #[derive(Message)]

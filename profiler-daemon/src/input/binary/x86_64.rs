@@ -1,0 +1,133 @@
+//! Finds calls and their constant arguments in machine code.
+
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
+    OpKind, Register,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+const ARGUMENTS: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
+
+/// The low byte of each of the first arguments, where it is known.
+pub type Constants = [Option<u8>; ARGUMENTS.len()];
+
+/// A call, or a jump that may be a tail call.
+pub struct Exit {
+    pub last_byte: u64,
+    pub target: Target,
+    pub is_jump: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Target {
+    Code(u64),
+    /// The address of a pointer to the code.
+    Slot(u64),
+    Unknown,
+}
+
+pub fn exits(code: &[u8], address: u64) -> impl Iterator<Item = Exit> {
+    let inside = address..address.saturating_add(code.len() as u64);
+    instructions(code, address).filter_map(move |instruction| {
+        let target = target(&instruction);
+        let is_jump = match (instruction.flow_control(), target) {
+            (FlowControl::Call, Target::Code(_)) | (FlowControl::IndirectCall, _) => false,
+            (FlowControl::IndirectBranch, Target::Slot(_)) => true,
+            (_, Target::Code(to)) if !inside.contains(&to) => true,
+            _ => return None,
+        };
+        Some(Exit { last_byte: last_byte(&instruction), target, is_jump })
+    })
+}
+
+/// The slot of the GOT through which an entry of the PLT jumps.
+pub fn slot_of_stub(code: &[u8], address: u64) -> Option<u64> {
+    let first = instructions(code, address).find(|it| it.mnemonic() != Mnemonic::Endbr64)?;
+    match (first.flow_control(), target(&first)) {
+        (FlowControl::IndirectBranch, Target::Slot(slot)) => Some(slot),
+        _ => None,
+    }
+}
+
+/// The constants that reach each call and jump on its only path, by its last byte.
+pub fn constant_arguments(code: &[u8], address: u64) -> FxHashMap<u64, Constants> {
+    let joins: FxHashSet<u64> =
+        instructions(code, address).map(|it| it.near_branch_target()).collect();
+    let (mut found, mut constants) = (FxHashMap::default(), Constants::default());
+    let (mut info, mut previous) = (InstructionInfoFactory::new(), Instruction::default());
+    let position =
+        |register: Register| ARGUMENTS.iter().position(|&it| it == register.full_register());
+    for instruction in instructions(code, address) {
+        if joins.contains(&instruction.ip()) {
+            constants = Constants::default();
+        }
+        if instruction.flow_control() != FlowControl::Next {
+            found.insert(last_byte(&instruction), constants);
+            if instruction.flow_control() != FlowControl::ConditionalBranch {
+                constants = Constants::default();
+            }
+        }
+        for used in info.info(&instruction).used_registers() {
+            let is_written = !matches!(used.access(), OpAccess::Read | OpAccess::CondRead);
+            if let (true, Some(at)) = (is_written, position(used.register())) {
+                constants[at] = constant(&instruction, &previous);
+            }
+        }
+        previous = instruction;
+    }
+    found
+}
+
+/// What an instruction puts into its register. Code for size pushes a constant and pops it.
+fn constant(instruction: &Instruction, previous: &Instruction) -> Option<u8> {
+    let value = match (instruction.mnemonic(), previous.mnemonic()) {
+        (Mnemonic::Mov, _) => instruction.try_immediate(1).ok(),
+        (Mnemonic::Pop, Mnemonic::Push) => previous.try_immediate(0).ok(),
+        (Mnemonic::Xor, _) => {
+            (instruction.op0_register() == instruction.op1_register()).then_some(0)
+        }
+        _ => None,
+    };
+    value.map(|value| value as u8)
+}
+
+fn instructions(code: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
+    Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter()
+}
+
+fn target(instruction: &Instruction) -> Target {
+    match instruction.op0_kind() {
+        OpKind::NearBranch64 => Target::Code(instruction.near_branch_target()),
+        OpKind::Memory if instruction.is_ip_rel_memory_operand() => {
+            Target::Slot(instruction.ip_rel_memory_address())
+        }
+        _ => Target::Unknown,
+    }
+}
+
+fn last_byte(instruction: &Instruction) -> u64 {
+    instruction.next_ip().wrapping_sub(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MOV_ESI_128: [u8; 5] = [0xbe, 0x80, 0, 0, 0];
+    const CALL_FAR_AWAY: [u8; 5] = [0xe8, 0, 0x10, 0, 0];
+
+    fn second_argument(parts: &[&[u8]]) -> Option<u8> {
+        let code = [&parts.concat(), &CALL_FAR_AWAY[..]].concat();
+        constant_arguments(&code, 0x1000)[&(0xfff + code.len() as u64)][1]
+    }
+
+    #[test]
+    fn a_constant_counts_only_where_nothing_else_can_reach_the_call() {
+        let (push_1_pop_rsi, inc_esi, jump_over_it) = ([0x6a, 1, 0x5e], [0xff, 0xc6], [0x74, 5]);
+        assert_eq!(second_argument(&[&MOV_ESI_128]), Some(128));
+        assert_eq!(second_argument(&[&push_1_pop_rsi]), Some(1));
+        assert_eq!(second_argument(&[&MOV_ESI_128, &inc_esi]), None);
+        assert_eq!(second_argument(&[&MOV_ESI_128, &CALL_FAR_AWAY]), None);
+        assert_eq!(second_argument(&[&jump_over_it, &MOV_ESI_128]), None);
+    }
+}

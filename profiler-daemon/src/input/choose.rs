@@ -1,0 +1,75 @@
+//! Chooses among snapshots, so that each process counts once and with its latest numbers.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail};
+
+use super::{Kind, Source};
+use crate::snapshot::{Image, Origin, Recording, Snapshot};
+
+/// When each image was last recorded, and in which file.
+type Latest = BTreeMap<Image, (u64, Source)>;
+
+/// A snapshot that `merge` wrote.
+struct Sum {
+    source: Source,
+    recordings: Vec<Recording>,
+    is_imported: bool,
+}
+
+/// Sums come first, then recordings in the order of their processes, then LLVM's files.
+pub fn each_process_once(sources: Vec<Source>) -> Result<Vec<Source>> {
+    let (snapshots, llvms): (Vec<_>, Vec<_>) =
+        sources.into_iter().partition(|source| source.kind == Kind::Snapshot);
+    let (mut single, mut sums) = (Latest::new(), Vec::new());
+    for source in snapshots {
+        let head = Snapshot::read_head(&source.path).with_context(|| source.cannot_read())?;
+        let recordings = head.recordings();
+        if head.origin != Origin::default() {
+            sums.push(Sum { source, recordings, is_imported: head.is_imported() });
+        } else {
+            note(&mut single, recordings, &source);
+        }
+    }
+
+    sums.sort_by_cached_key(|sum| {
+        let times = sum.recordings.iter().map(|recording| u128::from(recording.taken_unix_ns));
+        Reverse((sum.recordings.len(), times.sum::<u128>(), sum.is_imported))
+    });
+    let (mut chosen, mut summed) = (Vec::new(), Latest::new());
+    for Sum { source, recordings, is_imported } in sums {
+        let is_known = |it: &Recording| has_since(&single, it) || has_since(&summed, it);
+        if !is_imported && recordings.iter().all(is_known) {
+            continue;
+        }
+        for Recording { image, taken_unix_ns } in &recordings {
+            let later = single.remove(image).filter(|(taken, _)| taken > taken_unix_ns);
+            if let Some((_, other)) = later.as_ref().or(summed.get(image)) {
+                bail!(
+                    "process {} would count twice: it is in {:?}, and was merged into {:?}, from \
+                     which it cannot be taken out; merge the snapshots that were recorded instead",
+                    image.pid,
+                    other.path,
+                    source.path
+                );
+            }
+        }
+        note(&mut summed, recordings, &source);
+        chosen.push(source);
+    }
+    chosen.extend(single.into_values().map(|(_, source)| source).chain(llvms));
+    Ok(chosen)
+}
+
+fn has_since(latest: &Latest, recording: &Recording) -> bool {
+    latest.get(&recording.image).is_some_and(|&(taken, _)| taken >= recording.taken_unix_ns)
+}
+
+fn note(latest: &mut Latest, recordings: Vec<Recording>, source: &Source) {
+    for recording in recordings {
+        if !has_since(latest, &recording) {
+            latest.insert(recording.image, (recording.taken_unix_ns, source.clone()));
+        }
+    }
+}

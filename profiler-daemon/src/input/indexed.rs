@@ -1,0 +1,83 @@
+//! Imports an indexed MemProf file, whose frames are hashes and offsets in functions.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use profiler_memprof::indexed::{self, Profile, Schema};
+use profiler_memprof::{Field, Frame as LlvmFrame};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Binary, stats};
+use crate::output::{llvm_frames, nameless_frame};
+use crate::snapshot::{Context, Frame, Location, Module, Origin, Snapshot};
+use crate::symbolize::Symbolizer;
+
+pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> Result<Snapshot> {
+    let mut profile = Profile::default();
+    let schema = add_indexed(&fs::read(path)?, &mut profile)?.schema;
+    let has = |field| schema.fields().any(|stored| stored == field);
+    let lacks_size_range = !has(Field::MinSize) || !has(Field::MaxSize);
+    let origin = Origin { indexed_files: 1, lacks_size_range, ..Origin::default() };
+    let mut snapshot = super::imported(path, binaries.first(), origin);
+    let module = |id: &Vec<u8>| match binaries.iter().find(|binary| binary.has_id(id)) {
+        Some(binary) => binary.module.clone(),
+        None => Module { build_id: id.clone(), ..Module::default() },
+    };
+    snapshot.modules = profile.binary_ids.iter().map(module).collect();
+    let is_profiled = |binary: &Binary| profile.binary_ids.iter().any(|id| binary.has_id(id));
+    if !binaries.is_empty() && !profile.binary_ids.is_empty() && !binaries.iter().any(is_profiled) {
+        log::warn!("{path:?} has another build id than --binary, so some frames may get no name");
+    }
+
+    let names = names(&profile, binaries, symbolizer)?;
+    let name = |&frame: &LlvmFrame| {
+        names.get(&position(frame)).cloned().unwrap_or_else(|| nameless_frame(frame))
+    };
+    let mut indices = FxHashMap::<Vec<LlvmFrame>, u32>::default();
+    for context in profile.contexts() {
+        let frames: Vec<_> = context.frames().collect();
+        let stack = frames.split_inclusive(|frame| !frame.is_inline).map(|call| {
+            indices.get(call).copied().unwrap_or_else(|| {
+                let frames = call.iter().map(name).collect();
+                snapshot.locations.push(Location { module: None, offset: 0, frames });
+                *indices.entry(call.to_vec()).or_insert(snapshot.locations.len() as u32 - 1)
+            })
+        });
+        let stats = stats::imported(context.mib, &[], has(Field::TotalAccessCount));
+        snapshot.contexts.push(Context { stack: stack.collect(), cut: None, stats });
+    }
+    Ok(snapshot)
+}
+
+/// Adds a file's contexts to `profile`, unless its schema would make zeros pass for measurements.
+pub fn add_indexed(file: &[u8], profile: &mut Profile) -> Result<indexed::Header> {
+    let reader = indexed::Reader::new(file)?;
+    let is_absent = |field: &Field| reader.header().schema.fields().all(|it| it != *field);
+    if let Some(field) = Schema::default().fields().find(is_absent) {
+        bail!("its schema lacks {}, which would be taken for 0", field.name());
+    }
+    reader.merge_into(profile)?;
+    Ok(reader.header().clone())
+}
+
+/// The binaries' frames at the calls of the profile's functions.
+fn names(
+    profile: &Profile,
+    binaries: &[Binary],
+    symbolizer: &mut Symbolizer,
+) -> Result<FxHashMap<LlvmFrame, Frame>> {
+    let mut names = FxHashMap::default();
+    for binary in binaries {
+        let frames = profile.contexts().flat_map(|context| context.frames());
+        let functions: FxHashSet<u64> = frames.map(|frame| frame.guid).collect();
+        for call in binary.calls(|guid| functions.contains(&guid), symbolizer)?.calls {
+            names.extend(llvm_frames(&call.frames).into_iter().map(position).zip(call.frames));
+        }
+    }
+    Ok(names)
+}
+
+fn position(frame: LlvmFrame) -> LlvmFrame {
+    LlvmFrame { is_inline: false, ..frame }
+}

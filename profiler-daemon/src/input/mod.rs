@@ -1,0 +1,114 @@
+//! Reads any profile as a [`Snapshot`]: ours, and LLVM's raw and indexed files.
+//!
+//! What LLVM's files lack is unmeasured. [`Snapshot::is_imported`] tells when that is so.
+
+mod binary;
+mod choose;
+mod find;
+mod indexed;
+mod raw;
+mod source;
+mod stats;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+pub use binary::{Binary, Call, Calls};
+pub use find::{files, find};
+pub use indexed::add_indexed;
+pub use raw::profiled_binary;
+pub use source::{Kind, Source};
+
+use crate::snapshot::{Capture, Ending, Origin, ProcessInfo, Snapshot};
+use crate::symbolize::{Settings, Symbolizer};
+
+/// A command that someone waits for can be interrupted, so it needs no deadline to speak of.
+const SYMBOLIZING_TIME: std::time::Duration = std::time::Duration::from_secs(3600);
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(id = "input")]
+pub struct Options {
+    /// The profiled binary, which a raw file needs and which names an indexed file's frames; may be repeated
+    #[arg(long = "binary", alias = "profiled-binary", value_name = "FILE")]
+    pub binaries: Vec<PathBuf>,
+    /// Look for the binary's debug file here too
+    #[arg(long = "debug-dir", value_name = "DIR")]
+    pub debug_dirs: Vec<PathBuf>,
+}
+
+/// The profiles at or under `path`, one at a time, with each process once.
+pub fn read(
+    path: &Path,
+    options: &Options,
+) -> Result<impl Iterator<Item = Result<Snapshot>> + use<>> {
+    let sources = find(&[path.to_owned()], options, None)?;
+    let mut reader = Reader::new(options)?;
+    Ok(sources.into_iter().map(move |source| reader.read(&source)))
+}
+
+/// Reads the sources that [`find`] gave, and remembers the names of their frames.
+pub struct Reader {
+    binaries: Vec<Binary>,
+    symbolizer: Symbolizer,
+}
+
+impl Reader {
+    pub fn new(options: &Options) -> Result<Self> {
+        let binaries = options.binaries.iter().map(|path| Binary::open(path));
+        let settings = Settings {
+            time: SYMBOLIZING_TIME,
+            cache_bytes: 128 << 20,
+            ..Settings::new(options.debug_dirs.clone())
+        };
+        Ok(Self {
+            binaries: binaries.collect::<Result<_>>()?,
+            symbolizer: Symbolizer::with(settings),
+        })
+    }
+
+    pub fn read(&mut self, source: &Source) -> Result<Snapshot> {
+        let mut snapshot = self.read_unnamed(source)?;
+        if source.kind == Kind::Raw {
+            self.name_raw(&mut snapshot);
+        }
+        Ok(snapshot)
+    }
+
+    /// Leaves a raw file's addresses for [`Self::name_raw`], so that a sum of many is named once.
+    pub fn read_unnamed(&mut self, source: &Source) -> Result<Snapshot> {
+        let Self { binaries, symbolizer } = self;
+        let path = &source.path;
+        let mut read = || match source.kind {
+            Kind::Snapshot => anyhow::Ok(Snapshot::read(path)?),
+            Kind::Raw => raw::import(path, binaries),
+            Kind::Indexed => indexed::import(path, binaries, symbolizer),
+        };
+        read().with_context(|| source.cannot_read())
+    }
+
+    pub fn name_raw(&mut self, snapshot: &mut Snapshot) {
+        raw::name(snapshot, &self.binaries, &mut self.symbolizer);
+    }
+
+    /// In the order of [`Options::binaries`].
+    pub fn binaries(&self) -> &[Binary] {
+        &self.binaries
+    }
+
+    /// The calls to `operator new` in one of the binaries, and all calls of the functions with
+    /// wanted GUIDs.
+    pub fn calls(&mut self, binary: usize, is_wanted: impl Fn(u64) -> bool) -> Result<Calls> {
+        self.binaries[binary].calls(is_wanted, &mut self.symbolizer)
+    }
+}
+
+/// A snapshot without contexts. The file's name stands in for the process's.
+fn imported(path: &Path, binary: Option<&Binary>, origin: Origin) -> Snapshot {
+    let process = ProcessInfo {
+        comm: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+        exe: binary.map_or(path, |binary| &binary.module.path).to_owned(),
+        ..ProcessInfo::default()
+    };
+    let capture = Capture { ending: Ending::Exited, ..Capture::default() };
+    Snapshot { process, capture, origin, ..Snapshot::default() }
+}

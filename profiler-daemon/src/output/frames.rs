@@ -1,0 +1,38 @@
+//! Between a snapshot's frames and the coordinates that clang matches on.
+
+use profiler_memprof::Frame as LlvmFrame;
+
+use super::clang_name::clang_name;
+use crate::snapshot::{Frame, SourcePosition};
+
+/// The frames of one machine call. Empty without DWARF, which `llvm-profdata` leaves out as well.
+pub fn llvm_frames(frames: &[Frame]) -> Vec<LlvmFrame> {
+    let converted = frames.iter().enumerate().map(|(index, frame)| {
+        let (at, is_inline) = (frame.source.as_ref()?, index + 1 < frames.len());
+        if let Some(known) = coordinates(&frame.function).filter(|_| at.line == 0) {
+            return Some(LlvmFrame { is_inline, ..known });
+        }
+        // clang ignores a function's columns when all are 0.
+        let column = if at.from_gcc { 0 } else { at.column };
+        let name = clang_name(&frame.function, at.from_gcc);
+        Some(LlvmFrame::new(&name, at.decl_line, at.line, column, is_inline))
+    });
+    converted.collect::<Option<_>>().unwrap_or_default()
+}
+
+/// A frame that no binary has named is called by its coordinates: `0xGUID+LINES:COLUMN`.
+pub fn nameless_frame(frame: LlvmFrame) -> Frame {
+    let function = format!("{:#018x}+{}:{}", frame.guid, frame.line_offset, frame.column);
+    Frame { function, source: Some(SourcePosition::default()) }
+}
+
+fn coordinates(name: &str) -> Option<LlvmFrame> {
+    let (guid, position) = name.strip_prefix("0x")?.split_once('+')?;
+    let (line_offset, column) = position.split_once(':')?;
+    Some(LlvmFrame {
+        guid: u64::from_str_radix(guid, 16).ok()?,
+        line_offset: line_offset.parse().ok()?,
+        column: column.parse().ok()?,
+        is_inline: false,
+    })
+}
