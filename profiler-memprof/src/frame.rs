@@ -21,6 +21,16 @@ impl Frame {
     /// The compiler keeps only these bits of its own offsets, so wider ones would never match.
     pub(crate) const LINE_OFFSET_MASK: u32 = 0xffff;
 
+    /// Ends a derived context, in place of the callers that were folded away. It matches no call.
+    ///
+    /// Without it, the compiler would pass over a context that another one begins with.
+    pub const FOLDED: Self = Self {
+        guid: u64::from_be_bytes(*b"(folded)"),
+        line_offset: 0,
+        column: 0,
+        is_inline: false,
+    };
+
     /// The frame of a call at `line` and `column`, in a function declared at `decl_line`.
     pub fn new(
         linkage_name: &str,

@@ -9,6 +9,7 @@ mod frame;
 pub mod hash;
 pub mod indexed;
 pub mod raw;
+pub mod verify;
 mod wire;
 
 pub use error::{Cause, ReadError};

@@ -18,6 +18,7 @@
 
 mod format;
 mod profile;
+mod promote;
 mod read;
 mod schema;
 mod stack;
@@ -26,7 +27,8 @@ mod write;
 
 pub use format::{Container, Format, MAGIC, Version};
 pub use profile::{Context, Profile};
-pub use read::{AllocSite, CallSite, Header, Reader, Record, StackRef, read};
+pub use promote::{DerivedId, Fold, Limits, Promoted};
+pub use read::{AllocSite, CallSite, Header, Reader, Record, StackRef, read, verify};
 pub use schema::Schema;
 pub use summary::Summary;
-pub use write::write;
+pub use write::{write, write_yaml};

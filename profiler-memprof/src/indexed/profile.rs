@@ -20,19 +20,35 @@ impl Profile {
     ///
     /// Stacks that differ only in `is_inline` are one context, in which a frame is inline if it is
     /// so in any of them. Without a frame, the block is [dropped](Self::dropped).
-    pub fn add_context(&mut self, frames: impl IntoIterator<Item = Frame>, mib: &MemInfoBlock) {
+    ///
+    /// Returns the context's index, which never changes.
+    pub fn add_context(
+        &mut self,
+        frames: impl IntoIterator<Item = Frame>,
+        mib: &MemInfoBlock,
+    ) -> Option<usize> {
         let stack = Stack(frames.into_iter().map(|frame| self.frames.intern(frame)).collect());
         let context = self.find_or_insert(stack);
         self.accumulate(context, mib);
+        context
     }
 
     /// In the order in which they were first added.
     pub fn contexts(&self) -> impl ExactSizeIterator<Item = Context<'_>> {
-        self.contexts.iter().map(|(stack, mib)| Context {
-            mib,
-            stack: &stack.0,
-            frames: &self.frames,
-        })
+        (0..self.contexts.len()).map(|index| self.context(index))
+    }
+
+    /// # Panics
+    /// If `index` is not one of [`Self::contexts`].
+    pub fn context(&self, index: usize) -> Context<'_> {
+        let (stack, mib) = self.contexts.get_index(index).expect("the index of a context");
+        Context { mib, stack: &stack.0, frames: &self.frames }
+    }
+
+    /// The context of exactly these frames, whatever their inlining.
+    pub fn find(&self, frames: impl IntoIterator<Item = Frame>) -> Option<Context<'_>> {
+        let known = frames.into_iter().map(|frame| self.frames.find(frame));
+        Some(self.context(self.contexts.get_index_of(&Stack(known.collect::<Option<_>>()?))?))
     }
 
     /// Whether there is no context, so that the compiler would learn nothing.
@@ -84,6 +100,16 @@ impl<'a> Context<'a> {
     pub fn frames(&self) -> impl ExactSizeIterator<Item = Frame> + use<'a> {
         let frames = self.frames;
         self.stack.iter().map(move |&frame| frames.get(frame))
+    }
+
+    /// Whether it stands for contexts that were folded: it then ends in [`Frame::FOLDED`].
+    pub fn is_derived(&self) -> bool {
+        matches!(*self.stack, [_, .., last] if self.frames.get(last) == Frame::FOLDED)
+    }
+
+    /// Without the mark of a derived context.
+    pub(super) fn measured_stack(&self) -> &'a [FrameRef] {
+        &self.stack[..self.stack.len() - usize::from(self.is_derived())]
     }
 
     pub fn call_stack_id(&self) -> u64 {

@@ -10,6 +10,12 @@ pub struct FrameRef(u32);
 
 impl FrameRef {
     #[inline]
+    fn new(location: usize, is_inline: bool) -> Self {
+        let index = location << 1 | usize::from(is_inline);
+        Self(u32::try_from(index).expect("fewer than 2^31 distinct frames"))
+    }
+
+    #[inline]
     pub fn is_inline(self) -> bool {
         self.0 & 1 == 1
     }
@@ -21,7 +27,7 @@ impl FrameRef {
     }
 
     #[inline]
-    fn location(self) -> u32 {
+    pub fn location(self) -> u32 {
         self.0 >> 1
     }
 }
@@ -41,9 +47,11 @@ pub struct FrameTable {
 impl FrameTable {
     #[inline]
     pub fn intern(&mut self, frame: Frame) -> FrameRef {
-        let location = (frame.guid, frame.line_offset & Frame::LINE_OFFSET_MASK, frame.column);
-        let index = self.locations.insert_full(location).0 << 1 | usize::from(frame.is_inline);
-        FrameRef(u32::try_from(index).expect("fewer than 2^31 distinct frames"))
+        FrameRef::new(self.locations.insert_full(location_of(frame)).0, frame.is_inline)
+    }
+
+    pub fn find(&self, frame: Frame) -> Option<FrameRef> {
+        Some(FrameRef::new(self.locations.get_index_of(&location_of(frame))?, frame.is_inline))
     }
 
     #[inline]
@@ -55,6 +63,11 @@ impl FrameTable {
     pub fn index_bound(&self) -> usize {
         self.locations.len() * 2
     }
+}
+
+#[inline]
+fn location_of(frame: Frame) -> (u64, u32, u32) {
+    (frame.guid, frame.line_offset & Frame::LINE_OFFSET_MASK, frame.column)
 }
 
 /// A stack, leaf first. Like a FullStackId, it compares without regard to inlining.

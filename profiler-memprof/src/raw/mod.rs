@@ -18,12 +18,15 @@
 
 pub mod counter;
 mod format;
+mod merge;
 mod profile;
 mod read;
 mod symbolize;
+mod verify;
 mod write;
 
 pub use format::{MAGIC, Version};
 pub use profile::{Context, RawProfile, Segment};
 pub use read::{Dump, Record, dumps, read};
+pub use verify::verify;
 pub use write::write;

@@ -22,7 +22,7 @@ pub struct RawProfile {
     pub(super) pcs: IndexSet<u64>,
     /// Keyed by indices into `pcs`, which halves the memory of deep stacks.
     contexts: IndexMap<Box<[u32]>, Statistics>,
-    dropped: u64,
+    pub(super) dropped: u64,
 }
 
 #[derive(Clone, Debug, Default)]

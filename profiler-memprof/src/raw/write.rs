@@ -8,7 +8,7 @@ use crate::wire::{Output, mib, unrepresentable};
 use crate::{Field, IndexSet};
 
 /// LLVM's hash maps reserve the two values above this one, and crash on them as keys.
-const MAX_STACK_ID: u64 = u64::MAX - 2;
+pub(super) const MAX_STACK_ID: u64 = u64::MAX - 2;
 
 /// Writes `profile` in one pass, through a buffer of its own. Version 3 leaves the histograms out.
 ///

@@ -3,8 +3,10 @@
 mod bad_input;
 mod contexts;
 mod llvm;
+mod promotion;
 mod round_trip;
 mod scale;
 mod statistics;
 mod support;
 mod vectors;
+mod verification;

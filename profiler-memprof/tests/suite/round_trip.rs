@@ -106,7 +106,7 @@ fn the_order_of_contexts_does_not_change_an_indexed_file() {
         reordered.binary_ids = profile.binary_ids.clone();
         by_frames(&profile)
             .into_iter()
-            .for_each(|(frames, mib)| reordered.add_context(frames, &mib));
+            .for_each(|(frames, mib)| _ = reordered.add_context(frames, &mib));
         for format in formats() {
             assert_eq!(
                 indexed_file(&profile, &format),

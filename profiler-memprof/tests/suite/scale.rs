@@ -40,7 +40,7 @@ fn a_large_indexed_profile_takes_tens_of_megabytes() {
     let profile = within(56, "indexed: build", || {
         let mut profile = Profile::default();
         (0..CONTEXTS).for_each(|context| {
-            profile.add_context(stack(context).map(frame_at), &mib(1, 8, 0, 0))
+            profile.add_context(stack(context).map(frame_at), &mib(1, 8, 0, 0));
         });
         profile
     });

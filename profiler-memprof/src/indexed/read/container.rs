@@ -9,6 +9,7 @@ pub struct Parts<'a> {
     pub container: Container,
     pub memprof: Input<'a>,
     pub binary_ids: Vec<Vec<u8>>,
+    pub has_counters: bool,
 }
 
 pub fn read(file: Input) -> Result<Parts> {
@@ -23,13 +24,15 @@ pub fn read(file: Input) -> Result<Parts> {
     if version_and_flags & HAS_MEMPROF == 0 {
         return Err(Cause::NoMemProf.at(version_at));
     }
-    let (_unused, _hash_type, _function_table_at) = (header.u64()?, header.u64()?, header.u64()?);
+    let (_unused, _hash_type) = (header.u64()?, header.u64()?);
+    let mut function_table = header.pointer("function table", file)?;
+    let (_buckets, functions) = (function_table.u64()?, function_table.u64()?);
     let memprof = header.pointer("MemProf header", file)?;
     let binary_ids = read_binary_ids(header.pointer("binary-id section", file)?)?;
     let _temporal_traces_at = header.u64()?;
     // Of no use here, but last in the file: a file that lost its end fails this.
     header.pointer("vtable-name section", file)?.u64()?;
-    Ok(Parts { container, memprof, binary_ids })
+    Ok(Parts { container, memprof, binary_ids, has_counters: functions > 0 })
 }
 
 fn read_binary_ids(mut section: Input) -> Result<Vec<Vec<u8>>> {

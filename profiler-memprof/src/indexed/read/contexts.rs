@@ -1,10 +1,12 @@
-//! From records back to contexts, each counted once.
+//! From records back to contexts, each counted once. No stack is hashed with BLAKE3 on the way.
 
 use std::collections::hash_map::Entry;
+use std::hash::BuildHasher;
 
 use foldhash::HashMap;
 
-use super::{AllocSite, Reader};
+use super::Reader;
+use super::records::{FrameBudget, StoredRecord, StoredRef};
 use crate::IndexSet;
 use crate::error::Result;
 use crate::indexed::Profile;
@@ -12,11 +14,24 @@ use crate::indexed::stack::{FrameRef, Stack, inline_groups};
 
 /// The first record that lists a stack. Other records only repeat its statistics, whereas several
 /// sites in this one are separate measurements that symbolized alike.
+#[derive(Clone, Copy, PartialEq)]
 struct Owner {
     function: u64,
     context: Option<usize>,
+    /// Tells apart the stacks of one context, which differ in their inlining.
+    stack_hash: u64,
     /// `llvm-profdata` lists a site once for every level at which a function is inlined in itself.
     repeats: usize,
+}
+
+struct Owners<'a> {
+    reader: &'a Reader<'a>,
+    /// The file's frames, as the profile knows them.
+    frames: Vec<FrameRef>,
+    by_reference: HashMap<u64, Owner>,
+    /// A writer may store one stack several times.
+    by_stack: HashMap<(Option<usize>, u64), Owner>,
+    budget: FrameBudget,
 }
 
 pub fn merge(reader: &Reader, profile: &mut Profile) -> Result<()> {
@@ -24,39 +39,48 @@ pub fn merge(reader: &Reader, profile: &mut Profile) -> Result<()> {
         profile.binary_ids.drain(..).chain(reader.header.binary_ids.clone()).collect();
     profile.binary_ids.extend(binary_ids);
 
-    let frames: Vec<_> =
-        reader.stacks.frames.iter().map(|&frame| profile.frames.intern(frame)).collect();
-    let mut owners = HashMap::default();
-    for record in reader.records() {
-        let record = record?;
-        for sites in record.alloc_sites.chunk_by(are_identical) {
-            let AllocSite { stack, mib } = &sites[0];
-            let owner = match owners.entry(stack.call_stack_id) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => {
-                    let indices = reader.stacks.decode(stack.stored, stack.offset)?;
-                    let stack = indices.into_iter().map(|index| frames[index]).collect();
-                    entry.insert(claim(profile, record.function, stack))
-                }
-            };
+    let mut owners = Owners {
+        reader,
+        frames: reader.stacks.frames.iter().map(|&frame| profile.frames.intern(frame)).collect(),
+        by_reference: HashMap::default(),
+        by_stack: HashMap::default(),
+        budget: FrameBudget::new(reader.file_bytes),
+    };
+    let mut owned = Vec::new();
+    for item in &reader.records {
+        owned.clear();
+        for (stack, mib) in StoredRecord::parse(&reader.header, item)?.alloc_sites {
+            let owner = owners.of(stack, item.key, profile)?;
             // An empty stack has no function, so each record's is another.
-            if owner.function == record.function || owner.context.is_none() {
-                for _ in 0..sites.len().div_ceil(owner.repeats) {
-                    profile.accumulate(owner.context, mib);
-                }
+            if owner.function == item.key || owner.context.is_none() {
+                owned.push((owner, mib));
+            }
+        }
+        for sites in owned.chunk_by(|a, b| a.0 == b.0 && a.1.rest() == b.1.rest()) {
+            let (owner, mut mib) = sites[0];
+            let mib = reader.header.schema.read_mib(&mut mib)?;
+            for _ in 0..sites.len().div_ceil(owner.repeats) {
+                profile.accumulate(owner.context, &mib);
             }
         }
     }
     Ok(())
 }
 
-fn are_identical(a: &AllocSite, b: &AllocSite) -> bool {
-    a.stack.call_stack_id == b.stack.call_stack_id && a.mib == b.mib
-}
-
-fn claim(profile: &mut Profile, function: u64, stack: Box<[FrameRef]>) -> Owner {
-    let leaf_group = inline_groups(&stack).next().unwrap_or_default();
-    let levels =
-        leaf_group.iter().filter(|&&frame| profile.frames.get(frame).guid == function).count();
-    Owner { function, context: profile.find_or_insert(Stack(stack)), repeats: levels.max(1) }
+impl Owners<'_> {
+    fn of(&mut self, stack: StoredRef, function: u64, profile: &mut Profile) -> Result<Owner> {
+        let entry = match self.by_reference.entry(stack.stored) {
+            Entry::Occupied(entry) => return Ok(*entry.get()),
+            Entry::Vacant(entry) => entry,
+        };
+        let indices = self.budget.decode(&self.reader.stacks, stack)?;
+        let stack: Box<[FrameRef]> = indices.iter().map(|&index| self.frames[index]).collect();
+        let leaf_group = inline_groups(&stack).next().unwrap_or_default();
+        let is_own = |&&frame: &&FrameRef| profile.frames.get(frame).guid == function;
+        let repeats = leaf_group.iter().filter(is_own).count().max(1);
+        let stack_hash = self.by_stack.hasher().hash_one(&stack);
+        let context = profile.find_or_insert(Stack(stack));
+        let owner = Owner { function, context, stack_hash, repeats };
+        Ok(*entry.insert(*self.by_stack.entry((context, stack_hash)).or_insert(owner)))
+    }
 }

@@ -5,11 +5,13 @@ mod contexts;
 mod records;
 mod stacks;
 mod table;
+mod verify;
 
-use self::records::RecordParser;
 pub use self::records::{AllocSite, CallSite, Record, StackRef};
+use self::records::{RecordParser, StoredRecord};
 use self::stacks::Stacks;
 use self::table::Item;
+pub use self::verify::verify;
 use super::{Container, Profile, Schema, Summary, Version};
 use crate::Frame;
 use crate::error::{Cause, Result};
@@ -39,15 +41,19 @@ pub struct Reader<'a> {
     file_bytes: usize,
     stacks: Stacks<'a>,
     records: Vec<Item<'a>>,
+    has_counters: bool,
+    has_data_accesses: bool,
 }
 
 impl<'a> Reader<'a> {
     /// Checks the headers, the frames and the hash tables.
     pub fn new(bytes: &'a [u8]) -> Result<Self> {
         let file = Input::new("indexed header", bytes);
-        let container::Parts { container, binary_ids, memprof: mut input } = container::read(file)?;
+        let container::Parts { container, binary_ids, has_counters, memprof: mut input } =
+            container::read(file)?;
         let version = read_version(&mut input)?;
         let (summary, schema, stacks, records);
+        let mut has_data_accesses = false;
         if version == Version::V2 {
             let record_table = input.pointer("record table", file)?;
             let mut table_at = |part| Ok((input.pointer(part, file)?, input.pointer(part, file)?));
@@ -66,7 +72,7 @@ impl<'a> Reader<'a> {
             let record_table = input.pointer("record table", file)?;
             summary = (version == Version::V4)
                 .then(|| {
-                    let _data_access_profile_at = input.u64()?;
+                    has_data_accesses = input.u64()? != 0;
                     Summary::read(&mut input)
                 })
                 .transpose()?;
@@ -76,7 +82,14 @@ impl<'a> Reader<'a> {
             stacks = Stacks::linear(frame_array, stack_array.up_to(record_payload)?)?;
         }
         let header = Header { container, version, schema, summary, binary_ids };
-        Ok(Self { header, file_bytes: bytes.len(), stacks, records })
+        Ok(Self {
+            header,
+            file_bytes: bytes.len(),
+            stacks,
+            records,
+            has_counters,
+            has_data_accesses,
+        })
     }
 
     pub fn header(&self) -> &Header {
@@ -97,6 +110,20 @@ impl<'a> Reader<'a> {
     pub fn frames(&self, stack: &StackRef) -> Result<Vec<Frame>> {
         let indices = self.stacks.decode(stack.stored, stack.offset)?;
         Ok(indices.into_iter().map(|index| self.stacks.frames[index]).collect())
+    }
+
+    /// What the file has and a [`Profile`] has no place for.
+    pub fn parts_beyond_contexts(&self) -> Vec<&'static str> {
+        let records =
+            self.records.iter().filter_map(|it| StoredRecord::parse(&self.header, it).ok());
+        let has_callees = self.header.version == Version::V4
+            && records.flat_map(|it| it.call_sites).any(|(_, callees)| !callees.is_empty());
+        let parts = [
+            (self.has_counters, "instrumentation counters"),
+            (self.has_data_accesses, "a data-access profile"),
+            (has_callees, "callees of call sites"),
+        ];
+        parts.into_iter().filter(|&(is_there, _)| is_there).map(|(_, part)| part).collect()
     }
 
     /// Adds the file's contexts and binary ids to `profile`. After an error, only some are in it.

@@ -1,5 +1,7 @@
 //! One function's allocation sites and call sites, as stored.
 
+use std::collections::hash_map::Entry;
+
 use foldhash::HashMap;
 
 use super::Header;
@@ -52,14 +54,76 @@ pub struct StackRef {
     pub call_stack_id: u64,
 }
 
+/// A record whose stacks and statistics are not decoded yet.
+pub struct StoredRecord<'a> {
+    pub alloc_sites: Vec<(StoredRef, Input<'a>)>,
+    /// With their callees.
+    pub call_sites: Vec<(StoredRef, Vec<u64>)>,
+}
+
+/// The part of a [`StackRef`] that is in the file.
+#[derive(Clone, Copy)]
+pub struct StoredRef {
+    offset: usize,
+    pub stored: u64,
+}
+
+impl<'a> StoredRecord<'a> {
+    pub fn parse(header: &Header, item: &Item<'a>) -> Result<Self> {
+        let (version, mib_bytes) = (header.version, header.schema.mib_bytes());
+        let read_stack = |input: &mut Input| {
+            let offset = input.offset();
+            let stored = match version {
+                Version::V2 => input.u64()?,
+                Version::V3 | Version::V4 => input.u32()?.into(),
+            };
+            Ok(StoredRef { offset, stored })
+        };
+        let mut input = item.data.renamed("record");
+        let alloc_sites = input.list(version.reference_bytes() + mib_bytes, |input| {
+            Ok((read_stack(input)?, input.split_off("record", mib_bytes)?))
+        })?;
+        let call_sites = input.list(version.call_site_bytes(), |input| {
+            let stack = read_stack(input)?;
+            Ok((
+                stack,
+                if version == Version::V4 { input.list(8, Input::u64)? } else { Vec::new() },
+            ))
+        })?;
+        input.finish()?;
+        Ok(Self { alloc_sites, call_sites })
+    }
+}
+
+/// How many more frames a file's stacks may expand to.
+pub struct FrameBudget {
+    used: usize,
+    limit: usize,
+}
+
+impl FrameBudget {
+    pub fn new(file_bytes: usize) -> Self {
+        let limit = file_bytes.saturating_mul(FRAMES_PER_FILE_BYTE).max(FRAMES_IN_ANY_FILE);
+        Self { used: 0, limit }
+    }
+
+    pub fn decode(&mut self, stacks: &Stacks, stack: StoredRef) -> Result<Vec<usize>> {
+        let indices = stacks.decode(stack.stored, stack.offset)?;
+        self.used += indices.len();
+        if self.used > self.limit {
+            return Err(Cause::TooManyFrames { limit: self.limit }.at(stack.offset));
+        }
+        Ok(indices)
+    }
+}
+
 pub struct RecordParser<'a> {
     header: &'a Header,
     stacks: &'a Stacks<'a>,
     frame_ids: Vec<u64>,
     /// By stored reference, so that each stack is decoded once.
     call_stack_ids: HashMap<u64, u64>,
-    decoded_frames: usize,
-    frame_limit: usize,
+    budget: FrameBudget,
 }
 
 impl<'a> RecordParser<'a> {
@@ -69,48 +133,34 @@ impl<'a> RecordParser<'a> {
             stacks,
             frame_ids: stacks.frames.iter().map(hash::frame_id).collect(),
             call_stack_ids: HashMap::default(),
-            decoded_frames: 0,
-            frame_limit: file_bytes.saturating_mul(FRAMES_PER_FILE_BYTE).max(FRAMES_IN_ANY_FILE),
+            budget: FrameBudget::new(file_bytes),
         }
     }
 
     pub fn parse(&mut self, item: &Item) -> Result<Record> {
-        let Header { version, schema, .. } = self.header;
-        let mut input = item.data.renamed("record");
-        let alloc_sites = input.list(version.reference_bytes() + schema.mib_bytes(), |input| {
-            Ok(AllocSite { stack: self.read_stack(input)?, mib: schema.read_mib(input)? })
-        })?;
-        let call_sites = input.list(version.call_site_bytes(), |input| {
-            let stack = self.read_stack(input)?;
-            let callees =
-                if *version == Version::V4 { input.list(8, Input::u64)? } else { Vec::new() };
-            Ok(CallSite { stack, callees })
-        })?;
-        input.finish()?;
+        let StoredRecord { alloc_sites, call_sites } = StoredRecord::parse(self.header, item)?;
+        let alloc_sites = alloc_sites.into_iter().map(|(stack, mut mib)| {
+            Ok(AllocSite {
+                stack: self.hashed(stack)?,
+                mib: self.header.schema.read_mib(&mut mib)?,
+            })
+        });
+        let alloc_sites = alloc_sites.collect::<Result<_>>()?;
+        let call_sites = call_sites
+            .into_iter()
+            .map(|(stack, callees)| Ok(CallSite { stack: self.hashed(stack)?, callees }));
+        let call_sites = call_sites.collect::<Result<_>>()?;
         Ok(Record { offset: item.data.offset(), function: item.key, alloc_sites, call_sites })
     }
 
-    fn read_stack(&mut self, input: &mut Input) -> Result<StackRef> {
-        let offset = input.offset();
-        let stored = match self.header.version {
-            Version::V2 => input.u64()?,
-            Version::V3 | Version::V4 => input.u32()?.into(),
+    fn hashed(&mut self, stack: StoredRef) -> Result<StackRef> {
+        let call_stack_id = match self.call_stack_ids.entry(stack.stored) {
+            Entry::Occupied(entry) => *entry.get(),
+            Entry::Vacant(entry) => {
+                let indices = self.budget.decode(self.stacks, stack)?.into_iter();
+                *entry.insert(hash::call_stack_id_of_words(indices.map(|it| self.frame_ids[it])))
+            }
         };
-        let call_stack_id = match self.call_stack_ids.get(&stored) {
-            Some(&id) => id,
-            None => self.hash_stack(stored, offset)?,
-        };
-        Ok(StackRef { offset, stored, call_stack_id })
-    }
-
-    fn hash_stack(&mut self, stored: u64, offset: usize) -> Result<u64> {
-        let stack = self.stacks.decode(stored, offset)?;
-        self.decoded_frames += stack.len();
-        if self.decoded_frames > self.frame_limit {
-            return Err(Cause::TooManyFrames { limit: self.frame_limit }.at(offset));
-        }
-        let id = hash::call_stack_id_of_words(stack.into_iter().map(|index| self.frame_ids[index]));
-        self.call_stack_ids.insert(stored, id);
-        Ok(id)
+        Ok(StackRef { offset: stack.offset, stored: stack.stored, call_stack_id })
     }
 }

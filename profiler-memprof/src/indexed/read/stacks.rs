@@ -12,9 +12,12 @@ pub struct Stacks<'a> {
     layout: Layout<'a>,
 }
 
+type FrameIndices = HashMap<u64, usize>;
+type FrameIdLists<'a> = HashMap<u64, Input<'a>>;
+
 enum Layout<'a> {
     /// Version 2: the index of each stored FrameId, and the FrameIds of each stored CallStackId.
-    Hashed { frame_indices: HashMap<u64, usize>, stacks: HashMap<u64, Input<'a>> },
+    Hashed { frame_indices: FrameIndices, stacks: FrameIdLists<'a> },
     /// Versions 3 and 4.
     RadixTree { elements: &'a [[u8; 4]], offset: usize },
 }
@@ -39,6 +42,29 @@ impl<'a> Stacks<'a> {
         }
         let elements = stack_array.rest().as_chunks().0;
         Ok(Self { frames, layout: Layout::RadixTree { elements, offset: stack_array.offset() } })
+    }
+
+    /// The frames of version 2, with their stored FrameIds.
+    pub fn frame_keys(&self) -> impl Iterator<Item = (u64, &Frame)> {
+        let keys = self.tables().into_iter().flat_map(|(frame_indices, _)| frame_indices);
+        keys.map(|(&key, &index)| (key, &self.frames[index]))
+    }
+
+    /// The stored CallStackIds of version 2.
+    pub fn stack_keys(&self) -> impl Iterator<Item = u64> {
+        self.tables().into_iter().flat_map(|(_, stacks)| stacks.keys().copied())
+    }
+
+    /// The stored FrameIds of a stack. Empty after version 2.
+    pub fn frame_ids(&self, reference: u64) -> &'a [u8] {
+        self.tables().and_then(|(_, stacks)| stacks.get(&reference)).map_or(&[], Input::rest)
+    }
+
+    fn tables(&self) -> Option<(&FrameIndices, &FrameIdLists<'a>)> {
+        match &self.layout {
+            Layout::Hashed { frame_indices, stacks } => Some((frame_indices, stacks)),
+            Layout::RadixTree { .. } => None,
+        }
     }
 
     /// The indices into `frames` of the stack that `reference`, stored at `reference_at`, names.
@@ -68,7 +94,7 @@ fn read_frame(input: &mut Input) -> Result<Frame> {
     })
 }
 
-fn look_up(mut frame_ids: Input, frame_indices: &HashMap<u64, usize>) -> Result<Vec<usize>> {
+fn look_up(mut frame_ids: Input, frame_indices: &FrameIndices) -> Result<Vec<usize>> {
     let mut stack = Vec::with_capacity(frame_ids.rest().len() / 8);
     while !frame_ids.rest().is_empty() {
         let (at, id) = (frame_ids.offset(), frame_ids.u64()?);

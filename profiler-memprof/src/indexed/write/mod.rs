@@ -7,12 +7,14 @@ mod plan;
 mod radix;
 mod records;
 mod table;
+mod yaml;
 
 use std::io::{self, Write};
 
 use self::hashed::HashedSection;
 use self::linear::LinearSection;
 use self::plan::Plan;
+pub use self::yaml::write_yaml;
 use super::{Format, Profile, Version};
 use crate::wire::Output;
 

@@ -138,6 +138,7 @@ fn list_sites(profile: &Profile, stacks: &[PlannedStack], early_inline_depth: us
             stack,
         }));
     }
+    sites.retain(|site| site.function != Frame::FOLDED.guid);
     sites.sort_unstable();
     // A recursive function would list a stack twice.
     sites.dedup();
