@@ -9,6 +9,8 @@ pub mod engine;
 pub mod governor;
 pub mod heap;
 pub mod input;
+pub mod matching;
+pub mod merge;
 pub mod output;
 pub mod probes;
 pub mod process;

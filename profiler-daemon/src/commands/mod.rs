@@ -2,10 +2,13 @@
 
 mod attach;
 mod daemon;
+mod matching;
+mod merge;
 mod options;
 pub mod record;
 mod report;
 mod symbolize;
+mod verify;
 mod writer;
 
 use std::process::ExitCode;
@@ -41,6 +44,12 @@ enum Command {
     Report(report::Arguments),
     /// Write stored profiles again, with debug files that were found later
     Symbolize(symbolize::Arguments),
+    /// Add up profiles, or convert one to another format or version
+    Merge(merge::Arguments),
+    /// Check profiles, and name the first bad record of each
+    Verify(verify::Arguments),
+    /// Show which contexts of a profile clang would match in a build, and why not the others
+    Match(matching::Arguments),
     #[command(name = crate::symbolize::WORKER_COMMAND, hide = true)]
     SymbolizeWorker(crate::symbolize::WorkerOptions),
 }
@@ -55,6 +64,9 @@ impl Cli {
             Command::Snapshot(arguments) => daemon::snapshot(arguments).map(|()| ExitCode::SUCCESS),
             Command::Report(arguments) => report::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::Symbolize(arguments) => symbolize::run(arguments),
+            Command::Merge(arguments) => merge::run(arguments).map(|()| ExitCode::SUCCESS),
+            Command::Verify(arguments) => verify::run(arguments),
+            Command::Match(arguments) => matching::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::SymbolizeWorker(options) => {
                 crate::symbolize::serve(&options).map(|()| ExitCode::SUCCESS)
             }

@@ -97,7 +97,7 @@ fn ring_size(text: &str) -> Result<u32, String> {
     }
 }
 
-fn raw_version(text: &str) -> Result<RawVersion, &'static str> {
+pub fn raw_version(text: &str) -> Result<RawVersion, &'static str> {
     match text {
         "3" => Ok(RawVersion::V3),
         "4" => Ok(RawVersion::V4),

@@ -15,7 +15,7 @@ use crate::symbolize::Symbolizer;
 
 pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> Result<Snapshot> {
     let mut profile = Profile::default();
-    let schema = add_indexed(&fs::read(path)?, &mut profile)?.schema;
+    let schema = add_indexed(&fs::read(path)?, &mut profile)?.header().schema.clone();
     let has = |field| schema.fields().any(|stored| stored == field);
     let lacks_size_range = !has(Field::MinSize) || !has(Field::MaxSize);
     let origin = Origin { indexed_files: 1, lacks_size_range, ..Origin::default() };
@@ -51,14 +51,14 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
 }
 
 /// Adds a file's contexts to `profile`, unless its schema would make zeros pass for measurements.
-pub fn add_indexed(file: &[u8], profile: &mut Profile) -> Result<indexed::Header> {
+pub fn add_indexed<'a>(file: &'a [u8], profile: &mut Profile) -> Result<indexed::Reader<'a>> {
     let reader = indexed::Reader::new(file)?;
     let is_absent = |field: &Field| reader.header().schema.fields().all(|it| it != *field);
     if let Some(field) = Schema::default().fields().find(is_absent) {
         bail!("its schema lacks {}, which would be taken for 0", field.name());
     }
     reader.merge_into(profile)?;
-    Ok(reader.header().clone())
+    Ok(reader)
 }
 
 /// The binaries' frames at the calls of the profile's functions.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use profiler_memprof::raw::{self, RawProfile};
 use rustc_hash::FxHashMap;
 
@@ -27,8 +27,6 @@ const ALLOCATORS: [&str; 9] = [
     "valloc",
     "pvalloc",
 ];
-
-const MAX_IDS_NAMED: usize = 4;
 
 /// The locations have no names yet.
 pub fn import(path: &Path, binaries: &[Binary]) -> Result<Snapshot> {
@@ -104,24 +102,8 @@ fn is_of_runtime(frame: &Frame) -> bool {
 
 /// The first of `binaries` that the process had mapped.
 pub fn profiled_binary<'a>(profile: &RawProfile, binaries: &'a [Binary]) -> Result<&'a Binary> {
-    let ids = || profile.segments.iter().map(|it| &it.build_id).filter(|id| !id.is_empty());
-    if let Some(binary) = binaries.iter().find(|binary| ids().any(|id| binary.has_id(id))) {
-        return Ok(binary);
-    }
-    let mut known: Vec<_> = ids().take(MAX_IDS_NAMED).map(hex::encode).collect();
-    known.extend(ids().nth(MAX_IDS_NAMED).map(|_| "others".to_owned()));
-    let known = if known.is_empty() { "no build id".to_owned() } else { known.join(", ") };
-    let given = binaries.iter().map(|Binary { module, .. }| match &module.build_id[..] {
-        [] => format!("{:?} has none (link with -Wl,--build-id)", module.path),
-        id => format!("{:?} has {}", module.path, hex::encode(id)),
-    });
-    match given.collect::<Vec<_>>().join(", ") {
-        given if given.is_empty() => bail!(
-            "a raw profile holds addresses, so --binary must name the program that was profiled; \
-             its files have {known}"
-        ),
-        given => bail!("wrong build id: {given}, but the files that were profiled have {known}"),
-    }
+    let ids: Vec<_> = profile.segments.iter().map(|segment| segment.build_id.clone()).collect();
+    Binary::among(binaries, &ids)
 }
 
 fn module(segment: &raw::Segment, binaries: &[Binary]) -> Module {

@@ -33,7 +33,7 @@ pub fn mibs_for_llvm<'a, I: Hash + Eq>(
 
 /// LLVM has no word for "unknown", and decides by the mean of the lifetime access densities. That
 /// field therefore holds the upper bound, so that a mean over merged contexts is a bound too.
-fn mib_for_llvm(stats: &ContextStats, capture: &Capture, is_cold: bool) -> MemInfoBlock {
+pub fn mib_for_llvm(stats: &ContextStats, capture: &Capture, is_cold: bool) -> MemInfoBlock {
     if stats.is_imported() {
         return stats.mib;
     }

@@ -5,11 +5,16 @@ use profiler_memprof::Frame as LlvmFrame;
 use super::clang_name::clang_name;
 use crate::snapshot::{Frame, SourcePosition};
 
+/// The last frame of a derived context.
+const FOLDED: &str = "(folded callers)";
+
 /// The frames of one machine call. Empty without DWARF, which `llvm-profdata` leaves out as well.
 pub fn llvm_frames(frames: &[Frame]) -> Vec<LlvmFrame> {
     let converted = frames.iter().enumerate().map(|(index, frame)| {
         let (at, is_inline) = (frame.source.as_ref()?, index + 1 < frames.len());
-        if let Some(known) = coordinates(&frame.function).filter(|_| at.line == 0) {
+        if at.line == 0
+            && let Some(known) = coordinates(&frame.function)
+        {
             return Some(LlvmFrame { is_inline, ..known });
         }
         // clang ignores a function's columns when all are 0.
@@ -22,11 +27,17 @@ pub fn llvm_frames(frames: &[Frame]) -> Vec<LlvmFrame> {
 
 /// A frame that no binary has named is called by its coordinates: `0xGUID+LINES:COLUMN`.
 pub fn nameless_frame(frame: LlvmFrame) -> Frame {
-    let function = format!("{:#018x}+{}:{}", frame.guid, frame.line_offset, frame.column);
+    let function = match frame {
+        LlvmFrame::FOLDED => FOLDED.to_owned(),
+        _ => format!("{:#018x}+{}:{}", frame.guid, frame.line_offset, frame.column),
+    };
     Frame { function, source: Some(SourcePosition::default()) }
 }
 
 fn coordinates(name: &str) -> Option<LlvmFrame> {
+    if name == FOLDED {
+        return Some(LlvmFrame::FOLDED);
+    }
     let (guid, position) = name.strip_prefix("0x")?.split_once('+')?;
     let (line_offset, column) = position.split_once(':')?;
     Some(LlvmFrame {

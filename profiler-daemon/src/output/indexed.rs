@@ -12,16 +12,22 @@ use crate::snapshot::View;
 
 /// Returns how many contexts were dropped for an empty stack.
 pub fn write(view: &View, out: impl Write) -> io::Result<u64> {
+    let (profile, _) = indexed_profile(view);
+    indexed::write(&profile, &Format::default(), out)?;
+    Ok(profile.dropped())
+}
+
+/// With the index in it of each of the view's contexts, or `None` for one that was dropped.
+pub fn indexed_profile(view: &View) -> (Profile, Vec<Option<usize>>) {
     let frames: Vec<_> = view.places.iter().map(|place| llvm_frames(place.frames)).collect();
     let mut profile = Profile::default();
     profile.binary_ids = build_ids(view);
     let stack = |context| view.stack(context).flat_map(|place| &frames[place]).copied();
     let mibs = mibs_for_llvm(view, |context| hash::full_stack_id(stack(context)));
-    for (context, mib) in view.contexts.iter().zip(mibs) {
-        profile.add_context(stack(context), &mib);
-    }
-    indexed::write(&profile, &Format::default(), out)?;
-    Ok(profile.dropped())
+    let contexts = view.contexts.iter().zip(mibs);
+    let indices =
+        contexts.map(|(context, mib)| profile.add_context(stack(context), &mib)).collect();
+    (profile, indices)
 }
 
 /// Of the binaries that contribute frames.

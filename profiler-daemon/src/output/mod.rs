@@ -11,10 +11,13 @@ mod raw;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+pub use accesses::mib_for_llvm;
 pub use folder::{name as folder_name, write_atomically};
 pub use frames::{llvm_frames, nameless_frame};
+pub use indexed::indexed_profile;
 pub use pprof::PprofWriter;
 pub use profiler_memprof::raw::Version as RawVersion;
+pub use raw::raw_profile;
 
 use crate::snapshot::{self, Snapshot, View};
 

@@ -12,6 +12,12 @@ const MAX_BUILD_ID_BYTES: usize = 32;
 
 /// Returns how many contexts were dropped for an empty stack.
 pub fn write(view: &View, version: raw::Version, out: impl Write) -> io::Result<u64> {
+    let profile = raw_profile(view);
+    raw::write(&profile, version, out)?;
+    Ok(profile.dropped())
+}
+
+pub fn raw_profile(view: &View) -> RawProfile {
     let addresses: Vec<_> = view.places.iter().map(|place| address(view, place)).collect();
     let mut profile = RawProfile::new(segments(&view.snapshot.modules));
     // `llvm-profdata` keeps one binary's frames, and only the leaf's binary can get a hint.
@@ -28,8 +34,7 @@ pub fn write(view: &View, version: raw::Version, out: impl Write) -> io::Result<
         let histogram = context.stats().histogram_if_hit();
         profile.add_context(stack, &mib, &histogram.unwrap_or_default());
     }
-    raw::write(&profile, version, out)?;
-    Ok(profile.dropped())
+    profile
 }
 
 /// Where a module is said to be loaded.

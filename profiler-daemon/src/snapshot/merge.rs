@@ -106,6 +106,10 @@ impl Merger {
     pub fn sum(&mut self) -> Option<&mut Snapshot> {
         self.sum.as_mut()
     }
+
+    pub fn into_sum(self) -> Option<Snapshot> {
+        self.sum
+    }
 }
 
 fn detail(location: &Location) -> Option<bool> {

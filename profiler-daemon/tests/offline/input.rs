@@ -3,9 +3,11 @@
 use memprofd::input::{self, Options};
 use memprofd::output::{RawVersion, write_profile};
 use memprofd::snapshot::{Class, Snapshot};
+use serde_json::Value;
 
 use crate::made_up;
 use crate::programs::Workshop;
+use crate::workbench::RELEASES;
 
 fn read(shop: &Workshop, path: &str) -> anyhow::Result<Vec<Snapshot>> {
     input::read(&shop.path(path), &Options::default())?.collect()
@@ -58,4 +60,51 @@ fn what_is_no_profile_is_refused_with_its_cause() {
     ] {
         assert!(refusal(&shop, path).contains(cause), "{}", refusal(&shop, path));
     }
+}
+
+/// The leaf, its line and the accesses of the context that has `bytes`, once it is a snapshot.
+fn imported_context(shop: &Workshop, arguments: &str, bytes: u64) -> Value {
+    shop.memprofd(&format!("merge {arguments} -o imported.snapshot"));
+    let report = shop.memprofd("report --format json imported.snapshot").stdout;
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let contexts = report["processes"][0]["contexts"].as_array().unwrap();
+    contexts.iter().find(|context| context["alloc_bytes"] == bytes).unwrap().clone()
+}
+
+#[test]
+fn the_binary_names_the_frames_of_llvms_files() {
+    for release in RELEASES {
+        let shop = Workshop::new();
+        shop.run_instrumented(release, "app.cc library.cc", &["raw"]);
+        shop.run(&format!(
+            "llvm-profdata-{release} merge raw --profiled-binary app --memprof-version=3 -o indexed"
+        ));
+        for file in ["raw", "indexed"] {
+            let frames = &imported_context(&shop, &format!("{file} --binary app"), 1003)["frames"];
+            let shown =
+                [0, 1, 2].map(|at| format!("{} {}", frames[at]["function"], frames[at]["line"]));
+            assert_eq!(shown, [r#""inlined()" 13"#, r#""Factory::build()" 20"#, r#""main" 36"#]);
+            assert_eq!(frames[0]["inline"], true);
+        }
+        let nameless = &imported_context(&shop, "indexed", 1001)["frames"][0];
+        assert_eq!(nameless["function"], "0x09cbfdc6fdfe8cfc+0:39");
+        assert_eq!(nameless["line"], Value::Null);
+    }
+}
+
+#[test]
+fn a_raw_file_needs_the_very_binary() {
+    let shop = Workshop::new();
+    shop.run_instrumented(22, "app.cc library.cc -Wl,--build-id=0xaabbccdd", &["raw"]);
+    shop.run("g++ app.cc library.cc -Wl,--build-id=0x11223344 -o other");
+    for (binary, cause) in [
+        ("", "--binary must name the program"),
+        ("--binary other", "wrong build id: "),
+        ("--binary other", "other\" has 11223344, but the files that were profiled have aabbccdd"),
+        ("--binary app.cc", "no x86-64 ELF file"),
+    ] {
+        let said = shop.refusal(&format!("merge raw {binary} -o out.profdata")).stderr;
+        assert!(said.contains(cause), "{said}");
+    }
+    assert!(!shop.path("out.profdata").exists());
 }

@@ -94,3 +94,9 @@ pub fn app(pid: u32) -> Snapshot {
         ..process(pid)
     }
 }
+
+/// Lets ticks have watched the blocks of a context, and seen no access. A large one is then cold.
+pub fn watch(stats: &mut ContextStats, size: u64) {
+    (0..stats.mib.alloc_count)
+        .for_each(|_| _ = stats.evidence.watch(size, LIFETIME_MS * 1000, 1000));
+}

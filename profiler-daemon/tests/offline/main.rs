@@ -5,7 +5,9 @@ mod debug_forms;
 mod files;
 mod input;
 mod made_up;
+mod match_command;
 mod memprof;
+mod merge_command;
 mod perf_map;
 mod pprof;
 mod programs;
@@ -15,6 +17,6 @@ mod snapshot_file;
 mod symbolize_command;
 mod symbolizer;
 mod symbols;
+mod verify_command;
 mod view;
-#[allow(dead_code)]
 mod workbench;

@@ -66,4 +66,25 @@ impl Workshop {
     pub fn indexed(&self, name: &str) -> Profile {
         indexed::read(&self.read(name)).unwrap()
     }
+
+    /// The lines of clang's match report for allocations, sorted.
+    pub fn clang_matches(&self, release: u32, profile: &str, flags: &str) -> Vec<String> {
+        let report = self.run(&format!(
+            "clang++-{release} -O2 -g -c {flags} -fmemory-profile-use={profile} \
+             -mllvm -memprof-print-match-info"
+        ));
+        match_lines(&String::from_utf8(report.stderr).unwrap())
+    }
+}
+
+pub fn match_lines(report: &str) -> Vec<String> {
+    let lines = report.lines().filter(|line| line.contains(" context with id "));
+    let mut lines: Vec<_> = lines.map(str::to_owned).collect();
+    lines.sort();
+    lines
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, parts: &[&str]) {
+    parts.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
 }

@@ -6,12 +6,14 @@ mod x86_64;
 use std::fs::{self, File};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 pub use calls::{Call, Calls};
 
 use crate::process::ElfFile;
 use crate::snapshot::{Frame, Location, Module, Snapshot};
 use crate::symbolize::{ModuleSource, Symbolizer};
+
+const MAX_IDS_NAMED: usize = 4;
 
 pub struct Binary {
     /// It has an executable segment.
@@ -34,6 +36,28 @@ impl Binary {
             Ok(Self { module, elf })
         };
         open().with_context(|| format!("cannot read --binary {path:?}"))
+    }
+
+    /// The first of `binaries` that has one of a profile's build ids.
+    pub fn among<'a>(binaries: &'a [Self], build_ids: &[Vec<u8>]) -> Result<&'a Self> {
+        let ids = || build_ids.iter().filter(|id| !id.is_empty());
+        if let Some(binary) = binaries.iter().find(|binary| ids().any(|id| binary.has_id(id))) {
+            return Ok(binary);
+        }
+        let mut known: Vec<_> = ids().take(MAX_IDS_NAMED).map(hex::encode).collect();
+        known.extend(ids().nth(MAX_IDS_NAMED).map(|_| "others".to_owned()));
+        let known = if known.is_empty() { "no build id".to_owned() } else { known.join(", ") };
+        ensure!(
+            !binaries.is_empty(),
+            "a raw profile holds addresses, so --binary must name the program that was profiled; \
+             its files have {known}"
+        );
+        let given = binaries.iter().map(|Self { module, .. }| match &module.build_id[..] {
+            [] => format!("{:?} has none (link with -Wl,--build-id)", module.path),
+            id => format!("{:?} has {}", module.path, hex::encode(id)),
+        });
+        let given = given.collect::<Vec<_>>().join(", ");
+        bail!("wrong build id: {given}, but the files that were profiled have {known}")
     }
 
     pub fn has_id(&self, build_id: &[u8]) -> bool {

@@ -28,8 +28,9 @@ pub enum Target {
 
 pub fn exits(code: &[u8], address: u64) -> impl Iterator<Item = Exit> {
     let inside = address..address.saturating_add(code.len() as u64);
+    let mut loaded = LoadedSlots::default();
     instructions(code, address).filter_map(move |instruction| {
-        let target = target(&instruction);
+        let target = loaded.follow(&instruction).map_or(target(&instruction), Target::Slot);
         let is_jump = match (instruction.flow_control(), target) {
             (FlowControl::Call, Target::Code(_)) | (FlowControl::IndirectCall, _) => false,
             (FlowControl::IndirectBranch, Target::Slot(_)) => true,
@@ -38,6 +39,29 @@ pub fn exits(code: &[u8], address: u64) -> impl Iterator<Item = Exit> {
         };
         Some(Exit { last_byte: last_byte(&instruction), target, is_jump })
     })
+}
+
+/// With `-fno-plt`, a function that is called twice is kept in a register. These are the slots that
+/// the registers were last loaded from, in the order of the code.
+#[derive(Default)]
+struct LoadedSlots([Option<u64>; 16]);
+
+impl LoadedSlots {
+    /// The slot behind a call or jump through a register.
+    fn follow(&mut self, instruction: &Instruction) -> Option<u64> {
+        let register = Some(instruction.op0_register()).filter(|register| register.is_gpr())?;
+        let slot = &mut self.0[register.full_register().number()];
+        match instruction.mnemonic() {
+            Mnemonic::Call | Mnemonic::Jmp => return *slot,
+            Mnemonic::Mov if instruction.is_ip_rel_memory_operand() => {
+                *slot = Some(instruction.ip_rel_memory_address());
+            }
+            // The code after an epilogue is reached from before it.
+            Mnemonic::Pop | Mnemonic::Push | Mnemonic::Cmp | Mnemonic::Test => {}
+            _ => *slot = None,
+        }
+        None
+    }
 }
 
 /// The slot of the GOT through which an entry of the PLT jumps.

@@ -1,0 +1,57 @@
+//! `memprofd match`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use profiler_memprof::class::Thresholds;
+use profiler_memprof::indexed::{self, Format};
+
+use super::options::ColdOptions;
+use crate::input::{self, Kind, Reader, Source};
+use crate::matching::{self, Listings};
+use crate::merge::{self, Inputs};
+use crate::snapshot::ColdRule;
+use crate::units;
+
+#[derive(clap::Args)]
+#[command(mut_arg("binaries", |binary| binary.required(true).help("The build to match against; may be repeated")))]
+pub struct Arguments {
+    /// An indexed or raw MemProf file, a snapshot, or a folder above some
+    profile: PathBuf,
+    #[command(flatten)]
+    input: input::Options,
+    /// Fail when a smaller share of the bytes matches, such as 90%
+    #[arg(long, value_name = "SHARE", value_parser = units::share)]
+    fail_below: Option<f64>,
+    #[command(flatten, next_help_heading = "Classes, as clang is to see them")]
+    cold: ColdOptions,
+    /// As -memprof-use-hot-hints, and as LLVM 19 always does
+    #[arg(long)]
+    hot_hints: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let sources = input::find(std::slice::from_ref(&arguments.profile), &arguments.input, None)?;
+    let mut reader = Reader::new(&arguments.input)?;
+    let cold_rule = &|stored| arguments.cold.over(stored);
+    // An indexed file is taken as clang would take it, and anything else as `merge` would write it.
+    let (file, dropped_bytes, thresholds) = match &sources[..] {
+        [source @ Source { kind: Kind::Indexed, .. }] => {
+            (source.bytes()?, 0, cold_rule(ColdRule::default()).thresholds())
+        }
+        sources => {
+            let sum = merge::to_indexed(Inputs { sources, reader: &mut reader, cold_rule }, None)?;
+            let mut file = Vec::new();
+            indexed::write(&sum.profile, &Format::default(), &mut file)?;
+            (file, sum.dropped_bytes, sum.thresholds)
+        }
+    };
+    let thresholds = Thresholds { use_hot_hints: arguments.hot_hints, ..thresholds };
+    let listings = Listings::new(&file, &thresholds).with_context(|| sources[0].cannot_read())?;
+
+    let share =
+        matching::run(&listings, dropped_bytes, &mut reader, &mut super::standard_output())?;
+    let least = arguments.fail_below.unwrap_or(0.0);
+    ensure!(share >= least, "less than {}% of the bytes match", (least * 1e4).round() / 100.0);
+    Ok(())
+}

@@ -1,0 +1,203 @@
+//! `memprofd merge`
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Cursor, Write};
+use std::num::NonZeroUsize;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use profiler_memprof::indexed::{self, Container, Limits, Schema, Version};
+use profiler_memprof::{Field, raw};
+
+use super::options::{ColdOptions, raw_version};
+use crate::input::{self, Kind, Reader};
+use crate::merge::{self, Inputs};
+use crate::output::RAW_EXTENSION;
+use crate::report::{bytes, number};
+use crate::{snapshot, units};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Snapshots, raw or indexed MemProf files, or folders above some
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// The file to write, or - for standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// [default: by FILE's extension, or else profdata]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+    #[command(flatten)]
+    input: input::Options,
+    /// The version of a raw file: 3 has no histograms, and 5 needs LLVM 22 [default: 4]
+    #[arg(long, value_name = "N", value_parser = raw_version)]
+    raw_version: Option<raw::Version>,
+    #[command(flatten, next_help_heading = "For profdata and yaml")]
+    indexed: IndexedOptions,
+    #[command(
+        flatten,
+        next_help_heading = "Classes, where they are to differ from the recordings'"
+    )]
+    cold: ColdOptions,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    /// Indexed MemProf, for clang
+    #[value(alias = "indexed")]
+    Profdata,
+    /// Everything that was measured, for reports and further merges
+    Snapshot,
+    /// Raw MemProf, for llvm-profdata
+    #[value(alias = RAW_EXTENSION)]
+    Raw,
+    /// The text form of indexed MemProf
+    #[value(alias = "yml")]
+    Yaml,
+}
+
+#[derive(Default, PartialEq, clap::Args)]
+struct IndexedOptions {
+    /// Fold contexts that have more frames into shorter ones
+    #[arg(long, value_name = "N")]
+    max_depth: Option<NonZeroUsize>,
+    /// Fold contexts that allocated less into shorter ones
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    min_bytes: Option<u64>,
+    /// 2, 3, or 4, which needs LLVM 21 [default: 3]
+    #[arg(long, value_name = "N", value_parser = memprof_version)]
+    memprof_version: Option<Version>,
+    /// 12, or 13, which needs LLVM 22 [default: 12]
+    #[arg(long, value_name = "N", value_parser = container)]
+    container_version: Option<Container>,
+    /// Store every field that the inputs have, and not only the four that clang reads
+    #[arg(long, alias = "memprof-full-schema")]
+    full_schema: bool,
+    /// List a context under this many of its functions, for clang's early inlining [default: 8]
+    #[arg(long, value_name = "N")]
+    early_inline_depth: Option<usize>,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { output, raw_version, .. } = &arguments;
+    let by_extension = || clap::ValueEnum::from_str(output.extension()?.to_str()?, true).ok();
+    let format = arguments.format.or_else(by_extension).unwrap_or(Format::Profdata);
+    ensure!(
+        matches!(format, Format::Profdata | Format::Yaml)
+            || arguments.indexed == IndexedOptions::default(),
+        "--max-depth, --min-bytes and the options of indexed files need --format profdata or yaml"
+    );
+    ensure!(format == Format::Raw || raw_version.is_none(), "--raw-version needs --format raw");
+
+    let sources = input::find(&arguments.paths, &arguments.input, Some(output))?;
+    let inputs = Inputs {
+        sources: &sources,
+        reader: &mut Reader::new(&arguments.input)?,
+        cold_rule: &|stored| arguments.cold.over(stored),
+    };
+    let contexts = match format {
+        Format::Snapshot => write_snapshot(inputs, output)?,
+        Format::Raw => write_raw(inputs, raw_version.unwrap_or_default(), output)?,
+        Format::Profdata | Format::Yaml => arguments.indexed.write(inputs, format, output)?,
+    };
+    log::info!("{output:?}: profiles {}, contexts {}", count(sources.len()), count(contexts));
+    Ok(())
+}
+
+fn write_snapshot(inputs: Inputs, output: &Path) -> Result<usize> {
+    let sum = merge::to_snapshot(inputs)?;
+    let mut file = Cursor::new(Vec::new());
+    sum.write_to(&mut file)?;
+    save(output, |out| out.write_all(file.get_ref()))?;
+    Ok(snapshot::View::new(&sum).contexts.len())
+}
+
+fn write_raw(inputs: Inputs, version: raw::Version, output: &Path) -> Result<usize> {
+    let sum = merge::to_raw(inputs)?;
+    if sum.dropped() > 0 {
+        log::warn!("contexts that are left out, having no frame in any file: {}", sum.dropped());
+    }
+    if version == raw::Version::V3 && sum.contexts().any(|it| !it.histogram.is_empty()) {
+        log::warn!("the histograms are left out, since raw version 3 has none");
+    }
+    save(output, |out| raw::write(&sum, version, out))?;
+    Ok(sum.contexts().len())
+}
+
+impl IndexedOptions {
+    fn write(&self, inputs: Inputs, format: Format, output: &Path) -> Result<usize> {
+        let keeps_fields =
+            self.full_schema || inputs.sources.iter().all(|it| it.kind == Kind::Indexed);
+        let sum = merge::to_indexed(inputs, self.limits())?;
+        let (profile, contexts) = (&sum.profile, sum.profile.contexts().len());
+        if profile.dropped() > 0 {
+            log::warn!(
+                "contexts that are left out, having no frame with debug info: {}, of {}",
+                number(profile.dropped()),
+                bytes(sum.dropped_bytes)
+            );
+        }
+        if self.limits().is_some() {
+            let derived = profile.contexts().filter(|context| context.is_derived()).count();
+            let folded = sum.measured_contexts - (contexts - derived);
+            log::info!("contexts that were folded: {}, into {}", count(folded), count(derived));
+        }
+
+        let default = indexed::Format::default();
+        let layout = indexed::Format {
+            container: self.container_version.unwrap_or_default(),
+            version: self.memprof_version.unwrap_or_default(),
+            schema: match keeps_fields {
+                true if sum.fields == Field::ALL => Schema::full(),
+                true => Schema::of(&sum.fields),
+                false => default.schema,
+            },
+            early_inline_depth: self.early_inline_depth.unwrap_or(default.early_inline_depth),
+        };
+        save(output, |out| match format {
+            Format::Yaml => indexed::write_yaml(profile, &layout, out),
+            _ => indexed::write(profile, &layout, out),
+        })?;
+        Ok(contexts)
+    }
+
+    fn limits(&self) -> Option<Limits> {
+        (self.max_depth.is_some() || self.min_bytes.is_some()).then(|| Limits {
+            max_depth: self.max_depth.map_or(usize::MAX, NonZeroUsize::get),
+            min_bytes: self.min_bytes.unwrap_or(0),
+        })
+    }
+}
+
+/// A file is replaced whole or not at all, and so may be one of the inputs.
+fn save(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let attempt = || {
+        if path == Path::new("-") {
+            let mut out = super::standard_output();
+            return write(&mut out).and_then(|()| out.flush());
+        }
+        if fs::metadata(path).is_ok_and(|it| !it.is_file()) {
+            return write(&mut File::options().write(true).open(path)?);
+        }
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let mut temporary = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().unwrap_or(&path))?;
+        write(temporary.as_file_mut())?;
+        temporary.persist(&path).map(drop).map_err(io::Error::from)
+    };
+    attempt().with_context(|| format!("cannot write {path:?}"))
+}
+
+fn count(items: usize) -> String {
+    number(items as u64)
+}
+
+fn memprof_version(text: &str) -> Result<Version, &'static str> {
+    text.parse().ok().and_then(Version::from_number).ok_or("it must be 2, 3 or 4")
+}
+
+fn container(text: &str) -> Result<Container, &'static str> {
+    text.parse().ok().and_then(Container::from_number).ok_or("it must be 12 or 13")
+}

@@ -1,0 +1,133 @@
+//! An indexed file's records, looked up by the rules of clang's `MemProfUse` pass.
+
+use std::cmp::Reverse;
+use std::collections::hash_map::Entry;
+
+use profiler_memprof::class::{Class, Thresholds};
+use profiler_memprof::indexed::{Profile, Reader, Record};
+use profiler_memprof::{Frame, ReadError, hash};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// A frame as clang compares it: its function, line offset and column.
+pub type Position = (u64, u32, u32);
+
+pub struct Listings {
+    /// Each context once, with all its bytes.
+    pub profile: Profile,
+    pub thresholds: Thresholds,
+    /// The FullStackId and the frames of each stack, by its stored reference.
+    stacks: FxHashMap<u64, (u64, Vec<Frame>)>,
+    by_function: FxHashMap<u64, Listing>,
+}
+
+/// One function's record.
+#[derive(Default)]
+struct Listing {
+    by_leaf: FxHashMap<Position, Vec<Listed>>,
+    calls: FxHashSet<Position>,
+    has_columns: bool,
+}
+
+/// A context, as one record gives it.
+pub struct Listed {
+    pub id: u64,
+    pub bytes: u64,
+    pub class: Class,
+    stack: u64,
+}
+
+pub fn position(frame: &Frame) -> Position {
+    (frame.guid, frame.line_offset, frame.column)
+}
+
+impl Listings {
+    pub fn new(file: &[u8], thresholds: &Thresholds) -> Result<Self, ReadError> {
+        let mut listings = Self {
+            profile: Profile::default(),
+            thresholds: *thresholds,
+            stacks: FxHashMap::default(),
+            by_function: FxHashMap::default(),
+        };
+        let reader = Reader::new(file)?;
+        reader.merge_into(&mut listings.profile)?;
+        reader.records().try_for_each(|record| listings.add(&reader, record?))?;
+        Ok(listings)
+    }
+
+    fn add(
+        &mut self,
+        reader: &Reader,
+        Record { function, alloc_sites, call_sites, .. }: Record,
+    ) -> Result<(), ReadError> {
+        let stacks =
+            alloc_sites.iter().map(|it| it.stack).chain(call_sites.iter().map(|it| it.stack));
+        for stack in stacks {
+            if let Entry::Vacant(entry) = self.stacks.entry(stack.stored) {
+                let frames = reader.frames(&stack)?;
+                entry.insert((hash::full_stack_id(frames.iter().copied()), frames));
+            }
+        }
+
+        let mut listing = Listing::default();
+        for site in alloc_sites {
+            let (id, frames) = &self.stacks[&site.stack.stored];
+            let Some(leaf) = frames.first() else { continue };
+            listing.has_columns |= leaf.column != 0;
+            listing.by_leaf.entry(position(leaf)).or_default().push(Listed {
+                id: *id,
+                bytes: site.mib.total_size,
+                class: self.thresholds.classify(&site.mib),
+                stack: site.stack.stored,
+            });
+        }
+        for listed in listing.by_leaf.values_mut() {
+            // Of a context that is listed twice, LLVM 22 keeps the larger.
+            listed.sort_by_key(|it| (it.id, Reverse(it.bytes), it.class != Class::NotCold));
+            listed.dedup_by_key(|it| it.id);
+        }
+        let called: FxHashSet<u64> = call_sites.iter().map(|site| site.stack.stored).collect();
+        for stack in called {
+            let mut groups = self.stacks[&stack].1.split_inclusive(|frame| frame.guid == function);
+            for frame in groups.next().unwrap_or_default() {
+                listing.has_columns |= frame.column != 0;
+                listing.calls.insert(position(frame));
+            }
+        }
+        self.by_function.insert(function, listing);
+        Ok(())
+    }
+
+    /// The functions that hold a context's call to the allocator, inlined or not.
+    pub fn allocating_functions(&self) -> FxHashSet<u64> {
+        let mut functions = FxHashSet::default();
+        for context in self.profile.contexts() {
+            let inlined = context.frames().take_while(|frame| frame.is_inline).count();
+            functions.extend(context.frames().take(inlined + 1).map(|frame| frame.guid));
+        }
+        functions
+    }
+
+    /// The contexts of a call with this inline chain, and how many of its frames they match.
+    pub fn matches(&self, chain: &[Frame]) -> (usize, impl Iterator<Item = &Listed>) {
+        let listing = chain.last().and_then(|real| self.by_function.get(&real.guid));
+        let mut positions = Vec::new();
+        if let Some(Listing { by_leaf, calls, has_columns }) = listing {
+            let all = chain
+                .iter()
+                .map(|it| (it.guid, it.line_offset, if *has_columns { it.column } else { 0 }));
+            // The profile may lack the innermost frames.
+            positions.extend(all.skip_while(|it| !by_leaf.contains_key(it) && !calls.contains(it)));
+        }
+        let candidates = listing.zip(positions.first()).and_then(|(it, leaf)| it.by_leaf.get(leaf));
+        let depth = positions.len();
+        let begins_alike = move |listed: &&Listed| {
+            self.stacks[&listed.stack]
+                .1
+                .iter()
+                .take(depth)
+                .map(position)
+                .eq(positions.iter().copied())
+        };
+        (depth, candidates.into_iter().flatten().filter(begins_alike))
+    }
+}

@@ -1,0 +1,148 @@
+//! The likely reason why a context matches no call.
+
+use profiler_memprof::{Frame, hash};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::build::{Build, Site};
+use super::listings::{Position, position};
+use crate::report::escaped;
+use crate::symbolize::demangle;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trap {
+    NoDebugInfo,
+    NoFrames,
+    OperatorAsLeaf,
+    TailCall,
+    NotNew,
+    Inlining,
+    Columns,
+    Lines,
+    NoCall,
+    Elsewhere,
+}
+
+impl Trap {
+    pub fn cause_and_cure(self) -> (&'static str, &'static str) {
+        match self {
+            Self::NoDebugInfo => (
+                "the binary has no debug info for them, or only that of -gmlt",
+                "build with -g, or with -gmlt -fdebug-info-for-profiling",
+            ),
+            Self::NoFrames => (
+                "none of their frames had debug info when they were profiled",
+                "build with -g, or run `memprofd symbolize` with the debug files",
+            ),
+            Self::OperatorAsLeaf => (
+                "their stacks begin inside operator new",
+                "make the profile from the raw file with `memprofd merge`, which cuts that frame",
+            ),
+            Self::TailCall => (
+                "operator new is reached by a tail call, whose frame is in no stack",
+                "profile a build with -fno-optimize-sibling-calls",
+            ),
+            Self::NotNew => (
+                "they call malloc, or allocate in a library without debug info",
+                "none: clang hints only the `new` that it compiles",
+            ),
+            Self::Inlining => (
+                "the call is there, but inlined into callers under which they are not listed",
+                "`memprofd merge` with a larger --early-inline-depth or --max-depth, or profile this build",
+            ),
+            Self::Columns => (
+                "the call is on its line, but at another column",
+                "profile a clang build, and drop -gno-column-info",
+            ),
+            Self::Lines => (
+                "the function calls operator new on other lines, so it was edited",
+                "profile again, or compile with -mllvm -memprof-salvage-stale-profile",
+            ),
+            Self::NoCall => (
+                "the function no longer has this call",
+                "profile again, with the sources and flags of this build",
+            ),
+            Self::Elsewhere => (
+                "their function is not in the binary",
+                "add the library that has it with another --binary",
+            ),
+        }
+    }
+}
+
+/// A build's sites, by what a context's leaf can have in common with them.
+pub struct Clues<'a> {
+    build: &'a Build,
+    by_position: FxHashMap<Position, &'a Site>,
+    news_by_line: FxHashMap<(u64, u32), &'a Site>,
+    news_by_function: FxHashMap<u64, &'a Site>,
+    /// Calls to `operator new` that have no frames to match, by the GUID of their symbol.
+    undescribed_news: FxHashMap<u64, &'a Site>,
+    /// The symbols of the functions that end by jumping to `operator new`.
+    tail_callers: FxHashSet<&'a str>,
+    operators: [u64; 8],
+    lacks_debug_info: bool,
+}
+
+impl<'a> Clues<'a> {
+    pub fn new(build: &'a Build) -> Self {
+        let leaves = || build.sites.iter().filter_map(|site| Some((site.chain.first()?, site)));
+        let (news, others) =
+            (|| leaves().filter(|it| it.1.is_new), leaves().filter(|it| !it.1.is_new));
+        let callers = || {
+            let news = build.sites.iter().filter(|site| site.is_new);
+            news.filter_map(|site| Some((site.call.caller.as_deref()?, site)))
+        };
+        let forms = ["", "RKSt9nothrow_t", "St11align_val_t", "St11align_val_tRKSt9nothrow_t"];
+        Self {
+            build,
+            lacks_debug_info: !build.sites.is_empty() && leaves().next().is_none(),
+            by_position: others.chain(news()).map(|(leaf, site)| (position(leaf), site)).collect(),
+            news_by_line: news()
+                .map(|(leaf, site)| ((leaf.guid, leaf.line_offset), site))
+                .collect(),
+            news_by_function: news().map(|(leaf, site)| (leaf.guid, site)).collect(),
+            undescribed_news: (callers().filter(|(_, site)| site.chain.is_empty()))
+                .map(|(name, site)| (hash::guid(name), site))
+                .collect(),
+            tail_callers: callers().filter(|it| it.1.call.is_tail_call).map(|it| it.0).collect(),
+            operators: std::array::from_fn(|at| {
+                hash::guid(&[["_Znwm", "_Znam"][at / 4], forms[at % 4]].concat())
+            }),
+        }
+    }
+
+    /// `frames` are those of the context's call to the allocator. The site is the nearest one.
+    pub fn trap(&self, frames: &[Frame]) -> (Trap, Option<&'a Site>) {
+        let (leaf, real) = (frames[0], frames[frames.len() - 1]);
+        let found = |trap, site: Option<&&'a Site>| site.map(|&site| (trap, Some(site)));
+        if self.operators.contains(&leaf.guid) {
+            return (Trap::OperatorAsLeaf, None);
+        }
+        if let Some(&site) = self.by_position.get(&position(&leaf)) {
+            let trap = match site.call.callee.as_deref() {
+                _ if site.is_new => Trap::Inlining,
+                Some(callee) if self.tail_callers.contains(callee) => Trap::TailCall,
+                _ => Trap::NotNew,
+            };
+            return (trap, Some(site));
+        }
+        let on_its_line = if leaf.column == 0 { Trap::Inlining } else { Trap::Columns };
+        let otherwise = match self.build.functions.contains(&real.guid) {
+            _ if self.lacks_debug_info => Trap::NoDebugInfo,
+            true => Trap::NoCall,
+            false => Trap::Elsewhere,
+        };
+        found(on_its_line, self.news_by_line.get(&(leaf.guid, leaf.line_offset)))
+            .or_else(|| found(Trap::Lines, self.news_by_function.get(&leaf.guid)))
+            .or_else(|| found(Trap::NoDebugInfo, self.undescribed_news.get(&real.guid)))
+            .unwrap_or((otherwise, None))
+    }
+}
+
+/// Where the site is, and what it calls unless that is `operator new`.
+pub fn example(site: &Site) -> String {
+    match site.call.callee.as_deref().filter(|_| !site.is_new) {
+        Some(callee) => format!("{}, which calls {}", site.place(), escaped(&demangle(callee))),
+        None => site.place(),
+    }
+}
