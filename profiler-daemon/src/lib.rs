@@ -18,5 +18,6 @@ pub mod report;
 pub mod signals;
 pub mod snapshot;
 pub mod symbolize;
+pub mod top;
 pub mod units;
 pub mod unwind;

@@ -25,6 +25,14 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         .args([".ci/run", "examples/hints/run"])
         .run()?;
 
+    let page = workspace.root.join("profiler-daemon/src/report/html/page");
+    // Debian's packages keep their modules where only Debian's own Node.js looks.
+    Command::new("eslint")
+        .env("NODE_PATH", "/usr/share/nodejs:/usr/lib/nodejs")
+        .arg(&page)
+        .run()?;
+    Command::new("tsc").arg("--project").arg(&page).run()?;
+
     let mut clippy = workspace.cargo("clippy");
     clippy.args(["--locked", "--workspace", "--all-targets"]).args(DENY_WARNINGS).run()?;
     bpf::Toolchain::find(workspace)?.cargo("clippy").arg("--locked").args(DENY_WARNINGS).run()

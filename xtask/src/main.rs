@@ -3,6 +3,8 @@
 mod accuracy;
 mod bench;
 mod bpf;
+#[path = "../../fixtures/browser.rs"]
+mod browser;
 mod command;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;

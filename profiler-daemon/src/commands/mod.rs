@@ -2,12 +2,15 @@
 
 mod attach;
 mod daemon;
+mod destination;
+mod diff;
 mod matching;
 mod merge;
 mod options;
 pub mod record;
 mod report;
 mod symbolize;
+mod top;
 mod verify;
 mod writer;
 
@@ -40,8 +43,12 @@ enum Command {
     Status(daemon::StatusArguments),
     /// Have the daemon write its profiles now, and print their folders
     Snapshot(daemon::SnapshotArguments),
+    /// Watch the daemon's processes or any other, live, down to their stacks
+    Top(top::Arguments),
     /// Show stored profiles
     Report(report::Arguments),
+    /// Show what grew between two profiles, also of different runs or builds
+    Diff(diff::Arguments),
     /// Write stored profiles again, with debug files that were found later
     Symbolize(symbolize::Arguments),
     /// Add up profiles, or convert one to another format or version
@@ -62,7 +69,9 @@ impl Cli {
             Command::Daemon(arguments) => daemon::run(*arguments).map(|()| ExitCode::SUCCESS),
             Command::Status(arguments) => daemon::status(arguments).map(|()| ExitCode::SUCCESS),
             Command::Snapshot(arguments) => daemon::snapshot(arguments).map(|()| ExitCode::SUCCESS),
+            Command::Top(arguments) => top::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::Report(arguments) => report::run(arguments).map(|()| ExitCode::SUCCESS),
+            Command::Diff(arguments) => diff::run(arguments),
             Command::Symbolize(arguments) => symbolize::run(arguments),
             Command::Merge(arguments) => merge::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::Verify(arguments) => verify::run(arguments),

@@ -1,22 +1,39 @@
 //! `memprofd report`
 
-use std::io::{BufWriter, Write};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 
+use super::destination::Destination;
 use super::options::ColdOptions;
-use crate::report::{self, Format};
+use crate::input;
+use crate::report::{self, Filter, Format, Measure, Options, Selection};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A snapshot, or any folder above some
+    /// A snapshot, a raw or indexed MemProf file, or any folder above some
     path: PathBuf,
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
-    /// Write to this file instead of standard output
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    /// Rank by this alone [default: text ranks by each, and the rest by allocated]
+    #[arg(long, value_name = "MEASURE")]
+    sort: Option<Measure>,
+    /// The rows of each list in text [default: 10 sites and 5 stacks]
+    #[arg(short = 'n', long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
+    #[command(flatten)]
+    destination: Destination,
+    #[command(flatten)]
+    selection: SelectionOptions,
+}
+
+#[derive(clap::Args)]
+pub struct SelectionOptions {
+    #[command(flatten, next_help_heading = "LLVM's files")]
+    input: input::Options,
+    #[command(flatten, next_help_heading = "Filters")]
+    filter: Filter,
     #[command(
         flatten,
         next_help_heading = "Classes, where they are to differ from the recording's"
@@ -24,20 +41,25 @@ pub struct Arguments {
     cold: ColdOptions,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let write = |out: &mut dyn Write| {
-        let mut out = BufWriter::new(out);
-        let cold_rule = |stored| arguments.cold.over(stored);
-        report::run(&arguments.path, arguments.format, &cold_rule, &mut out)?;
-        anyhow::Ok(out.flush()?)
-    };
-    match &arguments.output {
-        Some(path) => {
-            // In memory first, so that a failed report leaves an earlier file as it was.
-            let mut bytes = Vec::new();
-            write(&mut bytes)?;
-            std::fs::write(path, bytes).with_context(|| format!("cannot write {path:?}"))
+impl SelectionOptions {
+    pub fn get(&self) -> Selection {
+        let cold = self.cold;
+        Selection {
+            input: self.input.clone(),
+            filter: self.filter.clone(),
+            cold_rule: Some(Box::new(move |rule| cold.over(rule))),
         }
-        None => write(&mut super::standard_output()),
     }
+}
+
+pub fn run(
+    Arguments { path, format, sort, limit, destination, selection }: Arguments,
+) -> Result<()> {
+    ensure!(
+        !(matches!(format, Format::Html | Format::Pprof) && destination.is_terminal()),
+        "this format is not for a terminal; name a file with -o"
+    );
+    let options =
+        Options { format, sort, limit: limit.map(Into::into), palette: destination.palette() };
+    destination.write(|out| report::run(&path, &selection.get(), &options, out))
 }

@@ -8,8 +8,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::input;
 use crate::output::{self, RawVersion};
-use crate::report;
 use crate::snapshot::{EXTENSION, Snapshot};
 use crate::symbolize::{Symbolizer, is_described};
 
@@ -26,10 +26,9 @@ pub fn run(Arguments { path, debug_dirs }: Arguments) -> Result<ExitCode> {
     for folder in &debug_dirs {
         fs::read_dir(folder).with_context(|| format!("cannot list --debug-dir {folder:?}"))?;
     }
-    let mut files =
-        if path.is_dir() { report::snapshot_files_under(&path)? } else { vec![path.clone()] };
+    let mut files = input::files(&path)?;
+    files.retain(|file| *file == path || file.extension().is_some_and(|it| it == EXTENSION));
     ensure!(!files.is_empty(), "no *.{EXTENSION} file under {path:?}");
-    files.sort();
 
     let mut symbolizer = Symbolizer::new(debug_dirs);
     let (mut status, mut lacking) = (ExitCode::SUCCESS, BTreeSet::new());
@@ -54,7 +53,7 @@ fn rewrite(file: &Path, symbolizer: &mut Symbolizer) -> Result<Snapshot> {
         snapshot.locations.iter().filter(|location| is_described(&location.frames)).count()
     };
     let before = described(&snapshot);
-    symbolizer.symbolize(&mut snapshot, &[]);
+    symbolizer.progress().shown_during(|| symbolizer.symbolize(&mut snapshot, &[]));
     output::write_profile_at(std::path::absolute(file)?, &snapshot, raw_version_beside(file))?;
     let (after, all) = (described(&snapshot), snapshot.locations.len());
     log::info!("{file:?}: {after} of {all} call sites have debug info, {before} had before");

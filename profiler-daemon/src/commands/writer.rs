@@ -9,7 +9,7 @@ use super::options::OutputOptions;
 use crate::engine::{Engine, Profile, release_free_memory};
 use crate::report::{self, Digest};
 use crate::snapshot::Snapshot;
-use crate::symbolize::Symbolizer;
+use crate::symbolize::{Progress, Symbolizer};
 use crate::{output, process};
 
 /// When this many profiles wait to be written, the next one waits too.
@@ -24,6 +24,7 @@ pub struct Writer {
     work: SyncSender<Work>,
     /// Also gives the most that memprofd and its symbolizer had resident together.
     thread: JoinHandle<(Vec<Result<Digest>>, u64)>,
+    progress: Progress,
     show_stats: bool,
 }
 
@@ -36,6 +37,7 @@ impl Writer {
                 format!("cannot write to {folder:?}; choose another folder with -o")
             })?;
         let mut symbolizer = Symbolizer::new(options.debug_dir.clone());
+        let progress = symbolizer.progress();
         let (work, queue) = sync_channel(QUEUE);
         let thread = thread::Builder::new().name("write".into()).spawn(move || {
             let mut peak_with_child = 0;
@@ -53,7 +55,7 @@ impl Writer {
             };
             (queue.iter().map(write).collect(), peak_with_child)
         })?;
-        Ok(Self { work, thread, show_stats: options.stats })
+        Ok(Self { work, thread, progress, show_stats: options.stats })
     }
 
     pub fn write(&self, profile: Profile) {
@@ -68,9 +70,13 @@ impl Writer {
     pub fn finish(self, engine: Option<Engine>, last: Vec<Profile>) -> Result<()> {
         // First, so that the ring's memory and the symbolizer's do not add up.
         let stats = engine.map(Engine::stop).unwrap_or_default();
-        last.into_iter().for_each(|profile| self.write(profile));
-        drop(self.work);
-        let (all_written, peak_with_child) = self.thread.join().expect("the writer does not panic");
+        let show_stats = self.show_stats;
+        // Not before, while the terminal is the command's.
+        let (all_written, peak_with_child) = self.progress.clone().shown_during(|| {
+            last.into_iter().for_each(|profile| self.write(profile));
+            drop(self.work);
+            self.thread.join().expect("the writer does not panic")
+        });
         let (mut digests, mut outcome) = (Vec::new(), Ok(()));
         for written in all_written {
             match written {
@@ -80,7 +86,7 @@ impl Writer {
         }
         // A closed stderr loses nothing that is not in the files.
         let _ = report::summary(&digests, &mut std::io::stderr().lock());
-        if self.show_stats {
+        if show_stats {
             let own_peak = procfs::process::Process::myself()?.status()?.vmhwm.unwrap_or(0) * 1024;
             let line = serde_json::json!({
                 "events": stats.events,

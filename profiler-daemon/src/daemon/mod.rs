@@ -217,6 +217,13 @@ impl Daemon {
                 }
                 let _ = taken.send(outcome);
             }
+            Command::Peek(pid, reply) => {
+                if let Some(member) =
+                    self.governor.member_mut(pid).filter(|it| it.summary.windows > 0)
+                {
+                    self.outlets.archivist.send(Task::Name(member.target.snapshot(), reply));
+                }
+            }
             Command::Detach { guest } => self.detach(guest),
         }
     }

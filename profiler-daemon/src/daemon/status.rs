@@ -22,7 +22,7 @@ pub struct Status {
 }
 
 /// The numbers are null for a process that is skipped.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,
     pub exe: String,

@@ -90,6 +90,10 @@ impl Reader {
         raw::name(snapshot, &self.binaries, &mut self.symbolizer);
     }
 
+    pub fn progress(&self) -> crate::symbolize::Progress {
+        self.symbolizer.progress()
+    }
+
     /// In the order of [`Options::binaries`].
     pub fn binaries(&self) -> &[Binary] {
         &self.binaries

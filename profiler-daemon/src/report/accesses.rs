@@ -1,7 +1,7 @@
 //! Accesses and classes in words and bars.
 
-use super::totals;
 use super::wording::{bytes, counted, duration, number};
+use super::{Measure, totals};
 use crate::snapshot::{Capture, Class, ContextStats, Doubt, View};
 
 const BAR_CELLS: usize = 32;
@@ -14,13 +14,16 @@ pub fn bytes_in_class(stats: &ContextStats, capture: &Capture, class: &str) -> u
 /// How accesses were sampled, and the bytes in each class.
 pub fn overview(view: &View) -> String {
     let capture = &view.snapshot.capture;
-    if capture.ticks.hz == 0 {
-        return "accesses were not sampled, so nothing is cold".to_owned();
+    if let Some(why) = Measure::Cold.lack(view.snapshot) {
+        return format!("{why}, so nothing is cold");
     }
     let [cold, not_cold, unknown] = ["cold", "not_cold", "unknown"].map(|class| {
         let each = view.contexts.iter().map(|it| bytes_in_class(it.stats(), capture, class));
         bytes(totals::sum(each))
     });
+    if view.snapshot.is_imported() {
+        return format!("{cold} cold, {not_cold} not cold, {unknown} unknown, by LLVM's rule");
+    }
     let lost = match capture.ticks.lost {
         0 => String::new(),
         lost => format!(" ({} lost)", number(lost)),
@@ -32,30 +35,53 @@ pub fn overview(view: &View) -> String {
     )
 }
 
-/// The lines about one context: its class with the reason, and its histograms.
-pub fn lines(stats: &ContextStats, capture: &Capture) -> Vec<String> {
-    let Some(bound) = stats.evidence.density_bound() else { return Vec::new() };
+/// A context's class with the reason. `None` where its accesses were not measured.
+pub fn verdict(stats: &ContextStats, capture: &Capture) -> Option<String> {
+    if stats.is_imported() {
+        let class = stats.class(capture).name().replace('_', " ");
+        let accesses = stats.accesses().map_or("not counted".to_owned(), number);
+        return Some(format!("{class}, by LLVM's rule; accesses: {accesses}"));
+    }
+    let bound = stats.evidence.density_bound()?;
     let class = match stats.class(capture) {
         Class::Cold => format!("cold: at most {bound:.4} accesses per byte per second"),
         Class::NotCold => "not cold".to_owned(),
         Class::Unknown(doubt) => format!("unknown: {}", cure(doubt)),
     };
-    let mut lines = vec![match stats.evidence.operand_ticks {
+    Some(match stats.evidence.operand_ticks {
         0 => format!("{class}; no access was seen"),
         ticks => format!(
             "{class}; about {:.1e} accesses, from {}",
             stats.mib.total_access_count as f64,
             counted(ticks, "tick")
         ),
-    }];
-    if let Some(counters) = stats.histogram_if_hit() {
-        lines.push(format!("0 |{}| {}", bar(&counters), bytes(8 * counters.len() as u64)));
-    }
-    if let Some(counters) = stats.coarse_histogram().filter(|it| it.iter().any(|&count| count > 0))
-    {
-        lines.push(format!("0 |{}| the end of a large block", bar(&counters)));
-    }
-    lines
+    })
+}
+
+/// Where in its blocks a context was accessed.
+pub struct Strip {
+    pub cells: Vec<u64>,
+    /// What the last cell is at.
+    pub end: String,
+}
+
+/// One for the small blocks and one for the large, where an access was seen.
+pub fn strips(stats: &ContextStats, most_cells: usize) -> Vec<Strip> {
+    let strip = |counters: &[u64], end| {
+        let cells = counters.chunks(counters.len().div_ceil(most_cells).max(1));
+        Strip { cells: cells.map(|cell| totals::sum(cell.iter().copied())).collect(), end }
+    };
+    let fine = stats.histogram_if_hit().map(|it| strip(&it, bytes(8 * it.len() as u64)));
+    let coarse = stats.coarse_histogram().filter(|it| it.iter().any(|&count| count > 0));
+    let coarse = coarse.map(|it| strip(&it, "the end of a large block".to_owned()));
+    fine.into_iter().chain(coarse).collect()
+}
+
+/// The lines about one context: its class with the reason, and its histograms.
+pub fn lines(stats: &ContextStats, capture: &Capture) -> Vec<String> {
+    let bars = strips(stats, BAR_CELLS).into_iter();
+    let bars = bars.map(|Strip { cells, end }| format!("0 |{}| {end}", bar(&cells)));
+    verdict(stats, capture).into_iter().chain(bars).collect()
 }
 
 fn cure(doubt: Doubt) -> String {
@@ -76,9 +102,7 @@ fn cure(doubt: Doubt) -> String {
 }
 
 /// A dot where nothing was seen, and otherwise a height beside the busiest cell's.
-fn bar(counters: &[u64]) -> String {
-    let cells = counters.chunks(counters.len().div_ceil(BAR_CELLS).max(1));
-    let cells: Vec<u64> = cells.map(|cell| totals::sum(cell.iter().copied())).collect();
+fn bar(cells: &[u64]) -> String {
     let most = cells.iter().copied().max().unwrap_or(0) as f64;
     let level = |count| (count as f64 / most * LEVELS.len() as f64).ceil() as usize;
     cells.iter().map(|&count| if count == 0 { '·' } else { LEVELS[level(count) - 1] }).collect()
@@ -89,8 +113,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_bar_tells_few_from_none_and_fits_a_line() {
+    fn a_bar_tells_few_from_none() {
         assert_eq!(bar(&[0, 1, 500, 1000]), "·▁▄█");
-        assert_eq!(bar(&[u64::MAX; 8192]), "█".repeat(BAR_CELLS));
+        assert_eq!(bar(&[u64::MAX; 2]), "██");
     }
 }

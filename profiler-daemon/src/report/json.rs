@@ -4,8 +4,11 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use regex_lite::Regex;
 use serde::Serialize;
 
+use super::Filter;
+use super::measure::short_lived_bytes;
 use super::totals::{self, Margins, Totals};
 use crate::process::cgroup;
 use crate::snapshot::{
@@ -15,14 +18,51 @@ use crate::symbolize::demangle;
 
 const VERSION: u32 = 1;
 
+/// The members, of a process or of a context, that LLVM's files do not hold.
+const NOT_IMPORTED: [&str; 30] = [
+    "pid",
+    "uid",
+    "inner_pid",
+    "cgroup",
+    "boot_id",
+    "start_ticks",
+    "exec_count",
+    "started_unix_ms",
+    "duration_ms",
+    "from_start",
+    "ending",
+    "mode",
+    "coverage",
+    "windows",
+    "sample_bytes",
+    "lost_events",
+    "losses",
+    "unknown_frees",
+    "failed_allocations",
+    "ticks",
+    "cut_stacks",
+    "cuts",
+    "live_count",
+    "live_bytes",
+    "peak_bytes",
+    "censored_count",
+    "censored_bytes",
+    "short_lived_bytes",
+    "sizes",
+    "lifetimes_us",
+];
+const SIZE_RANGE: [&str; 2] = ["min_size", "max_size"];
+
 pub struct JsonWriter<W> {
     out: W,
     process_count: usize,
 }
 
 impl<W: Write> JsonWriter<W> {
-    pub fn new(mut out: W) -> io::Result<Self> {
-        open_list(&mut out, &serde_json::json!({ "version": VERSION }), "processes")?;
+    pub fn new(mut out: W, filter: &Filter) -> io::Result<Self> {
+        let [focus, ignore] =
+            [&filter.focus, &filter.ignore].map(|it| it.as_ref().map(Regex::as_str));
+        open_list(&mut out, &Head { version: VERSION, focus, ignore }, &[], "processes")?;
         Ok(Self { out, process_count: 0 })
     }
 
@@ -32,12 +72,16 @@ impl<W: Write> JsonWriter<W> {
         let places = view.places.iter().map(|place| frames_json(view, place));
         let places = places.collect::<io::Result<Vec<_>>>()?;
 
+        let mut unknown = Vec::new();
+        unknown.extend(NOT_IMPORTED.iter().filter(|_| view.snapshot.is_imported()));
+        unknown.extend(SIZE_RANGE.iter().filter(|_| view.snapshot.origin.lacks_size_range));
+
         separate(out, self.process_count, "\n")?;
         self.process_count += 1;
-        open_list(out, &Process::new(view.snapshot), "contexts")?;
+        open_list(out, &Process::new(view.snapshot), &unknown, "contexts")?;
         for (index, context) in view.contexts.iter().enumerate() {
             separate(out, index, "\n")?;
-            open_list(out, &Context::new(context, &view.snapshot.capture), "frames")?;
+            open_list(out, &Context::new(context, &view.snapshot.capture), &unknown, "frames")?;
             for (depth, place) in view.stack(context).enumerate() {
                 separate(out, depth, "")?;
                 out.write_all(places[place].as_bytes())?;
@@ -53,9 +97,20 @@ impl<W: Write> JsonWriter<W> {
     }
 }
 
-/// Writes `object` with one more member, a list that is left open.
-fn open_list(out: &mut impl Write, object: &impl Serialize, member: &str) -> io::Result<()> {
-    let mut text = serde_json::to_string(object)?;
+/// Writes `object` with null for its `unknown` members, and one more: a list that is left open.
+fn open_list(
+    out: &mut impl Write,
+    object: &impl Serialize,
+    unknown: &[&str],
+    member: &str,
+) -> io::Result<()> {
+    let mut text = if unknown.is_empty() {
+        serde_json::to_string(object)?
+    } else {
+        let mut object = serde_json::to_value(object)?;
+        unknown.iter().for_each(|name| _ = object.get_mut(name).map(serde_json::Value::take));
+        object.to_string()
+    };
     text.pop();
     write!(out, "{text},\"{member}\":[")
 }
@@ -69,6 +124,13 @@ fn separate(out: &mut impl Write, index: usize, space: &str) -> io::Result<()> {
         out.write_all(b",")?;
     }
     out.write_all(space.as_bytes())
+}
+
+#[derive(Serialize)]
+struct Head<'a> {
+    version: u32,
+    focus: Option<&'a str>,
+    ignore: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -167,6 +229,7 @@ struct Context {
     totals: Totals,
     error: Option<Margins>,
     growth: Option<crate::snapshot::Growth>,
+    short_lived_bytes: u64,
     min_size: u64,
     max_size: u64,
     mean_lifetime_ms: f64,
@@ -197,12 +260,13 @@ impl Context {
             totals,
             error: Margins::of(stats, capture),
             growth: stats.growth(capture),
+            short_lived_bytes: short_lived_bytes(stats),
             min_size: stats.mib.min_size,
             max_size: stats.mib.max_size,
             mean_lifetime_ms: totals::mean_lifetime_us(stats) / 1e3,
             sizes: buckets(&stats.sizes),
             lifetimes_us: buckets(&stats.lifetimes),
-            accesses: stats.evidence.is_measured().then_some(stats.mib.total_access_count),
+            accesses: stats.accesses(),
             histogram: stats.histogram(),
             coarse_histogram: stats.coarse_histogram(),
             class: stats.class(capture).name(),

@@ -1,28 +1,44 @@
 //! Snapshots as people and scripts read them.
 
 mod accesses;
+pub(crate) mod calls;
+pub mod diff;
+mod filter;
+mod folded;
+mod html;
 mod json;
-mod latest;
-mod overview;
-mod sites;
+pub(crate) mod measure;
+pub(crate) mod overview;
+pub mod palette;
+mod profiles;
+pub(crate) mod sites;
 mod summary;
 mod suspects;
 mod text;
 mod totals;
-mod wording;
+pub(crate) mod wording;
 
-use std::io::{BufWriter, Write};
+use std::cmp::Reverse;
+use std::io::Write;
 use std::path::Path;
 
-use anyhow::Context;
-pub use latest::files_under as snapshot_files_under;
+use anyhow::{Result, bail};
+pub use filter::Filter;
+pub use measure::Measure;
+pub use profiles::Selection;
 pub use sites::{SiteTotals, top_sites};
 pub use summary::{Digest, summary};
 pub use suspects::{Suspect, suspects};
 pub use wording::{bytes, escaped, number};
 
 use crate::output::PprofWriter;
-use crate::snapshot::{ColdRule, Snapshot, View};
+use palette::Palette;
+use profiles::Profiles;
+
+pub(crate) const NO_STACK: &str = "(no stack)";
+
+/// Stands for the missing callers in a flame graph, where a cut stack would pass for a whole one.
+const CUT_ROOT: &str = "(stack is cut)";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -31,43 +47,61 @@ pub enum Format {
     Text,
     /// Every context with every frame, for scripts
     Json,
+    /// One page with a flame graph, tables and charts, which needs no network
+    Html,
+    /// A line for each stack, for flamegraph.pl, inferno or speedscope
+    Folded,
     /// One gzipped pprof profile of all the processes
     Pprof,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub format: Format,
+    /// Without it, text has a ranking for each measure.
+    pub sort: Option<Measure>,
+    /// The rows of each list in text.
+    pub limit: Option<usize>,
+    pub palette: Palette,
 }
 
 /// Reports the latest snapshot of each process image at or under `path`, largest first.
 pub fn run(
     path: &Path,
-    format: Format,
-    cold_rule: &dyn Fn(ColdRule) -> ColdRule,
+    selection: &Selection,
+    options: &Options,
     out: &mut dyn Write,
-) -> anyhow::Result<()> {
-    let files = latest::snapshots(path)?;
-    // One snapshot is in memory at a time.
-    let for_each_view = |report: &mut dyn FnMut(&View) -> std::io::Result<()>| {
-        files.iter().try_for_each(|file| {
-            let mut snapshot = read(file)?;
-            snapshot.capture.cold_rule = cold_rule(snapshot.capture.cold_rule);
-            anyhow::Ok(report(&View::new(&snapshot))?)
-        })
-    };
-    let mut out = BufWriter::with_capacity(64 << 10, out);
-    match format {
-        Format::Text => for_each_view(&mut |view| text::write(view, &mut out))?,
+) -> Result<()> {
+    let (filter, order) = (&selection.filter, options.sort.unwrap_or(Measure::Allocated));
+    let profiles = Profiles::find(path, selection, order)?;
+    if let Some(why) = profiles.lack(order) {
+        bail!("{why}");
+    }
+    match options.format {
+        Format::Text => profiles.for_each(|view| text::write(&view, filter, options, out))?,
+        Format::Folded => profiles.for_each(|view| folded::write(&view, order, out))?,
         Format::Json => {
-            let mut writer = json::JsonWriter::new(&mut out)?;
-            for_each_view(&mut |view| writer.add(view))?;
+            let mut writer = json::JsonWriter::new(out, filter)?;
+            profiles.for_each(|mut view| {
+                let snapshot = view.snapshot;
+                view.contexts.sort_by_cached_key(|it| Reverse(order.of(it.stats(), snapshot)));
+                writer.add(&view)
+            })?;
             writer.finish()?;
         }
+        Format::Html => {
+            let mut page = html::Page::new(out)?;
+            profiles.for_each(|view| page.add(&html::Profile::of(&view, filter, options.sort)))?;
+            page.finish()?;
+        }
         Format::Pprof => {
-            let mut writer = PprofWriter::new(&mut out);
-            for_each_view(&mut |view| writer.add(view))?;
+            let mut writer = match profiles.lack(Measure::Live) {
+                None => PprofWriter::new(out),
+                Some(_) => PprofWriter::without_live(out),
+            };
+            profiles.for_each(|view| writer.add(&view))?;
             writer.finish()?;
         }
     }
-    Ok(out.flush()?)
-}
-
-fn read(file: &Path) -> anyhow::Result<Snapshot> {
-    Snapshot::read(file).with_context(|| format!("cannot read {}", wording::path(file)))
+    Ok(())
 }

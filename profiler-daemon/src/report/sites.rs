@@ -4,37 +4,48 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
-use super::totals::Totals;
-use super::wording::{self, bytes, number};
+use super::calls::{Call, is_standard};
+use super::measure::{Amounts, Measure};
 use crate::snapshot::{Frame, MergedContext, View};
 
-const CPP_PREFIXES: [&str; 4] = ["_ZNSt", "_ZNKSt", "_ZSt", "_ZN9__gnu_cxx"];
-const RUST_PREFIXES: [&str; 3] = ["_ZN5alloc", "_ZN4core", "_ZN3std"];
-const STANDARD_FOLDERS: [&str; 4] = ["/include/c++/", "/rustc/", "/rustlib/src/", "/rust/deps/"];
+const USUAL_COLUMNS: [Measure; 4] =
+    [Measure::Allocated, Measure::Count, Measure::Peak, Measure::Live];
 
 /// A place, and one of its frames.
 type FrameIndex = (usize, usize);
 
 #[derive(PartialEq, Eq, Hash)]
-enum Site<'a> {
+enum Key<'a> {
     Source(&'a Frame),
     Place(usize),
     Unknown,
 }
 
-/// The lines of a table of the sites that allocated the most bytes.
-pub fn table(view: &View, rows: usize) -> Vec<String> {
-    let row = |cells: [String; 5]| {
-        let [allocated, calls, peak, live, site] = cells;
-        format!("{allocated:>10} {calls:>12} {peak:>10} {live:>10}  {site}")
+pub struct Site {
+    frame: Option<FrameIndex>,
+    pub amounts: Amounts,
+    /// Indices into [`View::contexts`].
+    pub contexts: Vec<usize>,
+}
+
+impl Site {
+    pub fn name(&self, view: &View) -> String {
+        describe(view, self.frame)
+    }
+}
+
+/// The lines of a table of the largest sites.
+pub fn table(view: &View, order: Measure, rows: usize) -> Vec<String> {
+    let mut columns = USUAL_COLUMNS.to_vec();
+    columns.extend(Some(order).filter(|it| !USUAL_COLUMNS.contains(it)));
+    columns.retain(|column| column.lack(view.snapshot).is_none());
+    let row = |cell: &dyn Fn(Measure) -> String, site: &str| {
+        let cells = columns.iter().map(|&it| format!("{:>1$} ", cell(it), it.column_width()));
+        format!("{} {site}", String::from_iter(cells))
     };
-    let sites = sites(view).into_iter().take(rows).map(|(frame, totals)| {
-        let site = describe(view, frame);
-        let Totals { alloc_bytes, alloc_count, peak_bytes, live_bytes, .. } = totals;
-        [bytes(alloc_bytes), number(alloc_count), bytes(peak_bytes), bytes(live_bytes), site]
-    });
-    let heading = ["allocated", "calls", "at peak", "live", "site"].map(String::from);
-    [heading].into_iter().chain(sites).map(row).collect()
+    let sites = sites(view, order).into_iter().take(rows);
+    let sites = sites.map(|site| row(&|it| it.cell(site.amounts[it]), &site.name(view)));
+    [row(&|it| it.heading().to_owned(), "site")].into_iter().chain(sites).collect()
 }
 
 /// The site of one context.
@@ -50,18 +61,20 @@ pub struct SiteTotals {
 
 /// The sites that are among the largest `count` by allocated or by live bytes.
 pub fn top_sites(view: &View, count: usize) -> impl Iterator<Item = SiteTotals> {
-    let mut sites = sites(view);
+    let mut sites = sites(view, Measure::Allocated);
     let first = count.min(sites.len());
-    sites[first..].sort_by_key(|(_, totals)| Reverse(totals.live_bytes));
-    sites.into_iter().take(2 * count).map(|(frame, Totals { alloc_bytes, live_bytes, .. })| {
-        SiteTotals { name: describe(view, frame).replace("  ", " "), alloc_bytes, live_bytes }
+    sites[first..].sort_by_key(|site| Reverse(site.amounts[Measure::Live]));
+    sites.into_iter().take(2 * count).map(|site| SiteTotals {
+        name: site.name(view).replace("  ", " "),
+        alloc_bytes: site.amounts[Measure::Allocated],
+        live_bytes: site.amounts[Measure::Live],
     })
 }
 
 fn describe(view: &View, frame: Option<FrameIndex>) -> String {
     match frame {
-        Some((place, index)) => wording::frame(view, &view.places[place], index),
-        None => "(no stack)".to_owned(),
+        Some((place, index)) => Call::new(view, &view.places[place], index).to_string(),
+        None => super::NO_STACK.to_owned(),
     }
 }
 
@@ -74,35 +87,26 @@ fn site_frame(view: &View, context: &MergedContext) -> Option<FrameIndex> {
     own.or_else(|| Some((view.stack(context).next()?, 0)))
 }
 
-/// Most bytes first.
-fn sites(view: &View) -> Vec<(Option<FrameIndex>, Totals)> {
+/// The largest first.
+pub fn sites(view: &View, order: Measure) -> Vec<Site> {
     let mut indices = FxHashMap::default();
     let mut sites = Vec::new();
-    for context in &view.contexts {
+    for (number, context) in view.contexts.iter().enumerate() {
         let frame = site_frame(view, context);
-        let site = match frame {
+        let key = match frame {
             Some((place, index)) if view.places[place].has_source() => {
-                Site::Source(&view.places[place].frames[index])
+                Key::Source(&view.places[place].frames[index])
             }
-            Some((place, _)) => Site::Place(place),
-            None => Site::Unknown,
+            Some((place, _)) => Key::Place(place),
+            None => Key::Unknown,
         };
-        let index = *indices.entry(site).or_insert_with(|| {
-            sites.push((frame, Totals::default()));
+        let index = *indices.entry(key).or_insert_with(|| {
+            sites.push(Site { frame, amounts: Amounts::default(), contexts: Vec::new() });
             sites.len() - 1
         });
-        sites[index].1.add(context.stats());
+        sites[index].amounts += Amounts::of(context.stats(), view.snapshot);
+        sites[index].contexts.push(number);
     }
-    sites.sort_by_key(|(_, totals)| Reverse(totals.alloc_bytes));
+    sites.sort_by_key(|site| Reverse(site.amounts[order]));
     sites
-}
-
-/// Whether a frame is in C++'s or Rust's standard library, which allocates for its callers.
-fn is_standard(frame: &Frame) -> bool {
-    let file = frame.source.as_ref().map_or("", |source| &source.file);
-    // Only its hash tells a Rust name from one in a C++ namespace called `core`.
-    let prefixes = if frame.function.contains("17h") { &RUST_PREFIXES[..] } else { &CPP_PREFIXES };
-    prefixes.iter().any(|prefix| frame.function.starts_with(prefix))
-        || STANDARD_FOLDERS.iter().any(|folder| file.contains(folder))
-        || ["__rust_", "__rdl_"].iter().any(|shim| frame.function.contains(shim))
 }

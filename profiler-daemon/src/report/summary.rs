@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::totals::{self, Totals};
 use super::wording::{self, bytes, counted, number};
-use super::{accesses, overview, sites};
+use super::{Measure, accesses, overview, sites};
 use crate::output::Written;
 use crate::snapshot::{Cut, Snapshot, View};
 
@@ -37,7 +37,7 @@ impl Digest {
             .filter(|place| view.module(place).is_some_and(|module| module.is_main))
             .peekable();
         Self {
-            process: overview::process(&snapshot.process),
+            process: overview::process(snapshot),
             totals: Totals::of(snapshot),
             exactness: overview::exactness(snapshot),
             classes: (snapshot.capture.ticks.hz > 0).then(|| accesses::overview(&view)),
@@ -46,7 +46,11 @@ impl Digest {
                 .map(|it| format!("leak suspect, {}: {}", it.rate(), it.site)),
             lost_events: snapshot.losses.total(),
             cuts: totals::cut_stacks(snapshot),
-            sites: if view.contexts.is_empty() { vec![] } else { sites::table(&view, TOP_SITES) },
+            sites: if view.contexts.is_empty() {
+                vec![]
+            } else {
+                sites::table(&view, Measure::Allocated, TOP_SITES)
+            },
             executable_lacks_debug_info: in_executable.peek().is_some()
                 && !in_executable.any(|place| place.has_source()),
             written,

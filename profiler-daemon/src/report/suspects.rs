@@ -1,12 +1,8 @@
 //! The contexts whose live bytes keep growing.
 
-use std::io::{self, Write};
-
 use super::sites;
 use super::wording::{bytes, duration};
 use crate::snapshot::{Growth, View};
-
-const SHOWN: usize = 5;
 
 pub struct Suspect {
     /// An index into [`View::contexts`].
@@ -31,21 +27,4 @@ impl Suspect {
         let Growth { bytes_per_second, age_seconds } = self.growth;
         format!("{} a second for {}", bytes(bytes_per_second as u64), duration(age_seconds * 1e6))
     }
-}
-
-pub(super) fn write(view: &View, out: &mut impl Write) -> io::Result<()> {
-    let suspects = suspects(view);
-    if !suspects.is_empty() {
-        writeln!(out, "\nLeak suspects: their live bytes grow steadily")?;
-    }
-    suspects.iter().take(SHOWN).try_for_each(|suspect| {
-        let live = bytes(view.contexts[suspect.context].stats().live_bytes);
-        writeln!(
-            out,
-            "  {}, {live} live  context #{}: {}",
-            suspect.rate(),
-            suspect.context + 1,
-            suspect.site
-        )
-    })
 }

@@ -2,175 +2,162 @@
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
-use std::time::{Duration, UNIX_EPOCH};
 
 use rustc_hash::FxHashSet;
 
-use super::totals::{self, Margins, Totals};
-use super::wording::{self, bytes, counted, duration, number, percent};
-use super::{accesses, overview, sites};
-use crate::snapshot::{Capture, ContextStats, Ending, MergedContext, Snapshot, View};
+use super::calls::Call;
+use super::overview::Fact;
+use super::palette::{AMOUNT, ASIDE, HEADING, Palette, WARNING};
+use super::wording::{bytes, counted, percent, shortened};
+use super::{Filter, Measure, Options, accesses, overview, sites, suspects, totals};
+use crate::snapshot::{ContextStats, Cut, View};
 
 const TOP_SITES: usize = 10;
 const TOP_CONTEXTS: usize = 5;
 const MAX_FRAMES: usize = 24;
 
-/// One order in which contexts are listed.
-struct Ranking {
-    title: &'static str,
-    measure: fn(&ContextStats, &Capture) -> u64,
-    unit: fn(u64) -> String,
-}
-
-const RANKINGS: [Ranking; 6] = [
-    Ranking { title: "Most bytes allocated", measure: |it, _| it.mib.total_size, unit: bytes },
-    Ranking { title: "Most bytes at the peak", measure: |it, _| it.peak_bytes, unit: bytes },
-    Ranking { title: "Most bytes still live", measure: |it, _| it.live_bytes, unit: bytes },
-    Ranking {
-        title: "Most calls",
-        measure: |it, _| it.mib.alloc_count,
-        unit: |n| counted(n, "call"),
-    },
-    Ranking {
-        title: "Most cold bytes",
-        measure: |it, capture| accesses::bytes_in_class(it, capture, "cold"),
-        unit: bytes,
-    },
-    Ranking {
-        title: "Most bytes that may yet prove cold",
-        measure: |it, capture| match it.evidence.is_measured() {
-            true => accesses::bytes_in_class(it, capture, "unknown"),
-            false => 0,
-        },
-        unit: bytes,
-    },
+const RANKINGS: [Measure; 6] = [
+    Measure::Allocated,
+    Measure::Peak,
+    Measure::Live,
+    Measure::Count,
+    Measure::ShortLived,
+    Measure::Cold,
 ];
 
-pub fn write(view: &View, out: &mut impl Write) -> io::Result<()> {
-    write_overview(view.snapshot, out)?;
-    writeln!(out, "  {}", accesses::overview(view))?;
-    if !view.contexts.is_empty() {
-        writeln!(out, "\nTop sites, of {}", counted(view.contexts.len() as u64, "context"))?;
-        sites::table(view, TOP_SITES).iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+pub fn write(
+    view: &View,
+    filter: &Filter,
+    options: &Options,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let Options { palette, sort, limit, .. } = *options;
+    let title = format!("== {}", overview::title(view.snapshot));
+    writeln!(out, "{}", palette.paint(HEADING, title))?;
+    write_facts(&overview::facts(view, filter), palette, out)?;
+
+    let rows = limit.unwrap_or(TOP_CONTEXTS);
+    let mut report = Report { view, palette, rows, shown: FxHashSet::default(), out };
+    report.sites(sort.unwrap_or(Measure::Allocated), limit.unwrap_or(TOP_SITES))?;
+    report.suspects()?;
+    let known = RANKINGS.into_iter().filter(|it| it.lack(view.snapshot).is_none());
+    for measure in known.filter(|&it| sort.is_none_or(|sort| sort == it)) {
+        let title = format!("Most {}", measure.noun());
+        let any = report.ranking(&title, measure, |stats| measure.of(stats, view.snapshot))?;
+        if !any && sort.is_some() {
+            writeln!(report.out, "\nNo context has any {}", measure.noun())?;
+        }
     }
-    super::suspects::write(view, out)?;
-    let mut shown = FxHashSet::default();
-    RANKINGS.iter().try_for_each(|ranking| write_ranking(view, ranking, &mut shown, out))?;
+    if sort.is_none_or(|sort| sort == Measure::Cold) {
+        report.ranking("Most bytes that may yet prove cold", Measure::Cold, |stats| {
+            let unknown = accesses::bytes_in_class(stats, &view.snapshot.capture, "unknown");
+            if stats.evidence.is_measured() { unknown } else { 0 }
+        })?;
+    }
     writeln!(out)
 }
 
-fn write_overview(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
-    let Snapshot { process, capture, .. } = snapshot;
-    let totals = Totals::of(snapshot);
-    writeln!(out, "== {}: {}", overview::process(process), wording::path(&process.exe))?;
-    writeln!(out, "  {}", how_taken(capture))?;
-    writeln!(out, "  {}", overview::heap(&totals))?;
-    if capture.resident_bytes > 0 {
-        let live = percent(totals.live_bytes, capture.resident_bytes);
-        writeln!(
-            out,
-            "  {} resident; the live bytes that were seen are {live} of that",
-            bytes(capture.resident_bytes)
-        )?;
-    }
-    writeln!(out, "  {}", overview::exactness(snapshot))?;
-    if let Some(cuts) = overview::cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count) {
-        writeln!(out, "  {cuts}")?;
-    }
-    if capture.unknown_frees > 0 {
-        writeln!(
-            out,
-            "  frees of blocks that were not seen allocated: {}",
-            number(capture.unknown_frees)
-        )?;
-    }
-    if capture.failed_allocations > 0 {
-        writeln!(out, "  failed allocations: {}", number(capture.failed_allocations))?;
-    }
-    Ok(())
+struct Report<'a> {
+    view: &'a View<'a>,
+    palette: Palette,
+    rows: usize,
+    /// A context keeps its number in every ranking, and its stack is written the first time only.
+    shown: FxHashSet<usize>,
+    out: &'a mut dyn Write,
 }
 
-fn how_taken(capture: &Capture) -> String {
-    let start = if capture.from_start { "from its start" } else { "from an attach" };
-    let end = match capture.ending {
-        Ending::Running => "and still running",
-        Ending::Detached => "until the detach",
-        Ending::Exited => "until its exit",
-        Ending::Execed => "until its exec",
-    };
-    let started = UNIX_EPOCH + Duration::from_nanos(capture.started_unix_ns);
-    let started = humantime::format_rfc3339_seconds(started);
-    format!("traced for {} {start} at {started} {end}", duration(capture.duration_ns as f64 / 1e3))
-}
-
-/// A context keeps its number in every ranking, and its stack is written the first time only.
-fn write_ranking(
-    view: &View,
-    ranking: &Ranking,
-    shown: &mut FxHashSet<usize>,
-    out: &mut impl Write,
-) -> io::Result<()> {
-    let capture = &view.snapshot.capture;
-    let values = view.contexts.iter().map(|context| (ranking.measure)(context.stats(), capture));
-    let whole = totals::sum(values.clone());
-    let mut ranked: Vec<_> = values.enumerate().filter(|&(_, value)| value > 0).collect();
-    ranked.sort_by_key(|&(_, value)| Reverse(value));
-    if !ranked.is_empty() {
-        writeln!(out, "\n{}", ranking.title)?;
+impl Report<'_> {
+    fn heading(&mut self, text: &str) -> io::Result<()> {
+        writeln!(self.out, "\n{}", self.palette.paint(HEADING, text))
     }
-    for &(index, value) in ranked.iter().take(TOP_CONTEXTS) {
-        let context = &view.contexts[index];
-        write!(
-            out,
-            "  {} ({})  context #{}",
-            (ranking.unit)(value),
-            percent(value, whole),
-            index + 1
-        )?;
-        if shown.insert(index) {
-            writeln!(out, ": {}", blocks(context.stats(), capture))?;
-            for line in accesses::lines(context.stats(), capture) {
-                writeln!(out, "    {line}")?;
-            }
-            write_stack(view, context, out)?;
-        } else {
-            let site = sites::name(view, context);
-            writeln!(out, ", shown above: {site}")?;
+
+    fn sites(&mut self, order: Measure, rows: usize) -> io::Result<()> {
+        let contexts = self.view.contexts.len() as u64;
+        if contexts == 0 {
+            return Ok(());
         }
+        self.heading(&format!("Top sites, of {}", counted(contexts, "context")))?;
+        let table = sites::table(self.view, order, rows);
+        writeln!(self.out, "  {}", self.palette.paint(ASIDE, &table[0]))?;
+        table[1..].iter().try_for_each(|line| writeln!(self.out, "  {line}"))
     }
-    Ok(())
+
+    fn suspects(&mut self) -> io::Result<()> {
+        let suspects = suspects(self.view);
+        if !suspects.is_empty() {
+            self.heading("Leak suspects: their live bytes grow steadily")?;
+        }
+        suspects.iter().take(self.rows).try_for_each(|suspect| {
+            let live = bytes(self.view.contexts[suspect.context].stats().live_bytes);
+            let (rate, number) = (self.palette.paint(WARNING, suspect.rate()), suspect.context + 1);
+            writeln!(self.out, "  {rate}, {live} live  context #{number}: {}", suspect.site)
+        })
+    }
+
+    /// Returns whether any context has a value.
+    fn ranking(
+        &mut self,
+        title: &str,
+        unit: Measure,
+        value: impl Fn(&ContextStats) -> u64,
+    ) -> io::Result<bool> {
+        let values = self.view.contexts.iter().map(|context| value(context.stats()));
+        let mut ranked: Vec<_> = values.enumerate().filter(|&(_, value)| value > 0).collect();
+        let whole = totals::sum(ranked.iter().map(|&(_, value)| value));
+        ranked.sort_by_key(|&(_, value)| Reverse(value));
+        if !ranked.is_empty() {
+            self.heading(title)?;
+        }
+        for &(index, value) in ranked.iter().take(self.rows) {
+            let amount = self.palette.paint(AMOUNT, unit.amount(value));
+            write!(self.out, "  {amount} ({})  context #{}", percent(value, whole), index + 1)?;
+            self.context(index)?;
+        }
+        Ok(!ranked.is_empty())
+    }
+
+    fn context(&mut self, index: usize) -> io::Result<()> {
+        let (context, capture) = (&self.view.contexts[index], &self.view.snapshot.capture);
+        if !self.shown.insert(index) {
+            return writeln!(self.out, ", shown above: {}", sites::name(self.view, context));
+        }
+        writeln!(self.out, ": {}", overview::blocks(context.stats(), self.view.snapshot))?;
+        for line in accesses::lines(context.stats(), capture) {
+            writeln!(self.out, "    {line}")?;
+        }
+        write_stack(Call::stack(self.view, context), context.cut(), self.palette, self.out)
+    }
 }
 
-fn blocks(stats: &ContextStats, capture: &Capture) -> String {
-    let sizes = match (stats.mib.min_size, stats.mib.max_size) {
-        (min, max) if min == max => bytes(min),
-        (min, max) => format!("{} to {}", bytes(min), bytes(max)),
-    };
-    let margins = Margins::of(stats, capture).map_or(String::new(), |it| {
-        format!(" (± {} allocated, ± {} live)", bytes(it.alloc_bytes), bytes(it.live_bytes))
-    });
-    format!(
-        "{} of {sizes}, mean life {}, {} live{margins}",
-        counted(stats.mib.alloc_count, "block"),
-        duration(totals::mean_lifetime_us(stats)),
-        bytes(stats.live_bytes),
-    )
+pub fn write_facts(facts: &[Fact], palette: Palette, out: &mut dyn Write) -> io::Result<()> {
+    facts.iter().try_for_each(|Fact { text, warns }| match warns {
+        true => writeln!(out, "  {}", palette.paint(WARNING, text)),
+        false => writeln!(out, "  {text}"),
+    })
 }
 
-fn write_stack(view: &View, context: &MergedContext, out: &mut impl Write) -> io::Result<()> {
-    let mut frames = view.stack(context).flat_map(|place| {
-        let place = &view.places[place];
-        (0..place.frames.len().max(1)).map(move |index| (place, index))
-    });
-    for (place, index) in frames.by_ref().take(MAX_FRAMES) {
-        let inlined = if place.is_inline(index) { " (inlined)" } else { "" };
-        writeln!(out, "      {}{inlined}", wording::frame(view, place, index))?;
+/// The standard library's frames recede, and do not use up the room of the program's own.
+pub fn write_stack(
+    mut calls: impl Iterator<Item = Call>,
+    cut: Option<Cut>,
+    palette: Palette,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let mut own = 0;
+    while let Some(call) = (own < MAX_FRAMES).then(|| calls.next()).flatten() {
+        own += usize::from(!call.is_standard);
+        let inlined = if call.is_inline { " (inlined)" } else { "" };
+        let line = match &call.function {
+            Some(function) if !call.is_standard => {
+                let position = format!("{}{inlined}", call.position);
+                format!("{}  {}", shortened(function), palette.paint(ASIDE, position))
+            }
+            _ => palette.paint(ASIDE, format!("{call}{inlined}")),
+        };
+        writeln!(out, "      {line}")?;
     }
-    if let more @ 1.. = frames.count() {
+    if let more @ 1.. = calls.count() {
         writeln!(out, "      … {}", counted(more as u64, "more frame"))?;
     }
-    if let Some(cut) = context.cut() {
-        writeln!(out, "      … the stack is cut: {}", cut.name())?;
-    }
-    Ok(())
+    cut.map_or(Ok(()), |cut| writeln!(out, "      … the stack is cut: {}", cut.name()))
 }

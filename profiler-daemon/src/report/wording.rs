@@ -3,9 +3,6 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::snapshot::{Place, View};
-use crate::symbolize::demangle;
-
 /// A longer function name loses its template arguments, and then its end.
 const MAX_NAME_CHARS: usize = 100;
 
@@ -73,25 +70,8 @@ pub fn shell_word(path: &Path) -> String {
     }
 }
 
-/// One frame of a place: `function  file:line`, or as much of that as is known.
-pub fn frame(view: &View, place: &Place, index: usize) -> String {
-    let address = || match view.module(place) {
-        Some(module) => {
-            let name = module.path.file_name().map_or(module.path.as_path(), Path::new);
-            format!("{}+{:#x}", path(name), place.offset)
-        }
-        None => format!("{:#x}", place.offset),
-    };
-    let Some(frame) = place.frames.get(index) else { return address() };
-    let position = match &frame.source {
-        Some(source) if source.line != 0 => format!("{}:{}", file(&source.file), source.line),
-        _ => address(),
-    };
-    format!("{}  {position}", escaped(&shortened(&demangle(&frame.function))))
-}
-
 /// A source path without the `bin/../lib` detours that compilers record.
-fn file(recorded: &str) -> String {
+pub fn file(recorded: &str) -> String {
     let mut parts = Vec::new();
     for part in recorded.split('/').filter(|&part| part != ".") {
         if part == ".." && parts.last().is_some_and(|last| !["", ".."].contains(last)) {
@@ -103,7 +83,7 @@ fn file(recorded: &str) -> String {
     escaped(&parts.join("/"))
 }
 
-fn shortened(name: &str) -> String {
+pub fn shortened(name: &str) -> String {
     if name.chars().count() <= MAX_NAME_CHARS {
         return name.to_owned();
     }

@@ -11,6 +11,7 @@ mod dwarf;
 mod elf;
 mod module;
 mod perf_map;
+mod progress;
 mod rooted;
 mod search;
 mod sections;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 pub use cache::is_described;
 pub use demangle::demangle;
 pub use perf_map::name_jit_frames;
+pub use progress::Progress;
 pub use symbolizer::{Settings, Symbolizer};
 pub use worker::{WORKER_COMMAND, WorkerOptions, serve};
 

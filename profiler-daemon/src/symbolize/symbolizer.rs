@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::cache::{Cache, Key, Readable, is_described};
 use super::child::{Job, Worker};
-use super::{ModuleSource, locations_by_module};
+use super::{ModuleSource, Progress, locations_by_module};
 use crate::snapshot::{Location, Module, Snapshot};
 
 /// A file that has stopped a worker waits this many times longer for its next try.
@@ -50,6 +50,7 @@ impl Settings {
 pub struct Symbolizer {
     settings: Settings,
     cache: Cache,
+    progress: Progress,
     children_started: u64,
     peak_child_rss_bytes: u64,
 }
@@ -60,7 +61,12 @@ impl Symbolizer {
     }
 
     pub fn with(settings: Settings) -> Self {
-        Self { settings, cache: Cache::default(), children_started: 0, peak_child_rss_bytes: 0 }
+        let (cache, progress) = Default::default();
+        Self { settings, cache, progress, children_started: 0, peak_child_rss_bytes: 0 }
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.progress.clone()
     }
 
     /// Fills in [`Location::frames`], given a source for each of the snapshot's modules.
@@ -68,10 +74,15 @@ impl Symbolizer {
     /// A module without a source is looked for by its build id. No location loses what it has.
     pub fn symbolize(&mut self, snapshot: &mut Snapshot, sources: &[ModuleSource]) {
         let by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
+        self.progress.expect(by_module.iter().map(Vec::len).sum());
         for (index, (module, locations)) in snapshot.modules.iter().zip(by_module).enumerate() {
+            let count = locations.len();
+            self.progress.begin(&module.path);
             if let Err(error) = self.symbolize_module(module, sources.get(index), locations) {
-                log::warn!("cannot start to symbolize {:?}: {error:#}", module.path);
+                self.progress
+                    .aside(|| log::warn!("cannot start to symbolize {:?}: {error:#}", module.path));
             }
+            self.progress.advance(count);
         }
         self.cache.shrink_to(self.settings.cache_bytes);
     }
@@ -125,7 +136,9 @@ impl Symbolizer {
                 }
             };
             if let Some(complaint) = complaint.filter(|_| !entry.has_warned) {
-                log::warn!("frames of {:?} may lack names: {complaint}", module.path);
+                self.progress.aside(|| {
+                    log::warn!("frames of {:?} may lack names: {complaint}", module.path)
+                });
                 entry.has_warned = true;
             }
         }

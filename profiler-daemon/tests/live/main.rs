@@ -15,3 +15,4 @@ mod llvm;
 mod real_programs;
 mod record;
 mod stacks;
+mod terminal;

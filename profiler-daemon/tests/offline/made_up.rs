@@ -100,3 +100,56 @@ pub fn watch(stats: &mut ContextStats, size: u64) {
     (0..stats.mib.alloc_count)
         .for_each(|_| _ = stats.evidence.watch(size, LIFETIME_MS * 1000, 1000));
 }
+
+/// `count` blocks of `size` bytes, all freed after `lifetime_us`.
+pub fn freed_blocks(count: u64, size: u64, lifetime_us: u64) -> ContextStats {
+    let life = BlockLife { size, dealloc_ms: lifetime_us / 1000, ..Default::default() };
+    let mut stats = ContextStats { total_lifetime_us: count * lifetime_us, ..Default::default() };
+    (0..count).for_each(|_| stats.mib.merge(&MemInfoBlock::of_block(life)));
+    stats.sizes.record(size, count);
+    stats.lifetimes.record(lifetime_us, count);
+    stats
+}
+
+/// A running service, in which each measure is led by a function of its own.
+///
+/// `main` calls `archive` and `serve`, which calls the other five.
+pub fn service(pid: u32) -> Snapshot {
+    const MIB: u64 = 1 << 20;
+    let names = ["main", "serve", "archive", "remember", "burst", "copy", "token", "scratch"];
+    let location =
+        |(name, index): (&str, u32)| at(0, 0x1000 + u64::from(index), &[frame(name, 10 * index)]);
+    let served = |leaf, stats| Context { stack: [leaf, 1, 0].into(), cut: None, stats };
+
+    let mut archive = context(&[2, 0], 1, 8 * MIB);
+    archive.stats.evidence.watch(8 * MIB, LIFETIME_MS * 1000, 1000);
+    let mut remember =
+        ContextStats { live_count: 10_240, live_bytes: 10 * MIB, ..blocks(10_240, 1024) };
+    remember.history = (0..10).map(|step| step * MIB).collect();
+    remember.evidence.watch(1024, LIFETIME_MS * 1000, 1000);
+    (remember.evidence.operand_ticks, remember.mib.total_access_count) = (3, 300);
+    remember.histograms.add(0, 1024, 200);
+    remember.histograms.add(512, 1024, 100);
+
+    let mut snapshot = Snapshot {
+        modules: vec![module("/usr/bin/app", &[0xab; 20])],
+        locations: names.into_iter().zip(1..).map(location).collect(),
+        contexts: vec![
+            archive,
+            served(3, remember),
+            served(4, ContextStats { peak_bytes: 20 * MIB, ..freed_blocks(1, 20 * MIB, 5000) }),
+            served(5, freed_blocks(60, MIB, 5000)),
+            served(6, freed_blocks(65_536, 16, 5000)),
+            served(7, freed_blocks(1024, 1024, 3)),
+        ],
+        ..process(pid)
+    };
+    let capture = &mut snapshot.capture;
+    (capture.ending, capture.ticks.hz, capture.history_step_ns) =
+        (Ending::Running, 1000, 30_000_000_000);
+    capture.timeline =
+        Timeline { step_ns: 100_000_000_000, live_bytes: vec![8 * MIB, 28 * MIB, 18 * MIB] };
+    capture.lives.add(11, 2, 1024);
+    capture.lives.add(5, 13, 65_536);
+    snapshot
+}

@@ -1,18 +1,25 @@
 //! Everything downstream of a snapshot, against LLVM's own tools. No test needs privilege.
 
+#[path = "../../../fixtures/browser.rs"]
+mod browser;
 mod debug_files;
 mod debug_forms;
+mod diff;
 mod files;
 mod input;
 mod made_up;
 mod match_command;
 mod memprof;
 mod merge_command;
+mod page;
 mod perf_map;
 mod pprof;
+mod pprof_tool;
 mod programs;
+mod report_command;
 mod reports;
 mod scale;
+mod shelf;
 mod snapshot_file;
 mod symbolize_command;
 mod symbolizer;

@@ -5,10 +5,10 @@ use std::io::Read;
 
 use flate2::read::GzDecoder;
 use memprofd::output::{RawVersion, write_profile};
-use memprofd::report::{self, Format};
 use prost::encoding::decode_varint;
 
 use crate::made_up;
+use crate::shelf::Shelf;
 
 #[derive(Clone, Copy)]
 struct Message<'a>(&'a [u8]);
@@ -87,12 +87,8 @@ fn a_profile_has_four_measures_build_ids_and_inlined_lines() {
 
 #[test]
 fn a_report_of_two_processes_is_one_profile_with_pid_labels() {
-    let dir = tempfile::tempdir().unwrap();
-    for pid in [41, 42] {
-        write_profile(dir.path(), &made_up::app(pid), RawVersion::V4).unwrap();
-    }
-    let mut file = Vec::new();
-    report::run(dir.path(), Format::Pprof, &|rule| rule, &mut file).unwrap();
+    let shelf = Shelf::of(&[("a", &made_up::app(41)), ("b", &made_up::app(42))]);
+    let file = shelf.run("report . --format pprof").stdout;
     let bytes = gunzip(&*file);
     let profile = Message(&bytes);
 

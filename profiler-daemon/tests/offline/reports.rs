@@ -4,15 +4,17 @@ use std::fs;
 use std::path::Path;
 
 use memprofd::output::{RawVersion, write_profile};
-use memprofd::report::{self, Digest, Format};
+use memprofd::report::{self, Digest, Format, Options, Selection};
 use memprofd::snapshot::Snapshot;
 use serde_json::{Value, json};
 
 use crate::made_up;
+use crate::shelf::assert_has;
 
 fn report(path: &Path, format: Format) -> String {
     let mut out = Vec::new();
-    report::run(path, format, &|rule| rule, &mut out).unwrap();
+    report::run(path, &Selection::default(), &Options { format, ..Options::default() }, &mut out)
+        .unwrap();
     String::from_utf8(out).unwrap()
 }
 
@@ -29,11 +31,6 @@ fn summary_of(snapshots: &[Snapshot]) -> String {
     let mut out = Vec::new();
     report::summary(&Vec::from_iter(snapshots.iter().map(digest)), &mut out).unwrap();
     String::from_utf8(out).unwrap().replace(dir.path().to_str().unwrap(), "DIR")
-}
-
-#[track_caller]
-fn assert_has(text: &str, wanted: &[&str]) {
-    wanted.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
 }
 
 #[track_caller]
@@ -98,11 +95,12 @@ fn what_cannot_be_reported_is_named_before_any_output() {
     let dir = tempfile::tempdir().unwrap();
     let refusal = |path: &Path| {
         let mut out = Vec::new();
-        let error = report::run(path, Format::Json, &|rule| rule, &mut out).unwrap_err();
+        let error =
+            report::run(path, &Selection::default(), &Options::default(), &mut out).unwrap_err();
         assert!(out.is_empty());
         format!("{error:#}")
     };
-    assert_has(&refusal(dir.path()), &["no *.snapshot file under"]);
+    assert_has(&refusal(dir.path()), &["no *.snapshot file"]);
     assert_has(&refusal(&dir.path().join("missing")), &["missing", "No such file"]);
     fs::write(dir.path().join("bad.snapshot"), "plain text").unwrap();
     assert_has(&refusal(dir.path()), &["bad.snapshot", "not a memprofd snapshot"]);
@@ -130,7 +128,7 @@ fn a_profile_with_losses_is_never_called_exact() {
     snapshot.losses.ring_full_frees = 1200;
     let verdict = ["NOT EXACT, totals are lower bounds: 1,200 events lost (ring_full_frees 1,200)"];
     assert_has(&report_of(&snapshot, Format::Text), &verdict);
-    assert_has(&report_of(&snapshot, Format::Json), &[r#""exact":false,"lost_events":1200"#]);
+    assert_has(&report_of(&snapshot, Format::Json), &[r#""exact":false"#, r#""lost_events":1200"#]);
     assert_has(&summary_of(&[snapshot]), &verdict);
 }
 

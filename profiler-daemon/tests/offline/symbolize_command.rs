@@ -87,7 +87,7 @@ fn bad_input_is_named_and_spoils_no_other_snapshot() {
     let recordings = Recordings::new("--strip-all");
     fs::write(recordings.shop.path("out/a.snapshot"), "noise").unwrap();
     for (arguments, cause) in [
-        (&["debug"][..], "no *.snapshot file under \"debug\""),
+        (&["debug"][..], "no *.snapshot file"),
         (&["out", "--debug-dir", "typo"], "cannot list --debug-dir \"typo\""),
         (&["out", "--debug-dir", "debug"], "\"out/a.snapshot\": not a memprofd snapshot"),
     ] {

@@ -7,6 +7,7 @@ mod governed_shares;
 mod governed_workloads;
 pub mod machine;
 mod memprofd;
+mod page;
 mod pairs;
 mod peers;
 mod programs;
@@ -51,6 +52,8 @@ enum Section {
     Governed,
     /// The daemon among 500 processes and 50 execs a second
     Fleet,
+    /// How long the HTML report takes to write, and to open in Chromium
+    Page,
 }
 
 /// What every section works with.
@@ -90,6 +93,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Pairs => pairs::run(&bench)?,
             Section::Programs => programs::run(&bench)?,
             Section::Governed => governed::run(&bench)?,
+            Section::Page => page::run(&bench)?,
             Section::Fleet => fleet::run(&bench, options.churn)?,
         }
     }

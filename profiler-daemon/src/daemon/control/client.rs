@@ -5,8 +5,10 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use super::{Reply, Request, SOCKET, receive, send};
+use crate::process::proc_path;
 use crate::snapshot::Snapshot;
 
 const LARGEST_REPLY: u64 = 256 << 20;
@@ -43,6 +45,18 @@ impl Client {
             Some(Reply::Error { message }) => bail!(message),
             reply => Ok(reply),
         }
+    }
+
+    pub fn peek(&mut self, pid: u32) -> Result<Snapshot> {
+        send(self.0.get_ref(), &Request::Peek { pid })?;
+        self.next_profile()?.context("the daemon sent no profile")
+    }
+
+    /// Whether a pid means the same process to the daemon.
+    pub fn shares_pids(&self) -> bool {
+        let namespace = |pid| std::fs::read_link(proc_path(pid, "ns/pid")).ok();
+        getsockopt(self.0.get_ref(), PeerCredentials)
+            .is_ok_and(|daemon| namespace(daemon.pid() as u32) == namespace(std::process::id()))
     }
 
     /// Ending its writing side ends an attach.

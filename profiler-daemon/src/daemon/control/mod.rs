@@ -28,6 +28,10 @@ pub enum Request {
     Snapshot {
         pids: Vec<u32>,
     },
+    /// Answered with its profile, which is not stored.
+    Peek {
+        pid: u32,
+    },
     /// Lasts until the client ends its side of the stream.
     Attach {
         pids: Vec<u32>,

@@ -27,6 +27,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub enum Command {
     Status(Sender<Status>),
     Snapshot(Vec<u32>, Sender<Result<Vec<PathBuf>>>),
+    /// The sender is dropped where there is no profile.
+    Peek(u32, Sender<Snapshot>),
     Attach {
         guest: u64,
         pids: Vec<u32>,
@@ -114,6 +116,12 @@ fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> R
             let (reply, folders) = mpsc::channel();
             deliver(Command::Snapshot(pids, reply));
             send(stream, &Reply::Written { folders: folders.recv().context(STOPPING)?? })
+        }
+        Some(Request::Peek { pid }) => {
+            let (reply, profile) = mpsc::channel();
+            deliver(Command::Peek(pid, reply));
+            let absent = || format!("process {pid} has ended, or has not had its turn yet");
+            send_profile(stream, &profile.recv().ok().with_context(absent)?)
         }
         Some(Request::Attach { mut pids, policy }) => {
             let namespace = |pid| fs::read_link(proc_path(pid, "ns/pid")).ok();

@@ -26,6 +26,8 @@ const BATCH: usize = 256;
 /// One gzipped profile of any number of processes, which the labels `pid` and `comm` tell apart.
 pub struct PprofWriter<W: Write> {
     out: GzEncoder<W>,
+    /// How many of [`SAMPLE_TYPES`] it has.
+    measures: usize,
     unwritten: Profile,
     strings: FxHashMap<String, i64>,
     /// Ids by linkage name, file and declaration line.
@@ -38,7 +40,17 @@ pub struct PprofWriter<W: Write> {
 
 impl<W: Write> PprofWriter<W> {
     pub fn new(out: W) -> Self {
+        Self::with_measures(out, SAMPLE_TYPES.len())
+    }
+
+    /// For profiles that do not tell what is live.
+    pub fn without_live(out: W) -> Self {
+        Self::with_measures(out, 2)
+    }
+
+    fn with_measures(out: W, measures: usize) -> Self {
         let mut writer = Self {
+            measures,
             out: GzEncoder::new(out, Compression::fast()),
             unwritten: Profile::default(),
             strings: FxHashMap::default(),
@@ -48,7 +60,7 @@ impl<W: Write> PprofWriter<W> {
             span_ns: None,
         };
         writer.string("");
-        for (kind, unit) in SAMPLE_TYPES {
+        for (kind, unit) in &SAMPLE_TYPES[..measures] {
             let sample_type = ValueType { kind: writer.string(kind), unit: writer.string(unit) };
             writer.unwritten.sample_type.push(sample_type);
         }
@@ -79,7 +91,7 @@ impl<W: Write> PprofWriter<W> {
                 let cut = context.cut().map(|cut| self.label("cut", cut.name()));
                 self.unwritten.sample.push(Sample {
                     location_id: view.stack(context).map(|at| first_location + at as u64).collect(),
-                    value: values.map(signed).into(),
+                    value: values.map(signed)[..self.measures].into(),
                     label: labels.into_iter().chain(cut).collect(),
                 });
             }

@@ -7,6 +7,7 @@ pub mod llvm;
 mod process;
 mod profile;
 mod service;
+mod terminal;
 
 pub use daemon::Daemon;
 pub use lab::{Lab, Recording, memprofd};
@@ -14,3 +15,4 @@ pub use ledger::Ledger;
 pub use process::{Finished, Process, run, until};
 pub use profile::{Context, Profile};
 pub use service::Service;
+pub use terminal::Terminal;

@@ -1,0 +1,49 @@
+//! Where a report goes, and whether in colour.
+
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::ColorChoice;
+
+use crate::report::palette::Palette;
+
+const BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(clap::Args)]
+pub struct Destination {
+    /// Write to this file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Colour for text; auto is for a terminal alone, and heeds NO_COLOR
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    color: ColorChoice,
+}
+
+impl Destination {
+    pub fn is_terminal(&self) -> bool {
+        self.output.is_none() && std::io::IsTerminal::is_terminal(&std::io::stdout())
+    }
+
+    pub fn palette(&self) -> Palette {
+        let is_wanted =
+            || anstream::AutoStream::choice(&std::io::stdout()) != anstream::ColorChoice::Never;
+        match self.color {
+            ColorChoice::Always => Palette::Coloured,
+            ColorChoice::Auto if self.output.is_none() && is_wanted() => Palette::Coloured,
+            _ => Palette::Plain,
+        }
+    }
+
+    pub fn write(&self, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+        let Some(path) = &self.output else {
+            let mut out = BufWriter::with_capacity(BUFFER_BYTES, super::standard_output());
+            write(&mut out)?;
+            return out.flush().context("cannot write to standard output");
+        };
+        // In memory first, so that a failed report leaves an earlier file as it was.
+        let mut bytes = Vec::new();
+        write(&mut bytes)?;
+        std::fs::write(path, bytes).with_context(|| format!("cannot write {path:?}"))
+    }
+}

@@ -1,0 +1,62 @@
+//! `memprofd diff`
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+
+use super::destination::Destination;
+use super::report::SelectionOptions;
+use crate::report::Measure;
+use crate::report::diff::{Diff, Format};
+use crate::units;
+
+/// Apart from 1 for an error, and 2 for a wrong command line.
+const GREW_TOO_MUCH: u8 = 3;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A snapshot, a raw or indexed MemProf file, or any folder above some
+    old: PathBuf,
+    /// The same, of a later moment, another run or another build
+    new: PathBuf,
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    /// What to compare [default: live, or allocated for LLVM's files]
+    #[arg(long, value_name = "MEASURE")]
+    sort: Option<Measure>,
+    /// Exit with 3 if the total has grown by more than this, such as 10MiB, or 500 for a count
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    fail_above: Option<u64>,
+    /// The rows of each list in text
+    #[arg(short = 'n', long, value_name = "N", default_value = "10")]
+    limit: NonZeroUsize,
+    #[command(flatten)]
+    destination: Destination,
+    #[command(flatten)]
+    selection: SelectionOptions,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let Arguments { old, new, format, sort, fail_above, limit, destination, selection } = arguments;
+    ensure!(
+        format != Format::Html || !destination.is_terminal(),
+        "this format is not for a terminal; name a file with -o"
+    );
+    let selection = selection.get();
+    let diff = Diff::new([&old, &new], &selection, sort)?;
+    destination.write(|out| Ok(diff.write(format, limit.get(), destination.palette(), out)?))?;
+
+    let Some(allowed) = fail_above else { return Ok(ExitCode::SUCCESS) };
+    if !diff.is_exact() {
+        log::warn!("--fail-above judges totals that are not exact");
+    }
+    let (measure, growth) = (diff.measure(), u64::try_from(diff.growth()).unwrap_or(0));
+    if growth <= allowed {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let [growth, allowed] = [growth, allowed].map(|amount| measure.cell(amount));
+    log::error!("the {} grew by {growth}, which is above {allowed}", measure.noun());
+    Ok(ExitCode::from(GREW_TOO_MUCH))
+}

@@ -1,0 +1,180 @@
+//! Frames as people read them: demangled, escaped, and the same in every process.
+
+use std::fmt;
+use std::path::Path;
+
+use rustc_hash::FxHashMap;
+
+use super::wording;
+use crate::snapshot::{Frame, MergedContext, Place, View};
+use crate::symbolize::demangle;
+
+const CPP_PREFIXES: [&str; 4] = ["_ZNSt", "_ZNKSt", "_ZSt", "_ZN9__gnu_cxx"];
+const RUST_PREFIXES: [&str; 3] = ["_ZN5alloc", "_ZN4core", "_ZN3std"];
+const STANDARD_FOLDERS: [&str; 4] = ["/include/c++/", "/rustc/", "/rustlib/src/", "/rust/deps/"];
+
+/// One frame, inlined or real. Its text is safe to print.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Call {
+    pub function: Option<String>,
+    pub position: Position,
+    pub is_inline: bool,
+    /// Whether it is in C++'s or Rust's standard library, which allocates for its callers.
+    pub is_standard: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Position {
+    Source {
+        file: String,
+        line: u32,
+        column: u32,
+        function_line: u32,
+    },
+    /// `module` is a file's name without its folders.
+    Code {
+        module: Option<String>,
+        is_main: bool,
+        offset: u64,
+    },
+    /// Somewhere in this source file or module.
+    Within(Option<String>),
+}
+
+impl Position {
+    /// Without its line or offset.
+    pub fn vague(&self) -> Self {
+        match self {
+            Self::Source { file, .. } => Self::Within(Some(file.clone())),
+            Self::Code { module: file, .. } | Self::Within(file) => Self::Within(file.clone()),
+        }
+    }
+}
+
+impl Call {
+    /// A nameless place has one call, at index 0.
+    pub fn new(view: &View, place: &Place, index: usize) -> Self {
+        let frame = place.frames.get(index);
+        let position = match frame.and_then(|frame| frame.source.as_ref()) {
+            Some(source) if source.line != 0 => Position::Source {
+                file: wording::file(&source.file),
+                line: source.line,
+                column: source.column,
+                function_line: source.decl_line,
+            },
+            // An indexed file has no addresses.
+            _ if (place.module, place.offset) == (None, 0) => Position::Within(None),
+            _ => {
+                let module = view.module(place);
+                let name = |path: &Path| wording::path(path.file_name().map_or(path, Path::new));
+                Position::Code {
+                    module: module.map(|module| name(&module.path)),
+                    is_main: module.is_some_and(|module| module.is_main),
+                    offset: place.offset,
+                }
+            }
+        };
+        Self {
+            function: frame.map(|frame| wording::escaped(&demangle(&frame.function))),
+            position,
+            is_inline: place.is_inline(index),
+            is_standard: frame.is_some_and(is_standard),
+        }
+    }
+
+    /// Inlined callees first.
+    pub fn all_at(view: &View, place: &Place) -> impl Iterator<Item = Self> {
+        (0..place.frames.len().max(1)).map(move |index| Self::new(view, place, index))
+    }
+
+    /// Leaf first.
+    pub fn stack(view: &View, context: &MergedContext) -> impl Iterator<Item = Self> {
+        view.stack(context).flat_map(|place| Self::all_at(view, &view.places[place]))
+    }
+
+    /// Without folders, and with the position first, so that a narrow screen cuts the name.
+    pub fn brief(&self) -> String {
+        let position = self.position.to_string();
+        let position = position.rsplit('/').next().unwrap_or_default();
+        let function = self.function.as_deref().map(wording::shortened).unwrap_or_default();
+        format!("{position}  {function}").trim_end().to_owned()
+    }
+
+    /// The function, or the position where that is all that is known.
+    pub fn name(&self) -> String {
+        self.function.clone().unwrap_or_else(|| self.position.to_string())
+    }
+}
+
+/// `function  file:line`, or as much of that as is known.
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(function) = &self.function {
+            write!(f, "{}  ", wording::shortened(function))?;
+        }
+        self.position.fmt(f)
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Source { file, line, .. } => write!(f, "{file}:{line}"),
+            Self::Code { module: Some(module), offset, .. } => write!(f, "{module}+{offset:#x}"),
+            Self::Code { module: None, offset, .. } => write!(f, "{offset:#x}"),
+            Self::Within(file) => f.write_str(file.as_deref().unwrap_or("(no file)")),
+        }
+    }
+}
+
+/// Numbers the calls of any number of views.
+#[derive(Default)]
+pub struct Calls {
+    pub all: Vec<Call>,
+    indices: FxHashMap<Call, u32>,
+}
+
+impl Calls {
+    /// For each of the view's contexts, indices into [`Self::all`], leaf first.
+    pub fn stacks(&mut self, view: &View) -> Vec<Vec<u32>> {
+        // Only the places in use, since a filter may have left few.
+        let mut by_place = vec![Vec::new(); view.places.len()];
+        let stack = |context: &MergedContext| {
+            let mut stack = Vec::new();
+            for place in view.stack(context) {
+                if by_place[place].is_empty() {
+                    let calls = Call::all_at(view, &view.places[place]);
+                    by_place[place] = calls.map(|call| self.intern(call)).collect();
+                }
+                stack.extend(&by_place[place]);
+            }
+            stack
+        };
+        view.contexts.iter().map(stack).collect()
+    }
+
+    pub fn intern(&mut self, call: Call) -> u32 {
+        *self.indices.entry(call).or_insert_with_key(|call| {
+            self.all.push(call.clone());
+            self.all.len() as u32 - 1
+        })
+    }
+
+    pub fn get(&self, index: u32) -> &Call {
+        &self.all[index as usize]
+    }
+
+    /// The innermost call outside the standard library, or else the leaf.
+    pub fn site(&self, stack: &[u32]) -> Option<u32> {
+        stack.iter().find(|&&call| !self.get(call).is_standard).or(stack.first()).copied()
+    }
+}
+
+pub fn is_standard(frame: &Frame) -> bool {
+    let file = frame.source.as_ref().map_or("", |source| &source.file);
+    // Only its hash tells a Rust name from one in a C++ namespace called `core`.
+    let prefixes = if frame.function.contains("17h") { &RUST_PREFIXES[..] } else { &CPP_PREFIXES };
+    prefixes.iter().any(|prefix| frame.function.starts_with(prefix))
+        || STANDARD_FOLDERS.iter().any(|folder| file.contains(folder))
+        || ["__rust_", "__rdl_"].iter().any(|shim| frame.function.contains(shim))
+}

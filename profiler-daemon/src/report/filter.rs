@@ -1,0 +1,57 @@
+//! Which processes and contexts a report covers.
+
+use regex_lite::Regex;
+
+use super::wording::escaped;
+use crate::snapshot::{Location, Module, ProcessInfo, Snapshot};
+use crate::symbolize::demangle;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Filter {
+    /// Only this process; may be repeated
+    #[arg(long = "pid", value_name = "PID", value_delimiter = ',')]
+    pub pids: Vec<u32>,
+    /// Only processes whose name matches
+    #[arg(long, value_name = "REGEX")]
+    pub comm: Option<Regex>,
+    /// Only stacks with a function, source file or library that matches
+    #[arg(long, value_name = "REGEX")]
+    pub focus: Option<Regex>,
+    /// No stacks with a function, source file or library that matches
+    #[arg(long, value_name = "REGEX")]
+    pub ignore: Option<Regex>,
+}
+
+impl Filter {
+    pub fn admits(&self, process: &ProcessInfo) -> bool {
+        (self.pids.is_empty() || self.pids.contains(&process.pid))
+            && self.comm.as_ref().is_none_or(|comm| comm.is_match(&process.comm))
+    }
+
+    pub fn drop_other_contexts(&self, snapshot: &mut Snapshot) {
+        let Snapshot { modules, locations, contexts, .. } = snapshot;
+        for (pattern, is_wanted) in [(&self.focus, true), (&self.ignore, false)] {
+            let Some(pattern) = pattern else { continue };
+            let matches: Vec<_> = locations.iter().map(|at| is_at(pattern, at, modules)).collect();
+            contexts.retain(|it| it.stack.iter().any(|&at| matches[at as usize]) == is_wanted);
+        }
+    }
+
+    /// What a reader must know, since the totals are then not the process's.
+    pub fn note(&self) -> Option<String> {
+        let parts = [("with", &self.focus), ("without", &self.ignore)].map(|(word, pattern)| {
+            Some(format!("{word} /{}/", escaped(pattern.as_ref()?.as_str())))
+        });
+        let parts: Vec<_> = parts.into_iter().flatten().collect();
+        (!parts.is_empty()).then(|| format!("filtered: only stacks {}", parts.join(" and ")))
+    }
+}
+
+fn is_at(pattern: &Regex, location: &Location, modules: &[Module]) -> bool {
+    let module = location.module.and_then(|module| modules[module as usize].path.file_name());
+    module.is_some_and(|name| pattern.is_match(&name.to_string_lossy()))
+        || location.frames.iter().any(|frame| {
+            pattern.is_match(&demangle(&frame.function))
+                || frame.source.as_ref().is_some_and(|source| pattern.is_match(&source.file))
+        })
+}

@@ -1,0 +1,34 @@
+//! Folded stacks, as flamegraph.pl, inferno and speedscope read them.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use super::calls::Calls;
+use super::{Measure, overview};
+use crate::snapshot::View;
+
+/// One line for each chain of functions, from the process to the leaf.
+pub fn write(view: &View, measure: Measure, out: &mut dyn Write) -> io::Result<()> {
+    let mut calls = Calls::default();
+    let stacks = calls.stacks(view);
+    // The format has no escape for its separator, which Rust's array types hold.
+    let frame = |name: String| name.replace(';', ",");
+    let names: Vec<_> = calls.all.iter().map(|call| frame(call.name())).collect();
+
+    let mut values = BTreeMap::<_, u64>::new();
+    for (context, stack) in view.contexts.iter().zip(stacks) {
+        if let value @ 1.. = measure.of(context.stats(), view.snapshot) {
+            let cut = context.cut().map(|_| super::CUT_ROOT);
+            let callees = stack.iter().rev().map(|&call| names[call as usize].as_str());
+            let sum = values.entry(Vec::from_iter(cut.into_iter().chain(callees))).or_default();
+            *sum = sum.saturating_add(value);
+        }
+    }
+    let process = frame(overview::process(view.snapshot));
+    for (chain, value) in values {
+        write!(out, "{process}")?;
+        chain.iter().try_for_each(|name| write!(out, ";{name}"))?;
+        writeln!(out, " {value}")?;
+    }
+    Ok(())
+}

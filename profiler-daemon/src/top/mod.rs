@@ -1,0 +1,85 @@
+//! `memprofd top`: a live view in the terminal, from processes down to stacks.
+
+mod feed;
+mod heap;
+mod probing;
+mod screen;
+mod state;
+
+use std::io::{self, IsTerminal};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use ratatui::Terminal;
+use ratatui::backend::TermionBackend;
+use ratatui::termion::event::Key;
+use ratatui::termion::input::TermRead;
+use ratatui::termion::raw::IntoRawMode;
+use ratatui::termion::screen::IntoAlternateScreen;
+
+use crate::report::Measure;
+use crate::signals::{self, SignalKind};
+pub use feed::Source;
+use feed::Update;
+pub use probing::Probing;
+use state::State;
+
+enum Event {
+    Update(Result<Update>),
+    Key(Key),
+    Resize,
+    Quit,
+}
+
+pub fn check_terminal() -> Result<()> {
+    ensure!(
+        io::stdin().is_terminal() && io::stdout().is_terminal(),
+        "top needs a terminal; for a script, use `status` or `report`"
+    );
+    Ok(())
+}
+
+/// Returns when the user leaves. It opens on the sites of `only`, where that is given.
+pub fn run(source: Source, only: Option<u32>, order: Measure, interval: Duration) -> Result<()> {
+    let (sender, events) = mpsc::channel();
+    let (signals, keys) = (sender.clone(), sender.clone());
+    let resize = SignalKind::window_change();
+    let kinds = [resize, SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    signals::forward(&kinds, move |kind| {
+        _ = signals.send(if kind == resize { Event::Resize } else { Event::Quit })
+    })?;
+    let mut state = State::new(source.describe(), only, order);
+    let watch =
+        source.start(only, interval, move |update| _ = sender.send(Event::Update(update)))?;
+
+    let screen = io::stdout().into_raw_mode()?.into_alternate_screen()?;
+    let mut terminal = Terminal::new(TermionBackend::new(screen))?;
+    thread::Builder::new().name("keys".into()).spawn(move || {
+        let pressed = io::stdin().keys().map_while(Result::ok).map(Event::Key);
+        pressed.chain([Event::Quit]).try_for_each(|event| keys.send(event).ok())
+    })?;
+    // A line of the log would tear the screen.
+    let level = log::max_level();
+    log::set_max_level(log::LevelFilter::Off);
+    let outcome = loop {
+        if let Err(error) = terminal.draw(|frame| screen::draw(frame, &mut state)) {
+            break Err(error.into());
+        }
+        match events.recv() {
+            Ok(Event::Key(Key::Char('q') | Key::Ctrl('c')) | Event::Quit) | Err(_) => break Ok(()),
+            Ok(Event::Update(update)) => state.update(update),
+            Ok(Event::Resize) => {}
+            Ok(Event::Key(key)) => {
+                let watched = state.watched();
+                state.press(key);
+                if state.watched() != watched {
+                    let _ = watch.send(state.watched());
+                }
+            }
+        }
+    };
+    log::set_max_level(level);
+    outcome
+}
