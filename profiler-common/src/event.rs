@@ -15,6 +15,18 @@ pub mod kind {
     pub const RESIZE: u8 = 3;
     /// A [`Tick`](super::Tick).
     pub const TICK: u8 = 4;
+    /// As `ALLOCATION`, from an allocator whose memory may be a block of another.
+    pub const POOLED: u8 = 5;
+    /// As `ALLOCATION`, from a marker. The weight is in bytes.
+    pub const SAMPLE: u8 = 6;
+    /// As `ALLOCATION`, from `mmap`. The weight is 0 where it is a file's, over other memory.
+    pub const MAP: u8 = 7;
+    /// A [`Range`](super::Range) at the entry of `munmap`.
+    pub const UNMAP: u8 = 8;
+    /// A [`Range`](super::Range) at the entry of `mremap`.
+    pub const REMAP: u8 = 9;
+    /// As `ALLOCATION`, at the return of `mremap`.
+    pub const REMAPPED: u8 = 10;
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -40,6 +52,14 @@ pub struct Header {
 pub struct Release {
     pub header: Header,
     pub address: u64,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Range {
+    pub header: Header,
+    pub address: u64,
+    pub size: u64,
 }
 
 /// Sent when the outermost allocator call returns.
@@ -119,4 +139,6 @@ pub struct Settings {
     pub ring_bytes: u64,
     /// Where `struct task_struct` keeps the thread pointer.
     pub thread_pointer_offset: u64,
+    /// Where `struct task_struct` holds the blocked signals.
+    pub blocked_signals_offset: u64,
 }

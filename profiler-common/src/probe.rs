@@ -12,14 +12,43 @@ pub mod role {
     pub const RESIZE: u8 = 3;
     /// Frees its pointer argument.
     pub const FREE: u8 = 4;
+    /// Resizes the block in its pointer argument where it is, and returns the size that it has then.
+    pub const RESIZE_IN_PLACE: u8 = 5;
+    /// A `ret` of a function that gets no return probe. With a pointer argument, it is a jump to a
+    /// function that returns that.
+    pub const EXIT: u8 = 6;
+    /// `mmap`. The pointer argument is its flags.
+    pub const MAP: u8 = 7;
+    /// `mremap`. The count argument is the old size.
+    pub const REMAP: u8 = 8;
+    /// `munmap`.
+    pub const UNMAP: u8 = 9;
+    /// `dlopen`, at which `record` holds the thread.
+    pub const LOAD: u8 = 10;
+    /// The marker `otel_memory:alloc`. The size and the count are the number of its operands.
+    pub const SAMPLED_ALLOCATION: u8 = 11;
+    /// The marker `otel_memory:free`, likewise.
+    pub const SAMPLED_FREE: u8 = 12;
+    /// A marker that is probed only to raise its semaphore.
+    pub const SEMAPHORE: u8 = 13;
 }
 
 /// The bits of [`Cookie::flags`].
 pub mod flag {
     /// The kernel single-steps the probed instruction, at a second trap.
     pub const STEPPED: u16 = 1;
-    /// The function calls no other probed one, so an unsampled call need not be followed.
+    /// The function calls no other allocator function, so an unsampled call need not be followed.
     pub const LEAF: u16 = 2;
+    /// Its result is taken by probes on its `ret` instructions, not by a return probe.
+    pub const BY_EXITS: u16 = 4;
+    /// It has a jump that could not be followed, so it may have further exits.
+    pub const OPEN_ENDED: u16 = 8;
+    /// An exception may leave it.
+    pub const MAY_THROW: u16 = 16;
+    /// Its blocks may lie inside a block of another allocator.
+    pub const POOLED: u16 = 32;
+    /// It is a USDT marker.
+    pub const MARKER: u16 = 64;
 }
 
 /// Stands for an argument that a function does not have.
@@ -45,3 +74,22 @@ pub struct Cookie {
     pub flags: u16,
     pub signature: Signature,
 }
+
+/// How many different sets of operands the markers of all files can have.
+pub const MAX_OPERAND_SETS: u32 = 4096;
+
+/// Where a marker keeps an argument: `displacement + base + index * scale`, or the memory there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Operand {
+    pub displacement: i64,
+    /// The number of a word in the kernel's `struct pt_regs`, or [`NO_ARGUMENT`].
+    pub base: u8,
+    pub index: u8,
+    pub scale: u8,
+    pub is_memory: u8,
+    pub bytes: u32,
+}
+
+/// The pointer, the size and the weight.
+pub type Operands = [Operand; 3];

@@ -5,8 +5,9 @@ use std::fs::File;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
+use memprofd::allocators::Catalogue;
 use memprofd::commands::record::launch::spawn_held;
-use memprofd::probes::{self, Kernel, Linker};
+use memprofd::probes::{Kernel, Linker};
 use memprofd::process::MappedFile;
 
 fn main() -> Result<ExitCode> {
@@ -16,8 +17,8 @@ fn main() -> Result<ExitCode> {
     let mut command = Command::new(words.next().context(usage)?);
     command.args(words);
 
-    let mut sites = probes::sites(&libc).to_vec();
-    sites.retain(|site| matches!(site.function, "malloc" | "free"));
+    let mut sites = Catalogue::default().search(&libc).sites.clone();
+    sites.retain(|site| matches!(&*site.function, "malloc" | "free"));
 
     let (kernel, _output) = Kernel::load(1 << 16)?;
     let linker = Linker::empty(&kernel)?;

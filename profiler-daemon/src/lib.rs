@@ -1,8 +1,9 @@
 //! The library behind the `memprofd` binary. Data flows through the modules in one direction:
 //!
-//! `probes` → `engine` → `unwind` and `access` → `heap` → `snapshot` → `symbolize` → `output` and `report`
+//! `allocators` → `probes` → `engine` → `unwind` and `access` → `heap` → `snapshot` → `symbolize` → `output` and `report`
 
 pub mod access;
+pub mod allocators;
 pub mod commands;
 pub mod daemon;
 pub mod engine;
@@ -15,6 +16,7 @@ pub mod output;
 pub mod probes;
 pub mod process;
 pub mod report;
+pub mod shim;
 pub mod signals;
 pub mod snapshot;
 pub mod symbolize;

@@ -5,14 +5,18 @@
 use aya_ebpf::EbpfContext;
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable;
-use profiler_common::event::kind;
+use profiler_common::event::{Registers, kind};
 use profiler_common::probe::{flag, role};
 
 use crate::hit::Hit;
 use crate::intrinsics::{add, load, saturating_mul, user_word};
 use crate::maps::{PROCESSES, THREADS};
+use crate::ring::{self, Block};
+use crate::sampling;
 use crate::x86_64::{RETURN_ADDRESS_BYTES, is_trampoline};
-use crate::{ring, sampling};
+
+const MAP_FIXED: u64 = 0x10;
+const MAP_ANONYMOUS: u64 = 0x20;
 
 /// An allocator call that has not returned.
 #[derive(Clone, Copy)]
@@ -20,12 +24,24 @@ use crate::{ring, sampling};
 struct Call {
     /// Where its return address is. 0 when no call is open.
     sp: u64,
+    /// Where it was trapped.
+    entry: u64,
+    /// Only read for a call that ends at an exit probe.
+    return_address: u64,
     size: u64,
     pointer: u64,
-    role: u16,
-    /// Deeper calls that were taken as part of this one.
+    role: u8,
+    flags: u8,
+    /// Deeper heap calls that were taken as part of this one.
     absorbed: u16,
     weight: u32,
+}
+
+impl Call {
+    #[inline(always)]
+    fn is(&self, flag: u16) -> bool {
+        u16::from(self.flags) & flag != 0
+    }
 }
 
 #[repr(C)]
@@ -42,15 +58,20 @@ pub struct Thread {
 // SAFETY: it holds only integers.
 unsafe impl Zeroable for Thread {}
 
-/// Handles an entry, and tells whether its return is needed.
+/// Handles an entry, and tells whether a return probe is needed.
 #[inline(always)]
 pub fn enter(hit: &Hit) -> bool {
-    let signature = hit.signature;
+    let (signature, role) = (hit.signature, hit.signature.role);
     let mut pointer = hit.registers.argument(signature.pointer, 0);
-    if signature.role != role::ALLOCATE_INTO && !sampling::may_be_sampled(hit.slot, pointer) {
+    let ends_a_block = matches!(role, role::FREE | role::RESIZE | role::RESIZE_IN_PLACE);
+    // In place, the pointer is also the result.
+    if ends_a_block && role != role::RESIZE_IN_PLACE && !sampling::may_be_sampled(hit.slot, pointer)
+    {
         pointer = 0;
     }
-    if signature.role == role::FREE && pointer == 0 {
+    if (role == role::FREE && pointer == 0)
+        || (role == role::MAP && pointer & (MAP_ANONYMOUS | MAP_FIXED) == 0)
+    {
         return false;
     }
     let Some(thread) = current_thread(hit) else {
@@ -60,71 +81,115 @@ pub fn enter(hit: &Hit) -> bool {
     };
 
     let sp = hit.registers.sp();
-    if thread.call.sp != 0 && !looks_open(&thread.call, sp) {
-        // Any calls that it absorbed may have been real ones, made after it was left.
-        add(&hit.slot.lost.unpaired_calls, thread.call.absorbed.into());
-        thread.call.sp = 0;
+    if thread.call.sp != 0 && !looks_open(&thread.call, sp, hit.registers.ip()) {
+        abandon(hit, &mut thread.call);
     }
+    let needs_return = role != role::FREE && hit.flags & flag::BY_EXITS == 0;
     if thread.call.sp == sp {
-        // A tail call, as from `realloc(NULL, n)` to `malloc`.
-        return false;
+        // A tail call, as from `realloc(NULL, n)` to `malloc`. It may be to another file, where
+        // the outer function has no exit probes.
+        return needs_return && thread.call.is(flag::BY_EXITS);
     }
-    if thread.call.sp != 0 && called_by_allocator(hit, sp) {
-        thread.call.absorbed = thread.call.absorbed.saturating_add(1);
+    let mut size = hit.registers.argument(signature.size, 0);
+    let count = hit.registers.argument(signature.count, 1);
+    if role != role::REMAP {
+        size = saturating_mul(size, count);
+    }
+    // What a failing `new` allocates and frees, in a handler or as the exception, is not its block.
+    let may_serve_it = !thread.call.is(flag::MAY_THROW) || size >= thread.call.size.max(1);
+    if thread.call.sp != 0 && may_serve_it && called_by_allocator(hit, sp) {
+        thread.call.absorbed = thread.call.absorbed.saturating_add((role < role::MAP).into());
         return false;
     }
 
-    if signature.role == role::FREE {
-        ring::send_release(hit, kind::FREE, pointer);
-        return false;
-    }
-    let size = hit.registers.argument(signature.size, 0);
-    let size = saturating_mul(size, hit.registers.argument(signature.count, 1));
-    let weight = sampling::draw(hit.slot, size);
+    let weight = match role {
+        role::FREE => {
+            ring::send_release(hit, kind::FREE, pointer);
+            return false;
+        }
+        role::MAP => u32::from(pointer & MAP_ANONYMOUS != 0),
+        role::REMAP => {
+            ring::send_range(hit, kind::REMAP, pointer, count);
+            1
+        }
+        _ => sampling::draw(hit.slot, size),
+    };
     if weight == 0 && hit.flags & flag::LEAF != 0 {
         return false;
     }
-    if signature.role == role::RESIZE && pointer != 0 {
+    if ends_a_block && pointer != 0 {
         ring::send_release(hit, kind::RESIZE, pointer);
     }
     if thread.call.sp != 0 {
         if thread.interrupted.sp != 0 {
-            add(&hit.slot.lost.unpaired_calls, 1);
+            abandon(hit, &mut thread.interrupted);
+            add(&hit.slot.lost.unpaired_calls, (!thread.interrupted.is(flag::MAY_THROW)).into());
         }
         thread.interrupted = thread.call;
     }
-    thread.call = Call { sp, size, pointer, role: signature.role.into(), absorbed: 0, weight };
-    true
+    let return_address = if needs_return { 0 } else { user_word(sp) };
+    let (entry, flags) = (hit.registers.ip(), hit.flags as u8);
+    thread.call =
+        Call { sp, entry, return_address, size, pointer, role, flags, absorbed: 0, weight };
+    needs_return
 }
 
+/// Handles a return probe or, with `is_exit`, a probe on a `ret`.
 #[inline(always)]
-pub fn leave(hit: &Hit) {
+pub fn leave(hit: &Hit, is_exit: bool) {
     let Some(thread) = current_thread(hit) else { return };
-    let call = thread.call;
-    if call.sp + RETURN_ADDRESS_BYTES != hit.registers.sp() {
+    let (call, mut caller) = (thread.call, hit.registers.for_unwinding());
+    if is_exit {
+        if !call.is(flag::BY_EXITS) {
+            return;
+        }
+        caller =
+            Registers { ip: call.return_address, sp: caller.sp + RETURN_ADDRESS_BYTES, ..caller };
+    }
+    if call.sp + RETURN_ADDRESS_BYTES != caller.sp {
         // A nested call, or one that began before the probes were on.
         return;
     }
     thread.call = thread.interrupted;
     thread.interrupted.sp = 0;
 
-    let result = hit.registers.result();
-    let (address, resized) = match call.role as u8 {
-        role::ALLOCATE_INTO if result as u32 == 0 => (user_word(call.pointer), 0),
-        role::ALLOCATE_INTO => (0, 0),
-        role::RESIZE => (result, call.pointer),
-        _ => (result, 0),
+    let returned = hit.registers.result();
+    let result =
+        if is_exit { hit.registers.argument(hit.signature.pointer, returned) } else { returned };
+    let mapped = if result == u64::MAX { 0 } else { result };
+    let block = if call.is(flag::POOLED) { kind::POOLED } else { kind::ALLOCATION };
+    let (kind, address, resized) = match call.role {
+        role::ALLOCATE_INTO if result as u32 == 0 => (block, user_word(call.pointer), 0),
+        role::ALLOCATE_INTO => (block, 0, 0),
+        role::RESIZE => (block, result, call.pointer),
+        role::RESIZE_IN_PLACE if result >= call.size => (block, call.pointer, call.pointer),
+        role::RESIZE_IN_PLACE => (block, 0, call.pointer),
+        role::MAP => (kind::MAP, mapped, 0),
+        role::REMAP => (kind::REMAPPED, mapped, call.pointer),
+        _ => (block, result, 0),
     };
-    if call.weight != 0 {
-        sampling::remember(hit.slot, address);
-    } else if resized == 0 {
-        return;
+    if kind == block {
+        if call.weight != 0 {
+            sampling::remember(hit.slot, address);
+        } else if resized == 0 {
+            return;
+        }
     }
-    ring::send_allocation(hit, address, call.size, call.weight.into(), resized);
+    let block = Block { kind, address, size: call.size, weight: call.weight.into(), resized };
+    ring::send_allocation(hit, &block, &caller);
+}
+
+/// The call was left by `longjmp`, an exception, or an exit that has no probe.
+#[inline(always)]
+fn abandon(hit: &Hit, call: &mut Call) {
+    // Any calls that it absorbed may have been real ones, made after it was left.
+    let absorbed = if call.is(flag::MAY_THROW) { 0 } else { call.absorbed.into() };
+    add(&hit.slot.lost.unpaired_calls, absorbed + u64::from(call.is(flag::OPEN_ENDED)));
+    call.sp = 0;
 }
 
 #[inline(always)]
-fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
+pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
     let id = hit.pid();
     let entry = THREADS.get_ptr_mut(id).or_else(|| {
         THREADS.insert(id, Thread::zeroed(), 0).ok()?;
@@ -143,10 +208,16 @@ fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
     Some(thread)
 }
 
-/// An open call lies above the stack pointer, and its return address is still the kernel's.
+/// An open call lies above the stack pointer, and its return address is as it was left: the
+/// kernel's, or its own. The latter is also so when the same call is made again.
 #[inline(always)]
-fn looks_open(call: &Call, sp: u64) -> bool {
-    sp <= call.sp && is_trampoline(user_word(call.sp))
+fn looks_open(call: &Call, sp: u64, ip: u64) -> bool {
+    sp <= call.sp && {
+        let address = user_word(call.sp);
+        let is_repeated = sp == call.sp && ip == call.entry;
+        is_trampoline(address)
+            || (call.is(flag::BY_EXITS) && address == call.return_address && !is_repeated)
+    }
 }
 
 /// A call left by `longjmp` can look open for long, so a nested call must also come from the

@@ -40,7 +40,8 @@ impl Hit {
         }
         let process = load(&slot.process) as u32;
         let registers = UserRegisters::new(context);
-        (process != 0).then_some(Self {
+        let is_marker = cookie.flags & flag::MARKER != 0;
+        (process != 0 && is_marker == (load(&slot.reads_markers) != 0)).then_some(Self {
             context,
             registers,
             signature: cookie.signature,

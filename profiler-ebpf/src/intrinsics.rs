@@ -3,7 +3,9 @@
 use core::arch::asm;
 use core::sync::atomic::AtomicU64;
 
-use aya_ebpf::helpers::bpf_probe_read_user;
+use aya_ebpf::helpers::{
+    bpf_get_current_task, bpf_probe_read_kernel, bpf_probe_read_user, generated,
+};
 
 /// LLVM cannot select an atomic load for the BPF versions that Linux 6.1 runs.
 #[inline(always)]
@@ -37,6 +39,30 @@ pub fn opaque(mut value: u64) -> u64 {
 pub fn user_word(address: u64) -> u64 {
     // SAFETY: the helper checks the address.
     unsafe { bpf_probe_read_user(address as *const u64) }.unwrap_or(0)
+}
+
+/// The same for a number of up to 8 bytes.
+#[inline(always)]
+pub fn user_bytes(address: u64, bytes: u32) -> u64 {
+    let (mut value, bytes) = (0u64, opaque(bytes.into()));
+    if bytes <= 8 {
+        // SAFETY: the helper checks the address, and writes at most 8 bytes.
+        unsafe {
+            generated::bpf_probe_read_user(
+                (&raw mut value).cast(),
+                bytes as u32,
+                address as *const _,
+            )
+        };
+    }
+    value
+}
+
+/// A word of the thread's `struct task_struct`.
+#[inline(always)]
+pub fn task_word(offset: u64) -> u64 {
+    // SAFETY: the helper checks the address.
+    unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.unwrap_or(0)
 }
 
 /// `u64::saturating_mul` needs a 128-bit product, which BPF does not have.

@@ -8,7 +8,9 @@
 mod calls;
 mod hit;
 mod intrinsics;
+mod loading;
 mod maps;
+mod markers;
 mod ring;
 mod sampling;
 mod ticks;
@@ -20,13 +22,15 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::bpf_get_func_ip;
 use aya_ebpf::macros::{perf_event, uprobe, uretprobe};
 use aya_ebpf::programs::{PerfEventContext, ProbeContext, RetProbeContext};
+use profiler_common::event::kind;
+use profiler_common::probe::role;
 
 use crate::hit::Hit;
 
 #[uprobe]
 fn on_entry(context: ProbeContext) -> u32 {
     if let Some(hit) = Hit::new(context.regs.cast(), true) {
-        calls::enter(&hit);
+        dispatch(&hit, true);
     }
     0
 }
@@ -34,7 +38,7 @@ fn on_entry(context: ProbeContext) -> u32 {
 #[uretprobe]
 fn on_return(context: RetProbeContext) -> u32 {
     if let Some(hit) = Hit::new(context.regs.cast(), false) {
-        calls::leave(&hit);
+        calls::leave(&hit, false);
     }
     0
 }
@@ -53,11 +57,30 @@ fn on_session(context: *mut c_void) -> u32 {
     // SAFETY: `context` is the program's own.
     let is_entry = x86_64::UserRegisters::new(context).ip() == unsafe { bpf_get_func_ip(context) };
     let Some(hit) = Hit::new(context, is_entry) else { return SKIP_RETURN };
-    if !is_entry {
-        calls::leave(&hit);
-        return SKIP_RETURN;
+    if dispatch(&hit, is_entry) { PROBE_RETURN } else { SKIP_RETURN }
+}
+
+/// Tells whether a return probe is needed.
+#[inline(always)]
+fn dispatch(hit: &Hit, is_entry: bool) -> bool {
+    let signature = hit.signature;
+    match signature.role {
+        role if !is_entry || role == role::EXIT => calls::leave(hit, is_entry),
+        role::UNMAP => {
+            let argument = |position| hit.registers.argument(position, 0);
+            ring::send_range(
+                hit,
+                kind::UNMAP,
+                argument(signature.pointer),
+                argument(signature.size),
+            );
+        }
+        role::LOAD => loading::hold(hit),
+        role::SAMPLED_ALLOCATION | role::SAMPLED_FREE => _ = markers::read(hit),
+        role::SEMAPHORE => {}
+        _ => return calls::enter(hit),
     }
-    if calls::enter(&hit) { PROBE_RETURN } else { SKIP_RETURN }
+    false
 }
 
 #[perf_event]

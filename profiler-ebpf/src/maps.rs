@@ -5,13 +5,14 @@ use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, LruHashMap, RingBuf};
 use profiler_common::event::Settings;
+use profiler_common::probe::{MAX_OPERAND_SETS, Operands};
 use profiler_common::slot::{MAX_PROCESSES, Slot};
 
 use crate::calls::Thread;
 
 #[unsafe(no_mangle)]
 pub static SETTINGS: Global<Settings> =
-    Global::new(Settings { ring_bytes: 0, thread_pointer_offset: 0 });
+    Global::new(Settings { ring_bytes: 0, thread_pointer_offset: 0, blocked_signals_offset: 0 });
 
 /// One ring for all CPUs, so that a free is always read before the reuse of its address.
 /// The loader sets its size.
@@ -20,6 +21,9 @@ pub static EVENTS: RingBuf = RingBuf::with_byte_size(0, 0);
 
 #[map]
 pub static SLOTS: Array<Slot> = Array::with_max_entries(MAX_PROCESSES, BPF_F_MMAPABLE);
+
+#[map]
+pub static OPERANDS: Array<Operands> = Array::with_max_entries(MAX_OPERAND_SETS, 0);
 
 /// Entries are never deleted, which is cheaper for a call: those of dead threads age out.
 #[map]

@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_user};
-use profiler_common::event::{Allocation, MAX_STACK_BYTES, Release, kind};
+use profiler_common::event::{Allocation, MAX_STACK_BYTES, Range, Registers, Release};
 
 use crate::hit::Hit;
 use crate::intrinsics::{add, load, opaque};
@@ -33,13 +33,29 @@ pub fn send_release(hit: &Hit, kind: u8, address: u64) {
 }
 
 #[inline(always)]
-pub fn send_allocation(hit: &Hit, address: u64, size: u64, weight: u64, resized: u64) {
+pub fn send_range(hit: &Hit, kind: u8, address: u64, size: u64) {
+    if !send(Range { header: hit.header(kind), address, size }) {
+        add(&hit.slot.lost.frees, 1);
+    }
+}
+
+/// The fields of an [`Allocation`] that its call gives.
+pub struct Block {
+    pub kind: u8,
+    pub address: u64,
+    pub size: u64,
+    pub weight: u64,
+    pub resized: u64,
+}
+
+#[inline(always)]
+pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
+    let (&Block { kind, address, size, weight, resized }, &caller) = (block, caller);
     let is_governed = load(&hit.slot.is_governed) != 0;
     if !is_governed {
         wait_for_reader();
     }
-    let caller = hit.registers.for_unwinding();
-    let header = hit.header(kind::ALLOCATION);
+    let header = hit.header(kind);
     let event = Allocation {
         header,
         address,

@@ -3,10 +3,11 @@
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::bpf_probe_read_kernel;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
-use aya_ebpf::helpers::{bpf_get_current_task, bpf_probe_read_kernel};
 use profiler_common::event::{Registers, SavedRegisters};
 
+use crate::intrinsics::task_word;
 use crate::maps::SETTINGS;
 
 pub const PAGE_BYTES: u64 = 4096;
@@ -72,6 +73,20 @@ impl UserRegisters {
         }
     }
 
+    /// A word of `struct pt_regs` by its number, or 0 for a number past its end.
+    #[inline(always)]
+    pub fn word(self, number: u8) -> u64 {
+        if usize::from(number) >= size_of::<pt_regs>() / 8 {
+            return 0;
+        }
+        // SAFETY: the task is the current one, and the last helper checks the address.
+        unsafe {
+            // The same registers as the context, on which the verifier allows no arithmetic.
+            let saved = bpf_task_pt_regs(bpf_get_current_task_btf()) as *const u64;
+            bpf_probe_read_kernel(saved.wrapping_add(number.into())).unwrap_or(0)
+        }
+    }
+
     #[inline(always)]
     pub fn are_the_kernels(self) -> bool {
         register!(self, cs) & 3 == 0
@@ -114,11 +129,7 @@ pub fn is_own_system_call(number: u64) -> bool {
 /// The `fs` base. glibc and musl put it just above a thread's stack.
 #[inline(always)]
 pub fn thread_pointer() -> u64 {
-    // SAFETY: the helper checks the address.
-    unsafe {
-        let field = bpf_get_current_task() + SETTINGS.load().thread_pointer_offset;
-        bpf_probe_read_kernel(field as *const u64).unwrap_or(0)
-    }
+    task_word(SETTINGS.load().thread_pointer_offset)
 }
 
 /// Whether a return address looks like the kernel's return-probe trampoline, which is the start

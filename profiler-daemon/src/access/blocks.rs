@@ -38,7 +38,7 @@ impl Blocks {
             elf.offset_of(vaddr).and_then(|at| elf.bytes(section(at)).ok()).unwrap_or_default()
         };
         let vaddr = Segment::vaddr_of(&elf.segments, offset)?;
-        let function = module.unwind_table().function(vaddr)?;
+        let function = module.file.unwind_table().function(vaddr)?;
         if function.end.checked_sub(function.start)? > LARGEST_FUNCTION {
             return None;
         }

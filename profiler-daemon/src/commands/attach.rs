@@ -65,7 +65,8 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         process::open_pidfd(pid)?;
     }
     let sample_bytes = arguments.sample.as_ref().map_or(0, |size| size.0);
-    let method = Method { sample_bytes, ..arguments.access.method() };
+    let method =
+        Method { sample_bytes, ignores_markers: arguments.exact, ..arguments.access.method() };
     let policy = Policy { budget: (!arguments.exact).then_some(arguments.budget), method };
 
     let (client, shared) = join_daemon(&arguments, policy)?;

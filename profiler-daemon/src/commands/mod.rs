@@ -9,6 +9,7 @@ mod merge;
 mod options;
 pub mod record;
 mod report;
+mod shim;
 mod symbolize;
 mod top;
 mod verify;
@@ -43,6 +44,8 @@ enum Command {
     Status(daemon::StatusArguments),
     /// Have the daemon write its profiles now, and print their folders
     Snapshot(daemon::SnapshotArguments),
+    /// Set a service up to sample its own allocations, for nanoseconds a call
+    Shim(shim::Arguments),
     /// Watch the daemon's processes or any other, live, down to their stacks
     Top(top::Arguments),
     /// Show stored profiles
@@ -71,6 +74,7 @@ impl Cli {
             Command::Snapshot(arguments) => daemon::snapshot(arguments).map(|()| ExitCode::SUCCESS),
             Command::Top(arguments) => top::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::Report(arguments) => report::run(arguments).map(|()| ExitCode::SUCCESS),
+            Command::Shim(arguments) => shim::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::Diff(arguments) => diff::run(arguments),
             Command::Symbolize(arguments) => symbolize::run(arguments),
             Command::Merge(arguments) => merge::run(arguments).map(|()| ExitCode::SUCCESS),

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::allocators::{Catalogue, Row};
 use crate::daemon::config::DEFAULT_RUNTIME_DIR;
 use crate::engine::{self, Method};
 use crate::output::RawVersion;
@@ -19,11 +20,21 @@ pub struct EngineOptions {
     /// How probes are linked [default: the first kind that the kernel has]
     #[arg(long, value_name = "KIND")]
     links: Option<LinkKind>,
+    /// Probe this function too, such as pool_get:size=1 or pool_put:pointer=1; arguments count from 0
+    #[arg(long, value_name = "ROW")]
+    allocator: Vec<Row>,
+    /// Take results at each `ret` instead, which is slower and leaves return addresses alone
+    #[arg(long)]
+    no_return_probes: bool,
 }
 
 impl EngineOptions {
     pub fn get(&self) -> engine::Options {
-        engine::Options { ring_bytes: self.ring_size, links: self.links }
+        let catalogue = Catalogue {
+            users_rows: self.allocator.clone(),
+            avoids_return_probes: self.no_return_probes,
+        };
+        engine::Options { ring_bytes: self.ring_size, links: self.links, catalogue }
     }
 }
 
@@ -88,6 +99,13 @@ pub struct DaemonAddress {
     /// Where the daemon has its control socket
     #[arg(long, value_name = "DIR", default_value = DEFAULT_RUNTIME_DIR)]
     pub runtime_dir: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct ShimOptions {
+    /// Where to keep the preload library; every user must be able to read it
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/memprofd-shim")]
+    pub shim_dir: PathBuf,
 }
 
 fn ring_size(text: &str) -> Result<u32, String> {

@@ -136,7 +136,8 @@ impl Known {
         let stat = process::stat(pid).map_err(in_words)?;
         self.is_kernel_thread = stat.flags & StatFlags::PF_KTHREAD.bits() != 0;
         let info = self.info.insert(process::describe(&stat).map_err(in_words)?);
-        if [pid, stat.ppid as u32].contains(&std::process::id()) {
+        let own = std::process::id();
+        if [pid, stat.ppid as u32].contains(&own) || self.exe == process::exe_id(own).ok() {
             return Err("it is part of memprofd".into());
         }
         if let Some(refusal) = config.selection.refusal(info) {

@@ -65,8 +65,9 @@ struct Outlets {
     guests: BTreeMap<u32, (u64, Sender<Snapshot>)>,
 }
 
-pub fn run(sources: Sources, options: engine::Options) -> Result<()> {
+pub fn run(sources: Sources, mut options: engine::Options) -> Result<()> {
     let config = sources.read()?;
+    options.catalogue.users_rows.extend(config.fixed.allocators.iter().cloned());
     let (sender, events) = mpsc::channel();
     let forward = |sender: Sender<Event>| move |event| _ = sender.send(event);
     let (signal, notice, command) =
@@ -262,7 +263,7 @@ impl Daemon {
         match self.sources.read() {
             Ok(mut config) => {
                 if config.fixed != self.config.fixed {
-                    log::warn!("listen and the folders change only with a restart");
+                    log::warn!("listen, allocator and the folders change only with a restart");
                     config.fixed = self.config.fixed.clone();
                 }
                 self.governor.reconfigure(config.limits, config.policy);
@@ -331,7 +332,7 @@ impl Outlets {
         if let (Some((_, guest)), Some(profile)) = (self.guests.remove(&pid), guests_profile) {
             self.archivist.send(Task::Name(profile, guest));
         }
-        if was_written || !profile.snapshot.contexts.is_empty() {
+        if was_written || !profile.snapshot.is_empty() {
             self.archivist.send(Task::Store(profile));
         }
     }

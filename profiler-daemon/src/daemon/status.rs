@@ -30,6 +30,7 @@ pub struct Process {
     pub unit: Option<String>,
     pub state: String,
     pub reason: Option<String>,
+    pub source: Option<String>,
     pub coverage: Option<f64>,
     pub overhead: Option<f64>,
     pub windows: Option<u64>,
@@ -59,10 +60,11 @@ impl Process {
             State::Probed => None,
             State::Resting => Some("between windows, to stay inside its budget or the host's"),
             State::Waiting => {
-                Some("its allocator's file has its fill of links; its turn will come")
+                Some("for a link: its allocator's file has its fill, or the host's budget is spent")
             }
         };
         Self {
+            source: Some(member.target.source().name().to_owned()),
             coverage: Some(summary.coverage),
             overhead: Some(member.overhead()),
             windows: Some(summary.windows),

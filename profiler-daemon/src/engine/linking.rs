@@ -9,11 +9,13 @@ use anyhow::Result;
 
 use super::probing::Probing;
 use super::thread_cpu_time;
+use crate::allocators::Catalogue;
 use crate::probes::{self, Costs, Kernel, Link, LinkKind, Linker, SlotLease, Slots, Ticker};
 use crate::process::{MappedFile, Mapping};
 
 pub(super) struct Linking {
     pub linker: Linker,
+    pub catalogue: Catalogue,
     pub ticker: Ticker,
     pub slots: Arc<Slots>,
     pub measured_costs: OnceLock<Costs>,
@@ -23,8 +25,11 @@ pub(super) struct Linking {
 }
 
 impl Linking {
-    pub fn new(kernel: &Kernel, kind: Option<LinkKind>) -> Result<Self> {
+    pub fn new(kernel: &Kernel, kind: Option<LinkKind>, mut catalogue: Catalogue) -> Result<Self> {
+        catalogue.avoids_return_probes |= probes::return_probes_can_kill();
+        log::debug!("return probes are avoided: {}", catalogue.avoids_return_probes);
         Ok(Self {
+            catalogue,
             linker: Linker::new(kernel, kind)?,
             ticker: Ticker::new(kernel)?,
             slots: Arc::clone(&kernel.slots),
@@ -72,20 +77,20 @@ pub(super) enum Job {
     Flush(mpsc::SyncSender<()>),
 }
 
-pub(super) fn start_worker() -> Result<mpsc::Sender<Job>> {
+pub(super) fn start_worker(catalogue: Catalogue) -> Result<mpsc::Sender<Job>> {
     let (sender, jobs) = mpsc::channel();
     thread::Builder::new().name("link".into()).spawn(move || {
         for job in jobs {
             match job {
                 Job::Consider(probing, mapping, file) => {
                     // Found before the lock is taken, as it may read a large symbol table.
-                    probes::sites(&file);
+                    catalogue.search(&file);
                     let Some(probing) = probing.upgrade() else { continue };
                     let mut probing = probing.lock().unwrap();
                     if let Err(error) = probing.consider(&mapping, &file) {
                         log::warn!("the allocator in {:?} is not probed: {error:#}", mapping.path);
                         // Its calls are missed, so the profile must not pass as exact.
-                        probing.slot.lost.unpaired_calls.fetch_add(1, Relaxed);
+                        probing.slot.lost.late_probes.fetch_add(1, Relaxed);
                     }
                 }
                 Job::Flush(done) => drop(done.send(())),

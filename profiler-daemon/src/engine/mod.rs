@@ -3,10 +3,13 @@
 //! `record`, `attach` and `daemon` are front ends to this. They decide which processes to watch,
 //! and when.
 
+mod frames;
+mod interval;
 mod linking;
 mod probing;
 mod recording;
 mod sideband;
+mod source;
 mod stream;
 mod target;
 mod tick_count;
@@ -24,11 +27,14 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::time::{ClockId, clock_gettime};
 
+pub use interval::DEFAULT_INTERVAL;
+pub use probing::Hold;
 pub use recording::Summary;
 pub use stream::Notice;
 pub use target::{Origin, Switch, Target};
 pub use tracker::Profile;
 
+use crate::allocators::Catalogue;
 use crate::probes::{Costs, Kernel, LinkKind};
 use crate::process::{self, Files};
 use crate::snapshot::ColdRule;
@@ -41,12 +47,13 @@ const POLL_MS: u8 = 20;
 /// The reader must keep up with many busy threads, and uses less time than they do.
 const READER_NICENESS: i32 = -15;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Options {
     /// A power of two.
     pub ring_bytes: u32,
     /// `None` for the best that the kernel has.
     pub links: Option<LinkKind>,
+    pub catalogue: Catalogue,
 }
 
 /// How one process is profiled.
@@ -55,10 +62,12 @@ pub struct Method {
     /// 0 for no ticks.
     pub tick_hz: u32,
     pub cold_rule: ColdRule,
-    /// The mean bytes between samples. 0 takes every allocation.
+    /// The mean bytes between samples. 0 takes every allocation, or leaves the shim its own.
     pub sample_bytes: u64,
     /// Whether the probes' cost is counted. Where it is not, calls wait rather than be lost.
     pub is_governed: bool,
+    /// Whether the allocator is probed also where the process has markers.
+    pub ignores_markers: bool,
 }
 
 /// What the event thread has done.
@@ -96,7 +105,7 @@ impl Engine {
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
         let (kernel, output) = Kernel::load(options.ring_bytes)?;
-        let linking = Arc::new(Linking::new(&kernel, options.links)?);
+        let linking = Arc::new(Linking::new(&kernel, options.links, options.catalogue)?);
         let files = Arc::default();
         let stream = Stream::new(output, Arc::clone(&files), Box::new(notify))?;
 
@@ -112,8 +121,8 @@ impl Engine {
         let shared = Arc::new(Shared {
             stream: Mutex::new(stream),
             files,
+            jobs: linking::start_worker(linking.catalogue.clone())?,
             linking,
-            jobs: linking::start_worker()?,
             next_process: AtomicU32::new(1),
             stopping: AtomicBool::new(false),
         });
@@ -134,9 +143,10 @@ impl Engine {
 
     /// Measured at the first call.
     pub fn costs(&self) -> Result<Costs> {
-        let Linking { linker, slots, measured_costs, .. } = &*self.shared.linking;
+        let Linking { linker, slots, measured_costs, catalogue, .. } = &*self.shared.linking;
         if measured_costs.get().is_none() {
-            let _ = measured_costs.set(Costs::measure(linker, slots)?);
+            let _ =
+                measured_costs.set(Costs::measure(linker, slots, catalogue.avoids_return_probes)?);
         }
         Ok(self.shared.linking.costs())
     }

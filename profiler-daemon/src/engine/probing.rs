@@ -8,10 +8,11 @@ use anyhow::{Context, Result, ensure};
 use profiler_common::slot::MAX_ALLOCATOR_FILES;
 
 use super::linking::Linking;
-use super::{Method, monotonic_ns};
-use crate::probes::{self, Link, LinkKind, SlotLease, WorkDone};
+use super::{DEFAULT_INTERVAL, Method, interval, monotonic_ns, source};
+use crate::allocators::{Findings, Site};
+use crate::probes::{Link, LinkKind, SlotLease, WorkDone};
 use crate::process::{FileId, MappedFile, Mapping};
-use crate::snapshot::Losses;
+use crate::snapshot::{Losses, Source};
 
 /// What the kernel programs could not send, since the process was first probed.
 #[derive(Clone, Copy, Default)]
@@ -27,16 +28,43 @@ pub(super) struct Window {
     pub overhead_ns: f64,
 }
 
+/// Whether a tracer keeps the process from running the code that it maps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hold {
+    None,
+    /// Since its exec, so it has not allocated yet.
+    Starting,
+    InDlopen,
+}
+
+/// The probes that are on.
+#[derive(Default)]
+struct Linked {
+    source: Source,
+    /// Whether the markers wait for the loader.
+    is_deferred: bool,
+    files: Vec<Arc<MappedFile>>,
+    links: Vec<Link>,
+    /// The markers that set the shim's interval, each with its links.
+    steps: Vec<(Site, Vec<Link>)>,
+}
+
 pub(super) struct Probing {
     linking: Arc<Linking>,
     pub slot: Arc<SlotLease>,
     pid: u32,
+    exe: FileId,
     /// The number that the process's events carry.
     process: u32,
-    /// The files with an allocator, in the order of the slot's code ranges.
+    /// The files with something to probe, in the order of the slot's code ranges.
     allocators: Vec<Arc<MappedFile>>,
+    pub maps_go_code: bool,
+    pub hold: Hold,
+    method: Method,
     /// `None` while paused.
-    links: Option<Vec<Link>>,
+    linked: Option<Linked>,
+    /// What the probes are on or last were, and the mean bytes between their samples.
+    pub sampling: (Source, u64),
     timers: Vec<Link>,
     tick_hz: u32,
     work_done: WorkDone,
@@ -47,14 +75,26 @@ pub(super) struct Probing {
 }
 
 impl Probing {
-    pub fn new(linking: Arc<Linking>, slot: SlotLease, pid: u32, process: u32) -> Self {
+    pub fn new(
+        linking: Arc<Linking>,
+        slot: SlotLease,
+        pid: u32,
+        exe: FileId,
+        process: u32,
+        method: Method,
+    ) -> Self {
         Self {
             linking,
             slot: Arc::new(slot),
             pid,
+            exe,
             process,
             allocators: Vec::new(),
-            links: None,
+            maps_go_code: false,
+            hold: Hold::None,
+            method,
+            linked: None,
+            sampling: Default::default(),
             timers: Vec::new(),
             tick_hz: 0,
             work_done: WorkDone::default(),
@@ -64,13 +104,34 @@ impl Probing {
         }
     }
 
+    fn findings<'a>(&self, file: &'a MappedFile) -> &'a Findings {
+        self.linking.catalogue.search(file)
+    }
+
+    fn best_source(&self, method: &Method) -> Source {
+        let files = self.allocators.iter().map(|file| (self.findings(file), file.id == self.exe));
+        source::choose(files, method.ignores_markers)
+    }
+
+    pub fn source(&self) -> Source {
+        self.linked.as_ref().map_or_else(|| self.best_source(&self.method), |linked| linked.source)
+    }
+
+    fn files_of(&self, source: Source) -> impl Iterator<Item = &Arc<MappedFile>> {
+        self.allocators
+            .iter()
+            .filter(move |file| !source::sites(self.findings(file), source).is_empty())
+    }
+
+    /// The files that have probes, or would get them.
     pub fn allocator_files(&self) -> Vec<FileId> {
-        self.allocators.iter().map(|file| file.id).collect()
+        self.files_of(self.source()).map(|file| file.id).collect()
     }
 
     /// Takes note of a mapping, and probes the allocator in its file if there is one.
     pub fn consider(&mut self, mapping: &Mapping, file: &Arc<MappedFile>) -> Result<()> {
-        if probes::sites(file).is_empty() {
+        self.maps_go_code |= self.findings(file).is_go;
+        if self.findings(file).is_empty() {
             return Ok(());
         }
         let known = self.allocators.iter().position(|known| known.id == file.id);
@@ -82,27 +143,120 @@ impl Probing {
             start.store(mapping.start, Relaxed);
         }
         end.fetch_max(mapping.end, Relaxed);
-        if known.is_none() {
-            if self.is_on() {
-                let links = self.link(file)?;
-                self.links.get_or_insert_default().extend(links);
-                file.linked_processes.fetch_add(1, Relaxed);
-            }
-            self.allocators.push(Arc::clone(file));
+        if known.is_some() {
+            return Ok(());
         }
+        self.allocators.push(Arc::clone(file));
+        if !self.is_on() {
+            return Ok(());
+        }
+        // Blocks that one source has reported would not be ended by the other.
+        if self.is_deferred()
+            || (self.hold == Hold::Starting && self.best_source(&self.method) != self.source())
+        {
+            self.unlink(Vec::new());
+            self.link_files()?;
+        } else {
+            self.link_file(Arc::clone(file))?;
+        }
+        let is_late =
+            self.hold == Hold::None && self.files_of(self.source()).any(|it| it.id == file.id);
+        self.slot.lost.late_probes.fetch_add(is_late.into(), Relaxed);
         Ok(())
     }
 
-    fn link(&self, file: &MappedFile) -> Result<Vec<Link>> {
-        let link =
-            || self.linking.linker.link(file, probes::sites(file), self.pid, self.slot.index);
+    fn link(&self, file: &MappedFile, sites: &[Site], slot: &SlotLease) -> Result<Vec<Link>> {
+        let link = || self.linking.linker.link(file, sites, self.pid, slot.index);
         self.linking
             .timed(link)
             .with_context(|| format!("cannot set probes in process {}", self.pid))
     }
 
+    fn link_file(&mut self, file: Arc<MappedFile>) -> Result<()> {
+        let sites = source::sites(self.findings(&file), self.source());
+        if !sites.is_empty() {
+            let links = self.link(&file, sites, &self.slot)?;
+            file.linked_processes.fetch_add(1, Relaxed);
+            let linked = self.linked.get_or_insert_default();
+            linked.links.extend(links);
+            linked.files.push(file);
+        }
+        Ok(())
+    }
+
+    fn link_files(&mut self) -> Result<()> {
+        let source = self.best_source(&self.method);
+        self.linked = Some(Linked { source, ..Linked::default() });
+        self.slot.reads_markers.store((source != Source::Allocator).into(), Relaxed);
+        let in_kernel = if source == Source::Allocator { self.method.sample_bytes } else { 0 };
+        if in_kernel != 0 {
+            self.slot.sampled.iter().for_each(|word| word.store(0, Relaxed));
+        }
+        self.slot.sample_bytes.store(in_kernel, Relaxed);
+        self.sampling = (source, if source == Source::Usdt { DEFAULT_INTERVAL } else { in_kernel });
+        let is_ready = |file: &Arc<MappedFile>| {
+            source::can_raise_semaphores(self.pid, file.id, &self.findings(file).markers)
+        };
+        if source != Source::Allocator
+            && self.hold == Hold::Starting
+            && !self.files_of(source).all(is_ready)
+        {
+            self.linked.get_or_insert_default().is_deferred = true;
+            return Ok(());
+        }
+        self.set_interval()?;
+        self.allocators.clone().into_iter().try_for_each(|file| self.link_file(file))
+    }
+
+    pub fn is_deferred(&self) -> bool {
+        self.linked.as_ref().is_some_and(|linked| linked.is_deferred)
+    }
+
+    pub fn link_if_deferred(&mut self) {
+        if self.is_deferred()
+            && let Err(error) = self.link_files()
+        {
+            log::warn!("{error:#}");
+            self.slot.lost.late_probes.fetch_add(1, Relaxed);
+        }
+    }
+
+    fn shim(&self) -> Option<Arc<MappedFile>> {
+        self.files_of(Source::Shim).next().filter(|_| self.source() == Source::Shim).cloned()
+    }
+
+    fn set_interval(&mut self) -> Result<()> {
+        let Some(shim) = self.shim() else { return Ok(()) };
+        let (bytes, wanted) = interval::steps(self.findings(&shim), self.method.sample_bytes);
+        self.sampling.1 = bytes;
+        let steps = &mut self.linked.get_or_insert_default().steps;
+        let unwanted = steps.extract_if(.., |(site, _)| !wanted.contains(site));
+        let (unwanted, kept) = (Vec::from_iter(unwanted.flat_map(|(_, links)| links)), steps.len());
+        if !unwanted.is_empty() {
+            self.linking.close(unwanted, Vec::new(), Arc::clone(&self.slot));
+        }
+        for site in &wanted[kept..] {
+            let links = self.link(&shim, std::slice::from_ref(site), &self.slot)?;
+            self.linked.get_or_insert_default().steps.push((site.clone(), links));
+        }
+        Ok(())
+    }
+
+    fn unlink(&mut self, timers: Vec<Link>) {
+        let Some(Linked { files, links, steps, .. }) = self.linked.take() else { return };
+        files.iter().for_each(|file| _ = file.linked_processes.fetch_sub(1, Relaxed));
+        // The interval stays as it is until the markers are gone.
+        let last = timers.into_iter().chain(steps.into_iter().flat_map(|(_, links)| links));
+        self.linking.close(links, last.collect(), Arc::clone(&self.slot));
+    }
+
     pub fn is_on(&self) -> bool {
-        self.links.is_some()
+        self.linked.is_some()
+    }
+
+    /// Whether the probes that are on can serve `method` too.
+    pub fn can_change_to(&self, method: &Method) -> bool {
+        self.best_source(method) == self.best_source(&self.method)
     }
 
     /// Whether the probes of an earlier window are still on their way out.
@@ -112,19 +266,23 @@ impl Probing {
 
     /// Sets the probes. Their hits count from [`Self::open_window`] on.
     pub fn link_all(&mut self, method: &Method) -> Result<()> {
-        let mut links = Vec::new();
-        for file in &self.allocators {
-            links.extend(self.link(file)?);
-        }
-        self.set_ticks(method.tick_hz)?;
-        self.allocators.iter().for_each(|file| _ = file.linked_processes.fetch_add(1, Relaxed));
-        self.links = Some(links);
-        if method.sample_bytes != 0 {
-            self.slot.sampled.iter().for_each(|word| word.store(0, Relaxed));
-        }
-        self.slot.sample_bytes.store(method.sample_bytes, Relaxed);
+        self.method = *method;
         self.slot.epoch.fetch_add(1, SeqCst);
-        Ok(())
+        let outcome = self.link_files().and_then(|()| self.set_ticks());
+        outcome.inspect_err(|_| self.unlink(Vec::new()))
+    }
+
+    /// Sampling in the kernel can only be turned off, since its filter for frees lacks the blocks
+    /// that are live.
+    pub fn change(&mut self, method: &Method) -> Result<()> {
+        self.method = *method;
+        if method.sample_bytes == 0 {
+            self.slot.sample_bytes.store(0, Relaxed);
+        }
+        if self.source() == Source::Allocator {
+            self.sampling.1 = self.slot.sample_bytes.load(Relaxed);
+        }
+        self.set_interval().and_then(|()| self.set_ticks())
     }
 
     pub fn open_window(&mut self) {
@@ -132,7 +290,8 @@ impl Probing {
         self.slot.process.store(self.process.into(), SeqCst);
     }
 
-    pub fn set_ticks(&mut self, hz: u32) -> Result<()> {
+    fn set_ticks(&mut self) -> Result<()> {
+        let hz = self.method.tick_hz;
         if hz != self.tick_hz {
             let start = || self.linking.ticker.start(self.pid, hz);
             self.timers = if hz == 0 { Vec::new() } else { self.linking.timed(start)? };
@@ -145,26 +304,28 @@ impl Probing {
     pub fn pause(&mut self) {
         let end_ns = monotonic_ns();
         self.slot.process.store(0, SeqCst);
-        let Some(links) = self.links.take() else { return };
-        let overhead_ns = self.overhead_ns() - self.overhead_before_window_ns;
-        self.ended_window = Some(Window { end_ns, overhead_ns });
-        self.allocators.iter().for_each(|file| _ = file.linked_processes.fetch_sub(1, Relaxed));
-        self.tick_hz = 0;
-        self.linking.close(links, take(&mut self.timers), Arc::clone(&self.slot));
+        if self.is_on() {
+            let overhead_ns = self.overhead_ns() - self.overhead_before_window_ns;
+            self.ended_window = Some(Window { end_ns, overhead_ns });
+            self.tick_hz = 0;
+            let timers = take(&mut self.timers);
+            self.unlink(timers);
+        }
     }
 
     /// Clears the breakpoints that the process's children have inherited. When a link closes, the
     /// kernel takes its probes out of every process that no other link names. Perf links do it
     /// by themselves, at a child's first trap.
     pub fn clear_children(&self) -> Result<()> {
-        if self.is_on() && self.linking.linker.kind() != LinkKind::Perf {
+        let Some(linked) = &self.linked else { return Ok(()) };
+        if self.linking.linker.kind() != LinkKind::Perf {
             // Its hits are ignored, as it names no process.
             let idle = self.linking.slots.lease()?;
             let mut links = Vec::new();
-            for file in &self.allocators {
-                let link =
-                    || self.linking.linker.link(file, probes::sites(file), self.pid, idle.index);
-                links.extend(self.linking.timed(link)?);
+            for file in &linked.files {
+                let mut sites = source::sites(self.findings(file), linked.source).to_vec();
+                sites.extend(linked.steps.iter().map(|(site, _)| site.clone()));
+                links.extend(self.link(file, &sites, &idle)?);
             }
             self.linking.close(links, Vec::new(), Arc::new(idle));
         }
@@ -173,7 +334,8 @@ impl Probing {
 
     /// The time that its probes have taken from the process so far, as far as it is governed.
     pub fn overhead_ns(&mut self) -> f64 {
-        let links = self.allocators.iter().map(|file| file.linked_processes.load(Relaxed)).max();
+        let links =
+            self.files_of(self.source()).map(|file| file.linked_processes.load(Relaxed)).max();
         let now = WorkDone::read(&self.slot.work);
         self.overhead_ns += self.linking.costs().between(self.work_done, now, links.unwrap_or(0));
         self.work_done = now;
@@ -187,6 +349,7 @@ impl Probing {
             ring_full_frees: lost.frees.load(Relaxed),
             ring_full_stacks: lost.stacks.load(Relaxed),
             unpaired_calls: lost.unpaired_calls.load(Relaxed),
+            late_probes: lost.late_probes.load(Relaxed),
         };
         Lost { events, ticks: lost.ticks.load(Relaxed) }
     }

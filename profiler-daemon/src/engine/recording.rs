@@ -2,14 +2,14 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use profiler_common::event::{Allocation, Header};
+use profiler_common::event::{Allocation, Header, Range, kind};
 
 use super::probing::{Lost, Window};
 use super::tick_count::TickCount;
 use super::windows::Windows;
 use super::{Method, monotonic_ns};
-use crate::heap::{ContextId, Flow, Heap, Moment, Stacks};
-use crate::snapshot::{Capture, Context, Ending, Losses};
+use crate::heap::{ContextId, Flow, Heap, Mappings, Moment, Stacks};
+use crate::snapshot::{Capture, Context, Ending, Losses, Source};
 
 /// What can be read of a recording at any time, for next to nothing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,6 +25,9 @@ pub struct Summary {
 pub(super) struct Recording {
     pub method: Method,
     pub heap: Heap,
+    mappings: Mappings,
+    /// The least weight of a marker's sample, which by their convention is the interval.
+    least_weight: Option<u64>,
     pub tick_count: TickCount,
     pub windows: Windows,
     started_ns: u64,
@@ -41,6 +44,8 @@ impl Recording {
         Self {
             method,
             heap: Heap::new(method.tick_hz),
+            mappings: Mappings::default(),
+            least_weight: None,
             tick_count: TickCount::default(),
             windows: Windows::default(),
             started_ns: monotonic_ns(),
@@ -51,18 +56,18 @@ impl Recording {
         }
     }
 
-    pub fn begin_window(&mut self, time_ns: u64, sample_bytes: u64) {
+    pub fn begin_window(&mut self, time_ns: u64) {
         if !self.windows.have_begun() {
             (self.started_ns, self.started) = (time_ns, SystemTime::now());
         }
         self.windows.begin(self.since_start(time_ns));
-        self.windows.note_sampling(sample_bytes);
     }
 
     pub fn end_window(&mut self, window: Window) {
         let end_ns = self.since_start(window.end_ns);
         let factor = self.windows.end(end_ns, window.overhead_ns);
         self.heap.end_window(end_ns, factor);
+        self.mappings.end_window(end_ns, factor);
     }
 
     fn since_start(&self, time_ns: u64) -> u64 {
@@ -85,6 +90,7 @@ impl Recording {
         if count.wrapping_sub(self.lost_frees).cast_signed() > 0 {
             self.lost_frees = count;
             self.heap.censor(self.last_event_ns);
+            self.mappings.censor(self.last_event_ns);
         }
     }
 
@@ -100,9 +106,45 @@ impl Recording {
             _ if failed => self.heap.abort_resize(event.header.thread, at),
             _ => self.heap.commit_resize(event.header.thread, at),
         }
-        if let Some(context) = context {
-            self.heap.allocate(event.address, event.size, event.weight as u32, context, at);
+        let Some(context) = context else { return };
+        let &Allocation { address, size, weight, .. } = event;
+        self.mappings.yield_to_block(address);
+        match event.header.kind {
+            kind::POOLED => self.heap.allocate_pooled(address, size, weight as f32, context, at),
+            kind::SAMPLE => {
+                self.least_weight =
+                    Some(self.least_weight.map_or(weight, |least| least.min(weight)));
+                let blocks = if size == 0 { 1.0 } else { weight as f64 / size as f64 };
+                self.heap.allocate(address, size, blocks as f32, context, at);
+            }
+            _ => self.heap.allocate(address, size, weight as f32, context, at),
         }
+    }
+
+    /// `context` is `None` unless the program itself has mapped anonymous memory.
+    pub fn mapped(&mut self, event: &Allocation, context: Option<ContextId>) {
+        let (at, &Allocation { header, address, size, .. }) = (self.reach(&event.header), event);
+        match header.kind {
+            kind::REMAPPED => self.mappings.finish_move(header.thread, address, size, context, at),
+            _ if address != 0 => self.mappings.map(address, size, context, at),
+            _ => {}
+        }
+    }
+
+    pub fn unmapping(&mut self, &Range { ref header, address, size }: &Range) {
+        let at = self.reach(header);
+        match header.kind {
+            kind::REMAP => self.mappings.begin_move(header.thread, address, size),
+            _ => self.mappings.unmap(address, size, at),
+        }
+    }
+
+    pub fn mapping_contexts(&self, stacks: &Stacks, now_ns: u64) -> Vec<Context> {
+        let context = |(id, stats): (usize, _)| {
+            let (stack, cut) = stacks.all()[id].clone();
+            Context { stack, cut, stats }
+        };
+        self.mappings.stats(self.since_start(now_ns)).into_iter().map(context).collect()
     }
 
     fn losses(&self, lost: Lost) -> Losses {
@@ -133,7 +175,10 @@ impl Recording {
         lost: Lost,
     ) -> (Capture, Losses, Vec<Context>) {
         let duration_ns = self.since_start(now_ns);
-        let coverage = self.windows.coverage(duration_ns);
+        let mut coverage = self.windows.coverage(duration_ns);
+        if coverage.source() == Source::Usdt {
+            coverage.sample_bytes = self.least_weight.unwrap_or(coverage.sample_bytes);
+        }
         self.heap.advance(duration_ns);
         let ticks = self.tick_count.total(self.method.tick_hz, lost.ticks - self.lost_before.ticks);
         let unseen_s = (ticks.lost + ticks.brief_threads) as f64 / f64::from(ticks.hz.max(1));

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mmap_page};
 
-use crate::probes::open_event;
+use crate::probes::{event_of_type, open_event};
 use crate::process::{self, Mapping};
 
 const PAGE_BYTES: usize = 4096;
@@ -187,8 +187,7 @@ fn parse(record: &[u8]) -> Option<(u64, Record)> {
 
 /// An event that counts nothing, and stamps its records with the ring's clock.
 fn dummy_event() -> perf_event_attr {
-    let mut attributes = perf_event_attr::default();
-    attributes.type_ = perf::PERF_TYPE_SOFTWARE;
+    let mut attributes = event_of_type(perf::PERF_TYPE_SOFTWARE);
     attributes.config = perf::PERF_COUNT_SW_DUMMY.into();
     attributes.sample_type = perf::PERF_SAMPLE_TIME.into();
     attributes.set_sample_id_all(1);

@@ -6,19 +6,19 @@ use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use anyhow::{Result, ensure};
 
 use super::linking::Job;
-use super::probing::{Lost, Probing};
+use super::probing::{Hold, Lost, Probing};
 use super::recording::{Recording, Summary};
 use super::sideband::Subscription;
 use super::tracker::{Profile, Tracker};
 use super::{Method, Shared, monotonic_ns};
 use crate::heap::Flow;
 use crate::process::{self, FileId, Image};
-use crate::snapshot::{ColdRule, Ending, ProcessInfo};
+use crate::snapshot::{ColdRule, Ending, ProcessInfo, Source};
 
 /// How a process image came to be watched.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Origin {
-    /// Whether it is held before its first instruction.
+    /// Whether it is held before its first instruction, by a tracer that stays.
     pub from_start: bool,
     /// How many images of the process were watched before it.
     pub exec_count: u32,
@@ -68,8 +68,10 @@ impl Target {
         let slot = shared.linking.slots.lease()?;
         slot.main_stack_top.store(main_stack_top, Relaxed);
         let process = shared.next_process.fetch_add(1, Relaxed);
+        slot.is_traced.store(origin.from_start.into(), Relaxed);
+        let linking = Arc::clone(&shared.linking);
         let probing =
-            Arc::new(Mutex::new(Probing::new(Arc::clone(&shared.linking), slot, pid, process)));
+            Arc::new(Mutex::new(Probing::new(linking, slot, pid, image.exe, process, method)));
 
         let (jobs, weak) = (shared.jobs.clone(), Arc::downgrade(&probing));
         let on_file =
@@ -122,12 +124,44 @@ impl Target {
     }
 
     pub fn check_allocator(&self) -> Result<()> {
+        let cure = match self.probing().maps_go_code {
+            true => "it is a Go program, whose own heap only Go's runtime/pprof can see",
+            false => "a static program needs its symbol table, and another allocator --allocator",
+        };
+        let pid = self.info.pid;
         ensure!(
             !self.allocator_files().is_empty(),
-            "process {} maps no file that names a known allocator; a static program needs its symbol table",
-            self.info.pid
+            "process {pid} maps no file that names a known allocator; {cure}"
         );
         Ok(())
+    }
+
+    pub fn source(&self) -> Source {
+        self.probing().source()
+    }
+
+    /// While it is held, the tracer settles its mappings whenever it has mapped code.
+    pub fn set_hold(&self, hold: Hold) {
+        self.probing().hold = hold;
+        self.note_protection();
+    }
+
+    /// Whether probes wait for the loader to make memory read-only.
+    pub fn awaits_protection(&self) -> bool {
+        self.probing().is_deferred()
+    }
+
+    pub fn note_protection(&self) {
+        self.probing().link_if_deferred();
+    }
+
+    /// Whether the kernel programs have sent a signal to hold a thread, which the caller takes away.
+    pub fn take_hold(&self) -> bool {
+        self.probing()
+            .slot
+            .holds
+            .fetch_update(Relaxed, Relaxed, |holds| holds.checked_sub(1))
+            .is_ok()
     }
 
     pub fn switch(&self) -> Switch {
@@ -151,18 +185,19 @@ impl Target {
         self.probing().slot.work.ticks.load(Relaxed)
     }
 
-    /// Sets the probes, or changes those that are on. Sampling can only be turned off in that case,
-    /// since the filter for frees lacks the blocks that are live.
+    /// Sets the probes, or changes those that are on.
     pub fn resume(&mut self, method: &Method) -> Result<()> {
         self.follow_mappings();
+        if !self.probing().can_change_to(method) {
+            self.probing().pause();
+        }
         self.settle_window();
         let mut probing = self.probing();
         probing.slot.is_governed.store(method.is_governed.into(), Relaxed);
         if probing.is_on() {
-            if method.sample_bytes == 0 {
-                probing.slot.sample_bytes.store(0, Relaxed);
-            }
-            return probing.set_ticks(method.tick_hz);
+            let (source, bytes) = probing.sampling;
+            self.tracker(|tracker| tracker.note_sampling(source, bytes));
+            return probing.change(method);
         }
         if probing.ended_window.is_some() {
             // It was turned off just now.
@@ -170,14 +205,7 @@ impl Target {
         }
         probing.link_all(method)?;
         let epoch = probing.slot.epoch.load(Relaxed) as u8;
-        self.tracker(|tracker| {
-            tracker.epoch = Some(epoch);
-            let now_ns = monotonic_ns();
-            tracker
-                .recordings
-                .iter_mut()
-                .for_each(|it| it.begin_window(now_ns, method.sample_bytes));
-        });
+        self.tracker(|tracker| tracker.begin_window(epoch));
         // Only now, so that no block is seen whose free could be missed.
         probing.open_window();
         Ok(())
@@ -205,6 +233,7 @@ impl Target {
     /// If the probes have gone off, tells the heap so, and returns what their window saw.
     pub fn settle_window(&self) -> Option<Flow> {
         let window = self.probing().ended_window.take()?;
+        self.note_sampling();
         self.shared.stream().catch_up();
         self.tracker(|tracker| {
             let flow = *tracker.recordings.last()?.heap.window_flow();
@@ -212,6 +241,12 @@ impl Target {
             tracker.recordings.iter_mut().for_each(|recording| recording.end_window(window));
             Some(flow)
         })
+    }
+
+    /// For the recordings that have had a part in the latest window.
+    fn note_sampling(&self) {
+        let (source, bytes) = self.probing().sampling;
+        self.tracker(|tracker| tracker.note_sampling(source, bytes));
     }
 
     pub fn clear_children(&self) -> Result<()> {
@@ -241,10 +276,9 @@ impl Target {
         self.settle_window();
         self.shared.stream().catch_up();
         let probing = self.probing();
-        let (mut recording, sample_bytes) =
-            (Recording::new(method, probing.lost()), probing.slot.sample_bytes.load(Relaxed));
+        let mut recording = Recording::new(method, probing.lost());
         if probing.is_on() {
-            recording.begin_window(monotonic_ns(), sample_bytes);
+            recording.begin_window(monotonic_ns());
         }
         self.tracker(|tracker| tracker.recordings.push(recording));
     }
@@ -276,6 +310,7 @@ impl Target {
         if matches!(ending, Ending::Running | Ending::Detached) {
             self.read_memory();
         }
+        self.note_sampling();
         // Read first, so that these losses are of events that the catching up has passed.
         let (lost, now_ns) = (self.probing().lost(), monotonic_ns());
         self.shared.stream().catch_up();

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use profiler_common::event::{Allocation, Header, Release, Tick, kind};
 
-use super::monotonic_ns;
 use super::probing::Lost;
 use super::recording::Recording;
+use super::{frames, monotonic_ns};
 use crate::access::Sampler;
 use crate::heap::{ContextId, Stacks};
 use crate::process::{self, FileId, Files, Image, MappedFile, Mapping};
-use crate::snapshot::{Cut, Ending, Module, ProcessInfo, Snapshot};
+use crate::snapshot::{Cut, Ending, Module, ProcessInfo, Snapshot, Source};
 use crate::symbolize::{ModuleSource, Symbolizer, name_jit_frames};
 use crate::unwind::{self, AddressSpace, StackCopy};
 
@@ -63,6 +63,7 @@ pub(super) struct Tracker {
     space: AddressSpace,
     locations: Vec<u32>,
     stacks: Stacks,
+    maps_shim: bool,
     sampler: Sampler,
     /// That of the open window. An event from an earlier one is too late.
     pub epoch: Option<u8>,
@@ -85,6 +86,7 @@ impl Tracker {
             space: AddressSpace::new(image.main_stack_top),
             locations: Vec::new(),
             stacks: Stacks::default(),
+            maps_shim: false,
             sampler: Sampler::default(),
             epoch: None,
             recordings: vec![recording],
@@ -94,6 +96,18 @@ impl Tracker {
     /// Whether this is the image that `pid` ran at `time_ns`.
     pub fn follows(&self, pid: u32, time_ns: u64) -> bool {
         pid == self.info.pid && time_ns >= self.started_ns && self.ended_ns.is_none()
+    }
+
+    pub fn begin_window(&mut self, epoch: u8) {
+        self.epoch = Some(epoch);
+        let mut findings = self.space.modules().iter().filter_map(|it| it.file.findings.get());
+        self.maps_shim = findings.any(|it| it.is_shim());
+        let now_ns = monotonic_ns();
+        self.recordings.iter_mut().for_each(|it| it.begin_window(now_ns));
+    }
+
+    pub fn note_sampling(&mut self, source: Source, sample_bytes: u64) {
+        self.recordings.iter_mut().for_each(|it| it.windows.note_sampling(source, sample_bytes));
     }
 
     pub fn end_at(&mut self, time_ns: u64) {
@@ -150,12 +164,22 @@ impl Tracker {
                     }
                 }
             }
-            kind::ALLOCATION => {
+            kind::ALLOCATION | kind::POOLED | kind::SAMPLE | kind::MAP | kind::REMAPPED => {
                 let (event, stack) = record.split_at(size_of::<Allocation>());
                 let event: &Allocation = bytemuck::from_bytes(event);
                 let has_block = event.address != 0 && event.weight != 0;
-                let context = has_block.then(|| self.context(event, stack, files));
-                self.recordings.iter_mut().for_each(|it| it.allocation(event, context));
+                let context = if has_block { self.context(event, stack, files) } else { None };
+                for recording in &mut self.recordings {
+                    match header.kind {
+                        kind::MAP | kind::REMAPPED => recording.mapped(event, context),
+                        _ => recording.allocation(event, context),
+                    }
+                }
+            }
+            kind::UNMAP | kind::REMAP => {
+                self.recordings
+                    .iter_mut()
+                    .for_each(|it| it.unmapping(bytemuck::from_bytes(record)));
             }
             kind::TICK => self.tick(bytemuck::from_bytes(record)),
             other => unreachable!("the kernel programs send no event of kind {other}"),
@@ -172,7 +196,8 @@ impl Tracker {
         }
     }
 
-    fn context(&mut self, event: &Allocation, stack: &[u8], files: &Files) -> ContextId {
+    /// `None` for a mapping that is not the program's own.
+    fn context(&mut self, event: &Allocation, stack: &[u8], files: &Files) -> Option<ContextId> {
         self.advance_to(event.header.time_ns);
         let stack = StackCopy { base: event.stack_base, bytes: &stack[..event.stack_len as usize] };
         let mut cut = unwind::unwind(&mut self.space, event.caller, stack, &mut self.locations);
@@ -183,7 +208,18 @@ impl Tracker {
             self.read_mappings(files);
             cut = unwind::unwind(&mut self.space, event.caller, stack, &mut self.locations);
         }
-        self.stacks.intern(&self.locations, cut)
+        if self.maps_shim && event.header.kind != kind::SAMPLE {
+            self.locations.retain(|&location| !frames::is_in_shim(&self.space, location));
+        }
+        let (space, stack) = (&self.space, &self.locations[..]);
+        let skipped = match event.header.kind {
+            kind::MAP | kind::REMAPPED if frames::is_library_call(space, stack, self.exe) => {
+                return None;
+            }
+            kind::SAMPLE => frames::inside_allocator(space, stack, self.exe),
+            _ => 0,
+        };
+        Some(self.stacks.intern(&stack[skipped..], cut))
     }
 
     /// The state of one recording at `now_ns`, up to which all events have been handled.
@@ -200,6 +236,7 @@ impl Tracker {
         recording.note_lost_frees(lost.events.ring_full_frees as u32);
         let (capture, losses, contexts) =
             recording.contents(&self.stacks, self.ended_ns.unwrap_or(now_ns), ending, lost);
+        let mappings = recording.mapping_contexts(&self.stacks, self.ended_ns.unwrap_or(now_ns));
         let (modules, sources) = (self.space.modules().iter())
             .map(|loaded| {
                 let elf = &loaded.file.elf;
@@ -221,6 +258,7 @@ impl Tracker {
             modules,
             locations,
             contexts,
+            mappings,
             ..Snapshot::default()
         };
         Profile { snapshot, sources, root: Arc::clone(&self.root) }

@@ -1,6 +1,6 @@
 //! When a process was probed, and how much each window stands for.
 
-use crate::snapshot::Coverage;
+use crate::snapshot::{Coverage, Source};
 
 /// A window is corrected for the slowdown in it up to this share. Past it, the time that is left
 /// for the process's own work is too uncertain to divide by.
@@ -28,8 +28,12 @@ impl Windows {
         self.open_since_ns = Some(ns);
     }
 
-    pub fn note_sampling(&mut self, sample_bytes: u64) {
-        self.coverage.sample_bytes = self.coverage.sample_bytes.max(sample_bytes);
+    /// Counts only while a window is open.
+    pub fn note_sampling(&mut self, source: Source, sample_bytes: u64) {
+        if self.open_since_ns.is_some() {
+            self.coverage.sample_bytes = self.coverage.sample_bytes.max(sample_bytes);
+            self.coverage.set_source(source.max(self.coverage.source()));
+        }
     }
 
     /// Gives the factor by which the window stands for itself and the gap before it.

@@ -11,9 +11,10 @@ use super::Policy;
 use super::breaker::{Breaker, Fuse};
 use super::bucket::Bucket;
 use super::seats::Seat;
-use crate::engine::{Method, Summary, Target};
+use crate::engine::{DEFAULT_INTERVAL, Method, Summary, Target};
 use crate::probes::Costs;
 use crate::process::{FileId, Memory};
+use crate::snapshot::Source;
 
 /// A process may spend this many seconds' budget at once, up to the longest burst.
 const BURST_SECONDS: f64 = 5.0;
@@ -24,6 +25,8 @@ const WINDOW_SHARE: f64 = 0.15;
 
 /// A window that saw more blocks is followed by one that samples about as many.
 const SAMPLES_IN_A_WINDOW: u64 = 2000;
+
+const WIDEST_INTERVAL: u64 = 1 << 30;
 
 /// A window that lasts this long is of a process that has gone quiet.
 const QUIET_AFTER: Duration = Duration::from_secs(10);
@@ -70,6 +73,8 @@ pub struct Member {
     fuse: Option<Arc<Fuse>>,
     tick_hz: u32,
     sample_bytes: u64,
+    /// When the shim's interval was last looked at, and the overhead up to then.
+    paced: (Instant, f64),
     next_window_ns: f64,
     window_opened: Instant,
     recent_overhead: VecDeque<(Instant, f64)>,
@@ -96,6 +101,7 @@ impl Member {
             fuse: None,
             tick_hz: 0,
             sample_bytes: 0,
+            paced: (now, 0.0),
             next_window_ns: 0.0,
             window_opened: now,
             recent_overhead: VecDeque::from([(now, 0.0)]),
@@ -157,14 +163,17 @@ impl Member {
 
     /// Turns the probes on, or brings those that are on in line with the policy.
     pub(super) fn resume(&mut self, breaker: &Breaker) -> Result<()> {
-        let sample_bytes =
-            self.sample_bytes.max(self.guest.unwrap_or(self.policy).method.sample_bytes);
+        let sample_bytes = match self.target.source() {
+            Source::Shim if self.fuse.is_some() => self.shim_interval(),
+            _ => self.sample_bytes.max(self.guest.unwrap_or(self.policy).method.sample_bytes),
+        };
         let is_governed = self.fuse.is_some();
         self.window_opened = Instant::now();
         self.target.resume(&Method {
             tick_hz: self.tick_hz,
             sample_bytes,
             is_governed,
+            ignores_markers: self.guest.unwrap_or(self.policy).method.ignores_markers,
             ..self.policy.method
         })?;
         self.fuse.iter().for_each(|fuse| breaker.arm(fuse));
@@ -174,13 +183,43 @@ impl Member {
     /// Plans the next window if one has just ended.
     pub(super) fn settle_window(&mut self) {
         let Some(seen) = self.target.settle_window() else { return };
-        let is_many = seen.sizes.count() > SAMPLES_IN_A_WINDOW;
-        self.sample_bytes =
-            if is_many { (seen.sizes.sum / SAMPLES_IN_A_WINDOW).min(1 << 30) } else { 0 };
+        self.sample_bytes = match self.target.source() {
+            Source::Shim => (4 * self.shim_interval()).min(WIDEST_INTERVAL),
+            _ if seen.sizes.count() > SAMPLES_IN_A_WINDOW => {
+                (seen.sizes.sum / SAMPLES_IN_A_WINDOW).min(WIDEST_INTERVAL)
+            }
+            _ => 0,
+        };
         // At random, so that windows do not fall in step with the process's own rhythm.
         let burst_ns =
             self.fuse.as_ref().map_or(0.0, |fuse| fuse.bucket.lock().unwrap().capacity_ns);
         self.next_window_ns = burst_ns * WINDOW_SHARE * (0.5 + fastrand::f64());
+    }
+
+    fn shim_interval(&self) -> u64 {
+        let wanted = self.guest.unwrap_or(self.policy).method.sample_bytes;
+        self.sample_bytes.max(if wanted == 0 { DEFAULT_INTERVAL } else { wanted })
+    }
+
+    /// Widens the shim's interval before the budget runs out, which keeps lifetimes whole, and
+    /// narrows it again in calm times. Tells whether it has changed.
+    pub(super) fn pace_shim(&mut self, now: Instant) -> bool {
+        let Some(fuse) = &self.fuse else { return false };
+        let (left_ns, bucket) = (fuse.left_ns(), *fuse.bucket.lock().unwrap());
+        let spent_ns = fuse.switch.overhead_ns();
+        let (then, spent_before_ns) = std::mem::replace(&mut self.paced, (now, spent_ns));
+        let load =
+            (spent_ns - spent_before_ns) / (now - then).as_nanos().max(1) as f64 / bucket.rate;
+        let before = self.shim_interval();
+        if load > 0.7 && left_ns < 0.9 * bucket.capacity_ns {
+            let factor = ((2.0 * load).min(1e6) as u64 + 1).next_power_of_two();
+            self.sample_bytes = (before * factor).min(WIDEST_INTERVAL);
+        } else if load > 0.25 {
+            self.window_opened = now;
+        } else if now - self.window_opened > QUIET_AFTER {
+            self.sample_bytes /= 2;
+        }
+        self.shim_interval() != before
     }
 
     /// Whether it is sampled though it could now afford not to be.

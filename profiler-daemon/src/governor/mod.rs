@@ -18,13 +18,16 @@ pub use member::{Member, State};
 use crate::engine::{self, Engine, Method, Notice, Origin, Profile};
 use crate::probes::Costs;
 use crate::process;
-use crate::snapshot::{Ending, ProcessInfo};
+use crate::snapshot::{Ending, ProcessInfo, Source};
 use breaker::Breaker;
 use bucket::Bucket;
 use seats::{Claim, Seat};
 
 /// The host may spend this many seconds' budget at once.
-const HOST_BURST_SECONDS: f64 = 20.0;
+const HOST_BURST_SECONDS: f64 = 60.0;
+
+/// Further windows leave this share of that for processes that have had none.
+const KEPT_FOR_NEWCOMERS: f64 = 0.25;
 
 /// No more processes are seated while this many are still being unlinked.
 const MOST_UNLINKING: u32 = 16;
@@ -66,9 +69,13 @@ pub struct Governor {
     former: VecDeque<(u32, u64, u32)>,
     breaker: Breaker,
     limits: HostLimits,
+    /// Pays for everything. While it is empty, no link is made.
     host: Bucket,
-    /// By former members, and on taking members in.
-    spent_elsewhere_ns: f64,
+    /// Pays for hits and ticks alone. While it is empty, probes go. Changes of links are left out,
+    /// since removing probes to pay for those would cost more of them.
+    running: Bucket,
+    spent_by_former_ns: f64,
+    spent_on_admission_ns: f64,
     pub costs: Costs,
     pub processors: usize,
     pub engine: Engine,
@@ -84,7 +91,9 @@ impl Governor {
             breaker: Breaker::start()?,
             limits,
             host: Bucket::full(rate, capacity_ns, 0.0, Instant::now()),
-            spent_elsewhere_ns: 0.0,
+            running: Bucket::full(rate, capacity_ns, 0.0, Instant::now()),
+            spent_by_former_ns: 0.0,
+            spent_on_admission_ns: 0.0,
             costs: engine.costs()?,
             processors: processors(),
             engine,
@@ -121,7 +130,7 @@ impl Governor {
         let exit = process::open_pidfd(pid)?;
         let target =
             self.engine.watch(pid, Origin { from_start: false, exec_count }, policy.method);
-        self.spent_elsewhere_ns += (engine::thread_cpu_time() - start).as_nanos() as f64;
+        self.spent_on_admission_ns += (engine::thread_cpu_time() - start).as_nanos() as f64;
         let target = target?;
         if let Some(refusal) = refusal(&target.info) {
             bail!(refusal);
@@ -143,7 +152,9 @@ impl Governor {
     /// The rate of ticks of a process that is in already stays, as its evidence rests on it.
     pub fn reconfigure(&mut self, limits: HostLimits, policy: Policy) {
         self.limits = limits;
-        (self.host.rate, self.host.capacity_ns) = host_allowance(limits);
+        for bucket in [&mut self.host, &mut self.running] {
+            (bucket.rate, bucket.capacity_ns) = host_allowance(limits);
+        }
         for member in self.members.values_mut() {
             member.policy.budget = policy.budget;
             member.policy.method.sample_bytes = policy.method.sample_bytes;
@@ -187,7 +198,7 @@ impl Governor {
     /// [`Self::take_ended`] gives its profile.
     pub fn release(&mut self, pid: u32, ending: Ending) {
         let Some(mut member) = self.members.remove(&pid) else { return };
-        self.spent_elsewhere_ns += member.spent_ns();
+        self.spent_by_former_ns += member.spent_ns();
         if ending != Ending::Exited {
             let ProcessInfo { start_ticks, exec_count, .. } = member.target.info;
             self.former.push_back((pid, start_ticks, exec_count));
@@ -237,17 +248,20 @@ impl Governor {
 
     /// The processor time that probes, ticks and changes of links have taken on the host.
     pub fn spent_ns(&self) -> f64 {
-        let members: f64 = self.members.values().map(Member::spent_ns).sum();
-        members + self.spent_elsewhere_ns + self.engine.linking_ns()
+        self.running_ns() + self.spent_on_admission_ns + self.engine.linking_ns()
+    }
+
+    fn running_ns(&self) -> f64 {
+        self.spent_by_former_ns + self.members.values().map(Member::spent_ns).sum::<f64>()
     }
 
     pub fn step(&mut self) {
         let now = Instant::now();
         self.release_exited();
-        let host_left_ns = self.host.update(self.spent_ns(), now);
-        if host_left_ns > 0.0 && self.engine.unlinking() < MOST_UNLINKING {
-            self.assign_seats(now);
-        } else if host_left_ns < -0.1 * self.host.capacity_ns {
+        let (running_ns, linking_ns) = (self.running_ns(), self.engine.linking_ns());
+        let host_left_ns =
+            self.host.update(running_ns + self.spent_on_admission_ns + linking_ns, now);
+        if self.running.update(running_ns, now) < 0.0 {
             let probed = self
                 .members
                 .values()
@@ -255,11 +269,17 @@ impl Governor {
             if let Some(dearest) = probed.max_by(|a, b| a.overhead().total_cmp(&b.overhead())) {
                 dearest.target.switch().turn_off();
             }
+        } else if host_left_ns > 0.0 && self.engine.unlinking() < MOST_UNLINKING {
+            self.assign_seats(now);
         }
 
         let mut gone = Vec::new();
         for (&pid, member) in &mut self.members {
-            if let Err(ending) = tend(member, &self.breaker, host_left_ns > 0.0, now) {
+            let kept = if member.summary.windows == 0 { 0.0 } else { KEPT_FOR_NEWCOMERS };
+            let left_ns = host_left_ns - (self.engine.linking_ns() - linking_ns);
+            if let Err(ending) =
+                tend(member, &self.breaker, left_ns > kept * self.host.capacity_ns, now)
+            {
                 gone.push((pid, ending));
             }
         }
@@ -327,6 +347,7 @@ fn tend(
     }
     let should_resume = match state {
         State::Resting => (host_can_pay || member.guest.is_some()) && member.may_resume(),
+        State::Probed if member.target.source() == Source::Shim => member.pace_shim(now),
         State::Probed => is_stale && member.stop_sampling_if_quiet(),
         State::Waiting => false,
     };

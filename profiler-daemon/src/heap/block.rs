@@ -10,8 +10,10 @@ const NS_PER_MS: u64 = 1_000_000;
 
 pub(super) struct Block {
     pub size: u64,
-    /// How many blocks it stands for.
-    pub weight: u32,
+    /// How many blocks it stands for. At least 0, and not always whole.
+    pub weight: f32,
+    /// Whether it may lie inside a block of another allocator.
+    pub is_pooled: bool,
     pub born_ns: u64,
     pub context: ContextId,
     pub cpu: u16,
@@ -28,9 +30,28 @@ pub(super) enum Fate {
 }
 
 impl Block {
+    pub fn new(size: u64, weight: f32, context: ContextId, at: Moment) -> Self {
+        Self { size, weight, is_pooled: false, born_ns: at.ns, context, cpu: at.cpu, shadow: None }
+    }
+
     /// The bytes that it stands for.
+    #[inline]
     pub fn bytes(&self) -> u64 {
-        self.size.saturating_mul(self.weight.into())
+        if self.weight == 1.0 {
+            self.size
+        } else {
+            (self.size as f64 * f64::from(self.weight)).round() as u64
+        }
+    }
+
+    /// The weight, rounded up or down by a chance that leaves sums unbiased.
+    #[inline]
+    pub fn count(&self) -> u32 {
+        if self.weight <= 1.0 {
+            return 1;
+        }
+        let chance = (self.born_ns.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as f64 / 65536.0;
+        (f64::from(self.weight) + chance) as u32
     }
 
     pub fn lifetime_us(&self, end: Moment) -> u64 {
@@ -38,7 +59,7 @@ impl Block {
     }
 
     pub fn add_life_to(&self, stats: &mut ContextStats, end: Moment, fate: Fate, tick_hz: u32) {
-        let (weight, lifetime_us) = (u64::from(self.weight), self.lifetime_us(end));
+        let (weight, lifetime_us) = (u64::from(self.count()), self.lifetime_us(end));
         let mut mib = MemInfoBlock::of_block(BlockLife {
             size: self.size,
             accesses: self.shadow.as_ref().map_or(0, |shadow| shadow.accesses),
@@ -48,10 +69,13 @@ impl Block {
             // No CPU has freed it, so it has not migrated.
             dealloc_cpu: if fate == Fate::Freed { end.cpu } else { self.cpu }.into(),
         });
-        if weight > 1 {
+        if self.weight != 1.0 {
             scale_mib(&mut mib, |total| *total = total.saturating_mul(weight));
-            let count_variance = (weight * (weight - 1)) as f64;
-            let bytes_variance = count_variance * (self.size as f64).powi(2);
+            mib.total_size = self.bytes();
+            // For any unbiased weight, w(w - 1) estimates its variance without bias.
+            let variance = |weight: f64| (weight * (weight - 1.0)).max(0.0);
+            let count_variance = variance(weight as f64);
+            let bytes_variance = variance(self.weight.into()) * (self.size as f64).powi(2);
             let live_bytes_variance = if fate == Fate::Live { bytes_variance } else { 0.0 };
             let doubts =
                 Doubts { count_variance, bytes_variance, live_bytes_variance, ..Doubts::default() };

@@ -3,6 +3,7 @@
 mod block;
 mod flow;
 mod history;
+mod mappings;
 mod shadow;
 mod stacks;
 #[cfg(test)]
@@ -10,12 +11,14 @@ mod tests;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::mem::take;
 
 use rustc_hash::FxHashMap;
 
 pub use flow::{Counted, Flow};
 pub use history::History;
+pub use mappings::Mappings;
 pub use shadow::{Sign, Touch};
 pub use stacks::{ContextId, Stacks};
 
@@ -103,11 +106,36 @@ impl Heap {
         &mut self,
         address: u64,
         size: u64,
-        weight: u32,
+        weight: f32,
         context: ContextId,
         at: Moment,
     ) {
-        let block = Block { size, weight, born_ns: at.ns, context, cpu: at.cpu, shadow: None };
+        self.add(address, Block::new(size, weight, context, at), at);
+    }
+
+    /// The same for a pool's block. The memory that the pool took from another allocator stops
+    /// counting as live, or its bytes would count twice.
+    pub fn allocate_pooled(
+        &mut self,
+        address: u64,
+        size: u64,
+        weight: f32,
+        context: ContextId,
+        at: Moment,
+    ) {
+        if let Some((&start, around)) = self.blocks.range(..=address).next_back()
+            && !around.is_pooled
+            && address - start < around.size
+            && let Some(around) = self.blocks.remove(&start)
+        {
+            self.retire(around, at, Fate::Censored);
+        }
+        self.add(address, Block { is_pooled: true, ..Block::new(size, weight, context, at) }, at);
+    }
+
+    #[inline]
+    fn add(&mut self, address: u64, block: Block, at: Moment) {
+        let (size, weight, context) = (block.size, block.count(), block.context);
         let bytes = block.bytes();
         if let Some(stale) = self.blocks.insert(address, block) {
             self.counts.unseen_frees += 1;
@@ -159,11 +187,11 @@ impl Heap {
     /// `realloc` has left the block that it was given as it was.
     pub fn abort_resize(&mut self, thread: u32, at: Moment) {
         let Some((address, block)) = self.resizing.remove(&thread) else { return };
-        if self.blocks.contains_key(&address) {
+        if let Entry::Vacant(place) = self.blocks.entry(address) {
+            place.insert(block);
+        } else {
             self.counts.unseen_frees += 1;
             self.retire(block, at, Fate::Censored);
-        } else {
-            self.blocks.insert(address, block);
         }
     }
 
@@ -210,13 +238,13 @@ impl Heap {
     fn retire(&mut self, block: Block, at: Moment, fate: Fate) {
         let tally = &mut self.tallies[block.context.index()];
         tally.settle_peak(self.peaks);
-        tally.stats.live_count -= u64::from(block.weight);
+        tally.stats.live_count -= u64::from(block.count());
         tally.stats.live_bytes = tally.stats.live_bytes.wrapping_sub(block.bytes());
         self.live_bytes = self.live_bytes.wrapping_sub(block.bytes());
         block.add_life_to(&mut tally.stats, at, fate, self.tick_hz);
         if fate == Fate::Freed {
-            self.window_flow.lifetimes.record(block.lifetime_us(at), block.weight);
-            self.history.note_life(block.size, block.lifetime_us(at), block.weight);
+            self.window_flow.lifetimes.record(block.lifetime_us(at), block.count());
+            self.history.note_life(block.size, block.lifetime_us(at), block.count());
         }
     }
 

@@ -14,7 +14,7 @@ fn live(heap: &Heap) -> Vec<u64> {
 #[test]
 fn a_live_block_counts_once_however_many_snapshots_see_it() {
     let mut heap = Heap::default();
-    heap.allocate(0x100, 40, 1, A, ms(10));
+    heap.allocate(0x100, 40, 1.0, A, ms(10));
     assert_eq!(heap.stats(ms(30).ns).next().unwrap().mib.total_lifetime, 20);
     heap.free(0x100, ms(50));
     let stats = &heap.stats(ms(90).ns).next().unwrap();
@@ -28,11 +28,11 @@ fn a_live_block_counts_once_however_many_snapshots_see_it() {
 #[test]
 fn an_address_that_realloc_gave_up_can_be_reused_before_it_returns() {
     let mut heap = Heap::default();
-    heap.allocate(0x100, 10, 1, A, ms(0));
+    heap.allocate(0x100, 10, 1.0, A, ms(0));
     heap.begin_resize(1, 0x100, ms(1));
-    heap.allocate(0x100, 7, 1, B, ms(2));
+    heap.allocate(0x100, 7, 1.0, B, ms(2));
     heap.commit_resize(1, ms(3));
-    heap.allocate(0x200, 20, 1, A, ms(3));
+    heap.allocate(0x200, 20, 1.0, A, ms(3));
     assert_eq!(live(&heap), [20, 7]);
     assert_eq!(heap.counts, Oddities::default());
 }
@@ -40,7 +40,7 @@ fn an_address_that_realloc_gave_up_can_be_reused_before_it_returns() {
 #[test]
 fn a_failed_realloc_keeps_the_block_and_its_age() {
     let mut heap = Heap::default();
-    heap.allocate(0x100, 10, 1, A, ms(0));
+    heap.allocate(0x100, 10, 1.0, A, ms(0));
     heap.begin_resize(1, 0x100, ms(1));
     assert_eq!(heap.stats(0).next().unwrap().mib.alloc_count, 1);
     heap.abort_resize(1, ms(2));
@@ -77,7 +77,7 @@ fn the_model_equals_a_naive_one() {
                 continue;
             }
             let (size, context) = (random.u64(0..4096), random.usize(0..4));
-            heap.allocate(address, size, 1, ContextId(context as u32), ms(step));
+            heap.allocate(address, size, 1.0, ContextId(context as u32), ms(step));
             blocks.push((address, size, context));
             totals[context] = (totals[context].0 + 1, totals[context].1 + size);
             if held(&blocks).iter().sum::<u64>() > at_peak.iter().sum() {
@@ -103,12 +103,12 @@ fn operand(address: u64) -> Touch {
 #[test]
 fn counters_are_added_by_index_and_cleared_on_reuse() {
     let mut heap = Heap::new(1000);
-    heap.allocate(0x1000, 32, 1, A, ms(0));
-    heap.allocate(0x2000, 16, 1, A, ms(0));
+    heap.allocate(0x1000, 32, 1.0, A, ms(0));
+    heap.allocate(0x2000, 16, 1.0, A, ms(0));
     heap.tick(&[operand(0x1008), operand(0x200f), operand(0x1018), operand(0x1020)]);
     heap.free(0x1000, ms(1));
     heap.tick(&[operand(0x1008)]);
-    heap.allocate(0x1000, 32, 1, B, ms(2));
+    heap.allocate(0x1000, 32, 1.0, B, ms(2));
     for _ in 0..2 {
         let stats: Vec<_> = heap.stats(ms(3).ns).collect();
         assert_eq!(stats[0].histogram(), Some(vec![0, 20, 0, 10]));
@@ -120,8 +120,8 @@ fn counters_are_added_by_index_and_cleared_on_reuse() {
 #[test]
 fn blocks_four_gibibytes_apart_share_no_counter() {
     let mut heap = Heap::new(1000);
-    heap.allocate(0x1000, 8, 1, A, ms(0));
-    heap.allocate(0x1_0000_1000, 8, 1, B, ms(0));
+    heap.allocate(0x1000, 8, 1.0, A, ms(0));
+    heap.allocate(0x1_0000_1000, 8, 1.0, B, ms(0));
     heap.tick(&[operand(0x1_0000_1000)]);
     let counts: Vec<_> = heap.stats(0).map(|stats| stats.histogram().unwrap()).collect();
     assert_eq!(counts, [[0], [10]]);
@@ -130,7 +130,7 @@ fn blocks_four_gibibytes_apart_share_no_counter() {
 #[test]
 fn counters_saturate_and_a_large_block_gets_a_coarse_histogram() {
     let mut heap = Heap::new(1000);
-    heap.allocate(0, 1 << 40, 1, A, ms(0));
+    heap.allocate(0, 1 << 40, 1.0, A, ms(0));
     for _ in 0..2 {
         heap.tick(&[Touch { accesses: u64::MAX, ..operand((1 << 40) - 1) }]);
     }
@@ -142,8 +142,8 @@ fn counters_saturate_and_a_large_block_gets_a_coarse_histogram() {
 #[test]
 fn a_register_counts_once_and_only_where_no_operand_does() {
     let mut heap = Heap::new(1000);
-    heap.allocate(0x1000, 32, 1, A, ms(0));
-    heap.allocate(0x2000, 32, 1, B, ms(0));
+    heap.allocate(0x1000, 32, 1.0, A, ms(0));
+    heap.allocate(0x2000, 32, 1.0, B, ms(0));
     let held = |address| Touch { address, sign: Sign::Held, accesses: 0, busy_s: 0.5 };
     heap.tick(&[operand(0x1000), held(0x1000), held(0x2020), held(0x2008)]);
     let busy: Vec<_> = heap.stats(0).map(|stats| stats.evidence.busy_s).collect();
@@ -153,11 +153,11 @@ fn a_register_counts_once_and_only_where_no_operand_does() {
 #[test]
 fn a_window_is_scaled_and_its_survivors_are_censored() {
     let mut heap = Heap::new(1000);
-    heap.allocate(0x100, 10, 1, A, ms(0));
-    heap.allocate(0x200, 10, 1, A, ms(0));
+    heap.allocate(0x100, 10, 1.0, A, ms(0));
+    heap.allocate(0x200, 10, 1.0, A, ms(0));
     heap.free(0x100, ms(1));
     heap.end_window(ms(2).ns, 50.0);
-    heap.allocate(0x200, 7, 1, A, ms(100));
+    heap.allocate(0x200, 7, 1.0, A, ms(100));
 
     let stats = heap.stats(ms(101).ns).next().unwrap();
     assert_eq!((stats.mib.alloc_count, stats.mib.total_size), (101, 1007));
@@ -170,7 +170,7 @@ fn a_window_is_scaled_and_its_survivors_are_censored() {
 #[test]
 fn a_sampled_block_stands_for_its_weight_and_brings_its_variance() {
     let mut heap = Heap::default();
-    heap.allocate(0x100, 10, 4, A, ms(0));
+    heap.allocate(0x100, 10, 4.0, A, ms(0));
     let stats = heap.stats(ms(5).ns).next().unwrap();
     assert_eq!((stats.mib.alloc_count, stats.live_bytes, stats.mib.total_lifetime), (4, 40, 20));
     assert_eq!((stats.doubts().count_variance, stats.doubts().live_bytes_variance), (12.0, 1200.0));
@@ -181,7 +181,7 @@ fn readings_keep_an_even_step_in_bounded_room() {
     let mut heap = Heap::default();
     for second in 0..20_000 {
         heap.advance(ms(1000 * second).ns);
-        heap.allocate(second << 8, 100, 1, A, ms(1000 * second));
+        heap.allocate(second << 8, 100, 1.0, A, ms(1000 * second));
     }
     let history = heap.stats(0).next().unwrap().history;
     assert_eq!((history.len(), heap.history.step_ns), (32, 256_000_000_000));

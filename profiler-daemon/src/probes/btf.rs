@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 const STRUCT: u32 = 4;
 
-/// The offset of `thread.fsbase` in `struct task_struct`.
-pub fn thread_pointer_offset() -> Result<u64> {
+/// The offsets of `thread.fsbase` and of `blocked` in `struct task_struct`.
+pub fn task_offsets() -> Result<(u64, u64)> {
     let bytes = std::fs::read(VMLINUX).with_context(|| {
         format!("cannot read {VMLINUX}; mount /sys, and use a kernel with CONFIG_DEBUG_INFO_BTF")
     })?;
@@ -15,7 +15,8 @@ pub fn thread_pointer_offset() -> Result<u64> {
         member_offset(&bytes, structure, member)
             .with_context(|| format!("{VMLINUX} does not describe {structure}.{member}"))
     };
-    Ok(offset("task_struct", "thread")? + offset("thread_struct", "fsbase")?)
+    let thread_pointer = offset("task_struct", "thread")? + offset("thread_struct", "fsbase")?;
+    Ok((thread_pointer, offset("task_struct", "blocked")?))
 }
 
 fn member_offset(btf: &[u8], structure: &str, member: &str) -> Option<u64> {

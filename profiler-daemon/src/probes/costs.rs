@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use profiler_common::probe::{NO_ARGUMENT, Signature, role};
+use profiler_common::probe::{NO_ARGUMENT, Signature, flag, role};
 use profiler_common::slot::Work;
 
-use super::x86_64::{emulated_dummy, stepped_dummy};
-use super::{Linker, Site, Slots};
+use super::{Linker, Slots};
+use crate::allocators::Site;
 use crate::process::{self, MappedFile};
 
 const ROUNDS: usize = 7;
@@ -43,7 +43,11 @@ impl WorkDone {
 }
 
 impl Costs {
-    pub fn measure(linker: &Linker, slots: &Arc<Slots>) -> Result<Self> {
+    pub fn measure(
+        linker: &Linker,
+        slots: &Arc<Slots>,
+        avoids_return_probes: bool,
+    ) -> Result<Self> {
         let file = MappedFile::read(File::open("/proc/self/exe")?)?;
         let mappings = process::executable_mappings(std::process::id())?;
         let dummies: [extern "C" fn(usize) -> usize; 2] = [emulated_dummy, stepped_dummy];
@@ -57,7 +61,9 @@ impl Costs {
                 count: NO_ARGUMENT,
                 pointer: NO_ARGUMENT,
             };
-            Some(Site { function: "dummy", file_offset, signature, flags: 0 })
+            // memprofd may have a seccomp filter too.
+            let flags = if avoids_return_probes { flag::BY_EXITS } else { 0 };
+            Some(Site::new("dummy", file_offset, signature, flags))
         };
         let sites: Option<Vec<Site>> = dummies.into_iter().map(site).collect();
 
@@ -82,7 +88,8 @@ impl Costs {
             rounds[ROUNDS / 3]
         });
         std::thread::spawn(move || drop((links, slot)));
-        Ok(Self { trap_ns: emulated / 2.0, single_step_ns: (stepped - emulated).max(0.0) })
+        let traps = if avoids_return_probes { 1.0 } else { 2.0 };
+        Ok(Self { trap_ns: emulated / traps, single_step_ns: (stepped - emulated).max(0.0) })
     }
 
     /// A timer's interrupt, which under a hypervisor takes several exits.
@@ -97,4 +104,16 @@ impl Costs {
             self.trap_ns * (1.0 + SHARE_FOR_EACH_OTHER_LINK * f64::from(links.saturating_sub(1)));
         MARGIN * (traps * trap_ns + steps * self.single_step_ns + bytes * COPY_NS_PER_BYTE)
     }
+}
+
+/// Takes a size and returns it as if it were a block. Its first instruction is emulated.
+#[unsafe(naked)]
+extern "C" fn emulated_dummy(size: usize) -> usize {
+    std::arch::naked_asm!("push rdi", "pop rax", "ret")
+}
+
+/// The same, with a first instruction that is stepped.
+#[unsafe(naked)]
+extern "C" fn stepped_dummy(size: usize) -> usize {
+    std::arch::naked_asm!("mov rax, rdi", "ret")
 }

@@ -11,6 +11,7 @@ use aya_log::EbpfLogger;
 use aya_obj::generated::bpf_prog_type;
 use profiler_common::event::Settings;
 
+use super::operands::OperandTable;
 use super::{Slots, btf, syscall};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprofd.bpf.o");
@@ -20,6 +21,7 @@ pub struct Kernel {
     /// Relocated against the maps that aya made.
     relocated: aya_obj::Object,
     pub slots: Arc<Slots>,
+    pub(super) operands: Arc<OperandTable>,
     /// The relocated instructions name maps by these descriptors.
     _maps: Vec<OwnedFd>,
 }
@@ -34,9 +36,11 @@ impl Kernel {
     /// `ring_bytes` must be a power of two.
     pub fn load(ring_bytes: u32) -> Result<(Self, KernelOutput)> {
         check_privilege()?;
+        let (thread_pointer_offset, blocked_signals_offset) = btf::task_offsets()?;
         let settings = Settings {
             ring_bytes: ring_bytes.into(),
-            thread_pointer_offset: btf::thread_pointer_offset()?,
+            thread_pointer_offset,
+            blocked_signals_offset,
         };
         let mut ebpf = EbpfLoader::new()
             .btf(None)
@@ -62,8 +66,10 @@ impl Kernel {
 
         let slots = Slots::map(map_descriptor(&ebpf, "SLOTS")?)?;
         let events = ebpf.take_map("EVENTS").context("the BPF object has no ring")?.try_into()?;
+        let operands = ebpf.take_map("OPERANDS").context("the BPF object has no operands")?;
+        let operands = Arc::new(OperandTable::new(operands)?);
         let logger = EbpfLogger::init(&mut ebpf)?;
-        Ok((Self { relocated, slots, _maps: maps }, KernelOutput { events, logger }))
+        Ok((Self { relocated, slots, operands, _maps: maps }, KernelOutput { events, logger }))
     }
 
     pub(super) fn load_program(&self, name: &str, attach_type: u32) -> Result<OwnedFd> {

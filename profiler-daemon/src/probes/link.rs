@@ -4,13 +4,18 @@ use std::ffi::CString;
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use profiler_common::probe::Cookie;
 
+use super::Kernel;
+use super::operands::OperandTable;
 use super::perf::UprobeSource;
-use super::syscall::{self, MultiLink, RETURN_PROBE, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION};
-use super::{Kernel, Site};
+use super::syscall::{
+    self, MultiLink, Probe, RETURN_PROBE, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION,
+};
+use crate::allocators::Site;
 use crate::process::MappedFile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -34,6 +39,7 @@ enum Programs {
 
 pub struct Linker {
     programs: Programs,
+    operands: Arc<OperandTable>,
 }
 
 impl LinkKind {
@@ -73,14 +79,15 @@ impl Linker {
                 source: UprobeSource::find()?,
             },
         };
-        Ok(Self { programs })
+        Ok(Self { programs, operands: Arc::clone(&kernel.operands) })
     }
 
     /// A linker whose probes trap and do nothing, to measure the traps alone.
     pub fn empty(kernel: &Kernel) -> Result<Self> {
         ensure!(supports(kernel, LinkKind::Multi), "empty probes need Linux 6.6 or later");
         let load = || kernel.load_program("on_nothing", TRACE_UPROBE_MULTI);
-        Ok(Self { programs: Programs::Multi { entry: load()?, exit: load()? } })
+        let programs = Programs::Multi { entry: load()?, exit: load()? };
+        Ok(Self { programs, operands: Arc::clone(&kernel.operands) })
     }
 
     pub fn kind(&self) -> LinkKind {
@@ -101,20 +108,19 @@ impl Linker {
     ) -> Result<Vec<Link>> {
         let pid = NonZeroU32::new(pid).context("0 is no process")?;
         let probe = |site: &Site| {
-            (
-                site.file_offset,
-                bytemuck::cast(Cookie {
-                    slot: slot as u16,
-                    flags: site.flags,
-                    signature: site.signature,
-                }),
-            )
+            let mut signature = site.signature;
+            if let Some(operands) = site.operands {
+                [signature.size, signature.count] = self.operands.number(operands)?.to_le_bytes();
+            }
+            let cookie = bytemuck::cast(Cookie { slot: slot as u16, flags: site.flags, signature });
+            anyhow::Ok(Probe { offset: site.file_offset, semaphore: site.semaphore, cookie })
         };
-        let entries: Vec<(u64, u64)> = sites.iter().map(probe).collect();
-        let returns: Vec<_> = sites.iter().filter(|site| site.needs_return()).map(probe).collect();
+        let entries = sites.iter().map(probe).collect::<Result<Vec<_>>>()?;
+        let returns = sites.iter().filter(|site| site.needs_return_probe());
+        let returns = returns.map(probe).collect::<Result<Vec<_>>>()?;
 
         let path = CString::new(file.descriptor_path().into_os_string().into_vec())?;
-        let multi = |program: &OwnedFd, attach_type, flags, probes: &[(u64, u64)]| {
+        let multi = |program: &OwnedFd, attach_type, flags, probes: &[Probe]| {
             let (program, pid) = (program.as_fd(), pid.get() as i32);
             let link = MultiLink { program, attach_type, flags, path: &path, probes, pid };
             (!probes.is_empty()).then(|| anyhow::Ok(link.create()?))
@@ -133,15 +139,14 @@ impl Linker {
             .collect(),
             Programs::Perf { entry, exit, source } => {
                 // Each takes long to close, so the busiest functions come first.
-                let mut sites = sites.to_vec();
-                sites.sort_by_key(|site| !["malloc", "free"].contains(&site.function));
+                let mut sites = Vec::from_iter(sites.iter().zip(entries));
+                sites.sort_by_key(|(site, _)| !["malloc", "free"].contains(&&*site.function));
                 let mut links = Vec::new();
-                for site in &sites {
-                    let (offset, cookie) = probe(site);
-                    let returns = site.needs_return().then_some((exit, true));
+                for (site, probe) in sites {
+                    let returns = site.needs_return_probe().then_some((exit, true));
                     for (program, is_return) in returns.into_iter().chain([(entry, false)]) {
-                        let event = source.open(&path, offset, is_return, pid.get())?;
-                        links.push(syscall::link_to_event(program, &event, cookie)?);
+                        let event = source.open(&path, probe, is_return, pid.get())?;
+                        links.push(syscall::link_to_event(program, &event, probe.cookie)?);
                     }
                 }
                 Ok(links)
@@ -160,7 +165,8 @@ fn supports(kernel: &Kernel, kind: LinkKind) -> bool {
     let Ok(program) = kernel.load_program("on_nothing", attach_type) else { return false };
     let error_for = |pid| {
         let program = program.as_fd();
-        let link = MultiLink { program, attach_type, flags: 0, path: c"/", probes: &[(0, 0)], pid };
+        let probes = &[Probe::default()];
+        let link = MultiLink { program, attach_type, flags: 0, path: c"/", probes, pid };
         link.create().err().and_then(|error| error.raw_os_error())
     };
     // The first multi links matched one thread of a process and missed the others. The fix,

@@ -1,20 +1,20 @@
-//! Where probes go in an allocator, and the kernel objects that put them there.
+//! The kernel objects that put probes into a process.
 
-mod allocators;
 mod btf;
 mod costs;
 mod kernel;
 mod link;
+mod operands;
 mod perf;
+mod seccomp;
 mod slots;
 mod syscall;
 mod ticks;
-mod x86_64;
 
-pub use allocators::{Site, sites};
 pub use costs::{Costs, WorkDone};
 pub use kernel::{Kernel, KernelOutput};
 pub use link::{Link, LinkKind, Linker};
-pub use perf::open_event;
+pub use perf::{event_of_type, open_event};
+pub use seccomp::return_probes_can_kill;
 pub use slots::{SlotLease, Slots};
 pub use ticks::Ticker;

@@ -7,6 +7,8 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
 
+use super::syscall::Probe;
+
 const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
 
 /// The number by which this kernel knows uprobe events.
@@ -22,19 +24,21 @@ impl UprobeSource {
     }
 
     /// A probe that fires for every thread in the memory of `pid`.
-    pub fn open(self, path: &CStr, offset: u64, is_return: bool, pid: u32) -> io::Result<OwnedFd> {
-        let mut attributes = perf_event_attr::default();
-        attributes.type_ = self.0;
-        attributes.config = is_return.into();
+    pub fn open(self, path: &CStr, probe: Probe, is_return: bool, pid: u32) -> io::Result<OwnedFd> {
+        let mut attributes = event_of_type(self.0);
+        attributes.config = probe.semaphore << 32 | u64::from(is_return);
         attributes.uprobe_path = path.as_ptr() as u64;
-        attributes.probe_offset = offset;
+        attributes.probe_offset = probe.offset;
         open_event(&mut attributes, pid, -1)
     }
 }
 
+pub fn event_of_type(type_: u32) -> perf_event_attr {
+    perf_event_attr { type_, size: size_of::<perf_event_attr>() as u32, ..Default::default() }
+}
+
 /// Opens a perf event on one thread. `cpu` is -1 for all.
 pub fn open_event(attributes: &mut perf_event_attr, thread: u32, cpu: i32) -> io::Result<OwnedFd> {
-    attributes.size = size_of::<perf_event_attr>() as u32;
     let (thread, flags) = (thread as i32, perf::PERF_FLAG_FD_CLOEXEC.into());
     // SAFETY: the attributes are valid, and give their own size.
     match unsafe { perf_event_open_sys::perf_event_open(attributes, thread, cpu, -1, flags) } {

@@ -94,13 +94,20 @@ pub fn load_program(
     })
 }
 
-/// The probes of one link: file offsets, each with its cookie.
+#[derive(Clone, Copy, Default)]
+pub struct Probe {
+    pub offset: u64,
+    /// The file offset of a counter that the kernel raises in the process while it is probed, or 0.
+    pub semaphore: u64,
+    pub cookie: u64,
+}
+
 pub struct MultiLink<'a> {
     pub program: BorrowedFd<'a>,
     pub attach_type: u32,
     pub flags: u32,
     pub path: &'a CStr,
-    pub probes: &'a [(u64, u64)],
+    pub probes: &'a [Probe],
     pub pid: i32,
 }
 
@@ -108,19 +115,21 @@ impl MultiLink<'_> {
     pub fn create(&self) -> io::Result<OwnedFd> {
         // The kernel takes pid 0 to mean every process.
         assert_ne!(self.pid, 0);
-        let (offsets, cookies): (Vec<u64>, Vec<u64>) = self.probes.iter().copied().unzip();
+        let (offsets, semaphores, cookies): (Vec<u64>, Vec<u64>, Vec<u64>) =
+            self.probes.iter().map(|it| (it.offset, it.semaphore, it.cookie)).collect();
         let request = LinkCreate {
             program: self.program.as_raw_fd(),
             attach_type: self.attach_type,
             path: self.path.as_ptr() as u64,
             offsets: offsets.as_ptr() as u64,
+            semaphores: semaphores.as_ptr() as u64,
             cookies: cookies.as_ptr() as u64,
             count: offsets.len() as u32,
             flags: self.flags,
             pid: self.pid,
             ..LinkCreate::default()
         };
-        // SAFETY: the request's pointers outlive the call, and both arrays have `count` items.
+        // SAFETY: the request's pointers outlive the call, and the arrays have `count` items.
         unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &request) }
     }
 }

@@ -3,9 +3,9 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
-use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
+use perf_event_open_sys::bindings as perf;
 
-use super::{Kernel, Link, open_event, syscall};
+use super::{Kernel, Link, event_of_type, open_event, syscall};
 use crate::process;
 
 const ATTEMPTS: usize = 4;
@@ -48,8 +48,7 @@ impl Ticker {
 
     /// `None` when the thread has exited.
     fn time(&self, thread: u32, hz: u32) -> std::io::Result<Option<Link>> {
-        let mut attributes = perf_event_attr::default();
-        attributes.type_ = perf::PERF_TYPE_SOFTWARE;
+        let mut attributes = event_of_type(perf::PERF_TYPE_SOFTWARE);
         attributes.config = perf::PERF_COUNT_SW_CPU_CLOCK.into();
         attributes.sample_period = 1_000_000_000 / u64::from(hz);
         attributes.set_inherit(1);

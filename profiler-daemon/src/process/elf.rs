@@ -2,6 +2,7 @@
 //!
 //! The file is read, never mapped: its owner could truncate it and kill us with `SIGBUS`.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -9,13 +10,17 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
-use object::{LittleEndian as LE, ReadCache};
+use object::{LittleEndian as LE, ReadCache, ReadRef};
+use rustc_hash::FxHashMap;
 
 use super::files::descriptor_path;
 use crate::snapshot::Segment;
 
 /// No table that is larger than this is read.
 const LARGEST_TABLE: u64 = 256 << 20;
+
+/// A longer symbol is none that is looked for.
+const LONGEST_NAME: usize = 1024;
 
 /// A part of the file.
 pub type Section = Segment;
@@ -25,22 +30,37 @@ pub struct ElfFile {
     pub build_id: Vec<u8>,
     /// The executable segments.
     pub segments: Vec<Segment>,
+    /// The writable ones, as far as the file holds them.
+    data_segments: Vec<Segment>,
     pub eh_frame: Option<Section>,
 }
 
-/// A function that the file defines.
-pub struct Function<'a> {
+/// A function or a variable that the file defines.
+pub struct Symbol<'a> {
     pub name: &'a [u8],
-    pub code: Section,
+    pub vaddr: u64,
+    pub size: u64,
+    /// Not so for one whose address is that of a resolver, which chooses the function.
+    pub is_function: bool,
 }
+
+/// A word that the loader fills with an address.
+pub enum Import<T> {
+    /// With what the caller made of its name, and its address if this file defines it too.
+    Named(T, Option<u64>),
+    /// With the address of its resolver.
+    Resolved(u64),
+}
+
+type Header = FileHeader64<LE>;
 
 impl ElfFile {
     pub fn read(file: File) -> Result<Self> {
         let data = &ReadCache::new(&file);
-        let header = FileHeader64::<LE>::parse(data)?;
+        let header = Header::parse(data)?;
         ensure!(header.e_machine(LE) == elf::EM_X86_64, "it is not x86-64 code");
 
-        let (mut build_id, mut segments) = (Vec::new(), Vec::new());
+        let (mut build_id, mut segments, mut data_segments) = (vec![], vec![], vec![]);
         for program in header.program_headers(LE, data)? {
             let part = Segment {
                 file_offset: program.p_offset(LE),
@@ -49,6 +69,9 @@ impl ElfFile {
             };
             match program.p_type(LE) {
                 elf::PT_LOAD if program.p_flags(LE) & elf::PF_X != 0 => segments.push(part),
+                elf::PT_LOAD if program.p_flags(LE) & elf::PF_W != 0 => {
+                    data_segments.push(Segment { size: program.p_filesz(LE), ..part });
+                }
                 elf::PT_NOTE if program.p_filesz(LE) <= LARGEST_TABLE => {
                     let notes = program.notes(LE, data).ok().flatten().into_iter().flatten();
                     for note in notes.map_while(Result::ok) {
@@ -61,12 +84,17 @@ impl ElfFile {
             }
         }
         // The loader ignores section headers, so a file with damaged ones still runs.
-        let eh_frame = header.sections(LE, data).ok().and_then(|sections| {
-            let (_, section) = sections.section_by_name(LE, b".eh_frame")?;
-            let (file_offset, size) = section.file_range(LE)?;
-            Some(Section { file_offset, vaddr: section.sh_addr(LE), size })
-        });
-        Ok(Self { file: Arc::new(file), build_id, segments, eh_frame })
+        let eh_frame = find_section(data, ".eh_frame");
+        Ok(Self { file: Arc::new(file), build_id, segments, data_segments, eh_frame })
+    }
+
+    /// The file opened again, because a reader moves its position.
+    fn reader(&self) -> Result<ReadCache<File>> {
+        Ok(ReadCache::new(File::open(descriptor_path(&self.file))?))
+    }
+
+    pub fn section(&self, name: &str) -> Option<Section> {
+        find_section(&self.reader().ok()?, name)
     }
 
     pub fn bytes(&self, section: Section) -> Result<Vec<u8>> {
@@ -76,42 +104,94 @@ impl ElfFile {
         Ok(bytes)
     }
 
-    /// Visits the functions of both symbol tables.
-    pub fn for_each_function(&self, mut visit: impl FnMut(Function<'_>)) -> Result<()> {
-        // Opened again, because the reader moves the file's position.
-        let data = &ReadCache::new(File::open(descriptor_path(&self.file))?);
-        let sections = FileHeader64::<LE>::parse(data)?.sections(LE, data)?;
-        let contents = |section: &elf::SectionHeader64<LE>| {
-            let (file_offset, size) = section.file_range(LE).unwrap_or_default();
-            self.bytes(Section { file_offset, vaddr: 0, size })
-        };
-        for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
-            let Some(table) = sections.iter().find(|section| section.sh_type(LE) == kind) else {
-                continue;
-            };
-            ensure!(table.sh_size(LE) <= LARGEST_TABLE, "its symbol table is too large");
-            let names = contents(sections.section(table.link(LE))?)?;
-            let names = object::StringTable::new(names.as_slice(), 0, names.len() as u64);
-            for symbol in table.data_as_array::<elf::Sym64<LE>, _>(LE, data)? {
-                if symbol.st_type() != elf::STT_FUNC || symbol.is_undefined(LE) {
-                    continue;
+    /// Up to `most` bytes of the code from `vaddr` on.
+    pub fn code(&self, vaddr: u64, most: u64) -> Option<Vec<u8>> {
+        let (file_offset, left) = locate(&self.segments, vaddr)?;
+        self.bytes(Section { file_offset, vaddr, size: left.min(most) }).ok()
+    }
+
+    /// Visits the definitions in both symbol tables.
+    pub fn for_each_symbol(&self, mut visit: impl FnMut(Symbol<'_>)) -> Result<()> {
+        [elf::SHT_DYNSYM, elf::SHT_SYMTAB].into_iter().try_for_each(|kind| {
+            self.visit_table(kind, |name, symbol| {
+                let is_function = symbol.st_type() == elf::STT_FUNC;
+                let is_wanted = is_function
+                    || [elf::STT_OBJECT, elf::STT_GNU_IFUNC].contains(&symbol.st_type());
+                if is_wanted && !symbol.is_undefined(LE) {
+                    let (vaddr, size) = (symbol.st_value(LE), symbol.st_size(LE));
+                    visit(Symbol { name, vaddr, size, is_function });
                 }
-                let (vaddr, size) = (symbol.st_value(LE), symbol.st_size(LE));
-                if let (Ok(name), Some(file_offset)) =
-                    (symbol.name(LE, names), self.offset_of(vaddr))
-                {
-                    visit(Function { name, code: Section { file_offset, vaddr, size } });
-                }
+            })
+        })
+    }
+
+    /// By the address of the word.
+    pub fn imports<T: Copy>(
+        &self,
+        classify: impl Fn(&[u8]) -> T,
+    ) -> Result<FxHashMap<u64, Import<T>>> {
+        let mut symbols = Vec::new();
+        self.visit_table(elf::SHT_DYNSYM, |name, symbol| {
+            let is_own = symbol.st_type() == elf::STT_FUNC && !symbol.is_undefined(LE);
+            symbols.push((classify(name), is_own.then(|| symbol.st_value(LE))));
+        })?;
+        let mut imports = FxHashMap::default();
+        for table in [".rela.plt", ".rela.dyn"].into_iter().filter_map(|name| self.section(name)) {
+            for entry in self.bytes(table)?.chunks_exact(24) {
+                let [word, info, addend]: [u64; 3] = bytemuck::pod_read_unaligned(entry);
+                let import = match (info as u32, symbols.get((info >> 32) as usize)) {
+                    (elf::R_X86_64_IRELATIVE, _) => Import::Resolved(addend),
+                    (elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT, Some(&(class, own))) => {
+                        Import::Named(class, own)
+                    }
+                    _ => continue,
+                };
+                imports.insert(word, import);
             }
+        }
+        Ok(imports)
+    }
+
+    fn visit_table(&self, kind: u32, mut visit: impl FnMut(&[u8], &elf::Sym64<LE>)) -> Result<()> {
+        let data = &self.reader()?;
+        let sections = Header::parse(data)?.sections(LE, data)?;
+        let Some(table) = sections.iter().find(|section| section.sh_type(LE) == kind) else {
+            return Ok(());
+        };
+        ensure!(table.sh_size(LE) <= LARGEST_TABLE, "its symbol table is too large");
+        let (file_offset, size) =
+            sections.section(table.link(LE))?.file_range(LE).unwrap_or_default();
+        let names = self.bytes(Section { file_offset, vaddr: 0, size })?;
+        for symbol in table.data_as_array::<elf::Sym64<LE>, _>(LE, data)? {
+            let rest = names.get(symbol.st_name(LE) as usize..).unwrap_or_default();
+            let name = CStr::from_bytes_until_nul(&rest[..rest.len().min(LONGEST_NAME)]);
+            visit(name.map_or(&[], CStr::to_bytes), symbol);
         }
         Ok(())
     }
 
     /// Where the file holds the code at `vaddr`.
     pub fn offset_of(&self, vaddr: u64) -> Option<u64> {
-        self.segments.iter().find_map(|segment| {
-            let inside = vaddr.checked_sub(segment.vaddr)?;
-            (inside < segment.size).then(|| segment.file_offset.wrapping_add(inside))
-        })
+        Some(locate(&self.segments, vaddr)?.0)
     }
+
+    /// Where the file holds the first value of the variable at `vaddr`.
+    pub fn data_offset_of(&self, vaddr: u64) -> Option<u64> {
+        Some(locate(&self.data_segments, vaddr)?.0)
+    }
+}
+
+/// The file offset of `vaddr`, and how much of its segment follows.
+fn locate(segments: &[Segment], vaddr: u64) -> Option<(u64, u64)> {
+    segments.iter().find_map(|segment| {
+        let inside = vaddr.checked_sub(segment.vaddr).filter(|&inside| inside < segment.size)?;
+        Some((segment.file_offset.wrapping_add(inside), segment.size - inside))
+    })
+}
+
+fn find_section<'a>(data: impl ReadRef<'a>, name: &str) -> Option<Section> {
+    let sections = Header::parse(data).ok()?.sections(LE, data).ok()?;
+    let (_, section) = sections.section_by_name(LE, name.as_bytes())?;
+    let (file_offset, size) = section.file_range(LE)?;
+    Some(Section { file_offset, vaddr: section.sh_addr(LE), size })
 }

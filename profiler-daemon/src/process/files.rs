@@ -4,13 +4,15 @@ use std::fs::{File, Metadata};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use rustc_hash::FxHashMap;
 
 use super::{ElfFile, Mapping, open_path, proc_path};
+use crate::allocators::Findings;
+use crate::unwind::Table;
 
 /// A file's identity. The size and time tell a file that was rewritten in place from what it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +32,11 @@ impl FileId {
             modified: (metadata.mtime(), metadata.mtime_nsec()),
         }
     }
+
+    /// Overlayfs may put the layer's number in the high bits of one of the two inode numbers.
+    pub fn may_back(&self, mapping: &Mapping) -> bool {
+        self.inode as u32 == mapping.inode as u32
+    }
 }
 
 /// An open ELF file, which stays readable when it is deleted or its process exits.
@@ -38,15 +45,24 @@ pub struct MappedFile {
     pub elf: ElfFile,
     /// How many processes have probes on it.
     pub linked_processes: std::sync::atomic::AtomicU32,
-    pub unwind_table: std::sync::OnceLock<crate::unwind::Table>,
-    pub probe_sites: std::sync::OnceLock<Vec<crate::probes::Site>>,
+    unwind_table: OnceLock<Table>,
+    /// Set by the first search for an allocator.
+    pub findings: OnceLock<Findings>,
 }
 
 impl MappedFile {
     pub fn read(file: File) -> Result<Self> {
         let id = FileId::of(&file.metadata()?);
-        let (linked_processes, unwind_table, probe_sites) = Default::default();
-        Ok(Self { id, elf: ElfFile::read(file)?, linked_processes, unwind_table, probe_sites })
+        let (linked_processes, unwind_table, findings) = Default::default();
+        Ok(Self { id, elf: ElfFile::read(file)?, linked_processes, unwind_table, findings })
+    }
+
+    pub fn unwind_table(&self) -> &Table {
+        self.unwind_table.get_or_init(|| {
+            Table::read(&self.elf)
+                .inspect_err(|error| log::debug!("cannot unwind through a file: {error:#}"))
+                .unwrap_or_default()
+        })
     }
 
     /// A path that names this very file in any mount namespace.
@@ -69,9 +85,10 @@ impl Files {
     pub fn open(&self, pid: u32, root: &File, mapping: &Mapping) -> Result<Arc<MappedFile>> {
         let is_mapped_file = |file: File| -> Result<(File, Metadata)> {
             let metadata = file.metadata()?;
-            // Overlayfs may put the layer's number in the high bits of one of the two.
-            let same_inode = metadata.ino() as u32 == mapping.inode as u32;
-            ensure!(metadata.is_file() && same_inode, "it has been replaced");
+            ensure!(
+                metadata.is_file() && FileId::of(&metadata).may_back(mapping),
+                "it has been replaced"
+            );
             Ok((file, metadata))
         };
         let by_range = || {

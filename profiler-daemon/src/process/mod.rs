@@ -15,12 +15,12 @@ use anyhow::{Context, Result, bail, ensure};
 
 use procfs::FromRead;
 
-pub use elf::{ElfFile, Section};
+pub use elf::{ElfFile, Import, Section};
 pub use files::{FileId, Files, MappedFile};
 
 use crate::snapshot::ProcessInfo;
 
-/// An executable mapping, from `/proc/PID/maps` or from a perf record.
+/// A mapping, from `/proc/PID/maps` or from a perf record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
     pub start: u64,
@@ -180,19 +180,27 @@ pub fn check_proc_mount() -> Result<()> {
 }
 
 pub fn executable_mappings(pid: u32) -> io::Result<Vec<Mapping>> {
-    // Read as bytes: the `procfs` crate rejects the whole file for one path that is not UTF-8.
-    let maps = fs::read(proc_path(pid, "maps"))?;
-    Ok(maps.split(|&byte| byte == b'\n').filter_map(parse_executable_mapping).collect())
+    mappings(pid, 'x')
 }
 
-fn parse_executable_mapping(line: &[u8]) -> Option<Mapping> {
+/// Those that have a letter of `rwx`.
+pub fn mappings(pid: u32, permission: char) -> io::Result<Vec<Mapping>> {
+    // Read as bytes: the `procfs` crate rejects the whole file for one path that is not UTF-8.
+    let maps = fs::read(proc_path(pid, "maps"))?;
+    Ok(maps
+        .split(|&byte| byte == b'\n')
+        .filter_map(|line| parse_mapping(line, permission))
+        .collect())
+}
+
+fn parse_mapping(line: &[u8], permission: char) -> Option<Mapping> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let (range, permissions, offset, _device, inode) =
         (text()?, text()?, text()?, text()?, text()?);
     let (start, end) = range.split_once('-')?;
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
-    permissions.contains('x').then_some(())?;
+    permissions.contains(permission).then_some(())?;
     Some(Mapping {
         start: hex(start)?,
         end: hex(end)?,
@@ -215,6 +223,10 @@ fn open_path(path: &Path) -> io::Result<File> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse_executable_mapping(line: &[u8]) -> Option<Mapping> {
+        parse_mapping(line, 'x')
+    }
 
     #[test]
     fn a_path_keeps_its_spaces_and_bytes() {

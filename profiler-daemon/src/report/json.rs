@@ -67,28 +67,32 @@ impl<W: Write> JsonWriter<W> {
     }
 
     pub fn add(&mut self, view: &View) -> io::Result<()> {
+        separate(&mut self.out, self.process_count, "\n")?;
+        self.process_count += 1;
+        open_list(&mut self.out, &Process::new(view.snapshot), &unknown_members(view.snapshot), "contexts")?;
+        self.add_contexts(view, "heap", 0)?;
+        if !view.snapshot.mappings.is_empty() {
+            self.add_contexts(&View::of_mappings(view.snapshot), "mmap", view.contexts.len())?;
+        }
+        close_list(&mut self.out)
+    }
+
+    fn add_contexts(&mut self, view: &View, kind: &'static str, before: usize) -> io::Result<()> {
         let out = &mut self.out;
         // A place occurs in many stacks, and is demangled and escaped once.
         let places = view.places.iter().map(|place| frames_json(view, place));
         let places = places.collect::<io::Result<Vec<_>>>()?;
-
-        let mut unknown = Vec::new();
-        unknown.extend(NOT_IMPORTED.iter().filter(|_| view.snapshot.is_imported()));
-        unknown.extend(SIZE_RANGE.iter().filter(|_| view.snapshot.origin.lacks_size_range));
-
-        separate(out, self.process_count, "\n")?;
-        self.process_count += 1;
-        open_list(out, &Process::new(view.snapshot), &unknown, "contexts")?;
+        let unknown = unknown_members(view.snapshot);
         for (index, context) in view.contexts.iter().enumerate() {
-            separate(out, index, "\n")?;
-            open_list(out, &Context::new(context, &view.snapshot.capture), &unknown, "frames")?;
+            separate(out, before + index, "\n")?;
+            open_list(out, &Context::new(kind, context, &view.snapshot.capture), &unknown, "frames")?;
             for (depth, place) in view.stack(context).enumerate() {
                 separate(out, depth, "")?;
                 out.write_all(places[place].as_bytes())?;
             }
             close_list(out)?;
         }
-        close_list(out)
+        Ok(())
     }
 
     pub fn finish(mut self) -> io::Result<()> {
@@ -154,6 +158,8 @@ struct Process<'a> {
     exact: bool,
     basis: &'static str,
     mode: &'static str,
+    source: &'static str,
+    mapped_bytes: u64,
     coverage: f64,
     windows: u64,
     sample_bytes: u64,
@@ -205,6 +211,8 @@ impl<'a> Process<'a> {
             exact: snapshot.is_exact(),
             basis: snapshot.basis(),
             mode: capture.coverage.mode(),
+            source: capture.coverage.source().name(),
+            mapped_bytes: totals::sum(snapshot.mappings.iter().map(|it| it.stats.live_bytes)),
             coverage: capture.coverage.share_of(capture.duration_ns),
             windows: capture.coverage.windows,
             sample_bytes: capture.coverage.sample_bytes,
@@ -225,6 +233,7 @@ impl<'a> Process<'a> {
 
 #[derive(Serialize)]
 struct Context {
+    kind: &'static str,
     #[serde(flatten)]
     totals: Totals,
     error: Option<Margins>,
@@ -252,11 +261,12 @@ struct Densities {
 }
 
 impl Context {
-    fn new(context: &MergedContext, capture: &Capture) -> Self {
+    fn new(kind: &'static str, context: &MergedContext, capture: &Capture) -> Self {
         let stats = context.stats();
         let mut totals = Totals::default();
         totals.add(stats);
         Self {
+            kind,
             totals,
             error: Margins::of(stats, capture),
             growth: stats.growth(capture),

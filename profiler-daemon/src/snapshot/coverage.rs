@@ -18,6 +18,31 @@ pub struct Coverage {
     /// tell its true rate, or none followed a gap.
     #[prost(bool, tag = "4")]
     pub is_understated: bool,
+    /// The last in the order of [`Source`] that any window used.
+    #[prost(enumeration = "Source", tag = "5")]
+    pub source: i32,
+}
+
+/// What the probes are on. Also the stored form: a number is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration)]
+pub enum Source {
+    /// The allocator's functions.
+    Allocator = 0,
+    /// The markers of memprofd's preload library.
+    Shim = 1,
+    /// The program's own `otel_memory` markers.
+    Usdt = 2,
+}
+
+impl Source {
+    /// The stable name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allocator => "allocator",
+            Self::Shim => "shim",
+            Self::Usdt => "usdt",
+        }
+    }
 }
 
 impl Coverage {

@@ -13,8 +13,11 @@ pub struct Merger {
     sum: Option<Snapshot>,
     modules: FxHashMap<(Vec<u8>, PathBuf), u32>,
     locations: FxHashMap<LocationKey, u32>,
-    contexts: FxHashMap<(Arc<[u32]>, Option<Cut>), usize>,
+    contexts: ContextIndex,
+    mappings: ContextIndex,
 }
+
+type ContextIndex = FxHashMap<(Arc<[u32]>, Option<Cut>), usize>;
 
 #[derive(PartialEq, Eq, Hash)]
 enum LocationKey {
@@ -25,7 +28,8 @@ enum LocationKey {
 
 impl Merger {
     pub fn add(&mut self, snapshot: Snapshot) {
-        let Snapshot { process, capture, losses, origin, modules, locations, contexts } = snapshot;
+        let Snapshot { process, capture, losses, origin, modules, locations, contexts, mappings } =
+            snapshot;
         let sum = match &mut self.sum {
             None => self.sum.insert(Snapshot { process, capture, losses, ..Snapshot::default() }),
             Some(sum) => {
@@ -41,6 +45,7 @@ impl Merger {
                 }
                 all.coverage.sample_bytes =
                     all.coverage.sample_bytes.max(one.coverage.sample_bytes);
+                all.coverage.source = all.coverage.source.max(one.coverage.source);
                 all.coverage.is_understated |= one.coverage.is_understated;
                 all.ticks.hz = all.ticks.hz.max(one.ticks.hz);
                 for (total, more) in [
@@ -91,13 +96,17 @@ impl Merger {
         };
         let location_ids: Vec<u32> = locations.into_iter().map(&mut location_id).collect();
 
-        for Context { stack, cut, stats } in contexts {
-            let stack: Arc<[u32]> = stack.iter().map(|&at| location_ids[at as usize]).collect();
-            let next = sum.contexts.len();
-            let index = *self.contexts.entry((Arc::clone(&stack), cut)).or_insert(next);
-            match sum.contexts.get_mut(index) {
-                Some(known) => known.stats.merge(&stats),
-                None => sum.contexts.push(Context { stack, cut, stats }),
+        for (more, index, all) in [
+            (contexts, &mut self.contexts, &mut sum.contexts),
+            (mappings, &mut self.mappings, &mut sum.mappings),
+        ] {
+            for Context { stack, cut, stats } in more {
+                let stack: Arc<[u32]> = stack.iter().map(|&at| location_ids[at as usize]).collect();
+                let at = *index.entry((Arc::clone(&stack), cut)).or_insert(all.len());
+                match all.get_mut(at) {
+                    Some(known) => known.stats.merge(&stats),
+                    None => all.push(Context { stack, cut, stats }),
+                }
             }
         }
     }

@@ -16,7 +16,7 @@ mod stats;
 mod view;
 
 pub use class::{Class, ColdRule, Doubt, MAX_TICK_HZ};
-pub use coverage::Coverage;
+pub use coverage::{Coverage, Source};
 pub use distribution::Distribution;
 pub use evidence::{Evidence, FULL_RATE};
 pub use file::{EXTENSION, FORMAT_VERSION, MAGIC, ReadError};

@@ -15,6 +15,8 @@ pub struct Snapshot {
     pub modules: Vec<Module>,
     pub locations: Vec<Location>,
     pub contexts: Vec<Context>,
+    /// The anonymous memory that the program mapped itself. It is no part of the heap.
+    pub mappings: Vec<Context>,
 }
 
 /// One program image in one process. `boot_id`, `pid`, `start_ticks` and `exec_count` identify it.
@@ -99,16 +101,19 @@ pub struct Losses {
     pub ring_full_stacks: u64,
     /// Allocator calls whose entry and return could not be paired.
     pub unpaired_calls: u64,
+    /// Allocators that were loaded later, and could be called before they were probed.
+    pub late_probes: u64,
 }
 
 impl Losses {
     /// Each count with its stable name.
-    pub fn by_cause(&self) -> [(&'static str, u64); 4] {
+    pub fn by_cause(&self) -> [(&'static str, u64); 5] {
         [
             ("ring_full_allocations", self.ring_full_allocations),
             ("ring_full_frees", self.ring_full_frees),
             ("ring_full_stacks", self.ring_full_stacks),
             ("unpaired_calls", self.unpaired_calls),
+            ("late_probes", self.late_probes),
         ]
     }
 
@@ -119,6 +124,7 @@ impl Losses {
             ring_full_frees: with(self.ring_full_frees, other.ring_full_frees),
             ring_full_stacks: with(self.ring_full_stacks, other.ring_full_stacks),
             unpaired_calls: with(self.unpaired_calls, other.unpaired_calls),
+            late_probes: with(self.late_probes, other.late_probes),
         }
     }
 
@@ -230,6 +236,10 @@ impl Cut {
 }
 
 impl Snapshot {
+    pub fn is_empty(&self) -> bool {
+        self.contexts.is_empty() && self.mappings.is_empty()
+    }
+
     /// Whether every allocator call since the attach is in the profile.
     pub fn is_exact(&self) -> bool {
         self.losses.total() == 0 && self.capture.coverage.is_whole() && !self.is_imported()

@@ -41,6 +41,15 @@ pub struct MergedContext<'a> {
 
 impl<'a> View<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
+        Self::of(snapshot, &snapshot.contexts)
+    }
+
+    /// With the program's own mappings in place of its heap.
+    pub fn of_mappings(snapshot: &'a Snapshot) -> Self {
+        Self::of(snapshot, &snapshot.mappings)
+    }
+
+    fn of(snapshot: &'a Snapshot, contexts: &'a [Context]) -> Self {
         let mut places = Places::new(&snapshot.modules);
         let locations = &snapshot.locations;
         let place_of_location = locations.iter().map(|at| places.intern(at, &at.frames)).collect();
@@ -50,7 +59,7 @@ impl<'a> View<'a> {
             .collect();
 
         let mut view = Self { snapshot, places: places.all, contexts: vec![], place_of_location };
-        view.contexts = view.merge_alike(snapshot.contexts.iter().map(|context| {
+        view.contexts = view.merge_alike(contexts.iter().map(|context| {
             let mut rest = context.stack.iter();
             let leaf = rest.find_map(|&location| leaf_of_location[location as usize]);
             MergedContext { leaf, callers: rest.as_slice(), first: context, sum: None }

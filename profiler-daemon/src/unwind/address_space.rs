@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::Table;
 use super::x86_64::Rule;
 use crate::process::{MappedFile, Mapping};
 use crate::snapshot::{Location, Segment};
@@ -15,18 +14,6 @@ use crate::snapshot::{Location, Segment};
 pub struct LoadedModule {
     pub path: PathBuf,
     pub file: Arc<MappedFile>,
-}
-
-impl LoadedModule {
-    pub fn unwind_table(&self) -> &Table {
-        self.file.unwind_table.get_or_init(|| {
-            Table::read(&self.file.elf)
-                .inspect_err(|error| {
-                    log::debug!("cannot unwind through {:?}: {error:#}", self.path)
-                })
-                .unwrap_or_default()
-        })
-    }
 }
 
 /// What holds an instruction.
@@ -73,6 +60,7 @@ pub struct AddressSpace {
     pub(super) last_frames: Vec<u64>,
     /// By module and offset, so that a library that is loaded again keeps its locations.
     location_ids: FxHashMap<(Option<u32>, u64), u32>,
+    locations: Vec<(Option<u32>, u64)>,
 }
 
 impl AddressSpace {
@@ -120,11 +108,14 @@ impl AddressSpace {
 
     /// The locations that stacks refer to, by their index.
     pub fn locations(&self) -> Vec<Location> {
-        let mut locations = vec![Location::default(); self.location_ids.len()];
-        for (&(module, offset), &id) in &self.location_ids {
-            locations[id as usize] = Location { module, offset, frames: Vec::new() };
-        }
-        locations
+        let location = |&(module, offset)| Location { module, offset, frames: Vec::new() };
+        self.locations.iter().map(location).collect()
+    }
+
+    /// The file of a location, and the offset in it.
+    pub fn place_of(&self, location: u32) -> Option<(&MappedFile, u64)> {
+        let (module, offset) = self.locations[location as usize];
+        Some((&self.modules[module? as usize].file, offset))
     }
 
     pub(super) fn is_top_of_main_stack(&self, sp: u64) -> bool {
@@ -162,15 +153,18 @@ impl AddressSpace {
 
     #[cold]
     fn learn_site(&mut self, pc: u64) -> Option<CallSite> {
-        let region = self.region(pc)?;
+        // The return address of a call that was interrupted is with the kernel.
+        let region = self.region(pc).filter(|region| !region.is_probe)?;
         let offset = pc.wrapping_add(region.to_offset);
         let rule = region.module.and_then(|module| {
             let module = &self.modules[module as usize];
             let vaddr = Segment::vaddr_of(&module.file.elf.segments, offset)?;
-            module.unwind_table().rule(vaddr)
+            module.file.unwind_table().rule(vaddr)
         });
-        let next_id = self.location_ids.len() as u32;
-        let location = *self.location_ids.entry((region.module, offset)).or_insert(next_id);
+        let location = *self.location_ids.entry((region.module, offset)).or_insert_with(|| {
+            self.locations.push((region.module, offset));
+            self.locations.len() as u32 - 1
+        });
         let site = CallSite { rule: rule.unwrap_or(Rule::Unknown), location };
         self.sites.insert(pc, site);
         let recent_len = (4 * self.sites.len()).next_power_of_two().min(MAX_RECENT_SITES);

@@ -50,6 +50,10 @@ pub fn unwind(
     // A return address is past its call, perhaps already in the next function.
     let mut pc = registers.ip.wrapping_sub(1);
     loop {
+        // The kernel's trampoline starts a page, so the byte before it is another mapping's.
+        if pc % 4096 == 4095 && matches!(space.code_at(pc.wrapping_add(1)), Code::Probe) {
+            return Some(Cut::UnknownCode);
+        }
         let Some(site) = space.site(pc, registers.sp) else { return Some(Cut::UnknownCode) };
         locations.push(site.location);
         space.last_frames.push(registers.sp);

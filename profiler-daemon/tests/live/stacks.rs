@@ -41,3 +41,22 @@ fn inlined_functions_are_frames() {
     let inline: Vec<_> = context.frames.iter().map(|frame| frame.inline).collect();
     assert_eq!(inline[..4], [true, true, false, false]);
 }
+
+#[test]
+fn many_long_and_generated_stacks_stay_distinct_and_a_huge_frame_is_a_counted_cut() {
+    let lab = Lab::new();
+    let recording = lab.record(&lab.build_with("gcc", "wide.c", &["-O1", "-g1"]));
+    let profile = &recording.profile;
+    std::fs::remove_file(format!("/tmp/perf-{}.map", profile.pid)).unwrap();
+    recording.assert_true_to_ledger();
+
+    assert_eq!(
+        profile.contexts.iter().filter(|it| it.site() == Some("site_wide")).count(),
+        1 << 18
+    );
+    let recursion = [&["site_recursive"][..], &["recurse"; 1000], &["main"]].concat();
+    assert_whole(profile.context_of("site_recursive"), &recursion);
+    assert_whole(profile.context_of("site_generated"), &["site_generated", "compiled script"]);
+    assert_eq!(profile.context_of("site_huge_frame").cut.as_deref(), Some("stack_too_large"));
+    assert_eq!(profile.cut_stacks, 1);
+}

@@ -29,7 +29,9 @@ fn every_field_survives_a_round_trip() {
     snapshot.modules[0].path = OsStr::from_bytes(b"/lib/\x80.so").into();
     snapshot.locations.push(Location { module: None, offset: u64::MAX, frames: vec![] });
     (snapshot.capture.unknown_frees, snapshot.capture.failed_allocations) = (5, 6);
+    snapshot.mappings = snapshot.contexts[..1].to_vec();
     snapshot.losses = Losses {
+        late_probes: 9,
         ring_full_allocations: 1,
         ring_full_frees: 2,
         ring_full_stacks: 3,

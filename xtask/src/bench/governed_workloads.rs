@@ -79,25 +79,33 @@ impl Workload {
                 command.args(["-init", "/dev/null", ":memory:"]);
                 timed(command.args((0..units).flat_map(|_| [&read, "DROP TABLE item"])))
             }
-            Kind::Redis => self.serve_redis_benchmark(units * 20_000),
+            Kind::Redis => {
+                let folder = self.program.parent().context("it is in no folder")?;
+                serve_redis_benchmark(command, |server| server, folder, units * 20_000)
+            }
         }
     }
+}
 
-    fn serve_redis_benchmark(&self, requests: u64) -> Result<f64> {
-        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
-        let mut server = Command::new(&self.program);
-        server.args(["--bind", "127.0.0.1", "--port", &port, "--save", ""]);
-        let mut server = Background::start(&mut server, &self.program.with_extension("log"))?;
-        server.await_line("Ready to accept connections").context("redis-server")?;
+/// Returns the time that the client took. `under` may put the server under a profiler.
+pub fn serve_redis_benchmark(
+    mut server: Command,
+    under: impl FnOnce(Command) -> Command,
+    scratch: &Path,
+    requests: u64,
+) -> Result<f64> {
+    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
+    server.args(["--bind", "127.0.0.1", "--port", &port, "--save", ""]);
+    let mut server = Background::start(&mut under(server), &scratch.join("redis.log"))?;
+    server.await_line("Ready to accept connections").context("redis-server")?;
 
-        // Pipelines make the server the bottleneck, and the mix keeps its heap level.
-        let mut client = Command::new("redis-benchmark");
-        client.args(["-h", "127.0.0.1", "-p", &port, "-n", &requests.to_string()]);
-        let seconds =
-            timed(client.args(["-q", "-P", "32", "-r", "100000", "-t", "set,get,sadd,spop"]))?;
-        server.stop()?;
-        Ok(seconds)
-    }
+    // Pipelines make the server the bottleneck, and the mix keeps its heap level.
+    let mut client = Command::new("redis-benchmark");
+    client.args(["-h", "127.0.0.1", "-p", &port, "-n", &requests.to_string()]);
+    let seconds =
+        timed(client.args(["-q", "-P", "32", "-r", "100000", "-t", "set,get,sadd,spop"]))?;
+    server.stop()?;
+    Ok(seconds)
 }
 
 fn timed(command: &mut Command) -> Result<f64> {

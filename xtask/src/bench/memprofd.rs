@@ -38,7 +38,8 @@ impl Recorder {
         let memprofd = || Command::new(bench.binaries.join("memprofd"));
         let profiles = bench.scratch.path().join("profiles");
         let mut record = memprofd();
-        record.args(["record", "--stats", "-o"]).arg(&profiles).arg("--");
+        // No peer samples accesses. `cargo xtask accuracy` measures what that costs.
+        record.args(["record", "--stats", "--access-hz", "0", "-o"]).arg(&profiles).arg("--");
         let start = Instant::now();
         let printed = fixtures::wrap(record, target).capture()?;
         let elapsed = start.elapsed();

@@ -11,10 +11,13 @@ mod page;
 mod pairs;
 mod peers;
 mod programs;
+mod sampled;
+mod sampled_truth;
 pub mod samples;
 pub mod table;
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -50,6 +53,10 @@ enum Section {
     Programs,
     /// Busy programs under the daemon, at the default budget
     Governed,
+    /// What the shim costs, beside other profilers that run inside the process
+    Sampled,
+    /// How true the shim's estimates are, and how soon they show a leak
+    Estimates,
     /// The daemon among 500 processes and 50 execs a second
     Fleet,
     /// How long the HTML report takes to write, and to open in Chromium
@@ -63,6 +70,15 @@ struct Bench {
     scratch: TempDir,
     repeats: u32,
     quick: bool,
+}
+
+impl Bench {
+    /// Stores the shim in the scratch folder, and returns its path.
+    fn shim(&self) -> Result<String> {
+        let mut store = Command::new(self.binaries.join("memprofd"));
+        store.args(["shim", "--shim-dir"]).arg(self.scratch.path());
+        Ok(store.capture()?.stdout.trim().to_owned())
+    }
 }
 
 pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
@@ -93,6 +109,8 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Pairs => pairs::run(&bench)?,
             Section::Programs => programs::run(&bench)?,
             Section::Governed => governed::run(&bench)?,
+            Section::Sampled => sampled::run(&bench)?,
+            Section::Estimates => sampled_truth::run(&bench)?,
             Section::Page => page::run(&bench)?,
             Section::Fleet => fleet::run(&bench, options.churn)?,
         }

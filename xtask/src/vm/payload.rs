@@ -12,7 +12,7 @@ use crate::workspace::Workspace;
 
 const ARCHIVE: &str = "payload.tar";
 const CHECKS: &str = "fixtures/guest/checks";
-const PROGRAMS: [&str; 4] = ["functions", "leak", "nested", "pairs"];
+const PROGRAMS: [&str; 6] = ["confined", "functions", "leak", "mappings", "nested", "pairs"];
 /// From the checkout to the archive.
 const FILES: [(&str, &str); 4] = [
     ("systemd/memprofd.service", "root/usr/lib/systemd/system/memprofd.service"),

@@ -8,6 +8,8 @@ pub enum Progress {
     Loading,
     /// It has just mapped code.
     Mapped,
+    /// It has just made memory read-only.
+    Protected,
     Done,
 }
 
@@ -43,11 +45,18 @@ const LOADER_CALLS: &[libc::c_long] = &[
     libc::SYS_uname,
     // The loader's warnings, such as for a preload that is missing.
     libc::SYS_writev,
+    // The kernel's own, for probes. They return as -1.
+    335,
+    336,
+    -1,
 ];
 
 /// Enough for a thousand libraries on a long search path. It bounds the cost for a program whose
 /// own calls are all among the loader's.
 pub const MAX_STOPS: u32 = 100_000;
+
+/// Where no call marks the end, as after `dlopen`. The program's own calls may use these up.
+pub const FEW_STOPS: u32 = 4000;
 
 /// Reads the system call at which `thread` has stopped. glibc's loader goes on to
 /// `set_robust_list` once it has mapped everything.
@@ -60,6 +69,9 @@ pub fn progress(thread: u32) -> Progress {
     match call {
         libc::SYS_mmap if has_returned && registers.rdx & libc::PROT_EXEC as u64 != 0 => {
             Progress::Mapped
+        }
+        libc::SYS_mprotect if has_returned && registers.rdx == libc::PROT_READ as u64 => {
+            Progress::Protected
         }
         _ if LOADER_CALLS.contains(&call) => Progress::Loading,
         _ => Progress::Done,

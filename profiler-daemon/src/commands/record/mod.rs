@@ -13,22 +13,25 @@ use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::os::unix::process::CommandExt;
 
-use super::options::{AccessOptions, EngineOptions, OutputOptions};
+use super::options::{AccessOptions, EngineOptions, OutputOptions, ShimOptions};
 use super::writer::Writer;
 use crate::daemon::config::values::SampleSize;
 use crate::engine::{Engine, Method};
+use crate::shim;
 use tree::Tree;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     output: OutputOptions,
-    /// Record every call (the default)
+    /// Record every call, also where the program reports samples of its own by USDT
     #[arg(long)]
     exact: bool,
-    /// Sample one allocation in about this many bytes, such as 512KiB
+    /// Preload the shim, to sample one allocation in about this many bytes, such as 512KiB
     #[arg(long, value_name = "SIZE", conflicts_with = "exact")]
     sample: Option<SampleSize>,
+    #[command(flatten)]
+    shim: ShimOptions,
     /// The program to run, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -48,7 +51,15 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 
     let engine = Engine::start(arguments.engine.get(), |_| ())?;
     let sample_bytes = arguments.sample.map_or(0, |size| size.0);
-    let method = Method { sample_bytes, ..arguments.access.method() };
+    let method =
+        Method { sample_bytes, ignores_markers: arguments.exact, ..arguments.access.method() };
+    if sample_bytes > 0 {
+        let library = shim::store(&arguments.shim.shim_dir)?;
+        command.env(
+            "LD_PRELOAD",
+            shim::in_front_of(&library, &std::env::var_os("LD_PRELOAD").unwrap_or_default()),
+        );
+    }
     let writer = Writer::start(&arguments.output)?;
     let root = launch::spawn_held(command, tracer::seize)?.id();
     signals::forward_to(root)?;

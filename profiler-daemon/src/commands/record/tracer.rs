@@ -92,3 +92,9 @@ pub fn shares_memory(parent: u32, child: u32) -> bool {
     // SAFETY: this comparison takes no pointers.
     unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0usize, 0usize) == 0 }
 }
+
+/// Whether the signal that a thread has stopped for comes from the kernel, not from a process.
+pub fn is_kernels_signal(thread: u32) -> bool {
+    ptrace::getsiginfo(Pid::from_raw(thread as i32))
+        .is_ok_and(|info| info.si_code == libc::SI_KERNEL)
+}

@@ -13,6 +13,7 @@ use anyhow::Result;
 
 use super::selection::{Rules, Selection};
 use super::store::Retention;
+use crate::allocators::Row;
 use crate::engine::Method;
 use crate::governor::{HostLimits, Policy};
 use crate::snapshot::ColdRule;
@@ -76,6 +77,9 @@ pub struct Layer {
     #[arg(long, value_name = "DIR")]
     #[serde(deserialize_with = "values::list")]
     debug_dir: Vec<Name>,
+    #[arg(skip)]
+    #[serde(deserialize_with = "values::list")]
+    allocator: Vec<Row>,
     #[command(
         flatten,
         next_help_heading = "Selection (a process must match one of each kind that is given)"
@@ -120,6 +124,7 @@ pub struct Fixed {
     pub state_dir: PathBuf,
     pub runtime_dir: PathBuf,
     pub debug_dirs: Vec<PathBuf>,
+    pub allocators: Vec<Row>,
 }
 
 /// Kept, to be read again on a reload.
@@ -163,6 +168,7 @@ fn resolve(flags: Layer, file: Layer) -> Config {
                 .runtime_dir
                 .or(file.runtime_dir)
                 .unwrap_or(DEFAULT_RUNTIME_DIR.into()),
+            allocators: file.allocator,
             debug_dirs: flags
                 .debug_dir
                 .into_iter()
@@ -173,7 +179,13 @@ fn resolve(flags: Layer, file: Layer) -> Config {
         interval: given!(interval).unwrap_or(Duration::from_secs(60)),
         policy: Policy {
             budget: Some(budget),
-            method: Method { tick_hz, cold_rule, sample_bytes, is_governed: true },
+            method: Method {
+                tick_hz,
+                cold_rule,
+                sample_bytes,
+                is_governed: true,
+                ignores_markers: false,
+            },
         },
         limits: HostLimits {
             budget: given!(host_budget).unwrap_or((2.0 * budget).max(0.02)),

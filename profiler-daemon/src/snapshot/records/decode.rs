@@ -13,6 +13,7 @@ type Result<T> = std::result::Result<T, ReadError>;
 pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot> {
     let (mut info, mut taken, mut lost) = (None, None, None);
     let (mut modules, mut names, mut locations, mut contexts) = (vec![], vec![], vec![], vec![]);
+    let mut mappings = Vec::new();
     let mut origin = Origin::default();
     for record in records {
         match record?.kind {
@@ -23,6 +24,7 @@ pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot>
             Some(Kind::Name(name)) => names.push(name),
             Some(Kind::Location(record)) => locations.push(location(record, &modules, &names)?),
             Some(Kind::Context(record)) => contexts.push(context(record, &locations)?),
+            Some(Kind::Mapping(record)) => mappings.push(context(record, &locations)?),
             Some(Kind::Origin(record)) => origin = record,
             None => {}
         }
@@ -36,6 +38,7 @@ pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot>
         modules,
         locations,
         contexts,
+        mappings,
     })
 }
 
@@ -74,9 +77,20 @@ fn capture(record: Capture) -> Result<model::Capture> {
 }
 
 fn losses(record: Losses) -> model::Losses {
-    let Losses { ring_full_allocations, ring_full_frees, ring_full_stacks, unpaired_calls } =
-        record;
-    model::Losses { ring_full_allocations, ring_full_frees, ring_full_stacks, unpaired_calls }
+    let Losses {
+        ring_full_allocations,
+        ring_full_frees,
+        ring_full_stacks,
+        unpaired_calls,
+        late_probes,
+    } = record;
+    model::Losses {
+        ring_full_allocations,
+        ring_full_frees,
+        ring_full_stacks,
+        unpaired_calls,
+        late_probes,
+    }
 }
 
 fn module(record: Module) -> model::Module {

@@ -22,7 +22,8 @@ pub fn encode(snapshot: &Snapshot) -> impl Iterator<Item = Record> {
         )
         .chain(snapshot.modules.iter().map(module))
         .chain(locations)
-        .chain(snapshot.contexts.iter().map(context))
+        .chain(snapshot.contexts.iter().map(context).map(Kind::Context))
+        .chain(snapshot.mappings.iter().map(context).map(Kind::Mapping))
         .map(|kind| Record { kind: Some(kind) })
 }
 
@@ -107,13 +108,19 @@ fn capture(capture: &model::Capture) -> Kind {
 }
 
 fn losses(losses: model::Losses) -> Kind {
-    let model::Losses { ring_full_allocations, ring_full_frees, ring_full_stacks, unpaired_calls } =
-        losses;
+    let model::Losses {
+        ring_full_allocations,
+        ring_full_frees,
+        ring_full_stacks,
+        unpaired_calls,
+        late_probes,
+    } = losses;
     Kind::Losses(Losses {
         ring_full_allocations,
         ring_full_frees,
         ring_full_stacks,
         unpaired_calls,
+        late_probes,
     })
 }
 
@@ -147,7 +154,7 @@ fn location<'a>(location: &'a model::Location, names: &mut Names<'a>) -> Kind {
     Kind::Location(Location { module, offset, frames: frames.collect() })
 }
 
-fn context(context: &model::Context) -> Kind {
+fn context(context: &model::Context) -> Context {
     let model::Context { stack, cut, stats } = context;
     let model::ContextStats {
         ref mib,
@@ -162,7 +169,7 @@ fn context(context: &model::Context) -> Kind {
         ref doubts,
         ref history,
     } = *stats;
-    Kind::Context(Context {
+    Context {
         stack: stack.to_vec(),
         cut: cut.map(|cut| code(&CUTS, cut)),
         mib: Field::ALL.iter().map(|&field| mib.get(field)).collect(),
@@ -177,7 +184,7 @@ fn context(context: &model::Context) -> Kind {
         coarse_histogram: histograms.coarse.clone(),
         doubts: doubts.clone(),
         history: history.clone(),
-    })
+    }
 }
 
 fn buckets(distribution: &Distribution) -> Vec<Bucket> {

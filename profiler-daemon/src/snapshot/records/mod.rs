@@ -29,7 +29,7 @@ const CUTS: [Cut; 6] = [
 #[derive(Message)]
 pub struct Record {
     /// `None` for a kind that a later release added.
-    #[prost(oneof = "Kind", tags = "1, 2, 3, 4, 5, 6, 7, 20")]
+    #[prost(oneof = "Kind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 20")]
     kind: Option<Kind>,
 }
 
@@ -50,6 +50,8 @@ enum Kind {
     Location(Location),
     #[prost(message, tag = "7")]
     Context(Context),
+    #[prost(message, tag = "8")]
+    Mapping(Context),
     /// Only where the snapshot is not one recording.
     #[prost(message, tag = "20")]
     Origin(Origin),
@@ -60,7 +62,13 @@ impl Record {
     pub fn is_in_table(&self) -> bool {
         matches!(
             self.kind,
-            Some(Kind::Module(_) | Kind::Name(_) | Kind::Location(_) | Kind::Context(_))
+            Some(
+                Kind::Module(_)
+                    | Kind::Name(_)
+                    | Kind::Location(_)
+                    | Kind::Context(_)
+                    | Kind::Mapping(_)
+            )
         )
     }
 }
@@ -129,6 +137,8 @@ struct Losses {
     ring_full_stacks: u64,
     #[prost(uint64, tag = "4")]
     unpaired_calls: u64,
+    #[prost(uint64, tag = "5")]
+    late_probes: u64,
 }
 
 #[derive(Message)]

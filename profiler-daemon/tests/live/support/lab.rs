@@ -56,6 +56,20 @@ impl Lab {
         fixtures::wrap(record, target)
     }
 
+    pub fn record_with(&self, options: &[&str], target: &Command) -> Recording {
+        self.run_recording(&mut self.record_command(options, target))
+    }
+
+    /// `memprofd record --sample SIZE`, with a shim of its own.
+    pub fn sample_command(&self, size: &str, target: &Command) -> Command {
+        self.record_command(&["--sample", size, "--shim-dir", self.dir().to_str().unwrap()], target)
+    }
+
+    /// Stores the shim in this folder, and returns its path.
+    pub fn shim(&self) -> String {
+        run(memprofd().args(["shim", "--shim-dir"]).arg(self.dir())).stdout.trim().to_owned()
+    }
+
     pub fn record(&self, program: &Path) -> Recording {
         self.run_recording(&mut self.record_command(&[], &Command::new(program)))
     }

@@ -32,7 +32,7 @@ impl Ledger {
 
     pub fn measured_in(profile: &Profile) -> Self {
         let mut sites = BTreeMap::<String, Totals>::new();
-        for context in &profile.contexts {
+        for context in profile.contexts.iter().filter(|it| !it.is_exception()) {
             let Some(site) = context.site() else { continue };
             let totals = sites.entry(site.to_owned()).or_default();
             totals.alloc_count += context.alloc_count;
@@ -41,6 +41,10 @@ impl Ledger {
             totals.live_bytes += context.live_bytes;
         }
         Self(sites)
+    }
+
+    pub fn of(&self, site: &str) -> Totals {
+        self.0[site]
     }
 
     pub fn totals(&self) -> impl Iterator<Item = &Totals> {

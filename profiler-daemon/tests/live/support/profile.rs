@@ -20,6 +20,10 @@ pub struct Profile {
     pub exact: bool,
     pub basis: String,
     pub mode: String,
+    pub source: String,
+    pub sample_bytes: u64,
+    pub mapped_bytes: u64,
+    pub live_bytes: u64,
     pub ending: String,
     pub exec_count: u32,
     pub inner_pid: u32,
@@ -33,6 +37,8 @@ pub struct Profile {
 
 #[derive(Debug, Deserialize)]
 pub struct Context {
+    pub kind: String,
+    pub error: Option<Margins>,
     pub frames: Vec<Frame>,
     pub cut: Option<String>,
     pub alloc_count: u64,
@@ -48,6 +54,13 @@ pub struct Context {
 }
 
 #[derive(Debug, Deserialize)]
+pub struct Margins {
+    pub alloc_count: u64,
+    pub alloc_bytes: u64,
+    pub live_bytes: u64,
+}
+
+#[derive(Debug, Deserialize)]
 pub struct Evidence {
     pub ticks: u64,
 }
@@ -56,6 +69,7 @@ pub struct Evidence {
 pub struct Frame {
     pub function: Option<String>,
     pub inline: bool,
+    pub module: Option<String>,
 }
 
 impl Profile {
@@ -93,7 +107,7 @@ impl Profile {
     /// For fixtures whose sites call the allocator themselves.
     #[track_caller]
     pub fn assert_sites_are_leaves(&self) {
-        for context in &self.contexts {
+        for context in self.contexts.iter().filter(|it| !it.is_exception()) {
             assert_eq!(context.site(), context.frames[0].site(), "{context:#?}");
         }
     }
@@ -103,6 +117,10 @@ impl Context {
     /// The innermost function that is named `site_*`.
     pub fn site(&self) -> Option<&str> {
         self.frames.iter().find_map(Frame::site)
+    }
+
+    pub fn is_exception(&self) -> bool {
+        self.functions()[0] == "__cxa_allocate_exception"
     }
 
     /// Leaf first, with `?` for an unknown name.

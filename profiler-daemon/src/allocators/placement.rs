@@ -49,18 +49,6 @@ pub fn is_stepped(code: &[u8]) -> bool {
     !is_emulated(&Decoder::new(64, code, DecoderOptions::NONE).decode())
 }
 
-/// Takes a size and returns it as if it were a block. Its first instruction is emulated.
-#[unsafe(naked)]
-pub extern "C" fn emulated_dummy(size: usize) -> usize {
-    std::arch::naked_asm!("push rdi", "pop rax", "ret")
-}
-
-/// The same, with a first instruction that is stepped.
-#[unsafe(naked)]
-pub extern "C" fn stepped_dummy(size: usize) -> usize {
-    std::arch::naked_asm!("mov rax, rdi", "ret")
-}
-
 /// As `branch_setup_xol_ops` and `push_setup_xol_ops` of `arch/x86/kernel/uprobes.c` decide.
 fn is_emulated(instruction: &Instruction) -> bool {
     instruction.is_jcc_short_or_near()

@@ -1,0 +1,160 @@
+//! Finds a file's allocator functions, and chooses how each one's result is taken.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use profiler_common::probe::{Signature, flag, role};
+use rustc_hash::FxHashMap;
+
+use super::exits::{Code, Kind};
+use super::placement::{cheapest_offset, is_stepped};
+use super::rows::{self, Family};
+use super::{Catalogue, Findings, Site, has_result, makes_blocks};
+use crate::process::MappedFile;
+
+/// Symbols that tell whose `malloc` it is. The first that is there counts.
+const SIGNS: [(&str, &str); 8] = [
+    ("tc_malloc", "tcmalloc"),
+    ("mi_malloc", "mimalloc"),
+    ("mi_malloc_aligned", "mimalloc"),
+    ("mallocx", "jemalloc"),
+    ("je_malloc", "jemalloc"),
+    ("_rjem_malloc", "jemalloc"),
+    ("__malloc_context", "musl"),
+    ("__libc_mallopt", "glibc"),
+];
+
+/// Only a shared C library has these.
+const SHARED_GLIBC: &[u8] = b"__libc_early_init";
+const SHARED_MUSL: &[u8] = b"_dlstart";
+
+const ECHOES: [&[u8]; 3] = [b"memset", b"memcpy", b"memmove"];
+
+/// A file that has more is not what it seems, and each would be a probe.
+const MOST_FUNCTIONS: usize = 512;
+const LARGEST_FUNCTION: u64 = 1 << 20;
+
+struct Function {
+    name: String,
+    size: u64,
+    family: Family,
+    signature: Signature,
+    /// Whether any of its names is of one that calls the new handler.
+    may_throw: bool,
+}
+
+pub(super) fn find(
+    catalogue: &Catalogue,
+    file: &MappedFile,
+    findings: &mut Findings,
+) -> Result<()> {
+    let users = |name: &[u8]| catalogue.users_rows.iter().find(|it| it.function.as_bytes() == name);
+    let row = |name: &[u8]| {
+        users(name).map(|it| (Family::Users, it.signature)).or_else(|| rows::built_in(name))
+    };
+    let (mut named, mut sign, mut is_shared_glibc) = (BTreeMap::new(), SIGNS.len(), false);
+    let mut kinds = FxHashMap::default();
+    file.elf.for_each_symbol(|symbol| {
+        if ECHOES.contains(&symbol.name) {
+            kinds.insert(symbol.vaddr, Kind::Echo);
+        }
+        let name = if symbol.name == SHARED_MUSL { b"__malloc_context" } else { symbol.name };
+        sign = SIGNS[..sign].iter().position(|it| it.0.as_bytes() == name).unwrap_or(sign);
+        is_shared_glibc |= name == SHARED_GLIBC;
+        if let Some(row) = row(name).filter(|_| symbol.is_function && named.len() < MOST_FUNCTIONS)
+        {
+            named.insert(
+                (symbol.vaddr, String::from_utf8_lossy(name).into_owned()),
+                (symbol.size, row),
+            );
+        }
+    })?;
+
+    let has = |family, is_wanted: fn(Signature) -> bool| {
+        named.values().any(|(_, row)| row.0 == family && is_wanted(row.1))
+    };
+    let is_whole = |family| has(family, makes_blocks) && has(family, |it| it.role == role::FREE);
+    let has_c_allocator = rows::PREFIXES.iter().any(|&prefix| is_whole(Family::C(prefix)));
+    // By address, so that aliases are probed once.
+    let mut functions: BTreeMap<u64, Function> = BTreeMap::new();
+    for ((vaddr, name), &(size, (family, signature))) in &named {
+        let counts = match family {
+            Family::C(_) => is_whole(family),
+            Family::System => has_c_allocator,
+            Family::Operators | Family::Users => true,
+        };
+        if counts {
+            let may_throw = family == Family::Users
+                || ["_Zn", "tc_new", "mi_new"].iter().any(|it| name.starts_with(it));
+            let known = functions.remove(vaddr);
+            let may_throw = may_throw || known.as_ref().is_some_and(|known| known.may_throw);
+            let new = Function { name: name.clone(), size, family, signature, may_throw };
+            let best = known.filter(|known| known.family.rank() >= family.rank()).unwrap_or(new);
+            functions.insert(*vaddr, Function { may_throw, ..best });
+        }
+    }
+    if functions.is_empty() {
+        return Ok(());
+    }
+
+    let imports = file.elf.imports(|name| match row(name) {
+        Some((family, _)) if family != Family::System => Kind::Allocator,
+        _ if ECHOES.contains(&name) => Kind::Echo,
+        _ => Kind::Other,
+    })?;
+    let allocating = functions.iter().filter(|(_, it)| it.family != Family::System);
+    kinds.extend(allocating.map(|(&vaddr, _)| (vaddr, Kind::Allocator)));
+    let code = Code { file, imports, kinds };
+    // The C++ runtime's operators come through `malloc` and `free`, which is far cheaper.
+    functions.retain(|&vaddr, it| {
+        let is_free = it.signature.role == role::FREE;
+        !(it.family == Family::Operators || is_free) || !code.only_forwards(vaddr, is_free)
+    });
+    if !functions.values().any(|it| it.family == Family::Users || makes_blocks(it.signature)) {
+        return Ok(());
+    }
+    findings.allocator = has_c_allocator.then(|| SIGNS.get(sign).map_or("malloc", |it| it.1));
+    findings.has_users_allocator = functions.values().any(|it| it.family == Family::Users);
+
+    let mut exits = BTreeMap::new();
+    for (vaddr, function) in functions {
+        let Function { name, size, family, signature, may_throw } = function;
+        let size = size.min(LARGEST_FUNCTION);
+        // A function without a size is probed at its entry.
+        let (Some(start), Some(bytes)) = (file.elf.offset_of(vaddr), file.elf.code(vaddr, size))
+        else {
+            continue;
+        };
+        let offset = cheapest_offset(&bytes, signature);
+        // Go's runtime aborts on a foreign return address. `mmap` may be called by a signal handler
+        // on another stack, and the kernel then drops the return probe that was interrupted.
+        let by_exits = has_result(signature)
+            && (may_throw
+                || catalogue.avoids_return_probes
+                || findings.is_go
+                || family == Family::System);
+        let is_open_ended = by_exits && !code.add_exits(vaddr, &mut exits);
+        let is_pooled = family == Family::Users
+            || (family == Family::Operators && findings.allocator.is_none_or(is_libc));
+        let flags = [
+            (flag::STEPPED, is_stepped(&bytes[offset as usize..])),
+            (flag::LEAF, is_shared_glibc && name == "malloc"),
+            (flag::BY_EXITS, by_exits),
+            (flag::OPEN_ENDED, is_open_ended),
+            (flag::MAY_THROW, may_throw),
+            (flag::POOLED, is_pooled),
+        ];
+        let flags = flags.iter().filter(|it| it.1).map(|it| it.0).sum();
+        findings.sites.push(Site::new(&name, start + offset, signature, flags));
+        findings.code.push(start..start + size);
+    }
+    for (vaddr, signature) in exits {
+        let site = |offset| Site::new("exit", offset, signature, flag::STEPPED);
+        findings.sites.extend(file.elf.offset_of(vaddr).map(site));
+    }
+    Ok(())
+}
+
+fn is_libc(allocator: &str) -> bool {
+    ["glibc", "musl"].contains(&allocator)
+}

@@ -1,0 +1,115 @@
+//! What counts as an allocator, and where its probes go in a file. Nothing here touches a process.
+
+mod exits;
+mod functions;
+mod markers;
+mod placement;
+mod rows;
+
+use profiler_common::probe::{Operands, Signature, flag, role};
+
+pub use markers::read_notes as read_marker_notes;
+pub use rows::Row;
+
+use crate::process::MappedFile;
+
+/// One probe in a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Site {
+    pub function: String,
+    pub file_offset: u64,
+    pub signature: Signature,
+    /// Bits of [`flag`].
+    pub flags: u16,
+    /// For a marker: the file offset of its semaphore, or 0.
+    pub semaphore: u64,
+    /// For a marker that has arguments.
+    pub operands: Option<Operands>,
+}
+
+impl Site {
+    pub fn new(function: &str, file_offset: u64, signature: Signature, flags: u16) -> Self {
+        Self {
+            function: function.into(),
+            file_offset,
+            signature,
+            flags,
+            semaphore: 0,
+            operands: None,
+        }
+    }
+
+    pub fn needs_return_probe(&self) -> bool {
+        has_result(self.signature) && self.flags & flag::BY_EXITS == 0
+    }
+}
+
+fn has_result(signature: Signature) -> bool {
+    makes_blocks(signature) || matches!(signature.role, role::MAP | role::REMAP)
+}
+
+fn makes_blocks(signature: Signature) -> bool {
+    matches!(
+        signature.role,
+        role::ALLOCATE | role::ALLOCATE_INTO | role::RESIZE | role::RESIZE_IN_PLACE
+    )
+}
+
+/// What a file offers to probe.
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// The general-purpose allocator in it, such as "jemalloc".
+    pub allocator: Option<&'static str>,
+    /// Whether it has a function of the user's rows.
+    pub has_users_allocator: bool,
+    /// The probes on its allocator functions.
+    pub sites: Vec<Site>,
+    /// The file offsets that those functions take up.
+    pub code: Vec<std::ops::Range<u64>>,
+    /// Its `otel_memory` markers.
+    pub markers: Vec<Site>,
+    /// The shim's markers, each of which doubles its interval while it is probed.
+    pub wider: Vec<Site>,
+    /// Those that halve it.
+    pub narrower: Vec<Site>,
+    pub is_go: bool,
+}
+
+impl Findings {
+    pub fn is_empty(&self) -> bool {
+        self.sites.is_empty() && self.markers.is_empty()
+    }
+
+    pub fn is_shim(&self) -> bool {
+        !self.wider.is_empty() && !self.markers.is_empty()
+    }
+}
+
+/// The rules of the search. A file keeps the findings of the first catalogue that sees it.
+#[derive(Clone, Debug, Default)]
+pub struct Catalogue {
+    /// Beside the built-in ones.
+    pub users_rows: Vec<Row>,
+    pub avoids_return_probes: bool,
+}
+
+impl Catalogue {
+    /// A damaged table costs the file what would have been found through it.
+    pub fn search<'a>(&self, file: &'a MappedFile) -> &'a Findings {
+        file.findings.get_or_init(|| {
+            let is_go = [".go.buildinfo", ".note.go.buildid"]
+                .iter()
+                .any(|it| file.elf.section(it).is_some());
+            let mut findings = Findings { is_go, ..Findings::default() };
+            if let Err(error) = functions::find(self, file, &mut findings) {
+                log::debug!("cannot look for an allocator in a file: {error:#}");
+                findings.sites.clear();
+            }
+            if let Err(error) = markers::find(&file.elf, &mut findings) {
+                log::warn!("a file's USDT markers are not used: {error:#}");
+                findings.markers.clear();
+            }
+            findings
+        })
+    }
+}

@@ -1,0 +1,100 @@
+//! `memprofd shim`
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::options::ShimOptions;
+use crate::output::write_atomically;
+use crate::shim;
+
+const UNITS: &str = "/etc/systemd/system";
+
+/// Drop-ins apply in the order of their names, and the last `LD_PRELOAD` holds.
+const DROP_IN: &str = "zz-memprofd-shim.conf";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print the systemd drop-in for this service [default: store the library, and print its path]
+    #[arg(value_parser = service)]
+    unit: Option<String>,
+    /// Store the library and the drop-in; they take effect when the service next starts
+    #[arg(long, requires = "unit")]
+    install: bool,
+    #[command(flatten)]
+    shim: ShimOptions,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let (folder, mut out) = (&arguments.shim.shim_dir, super::standard_output());
+    let Some(unit) = arguments.unit else {
+        return Ok(writeln!(out, "{}", shim::store(folder)?.display())?);
+    };
+    let own_preloads = match preloads_of(&unit) {
+        Err(error) if !arguments.install => {
+            log::warn!("{error:#}; if the service has an LD_PRELOAD, add it after the shim");
+            String::new()
+        }
+        preloads => preloads?,
+    };
+    let preloads = shim::in_front_of(&shim::path_in(folder)?, own_preloads.as_ref());
+    let preloads = preloads.to_str().context("the shim's path is not UTF-8")?;
+    let quoted = preloads.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%");
+    let text = format!("[Service]\nEnvironment=\"LD_PRELOAD={quoted}\"\n");
+    let file = Path::new(UNITS).join(format!("{unit}.d")).join(DROP_IN);
+    if !arguments.install {
+        return Ok(write!(out, "# {}\n{text}", file.display())?);
+    }
+
+    shim::store(folder)?;
+    fs::create_dir_all(file.with_file_name(""))
+        .with_context(|| format!("cannot write to {UNITS}; use sudo"))?;
+    write_atomically(&file, |out| {
+        out.get_ref().set_permissions(Permissions::from_mode(0o644))?;
+        out.write_all(text.as_bytes())
+    })?;
+    systemctl(&["daemon-reload"])?;
+    eprintln!("memprofd: wrote {}\nnext: systemctl restart '{unit}'", file.display());
+    Ok(())
+}
+
+fn service(name: &str) -> Result<String, &'static str> {
+    let is_valid =
+        name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b":-_.\\@".contains(&byte));
+    match name.strip_suffix(".service").unwrap_or(name) {
+        stem if is_valid && !stem.is_empty() => Ok(format!("{stem}.service")),
+        _ => Err("it must be the name of a service, such as nginx or nginx.service"),
+    }
+}
+
+/// What the service preloads already, such as its allocator.
+fn preloads_of(unit: &str) -> Result<String> {
+    // A template has no properties, but any instance of it has.
+    let instance = unit.replace("@.", "@memprofd.");
+    let property = |name| systemctl(&["show", "--value", "--property", name, "--", &instance]);
+    ensure!(property("LoadState")?.trim() == "loaded", "systemd has no service {unit}");
+    let environment =
+        shlex::split(&property("Environment")?).context("cannot read the service's environment")?;
+    Ok(environment
+        .iter()
+        .rev()
+        .find_map(|it| it.strip_prefix("LD_PRELOAD="))
+        .unwrap_or_default()
+        .to_owned())
+}
+
+fn systemctl(arguments: &[&str]) -> Result<String> {
+    let output =
+        Command::new("systemctl").args(arguments).output().context("cannot run systemctl")?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "systemctl failed: {}",
+        complaint.lines().next().unwrap_or_default()
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}

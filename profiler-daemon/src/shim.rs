@@ -1,0 +1,57 @@
+//! The preload library, which is part of this binary.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+use crate::output::write_atomically;
+
+const NAME: &str = "libmemprofd_shim.so";
+static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libmemprofd_shim.so"));
+
+pub fn path_in(folder: &Path) -> Result<PathBuf> {
+    let path = std::path::absolute(folder)?.join(NAME);
+    let is_plain = path.as_os_str().as_bytes().iter().all(|byte| !b" \t\n:$".contains(byte));
+    ensure!(
+        is_plain,
+        "LD_PRELOAD cannot name {path:?}; choose a --shim-dir without spaces, colons or $"
+    );
+    Ok(path)
+}
+
+/// Puts it where every user can load it. Processes keep the version that they have loaded.
+pub fn store(folder: &Path) -> Result<PathBuf> {
+    let path = path_in(folder)?;
+    if fs::read(&path).ok().as_deref() != Some(LIBRARY) {
+        let store = || {
+            if !folder.exists() {
+                fs::create_dir_all(folder)?;
+                fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+            }
+            write_atomically(&path, |out| {
+                out.get_ref().set_permissions(Permissions::from_mode(0o644))?;
+                out.write_all(LIBRARY)
+            })
+        };
+        store().with_context(|| {
+            format!("cannot store the shim in {folder:?}; use sudo, or another --shim-dir")
+        })?;
+    }
+    let is_loadable = !statvfs(&path)?.flags().contains(FsFlags::ST_NOEXEC);
+    ensure!(is_loadable, "{folder:?} is mounted noexec; choose another --shim-dir");
+    Ok(path)
+}
+
+/// A value for `LD_PRELOAD`. The shim must come before any allocator.
+pub fn in_front_of(library: &Path, preloads: &OsStr) -> OsString {
+    let others = preloads.as_bytes().split(|byte| b" :".contains(byte)).map(OsStr::from_bytes);
+    let others =
+        others.filter(|it| !it.is_empty() && Path::new(it).file_name() != Some(NAME.as_ref()));
+    Vec::from_iter([library.as_os_str()].into_iter().chain(others)).join(":".as_ref())
+}

@@ -1,0 +1,63 @@
+//! Targets in namespaces of their own, with files of their own.
+
+use std::process::Command;
+
+use crate::support::{Lab, Ledger, Process, Service, memprofd, run};
+
+/// The one child of a process.
+fn child_of(pid: u32) -> u32 {
+    std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"))
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap()
+}
+
+#[test]
+fn a_target_on_overlayfs_with_its_own_libc_and_namespaces_is_profiled_from_outside() {
+    let lab = Lab::new();
+    lab.build("musl-gcc", "service.c");
+    let script = "mkdir -p lower/lib layers root && mv service lower/ && mount -t tmpfs none layers
+        cp -L /lib/ld-musl-x86_64.so.1 lower/lib/ && mkdir layers/upper layers/work
+        mount -t overlay -o lowerdir=lower,upperdir=layers/upper,workdir=layers/work none root
+        exec chroot root /service";
+    let mut container = Command::new("unshare");
+    container.args(["--map-root-user", "--mount", "--pid", "--kill-child", "sh", "-ec", script]);
+    let mut service = Service::start_with(container.current_dir(lab.dir()));
+    let pid = child_of(service.pid());
+
+    let mut attach = memprofd();
+    attach.args(["attach", "--exact", &pid.to_string(), "-o"]).arg(lab.output_dir());
+    let mut attach = Process::start(&mut attach);
+    attach.await_stderr("memprofd: attached");
+    let truth = service.keep_blocks();
+    service.0.finish().succeeded();
+    attach.finish().succeeded();
+
+    let profile = lab.profile();
+    profile.assert_true_to(&truth);
+    assert_eq!((profile.pid, profile.inner_pid), (pid, 1));
+}
+
+#[test]
+fn equal_inode_numbers_on_two_file_systems_are_not_confused() {
+    let lab = Lab::new();
+    lab.build_with("gcc", "functions.c", &["-static"]);
+    lab.build_with("musl-gcc", "family.c", &["-static"]);
+    let script = r#"for name in functions family; do
+            mkdir $name.d && mount -t tmpfs none $name.d && cp $name $name.d/program
+        done
+        test "$(stat -c %i functions.d/program)" = "$(stat -c %i family.d/program)"
+        functions.d/program >functions.out & family.d/program >family.out; wait"#;
+    let mut both = Command::new("unshare");
+    both.args(["--mount", "sh", "-ec", script]);
+    run(lab.record_command(&[], &both).current_dir(lab.dir()));
+
+    let profiles = lab.profiles();
+    for name in ["functions", "family"] {
+        let truth =
+            Ledger::printed_in(&std::fs::read_to_string(lab.path(&format!("{name}.out"))).unwrap());
+        let program = lab.path(&format!("{name}.d/program"));
+        profiles.iter().find(|it| it.exe == program).unwrap().assert_true_to(&truth);
+    }
+}

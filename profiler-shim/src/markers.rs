@@ -1,0 +1,100 @@
+//! The USDT markers, in the format of `<sys/sdt.h>`, and their semaphores.
+
+use core::arch::{asm, global_asm};
+use core::sync::atomic::AtomicU16;
+use core::sync::atomic::Ordering::Relaxed;
+
+const DEFAULT_INTERVAL: u64 = 512 << 10;
+
+// The kernel raises one for each of its markers that is probed. It must be in the file's data.
+#[unsafe(link_section = ".probes")]
+static ALLOC: AtomicU16 = AtomicU16::new(0);
+#[unsafe(link_section = ".probes")]
+static FREE: AtomicU16 = AtomicU16::new(0);
+#[unsafe(link_section = ".probes")]
+static WIDER: AtomicU16 = AtomicU16::new(0);
+#[unsafe(link_section = ".probes")]
+static NARROWER: AtomicU16 = AtomicU16::new(0);
+
+macro_rules! marker {
+    ($provider:literal, $name:literal, $semaphore:literal, $arguments:literal) => {
+        concat!(
+            "770: nop\n",
+            ".pushsection .note.stapsdt, \"\", @note\n",
+            ".balign 4\n",
+            ".long 8, 772f - 771f, 3\n",
+            ".asciz \"stapsdt\"\n",
+            "771: .quad 770b, memprofd_marker_base, ",
+            $semaphore,
+            "\n",
+            ".asciz \"",
+            $provider,
+            "\", \"",
+            $name,
+            "\", \"",
+            $arguments,
+            "\"\n",
+            "772: .balign 4\n",
+            ".popsection\n",
+        )
+    };
+}
+
+// These never run. A profiler sets the interval by how many of them it probes.
+global_asm!(
+    ".pushsection .stapsdt.base, \"aR\", @progbits",
+    ".globl memprofd_marker_base",
+    ".hidden memprofd_marker_base",
+    "memprofd_marker_base: .byte 0",
+    ".popsection",
+    ".pushsection .text.memprofd_interval, \"axR\", @progbits",
+    ".rept 11",
+    marker!("memprofd", "wider", "{wider}", ""),
+    ".endr",
+    ".rept 13",
+    marker!("memprofd", "narrower", "{narrower}", ""),
+    ".endr",
+    ".popsection",
+    wider = sym WIDER,
+    narrower = sym NARROWER,
+    options(att_syntax),
+);
+
+/// From 64 bytes to 1 GiB.
+pub fn interval() -> u64 {
+    DEFAULT_INTERVAL << WIDER.load(Relaxed).min(11) >> NARROWER.load(Relaxed).min(13)
+}
+
+pub fn is_watched() -> bool {
+    ALLOC.load(Relaxed) != 0
+}
+
+#[inline(never)]
+pub fn alloc(address: usize, size: u64, weight: u64) {
+    // SAFETY: the only instruction is a nop.
+    unsafe {
+        asm!(
+            marker!("otel_memory", "alloc", "{semaphore}", "8@%rdi 8@%rsi 8@%rdx"),
+            semaphore = sym ALLOC,
+            in("rdi") address,
+            in("rsi") size,
+            in("rdx") weight,
+            options(att_syntax, nostack, preserves_flags),
+        );
+    }
+}
+
+#[inline(never)]
+pub fn free(address: usize) {
+    if FREE.load(Relaxed) != 0 {
+        // SAFETY: the only instruction is a nop.
+        unsafe {
+            asm!(
+                marker!("otel_memory", "free", "{semaphore}", "8@%rdi"),
+                semaphore = sym FREE,
+                in("rdi") address,
+                options(att_syntax, nostack, preserves_flags),
+            );
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The functions that are written in assembly: those that free, which only test and jump, and the
+//! forms of `operator new`, since an exception must find no Rust frame in its way.
+
+use core::arch::naked_asm;
+
+use crate::next::{self, Function, NEXT};
+use crate::{live, sampler};
+
+/// Keeps the three argument registers across a call, from a stack that is aligned as at an entry.
+macro_rules! keeping_arguments {
+    ($($line:literal),*) => {
+        concat!(
+            "push rdi\n.cfi_adjust_cfa_offset 8\npush rsi\n.cfi_adjust_cfa_offset 8\n",
+            "push rdx\n.cfi_adjust_cfa_offset 8\n",
+            $($line, "\n",)*
+            "pop rdx\n.cfi_adjust_cfa_offset -8\npop rsi\n.cfi_adjust_cfa_offset -8\n",
+            "pop rdi\n.cfi_adjust_cfa_offset -8\n",
+        )
+    };
+}
+
+macro_rules! releasers {
+    ($($name:ident)*) => {$(
+        #[cfg_attr(preload, unsafe(no_mangle))]
+        #[unsafe(naked)]
+        #[allow(non_snake_case)]
+        unsafe extern "C" fn $name() {
+            naked_asm!(
+                ".cfi_startproc",
+                "imul eax, edi, {factor}",
+                "shr eax, {shift}",
+                "lea r11, [rip + {counts}]",
+                "cmp byte ptr [r11 + rax], 0",
+                "jne 3f",
+                "2: mov rax, [rip + {next} + 8 * {index}]",
+                "test rax, rax",
+                "jz 4f",
+                "jmp rax",
+                "3:",
+                keeping_arguments!("call {forget}"),
+                "jmp 2b",
+                "4:",
+                keeping_arguments!("mov edi, {index}", "mov rsi, [rsp + 24]", "call {find}"),
+                "jmp rax",
+                ".cfi_endproc",
+                factor = const live::HASH_FACTOR,
+                shift = const live::HASH_SHIFT,
+                counts = sym live::COUNTS,
+                next = sym NEXT,
+                index = const Function::$name as usize,
+                forget = sym sampler::forget,
+                find = sym next::find,
+            )
+        }
+    )*};
+}
+
+releasers! {
+    free free_sized free_aligned_sized
+    _ZdlPv _ZdaPv
+    _ZdlPvm _ZdaPvm
+    _ZdlPvRKSt9nothrow_t _ZdaPvRKSt9nothrow_t
+    _ZdlPvSt11align_val_t _ZdaPvSt11align_val_t
+    _ZdlPvmSt11align_val_t _ZdaPvmSt11align_val_t
+    _ZdlPvSt11align_val_tRKSt9nothrow_t _ZdaPvSt11align_val_tRKSt9nothrow_t
+}
+
+macro_rules! forms_of_new {
+    ($($name:ident)*) => {$(
+        #[cfg_attr(preload, unsafe(no_mangle))]
+        #[unsafe(naked)]
+        #[allow(non_snake_case)]
+        unsafe extern "C" fn $name() {
+            naked_asm!(
+                ".cfi_startproc",
+                "mov rax, [rip + {next} + 8 * {index}]",
+                "test rax, rax",
+                "jnz {pass_on}",
+                keeping_arguments!("mov edi, {index}", "mov rsi, [rsp + 24]", "call {find}"),
+                "jmp {pass_on}",
+                ".cfi_endproc",
+                next = sym NEXT,
+                index = const Function::$name as usize,
+                find = sym next::find,
+                pass_on = sym pass_on_new,
+            )
+        }
+    )*};
+}
+
+forms_of_new! {
+    _Znwm _Znam
+    _ZnwmRKSt9nothrow_t _ZnamRKSt9nothrow_t
+    _ZnwmSt11align_val_t _ZnamSt11align_val_t
+    _ZnwmSt11align_val_tRKSt9nothrow_t _ZnamSt11align_val_tRKSt9nothrow_t
+}
+
+/// [`sampler::Thread::pass_on`] and then `count`, for the operator in `rax`.
+#[unsafe(naked)]
+unsafe extern "C" fn pass_on_new() {
+    naked_asm!(
+        ".cfi_startproc",
+        // A 32-bit offset from here.
+        ".cfi_personality 0x1b, {personality}",
+        "sub rsp, 24",
+        ".cfi_adjust_cfa_offset 24",
+        "mov r11, [rip + memprofd_thread@GOTTPOFF]",
+        "mov rcx, fs:[r11 + 8]",
+        "xor r8d, r8d",
+        "cmp rcx, rsp",
+        "cmovbe rcx, r8",
+        "mov [rsp], rcx",
+        "mov [rsp + 8], rdi",
+        "mov fs:[r11 + 8], rsp",
+        "call rax",
+        "mov r11, [rip + memprofd_thread@GOTTPOFF]",
+        "mov rcx, [rsp]",
+        "mov rsi, [rsp + 8]",
+        "mov fs:[r11 + 8], rcx",
+        "add rsp, 24",
+        ".cfi_adjust_cfa_offset -24",
+        "mov rdi, rax",
+        "sub fs:[r11], rsi",
+        "jbe {sample}",
+        "ret",
+        ".cfi_endproc",
+        personality = sym exception_passes,
+        sample = sym sampler::sample,
+    )
+}
+
+/// The unwinder calls this for a frame of [`pass_on_new`]. It needs no runtime of our own.
+extern "C" fn exception_passes(_version: i32, actions: i32) -> i32 {
+    const CLEANUP_PHASE: i32 = 2;
+    const CONTINUE_UNWIND: i32 = 8;
+    if actions & CLEANUP_PHASE != 0 {
+        sampler::thread().outer_call.set(0);
+    }
+    CONTINUE_UNWIND
+}

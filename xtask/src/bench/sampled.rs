@@ -1,0 +1,141 @@
+//! What the shim costs a program, by the program's own clock, while `record` reads it.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Bench;
+use super::governed_workloads::serve_redis_benchmark;
+use super::samples::Samples;
+use super::table::{Scorecard, Table, Target};
+use crate::command::CommandExt;
+use crate::fixtures::{self, Workload};
+
+const JEMALLOC: &str = "libjemalloc.so.2";
+
+/// Single runs of real programs differ by more than the shim costs.
+const RUNS_FOR_EACH_REPEAT: u32 = 3;
+
+pub fn run(bench: &Bench) -> Result<()> {
+    let mut scorecard = Scorecard::new();
+    let (pairs, programs) = (pairs(bench, &mut scorecard)?, programs(bench, &mut scorecard)?);
+    println!("\n## The shim, at 512 KiB\n{pairs}\n{programs}\n{scorecard}");
+    Ok(())
+}
+
+fn sampled(bench: &Bench, tick_hz: u32, target: &Command) -> Command {
+    let mut record = Command::new(bench.binaries.join("memprofd"));
+    record.args([
+        "record",
+        "--sample",
+        "512KiB",
+        "--access-hz",
+        &tick_hz.to_string(),
+        "--shim-dir",
+    ]);
+    record.arg(bench.scratch.path()).arg("-o").arg(bench.scratch.path().join("sampled")).arg("--");
+    fixtures::wrap(record, target)
+}
+
+fn pairs(bench: &Bench, scorecard: &mut Scorecard) -> Result<Table<3>> {
+    let dir = bench.scratch.path();
+    let (plain, instrumented) = (dir.join("plain-pairs"), dir.join("instrumented-pairs"));
+    fixtures::compile("gcc", "pairs.c", &plain).run()?;
+    fixtures::compile("clang-22", "pairs.c", &instrumented).arg("-fmemory-profile").run()?;
+    let many: u64 = if bench.quick { 1_000_000 } else { 100_000_000 };
+    let looping = |program, pairs: u64, environment: &[(&str, &str)]| {
+        let mut command = Command::new(program);
+        command.arg(pairs.to_string()).envs(environment.iter().copied()).current_dir(dir);
+        command
+    };
+    let jemalloc = ("LD_PRELOAD", JEMALLOC);
+    // jemalloc complains, and runs on, where it was built without its profiler.
+    let own_profiler = ("MALLOC_CONF", "abort_conf:true,prof:true,lg_prof_sample:19");
+    let mut contenders = [
+        ("glibc alone", looping(&plain, many, &[])),
+        (
+            "the shim, with nobody attached",
+            looping(&plain, many, &[("LD_PRELOAD", &bench.shim()?)]),
+        ),
+        ("the shim, profiled", sampled(bench, 0, &looping(&plain, many, &[]))),
+        ("heaptrack", fixtures::heaptrack(dir, &looping(&plain, many / 20, &[]))),
+        ("LLVM's instrumented build", looping(&instrumented, many / 20, &[])),
+        ("jemalloc alone", looping(&plain, many, &[jemalloc])),
+        ("jemalloc's own profiler", looping(&plain, many, &[jemalloc, own_profiler])),
+        ("the shim on jemalloc, profiled", sampled(bench, 0, &looping(&plain, many, &[jemalloc]))),
+    ];
+    let mut times: [Samples; 8] = Default::default();
+    for _ in 0..bench.repeats {
+        for ((_, command), times) in contenders.iter_mut().zip(&mut times) {
+            times.push(fixtures::figure(&command.capture()?.stdout, "ns_per_pair")?);
+        }
+    }
+
+    let [native, idle, profiled, heaptrack, ..] = times.each_ref().map(Samples::median);
+    let mut table = Table::new(["A malloc(64)/free pair under", "ns", "Times glibc"]);
+    for ((name, _), times) in contenders.iter().zip(&times) {
+        table.row([name, &times.with_spread(1), &format!("{:.2}", times.median() / native)]);
+    }
+    scorecard.judge("a pair, profiled: times native", profiled / native, 2, Target::AtMost(1.35));
+    scorecard.judge("a pair, nobody attached: times native", idle / native, 2, Target::AtMost(1.2));
+    scorecard.judge(
+        "a pair: times heaptrack's speed",
+        heaptrack / profiled,
+        1,
+        Target::AtLeast(8.0),
+    );
+    Ok(table)
+}
+
+fn programs(bench: &Bench, scorecard: &mut Scorecard) -> Result<Table<4>> {
+    let mut table = Table::new([
+        "Program",
+        "Native seconds",
+        "% slower, ticks off",
+        "% slower, ticks at 1 kHz",
+    ]);
+    let timer = bench.scratch.path().join("timer");
+    fixtures::compile("gcc", "timer.c", &timer).run()?;
+    let workloads =
+        [Some(Workload::sqlite3()), Some(Workload::python3()), Some(Workload::clang()), None];
+    for workload in &workloads {
+        let seconds = |tick_hz: Option<u32>| {
+            let under = |command: Command| match tick_hz {
+                Some(hz) => sampled(bench, hz, &command),
+                None => command,
+            };
+            let Some(workload) = workload else {
+                return serve_redis_benchmark(
+                    Command::new("redis-server"),
+                    under,
+                    bench.scratch.path(),
+                    300_000,
+                );
+            };
+            let printed =
+                under(fixtures::wrap(Command::new(&timer), &workload.command())).capture()?;
+            ensure!(!printed.stderr.contains("sampled in BPF"), "the shim was not used");
+            fixtures::figure(&printed.stderr, "seconds").context(workload.name)
+        };
+        let [mut native, mut off, mut on]: [Samples; 3] = Default::default();
+        for repeat in 0..(RUNS_FOR_EACH_REPEAT * bench.repeats) as usize {
+            let mut taken = [0.0; 3];
+            // Each goes first in turn, so that a machine's drift favours none.
+            for index in (0..3).map(|turn| (turn + repeat) % 3) {
+                taken[index] = seconds([None, Some(0), Some(1000)][index])?;
+            }
+            native.push(taken[0]);
+            off.push(100.0 * (taken[1] / taken[0] - 1.0));
+            on.push(100.0 * (taken[2] / taken[0] - 1.0));
+        }
+        let name = workload.as_ref().map_or("redis-server", |it| it.name);
+        table.row([&name, &native.with_spread(2), &off.with_spread(1), &on.with_spread(1)]);
+        scorecard.judge(
+            &format!("{name}: percent slower, ticks off"),
+            off.median(),
+            1,
+            Target::AtMost(3.0),
+        );
+    }
+    Ok(table)
+}
