@@ -29,11 +29,13 @@ impl Filter {
     }
 
     pub fn drop_other_contexts(&self, snapshot: &mut Snapshot) {
-        let Snapshot { modules, locations, contexts, .. } = snapshot;
+        let Snapshot { modules, locations, contexts, mappings, .. } = snapshot;
         for (pattern, is_wanted) in [(&self.focus, true), (&self.ignore, false)] {
             let Some(pattern) = pattern else { continue };
             let matches: Vec<_> = locations.iter().map(|at| is_at(pattern, at, modules)).collect();
-            contexts.retain(|it| it.stack.iter().any(|&at| matches[at as usize]) == is_wanted);
+            for kind in [&mut *contexts, &mut *mappings] {
+                kind.retain(|it| it.stack.iter().any(|&at| matches[at as usize]) == is_wanted);
+            }
         }
     }
 

@@ -19,7 +19,7 @@ use crate::symbolize::demangle;
 const VERSION: u32 = 1;
 
 /// The members, of a process or of a context, that LLVM's files do not hold.
-const NOT_IMPORTED: [&str; 30] = [
+const NOT_IMPORTED: [&str; 32] = [
     "pid",
     "uid",
     "inner_pid",
@@ -32,6 +32,8 @@ const NOT_IMPORTED: [&str; 30] = [
     "from_start",
     "ending",
     "mode",
+    "source",
+    "mapped_bytes",
     "coverage",
     "windows",
     "sample_bytes",
@@ -53,6 +55,13 @@ const NOT_IMPORTED: [&str; 30] = [
 ];
 const SIZE_RANGE: [&str; 2] = ["min_size", "max_size"];
 
+fn unknown_members(snapshot: &Snapshot) -> Vec<&'static str> {
+    let mut unknown = Vec::new();
+    unknown.extend(NOT_IMPORTED.iter().filter(|_| snapshot.is_imported()));
+    unknown.extend(SIZE_RANGE.iter().filter(|_| snapshot.origin.lacks_size_range));
+    unknown
+}
+
 pub struct JsonWriter<W> {
     out: W,
     process_count: usize,
@@ -69,7 +78,12 @@ impl<W: Write> JsonWriter<W> {
     pub fn add(&mut self, view: &View) -> io::Result<()> {
         separate(&mut self.out, self.process_count, "\n")?;
         self.process_count += 1;
-        open_list(&mut self.out, &Process::new(view.snapshot), &unknown_members(view.snapshot), "contexts")?;
+        open_list(
+            &mut self.out,
+            &Process::new(view.snapshot),
+            &unknown_members(view.snapshot),
+            "contexts",
+        )?;
         self.add_contexts(view, "heap", 0)?;
         if !view.snapshot.mappings.is_empty() {
             self.add_contexts(&View::of_mappings(view.snapshot), "mmap", view.contexts.len())?;
@@ -85,7 +99,12 @@ impl<W: Write> JsonWriter<W> {
         let unknown = unknown_members(view.snapshot);
         for (index, context) in view.contexts.iter().enumerate() {
             separate(out, before + index, "\n")?;
-            open_list(out, &Context::new(kind, context, &view.snapshot.capture), &unknown, "frames")?;
+            open_list(
+                out,
+                &Context::new(kind, context, &view.snapshot.capture),
+                &unknown,
+                "frames",
+            )?;
             for (depth, place) in view.stack(context).enumerate() {
                 separate(out, depth, "")?;
                 out.write_all(places[place].as_bytes())?;

@@ -39,6 +39,7 @@ pub fn write(
     let rows = limit.unwrap_or(TOP_CONTEXTS);
     let mut report = Report { view, palette, rows, shown: FxHashSet::default(), out };
     report.sites(sort.unwrap_or(Measure::Allocated), limit.unwrap_or(TOP_SITES))?;
+    report.mappings(limit.unwrap_or(TOP_CONTEXTS))?;
     report.suspects()?;
     let known = RANKINGS.into_iter().filter(|it| it.lack(view.snapshot).is_none());
     for measure in known.filter(|&it| sort.is_none_or(|sort| sort == it)) {
@@ -80,6 +81,28 @@ impl Report<'_> {
         let table = sites::table(self.view, order, rows);
         writeln!(self.out, "  {}", self.palette.paint(ASIDE, &table[0]))?;
         table[1..].iter().try_for_each(|line| writeln!(self.out, "  {line}"))
+    }
+
+    fn mappings(&mut self, rows: usize) -> io::Result<()> {
+        if self.view.snapshot.mappings.is_empty() {
+            return Ok(());
+        }
+        self.heading(
+            "Anonymous memory that the program mapped itself, which need not be resident",
+        )?;
+        let view = View::of_mappings(self.view.snapshot);
+        let mut contexts = Vec::from_iter(&view.contexts);
+        contexts.sort_by_key(|context| Reverse(context.stats().live_bytes));
+        contexts.into_iter().take(rows).try_for_each(|context| {
+            let ContextStats { live_bytes, mib, .. } = context.stats();
+            let (live, calls) = (bytes(*live_bytes), counted(mib.alloc_count, "call"));
+            let site = sites::name(&view, context);
+            writeln!(
+                self.out,
+                "  {live:>10} still mapped, of {} in {calls}  {site}",
+                bytes(mib.total_size)
+            )
+        })
     }
 
     fn suspects(&mut self) -> io::Result<()> {
