@@ -1,6 +1,7 @@
 //! How the compiler sorts contexts into cold, not cold and hot.
 
-use crate::{MemInfoBlock, as_stored};
+use crate::MemInfoBlock;
+use crate::wire::mib::with_stored_count;
 
 /// The hint that a context earns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +49,7 @@ impl Default for Thresholds {
 impl Thresholds {
     /// The class that the compiler gives to `mib` after reading it from a file.
     pub fn classify(&self, mib: &MemInfoBlock) -> Class {
-        let mib = as_stored(mib);
+        let mib = with_stored_count(mib);
         if mib.alloc_count == 0 {
             return Class::NotCold;
         }

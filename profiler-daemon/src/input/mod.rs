@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 pub use binary::{Binary, Call, Calls};
 pub use find::{files, find};
 pub use indexed::add_indexed;
-pub use raw::profiled_binary;
+pub use raw::sum_of_raw;
 pub use source::{Kind, Source};
 
 use crate::snapshot::{Capture, Ending, Origin, ProcessInfo, Snapshot};
@@ -67,27 +67,18 @@ impl Reader {
     }
 
     pub fn read(&mut self, source: &Source) -> Result<Snapshot> {
-        let mut snapshot = self.read_unnamed(source)?;
-        if source.kind == Kind::Raw {
-            self.name_raw(&mut snapshot);
-        }
-        Ok(snapshot)
-    }
-
-    /// Leaves a raw file's addresses for [`Self::name_raw`], so that a sum of many is named once.
-    pub fn read_unnamed(&mut self, source: &Source) -> Result<Snapshot> {
-        let Self { binaries, symbolizer } = self;
         let path = &source.path;
-        let mut read = || match source.kind {
-            Kind::Snapshot => anyhow::Ok(Snapshot::read(path)?),
-            Kind::Raw => raw::import(path, binaries),
-            Kind::Indexed => indexed::import(path, binaries, symbolizer),
-        };
-        read().with_context(|| source.cannot_read())
+        match source.kind {
+            Kind::Snapshot => Snapshot::read(path).with_context(|| source.cannot_read()),
+            Kind::Raw => self.read_raw(&[source]),
+            Kind::Indexed => indexed::import(path, &self.binaries, &mut self.symbolizer)
+                .with_context(|| source.cannot_read()),
+        }
     }
 
-    pub fn name_raw(&mut self, snapshot: &mut Snapshot) {
-        raw::name(snapshot, &self.binaries, &mut self.symbolizer);
+    /// One or more raw files as one snapshot, whose frames are named once.
+    pub fn read_raw(&mut self, sources: &[&Source]) -> Result<Snapshot> {
+        raw::import(sources, &self.binaries, &mut self.symbolizer)
     }
 
     pub fn progress(&self) -> crate::symbolize::Progress {

@@ -1,13 +1,12 @@
 //! Imports a raw MemProf file, whose stacks are the addresses of one process.
 
-use std::fs;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use profiler_memprof::raw::{self, RawProfile};
 use rustc_hash::FxHashMap;
 
-use super::{Binary, stats};
+use super::{Binary, Source, stats};
 use crate::snapshot::{Context, Frame, Location, Module, Origin, Segment, Snapshot};
 use crate::symbolize::Symbolizer;
 
@@ -28,14 +27,43 @@ const ALLOCATORS: [&str; 9] = [
     "pvalloc",
 ];
 
-/// The locations have no names yet.
-pub fn import(path: &Path, binaries: &[Binary]) -> Result<Snapshot> {
-    let profile = raw::read(&fs::read(path)?)?;
-    let binary = profiled_binary(&profile, binaries)?;
-    let mut snapshot =
-        super::imported(path, Some(binary), Origin { raw_files: 1, ..Origin::default() });
-    snapshot.modules = profile.segments.iter().map(|it| module(it, binaries)).collect();
+/// The files together. Each must be of one of `binaries`, if those are given.
+pub fn sum_of_raw(sources: &[&Source], binaries: Option<&[Binary]>) -> Result<RawProfile> {
+    let mut sum: Option<RawProfile> = None;
+    for source in sources {
+        let profile = raw::read(&source.bytes()?).with_context(|| source.cannot_read())?;
+        if let Some(binaries) = binaries {
+            profiled_binary(&profile, binaries).with_context(|| source.cannot_read())?;
+        }
+        match &mut sum {
+            Some(sum) => sum.merge(&profile),
+            None => sum = Some(profile),
+        }
+    }
+    Ok(sum.unwrap_or_default())
+}
 
+pub fn import(
+    sources: &[&Source],
+    binaries: &[Binary],
+    symbolizer: &mut Symbolizer,
+) -> Result<Snapshot> {
+    let profile = sum_of_raw(sources, Some(binaries))?;
+    let binary = profiled_binary(&profile, binaries)?;
+    let path = if let [only] = sources { &only.path } else { &binary.module.path };
+    let origin = Origin { raw_files: sources.len() as u64, ..Origin::default() };
+    let mut snapshot = super::imported(path, Some(binary), origin);
+    snapshot.modules = profile.segments.iter().map(|it| module(it, binaries)).collect();
+    add_contexts(&mut snapshot, &profile);
+    name(&mut snapshot, binaries, symbolizer);
+    if profile.dropped() > 0 {
+        log::warn!("{path:?}: records that are left out, having no stack: {}", profile.dropped());
+    }
+    Ok(snapshot)
+}
+
+/// The snapshot has a module for each of the profile's segments.
+fn add_contexts(snapshot: &mut Snapshot, profile: &RawProfile) {
     let mut by_start: Vec<_> = (0..).zip(&profile.segments).collect();
     by_start.sort_by_key(|(_, segment)| segment.start);
     // As in LLVM, a segment holds its end and not its start.
@@ -43,7 +71,9 @@ pub fn import(path: &Path, binaries: &[Binary]) -> Result<Snapshot> {
         let below = by_start[..by_start.partition_point(|(_, it)| it.start < pc)].last();
         match below.filter(|(_, segment)| pc <= segment.end) {
             Some(&(module, segment)) => {
-                let text = snapshot.modules[module as usize].segments[0];
+                let texts = &snapshot.modules[module as usize].segments;
+                let vaddr = segment.start.wrapping_sub(segment.offset);
+                let text = texts.iter().find(|text| text.vaddr == vaddr).unwrap_or(&texts[0]);
                 let offset = text.file_offset.wrapping_add(pc - segment.start);
                 Location { module: Some(module), offset, frames: vec![] }
             }
@@ -62,14 +92,10 @@ pub fn import(path: &Path, binaries: &[Binary]) -> Result<Snapshot> {
         let stats = stats::imported(context.mib, context.histogram, true);
         snapshot.contexts.push(Context { stack: stack.collect(), cut: None, stats });
     }
-    if profile.dropped() > 0 {
-        log::warn!("{path:?}: {} records have no stack, and are left out", profile.dropped());
-    }
-    Ok(snapshot)
 }
 
 /// Names the frames in `binaries`, and cuts those of LLVM's runtime.
-pub fn name(snapshot: &mut Snapshot, binaries: &[Binary], symbolizer: &mut Symbolizer) {
+fn name(snapshot: &mut Snapshot, binaries: &[Binary], symbolizer: &mut Symbolizer) {
     for binary in binaries {
         let modules = &snapshot.modules;
         let is_inside = |at: &&mut Location| {
@@ -101,7 +127,7 @@ fn is_of_runtime(frame: &Frame) -> bool {
 }
 
 /// The first of `binaries` that the process had mapped.
-pub fn profiled_binary<'a>(profile: &RawProfile, binaries: &'a [Binary]) -> Result<&'a Binary> {
+fn profiled_binary<'a>(profile: &RawProfile, binaries: &'a [Binary]) -> Result<&'a Binary> {
     let ids: Vec<_> = profile.segments.iter().map(|segment| segment.build_id.clone()).collect();
     Binary::among(binaries, &ids)
 }

@@ -1,7 +1,7 @@
 //! The sum as a raw profile.
 
-use anyhow::{Context, Result, bail, ensure};
-use profiler_memprof::raw::{self, RawProfile};
+use anyhow::{Result, bail, ensure};
+use profiler_memprof::raw::RawProfile;
 
 use super::{Inputs, to_snapshot};
 use crate::input::{self, Kind};
@@ -21,13 +21,6 @@ pub fn to_raw(inputs: Inputs) -> Result<RawProfile> {
         return Ok(output::raw_profile(&View::new(&sum)));
     }
 
-    let (mut sum, binaries) = (RawProfile::default(), inputs.reader.binaries());
-    for source in inputs.sources {
-        let profile = raw::read(&source.bytes()?).with_context(|| source.cannot_read())?;
-        if !binaries.is_empty() {
-            input::profiled_binary(&profile, binaries).with_context(|| source.cannot_read())?;
-        }
-        sum.merge(&profile);
-    }
-    Ok(sum)
+    let binaries = Some(inputs.reader.binaries()).filter(|binaries| !binaries.is_empty());
+    input::sum_of_raw(&Vec::from_iter(inputs.sources), binaries)
 }

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use prost::Message;
 
-use super::Snapshot;
 use super::records::{self, Record};
+use super::{Context, Snapshot};
 
 /// The file name extension of a snapshot.
 pub const EXTENSION: &str = "snapshot";
@@ -76,6 +76,21 @@ impl Snapshot {
     }
 
     /// Reads a snapshot, in which every index is then known to be in range.
+    pub fn read_from(input: impl Read) -> Result<Self, ReadError> {
+        let body = Body::read_from(input)?;
+        let (mut snapshot, contexts) = body.decode()?;
+        snapshot.contexts.reserve_exact(contexts.len());
+        for context in contexts {
+            snapshot.contexts.push(context?);
+        }
+        Ok(snapshot)
+    }
+}
+
+/// The records of a file whose checksum is right.
+pub struct Body(Vec<u8>);
+
+impl Body {
     pub fn read_from(mut input: impl Read) -> Result<Self, ReadError> {
         let checksum = read_header(&mut input)?;
         let mut body = Vec::new();
@@ -83,12 +98,26 @@ impl Snapshot {
         if blake3::hash(&body) != checksum {
             return Err(ReadError::damaged("its checksum does not match; it was cut or altered"));
         }
+        Ok(Self(body))
+    }
 
-        let mut rest = body.as_slice();
-        records::decode(std::iter::from_fn(|| {
-            (!rest.is_empty())
-                .then(|| Record::decode_length_delimited(&mut rest).map_err(ReadError::damaged))
-        }))
+    /// The snapshot, and apart from it the contexts that it still lacks, decoded one at a time.
+    pub fn decode(
+        &self,
+    ) -> Result<(Snapshot, impl ExactSizeIterator<Item = Result<Context, ReadError>>), ReadError>
+    {
+        let (mut rest, mut contexts, mut others) = (self.0.as_slice(), vec![], vec![]);
+        while !rest.is_empty() {
+            let length = prost::decode_length_delimiter(&mut rest).map_err(ReadError::damaged)?;
+            let record = rest.split_off(..length);
+            let record = record.ok_or_else(|| ReadError::damaged("a record is cut short"))?;
+            if records::is_context(record) { &mut contexts } else { &mut others }.push(record);
+        }
+        let parse = |record: &[u8]| Record::decode(record).map_err(ReadError::damaged);
+        let snapshot = records::decode(others.into_iter().map(parse))?;
+        let locations = snapshot.locations.len();
+        let context = move |record| records::decode_context(parse(record)?, locations);
+        Ok((snapshot, contexts.into_iter().map(context)))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Adds up the snapshots of several processes.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -17,17 +18,24 @@ pub struct Merger {
     mappings: ContextIndex,
 }
 
-type ContextIndex = FxHashMap<(Arc<[u32]>, Option<Cut>), usize>;
+type ContextIndex = BTreeMap<Option<Cut>, FxHashMap<Arc<[u32]>, usize>>;
 
 #[derive(PartialEq, Eq, Hash)]
 enum LocationKey {
-    InFile(u32, u64),
+    InBuild(u32, u64),
+    /// Without a build id, one path can hold different builds.
+    InFile(u32, u64, Vec<Frame>),
     /// An address means nothing in another process.
     Named(Vec<Frame>),
 }
 
 impl Merger {
     pub fn add(&mut self, snapshot: Snapshot) {
+        self.add_with(snapshot, std::iter::empty());
+    }
+
+    /// Adds a snapshot with `more` of its contexts, which need never be in memory together.
+    pub fn add_with(&mut self, snapshot: Snapshot, more: impl Iterator<Item = Context>) {
         let Snapshot { process, capture, losses, origin, modules, locations, contexts, mappings } =
             snapshot;
         let sum = match &mut self.sum {
@@ -81,7 +89,10 @@ impl Merger {
         let mut location_id = |mut location: Location| {
             location.module = location.module.map(|module| module_ids[module as usize]);
             let key = match location.module {
-                Some(module) => LocationKey::InFile(module, location.offset),
+                Some(module) if sum.modules[module as usize].build_id.is_empty() => {
+                    LocationKey::InFile(module, location.offset, location.frames.clone())
+                }
+                Some(module) => LocationKey::InBuild(module, location.offset),
                 None => LocationKey::Named(location.frames.clone()),
             };
             let next = sum.locations.len() as u32;
@@ -96,19 +107,9 @@ impl Merger {
         };
         let location_ids: Vec<u32> = locations.into_iter().map(&mut location_id).collect();
 
-        for (more, index, all) in [
-            (contexts, &mut self.contexts, &mut sum.contexts),
-            (mappings, &mut self.mappings, &mut sum.mappings),
-        ] {
-            for Context { stack, cut, stats } in more {
-                let stack: Arc<[u32]> = stack.iter().map(|&at| location_ids[at as usize]).collect();
-                let at = *index.entry((Arc::clone(&stack), cut)).or_insert(all.len());
-                match all.get_mut(at) {
-                    Some(known) => known.stats.merge(&stats),
-                    None => all.push(Context { stack, cut, stats }),
-                }
-            }
-        }
+        let contexts = contexts.into_iter().chain(more);
+        add_contexts(contexts, &location_ids, &mut self.contexts, &mut sum.contexts);
+        add_contexts(mappings.into_iter(), &location_ids, &mut self.mappings, &mut sum.mappings);
     }
 
     /// `None` until something is added. The process is the first one's, and times are sums.
@@ -118,6 +119,27 @@ impl Merger {
 
     pub fn into_sum(self) -> Option<Snapshot> {
         self.sum
+    }
+}
+
+fn add_contexts(
+    more: impl Iterator<Item = Context>,
+    location_ids: &[u32],
+    index: &mut ContextIndex,
+    all: &mut Vec<Context>,
+) {
+    let mut ids = Vec::new();
+    for context in more {
+        ids.clear();
+        ids.extend(context.stack.iter().map(|&at| location_ids[at as usize]));
+        let known = index.entry(context.cut).or_default();
+        if let Some(&at) = known.get(ids.as_slice()) {
+            all[at].stats.merge(&context.stats);
+        } else {
+            let stack = Arc::from(ids.as_slice());
+            known.insert(Arc::clone(&stack), all.len());
+            all.push(Context { stack, ..context });
+        }
     }
 }
 

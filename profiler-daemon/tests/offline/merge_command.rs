@@ -191,6 +191,22 @@ fn a_process_counts_once_however_it_is_given() {
     assert_says(&said, &["process 41 would count twice"]);
 }
 
+#[test]
+fn two_builds_at_one_path_stay_apart_without_build_ids() {
+    let shop = Workshop::new();
+    for (pid, function) in [(1, "old"), (2, "new")] {
+        let snapshot = Snapshot {
+            modules: vec![made_up::module("/app", &[])],
+            locations: vec![at(0, 0x1000, &[frame(function, 2)])],
+            contexts: vec![made_up::context(&[0], 1, 8)],
+            ..made_up::process(pid)
+        };
+        shop.store(&format!("hosts/{pid}.snapshot"), &snapshot);
+    }
+    shop.memprofd("merge hosts -o out");
+    assert_eq!(shop.indexed("out").contexts().len(), 2);
+}
+
 /// Twenty callers of one `new`, each with a block that is too small to prove cold alone.
 fn small_contexts(pid: u32) -> Snapshot {
     let mut snapshot =

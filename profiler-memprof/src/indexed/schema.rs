@@ -86,7 +86,7 @@ impl Schema {
         out: &mut Output<impl Write>,
         mib: &MemInfoBlock,
     ) -> io::Result<()> {
-        let stored = mib::as_stored(mib);
+        let stored = mib::with_stored_count(mib);
         self.0.iter().try_for_each(|&column| match column {
             Column::Field(field) => mib::write_field(out, &stored, field),
             _ => out.bytes(&[0; 8][..column.bytes()]),

@@ -16,10 +16,13 @@ impl RawProfile {
             let inside = below.filter(|(segment, _)| pc <= segment.end);
             inside.map_or(pc, |(segment, start)| start.wrapping_add(pc - segment.start))
         };
-        let pcs: Vec<u64> = other.pcs.iter().map(moved).collect();
+        let pcs: Vec<u32> = other.pcs.iter().map(|pc| self.intern(moved(pc))).collect();
+        let mut stack = Vec::new();
         for context in other.contexts() {
-            let stack = context.stack.iter().map(|&index| pcs[index as usize]);
-            self.add_context(stack, context.mib, context.histogram);
+            stack.clear();
+            stack.extend(context.stack.iter().map(|&index| pcs[index as usize]));
+            let index = self.index_of(&stack);
+            self.accumulate(index, context.mib, context.histogram);
         }
         self.dropped += other.dropped;
     }

@@ -1,5 +1,7 @@
 //! The contexts of one address space, by program counter.
 
+use indexmap::map::raw_entry_v1::{RawEntryApiV1, RawEntryMut};
+
 use crate::{IndexMap, IndexSet, MemInfoBlock, hash};
 
 /// The executable `PT_LOAD` segment of one loaded file.
@@ -66,14 +68,23 @@ impl RawProfile {
 
     /// The index of a context, or `None` for the empty stack.
     pub(super) fn find_or_insert(&mut self, pcs: impl IntoIterator<Item = u64>) -> Option<usize> {
-        let intern =
-            |pc| u32::try_from(self.pcs.insert_full(pc).0).expect("fewer than 2^32 distinct PCs");
-        let stack: Box<[u32]> = pcs.into_iter().map(intern).collect();
-        (!stack.is_empty()).then(|| {
-            let entry = self.contexts.entry(stack);
-            let index = entry.index();
-            entry.or_default();
-            index
+        let stack: Vec<u32> = pcs.into_iter().map(|pc| self.intern(pc)).collect();
+        self.index_of(&stack)
+    }
+
+    pub(super) fn intern(&mut self, pc: u64) -> u32 {
+        u32::try_from(self.pcs.insert_full(pc).0).expect("fewer than 2^32 distinct PCs")
+    }
+
+    /// Like [`Self::find_or_insert`], for PCs that are interned.
+    pub(super) fn index_of(&mut self, stack: &[u32]) -> Option<usize> {
+        (!stack.is_empty()).then(|| match self.contexts.raw_entry_mut_v1().from_key(stack) {
+            RawEntryMut::Occupied(entry) => entry.index(),
+            RawEntryMut::Vacant(entry) => {
+                let index = entry.index();
+                entry.insert(stack.into(), Statistics::default());
+                index
+            }
         })
     }
 

@@ -1,6 +1,7 @@
 //! The raw reader.
 
 use std::collections::hash_map::Entry;
+use std::hash::BuildHasher;
 
 use foldhash::HashMap;
 
@@ -46,7 +47,9 @@ pub fn read(file: &[u8]) -> Result<RawProfile> {
     let mut profile = RawProfile::default();
     // A long stack is interned once, however many records name it.
     let mut contexts = HashMap::default();
-    for dump in dumps(file) {
+    // Here a hash only tells stacks apart, which needs no BLAKE3.
+    let hasher = foldhash::quality::RandomState::default();
+    for dump in dumps_hashed_by(file, |pcs| hasher.hash_one(pcs)) {
         let dump = dump?;
         if dump.offset == 0 {
             profile.segments = dump.segments;
@@ -68,16 +71,23 @@ pub fn read(file: &[u8]) -> Result<RawProfile> {
 
 /// The profiles in a file, one by one and unmerged. An error is the last item.
 pub fn dumps(file: &[u8]) -> impl Iterator<Item = Result<Dump<'_>>> {
+    dumps_hashed_by(file, hash::blake3_word)
+}
+
+fn dumps_hashed_by(
+    file: &[u8],
+    hash: impl Fn(&[u8]) -> u64,
+) -> impl Iterator<Item = Result<Dump<'_>>> {
     let mut next = Some(Input::new("raw header", file));
     std::iter::from_fn(move || {
         let mut input = next.take()?;
-        let dump = read_dump(&mut input);
+        let dump = read_dump(&mut input, &hash);
         next = (dump.is_ok() && !input.rest().is_empty()).then_some(input);
         Some(dump)
     })
 }
 
-fn read_dump<'a>(file: &mut Input<'a>) -> Result<Dump<'a>> {
+fn read_dump<'a>(file: &mut Input<'a>, hash: impl Fn(&[u8]) -> u64) -> Result<Dump<'a>> {
     let mut header = *file;
     header.expect_magic("a raw", MAGIC)?;
     let (version_at, found) = (header.offset(), header.u64()?);
@@ -91,7 +101,7 @@ fn read_dump<'a>(file: &mut Input<'a>) -> Result<Dump<'a>> {
     header.up_to(segment_section)?;
 
     let segments = read_section(segment_section.up_to(mib_section)?, SEGMENT_BYTES, read_segment)?;
-    let stacks = read_stacks(stack_section)?;
+    let stacks = read_stacks(stack_section, hash)?;
     let records =
         read_section(mib_section.up_to(stack_section)?, version.record_bytes(0), |input| {
             read_record(input, version, &stacks)
@@ -121,13 +131,13 @@ fn read_segment(input: &mut Input) -> Result<Segment> {
 /// The CallStackId and the PCs of each stored id.
 type Stacks<'a> = HashMap<u64, (u64, &'a [[u8; 8]])>;
 
-fn read_stacks(section: Input) -> Result<Stacks> {
+fn read_stacks(section: Input, hash: impl Fn(&[u8]) -> u64) -> Result<Stacks> {
     let mut stacks = Stacks::default();
     read_section(section, 16, |input| {
         let (at, id, depth) = (input.offset(), input.u64()?, input.u64()?);
         let pcs = input.elements(depth)?;
         match stacks.entry(id) {
-            Entry::Vacant(entry) => _ = entry.insert((hash::blake3_word(pcs.as_flattened()), pcs)),
+            Entry::Vacant(entry) => _ = entry.insert((hash(pcs.as_flattened()), pcs)),
             Entry::Occupied(entry) if entry.get().1 == pcs => {}
             Entry::Occupied(_) => return Err(Cause::AmbiguousStack(id).at(at)),
         }

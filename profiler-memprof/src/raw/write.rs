@@ -77,7 +77,7 @@ fn write_statistics(
     context: Context,
     version: Version,
 ) -> io::Result<()> {
-    let stored = mib::as_stored(context.mib);
+    let stored = mib::with_stored_count(context.mib);
     Field::ALL.iter().try_for_each(|&field| mib::write_field(out, &stored, field))?;
     if version == Version::V3 {
         return Ok(());

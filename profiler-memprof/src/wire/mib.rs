@@ -1,5 +1,6 @@
 //! A MemInfoBlock at LLVM's field widths.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 
 use profiler_common::mib::Width;
@@ -13,32 +14,52 @@ use crate::{Field, MemInfoBlock};
 /// LLVM divides lifetimes and densities by AllocCount. When that saturates, their totals shrink
 /// with it, rounded away from cold. Total size and total accesses keep their true values.
 pub fn as_stored(mib: &MemInfoBlock) -> MemInfoBlock {
-    let mut stored = *mib;
+    let mut stored = with_stored_count(mib).into_owned();
     for &field in Field::ALL {
-        stored.set(field, mib.get(field).min(field.width().max()));
-    }
-    if stored.alloc_count < mib.alloc_count {
-        let (kept, count) = (u128::from(stored.alloc_count), u128::from(mib.alloc_count));
-        let round_down = |total: u64| (u128::from(total) * kept / count) as u64;
-        // A total that saturated is only a lower bound, which must not shrink further.
-        let round_up = |total: u64| match total {
-            u64::MAX => total,
-            _ => (u128::from(total) * kept).div_ceil(count) as u64,
-        };
-        stored.total_lifetime = round_down(mib.total_lifetime);
-        stored.total_access_density = round_up(mib.total_access_density);
-        stored.total_lifetime_access_density = round_up(mib.total_lifetime_access_density);
+        stored.set(field, saturated(&stored, field));
     }
     stored
 }
 
-/// Writes one field of a block that went through [`as_stored`].
+/// The part of [`as_stored`] that concerns AllocCount and what is divided by it.
+#[inline]
+pub fn with_stored_count(mib: &MemInfoBlock) -> Cow<'_, MemInfoBlock> {
+    let alloc_count = saturated(mib, Field::AllocCount);
+    if alloc_count == mib.alloc_count {
+        return Cow::Borrowed(mib);
+    }
+    let (kept, count) = (u128::from(alloc_count), u128::from(mib.alloc_count));
+    let round_down = |total: u64| (u128::from(total) * kept / count) as u64;
+    // A total that saturated is only a lower bound, which must not shrink further.
+    let round_up = |total: u64| match total {
+        u64::MAX => total,
+        _ => (u128::from(total) * kept).div_ceil(count) as u64,
+    };
+    Cow::Owned(MemInfoBlock {
+        alloc_count,
+        total_lifetime: round_down(mib.total_lifetime),
+        total_access_density: round_up(mib.total_access_density),
+        total_lifetime_access_density: round_up(mib.total_lifetime_access_density),
+        ..*mib
+    })
+}
+
+#[inline]
+pub fn saturated(mib: &MemInfoBlock, field: Field) -> u64 {
+    mib.get(field).min(field.width().max())
+}
+
+/// Writes one field of a block that went through [`with_stored_count`].
+#[inline]
 pub fn write_field(
     out: &mut Output<impl Write>,
-    stored: &MemInfoBlock,
+    mib: &MemInfoBlock,
     field: Field,
 ) -> io::Result<()> {
-    out.bytes(&stored.get(field).to_le_bytes()[..field.width().bytes()])
+    match field.width() {
+        Width::U32 => out.u32(saturated(mib, field) as u32),
+        Width::U64 => out.u64(mib.get(field)),
+    }
 }
 
 #[inline]

@@ -23,8 +23,8 @@ pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot>
             Some(Kind::Module(record)) => modules.push(module(record)),
             Some(Kind::Name(name)) => names.push(name),
             Some(Kind::Location(record)) => locations.push(location(record, &modules, &names)?),
-            Some(Kind::Context(record)) => contexts.push(context(record, &locations)?),
-            Some(Kind::Mapping(record)) => mappings.push(context(record, &locations)?),
+            Some(Kind::Context(record)) => contexts.push(context(record, locations.len())?),
+            Some(Kind::Mapping(record)) => mappings.push(context(record, locations.len())?),
             Some(Kind::Origin(record)) => origin = record,
             None => {}
         }
@@ -42,10 +42,20 @@ pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot>
     })
 }
 
+/// For a snapshot that has this many locations.
+pub fn decode_context(record: Record, locations: usize) -> Result<model::Context> {
+    match record.kind {
+        Some(Kind::Context(record)) => context(record, locations),
+        _ => Err(ReadError::damaged("a record is of two kinds")),
+    }
+}
+
 fn look_up<'a, T>(table: &'a [T], index: u32, what: &str) -> Result<&'a T> {
-    table.get(index as usize).ok_or_else(|| {
-        ReadError::damaged(format_args!("it refers to {what} {index}, which does not exist"))
-    })
+    table.get(index as usize).ok_or_else(|| absent(what, index))
+}
+
+fn absent(what: &str, index: u32) -> ReadError {
+    ReadError::damaged(format_args!("it refers to {what} {index}, which does not exist"))
 }
 
 fn process(record: Process) -> model::ProcessInfo {
@@ -124,9 +134,9 @@ fn location(
     Ok(model::Location { module: record.module, offset: record.offset, frames })
 }
 
-fn context(record: Context, locations: &[model::Location]) -> Result<model::Context> {
-    if let Some(&largest) = record.stack.iter().max() {
-        look_up(locations, largest, "location")?;
+fn context(record: Context, locations: usize) -> Result<model::Context> {
+    if let Some(&index) = record.stack.iter().max().filter(|&&it| it as usize >= locations) {
+        return Err(absent("location", index));
     }
     let mut mib = MemInfoBlock::default();
     for (&field, value) in Field::ALL.iter().zip(record.mib) {

@@ -7,7 +7,7 @@ mod encode;
 
 use std::collections::BTreeMap;
 
-pub use decode::decode;
+pub use decode::{decode, decode_context};
 pub use encode::encode;
 use prost::{Message, Oneof};
 
@@ -55,6 +55,11 @@ enum Kind {
     /// Only where the snapshot is not one recording.
     #[prost(message, tag = "20")]
     Origin(Origin),
+}
+
+/// Whether an encoded record begins with the key of [`Kind::Context`].
+pub fn is_context(record: &[u8]) -> bool {
+    record.first() == Some(&(7 << 3 | prost::encoding::WireType::LengthDelimited as u8))
 }
 
 impl Record {

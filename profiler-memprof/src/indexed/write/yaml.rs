@@ -3,8 +3,9 @@
 use std::io::{self, BufWriter, Write};
 
 use super::plan::{Plan, Role, Site};
+use crate::Frame;
 use crate::indexed::{Format, Profile};
-use crate::{Frame, as_stored};
+use crate::wire::mib::{saturated, with_stored_count};
 
 /// Writes the records that [`write`](super::write) would. Functions are GUIDs, never names.
 pub fn write_yaml(profile: &Profile, format: &Format, sink: impl Write) -> io::Result<()> {
@@ -23,10 +24,10 @@ pub fn write_yaml(profile: &Profile, format: &Format, sink: impl Write) -> io::R
                 out.write_all(frame_lines[plan.place(frame) as usize].as_bytes())?;
             }
             if let Role::Allocation(mib) = stack.role {
-                let stored = as_stored(mib);
+                let stored = with_stored_count(mib);
                 out.write_all(b"        MemInfoBlock:\n")?;
                 for field in format.schema.fields() {
-                    writeln!(out, "          {}: {}", field.name(), stored.get(field))?;
+                    writeln!(out, "          {}: {}", field.name(), saturated(&stored, field))?;
                 }
             }
         }
