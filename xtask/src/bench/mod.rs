@@ -2,6 +2,7 @@
 
 mod fleet;
 mod fleet_usage;
+mod formats;
 mod governed;
 mod governed_shares;
 mod governed_workloads;
@@ -61,6 +62,8 @@ enum Section {
     Fleet,
     /// How long the HTML report takes to write, and to open in Chromium
     Page,
+    /// Reading and writing beside llvm-profdata, and merging 1,000 profiles
+    Formats,
 }
 
 /// What every section works with.
@@ -88,7 +91,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
 
     let (profile, folder) = if options.quick { ("dev", "debug") } else { ("release", "release") };
     let mut build = workspace.cargo("build");
-    build.args(["--package", "memprofd", "--bins", "--example", "floor", "--profile", profile]);
+    build.args(["--package", "memprofd", "--bins", "--examples", "--profile", profile]);
     build.run()?;
     let bench = Bench {
         binaries: workspace.target_dir.join(folder),
@@ -112,6 +115,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Sampled => sampled::run(&bench)?,
             Section::Estimates => sampled_truth::run(&bench)?,
             Section::Page => page::run(&bench)?,
+            Section::Formats => formats::run(&bench)?,
             Section::Fleet => fleet::run(&bench, options.churn)?,
         }
     }
