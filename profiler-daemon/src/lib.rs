@@ -6,6 +6,7 @@ pub mod access;
 pub mod allocators;
 pub mod commands;
 pub mod daemon;
+pub mod doctor;
 pub mod engine;
 pub mod governor;
 pub mod heap;

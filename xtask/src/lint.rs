@@ -29,6 +29,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     // Debian's packages keep their modules where only Debian's own Node.js looks.
     Command::new("eslint")
         .env("NODE_PATH", "/usr/share/nodejs:/usr/lib/nodejs")
+        .arg("--format=unix")
         .arg(&page)
         .run()?;
     Command::new("tsc").arg("--project").arg(&page).run()?;

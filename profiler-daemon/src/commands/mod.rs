@@ -4,6 +4,7 @@ mod attach;
 mod daemon;
 mod destination;
 mod diff;
+mod doctor;
 mod matching;
 mod merge;
 mod options;
@@ -52,6 +53,8 @@ enum Command {
     Report(report::Arguments),
     /// Show what grew between two profiles, also of different runs or builds
     Diff(diff::Arguments),
+    /// Check this host, and a process or a binary, and name the cure for what is amiss
+    Doctor(doctor::Arguments),
     /// Write stored profiles again, with debug files that were found later
     Symbolize(symbolize::Arguments),
     /// Add up profiles, or convert one to another format or version
@@ -75,6 +78,7 @@ impl Cli {
             Command::Top(arguments) => top::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::Report(arguments) => report::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::Shim(arguments) => shim::run(arguments).map(|()| ExitCode::SUCCESS),
+            Command::Doctor(arguments) => doctor::run(arguments),
             Command::Diff(arguments) => diff::run(arguments),
             Command::Symbolize(arguments) => symbolize::run(arguments),
             Command::Merge(arguments) => merge::run(arguments).map(|()| ExitCode::SUCCESS),

@@ -12,7 +12,7 @@ use anyhow::Result;
 pub use listings::Listings;
 use rustc_hash::FxHashSet;
 
-use self::build::Build;
+pub use self::build::{Build, Site};
 use crate::input::Reader;
 
 /// Writes each match as it is found, then the hints that the reader's binaries have, and a summary.

@@ -34,6 +34,7 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
         let resident = bytes(capture.resident_bytes);
         format!("{resident} resident; the live bytes that were seen are {live} of that")
     });
+    let mapped = totals::sum(snapshot.mappings.iter().map(|it| it.stats.live_bytes));
     let tally =
         |what, count| (count > 0).then(|| Fact::plain(format!("{what}: {}", number(count))));
     let facts = [
@@ -45,6 +46,12 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
             heap(&totals)
         })),
         resident.map(Fact::plain),
+        (mapped > 0).then(|| {
+            Fact::plain(format!(
+                "{} mapped by the program itself, apart from the heap",
+                bytes(mapped)
+            ))
+        }),
         Some(Fact { text: exactness(snapshot), warns: !snapshot.is_exact() }),
         cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count).map(Fact::warning),
         tally("frees of blocks that were not seen allocated", capture.unknown_frees),

@@ -15,6 +15,7 @@ use crate::snapshot::{ContextStats, Cut, View};
 const TOP_SITES: usize = 10;
 const TOP_CONTEXTS: usize = 5;
 const MAX_FRAMES: usize = 24;
+const LONGEST_STANDARD_RUN: usize = 3;
 
 const RANKINGS: [Measure; 6] = [
     Measure::Allocated,
@@ -159,28 +160,36 @@ pub fn write_facts(facts: &[Fact], palette: Palette, out: &mut dyn Write) -> io:
     })
 }
 
-/// The standard library's frames recede, and do not use up the room of the program's own.
+/// Of a long run of the standard library's frames, only the one that the program called is shown.
 pub fn write_stack(
-    mut calls: impl Iterator<Item = Call>,
+    calls: impl Iterator<Item = Call>,
     cut: Option<Cut>,
     palette: Palette,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let mut own = 0;
-    while let Some(call) = (own < MAX_FRAMES).then(|| calls.next()).flatten() {
-        own += usize::from(!call.is_standard);
-        let inlined = if call.is_inline { " (inlined)" } else { "" };
-        let line = match &call.function {
-            Some(function) if !call.is_standard => {
-                let position = format!("{}{inlined}", call.position);
-                format!("{}  {}", shortened(function), palette.paint(ASIDE, position))
-            }
-            _ => palette.paint(ASIDE, format!("{call}{inlined}")),
-        };
-        writeln!(out, "      {line}")?;
+    let calls = Vec::from_iter(calls);
+    let mut runs = calls.chunk_by(|callee, caller| callee.is_standard && caller.is_standard);
+    for mut run in runs.by_ref().take(MAX_FRAMES) {
+        if run.len() > LONGEST_STANDARD_RUN {
+            let hidden = format!("… {} frames of the standard library", run.len() - 1);
+            writeln!(out, "      {}", palette.paint(ASIDE, hidden))?;
+            run = &run[run.len() - 1..];
+        }
+        run.iter().try_for_each(|call| writeln!(out, "      {}", frame(call, palette)))?;
     }
-    if let more @ 1.. = calls.count() {
+    if let more @ 1.. = runs.flatten().count() {
         writeln!(out, "      … {}", counted(more as u64, "more frame"))?;
     }
     cut.map_or(Ok(()), |cut| writeln!(out, "      … the stack is cut: {}", cut.name()))
+}
+
+fn frame(call: &Call, palette: Palette) -> String {
+    let inlined = if call.is_inline { " (inlined)" } else { "" };
+    match &call.function {
+        Some(function) if !call.is_standard => {
+            let position = format!("{}{inlined}", call.position);
+            format!("{}  {}", shortened(function), palette.paint(ASIDE, position))
+        }
+        _ => palette.paint(ASIDE, format!("{call}{inlined}")),
+    }
 }

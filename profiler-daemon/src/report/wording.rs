@@ -84,8 +84,11 @@ pub fn file(recorded: &str) -> String {
 }
 
 pub fn shortened(name: &str) -> String {
+    let name = name.replace("std::__cxx11::", "std::").replace("[abi:cxx11]", "");
+    let name =
+        name.replace("basic_string<char, std::char_traits<char>, std::allocator<char> >", "string");
     if name.chars().count() <= MAX_NAME_CHARS {
-        return name.to_owned();
+        return name;
     }
     let mut short = String::new();
     let (mut depth, mut previous) = (0, ' ');
@@ -129,6 +132,9 @@ mod tests {
         let name = format!("std::map<{}<int> >::operator<(Key<int>)", "T".repeat(100));
         assert_eq!(shortened(&name), "std::map<…>::operator<(Key<…>)");
         assert_eq!(shortened("std::vector<int>::grow()"), "std::vector<int>::grow()");
+        let string =
+            "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >";
+        assert_eq!(shortened(&format!("f[abi:cxx11]({string})")), "f(std::string)");
     }
 
     #[test]

@@ -34,7 +34,7 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
     frame.render_widget(Line::from(KEYS).dim(), bottom);
 
     let mut measures = state.measures().to_vec();
-    if middle.width < WIDE && state.heap.is_some() {
+    if middle.width < WIDE {
         measures.retain(|it| NARROW_MEASURES.contains(it) || *it == state.order());
     }
     let list = List { state, measures, area: middle, cursor: state.cursor_among(&rows) };

@@ -10,6 +10,7 @@ mod attach;
 mod containers;
 mod counts;
 mod daemon;
+mod doctor;
 mod errors;
 mod governor;
 mod harmless;

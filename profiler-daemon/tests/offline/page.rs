@@ -224,7 +224,7 @@ fn a_diff_shows_growth_in_red_and_what_has_gone_in_blue() {
     let mut page = Page::of(&[("old/a", &old), ("new/a", &new)], "diff old new");
 
     let is_red =
-        "(([red, , blue]) => +red > +blue)(getComputedStyle(it).backgroundColor.match(/\\d+/g))";
+        "(([red, , blue]) => +red > +blue)(getComputedStyle(it).backgroundColor.match(/[\\d.]+/g))";
     assert_eq!(
         [page.about(BOXES, "remember", is_red), page.about(BOXES, "archive", is_red)],
         [true, false]

@@ -166,3 +166,14 @@ fn llvms_files_are_reported_and_compared_without_zeros_for_what_they_lack() {
     assert_eq!((&diff["measure"], &diff["growth"]), (&json!("alloc_bytes"), &json!(0)));
     assert_has(&shelf.refusal("report run.memprofraw"), &["--binary must name the program"]);
 }
+
+#[test]
+fn the_standard_library_does_not_push_the_programs_own_line_out_of_sight() {
+    let mut snapshot = made_up::app(41);
+    snapshot.locations[1].frames = vec![made_up::frame("_ZNSt6vectorIcSaIcEE7reserveEm", 4); 40];
+    let text = Shelf::of(&[("app", &snapshot)]).text("report .");
+    assert_has(
+        &text,
+        &["… 39 frames of the standard library\n      std::vector<", "4\n      main  app.cc:20"],
+    );
+}

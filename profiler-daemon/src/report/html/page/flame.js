@@ -57,7 +57,8 @@ export class Flame {
    */
   draw(drawing) {
     const weights = weightsOf(drawing.column);
-    const { contexts } = drawing.profile;
+    // In the order of their stacks, neighbours mostly fall into one box.
+    const contexts = drawing.profile.data.order;
     const weight = sum(weights, contexts);
     /** @type {Box[]} */
     const above = [{ key: -1, frame: -1, parent: null, children: [], depth: 0, contexts, weight, start: 0 }];
@@ -138,12 +139,14 @@ export class Flame {
 function split(parent, { profile, isInverted, isByLine }, weights) {
   /** @type {Map<number, Box>} */
   const byKey = new Map();
+  /** @type {Box | undefined} */
+  let box;
   for (const context of parent.contexts) {
     const stack = profile.stacks[context];
     if (parent.depth >= stack.length) continue;
     const frame = stack[isInverted ? stack.length - 1 - parent.depth : parent.depth];
     const key = isByLine ? profile.frames[frame].lineKey : profile.frames[frame].functionKey;
-    let box = byKey.get(key);
+    if (!box || box.key !== key) box = byKey.get(key);
     if (!box) {
       box = { key, frame, parent, children: [], depth: parent.depth + 1, contexts: [], weight: 0, start: 0 };
       byKey.set(key, box);
@@ -153,9 +156,9 @@ function split(parent, { profile, isInverted, isByLine }, weights) {
   }
   const boxes = [...byKey.values()].sort((a, b) => b.weight - a.weight);
   let start = parent.start;
-  for (const box of boxes) {
-    box.start = start;
-    start += box.weight;
+  for (const child of boxes) {
+    child.start = start;
+    start += child.weight;
   }
   return boxes;
 }
@@ -200,7 +203,7 @@ function boxElement(box, { profile, column, isByLine, matches }, hasLabel) {
   if (column.old_values) {
     const growth = sum(column.values, box.contexts) - sum(column.old_values, box.contexts);
     item.style.setProperty("--hue", growth > 0 ? "4" : "212");
-    item.style.setProperty("--strength", String(0.3 + (0.7 * Math.abs(growth)) / Math.max(box.weight, 1)));
+    item.style.setProperty("--strength", `${15 + (85 * Math.abs(growth)) / Math.max(box.weight, 1)}%`);
     item.classList.toggle("foreign", growth === 0);
   } else if (!frame || frame.isStandard || !frame.position) {
     item.classList.add("foreign");

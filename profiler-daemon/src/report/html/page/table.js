@@ -156,7 +156,7 @@ export function changeText(change, column) {
  * @param {string} position
  */
 export function frameParts(name, position) {
-  return [name, " ", html("span", { class: "position" }, position)];
+  return [html("span", { class: "name" }, name), " ", html("span", { class: "position" }, position)];
 }
 
 /**

@@ -1,0 +1,60 @@
+//! `memprofd doctor`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::destination::Destination;
+use super::options::EngineOptions;
+use crate::doctor::{self, Program, Verdict};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A running process or a binary, to examine beside the host
+    #[arg(value_name = "PID|BINARY")]
+    target: Option<PathBuf>,
+    /// Look for debug files here too
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    #[command(flatten)]
+    destination: Destination,
+    #[command(flatten)]
+    engine: EngineOptions,
+}
+
+/// Fails where a finding is a problem.
+pub fn run(
+    Arguments { target, debug_dir, format, destination, engine }: Arguments,
+) -> Result<ExitCode> {
+    let open = |target: PathBuf| match target.to_str().and_then(|it| it.parse().ok()) {
+        Some(pid) => Program::process(pid),
+        None => Program::binary(&target),
+    };
+    let (program, options) = (target.map(open).transpose()?, engine.get());
+    let of_program = program.as_ref().map(|it| it.examine(&options.catalogue, &debug_dir));
+    let of_host = doctor::examine_host(options);
+
+    destination.write(|out| {
+        if let Format::Json = format {
+            let report = serde_json::json!({"version": 1, "host": of_host, "program": of_program});
+            return Ok(writeln!(out, "{report}")?);
+        }
+        doctor::write_text("This host", &of_host, destination.palette(), out)?;
+        if let Some((program, findings)) = program.as_ref().zip(of_program.as_ref()) {
+            writeln!(out)?;
+            doctor::write_text(&program.title, findings, destination.palette(), out)?;
+        }
+        Ok(())
+    })?;
+    let mut findings = of_host.iter().chain(of_program.iter().flatten());
+    Ok(ExitCode::from(u8::from(findings.any(|it| it.verdict == Verdict::Problem))))
+}

@@ -1,0 +1,84 @@
+//! Which allocator the probes would go on.
+
+use std::ffi::CStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use object::LittleEndian as LE;
+use object::elf::{DT_NEEDED, Dyn64};
+
+use super::Finding;
+use crate::allocators::{Catalogue, Findings};
+use crate::process::{ElfFile, MappedFile};
+use crate::report::wording::counted;
+
+const TOPIC: &str = "allocator";
+const LIBRARY_PREFIXES: [&str; 5] =
+    ["libjemalloc", "libtcmalloc", "libmimalloc", "libc.so", "libc.musl"];
+
+/// `files` begin with the executable, and are all that it has mapped if it runs.
+pub fn examine(
+    catalogue: &Catalogue,
+    files: &[(PathBuf, Arc<MappedFile>)],
+    is_running: bool,
+) -> Finding {
+    let executable = &files[0].1;
+    let describe = |(path, file): &(PathBuf, Arc<MappedFile>)| {
+        Some(format!("{} in {}", offer(catalogue.search(file))?, file_name(path)))
+    };
+    let mut found = Vec::from_iter(files.iter().filter_map(describe));
+    let needed =
+        if is_running { Vec::new() } else { needed_libraries(&executable.elf).unwrap_or_default() };
+    let library = needed.iter().find(|name| LIBRARY_PREFIXES.iter().any(|it| name.starts_with(it)));
+    if found.is_empty() {
+        found.extend(library.map(|name| format!("that of {name}, unless another is preloaded")));
+    }
+
+    if catalogue.search(executable).is_go {
+        let (detail, cure) =
+            ("Go's own heap is not seen, only C's malloc", "use Go's runtime/pprof");
+        let verdict = if found.is_empty() { Finding::problem } else { Finding::warning };
+        verdict(TOPIC, detail, cure)
+    } else if !found.is_empty() {
+        Finding::ok(TOPIC, found.join("; "))
+    } else if files.iter().any(|(_, file)| !catalogue.search(file).is_empty()) {
+        Finding::ok(TOPIC, "no malloc, but functions of its own such as operator new")
+    } else if !needed.is_empty() {
+        Finding::warning(
+            TOPIC,
+            "none of its own, and it links no known one",
+            "name a running process, whose libraries are searched",
+        )
+    } else {
+        let cure = "a static program needs its symbol table, and another allocator --allocator";
+        Finding::problem(TOPIC, "no known one is named in it", cure)
+    }
+}
+
+fn offer(findings: &Findings) -> Option<String> {
+    let probes = counted(findings.sites.len() as u64, "probe");
+    Some(match findings.allocator {
+        _ if findings.is_shim() => "the sampling shim".to_owned(),
+        _ if !findings.markers.is_empty() => "USDT markers".to_owned(),
+        _ if findings.is_empty() => return None,
+        Some(name) => format!("{name} ({probes})"),
+        None if findings.has_users_allocator => format!("that of --allocator ({probes})"),
+        None => return None,
+    })
+}
+
+pub fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Read from the file, since `ldd` would run it.
+fn needed_libraries(elf: &ElfFile) -> Option<Vec<String>> {
+    let [entries, names] = [".dynamic", ".dynstr"].map(|name| elf.bytes(elf.section(name)?).ok());
+    let (entries, names) = (entries?, names?);
+    let entries = object::pod::slice_from_all_bytes::<Dyn64<LE>>(&entries).ok()?;
+    let name = |entry: &Dyn64<LE>| {
+        let name = CStr::from_bytes_until_nul(names.get(entry.d_val.get(LE) as usize..)?).ok()?;
+        Some(name.to_string_lossy().into_owned())
+    };
+    Some(entries.iter().filter(|entry| entry.d_tag.get(LE) == DT_NEEDED).filter_map(name).collect())
+}

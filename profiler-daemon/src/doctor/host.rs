@@ -1,0 +1,162 @@
+//! The kernel, our privileges, and a real probe on memprofd's own code.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use perf_event_open_sys::bindings as perf;
+use procfs::KernelVersion;
+
+use super::{Finding, Verdict};
+use crate::engine::{self, Engine};
+use crate::probes::{self, Costs, LinkKind};
+use crate::report::number;
+
+const OLDEST_KERNEL: (u8, u8) = (6, 1);
+
+const SYS_PTRACE: u64 = 1 << 19;
+const SYS_ADMIN: u64 = 1 << 21;
+const PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;
+
+/// The entry and the return of `malloc`, and the entry of `free`.
+const TRAPS_IN_A_PAIR: f64 = 3.0;
+
+pub fn examine(options: engine::Options) -> Vec<Finding> {
+    let mut findings = vec![kernel(), btf(), uprobes(), privileges(), ptrace()];
+    if findings.iter().any(|finding| finding.verdict == Verdict::Problem) {
+        findings.push(Finding::warning(
+            "probes",
+            "not tried, so their cost is not measured",
+            "see above",
+        ));
+        return findings;
+    }
+    match try_probes(options) {
+        Ok((links, costs)) => findings.extend([link_kind(links), cost(costs), ticks()]),
+        Err(error) => {
+            findings.push(Finding::problem("probes", format!("{error:#}"), refusal_cure()))
+        }
+    }
+    findings
+}
+
+fn setting(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
+fn kernel() -> Finding {
+    let name = format!("Linux {}", setting("/proc/sys/kernel/osrelease"));
+    match KernelVersion::current() {
+        Ok(KernelVersion { major, minor, .. }) if (major, minor) >= OLDEST_KERNEL => {
+            Finding::ok("kernel", name)
+        }
+        Ok(_) => Finding::warning(
+            "kernel",
+            format!("{name} is older than any that is tested"),
+            "use Linux 6.1 or later",
+        ),
+        Err(_) => Finding::problem("kernel", "/proc does not tell its version", "mount /proc"),
+    }
+}
+
+fn btf() -> Finding {
+    let cure = "mount /sys, and use a kernel with CONFIG_DEBUG_INFO_BTF";
+    match Path::new("/sys/kernel/btf/vmlinux").exists() {
+        true => Finding::ok("btf", "the kernel describes its types"),
+        false => Finding::problem("btf", "/sys/kernel/btf/vmlinux is missing", cure),
+    }
+}
+
+fn uprobes() -> Finding {
+    let cure = "mount /sys, and use a kernel with CONFIG_UPROBE_EVENTS";
+    match Path::new("/sys/bus/event_source/devices/uprobe").exists() {
+        true => Finding::ok("uprobes", "the kernel has them"),
+        false => Finding::problem("uprobes", "perf has no source of events for them", cure),
+    }
+}
+
+fn privileges() -> Finding {
+    let held =
+        procfs::process::Process::myself().and_then(|it| it.status()).map_or(0, |it| it.capeff);
+    let has = |wanted| held & wanted == wanted;
+    let users = setting("/proc/self/uid_map");
+    if !users.is_empty() && !users.split_whitespace().eq(["0", "0", "4294967295"]) {
+        let detail = "this is a user namespace, whose root may not load BPF";
+        Finding::problem(
+            "privileges",
+            detail,
+            "run memprofd on the host, or in a privileged container",
+        )
+    } else if !has(SYS_ADMIN) && !has(PERFMON_AND_BPF) {
+        let detail = "neither CAP_SYS_ADMIN, nor CAP_BPF with CAP_PERFMON";
+        Finding::problem(
+            "privileges",
+            detail,
+            "run memprofd as root, with sudo; stored profiles need no privilege",
+        )
+    } else if !has(SYS_PTRACE) {
+        let detail = "without CAP_SYS_PTRACE, other users' processes are out of reach";
+        Finding::warning("privileges", detail, "add that capability, or run memprofd with sudo")
+    } else {
+        Finding::ok("privileges", "enough to probe any process")
+    }
+}
+
+fn ptrace() -> Finding {
+    match setting("/proc/sys/kernel/yama/ptrace_scope").as_str() {
+        "3" => Finding::warning(
+            "ptrace",
+            "kernel.yama.ptrace_scope is 3, so `record` cannot hold its command",
+            "use `attach`, or boot with a lower value",
+        ),
+        _ => Finding::ok("ptrace", "no setting keeps `record` from holding its command"),
+    }
+}
+
+fn try_probes(options: engine::Options) -> Result<(LinkKind, Costs)> {
+    let engine = Engine::start(options, drop)?;
+    Ok((engine.link_kind(), engine.costs()?))
+}
+
+fn refusal_cure() -> &'static str {
+    match setting("/sys/kernel/security/lockdown").contains("[confidentiality]") {
+        true => "the kernel is locked down for confidentiality; boot with lockdown=integrity",
+        false => {
+            "run as root, outside any seccomp filter or security policy that denies bpf and perf_event_open"
+        }
+    }
+}
+
+fn link_kind(links: LinkKind) -> Finding {
+    let detail = format!("they work, through {} links", links.name());
+    match links {
+        LinkKind::Perf => {
+            let cure = "Linux 6.6 removes all of a file's probes at once";
+            Finding::warning("probes", format!("{detail}, which are slow to remove"), cure)
+        }
+        _ => Finding::ok("probes", detail),
+    }
+}
+
+fn cost(Costs { trap_ns, .. }: Costs) -> Finding {
+    let pair_us = TRAPS_IN_A_PAIR * trap_ns / 1e3;
+    let pairs = number((0.01 * 1e6 / pair_us / 10.0) as u64 * 10);
+    let detail = format!(
+        "{trap_ns:.0} ns a trap, measured now; so a malloc and its free take about {pair_us:.1} µs, \
+         and 1% of a second pays for at most {pairs} of them"
+    );
+    Finding::ok("cost", detail)
+}
+
+fn ticks() -> Finding {
+    let mut clock = probes::event_of_type(perf::PERF_TYPE_SOFTWARE);
+    clock.config = perf::PERF_COUNT_SW_CPU_CLOCK.into();
+    match probes::open_event(&mut clock, std::process::id(), -1) {
+        Ok(_) => Finding::ok("accesses", "a thread's clock can be sampled"),
+        Err(error) => Finding::warning(
+            "accesses",
+            format!("a thread's clock cannot be sampled: {error}"),
+            "lower kernel.perf_event_paranoid to 2, or profile with --access-hz 0",
+        ),
+    }
+}

@@ -1,0 +1,70 @@
+//! `memprofd doctor`: whether this host and a program can be profiled, and the cure where not.
+
+mod allocator;
+mod clang;
+mod host;
+mod program;
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use crate::report::escaped;
+use crate::report::palette::{ASIDE, BAD, GOOD, HEADING, Palette, WARNING};
+pub use host::examine as examine_host;
+pub use program::Program;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Ok,
+    /// Profiling works, with less to show or at a higher cost.
+    Warning,
+    /// Profiling does not work.
+    Problem,
+}
+
+/// Scripts depend on these names, and on the topics.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub topic: &'static str,
+    pub verdict: Verdict,
+    pub detail: String,
+    /// Only what is in order has none.
+    pub cure: Option<String>,
+}
+
+impl Finding {
+    fn ok(topic: &'static str, detail: impl Into<String>) -> Self {
+        Self { topic, verdict: Verdict::Ok, detail: detail.into(), cure: None }
+    }
+
+    fn warning(topic: &'static str, detail: impl Into<String>, cure: &str) -> Self {
+        Self { verdict: Verdict::Warning, cure: Some(cure.to_owned()), ..Self::ok(topic, detail) }
+    }
+
+    fn problem(topic: &'static str, detail: impl Into<String>, cure: &str) -> Self {
+        Self { verdict: Verdict::Problem, ..Self::warning(topic, detail, cure) }
+    }
+}
+
+pub fn write_text(
+    title: &str,
+    findings: &[Finding],
+    palette: Palette,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    writeln!(out, "{}", palette.paint(HEADING, escaped(title)))?;
+    for Finding { topic, verdict, detail, cure } in findings {
+        let verdict = match verdict {
+            Verdict::Ok => palette.paint(GOOD, "ok     "),
+            Verdict::Warning => palette.paint(WARNING, "warning"),
+            Verdict::Problem => palette.paint(BAD, "PROBLEM"),
+        };
+        writeln!(out, "  {verdict}  {topic:<13} {}", escaped(detail))?;
+        if let Some(cure) = cure {
+            writeln!(out, "{:25}{} {cure}", "", palette.paint(ASIDE, "cure:"))?;
+        }
+    }
+    Ok(())
+}

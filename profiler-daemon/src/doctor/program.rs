@@ -1,0 +1,183 @@
+//! A running process or a binary: its files, and what names their frames would get.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Finding, allocator, clang};
+use crate::allocators::Catalogue;
+use crate::process::{self, ElfFile, Files, Image, MappedFile};
+use crate::snapshot::{Location, Module, Snapshot};
+use crate::symbolize::{ModuleSource, Symbolizer, is_described};
+
+/// How many places in a file are looked up, among its functions and again among its bytes.
+const SAMPLES: usize = 200;
+const MOST_NAMED: usize = 5;
+
+pub struct Program {
+    pub title: String,
+    /// The executable comes first. A binary has no others.
+    files: Vec<(PathBuf, Arc<MappedFile>)>,
+    /// The pid and the root directory.
+    process: Option<(u32, Arc<File>)>,
+}
+
+/// What a file's frames would have.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Detail {
+    Addresses,
+    Names,
+    Lines,
+}
+
+impl Program {
+    pub fn binary(path: &Path) -> Result<Self> {
+        let open = || {
+            ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
+            let file = MappedFile::read(File::open(path)?);
+            file.context("it is no x86-64 ELF file; for a script, name its interpreter")
+        };
+        let file = Arc::new(open().with_context(|| format!("cannot read {path:?}"))?);
+        ensure!(!file.elf.segments.is_empty(), "{path:?} is not a linked program or shared object");
+        let files = vec![(std::path::absolute(path)?, file)];
+        Ok(Self { title: path.display().to_string(), files, process: None })
+    }
+
+    /// It is only read, and neither stopped nor probed.
+    pub fn process(pid: u32) -> Result<Self> {
+        process::open_pidfd(pid)?;
+        let Image { info, exe, root, .. } = Image::read(pid, 0)?;
+        let (opener, mut files) = (Files::default(), Vec::<(_, Arc<MappedFile>)>::new());
+        for mapping in process::executable_mappings(pid)?.into_iter().filter(|it| it.inode != 0) {
+            match opener.open(pid, &root, &mapping) {
+                Ok(file) if files.iter().any(|(_, known)| known.id == file.id) => {}
+                Ok(file) => files.push((mapping.path, file)),
+                Err(error) => log::warn!("{error:#}"),
+            }
+        }
+        files.sort_by_key(|(_, file)| file.id != exe);
+        ensure!(
+            files.first().is_some_and(|(_, it)| it.id == exe),
+            "cannot read the executable of process {pid}"
+        );
+        let title = format!("{} (pid {pid}): {}", info.comm, info.exe.display());
+        Ok(Self { title, files, process: Some((pid, root.into())) })
+    }
+
+    pub fn examine(&self, catalogue: &Catalogue, debug_dirs: &[PathBuf]) -> Vec<Finding> {
+        let (path, executable) = &self.files[0];
+        let details = self.details(Symbolizer::new(debug_dirs.to_owned()));
+        let mut findings = vec![
+            allocator::examine(catalogue, &self.files, self.process.is_some()),
+            unwinding(&executable.elf),
+            build_id(&executable.elf),
+            debug_info(details[0]),
+        ];
+        findings.extend(self.process.is_some().then(|| self.libraries(&details)));
+
+        // The path may be of a container, or of a file that was replaced since.
+        let is_there = fs::metadata(path).is_ok_and(|it| process::FileId::of(&it) == executable.id);
+        let path = match &self.process {
+            Some((pid, _)) if !is_there => &process::proc_path(*pid, "exe"),
+            _ => path,
+        };
+        findings.extend(clang::examine(path, debug_dirs, details[0] == Detail::Lines));
+        findings
+    }
+
+    /// Asks the real symbolizer, so that debug files count wherever it would find them.
+    fn details(&self, mut symbolizer: Symbolizer) -> Vec<Detail> {
+        let (mut snapshot, mut sources) = (Snapshot::default(), Vec::new());
+        for ((path, file), index) in self.files.iter().zip(0..) {
+            let ElfFile { build_id, segments, .. } = &file.elf;
+            let (path, build_id, segments) = (path.clone(), build_id.clone(), segments.clone());
+            snapshot.modules.push(Module { path, build_id, is_main: index == 0, segments });
+            let location = |offset| Location { module: Some(index), offset, frames: vec![] };
+            snapshot.locations.extend(sample_offsets(&file.elf).into_iter().map(location));
+            let root = self.process.as_ref().map(|(_, root)| Arc::clone(root));
+            sources.push(ModuleSource { file: Arc::clone(&file.elf.file), root });
+        }
+        symbolizer.progress().shown_during(|| symbolizer.symbolize(&mut snapshot, &sources));
+
+        let mut details = vec![Detail::Addresses; self.files.len()];
+        for Location { module, frames, .. } in
+            snapshot.locations.iter().filter(|it| !it.frames.is_empty())
+        {
+            let best = &mut details[module.unwrap_or(0) as usize];
+            *best = (*best).max(if is_described(frames) { Detail::Lines } else { Detail::Names });
+        }
+        details
+    }
+
+    fn libraries(&self, details: &[Detail]) -> Finding {
+        let lacking =
+            self.files.iter().zip(details).skip(1).filter(|(_, it)| **it != Detail::Lines);
+        let mut names = Vec::from_iter(lacking.map(|((path, _), _)| allocator::file_name(path)));
+        let (count, all) = (names.len(), self.files.len() - 1);
+        if count == 0 {
+            return Finding::ok("libraries", format!("{all} mapped, and none lacks debug info"));
+        }
+        names.truncate(MOST_NAMED);
+        names.extend((count > MOST_NAMED).then(|| "…".to_owned()));
+        let detail = format!("{count} of {all} have no debug info: {}", names.join(", "));
+        Finding::warning(
+            "libraries",
+            detail,
+            "for lines in those, install their debug packages or set DEBUGINFOD_URLS",
+        )
+    }
+}
+
+/// Bytes too, since a stripped file names few functions and its debug file may know them all.
+fn sample_offsets(elf: &ElfFile) -> Vec<u64> {
+    let (mut functions, mut offsets) = (Vec::new(), Vec::new());
+    let _a_damaged_table_names_none = elf.for_each_symbol(|symbol| {
+        let list = if symbol.name == b"main" { &mut offsets } else { &mut functions };
+        list.extend(elf.offset_of(symbol.vaddr).filter(|_| symbol.is_function));
+    });
+    offsets.extend(functions.iter().step_by(functions.len().div_ceil(SAMPLES).max(1)));
+    for segment in elf.segments.iter().take(4) {
+        let inside = (0..segment.size).step_by((segment.size as usize).div_ceil(SAMPLES).max(1));
+        offsets.extend(inside.map(|at| segment.file_offset.wrapping_add(at)));
+    }
+    offsets
+}
+
+fn unwinding(elf: &ElfFile) -> Finding {
+    match elf.section(".eh_frame") {
+        Some(_) => Finding::ok("stacks", "it has .eh_frame, so it needs no frame pointers"),
+        None => Finding::warning(
+            "stacks",
+            "it has no .eh_frame, so stacks are cut unless it keeps frame pointers",
+            "build with -fasynchronous-unwind-tables",
+        ),
+    }
+}
+
+fn build_id(elf: &ElfFile) -> Finding {
+    match &elf.build_id[..] {
+        [] => Finding::warning(
+            "build id",
+            "none, so debug files cannot be found by it, and llvm-profdata refuses raw profiles",
+            "link with -Wl,--build-id",
+        ),
+        id => Finding::ok("build id", hex::encode(id)),
+    }
+}
+
+fn debug_info(detail: Detail) -> Finding {
+    const CURE: &str = "build with -g, install its debug package, or name its debug file's folder with --debug-dir";
+    match detail {
+        Detail::Lines => {
+            Finding::ok("debug info", "found: frames get files, lines and inlined functions")
+        }
+        Detail::Names => {
+            Finding::warning("debug info", "none: frames get at most a symbol's name", CURE)
+        }
+        Detail::Addresses => {
+            Finding::warning("debug info", "none, nor symbols: frames stay addresses", CURE)
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! `memprofd doctor`, on this host and on programs that are built to have one fault each.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{Lab, Process, Service, memprofd, run};
+
+const NOBODY: u32 = 65534;
+
+/// The exit status, and a line for each finding: `topic: verdict: detail; cure`.
+fn findings(doctor: &mut Command) -> (i32, String) {
+    let finished =
+        Process::start(doctor.args(["--format", "json"]).env_remove("DEBUGINFOD_URLS")).finish();
+    let report: Value =
+        serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished}"));
+    let line = |finding: &Value| {
+        assert_eq!(finding["cure"].is_null(), finding["verdict"] == "ok", "{finding}");
+        let [topic, verdict, detail, cure] = ["topic", "verdict", "detail", "cure"]
+            .map(|it| finding[it].as_str().unwrap_or_default());
+        format!("{topic}: {verdict}: {detail}; {cure}\n")
+    };
+    let all = ["host", "program"].iter().filter_map(|part| report[part].as_array()).flatten();
+    (finished.status.code().unwrap(), all.map(line).collect())
+}
+
+#[track_caller]
+fn assert_finds(doctor: &mut Command, status: i32, wanted: &[(&str, &str)]) {
+    let (code, text) = findings(doctor);
+    for (start, part) in wanted {
+        let is_found = text.lines().any(|line| line.starts_with(start) && line.contains(part));
+        assert!(is_found, "no {start:?} with {part:?} in:\n{text}");
+    }
+    assert_eq!(code, status, "{text}");
+}
+
+fn doctor(target: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut doctor = memprofd();
+    doctor.arg("doctor").arg(target);
+    doctor
+}
+
+#[test]
+fn it_measures_a_probe_and_reads_a_process_without_probing_it() {
+    let lab = Lab::new();
+    let service = Service::start(&lab.build("gcc", "service.c"));
+    assert_finds(
+        &mut doctor(service.pid().to_string()),
+        0,
+        &[
+            ("privileges: ok", ""),
+            ("cost: ok", "ns a trap"),
+            ("accesses: ok", ""),
+            ("allocator: ok", "glibc ("),
+            ("debug info: ok", ""),
+            ("clang: warning", "no call of operator new"),
+        ],
+    );
+    assert!(!service.has_breakpoint());
+    let text = run(memprofd().arg("doctor")).stdout;
+    assert!(crate::fixtures::figure::<u32>(&text, "ok       cost").unwrap() > 0);
+}
+
+#[test]
+fn without_privilege_it_names_the_cure_and_claims_no_cost() {
+    let lab = Lab::new();
+    fs::set_permissions(lab.dir(), Permissions::from_mode(0o755)).unwrap();
+    // Not copied here, where another test's child could inherit it while it is open for writing.
+    run(Command::new("cp").arg(memprofd().get_program()).arg(lab.dir()));
+    let mut unprivileged = Command::new(lab.path("memprofd"));
+    unprivileged.arg("doctor").uid(NOBODY).gid(NOBODY);
+    assert_finds(
+        &mut unprivileged,
+        1,
+        &[("privileges: problem", "sudo"), ("probes: warning", "not measured")],
+    );
+}
+
+#[test]
+fn it_finds_what_a_binary_lacks_and_that_the_cure_works() {
+    let lab = Lab::new();
+    let program = lab.build_with("gcc", "service.c", &["-static", "-Wl,--build-id"]);
+    assert_finds(
+        &mut doctor(&program),
+        0,
+        &[("allocator: ok", "in service"), ("debug info: ok", "")],
+    );
+    run(Command::new("strip").arg(&program));
+    assert_finds(
+        &mut doctor(&program),
+        1,
+        &[("allocator: problem", "symbol table"), ("debug info: warning", "addresses")],
+    );
+
+    let program = lab.build_with("gcc", "leak.c", &["-Wl,--build-id"]);
+    fs::create_dir(lab.path("debug")).unwrap();
+    run(Command::new("objcopy")
+        .arg("--only-keep-debug")
+        .arg(&program)
+        .arg(lab.path("debug/leak.debug")));
+    run(Command::new("strip").arg(&program));
+    assert_finds(
+        &mut doctor(&program),
+        0,
+        &[("allocator: ok", "libc.so.6"), ("debug info: warning", "--debug-dir")],
+    );
+    assert_finds(
+        doctor(&program).arg("--debug-dir").arg(lab.path("debug")),
+        0,
+        &[("debug info: ok", "")],
+    );
+}
+
+#[test]
+fn it_tells_what_keeps_clang_from_matching() {
+    let lab = Lab::new();
+    fs::write(lab.path("new.cc"), "char *make(long n) { return new char[n]; }\nint main() {}\n")
+        .unwrap();
+    let sound = "-g -fno-optimize-sibling-calls";
+    for (compiler, flags, wanted) in [
+        ("clang++-22", sound, ("clang: ok", "1 of 1 call")),
+        ("g++", sound, ("clang: warning", "profile a clang build")),
+        ("clang++-22", "-g", ("clang: warning", "tail call")),
+        ("clang++-22", "-gmlt", ("clang: warning", "-fdebug-info-for-profiling")),
+        ("clang++-22", "-g -gno-column-info", ("clang: warning", "no columns")),
+        ("clang++-22", "-Wl,--build-id=none", ("build id: warning", "--build-id")),
+    ] {
+        run(Command::new(compiler)
+            .args(["-O2", "new.cc"])
+            .args(flags.split(' '))
+            .current_dir(lab.dir()));
+        assert_finds(&mut doctor(lab.path("a.out")), 0, &[wanted]);
+    }
+}
+
+#[test]
+fn what_is_no_program_is_refused() {
+    let script = crate::fixtures::path("workloads/json_round_trip.py");
+    for (mut doctor, cause) in
+        [(doctor("4194305"), "no process"), (doctor(script), "name its interpreter")]
+    {
+        let refusal = Process::start(&mut doctor).finish();
+        assert!(refusal.status.code() == Some(1) && refusal.stderr.contains(cause), "{refusal}");
+    }
+}
