@@ -22,7 +22,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         .args(workspace.files("scripts")?)
         .args(workspace.files("fixtures/guest/checks")?)
         .args(["build-image", "run-checks", "support.sh"].map(|it| format!("fixtures/guest/{it}")))
-        .args([".ci/run", "examples/hints/run"])
+        .args([".ci/run", "examples/hints/run", "fuzz/seed"])
         .run()?;
 
     let page = workspace.root.join("profiler-daemon/src/report/html/page");
