@@ -20,6 +20,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         .current_dir(&workspace.root)
         .arg("--external-sources")
         .args(workspace.files("scripts")?)
+        .args(["postinst", "prerm", "postrm"].map(|it| format!("debian/{it}")))
         .args(workspace.files("fixtures/guest/checks")?)
         .args(["build-image", "run-checks", "support.sh"].map(|it| format!("fixtures/guest/{it}")))
         .args([".ci/run", "examples/hints/run", "fuzz/seed"])

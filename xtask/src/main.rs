@@ -9,6 +9,7 @@ mod command;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
 mod lint;
+mod package;
 mod prometheus;
 mod vm;
 mod workspace;
@@ -28,6 +29,8 @@ enum Task {
     CheckBpf,
     /// Run check-bpf, rustfmt, shellcheck and clippy, with warnings denied
     Lint,
+    /// Build the .deb and the tarball
+    Package,
     /// Measure memprofd beside its peers and print Markdown tables (needs root)
     Bench(bench::Options),
     /// Compare access estimates and classes with LLVM's instrumentation (needs root)
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Task::BuildBpf => bpf::build(&workspace),
         Task::CheckBpf => bpf::check(&workspace),
         Task::Lint => lint::run(&workspace),
+        Task::Package => package::run(&workspace),
         Task::Bench(options) => bench::run(&workspace, &options),
         Task::Accuracy(options) => accuracy::run(&workspace, &options),
         Task::PrometheusTest(binary) => prometheus::run(&workspace, &binary),

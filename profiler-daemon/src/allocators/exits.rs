@@ -1,5 +1,6 @@
 //! Follows a function's jumps, to find every way in which it returns.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use iced_x86::{
@@ -12,8 +13,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::rows::{EXIT, EXIT_WITH_ARGUMENT};
 use crate::process::{Import, MappedFile};
 
-/// For one function with all that it jumps to.
-const MOST_INSTRUCTIONS: usize = 50_000;
+/// For all functions of a file.
+const MOST_INSTRUCTIONS: u32 = 300_000;
 const MOST_EXITS: usize = 1024;
 
 /// A function that does more than this before it calls the allocator is no mere wrapper.
@@ -35,12 +36,17 @@ pub(super) struct Code<'a> {
     pub imports: FxHashMap<u64, Import<Kind>>,
     /// By address.
     pub kinds: FxHashMap<u64, Kind>,
+    pub followed: Cell<u32>,
 }
 
 /// Where a call or a jump goes, with its address if it is in this file.
 type Target = (Kind, Option<u64>);
 
 impl Code<'_> {
+    fn is_tired(&self) -> bool {
+        self.followed.replace(self.followed.get() + 1) > MOST_INSTRUCTIONS
+    }
+
     fn instruction(&self, vaddr: u64) -> Instruction {
         let bytes = self.file.elf.code(vaddr, LONGEST_INSTRUCTION).unwrap_or_default();
         Decoder::with_ip(64, &bytes, vaddr, DecoderOptions::NONE).decode()
@@ -83,7 +89,7 @@ impl Code<'_> {
     pub fn add_exits(&self, entry: u64, exits: &mut BTreeMap<u64, Signature>) -> bool {
         let (mut waiting, mut seen, mut is_complete) = (vec![entry], FxHashSet::default(), true);
         while let Some(vaddr) = waiting.pop() {
-            if seen.len() >= MOST_INSTRUCTIONS || exits.len() >= MOST_EXITS {
+            if exits.len() >= MOST_EXITS || self.is_tired() {
                 return false;
             }
             if !seen.insert(vaddr) {

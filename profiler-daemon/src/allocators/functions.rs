@@ -104,7 +104,7 @@ pub(super) fn find(
     })?;
     let allocating = functions.iter().filter(|(_, it)| it.family != Family::System);
     kinds.extend(allocating.map(|(&vaddr, _)| (vaddr, Kind::Allocator)));
-    let code = Code { file, imports, kinds };
+    let code = Code { file, imports, kinds, followed: 0.into() };
     // The C++ runtime's operators come through `malloc` and `free`, which is far cheaper.
     functions.retain(|&vaddr, it| {
         let is_free = it.signature.role == role::FREE;
@@ -145,8 +145,8 @@ pub(super) fn find(
             (flag::POOLED, is_pooled),
         ];
         let flags = flags.iter().filter(|it| it.1).map(|it| it.0).sum();
-        findings.sites.push(Site::new(&name, start + offset, signature, flags));
-        findings.code.push(start..start + size);
+        findings.sites.push(Site::new(&name, start.wrapping_add(offset), signature, flags));
+        findings.code.push(start..start.saturating_add(size));
     }
     for (vaddr, signature) in exits {
         let site = |offset| Site::new("exit", offset, signature, flag::STEPPED);

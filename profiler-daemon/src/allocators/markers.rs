@@ -1,11 +1,15 @@
 //! Finds USDT markers in `.note.stapsdt`, as `<sys/sdt.h>` writes them.
 
+use std::cell::LazyCell;
+use std::hash::BuildHasher;
+
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::Zeroable;
 use object::LittleEndian as LE;
 use object::elf::FileHeader64;
 use object::read::elf::NoteIterator;
 use profiler_common::probe::{NO_ARGUMENT, Operand, Operands, Signature, flag, role};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::placement::is_stepped;
 use super::{Findings, Site};
@@ -51,13 +55,13 @@ pub struct Note {
 
 pub(super) fn find(elf: &ElfFile, findings: &mut Findings) -> Result<()> {
     let Some(section) = elf.section(".note.stapsdt") else { return Ok(()) };
-    let address_of = |name: &str| {
-        let mut found = None;
-        let visit = elf.for_each_symbol(|it| {
-            found = found.or((it.name == name.as_bytes()).then_some(it.vaddr))
-        });
-        visit.ok().and(found)
-    };
+    let variables = LazyCell::new(|| {
+        let mut all = FxHashMap::default();
+        let _unreadable =
+            elf.for_each_symbol(|it| _ = all.insert(FxBuildHasher.hash_one(it.name), it.vaddr));
+        all
+    });
+    let address_of = |name: &str| variables.get(&FxBuildHasher.hash_one(name.as_bytes())).copied();
     let base = elf.section(".stapsdt.base").map(|section| section.vaddr);
     for note in read_notes(&elf.bytes(section)?, base, address_of)? {
         let Note { name, role, vaddr, semaphore, operands } = note;

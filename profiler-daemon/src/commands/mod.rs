@@ -4,6 +4,7 @@ mod attach;
 mod daemon;
 mod destination;
 mod diff;
+mod manual;
 mod doctor;
 mod matching;
 mod merge;
@@ -63,6 +64,10 @@ enum Command {
     Verify(verify::Arguments),
     /// Show which contexts of a profile clang would match in a build, and why not the others
     Match(matching::Arguments),
+    /// Print the completions for a shell
+    Completions(manual::CompletionArguments),
+    #[command(hide = true)]
+    Manual(manual::Arguments),
     #[command(name = crate::symbolize::WORKER_COMMAND, hide = true)]
     SymbolizeWorker(crate::symbolize::WorkerOptions),
 }
@@ -84,6 +89,11 @@ impl Cli {
             Command::Merge(arguments) => merge::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::Verify(arguments) => verify::run(arguments),
             Command::Match(arguments) => matching::run(arguments).map(|()| ExitCode::SUCCESS),
+            Command::Completions(arguments) => {
+                manual::completions(arguments);
+                Ok(ExitCode::SUCCESS)
+            }
+            Command::Manual(arguments) => manual::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::SymbolizeWorker(options) => {
                 crate::symbolize::serve(&options).map(|()| ExitCode::SUCCESS)
             }

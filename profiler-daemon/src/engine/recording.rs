@@ -16,6 +16,8 @@ use crate::snapshot::{Capture, Context, Ending, Losses, Source};
 pub struct Summary {
     pub flow: Flow,
     pub live_bytes: u64,
+    /// How many blocks are followed.
+    pub blocks: usize,
     pub losses: Losses,
     pub windows: u64,
     /// The share of its time that was probed.
@@ -151,7 +153,7 @@ impl Recording {
         let mut losses = lost.events.combined(self.lost_before.events, u64::saturating_sub);
         losses.unpaired_calls +=
             self.heap.counts.unseen_frees.saturating_sub(losses.ring_full_frees);
-        losses
+        Losses { too_many_blocks: self.heap.counts.too_many_blocks, ..losses }
     }
 
     pub fn summary(&self, now_ns: u64, lost: Lost) -> Summary {
@@ -160,6 +162,7 @@ impl Recording {
         Summary {
             flow: self.heap.flow(),
             live_bytes: self.heap.live_bytes(),
+            blocks: self.heap.blocks(),
             losses: self.losses(lost),
             windows: coverage.windows,
             coverage: if coverage.windows == 0 { 0.0 } else { coverage.share_of(duration_ns) },

@@ -26,6 +26,9 @@ const WINDOW_SHARE: f64 = 0.15;
 /// A window that saw more blocks is followed by one that samples about as many.
 const SAMPLES_IN_A_WINDOW: u64 = 2000;
 
+/// A process with more live blocks is sampled from then on, to about a twentieth of them.
+const MOST_BLOCKS: usize = 500_000;
+
 const WIDEST_INTERVAL: u64 = 1 << 30;
 
 /// A window that lasts this long is of a process that has gone quiet.
@@ -73,6 +76,7 @@ pub struct Member {
     fuse: Option<Arc<Fuse>>,
     tick_hz: u32,
     sample_bytes: u64,
+    least_sample_bytes: u64,
     /// When the shim's interval was last looked at, and the overhead up to then.
     paced: (Instant, f64),
     next_window_ns: f64,
@@ -101,6 +105,7 @@ impl Member {
             fuse: None,
             tick_hz: 0,
             sample_bytes: 0,
+            least_sample_bytes: 0,
             paced: (now, 0.0),
             next_window_ns: 0.0,
             window_opened: now,
@@ -168,6 +173,7 @@ impl Member {
             _ => self.sample_bytes.max(self.guest.unwrap_or(self.policy).method.sample_bytes),
         };
         let is_governed = self.fuse.is_some();
+        let sample_bytes = sample_bytes.max(if is_governed { self.least_sample_bytes } else { 0 });
         self.window_opened = Instant::now();
         self.target.resume(&Method {
             tick_hz: self.tick_hz,
@@ -252,6 +258,14 @@ impl Member {
 
     pub(super) fn refresh(&mut self, now: Instant) {
         self.summary = self.target.summary();
+        if self.summary.blocks > MOST_BLOCKS
+            && self.fuse.is_some()
+            && self.target.source() == Source::Allocator
+        {
+            self.least_sample_bytes =
+                (20 * self.summary.live_bytes / MOST_BLOCKS as u64).clamp(2, WIDEST_INTERVAL);
+            self.target.switch().turn_off();
+        }
         self.files = self.target.allocator_files();
         self.recent_overhead.push_back((now, self.target.switch().overhead_ns()));
         while self.recent_overhead.pop_front_if(|(time, _)| now - *time > OVERHEAD_SPAN).is_some() {

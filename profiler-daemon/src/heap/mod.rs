@@ -25,6 +25,9 @@ pub use stacks::{ContextId, Stacks};
 use crate::snapshot::ContextStats;
 use block::{Block, Fate};
 
+/// Further live blocks are censored at once.
+const MOST_BLOCKS: usize = if cfg!(test) { 10_000 } else { 16_000_000 };
+
 /// When and where something happened.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
@@ -85,6 +88,7 @@ pub struct Oddities {
     pub failed_allocations: u64,
     /// Blocks whose address was handed out again, though no free was seen.
     pub unseen_frees: u64,
+    pub too_many_blocks: u64,
 }
 
 impl Heap {
@@ -157,6 +161,12 @@ impl Heap {
         if self.live_bytes > self.peak_bytes {
             self.peak_bytes = self.live_bytes;
             self.peaks += 1;
+        }
+        if self.blocks.len() > MOST_BLOCKS
+            && let Some(block) = self.blocks.remove(&address)
+        {
+            self.counts.too_many_blocks += 1;
+            self.retire(block, at, Fate::Censored);
         }
     }
 
@@ -246,6 +256,10 @@ impl Heap {
             self.window_flow.lifetimes.record(block.lifetime_us(at), block.count());
             self.history.note_life(block.size, block.lifetime_us(at), block.count());
         }
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.blocks.len()
     }
 
     pub fn live_bytes(&self) -> u64 {

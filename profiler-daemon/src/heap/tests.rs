@@ -190,3 +190,14 @@ fn readings_keep_an_even_step_in_bounded_room() {
     assert!((128..=256).contains(&timeline.live_bytes.len()) && timeline.live_bytes.is_sorted());
     assert_eq!(timeline.live_bytes.last(), Some(&2_000_000));
 }
+
+#[test]
+fn past_the_cap_a_block_is_counted_but_not_followed() {
+    let mut heap = Heap::new(0);
+    for block in 0..MOST_BLOCKS as u64 + 5 {
+        heap.allocate(block << 4, 8, 1.0, A, ms(0));
+    }
+    let stats = heap.stats(0).next().unwrap();
+    assert_eq!((heap.blocks(), heap.counts.too_many_blocks), (MOST_BLOCKS, 5));
+    assert_eq!((stats.mib.alloc_count - stats.live_count, stats.doubts().censored_count), (5, 5));
+}

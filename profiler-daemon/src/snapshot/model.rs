@@ -103,17 +103,20 @@ pub struct Losses {
     pub unpaired_calls: u64,
     /// Allocators that were loaded later, and could be called before they were probed.
     pub late_probes: u64,
+    /// Blocks that were not followed, because too many were live.
+    pub too_many_blocks: u64,
 }
 
 impl Losses {
     /// Each count with its stable name.
-    pub fn by_cause(&self) -> [(&'static str, u64); 5] {
+    pub fn by_cause(&self) -> [(&'static str, u64); 6] {
         [
             ("ring_full_allocations", self.ring_full_allocations),
             ("ring_full_frees", self.ring_full_frees),
             ("ring_full_stacks", self.ring_full_stacks),
             ("unpaired_calls", self.unpaired_calls),
             ("late_probes", self.late_probes),
+            ("too_many_blocks", self.too_many_blocks),
         ]
     }
 
@@ -125,6 +128,7 @@ impl Losses {
             ring_full_stacks: with(self.ring_full_stacks, other.ring_full_stacks),
             unpaired_calls: with(self.unpaired_calls, other.unpaired_calls),
             late_probes: with(self.late_probes, other.late_probes),
+            too_many_blocks: with(self.too_many_blocks, other.too_many_blocks),
         }
     }
 

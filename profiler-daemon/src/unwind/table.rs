@@ -1,8 +1,10 @@
 //! Looks addresses up in a file's `.eh_frame`.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gimli::{
     BaseAddresses, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
     LittleEndian, UnwindContext, UnwindSection,
@@ -12,6 +14,13 @@ use rustc_hash::FxHashMap;
 use super::x86_64::Rule;
 use crate::process::ElfFile;
 
+/// These bound how long one file can hold up the event thread, and what all files can take.
+const LARGEST_TABLE: u64 = 64 << 20;
+const LARGEST_ENTRY: usize = 64 << 10;
+const ALL_TABLES: u64 = 512 << 20;
+
+static BYTES_IN_USE: AtomicU64 = AtomicU64::new(0);
+
 #[derive(Default)]
 pub struct Table {
     eh_frame: Vec<u8>,
@@ -20,11 +29,20 @@ pub struct Table {
     index: Vec<(u64, u32)>,
 }
 
+impl Drop for Table {
+    fn drop(&mut self) {
+        BYTES_IN_USE.fetch_sub(self.eh_frame.len() as u64, Relaxed);
+    }
+}
+
 impl Table {
     pub fn read(elf: &ElfFile) -> Result<Self> {
         let section = elf.eh_frame.context("it has no .eh_frame")?;
+        let room = ALL_TABLES.saturating_sub(BYTES_IN_USE.load(Relaxed));
+        ensure!(section.size <= LARGEST_TABLE.min(room), "its .eh_frame is too large");
         let bases = BaseAddresses::default().set_eh_frame(section.vaddr);
         let mut table = Self { eh_frame: elf.bytes(section)?, bases, index: Vec::new() };
+        BYTES_IN_USE.fetch_add(section.size, Relaxed);
         table.index = table.scan()?;
         Ok(table)
     }
@@ -44,11 +62,14 @@ impl Table {
             match entry {
                 CieOrFde::Cie(entry) => drop(common.insert(entry.offset(), entry)),
                 CieOrFde::Fde(partial) => {
-                    let entry = partial.parse(|section, bases, at| match common.get(&at.0) {
+                    let entry = partial.parse(|_, _, at| match common.get(&at.0) {
                         Some(known) => Ok(known.clone()),
-                        None => section.cie_from_offset(bases, at),
+                        // Linkers put it first. Any other could be parsed again for each entry.
+                        None => Err(gimli::Error::NotCieId),
                     })?;
-                    if entry.len() > 0 {
+                    if entry.len() > 0
+                        && entry.entry_len().max(entry.cie().entry_len()) <= LARGEST_ENTRY
+                    {
                         index.push((entry.initial_address(), entry.offset() as u32));
                     }
                 }

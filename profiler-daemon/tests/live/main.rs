@@ -12,6 +12,7 @@ mod counts;
 mod daemon;
 mod doctor;
 mod errors;
+mod faults;
 mod governor;
 mod harmless;
 mod hints;

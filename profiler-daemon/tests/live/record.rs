@@ -93,3 +93,20 @@ fn a_program_without_debug_info_is_told_why_its_profdata_is_empty() {
     let (advised, summary) = advises("-g");
     assert!(!advised, "{summary}");
 }
+
+#[test]
+fn the_command_can_run_as_another_user() {
+    let lab = Lab::new();
+    let mut target = Command::new("sh");
+    target.args(["-c", "echo $USER $(id -u) $(id -G)"]);
+    for user in ["nobody", "65534"] {
+        let said = run(lab.record_command(&["--user", user], &target).current_dir("/")).stdout;
+        assert_eq!(said, "nobody 65534 65534\n");
+    }
+    assert!(lab.profiles().iter().any(|it| it.exe.ends_with("id") && it.exact));
+    let refused = Process::start(&mut lab.record_command(&["--user", "no one"], &target)).finish();
+    assert!(
+        refused.stderr.contains("no user \"no one\"") && refused.stdout.is_empty(),
+        "{refused}"
+    );
+}

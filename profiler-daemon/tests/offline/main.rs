@@ -2,6 +2,7 @@
 
 #[path = "../../../fixtures/browser.rs"]
 mod browser;
+mod damaged_programs;
 mod debug_files;
 mod debug_forms;
 mod diff;
@@ -16,6 +17,7 @@ mod perf_map;
 mod pprof;
 mod pprof_tool;
 mod programs;
+mod released;
 mod report_command;
 mod reports;
 mod scale;

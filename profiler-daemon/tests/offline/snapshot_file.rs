@@ -32,6 +32,7 @@ fn every_field_survives_a_round_trip() {
     snapshot.mappings = snapshot.contexts[..1].to_vec();
     snapshot.losses = Losses {
         late_probes: 9,
+        too_many_blocks: 10,
         ring_full_allocations: 1,
         ring_full_frees: 2,
         ring_full_stacks: 3,

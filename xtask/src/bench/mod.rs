@@ -15,6 +15,7 @@ mod programs;
 mod sampled;
 mod sampled_truth;
 pub mod samples;
+mod scale;
 pub mod table;
 
 use std::path::PathBuf;
@@ -58,6 +59,8 @@ enum Section {
     Sampled,
     /// How true the shim's estimates are, and how soon they show a leak
     Estimates,
+    /// Time and memory with one and ten million live blocks
+    Scale,
     /// The daemon among 500 processes and 50 execs a second
     Fleet,
     /// How long the HTML report takes to write, and to open in Chromium
@@ -115,6 +118,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Sampled => sampled::run(&bench)?,
             Section::Estimates => sampled_truth::run(&bench)?,
             Section::Page => page::run(&bench)?,
+            Section::Scale => scale::run(&bench)?,
             Section::Formats => formats::run(&bench)?,
             Section::Fleet => fleet::run(&bench, options.churn)?,
         }

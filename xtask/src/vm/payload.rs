@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::command::CommandExt;
 use crate::fixtures;
+use crate::package::Tree;
 use crate::workspace::Workspace;
 
 const ARCHIVE: &str = "payload.tar";
@@ -49,6 +50,13 @@ pub fn make_disk(
     for check in checks {
         let file = format!("{check}.sh");
         copy(&workspace.root.join(CHECKS).join(&file), &tree.join("guest/checks").join(&file))?;
+    }
+    if checks.iter().any(|check| check.ends_with("package")) {
+        let package = Tree::new(workspace, memprofd)?;
+        for version in ["1", "2"] {
+            let deb = tree.join(format!("guest/memprofd_{version}.deb"));
+            package.write_deb(workspace, version, "none", &deb)?;
+        }
     }
     let programs = tree.join("root/usr/local/bin");
     fs::create_dir_all(&programs)?;

@@ -5,6 +5,7 @@ mod loader;
 mod signals;
 mod tracer;
 mod tree;
+mod user;
 
 use std::ffi::OsString;
 use std::process::{Command, ExitCode};
@@ -30,6 +31,9 @@ pub struct Arguments {
     /// Preload the shim, to sample one allocation in about this many bytes, such as 512KiB
     #[arg(long, value_name = "SIZE", conflicts_with = "exact")]
     sample: Option<SampleSize>,
+    /// Run the command as this user, by name or id, such as "$USER" under sudo
+    #[arg(long)]
+    user: Option<String>,
     #[command(flatten)]
     shim: ShimOptions,
     /// The program to run, and its arguments
@@ -48,6 +52,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     // SAFETY: the closure makes one system call, and does not allocate.
     unsafe { command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?)) };
+
+    if let Some(name) = &arguments.user {
+        user::become_user(&mut command, name)?;
+    }
 
     let engine = Engine::start(arguments.engine.get(), |_| ())?;
     let sample_bytes = arguments.sample.map_or(0, |size| size.0);

@@ -93,6 +93,7 @@ fn losses(record: Losses) -> model::Losses {
         ring_full_stacks,
         unpaired_calls,
         late_probes,
+        too_many_blocks,
     } = record;
     model::Losses {
         ring_full_allocations,
@@ -100,6 +101,7 @@ fn losses(record: Losses) -> model::Losses {
         ring_full_stacks,
         unpaired_calls,
         late_probes,
+        too_many_blocks,
     }
 }
 

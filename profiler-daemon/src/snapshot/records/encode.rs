@@ -114,6 +114,7 @@ fn losses(losses: model::Losses) -> Kind {
         ring_full_stacks,
         unpaired_calls,
         late_probes,
+        too_many_blocks,
     } = losses;
     Kind::Losses(Losses {
         ring_full_allocations,
@@ -121,6 +122,7 @@ fn losses(losses: model::Losses) -> Kind {
         ring_full_stacks,
         unpaired_calls,
         late_probes,
+        too_many_blocks,
     })
 }
 

@@ -144,6 +144,8 @@ struct Losses {
     unpaired_calls: u64,
     #[prost(uint64, tag = "5")]
     late_probes: u64,
+    #[prost(uint64, tag = "6")]
+    too_many_blocks: u64,
 }
 
 #[derive(Message)]

@@ -1,0 +1,40 @@
+//! The daemon itself reads a program's symbols, code, notes and unwind table, whoever made them.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use memprofd::allocators::Catalogue;
+use memprofd::process::MappedFile;
+
+/// Returns how many probes it found.
+fn examine(file: &std::path::Path) -> usize {
+    let Ok(file) = MappedFile::read(File::open(file).unwrap()) else { return 0 };
+    let findings = Catalogue { avoids_return_probes: true, ..Catalogue::default() }.search(&file);
+    findings.sites.len() + findings.markers.len()
+}
+
+#[test]
+fn damage_anywhere_in_the_shim_costs_at_most_its_probes() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = memprofd::shim::store(folder.path()).unwrap();
+    let (whole, sound) = (fs::read(&path).unwrap(), examine(&path));
+    assert!(sound > 20, "{sound}");
+
+    let file = File::options().write(true).open(&path).unwrap();
+    let (mut random, mut changed) = (fastrand::Rng::with_seed(8), 0);
+    for _ in 0..1500 {
+        file.write_all_at(&whole, 0).unwrap();
+        for _ in 0..random.u32(1..40) {
+            let word = [0, 1, u64::MAX, 1 << 63, 0xffff_fff0, random.u64(..), random.u64(..0x4000)]
+                [random.usize(..7)];
+            let bytes = &word.to_le_bytes()[..1 << random.u32(..4)];
+            file.write_all_at(
+                bytes,
+                (random.usize(..whole.len()) / bytes.len() * bytes.len()) as u64,
+            )
+            .unwrap();
+        }
+        changed += u32::from(examine(&path) != sound);
+    }
+    assert!(changed > 100, "the damage reached nothing that is read");
+}
