@@ -34,6 +34,9 @@ const WIDEST_INTERVAL: u64 = 1 << 30;
 /// A window that lasts this long is of a process that has gone quiet.
 const QUIET_AFTER: Duration = Duration::from_secs(10);
 
+/// Most processes that are younger are about to end.
+const YOUNG: Duration = Duration::from_secs(3);
+
 const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
 
 /// Memory gained in about the last minute counts this many times.
@@ -81,6 +84,7 @@ pub struct Member {
     paced: (Instant, f64),
     next_window_ns: f64,
     window_opened: Instant,
+    admitted: Instant,
     recent_overhead: VecDeque<(Instant, f64)>,
     usual_anonymous: f64,
     memory_read: Instant,
@@ -109,6 +113,7 @@ impl Member {
             paced: (now, 0.0),
             next_window_ns: 0.0,
             window_opened: now,
+            admitted: now,
             recent_overhead: VecDeque::from([(now, 0.0)]),
             usual_anonymous: memory.anonymous as f64,
             memory_read: now,
@@ -158,6 +163,16 @@ impl Member {
             Seat::None => State::Waiting,
             _ if self.target.switch().is_on() => State::Probed,
             _ => State::Resting,
+        }
+    }
+
+    /// How much of the host's burst its links must leave, so that neither a stream of brief
+    /// processes nor the windows of busy ones keep a new service waiting.
+    pub(super) fn share_kept_for_others(&self, now: Instant) -> f64 {
+        match self.summary.windows {
+            0 if now - self.admitted < YOUNG => 0.6,
+            0 => 0.0,
+            _ => 0.3,
         }
     }
 

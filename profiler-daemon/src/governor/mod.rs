@@ -26,9 +26,6 @@ use seats::{Claim, Seat};
 /// The host may spend this many seconds' budget at once.
 const HOST_BURST_SECONDS: f64 = 60.0;
 
-/// Further windows leave this share of that for processes that have had none.
-const KEPT_FOR_NEWCOMERS: f64 = 0.25;
-
 /// No more processes are seated while this many are still being unlinked.
 const MOST_UNLINKING: u32 = 16;
 
@@ -275,7 +272,7 @@ impl Governor {
 
         let mut gone = Vec::new();
         for (&pid, member) in &mut self.members {
-            let kept = if member.summary.windows == 0 { 0.0 } else { KEPT_FOR_NEWCOMERS };
+            let kept = member.share_kept_for_others(now);
             let left_ns = host_left_ns - (self.engine.linking_ns() - linking_ns);
             if let Err(ending) =
                 tend(member, &self.breaker, left_ns > kept * self.host.capacity_ns, now)
