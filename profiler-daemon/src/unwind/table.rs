@@ -65,7 +65,7 @@ impl Table {
                     let entry = partial.parse(|_, _, at| match common.get(&at.0) {
                         Some(known) => Ok(known.clone()),
                         // Linkers put it first. Any other could be parsed again for each entry.
-                        None => Err(gimli::Error::NotCieId),
+                        None => Err(gimli::Error::NotCieId(at.0 as u64)),
                     })?;
                     if entry.len() > 0
                         && entry.entry_len().max(entry.cie().entry_len()) <= LARGEST_ENTRY
