@@ -153,6 +153,8 @@ fn own_mappings_are_a_kind_apart_and_the_allocators_are_not_counted() {
             (&*profile.context_of("site_fixed").kind, profile.live_bytes >> 20),
             ("mmap", 40)
         );
+        let text = run(memprofd().arg("report").arg(lab.output_dir())).stdout;
+        assert!(text.contains("2.0 MiB still mapped, of 2.0 MiB in 1 call  site_moved"), "{text}");
     }
 }
 

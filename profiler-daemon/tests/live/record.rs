@@ -76,7 +76,7 @@ fn the_summary_names_the_top_site_the_files_and_the_next_command() {
         assert!(summary.contains(wanted), "no {wanted:?} in:\n{summary}");
     }
     let text = run(memprofd().arg("report").arg(lab.output_dir())).stdout;
-    assert!(text.contains("site_mapped"), "{text}");
+    assert!(text.contains("site_mapped") && text.contains("resident"), "{text}");
 }
 
 #[test]

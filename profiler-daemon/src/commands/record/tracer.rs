@@ -14,6 +14,8 @@ pub enum Stop {
     /// With its status as a shell would give it.
     Ended(u8),
     Execed,
+    /// It is about to end, and its memory is still there.
+    Exiting,
     /// At the entry or the exit of a system call.
     Syscall,
     /// A signal is about to be delivered.
@@ -27,6 +29,7 @@ pub enum Stop {
 pub fn seize(pid: u32) -> Result<()> {
     // Threads are followed because any of them may fork.
     let options = Options::PTRACE_O_TRACEEXEC
+        | Options::PTRACE_O_TRACEEXIT
         | Options::PTRACE_O_TRACEFORK
         | Options::PTRACE_O_TRACEVFORK
         | Options::PTRACE_O_TRACECLONE
@@ -49,6 +52,7 @@ pub fn wait() -> io::Result<(u32, Stop)> {
         (_, 0) if signal == libc::SIGTRAP | 0x80 => Stop::Syscall,
         (_, 0) => Stop::Signal(signal),
         (_, libc::PTRACE_EVENT_EXEC) => Stop::Execed,
+        (_, libc::PTRACE_EVENT_EXIT) => Stop::Exiting,
         (_, libc::PTRACE_EVENT_STOP) if signal != libc::SIGTRAP => Stop::Suspended,
         _ => Stop::Other,
     };

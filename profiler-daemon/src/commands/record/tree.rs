@@ -63,6 +63,7 @@ impl<'a> Tree<'a> {
                 {
                     stop = Stop::Other
                 }
+                Stop::Exiting => _ = self.targets.get_mut(&thread).map(Target::read_memory),
                 Stop::Syscall => self.step_loader(thread),
                 _ if is_new && has_own_memory(thread) => self.start(thread, 0, Hold::None),
                 _ => {}
