@@ -116,7 +116,7 @@ pub(super) fn find(
     findings.allocator = has_c_allocator.then(|| SIGNS.get(sign).map_or("malloc", |it| it.1));
     findings.has_users_allocator = functions.values().any(|it| it.family == Family::Users);
 
-    let mut exits = BTreeMap::new();
+    let (mut exits, mut exits_for_mappings) = (BTreeMap::new(), BTreeMap::new());
     for (vaddr, function) in functions {
         let Function { name, size, family, signature, may_throw } = function;
         let size = size.min(LARGEST_FUNCTION);
@@ -133,7 +133,9 @@ pub(super) fn find(
                 || catalogue.avoids_return_probes
                 || findings.is_go
                 || family == Family::System);
-        let is_open_ended = by_exits && !code.add_exits(vaddr, &mut exits);
+        let is_for_mappings = family == Family::System && signature.role != role::LOAD;
+        let exits = if is_for_mappings { &mut exits_for_mappings } else { &mut exits };
+        let is_open_ended = by_exits && !code.add_exits(vaddr, exits);
         let is_pooled = family == Family::Users
             || (family == Family::Operators && findings.allocator.is_none_or(is_libc));
         let flags = [
@@ -145,12 +147,19 @@ pub(super) fn find(
             (flag::POOLED, is_pooled),
         ];
         let flags = flags.iter().filter(|it| it.1).map(|it| it.0).sum();
-        findings.sites.push(Site::new(&name, start.wrapping_add(offset), signature, flags));
+        let site = Site::new(&name, start.wrapping_add(offset), signature, flags);
+        findings.sites.push(Site { is_for_mappings, ..site });
         findings.code.push(start..start.saturating_add(size));
     }
-    for (vaddr, signature) in exits {
-        let site = |offset| Site::new("exit", offset, signature, flag::STEPPED);
-        findings.sites.extend(file.elf.offset_of(vaddr).map(site));
+    exits_for_mappings.retain(|vaddr, _| !exits.contains_key(vaddr));
+    for (exits, is_for_mappings) in [(exits, false), (exits_for_mappings, true)] {
+        for (vaddr, signature) in exits {
+            let site = |offset| Site {
+                is_for_mappings,
+                ..Site::new("exit", offset, signature, flag::STEPPED)
+            };
+            findings.sites.extend(file.elf.offset_of(vaddr).map(site));
+        }
     }
     Ok(())
 }

@@ -21,6 +21,8 @@ pub struct Site {
     pub signature: Signature,
     /// Bits of [`flag`].
     pub flags: u16,
+    /// Whether only `mmap` and its family need it.
+    pub is_for_mappings: bool,
     /// For a marker: the file offset of its semaphore, or 0.
     pub semaphore: u64,
     /// For a marker that has arguments.
@@ -34,6 +36,7 @@ impl Site {
             file_offset,
             signature,
             flags,
+            is_for_mappings: false,
             semaphore: 0,
             operands: None,
         }

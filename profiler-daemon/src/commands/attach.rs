@@ -178,7 +178,7 @@ impl Session {
             }
             if next_step <= Instant::now() {
                 self.step();
-                next_step = Instant::now() + Governor::pause_between_steps();
+                next_step = Instant::now() + Governor::pause_between_steps(0);
             }
             self.collect_ended();
         }

@@ -132,7 +132,8 @@ impl Daemon {
             let now = Instant::now();
             if now >= next_step {
                 self.step();
-                next_step = Instant::now() + Governor::pause_between_steps();
+                next_step =
+                    Instant::now() + Governor::pause_between_steps(self.governor.members().len());
             }
             if now >= next_publication {
                 ensure!(

@@ -68,6 +68,8 @@ pub struct Method {
     pub is_governed: bool,
     /// Whether the allocator is probed also where the process has markers.
     pub ignores_markers: bool,
+    /// Whether `mmap` and its family go unprobed.
+    pub skips_mappings: bool,
 }
 
 /// What the event thread has done.

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anyhow::{Context, Result, ensure};
+use profiler_common::probe::role;
 use profiler_common::slot::MAX_ALLOCATOR_FILES;
 
 use super::linking::Linking;
+use super::windows::Sampling;
 use super::{DEFAULT_INTERVAL, Method, interval, monotonic_ns, source};
 use crate::allocators::{Findings, Site};
 use crate::probes::{Link, LinkKind, SlotLease, WorkDone};
@@ -63,8 +65,8 @@ pub(super) struct Probing {
     method: Method,
     /// `None` while paused.
     linked: Option<Linked>,
-    /// What the probes are on or last were, and the mean bytes between their samples.
-    pub sampling: (Source, u64),
+    /// Of the probes that are on, or last were.
+    pub sampling: Sampling,
     timers: Vec<Link>,
     tick_hz: u32,
     work_done: WorkDone,
@@ -172,10 +174,23 @@ impl Probing {
             .with_context(|| format!("cannot set probes in process {}", self.pid))
     }
 
+    fn sites_to_link(&self, file: &MappedFile) -> Vec<Site> {
+        let is_traced = self.slot.is_traced.load(Relaxed) != 0;
+        let is_wanted = |site: &&Site| match site.signature.role {
+            role::LOAD => is_traced,
+            _ => self.sampling.sees_mappings || !site.is_for_mappings,
+        };
+        source::sites(self.findings(file), self.source())
+            .iter()
+            .filter(is_wanted)
+            .cloned()
+            .collect()
+    }
+
     fn link_file(&mut self, file: Arc<MappedFile>) -> Result<()> {
-        let sites = source::sites(self.findings(&file), self.source());
+        let sites = self.sites_to_link(&file);
         if !sites.is_empty() {
-            let links = self.link(&file, sites, &self.slot)?;
+            let links = self.link(&file, &sites, &self.slot)?;
             file.linked_processes.fetch_add(1, Relaxed);
             let linked = self.linked.get_or_insert_default();
             linked.links.extend(links);
@@ -193,7 +208,11 @@ impl Probing {
             self.slot.sampled.iter().for_each(|word| word.store(0, Relaxed));
         }
         self.slot.sample_bytes.store(in_kernel, Relaxed);
-        self.sampling = (source, if source == Source::Usdt { DEFAULT_INTERVAL } else { in_kernel });
+        self.sampling = Sampling {
+            source,
+            bytes: if source == Source::Usdt { DEFAULT_INTERVAL } else { in_kernel },
+            sees_mappings: source == Source::Allocator && !self.method.skips_mappings,
+        };
         let is_ready = |file: &Arc<MappedFile>| {
             source::can_raise_semaphores(self.pid, file.id, &self.findings(file).markers)
         };
@@ -228,7 +247,7 @@ impl Probing {
     fn set_interval(&mut self) -> Result<()> {
         let Some(shim) = self.shim() else { return Ok(()) };
         let (bytes, wanted) = interval::steps(self.findings(&shim), self.method.sample_bytes);
-        self.sampling.1 = bytes;
+        self.sampling.bytes = bytes;
         let steps = &mut self.linked.get_or_insert_default().steps;
         let unwanted = steps.extract_if(.., |(site, _)| !wanted.contains(site));
         let (unwanted, kept) = (Vec::from_iter(unwanted.flat_map(|(_, links)| links)), steps.len());
@@ -280,7 +299,7 @@ impl Probing {
             self.slot.sample_bytes.store(0, Relaxed);
         }
         if self.source() == Source::Allocator {
-            self.sampling.1 = self.slot.sample_bytes.load(Relaxed);
+            self.sampling.bytes = self.slot.sample_bytes.load(Relaxed);
         }
         self.set_interval().and_then(|()| self.set_ticks())
     }
@@ -323,7 +342,7 @@ impl Probing {
             let idle = self.linking.slots.lease()?;
             let mut links = Vec::new();
             for file in &linked.files {
-                let mut sites = source::sites(self.findings(file), linked.source).to_vec();
+                let mut sites = self.sites_to_link(file);
                 sites.extend(linked.steps.iter().map(|(site, _)| site.clone()));
                 links.extend(self.link(file, &sites, &idle)?);
             }
@@ -334,8 +353,8 @@ impl Probing {
 
     /// The time that its probes have taken from the process so far, as far as it is governed.
     pub fn overhead_ns(&mut self) -> f64 {
-        let links =
-            self.files_of(self.source()).map(|file| file.linked_processes.load(Relaxed)).max();
+        let files = self.linked.iter().flat_map(|linked| &linked.files);
+        let links = files.map(|file| file.linked_processes.load(Relaxed)).max();
         let now = WorkDone::read(&self.slot.work);
         self.overhead_ns += self.linking.costs().between(self.work_done, now, links.unwrap_or(0));
         self.work_done = now;

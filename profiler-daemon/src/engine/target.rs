@@ -195,8 +195,8 @@ impl Target {
         let mut probing = self.probing();
         probing.slot.is_governed.store(method.is_governed.into(), Relaxed);
         if probing.is_on() {
-            let (source, bytes) = probing.sampling;
-            self.tracker(|tracker| tracker.note_sampling(source, bytes));
+            let sampling = probing.sampling;
+            self.tracker(|tracker| tracker.note_sampling(sampling));
             return probing.change(method);
         }
         if probing.ended_window.is_some() {
@@ -245,8 +245,8 @@ impl Target {
 
     /// For the recordings that have had a part in the latest window.
     fn note_sampling(&self) {
-        let (source, bytes) = self.probing().sampling;
-        self.tracker(|tracker| tracker.note_sampling(source, bytes));
+        let sampling = self.probing().sampling;
+        self.tracker(|tracker| tracker.note_sampling(sampling));
     }
 
     pub fn clear_children(&self) -> Result<()> {

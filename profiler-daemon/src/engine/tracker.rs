@@ -8,11 +8,12 @@ use profiler_common::event::{Allocation, Header, Release, Tick, kind};
 
 use super::probing::Lost;
 use super::recording::Recording;
+use super::windows::Sampling;
 use super::{frames, monotonic_ns};
 use crate::access::Sampler;
 use crate::heap::{ContextId, Stacks};
 use crate::process::{self, FileId, Files, Image, MappedFile, Mapping};
-use crate::snapshot::{Cut, Ending, Module, ProcessInfo, Snapshot, Source};
+use crate::snapshot::{Cut, Ending, Module, ProcessInfo, Snapshot};
 use crate::symbolize::{ModuleSource, Symbolizer, name_jit_frames};
 use crate::unwind::{self, AddressSpace, StackCopy};
 
@@ -106,8 +107,8 @@ impl Tracker {
         self.recordings.iter_mut().for_each(|it| it.begin_window(now_ns));
     }
 
-    pub fn note_sampling(&mut self, source: Source, sample_bytes: u64) {
-        self.recordings.iter_mut().for_each(|it| it.windows.note_sampling(source, sample_bytes));
+    pub fn note_sampling(&mut self, sampling: Sampling) {
+        self.recordings.iter_mut().for_each(|it| it.windows.note_sampling(sampling));
     }
 
     pub fn end_at(&mut self, time_ns: u64) {

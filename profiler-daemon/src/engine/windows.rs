@@ -9,6 +9,15 @@ const LARGEST_CORRECTION: f64 = 0.5;
 /// A gap at the end may be this share of the whole, before the totals count as understated.
 const SMALL_GAP: f64 = 0.1;
 
+/// What the probes of a window see.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sampling {
+    pub source: Source,
+    /// The mean bytes between samples, or 0.
+    pub bytes: u64,
+    pub sees_mappings: bool,
+}
+
 /// Times are since the first window began.
 #[derive(Default)]
 pub(super) struct Windows {
@@ -29,9 +38,10 @@ impl Windows {
     }
 
     /// Counts only while a window is open.
-    pub fn note_sampling(&mut self, source: Source, sample_bytes: u64) {
+    pub fn note_sampling(&mut self, Sampling { source, bytes, sees_mappings }: Sampling) {
         if self.open_since_ns.is_some() {
-            self.coverage.sample_bytes = self.coverage.sample_bytes.max(sample_bytes);
+            self.coverage.sample_bytes = self.coverage.sample_bytes.max(bytes);
+            self.coverage.lacks_mappings |= !sees_mappings;
             self.coverage.set_source(source.max(self.coverage.source()));
         }
     }

@@ -68,6 +68,8 @@ pub struct Member {
     pub(super) exit: OwnedFd,
     pub(super) files: Vec<FileId>,
     pub(super) seat: Seat,
+    /// Their probes would double what a turn costs.
+    pub(super) skips_mappings: bool,
     pub(super) moved: Instant,
     pub(super) policy: Policy,
     /// That of an `attach` that shares the probes.
@@ -100,6 +102,7 @@ impl Member {
             memory,
             exit,
             seat: Seat::None,
+            skips_mappings: false,
             moved: now,
             policy,
             guest: None,
@@ -166,11 +169,15 @@ impl Member {
         }
     }
 
+    pub(super) fn is_young(&self, now: Instant) -> bool {
+        now - self.admitted < YOUNG
+    }
+
     /// How much of the host's burst its links must leave, so that neither a stream of brief
     /// processes nor the windows of busy ones keep a new service waiting.
     pub(super) fn share_kept_for_others(&self, now: Instant) -> f64 {
         match self.summary.windows {
-            0 if now - self.admitted < YOUNG => 0.6,
+            0 if self.is_young(now) => 0.6,
             0 => 0.0,
             _ => 0.3,
         }
@@ -194,6 +201,7 @@ impl Member {
             tick_hz: self.tick_hz,
             sample_bytes,
             is_governed,
+            skips_mappings: self.skips_mappings && self.guest.is_none(),
             ignores_markers: self.guest.unwrap_or(self.policy).method.ignores_markers,
             ..self.policy.method
         })?;

@@ -239,8 +239,9 @@ impl Governor {
     }
 
     /// How long to wait for a notice before the next step. At random, as windows open at steps.
-    pub fn pause_between_steps() -> Duration {
-        Duration::from_millis(fastrand::u64(30..100))
+    /// A step visits every member, so it comes less often among many.
+    pub fn pause_between_steps(members: usize) -> Duration {
+        Duration::from_millis(fastrand::u64(30..100) + members.min(600) as u64 / 4)
     }
 
     /// The processor time that probes, ticks and changes of links have taken on the host.
@@ -303,10 +304,13 @@ impl Governor {
             score: member.score(),
             seat: member.seat,
             since: now - member.moved,
+            is_young: member.is_young(now),
             has_had_a_turn: member.summary.windows > 0,
         });
         let seats = seats::assign(&claims.collect::<Vec<_>>(), self.limits.links_per_file);
+        let is_crowded = seats.contains(&Seat::None);
         for (member, seat) in self.members.values_mut().zip(seats) {
+            member.skips_mappings = is_crowded && seat == Seat::Turn;
             if (member.seat == Seat::None) != (seat == Seat::None) {
                 member.moved = now;
                 member.target.suspend();

@@ -11,7 +11,11 @@ use rustc_hash::FxHashMap;
 /// A first turn comes for everyone within about this long.
 const FIRST_ROUND: Duration = Duration::from_secs(35);
 const SHORTEST_TURN: Duration = Duration::from_millis(200);
+
+/// Later turns are longer in a larger crowd, as the kernel visits every process of a file for each
+/// probe that comes or goes.
 const LONG_TURN: Duration = Duration::from_secs(10);
+const LONG_TURN_FOR_EACH_CLAIM: Duration = Duration::from_millis(120);
 
 /// A holder keeps its seat until another is this much larger, as leaving censors its blocks.
 const HOLDERS_BONUS: f64 = 1.5;
@@ -31,6 +35,8 @@ pub(super) struct Claim<'a, File> {
     /// For how long it has had a seat, or been without.
     pub since: Duration,
     pub has_had_a_turn: bool,
+    /// Such a one takes nobody's seat.
+    pub is_young: bool,
 }
 
 /// Each claim's new seat.
@@ -55,21 +61,27 @@ pub(super) fn assign<File: Hash + Eq>(claims: &[Claim<File>], seats_per_file: us
     };
     order.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
     let turns = seats_per_file.div_ceil(4);
+    let may_only_fill_in = |&mut index: &mut usize| {
+        let Claim { is_young, seat, score, .. } = claims[index];
+        is_young && seat == Seat::None && score.is_finite()
+    };
+    let young = Vec::from_iter(order.extract_if(.., may_only_fill_in));
     hand_out(&order, Seat::Held, seats_per_file - turns);
 
     let short_turn =
         (FIRST_ROUND * turns as u32 / claims.len().max(1) as u32).clamp(SHORTEST_TURN, LONG_TURN);
+    let long_turn = LONG_TURN.max(LONG_TURN_FOR_EACH_CLAIM * claims.len() as u32);
     order.sort_by_key(|&index| {
         let Claim { seat, since, has_had_a_turn, .. } = claims[index];
         match (seat != Seat::None, has_had_a_turn) {
             (true, _) if since < short_turn => (0, since),
             (false, false) => (1, Duration::MAX - since),
-            (true, _) if since < LONG_TURN => (2, since),
+            (true, _) if since < long_turn => (2, since),
             (false, true) => (3, Duration::MAX - since),
             (true, _) => (4, since),
         }
     });
-    hand_out(&order, Seat::Turn, seats_per_file);
+    hand_out(&[order, young].concat(), Seat::Turn, seats_per_file);
     seats
 }
 
@@ -86,6 +98,7 @@ mod tests {
             seat: Seat::None,
             since: Duration::ZERO,
             has_had_a_turn: false,
+            is_young: false,
         })
     }
 
@@ -116,7 +129,16 @@ mod tests {
         assert!(run(&mut claims, Duration::from_secs(45)) <= 520);
         assert!(claims.iter().all(|claim| claim.has_had_a_turn));
         assert!(claims[476..].iter().all(|claim| claim.since == Duration::from_secs(45)));
-        assert!((40..=50).contains(&run(&mut claims, Duration::from_secs(60))));
+        assert!((24..=40).contains(&run(&mut claims, Duration::from_secs(240))));
+    }
+
+    #[test]
+    fn a_young_process_takes_only_a_free_seat() {
+        for (others, expected) in [(31, Seat::Turn), (32, Seat::None)] {
+            let mut claims: Vec<_> = claims(others + 1, &[0]).collect();
+            claims[others as usize].is_young = true;
+            assert_eq!(assign(&claims, 32)[others as usize], expected);
+        }
     }
 
     #[test]

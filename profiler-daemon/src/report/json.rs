@@ -178,7 +178,7 @@ struct Process<'a> {
     basis: &'static str,
     mode: &'static str,
     source: &'static str,
-    mapped_bytes: u64,
+    mapped_bytes: Option<u64>,
     coverage: f64,
     windows: u64,
     sample_bytes: u64,
@@ -231,7 +231,8 @@ impl<'a> Process<'a> {
             basis: snapshot.basis(),
             mode: capture.coverage.mode(),
             source: capture.coverage.source().name(),
-            mapped_bytes: totals::sum(snapshot.mappings.iter().map(|it| it.stats.live_bytes)),
+            mapped_bytes: (!capture.coverage.lacks_mappings)
+                .then(|| totals::sum(snapshot.mappings.iter().map(|it| it.stats.live_bytes))),
             coverage: capture.coverage.share_of(capture.duration_ns),
             windows: capture.coverage.windows,
             sample_bytes: capture.coverage.sample_bytes,

@@ -21,6 +21,9 @@ pub struct Coverage {
     /// The last in the order of [`Source`] that any window used.
     #[prost(enumeration = "Source", tag = "5")]
     pub source: i32,
+    /// Whether any window did not see the program's own mappings.
+    #[prost(bool, tag = "6")]
+    pub lacks_mappings: bool,
 }
 
 /// What the probes are on. Also the stored form: a number is never reused.

@@ -54,6 +54,7 @@ impl Merger {
                 all.coverage.sample_bytes =
                     all.coverage.sample_bytes.max(one.coverage.sample_bytes);
                 all.coverage.source = all.coverage.source.max(one.coverage.source);
+                all.coverage.lacks_mappings |= one.coverage.lacks_mappings;
                 all.coverage.is_understated |= one.coverage.is_understated;
                 all.ticks.hz = all.ticks.hz.max(one.ticks.hz);
                 for (total, more) in [

@@ -69,7 +69,7 @@ fn govern(mut governor: Governor, inbox: &Receiver<Message>) {
     loop {
         if next_step <= Instant::now() {
             governor.step();
-            next_step = Instant::now() + Governor::pause_between_steps();
+            next_step = Instant::now() + Governor::pause_between_steps(0);
         }
         match inbox.recv_timeout(next_step.saturating_duration_since(Instant::now())) {
             Ok(Message::Notice(notice)) => governor.notice(notice),

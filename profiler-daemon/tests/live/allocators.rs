@@ -135,7 +135,7 @@ fn a_programs_own_operator_new_and_a_users_rows_count_once() {
     let rows = ["--allocator", "pool_get:size=1", "--allocator", "pool_put:pointer=1"];
     let recording = lab.record_with(&rows, &Command::new(lab.build("g++", "pools.cc")));
     assert_true(&recording);
-    assert_eq!(recording.profile.mapped_bytes, 0, "the operator's arena");
+    assert_eq!(recording.profile.mapped_bytes, Some(0), "the operator's arena");
     assert!(recording.profile.live_bytes < 1 << 20, "the pool's arena counts too");
 }
 
@@ -148,7 +148,7 @@ fn own_mappings_are_a_kind_apart_and_the_allocators_are_not_counted() {
             lab.record_with(&[], target.args(flags.iter().filter(|&&it| it == "-static")));
         assert_true(&recording);
         let profile = recording.profile;
-        assert_eq!(profile.mapped_bytes, (3 + 500 + 82 + 5) * 4096, "{flags:?}");
+        assert_eq!(profile.mapped_bytes, Some((3 + 500 + 82 + 5) * 4096), "{flags:?}");
         assert_eq!(
             (&*profile.context_of("site_fixed").kind, profile.live_bytes >> 20),
             ("mmap", 40)

@@ -184,7 +184,7 @@ fn resolve(flags: Layer, file: Layer) -> Config {
                 cold_rule,
                 sample_bytes,
                 is_governed: true,
-                ignores_markers: false,
+                ..Method::default()
             },
         },
         limits: HostLimits {

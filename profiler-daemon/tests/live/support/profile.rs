@@ -22,7 +22,7 @@ pub struct Profile {
     pub mode: String,
     pub source: String,
     pub sample_bytes: u64,
-    pub mapped_bytes: u64,
+    pub mapped_bytes: Option<u64>,
     pub live_bytes: u64,
     pub ending: String,
     pub exec_count: u32,
