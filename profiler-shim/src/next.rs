@@ -1,7 +1,7 @@
 //! The functions that the process would call without the shim.
 
 use core::ffi::{CStr, c_char, c_int, c_void};
-use core::ptr::{null, null_mut};
+use core::ptr::null;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -116,13 +116,10 @@ pub extern "C" fn find(function: Function, caller: usize) -> usize {
             // SAFETY: the array has the layout of `Dl_info`, whose first field is the file's name.
             unsafe { dladdr(caller, &raw mut callers_file) };
             let runtimes = [c"libstdc++.so.6", c"libc++abi.so.1"].map(CStr::as_ptr);
-            for name in runtimes.into_iter().chain([callers_file[0]]) {
+            for name in runtimes.into_iter().chain([callers_file[0]]).filter(|name| !name.is_null())
+            {
                 // SAFETY: the name ends with a 0.
-                let handle = if name.is_null() {
-                    null_mut()
-                } else {
-                    unsafe { dlopen(name, RTLD_LAZY_NOLOAD) }
-                };
+                let handle = unsafe { dlopen(name, RTLD_LAZY_NOLOAD) };
                 if !handle.is_null() && address(function) == 0 {
                     look_up(handle, FIRST_OPERATOR);
                 }

@@ -26,7 +26,7 @@ use crate::snapshot::ContextStats;
 use block::{Block, Fate};
 
 /// Further live blocks are censored at once.
-const MOST_BLOCKS: usize = if cfg!(test) { 10_000 } else { 16_000_000 };
+const MOST_BLOCKS: usize = if cfg!(test) { 50_000 } else { 16_000_000 };
 
 /// When and where something happened.
 #[derive(Clone, Copy, Debug, Default)]

@@ -33,7 +33,7 @@ fn assert_holds_all_of(now: &Value, then: &Value) {
 
 #[test]
 fn a_snapshot_of_version_1_gives_the_report_that_it_gave() {
-    let stored = in_crate("tests/offline/fixtures/version-1");
+    let stored = in_crate("tests/offline/version-1");
     let mut report = Command::new(env!("CARGO_BIN_EXE_memprofd"));
     let now =
         printed(report.args(["report", "--format", "json"]).arg(stored.join("heap.snapshot")));
@@ -43,7 +43,7 @@ fn a_snapshot_of_version_1_gives_the_report_that_it_gave() {
 
 #[test]
 fn a_configuration_of_version_1_means_what_it_meant() {
-    let file = Some(in_crate("tests/offline/fixtures/version-1/memprofd.toml"));
+    let file = Some(in_crate("tests/offline/version-1/memprofd.toml"));
     let config = Sources { file, flags: Default::default() }.read().unwrap();
     let (fixed, method, kept) = (&config.fixed, config.policy.method, config.retention);
     assert_eq!((fixed.listen.port(), fixed.allocators.len(), fixed.debug_dirs.len()), (9000, 2, 1));
