@@ -12,10 +12,8 @@ use crate::maps::SETTINGS;
 pub fn hold(hit: &Hit) {
     let blocked = || task_word(SETTINGS.load().blocked_signals_offset) >> (HOLD_SIGNAL - 1) & 1;
     // SAFETY: the helper takes no pointers.
-    if load(&hit.slot.is_traced) != 0
-        && blocked() == 0
-        && unsafe { bpf_send_signal_thread(HOLD_SIGNAL) } == 0
-    {
+    let send = || unsafe { bpf_send_signal_thread(HOLD_SIGNAL) };
+    if load(&hit.slot.is_traced) != 0 && blocked() == 0 && send() == 0 {
         add(&hit.slot.holds, 1);
     }
 }
