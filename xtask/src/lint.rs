@@ -14,7 +14,9 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     bpf::check(workspace)?;
 
     workspace.cargo("fmt").args(["--all", "--check"]).run()?;
-    workspace.cargo("fmt").current_dir(workspace.root.join(bpf::CRATE)).arg("--check").run()?;
+    for outside in [bpf::CRATE, "fuzz"] {
+        workspace.cargo("fmt").current_dir(workspace.root.join(outside)).arg("--check").run()?;
+    }
 
     Command::new("shellcheck")
         .current_dir(&workspace.root)
