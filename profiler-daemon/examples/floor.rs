@@ -4,8 +4,8 @@
 use std::fs::File;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
-use memprofd::allocators::Catalogue;
+use anyhow::{Context, Result, ensure};
+use memprofd::allocators::{Catalogue, Site};
 use memprofd::commands::record::launch::spawn_held;
 use memprofd::probes::{Kernel, Linker};
 use memprofd::process::MappedFile;
@@ -18,7 +18,8 @@ fn main() -> Result<ExitCode> {
     command.args(words);
 
     let mut sites = Catalogue::default().search(&libc).sites.clone();
-    sites.retain(|site| matches!(&*site.function, "malloc" | "free"));
+    sites.retain(Site::is_busiest);
+    ensure!(sites.len() == 2, "these are not just malloc and free: {sites:?}");
 
     let (kernel, _output) = Kernel::load(1 << 16)?;
     let linker = Linker::empty(&kernel)?;

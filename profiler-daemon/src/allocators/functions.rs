@@ -1,5 +1,6 @@
 //! Finds a file's allocator functions, and chooses how each one's result is taken.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -41,6 +42,13 @@ struct Function {
     signature: Signature,
     /// Whether any of its names is of one that calls the new handler.
     may_throw: bool,
+}
+
+impl Function {
+    /// Decides between aliases. The shortest name is the usual one: `free`, not `cfree`.
+    fn merit(&self) -> (u8, Reverse<usize>) {
+        (self.family.rank(), Reverse(self.name.len()))
+    }
 }
 
 pub(super) fn find(
@@ -89,7 +97,7 @@ pub(super) fn find(
             let known = functions.remove(vaddr);
             let may_throw = may_throw || known.as_ref().is_some_and(|known| known.may_throw);
             let new = Function { name: name.clone(), size, family, signature, may_throw };
-            let best = known.filter(|known| known.family.rank() >= family.rank()).unwrap_or(new);
+            let best = known.filter(|known| known.merit() >= new.merit()).unwrap_or(new);
             functions.insert(*vaddr, Function { may_throw, ..best });
         }
     }

@@ -42,6 +42,12 @@ impl Site {
         }
     }
 
+    /// Whether it is `malloc` or `free`, which take most of a program's calls.
+    pub fn is_busiest(&self) -> bool {
+        let mut names = rows::PREFIXES.iter().filter_map(|it| self.function.strip_prefix(it));
+        names.any(|name| matches!(name, "malloc" | "free"))
+    }
+
     pub fn needs_return_probe(&self) -> bool {
         has_result(self.signature) && self.flags & flag::BY_EXITS == 0
     }
@@ -114,5 +120,26 @@ impl Catalogue {
             }
             findings
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use super::*;
+
+    #[test]
+    fn the_busiest_functions_are_known_whatever_their_aliases() {
+        for library in
+            ["libc.so.6", "libjemalloc.so.2", "libmimalloc.so.2", "libtcmalloc_minimal.so.4"]
+        {
+            let file = File::open(format!("/usr/lib/x86_64-linux-gnu/{library}")).expect(library);
+            let file = MappedFile::read(file).unwrap();
+            let busiest =
+                Catalogue::default().search(&file).sites.iter().filter(|it| it.is_busiest());
+            let names = Vec::from_iter(busiest.map(|it| &*it.function));
+            assert!(names.contains(&"malloc") && names.contains(&"free"), "{library}: {names:?}");
+        }
     }
 }

@@ -140,7 +140,7 @@ impl Linker {
             Programs::Perf { entry, exit, source } => {
                 // Each takes long to close, so the busiest functions come first.
                 let mut sites = Vec::from_iter(sites.iter().zip(entries));
-                sites.sort_by_key(|(site, _)| !["malloc", "free"].contains(&&*site.function));
+                sites.sort_by_key(|(site, _)| !site.is_busiest());
                 let mut links = Vec::new();
                 for (site, probe) in sites {
                     let returns = site.needs_return_probe().then_some((exit, true));
