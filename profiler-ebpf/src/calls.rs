@@ -76,7 +76,7 @@ pub fn enter(hit: &Hit) -> bool {
     }
     let Some(thread) = current_thread(hit) else {
         add(&hit.slot.lost.unpaired_calls, 1);
-        debug!(hit, "no room for the state of thread {}", hit.pid());
+        debug!(hit, "no room for the state of thread {}", hit.thread);
         return false;
     };
 
@@ -190,7 +190,7 @@ fn abandon(hit: &Hit, call: &mut Call) {
 
 #[inline(always)]
 pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
-    let id = hit.pid();
+    let id = hit.thread;
     let entry = THREADS.get_ptr_mut(id).or_else(|| {
         THREADS.insert(id, Thread::zeroed(), 0).ok()?;
         THREADS.get_ptr_mut(id)

@@ -22,6 +22,7 @@ pub struct Hit {
     pub slot_index: u32,
     pub slot: &'static Slot,
     pub process: u32,
+    pub thread: u32,
 }
 
 impl Hit {
@@ -49,20 +50,21 @@ impl Hit {
             slot_index: cookie.slot.into(),
             slot,
             process,
+            thread: bpf_get_current_pid_tgid() as u32,
         })
     }
 
     #[inline(always)]
     pub fn header(&self, kind: u8) -> Header {
-        header(kind, self.slot, self.process)
+        header(kind, self.slot, self.process, self.thread)
     }
 }
 
 #[inline(always)]
-pub fn header(kind: u8, slot: &Slot, process: u32) -> Header {
+pub fn header(kind: u8, slot: &Slot, process: u32, thread: u32) -> Header {
     // SAFETY: these helpers take no arguments.
     let (cpu, time_ns) = unsafe { (bpf_get_smp_processor_id() as u16, bpf_ktime_get_ns()) };
-    let (thread, lost_frees) = (bpf_get_current_pid_tgid() as u32, load(&slot.lost.frees) as u32);
+    let lost_frees = load(&slot.lost.frees) as u32;
     Header { kind, epoch: load(&slot.epoch) as u8, cpu, process, time_ns, thread, lost_frees }
 }
 

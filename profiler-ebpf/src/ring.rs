@@ -16,7 +16,7 @@ const LARGEST_STACK: u64 = 64 << 20;
 const FOREIGN_STACK_BYTES: u64 = 64 << 10;
 
 /// The reader is woken each time that this much more is waiting, and otherwise by its own timer.
-const WAKE_BYTES: u64 = 512 << 10;
+const WAKE_BYTES: u64 = 1 << 20;
 
 const WAIT_ROUNDS: u32 = 1500;
 
@@ -52,8 +52,9 @@ pub struct Block {
 pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
     let (&Block { kind, address, size, weight, resized }, &caller) = (block, caller);
     let is_governed = load(&hit.slot.is_governed) != 0;
-    if !is_governed {
-        wait_for_reader();
+    let mut waiting = waiting_bytes();
+    if !is_governed && is_reader_behind(waiting) {
+        waiting = wait_for_reader();
     }
     let header = hit.header(kind);
     let event = Allocation {
@@ -72,7 +73,7 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
         if is_governed {
             add(&hit.slot.work.copied_bytes, end - caller.sp);
         }
-        if send_with_stack(&event, end) {
+        if send_with_stack(&event, end, waiting) {
             return;
         }
     }
@@ -86,21 +87,28 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
     }
 }
 
-/// Slows the thread down while the reader is behind, by a third of a millisecond at most. Past
-/// three quarters of the ring, the reader is taken to be stuck and nothing waits.
-#[inline(never)]
-fn wait_for_reader() {
+/// Past three quarters of the ring, the reader is taken to be stuck, and not worth waiting for.
+#[inline(always)]
+fn is_reader_behind(waiting: u64) -> bool {
     let eighth = SETTINGS.load().ring_bytes / 8;
+    waiting.wrapping_sub(2 * eighth) < 4 * eighth
+}
+
+/// Slows the thread down while the reader is behind, by a third of a millisecond at most. Gives
+/// the bytes that are waiting then.
+#[inline(never)]
+fn wait_for_reader() -> u64 {
     for _ in 0..WAIT_ROUNDS {
-        if waiting_bytes().wrapping_sub(2 * eighth) >= 4 * eighth {
-            return;
-        }
         // These programs cannot sleep, and the verifier limits a loop's rounds but not their time.
         for _ in 0..8 {
             // SAFETY: the helper takes no arguments.
             unsafe { bpf_ktime_get_ns() };
         }
+        if !is_reader_behind(waiting_bytes()) {
+            break;
+        }
     }
+    waiting_bytes()
 }
 
 #[inline(always)]
@@ -145,13 +153,13 @@ enum Copy {
 }
 
 #[inline(always)]
-fn send_with_stack(event: &Allocation, end: u64) -> bool {
+fn send_with_stack(event: &Allocation, end: u64, waiting: u64) -> bool {
     let sp = event.caller.sp;
-    let outcome = match copy_stack::<false>(event, sp, end - sp) {
+    let outcome = match copy_stack::<false>(event, sp, end - sp, waiting) {
         // One page that was never touched fails the whole read.
         Copy::Unreadable => {
             let base = sp & !(PAGE_BYTES - 1);
-            copy_stack::<true>(event, base, (end - base).next_multiple_of(PAGE_BYTES))
+            copy_stack::<true>(event, base, (end - base).next_multiple_of(PAGE_BYTES), waiting)
         }
         outcome => outcome,
     };
@@ -159,10 +167,9 @@ fn send_with_stack(event: &Allocation, end: u64) -> bool {
 }
 
 #[inline(never)]
-fn copy_stack<const BY_PAGES: bool>(event: &Allocation, base: u64, len: u64) -> Copy {
+fn copy_stack<const BY_PAGES: bool>(event: &Allocation, base: u64, len: u64, waiting: u64) -> Copy {
     // The last eighth of the ring is kept for events without stacks, so that totals and live
     // bytes outlast a burst.
-    let waiting = waiting_bytes();
     if waiting + len > SETTINGS.load().ring_bytes / 8 * 7 {
         return Copy::NoRoom;
     }

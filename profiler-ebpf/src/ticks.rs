@@ -33,7 +33,7 @@ pub fn tick(interrupted: UserRegisters, period_ns: u64) -> Option<()> {
     }
 
     let kernel_pointers = if in_kernel { interrupted.copy_pointers() } else { [0; 2] };
-    let header = header(kind::TICK, slot, process);
+    let header = header(kind::TICK, slot, process, ids as u32);
     if !ring::send(Tick { header, period_ns, in_kernel: in_kernel.into(), kernel_pointers, user }) {
         add(&slot.lost.ticks, 1);
     }
