@@ -302,10 +302,18 @@ impl Target {
         // The end of the profile is no gap in it: what is live stays so.
         probing.ended_window.take_if(|window| window.end_ns >= now_ns);
         drop(probing);
-        self.profile(0, ending)
+        let (lost, now_ns) = self.catch_up(ending);
+        let tracker = self.take_tracker().expect("a target has a tracker");
+        self.completed(tracker.into_profile(now_ns, ending, lost))
     }
 
     fn profile(&mut self, recording: usize, ending: Ending) -> Profile {
+        let (lost, now_ns) = self.catch_up(ending);
+        self.completed(self.tracker(|tracker| tracker.profile(recording, now_ns, ending, lost)))
+    }
+
+    /// Has every event handled up to the moment that it gives.
+    fn catch_up(&mut self, ending: Ending) -> (Lost, u64) {
         self.settle_window();
         if matches!(ending, Ending::Running | Ending::Detached) {
             self.read_memory();
@@ -314,7 +322,14 @@ impl Target {
         // Read first, so that these losses are of events that the catching up has passed.
         let (lost, now_ns) = (self.probing().lost(), monotonic_ns());
         self.shared.stream().catch_up();
-        let mut profile = self.tracker(|tracker| tracker.profile(recording, now_ns, ending, lost));
+        (lost, now_ns)
+    }
+
+    fn take_tracker(&self) -> Option<Tracker> {
+        self.shared.stream().watched.trackers.remove(&self.process)
+    }
+
+    fn completed(&self, mut profile: Profile) -> Profile {
         profile.snapshot.capture.from_start = self.origin.from_start;
         profile.snapshot.capture.resident_bytes = self.resident_bytes;
         profile
@@ -324,7 +339,6 @@ impl Target {
 impl Drop for Target {
     fn drop(&mut self) {
         self.probing().pause();
-        let tracker = self.shared.stream().watched.trackers.remove(&self.process);
-        drop(tracker);
+        drop(self.take_tracker());
     }
 }

@@ -9,7 +9,7 @@ use profiler_common::event::{Allocation, Header, Release, Tick, kind};
 use super::probing::Lost;
 use super::recording::Recording;
 use super::windows::Sampling;
-use super::{frames, monotonic_ns};
+use super::{frames, monotonic_ns, release_free_memory};
 use crate::access::Sampler;
 use crate::heap::{ContextId, Stacks};
 use crate::process::{self, FileId, Files, Image, MappedFile, Mapping};
@@ -19,6 +19,9 @@ use crate::unwind::{self, AddressSpace, StackCopy};
 
 /// Where some threads' mappings go unrecorded, `/proc` is asked at most this often.
 const REREAD_NS: u64 = 20_000_000;
+
+/// Their copy takes megabytes, which is worth a walk of the allocator's free lists.
+const MANY_CONTEXTS: usize = 10_000;
 
 /// A snapshot whose frames have no names yet, with the files that will give them.
 pub struct Profile {
@@ -231,13 +234,22 @@ impl Tracker {
         ending: Ending,
         lost: Lost,
     ) -> Profile {
+        let profile = self.profile_of_code(now_ns);
+        self.with_heap(profile, recording, now_ns, ending, lost)
+    }
+
+    /// The same for the last time, so that the unwind tables can go before the heap is copied.
+    pub fn into_profile(mut self, now_ns: u64, ending: Ending, lost: Lost) -> Profile {
+        let profile = self.profile_of_code(now_ns);
+        self.space = AddressSpace::default();
+        if self.stacks.all().len() > MANY_CONTEXTS {
+            release_free_memory();
+        }
+        self.with_heap(profile, 0, now_ns, ending, lost)
+    }
+
+    fn profile_of_code(&mut self, now_ns: u64) -> Profile {
         self.advance_to(now_ns);
-        let ending = if self.ended_ns.is_some() { Ending::Execed } else { ending };
-        let recording = &mut self.recordings[recording];
-        recording.note_lost_frees(lost.events.ring_full_frees as u32);
-        let (capture, losses, contexts) =
-            recording.contents(&self.stacks, self.ended_ns.unwrap_or(now_ns), ending, lost);
-        let mappings = recording.mapping_contexts(&self.stacks, self.ended_ns.unwrap_or(now_ns));
         let (modules, sources) = (self.space.modules().iter())
             .map(|loaded| {
                 let elf = &loaded.file.elf;
@@ -252,16 +264,25 @@ impl Tracker {
             })
             .unzip();
         let (process, locations) = (self.info.clone(), self.space.locations());
-        let snapshot = Snapshot {
-            process,
-            capture,
-            losses,
-            modules,
-            locations,
-            contexts,
-            mappings,
-            ..Snapshot::default()
-        };
+        let snapshot = Snapshot { process, modules, locations, ..Snapshot::default() };
         Profile { snapshot, sources, root: Arc::clone(&self.root) }
+    }
+
+    fn with_heap(
+        &mut self,
+        mut profile: Profile,
+        recording: usize,
+        now_ns: u64,
+        ending: Ending,
+        lost: Lost,
+    ) -> Profile {
+        let ending = if self.ended_ns.is_some() { Ending::Execed } else { ending };
+        let end_ns = self.ended_ns.unwrap_or(now_ns);
+        let (recording, snapshot) = (&mut self.recordings[recording], &mut profile.snapshot);
+        recording.note_lost_frees(lost.events.ring_full_frees as u32);
+        (snapshot.capture, snapshot.losses, snapshot.contexts) =
+            recording.contents(&self.stacks, end_ns, ending, lost);
+        snapshot.mappings = recording.mapping_contexts(&self.stacks, end_ns);
+        profile
     }
 }

@@ -1,7 +1,7 @@
 //! Turns a copied stack into the list of its call sites.
 //!
 //! Each return address is looked up in `.eh_frame` once. After that a frame costs one table lookup
-//! and one or two reads of the copy.
+//! and one read of the copy.
 
 mod address_space;
 mod table;
@@ -11,7 +11,7 @@ use profiler_common::event::Registers;
 
 pub use address_space::{AddressSpace, Code, LoadedModule};
 pub use table::Table;
-use x86_64::{Rule, Step};
+use x86_64::{Cursor, Rule, Step};
 
 use crate::snapshot::Cut;
 
@@ -27,19 +27,23 @@ pub struct StackCopy<'a> {
 }
 
 impl StackCopy<'_> {
+    fn bytes_at(&self, address: u64) -> Option<&[u8; 8]> {
+        self.bytes.get(address.wrapping_sub(self.base) as usize..)?.first_chunk()
+    }
+
     fn word(&self, address: u64) -> Option<u64> {
-        let at = address.wrapping_sub(self.base) as usize;
-        Some(u64::from_le_bytes(*self.bytes.get(at..)?.first_chunk()?))
+        self.bytes_at(address).copied().map(u64::from_le_bytes)
     }
 }
 
 /// Replaces `locations` with the stack's, leaf first, and tells why it stopped short, if it did.
 pub fn unwind(
     space: &mut AddressSpace,
-    mut registers: Registers,
+    registers: Registers,
     stack: StackCopy<'_>,
     locations: &mut Vec<u32>,
 ) -> Option<Cut> {
+    let mut registers = Cursor::from(registers);
     locations.clear();
     // One cache miss for each frame, one after the other, would be most of the time.
     for sp in space.last_frames.drain(..) {

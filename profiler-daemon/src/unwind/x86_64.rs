@@ -42,6 +42,37 @@ pub enum Saved {
     AtBp(i16),
 }
 
+/// The registers of the frame that unwinding has reached.
+#[derive(Clone, Copy)]
+pub struct Cursor {
+    pub ip: u64,
+    pub sp: u64,
+    bp: Register,
+    bx: Register,
+}
+
+/// Most frames save these registers and few need them, so a saved one is read only when needed.
+#[derive(Clone, Copy)]
+enum Register {
+    Holds(u64),
+    SavedAt(u64),
+}
+
+impl Register {
+    fn value(self, stack: StackCopy<'_>) -> Option<u64> {
+        match self {
+            Self::Holds(value) => Some(value),
+            Self::SavedAt(address) => stack.word(address),
+        }
+    }
+}
+
+impl From<Registers> for Cursor {
+    fn from(Registers { ip, sp, bp, bx }: Registers) -> Self {
+        Self { ip, sp, bp: Register::Holds(bp), bx: Register::Holds(bx) }
+    }
+}
+
 pub enum Step {
     Caller,
     /// The new `ip` is where a signal arrived, not a return address.
@@ -56,10 +87,10 @@ const FRAME_POINTER: Rule =
 impl Rule {
     /// Moves `registers` to the caller. They are left as they were when it cannot.
     #[inline]
-    pub fn step(self, registers: &mut Registers, stack: StackCopy<'_>) -> Step {
+    pub fn step(self, registers: &mut Cursor, stack: StackCopy<'_>) -> Step {
         let (caller, step) = match self {
             Self::Root => return Step::Root,
-            Self::Signal => (interrupted(registers.sp, stack), Step::Interrupted),
+            Self::Signal => (interrupted(registers.sp, stack).map(Cursor::from), Step::Interrupted),
             Self::Unknown => (FRAME_POINTER.caller(registers, stack), Step::Caller),
             Self::Frame { .. } => (self.caller(registers, stack), Step::Caller),
         };
@@ -73,25 +104,28 @@ impl Rule {
     }
 
     #[inline]
-    fn caller(self, callee: &Registers, stack: StackCopy<'_>) -> Option<Registers> {
+    fn caller(self, callee: &Cursor, stack: StackCopy<'_>) -> Option<Cursor> {
         let Self::Frame { base, offset, bp, bx } = self else { return None };
+        let from = |register: Register, offset: i64| {
+            Some(register.value(stack)?.wrapping_add_signed(offset))
+        };
         let sp = match base {
             Base::Sp => callee.sp.wrapping_add_signed(offset.into()),
-            Base::Bp => callee.bp.wrapping_add_signed(offset.into()),
-            Base::Bx => callee.bx.wrapping_add_signed(offset.into()),
-            Base::StoredAtBp => stack.word(callee.bp.wrapping_add_signed(offset.into()))?,
+            Base::Bp => from(callee.bp, offset.into())?,
+            Base::Bx => from(callee.bx, offset.into())?,
+            Base::StoredAtBp => stack.word(from(callee.bp, offset.into())?)?,
         };
-        let restore = |saved, current| match saved {
-            Saved::Unchanged => current,
-            Saved::AtCallerSp(at) => {
-                stack.word(sp.wrapping_add_signed(at.into())).unwrap_or(current)
-            }
-            Saved::AtBp(at) => {
-                stack.word(callee.bp.wrapping_add_signed(at.into())).unwrap_or(current)
-            }
+        let restore = |saved, current| {
+            let address = match saved {
+                Saved::Unchanged => None,
+                Saved::AtCallerSp(at) => Some(sp.wrapping_add_signed(at.into())),
+                Saved::AtBp(at) => from(callee.bp, at.into()),
+            };
+            // In an epilogue it has been popped, and its place is below the copy.
+            address.filter(|&at| stack.bytes_at(at).is_some()).map_or(current, Register::SavedAt)
         };
         let ip = stack.word(sp.wrapping_sub(8))?;
-        Some(Registers { ip, sp, bp: restore(bp, callee.bp), bx: restore(bx, callee.bx) })
+        Some(Cursor { ip, sp, bp: restore(bp, callee.bp), bx: restore(bx, callee.bx) })
     }
 
     /// `None` for a row that uses more of DWARF than compilers do at a call.

@@ -38,7 +38,7 @@ impl Loop {
 pub fn run(bench: &Bench) -> Result<()> {
     let pairs = Loop::build(bench)?;
     // The others get a multiple of this, so that each runs for about as long.
-    let traced = if bench.quick { 10_000 } else { 500_000 };
+    let traced = if bench.quick { 10_000 } else { 200_000 };
     let [mut native, mut floor, mut memprofd, mut bpftrace, mut heaptrack] = Default::default();
     let mut memleak: Result<_> = Ok(Samples::default());
     let mut recorder = Recorder::default();
