@@ -12,6 +12,9 @@ use super::{Bench, peers};
 use crate::command::CommandExt;
 use crate::fixtures;
 
+/// A trap's cost drifts by a fifth within seconds, so each run is compared with its neighbour.
+const RUNS_FOR_EACH_REPEAT: u32 = 7;
+
 /// `fixtures/programs/pairs.c`, on a libc of its own.
 struct Loop {
     program: PathBuf,
@@ -41,14 +44,18 @@ pub fn run(bench: &Bench) -> Result<()> {
     let traced = if bench.quick { 10_000 } else { 200_000 };
     let [mut native, mut floor, mut memprofd, mut bpftrace, mut heaptrack] = Default::default();
     let mut memleak: Result<_> = Ok(Samples::default());
-    let mut recorder = Recorder::default();
+    let (mut recorder, mut times_floor) = (Recorder::default(), Samples::default());
 
     for _ in 0..bench.repeats {
         note(&mut native, &pairs.of(100 * traced).capture()?.stdout)?;
         let mut empty_probes = Command::new(bench.binaries.join("examples/floor"));
         empty_probes.arg(&pairs.libc);
-        note(&mut floor, &fixtures::wrap(empty_probes, &pairs.of(traced)).capture()?.stdout)?;
-        note(&mut memprofd, &recorder.record(bench, &pairs.of(traced))?.0)?;
+        let mut empty_probes = fixtures::wrap(empty_probes, &pairs.of(traced));
+        for _ in 0..RUNS_FOR_EACH_REPEAT {
+            let least = note(&mut floor, &empty_probes.capture()?.stdout)?;
+            let ours = note(&mut memprofd, &recorder.record(bench, &pairs.of(traced))?.0)?;
+            times_floor.push(ours / least);
+        }
         note(&mut bpftrace, &peers::bpftrace(&pairs.libc, &pairs.of(traced / 4), traced / 4)?)?;
         let mut preloaded = fixtures::heaptrack(bench.scratch.path(), &pairs.of(10 * traced));
         note(&mut heaptrack, &preloaded.capture()?.stdout)?;
@@ -72,14 +79,15 @@ pub fn run(bench: &Bench) -> Result<()> {
 
     let mut scorecard = Scorecard::new();
     let ours = memprofd.median();
-    scorecard.judge("times the floor's cost", ours / floor.median(), 2, Target::AtMost(1.4));
+    scorecard.judge("times the floor's cost", times_floor.median(), 2, Target::AtMost(1.4));
     scorecard.judge("times bpftrace's speed", bpftrace.median() / ours, 2, Target::AtLeast(2.0));
     recorder.judge("user space", &mut scorecard);
     println!("\n## A malloc(64)/free pair\n{table}\n{scorecard}");
     Ok(())
 }
 
-fn note(samples: &mut Samples, stdout: &str) -> Result<()> {
-    samples.push(fixtures::figure(stdout, "ns_per_pair")?);
-    Ok(())
+fn note(samples: &mut Samples, stdout: &str) -> Result<f64> {
+    let ns = fixtures::figure(stdout, "ns_per_pair")?;
+    samples.push(ns);
+    Ok(ns)
 }
