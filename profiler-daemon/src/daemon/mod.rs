@@ -33,7 +33,7 @@ use schedule::Schedule;
 use status::Status;
 use store::Store;
 
-const PUBLISH_EVERY: Duration = Duration::from_millis(500);
+const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
 
 /// No periodic snapshot is taken while this many wait to be written.

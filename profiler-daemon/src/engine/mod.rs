@@ -42,7 +42,7 @@ use linking::{Job, Linking};
 use stream::Stream;
 
 /// How long events may wait when too few of them come to wake the reader.
-const POLL_MS: u8 = 20;
+const POLL_MS: u8 = 40;
 
 /// The reader must keep up with many busy threads, and uses less time than they do.
 const READER_NICENESS: i32 = -15;

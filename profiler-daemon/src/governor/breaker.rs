@@ -11,7 +11,7 @@ use super::bucket::Bucket;
 use crate::engine::{self, Switch};
 
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
-const LONGEST_WAIT: Duration = Duration::from_millis(15);
+const LONGEST_WAIT: Duration = Duration::from_millis(25);
 
 /// One process's budget.
 pub(super) struct Fuse {
@@ -51,8 +51,8 @@ fn watch(armed: &mpsc::Receiver<Weak<Fuse>>) {
             if left_ns <= 0.0 {
                 fuse.switch.turn_off();
             }
-            // Soon enough for a few threads that do nothing but trap.
-            wait = wait.min(Duration::from_nanos(left_ns as u64 / 3).max(SHORTEST_WAIT));
+            // Soon enough for two threads that do nothing but trap.
+            wait = wait.min(Duration::from_nanos(left_ns as u64 / 2).max(SHORTEST_WAIT));
             fuse.switch.is_on()
         });
         match armed.recv_timeout(wait) {

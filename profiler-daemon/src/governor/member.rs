@@ -197,6 +197,10 @@ impl Member {
         let is_governed = self.fuse.is_some();
         let sample_bytes = sample_bytes.max(if is_governed { self.least_sample_bytes } else { 0 });
         self.window_opened = Instant::now();
+        if self.summary.windows == 0 {
+            // A first turn is short, and the host may not have afforded its probes at once.
+            self.moved = self.window_opened;
+        }
         self.target.resume(&Method {
             tick_hz: self.tick_hz,
             sample_bytes,

@@ -23,8 +23,9 @@ use breaker::Breaker;
 use bucket::Bucket;
 use seats::{Claim, Seat};
 
-/// The host may spend this many seconds' budget at once.
-const HOST_BURST_SECONDS: f64 = 60.0;
+/// The host may spend this many seconds' budget at once: on two processors, a first turn for 500
+/// processes.
+const HOST_BURST_SECONDS: f64 = 120.0;
 
 /// No more processes are seated while this many are still being unlinked.
 const MOST_UNLINKING: u32 = 16;
