@@ -187,6 +187,8 @@ impl Daemon {
         let member = self.governor.member_mut(pid).with_context(why)?;
         ensure!(member.summary.windows > 0, "process {pid} has not had its turn yet");
         self.schedule.note_written(member);
+        // Findings of a process that is not yet on the board would be dropped.
+        self.outlets.board.lock().unwrap().note_member(member);
         Ok(member.target.snapshot())
     }
 

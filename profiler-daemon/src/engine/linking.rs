@@ -86,6 +86,11 @@ pub(super) fn start_worker(catalogue: Catalogue) -> Result<mpsc::Sender<Job>> {
                     // Found before the lock is taken, as it may read a large symbol table.
                     catalogue.search(&file);
                     let Some(probing) = probing.upgrade() else { continue };
+                    let takes_every_call = probing.lock().unwrap().takes_every_call();
+                    if takes_every_call {
+                        // The ring could fill while the event thread reads a large one.
+                        file.unwind_table();
+                    }
                     let mut probing = probing.lock().unwrap();
                     if let Err(error) = probing.consider(&mapping, &file) {
                         log::warn!("the allocator in {:?} is not probed: {error:#}", mapping.path);

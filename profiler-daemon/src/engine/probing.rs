@@ -269,6 +269,10 @@ impl Probing {
         self.linking.close(links, last.collect(), Arc::clone(&self.slot));
     }
 
+    pub fn takes_every_call(&self) -> bool {
+        !self.method.is_governed && self.method.sample_bytes == 0
+    }
+
     pub fn is_on(&self) -> bool {
         self.linked.is_some()
     }

@@ -126,8 +126,8 @@ impl Governor {
     ) -> Result<()> {
         let (policy, start) = (self.affordable(policy), engine::thread_cpu_time());
         let exit = process::open_pidfd(pid)?;
-        let target =
-            self.engine.watch(pid, Origin { from_start: false, exec_count }, policy.method);
+        let method = Method { is_governed: policy.budget.is_some(), ..policy.method };
+        let target = self.engine.watch(pid, Origin { from_start: false, exec_count }, method);
         self.spent_on_admission_ns += (engine::thread_cpu_time() - start).as_nanos() as f64;
         let target = target?;
         if let Some(refusal) = refusal(&target.info) {

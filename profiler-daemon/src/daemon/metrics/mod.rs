@@ -100,14 +100,16 @@ impl Board {
     pub fn update<'a>(&mut self, members: impl Iterator<Item = &'a Member>) {
         self.host.states = [0; 3];
         for member in members {
-            let state = member.state();
-            self.host.states[state as usize] += 1;
-            let process = self.count(&member.target.info, &member.summary);
-            process.live_bytes = (state == State::Probed).then_some(member.summary.live_bytes);
-            (process.resident_bytes, process.overhead) =
-                (member.memory.resident, member.overhead());
+            self.host.states[member.state() as usize] += 1;
+            self.note_member(member);
         }
         self.groups.retain(|_, group| group.updated.elapsed() < LINGER);
+    }
+
+    pub fn note_member(&mut self, member: &Member) {
+        let process = self.count(&member.target.info, &member.summary);
+        process.live_bytes = (member.state() == State::Probed).then_some(member.summary.live_bytes);
+        (process.resident_bytes, process.overhead) = (member.memory.resident, member.overhead());
     }
 
     pub fn note_end(&mut self, info: &ProcessInfo, summary: &Summary) {
