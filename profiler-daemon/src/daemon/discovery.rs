@@ -10,15 +10,13 @@ use procfs::process::StatFlags;
 
 use super::config::Config;
 use super::store;
-use crate::governor::Governor;
+use crate::governor::{Governor, YOUNG};
 use crate::process::{self, FileId};
 use crate::snapshot::{Ending, ProcessInfo};
 
 /// A process is examined from the second scan that sees it.
 const SCAN_EVERY: Duration = Duration::from_millis(200);
 
-/// While it is young, a process often changes its program, name or user.
-const YOUNG: Duration = Duration::from_secs(3);
 const CHECK_EXE_EVERY: Duration = Duration::from_millis(600);
 const EXAMINE_EVERY: Duration = Duration::from_secs(20);
 
@@ -56,9 +54,12 @@ impl Discovery {
         let mut pids = process::all();
         pids.sort_unstable();
         self.known.retain(|pid, _| pids.binary_search(pid).is_ok());
+        let affords_young = governor.affords_young();
         for pid in pids {
             let known = self.known.entry(pid).or_insert_with(|| Known::new(now));
-            if known.is_due(pid, now) && now.elapsed() < LONGEST_SCAN {
+            // Otherwise a stream of brief processes could keep the host's budget spent for ever.
+            let must_wait = !affords_young && known.info.is_none() && now - known.seen < YOUNG;
+            if !must_wait && known.is_due(pid, now) && now.elapsed() < LONGEST_SCAN {
                 known.examine(pid, governor, config);
             }
         }
@@ -120,10 +121,11 @@ impl Known {
 
     fn examine(&mut self, pid: u32, governor: &mut Governor, config: &Config) {
         let (now, exe) = (Instant::now(), process::exe_id(pid).ok());
-        if exe != self.exe {
-            (self.exe, self.seen) = (exe, now);
+        if std::mem::replace(&mut self.exe, exe).is_some_and(|earlier| Some(earlier) != exe) {
+            self.seen = now;
         }
         self.refusal = self.admit(pid, governor, config).err();
+        // While it is young, a process often changes its program, name or user.
         let wait = match self.refusal.is_some() && now - self.seen < YOUNG {
             true => 2 * SCAN_EVERY,
             false => EXAMINE_EVERY.mul_f64(0.5 + fastrand::f64()),
@@ -151,6 +153,8 @@ impl Known {
             .max(governor.next_exec_count(info));
         // It may have changed its program since it was read.
         let check = |admitted: &ProcessInfo| config.selection.refusal(admitted);
-        governor.admit(pid, exec_count, config.policy, check).map_err(in_words)
+        governor.admit(pid, exec_count, config.policy, check).map_err(in_words)?;
+        governor.member_mut(pid).into_iter().for_each(|member| member.found = self.seen);
+        Ok(())
     }
 }

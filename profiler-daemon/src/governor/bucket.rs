@@ -18,6 +18,11 @@ impl Bucket {
         Self { rate, capacity_ns, tokens_ns: capacity_ns, spent_ns, updated: now }
     }
 
+    /// As of the last update.
+    pub fn share_left(&self) -> f64 {
+        self.tokens_ns / self.capacity_ns
+    }
+
     /// `spent_ns` is the total so far. Gives what is left.
     pub fn update(&mut self, spent_ns: f64, now: Instant) -> f64 {
         let earned_ns = now.saturating_duration_since(self.updated).as_nanos() as f64 * self.rate;

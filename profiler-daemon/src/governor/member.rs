@@ -35,7 +35,10 @@ const WIDEST_INTERVAL: u64 = 1 << 30;
 const QUIET_AFTER: Duration = Duration::from_secs(10);
 
 /// Most processes that are younger are about to end.
-const YOUNG: Duration = Duration::from_secs(3);
+pub const YOUNG: Duration = Duration::from_secs(3);
+
+/// Of the host's burst, which no young process may spend.
+pub(super) const SHARE_KEPT_FROM_YOUNG: f64 = 0.6;
 
 const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
 
@@ -86,7 +89,7 @@ pub struct Member {
     paced: (Instant, f64),
     next_window_ns: f64,
     window_opened: Instant,
-    admitted: Instant,
+    pub(crate) found: Instant,
     recent_overhead: VecDeque<(Instant, f64)>,
     usual_anonymous: f64,
     memory_read: Instant,
@@ -116,7 +119,7 @@ impl Member {
             paced: (now, 0.0),
             next_window_ns: 0.0,
             window_opened: now,
-            admitted: now,
+            found: now,
             recent_overhead: VecDeque::from([(now, 0.0)]),
             usual_anonymous: memory.anonymous as f64,
             memory_read: now,
@@ -170,14 +173,14 @@ impl Member {
     }
 
     pub(super) fn is_young(&self, now: Instant) -> bool {
-        now - self.admitted < YOUNG
+        now - self.found < YOUNG
     }
 
     /// How much of the host's burst its links must leave, so that neither a stream of brief
     /// processes nor the windows of busy ones keep a new service waiting.
     pub(super) fn share_kept_for_others(&self, now: Instant) -> f64 {
         match self.summary.windows {
-            0 if self.is_young(now) => 0.6,
+            0 if self.is_young(now) => SHARE_KEPT_FROM_YOUNG,
             0 => 0.0,
             _ => 0.3,
         }

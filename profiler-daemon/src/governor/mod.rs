@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-pub use member::{Member, State};
+pub use member::{Member, State, YOUNG};
 
 use crate::engine::{self, Engine, Method, Notice, Origin, Profile};
 use crate::probes::Costs;
@@ -29,6 +29,9 @@ const HOST_BURST_SECONDS: f64 = 120.0;
 
 /// No more processes are seated while this many are still being unlinked.
 const MOST_UNLINKING: u32 = 16;
+
+/// An unlinking is paid when it is over, so young processes wait for fewer of them.
+const MOST_UNLINKING_FOR_YOUNG: u32 = 4;
 
 const MOST_FORMER: usize = 1024;
 
@@ -113,6 +116,12 @@ impl Governor {
             policy.method.tick_hz = policy.method.tick_hz.min(most_hz);
         }
         policy
+    }
+
+    /// Whether a young process could be probed. If not, taking it in would only add to the debt.
+    pub fn affords_young(&self) -> bool {
+        self.host.share_left() > member::SHARE_KEPT_FROM_YOUNG
+            && self.engine.unlinking() < MOST_UNLINKING_FOR_YOUNG
     }
 
     /// Takes a process in, unless `refusal` gives a reason. It is probed from the next step on,
