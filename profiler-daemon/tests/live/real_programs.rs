@@ -9,7 +9,8 @@ fn assert_agrees_with_heaptrack(workload: &Workload) {
     let heaptrack = run(&mut fixtures::heaptrack(lab.dir(), &workload.command()));
     let theirs: u64 = fixtures::figure(&heaptrack.stderr, "allocations:").unwrap();
 
-    let mut record = lab.record_command(&[], &workload.command());
+    // With clang's stacks, the default ring outlasts only a tenth of a second without its reader.
+    let mut record = lab.record_command(&["--ring-size", "128MiB"], &workload.command());
     let Recording { profile, .. } = lab.run_recording(&mut record);
     let (ours, cut) = (profile.alloc_count(), profile.cut_stacks);
     println!("{name}: {ours} allocations, {cut} with a cut stack; heaptrack saw {theirs}");
