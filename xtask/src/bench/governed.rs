@@ -1,13 +1,17 @@
 //! What the daemon costs busy programs at its default budget, and how true its profile of one is.
+//!
+//! A machine's speed drifts by more than the budget from one run to the next. So the program shares
+//! a processor with an unprobed twin, and what it loses is the CPU time that it needs beyond the twin's.
 
 use std::path::Path;
 use std::process::Command;
+use std::thread;
 
 use anyhow::Result;
 
 use super::Bench;
 use super::governed_shares::Profile;
-use super::governed_workloads::{Kind, Workload};
+use super::governed_workloads::{Kind, Seconds, Workload};
 use super::samples::Samples;
 use super::table::{Scorecard, Table, Target};
 use crate::command::CommandExt;
@@ -15,28 +19,26 @@ use crate::fixtures;
 use crate::prometheus::daemon::{Daemon, Reach};
 
 /// The promise is about runs of 30 s or more, and calibration is rough.
-const RUN_SECONDS: f64 = 36.0;
+const RUN_SECONDS: f64 = 38.0;
 const QUICK_RUN_SECONDS: f64 = 2.0;
 const TOP_CONTEXTS: usize = 10;
 
 pub fn run(bench: &Bench) -> Result<()> {
     let mut table =
-        Table::new(["Program", "Native seconds", "Percent slower", "Allocations profiled"]);
+        Table::new(["Program", "Seconds", "Percent of that lost", "Allocations profiled"]);
     let mut scorecard = Scorecard::new();
     let seconds = if bench.quick { QUICK_RUN_SECONDS } else { RUN_SECONDS };
 
     for kind in [Kind::TightLoop, Kind::Sqlite, Kind::Redis, Kind::Steady] {
-        let workload = Workload::build(kind, bench.scratch.path())?;
-        let units = workload.units_for(seconds)?;
-        let [mut native, mut slowdown, mut allocations]: [Samples; 3] = Default::default();
+        let build = |folder| Workload::build(kind, &bench.scratch.path().join(folder));
+        let (workload, twin) = (build("governed")?, build("twin")?);
+        let units = workload.units_for(seconds / 2.0)?;
+        let [mut wall, mut slowdown, mut allocations]: [Samples; 3] = Default::default();
         let mut profiles = Vec::new();
-        for repeat in 0..bench.repeats {
-            // Each goes first in turn, so that a machine's drift favours neither.
-            let first = (repeat % 2 == 0).then(|| workload.seconds(units)).transpose()?;
-            let (governed, profile) = under_daemon(bench, &workload, units)?;
-            let alone = first.map_or_else(|| workload.seconds(units), Ok)?;
-            native.push(alone);
-            slowdown.push(100.0 * (governed / alone - 1.0));
+        for _ in 0..bench.repeats {
+            let ([governed, unprobed], profile) = under_daemon(bench, &workload, &twin, units)?;
+            wall.push(governed.wall);
+            slowdown.push(100.0 * (governed.cpu - unprobed.cpu) / governed.wall);
             allocations.push(profile.alloc_count() as f64);
             profiles.push(profile);
         }
@@ -44,15 +46,15 @@ pub fn run(bench: &Bench) -> Result<()> {
         let name = kind.name();
         table.row([
             &name,
-            &native.with_spread(1),
+            &wall.with_spread(1),
             &slowdown.with_spread(1),
             &allocations.with_spread(0),
         ]);
         let mut judge = |figure, measured, decimals, target| {
             scorecard.judge(&format!("{name}: {figure}"), measured, decimals, target);
         };
-        judge("percent slower", slowdown.median(), 1, Target::AtMost(2.0));
-        judge("seconds a run", native.median(), 0, Target::AtLeast(30.0));
+        judge("percent of wall time lost", slowdown.median(), 1, Target::AtMost(2.0));
+        judge("seconds a run", wall.median(), 0, Target::AtLeast(30.0));
         // A daemon that sees nothing is cheap for the wrong reason.
         judge("allocations profiled", allocations.median(), 0, Target::AtLeast(1.0));
         if kind == Kind::Steady {
@@ -66,10 +68,18 @@ pub fn run(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-fn under_daemon(bench: &Bench, workload: &Workload, units: u64) -> Result<(f64, Profile)> {
+fn under_daemon(
+    bench: &Bench,
+    workload: &Workload,
+    twin: &Workload,
+    units: u64,
+) -> Result<([Seconds; 2], Profile)> {
     let memprofd = bench.binaries.join("memprofd");
     let daemon = Daemon::start(&memprofd, Reach::Program(&workload.program), &[])?;
-    let seconds = workload.seconds(units)?;
+    let seconds = thread::scope(|scope| {
+        let unprobed = scope.spawn(|| twin.run(units));
+        anyhow::Ok([workload.run(units)?, unprobed.join().expect("the twin does not panic")?])
+    })?;
     daemon.process.stop()?;
     Ok((seconds, Profile::read(&memprofd, &daemon.state_dir.join("profiles"))?))
 }

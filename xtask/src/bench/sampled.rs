@@ -110,7 +110,8 @@ fn programs(bench: &Bench, scorecard: &mut Scorecard) -> Result<Table<4>> {
                     under,
                     bench.scratch.path(),
                     300_000,
-                );
+                )
+                .map(|seconds| seconds.wall);
             };
             let printed =
                 under(fixtures::wrap(Command::new(&timer), &workload.command())).capture()?;
