@@ -14,9 +14,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     bpf::check(workspace)?;
 
     workspace.cargo("fmt").args(["--all", "--check"]).run()?;
-    for outside in [bpf::CRATE, "fuzz"] {
-        workspace.cargo("fmt").current_dir(workspace.root.join(outside)).arg("--check").run()?;
-    }
+    workspace.cargo("fmt").current_dir(workspace.root.join(bpf::CRATE)).arg("--check").run()?;
 
     Command::new("shellcheck")
         .current_dir(&workspace.root)
