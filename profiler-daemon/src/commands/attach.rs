@@ -12,7 +12,7 @@ use super::writer::Writer;
 use crate::daemon::config::values::SampleSize;
 use crate::daemon::control::{Client, Reply, Request};
 use crate::engine::{Engine, Method, Notice};
-use crate::governor::{Governor, HostLimits, Policy};
+use crate::governor::{Governor, Policy};
 use crate::signals::{self, SignalKind};
 use crate::snapshot::{Ending, Snapshot};
 use crate::{process, units};
@@ -133,11 +133,7 @@ fn start_governor(
     let engine = Engine::start(arguments.engine.get(), move |notice| {
         _ = events.send(Event::Notice(notice))
     })?;
-    // The user has chosen the processes, and each has a budget of its own.
-    let mut governor =
-        Governor::new(engine, HostLimits { budget: 1.0, links_per_file: usize::from(u16::MAX) })?;
-    pids.iter().try_for_each(|&pid| governor.admit(pid, 0, policy, |_| None))?;
-    Ok(governor)
+    Governor::of_chosen(engine, pids, policy)
 }
 
 struct Session {
@@ -187,7 +183,7 @@ impl Session {
     fn step(&mut self) {
         let Some(governor) = &mut self.governor else { return };
         self.loading.retain(|&(pid, exec_count, since)| {
-            match governor.admit(pid, exec_count, self.policy, |_| None) {
+            match governor.admit(pid, exec_count, Instant::now(), self.policy, |_| None) {
                 Ok(()) => false,
                 Err(_) if since.elapsed() < LOADING_TIME => true,
                 Err(error) => {

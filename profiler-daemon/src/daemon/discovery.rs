@@ -153,8 +153,6 @@ impl Known {
             .max(governor.next_exec_count(info));
         // It may have changed its program since it was read.
         let check = |admitted: &ProcessInfo| config.selection.refusal(admitted);
-        governor.admit(pid, exec_count, config.policy, check).map_err(in_words)?;
-        governor.member_mut(pid).into_iter().for_each(|member| member.found = self.seen);
-        Ok(())
+        governor.admit(pid, exec_count, self.seen, config.policy, check).map_err(in_words)
     }
 }

@@ -89,14 +89,20 @@ pub struct Member {
     paced: (Instant, f64),
     next_window_ns: f64,
     window_opened: Instant,
-    pub(crate) found: Instant,
+    found: Instant,
     recent_overhead: VecDeque<(Instant, f64)>,
     usual_anonymous: f64,
     memory_read: Instant,
 }
 
 impl Member {
-    pub(super) fn new(mut target: Target, exit: OwnedFd, policy: Policy, costs: Costs) -> Self {
+    pub(super) fn new(
+        mut target: Target,
+        exit: OwnedFd,
+        found: Instant,
+        policy: Policy,
+        costs: Costs,
+    ) -> Self {
         let (now, memory) = (Instant::now(), target.read_memory());
         let mut member = Self {
             files: target.allocator_files(),
@@ -119,7 +125,7 @@ impl Member {
             paced: (now, 0.0),
             next_window_ns: 0.0,
             window_opened: now,
-            found: now,
+            found,
             recent_overhead: VecDeque::from([(now, 0.0)]),
             usual_anonymous: memory.anonymous as f64,
             memory_read: now,

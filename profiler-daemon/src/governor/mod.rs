@@ -101,6 +101,16 @@ impl Governor {
         })
     }
 
+    /// For processes that a user has chosen. Each has its own budget, and the host none.
+    pub fn of_chosen(engine: Engine, pids: &[u32], policy: Policy) -> Result<Self> {
+        let unlimited = HostLimits { budget: 1.0, links_per_file: usize::from(u16::MAX) };
+        let mut governor = Self::new(engine, unlimited)?;
+        for &pid in pids {
+            governor.admit(pid, 0, Instant::now(), policy, |_| None)?;
+        }
+        Ok(governor)
+    }
+
     pub fn members(&self) -> &BTreeMap<u32, Member> {
         &self.members
     }
@@ -125,11 +135,12 @@ impl Governor {
     }
 
     /// Takes a process in, unless `refusal` gives a reason. It is probed from the next step on,
-    /// if there is a seat.
+    /// if there is a seat. Its age counts from `found`.
     pub fn admit(
         &mut self,
         pid: u32,
         exec_count: u32,
+        found: Instant,
         policy: Policy,
         refusal: impl FnOnce(&ProcessInfo) -> Option<&'static str>,
     ) -> Result<()> {
@@ -143,7 +154,7 @@ impl Governor {
             bail!(refusal);
         }
         target.check_allocator()?;
-        self.members.insert(pid, Member::new(target, exit, policy, self.costs));
+        self.members.insert(pid, Member::new(target, exit, found, policy, self.costs));
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::daemon::status::Process;
 use crate::engine::{self, Engine, Notice, Profile};
-use crate::governor::{Ended, Governor, HostLimits, Policy};
+use crate::governor::{Ended, Governor, Policy};
 
 enum Message {
     Notice(Notice),
@@ -36,9 +36,7 @@ impl Probing {
         let (messages, inbox) = mpsc::channel();
         let notices = messages.clone();
         let notify = move |notice| _ = notices.send(Message::Notice(notice));
-        let unlimited = HostLimits { budget: 1.0, links_per_file: usize::from(u16::MAX) };
-        let mut governor = Governor::new(Engine::start(options, notify)?, unlimited)?;
-        pids.iter().try_for_each(|&pid| governor.admit(pid, 0, policy, |_| None))?;
+        let governor = Governor::of_chosen(Engine::start(options, notify)?, pids, policy)?;
         let thread =
             thread::Builder::new().name("govern".into()).spawn(move || govern(governor, &inbox))?;
         Ok(Self { messages, thread: Some(thread) })
