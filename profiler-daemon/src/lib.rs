@@ -1,6 +1,4 @@
-//! The library behind the `memprofd` binary. Data flows through the modules in one direction:
-//!
-//! `allocators` → `probes` → `engine` → `unwind` and `access` → `heap` → `snapshot` → `symbolize` → `output` and `report`
+//! The library behind the `memprofd` binary. `docs/architecture.md` has its modules in the order of the data.
 
 pub mod access;
 pub mod allocators;
@@ -11,8 +9,10 @@ pub mod engine;
 pub mod governor;
 pub mod heap;
 pub mod input;
+pub mod llvm_frames;
 pub mod matching;
 pub mod merge;
+pub mod os;
 pub mod output;
 pub mod probes;
 pub mod process;
@@ -21,6 +21,8 @@ pub mod shim;
 pub mod signals;
 pub mod snapshot;
 pub mod symbolize;
+pub mod terminal;
 pub mod top;
 pub mod units;
 pub mod unwind;
+pub mod verify;

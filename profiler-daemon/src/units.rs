@@ -18,6 +18,12 @@ pub fn size(text: &str) -> Result<u64, String> {
     text.parse::<bytesize::ByteSize>().map(|size| size.as_u64())
 }
 
+pub fn sample_size(text: &str) -> Result<u64, String> {
+    Some(size(text)?)
+        .filter(|&bytes| bytes <= 1 << 30)
+        .ok_or_else(|| "it must be 1GiB at most".into())
+}
+
 /// `1%` or `0.5 %`, as a fraction. A bare number could mean either.
 pub fn share(text: &str) -> Result<f64, String> {
     let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());

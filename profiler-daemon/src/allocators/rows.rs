@@ -3,6 +3,7 @@
 use std::str::FromStr;
 use std::sync::LazyLock;
 
+use crate::snapshot::{operator_overloads, operators_new};
 use profiler_common::probe::{NO_ARGUMENT, Signature, role};
 use rustc_hash::FxHashMap;
 
@@ -103,15 +104,11 @@ static BUILT_IN: LazyLock<FxHashMap<Vec<u8>, (Family, Signature)>> = LazyLock::n
         add(name.into(), Family::System, signature);
     }
     let (new, delete) = (signature(role::ALLOCATE, 0, NO, NO), signature(role::FREE, NO, NO, 0));
-    for aligned in ["", "St11align_val_t"] {
-        for more in ["", "RKSt9nothrow_t", "12__hot_cold_t", "RKSt9nothrow_t12__hot_cold_t"] {
-            for start in ["_Znwm", "_Znam"] {
-                add(format!("{start}{aligned}{more}"), Family::Operators, new);
-            }
-            for start in ["_ZdlPv", "_ZdaPv", "_ZdlPvm", "_ZdaPvm"] {
-                add(format!("{start}{aligned}{more}"), Family::Operators, delete);
-            }
-        }
+    for name in operators_new() {
+        add(name, Family::Operators, new);
+    }
+    for name in operator_overloads(&["_ZdlPv", "_ZdaPv", "_ZdlPvm", "_ZdaPvm"]) {
+        add(name, Family::Operators, delete);
     }
     all
 });

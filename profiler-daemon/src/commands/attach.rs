@@ -9,7 +9,6 @@ use anyhow::{Result, bail, ensure};
 
 use super::options::{AccessOptions, DaemonAddress, EngineOptions, OutputOptions};
 use super::writer::Writer;
-use crate::daemon::config::values::SampleSize;
 use crate::daemon::control::{Client, Reply, Request};
 use crate::engine::{Engine, Method, Notice};
 use crate::governor::{Governor, Policy};
@@ -36,8 +35,8 @@ pub struct Arguments {
     #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::share, conflicts_with = "exact")]
     budget: f64,
     /// Sample one allocation in about this many bytes [default: only in busy processes]
-    #[arg(long, value_name = "SIZE", conflicts_with = "exact")]
-    sample: Option<SampleSize>,
+    #[arg(long, value_name = "SIZE", value_parser = units::sample_size, conflicts_with = "exact")]
+    sample: Option<u64>,
     #[command(flatten)]
     daemon: DaemonAddress,
     #[command(flatten)]
@@ -64,7 +63,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         ensure!(pid != std::process::id(), "memprofd cannot profile itself; name another process");
         process::open_pidfd(pid)?;
     }
-    let sample_bytes = arguments.sample.as_ref().map_or(0, |size| size.0);
+    let sample_bytes = arguments.sample.unwrap_or(0);
     let method =
         Method { sample_bytes, ignores_markers: arguments.exact, ..arguments.access.method() };
     let policy = Policy { budget: (!arguments.exact).then_some(arguments.budget), method };

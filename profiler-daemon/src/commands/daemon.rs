@@ -45,11 +45,7 @@ pub struct StatusArguments {
 }
 
 pub fn status(arguments: StatusArguments) -> Result<()> {
-    let Reply::Status(mut status) =
-        Client::connect(&arguments.daemon.runtime_dir)?.ask(&Request::Status)?
-    else {
-        bail!("the daemon sent no status");
-    };
+    let mut status = Client::connect(&arguments.daemon.runtime_dir)?.status()?;
     status
         .processes
         .retain(|process| arguments.pids.is_empty() || arguments.pids.contains(&process.pid));

@@ -14,7 +14,7 @@ use super::options::{ColdOptions, raw_version};
 use crate::input::{self, Kind, Reader};
 use crate::merge::{self, Inputs};
 use crate::output::RAW_EXTENSION;
-use crate::report::{bytes, number};
+use crate::terminal::wording::{bytes, number};
 use crate::{snapshot, units};
 
 #[derive(clap::Args)]

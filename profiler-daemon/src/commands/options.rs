@@ -69,12 +69,7 @@ pub struct ColdOptions {
 impl ColdOptions {
     /// `rule`, with what was given in place of its parts.
     pub fn over(self, rule: ColdRule) -> ColdRule {
-        ColdRule {
-            lifetime_ms: self
-                .cold_lifetime
-                .map_or(rule.lifetime_ms, |time| time.as_millis() as u64),
-            density: self.cold_density.unwrap_or(rule.density),
-        }
+        rule.with(self.cold_lifetime, self.cold_density)
     }
 }
 
@@ -116,10 +111,5 @@ fn ring_size(text: &str) -> Result<u32, String> {
 }
 
 pub fn raw_version(text: &str) -> Result<RawVersion, &'static str> {
-    match text {
-        "3" => Ok(RawVersion::V3),
-        "4" => Ok(RawVersion::V4),
-        "5" => Ok(RawVersion::V5),
-        _ => Err("it must be 3, 4 or 5"),
-    }
+    text.parse().ok().and_then(RawVersion::from_number).ok_or("it must be 3, 4 or 5")
 }

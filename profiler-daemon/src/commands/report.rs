@@ -16,7 +16,7 @@ pub struct Arguments {
     path: PathBuf,
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
-    /// Rank by this alone [default: text ranks by each, and the rest by allocated]
+    /// Rank by this alone [default: text ranks by each, html by live or peak, and the rest by allocated]
     #[arg(long, value_name = "MEASURE")]
     sort: Option<Measure>,
     /// The rows of each list in text [default: 10 sites and 5 stacks]

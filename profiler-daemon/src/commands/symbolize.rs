@@ -64,14 +64,8 @@ fn rewrite(file: &Path, symbolizer: &mut Symbolizer) -> Result<Snapshot> {
 fn raw_version_beside(snapshot: &Path) -> RawVersion {
     let mut version = [0; 8];
     let raw = File::open(snapshot.with_extension(output::RAW_EXTENSION));
-    match raw
-        .and_then(|raw| raw.read_exact_at(&mut version, 8))
-        .map(|()| u64::from_le_bytes(version))
-    {
-        Ok(3) => RawVersion::V3,
-        Ok(5) => RawVersion::V5,
-        _ => RawVersion::V4,
-    }
+    let number = raw.and_then(|raw| raw.read_exact_at(&mut version, 8)).ok();
+    number.and_then(|()| RawVersion::from_number(u64::from_le_bytes(version))).unwrap_or_default()
 }
 
 fn modules_without_debug_info(snapshot: &Snapshot) -> impl Iterator<Item = String> {

@@ -6,9 +6,11 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Context, Result};
 
 use super::options::OutputOptions;
-use crate::engine::{Engine, Profile, release_free_memory};
+use crate::engine::Engine;
+use crate::os::{peak_resident_bytes, release_free_memory};
 use crate::report::{self, Digest};
 use crate::snapshot::Snapshot;
+use crate::symbolize::Profile;
 use crate::symbolize::{Progress, Symbolizer};
 use crate::{output, process};
 
@@ -87,11 +89,10 @@ impl Writer {
         // A closed stderr loses nothing that is not in the files.
         let _ = report::summary(&digests, &mut std::io::stderr().lock());
         if show_stats {
-            let own_peak = procfs::process::Process::myself()?.status()?.vmhwm.unwrap_or(0) * 1024;
             let line = serde_json::json!({
                 "events": stats.events,
                 "event_thread_cpu_ns": stats.event_thread_cpu_ns,
-                "peak_rss_bytes": own_peak.max(peak_with_child),
+                "peak_rss_bytes": peak_resident_bytes()?.max(peak_with_child),
             });
             eprintln!("{line}");
         }

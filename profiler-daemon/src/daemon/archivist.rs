@@ -12,8 +12,9 @@ use anyhow::Result;
 use super::config::Config;
 use super::metrics::Board;
 use super::store::Store;
-use crate::engine::Profile;
+use crate::os;
 use crate::snapshot::{Ending, Snapshot, View};
+use crate::symbolize::Profile;
 use crate::symbolize::Symbolizer;
 
 /// How soon a build's merged profile follows a change.
@@ -97,8 +98,7 @@ struct Desk {
 
 impl Desk {
     fn work(mut self, queue: &mpsc::Receiver<Task>, waiting: &AtomicUsize) {
-        // SAFETY: the call takes no pointers. On Linux it affects this thread alone.
-        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS) };
+        os::set_thread_niceness(NICENESS);
         loop {
             match queue.recv_timeout(Duration::from_millis(500)) {
                 Ok(task) => {
@@ -116,7 +116,7 @@ impl Desk {
                 let bytes = self.store.expire(self.config.retention);
                 self.board.lock().unwrap().host.store_bytes = bytes;
                 self.expiry_due = now + self.config.interval.min(Duration::from_secs(60));
-                crate::engine::release_free_memory();
+                os::release_free_memory();
             }
         }
     }

@@ -19,10 +19,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use sd_notify::NotifyState;
 
-use crate::engine::{self, Engine, Notice, Profile};
+use crate::engine::{self, Engine, Notice};
 use crate::governor::{Ended, Governor, Policy};
 use crate::signals::{self, SignalKind};
 use crate::snapshot::Snapshot;
+use crate::symbolize::Profile;
 use archivist::{Archivist, Task};
 use config::{Config, Sources};
 use control::{Command, Server};

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::discovery::Discovery;
 use crate::governor::{Governor, Member, State};
 use crate::process::cgroup;
-use crate::report::{bytes, escaped, number};
 use crate::snapshot::ProcessInfo;
+use crate::terminal::wording::{bytes, escaped, number};
 
 const SKIPPED: &str = "skipped";
 

@@ -10,7 +10,7 @@ use object::elf::{DT_NEEDED, Dyn64};
 use super::Finding;
 use crate::allocators::{Catalogue, Findings};
 use crate::process::{ElfFile, MappedFile};
-use crate::report::wording::counted;
+use crate::terminal::wording::counted;
 
 const TOPIC: &str = "allocator";
 const LIBRARY_PREFIXES: [&str; 5] =

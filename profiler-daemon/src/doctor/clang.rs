@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::Finding;
 use crate::input::{Options, Reader};
 use crate::matching::{Build, Site};
-use crate::report::wording::counted;
+use crate::terminal::wording::counted;
 
 const TOPIC: &str = "clang";
 const DEBUG_INFO_CURE: &str = "build with -g, or with -gmlt -fdebug-info-for-profiling";
@@ -18,11 +18,6 @@ type Obstacle = (fn(&Site) -> bool, &'static str, &'static str);
 const OBSTACLES: [Obstacle; 4] = [
     (|site| site.chain.is_empty(), "no debug info, or only that of -gmlt", DEBUG_INFO_CURE),
     (
-        |site| site.call.frames.iter().flat_map(|it| &it.source).any(|at| at.from_gcc),
-        "compiled by g++, whose columns are not clang's",
-        "profile a clang build",
-    ),
-    (
         |site| site.call.frames.iter().flat_map(|it| &it.source).all(|at| at.column == 0),
         "no columns",
         "drop -gno-column-info",
@@ -31,6 +26,11 @@ const OBSTACLES: [Obstacle; 4] = [
         |site| site.call.is_tail_call,
         "a tail call, whose frame is in no stack",
         "profile a build with -fno-optimize-sibling-calls",
+    ),
+    (
+        |site| site.call.frames.iter().flat_map(|it| &it.source).any(|at| at.from_gcc),
+        "compiled by g++, so only the .profdata matches, and by lines alone",
+        "use that file, or profile a clang build",
     ),
 ];
 

@@ -4,19 +4,14 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use perf_event_open_sys::bindings as perf;
 use procfs::KernelVersion;
 
 use super::{Finding, Verdict};
 use crate::engine::{self, Engine};
-use crate::probes::{self, Costs, LinkKind};
-use crate::report::number;
+use crate::probes::{self, Costs, LinkKind, Privileges, UPROBE_TYPE, VMLINUX};
+use crate::terminal::wording::number;
 
 const OLDEST_KERNEL: (u8, u8) = (6, 1);
-
-const SYS_PTRACE: u64 = 1 << 19;
-const SYS_ADMIN: u64 = 1 << 21;
-const PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;
 
 /// The entry and the return of `malloc`, and the entry of `free`.
 const TRAPS_IN_A_PAIR: f64 = 3.0;
@@ -61,24 +56,22 @@ fn kernel() -> Finding {
 
 fn btf() -> Finding {
     let cure = "mount /sys, and use a kernel with CONFIG_DEBUG_INFO_BTF";
-    match Path::new("/sys/kernel/btf/vmlinux").exists() {
+    match Path::new(VMLINUX).exists() {
         true => Finding::ok("btf", "the kernel describes its types"),
-        false => Finding::problem("btf", "/sys/kernel/btf/vmlinux is missing", cure),
+        false => Finding::problem("btf", format!("{VMLINUX} is missing"), cure),
     }
 }
 
 fn uprobes() -> Finding {
     let cure = "mount /sys, and use a kernel with CONFIG_UPROBE_EVENTS";
-    match Path::new("/sys/bus/event_source/devices/uprobe").exists() {
+    match Path::new(UPROBE_TYPE).exists() {
         true => Finding::ok("uprobes", "the kernel has them"),
         false => Finding::problem("uprobes", "perf has no source of events for them", cure),
     }
 }
 
 fn privileges() -> Finding {
-    let held =
-        procfs::process::Process::myself().and_then(|it| it.status()).map_or(0, |it| it.capeff);
-    let has = |wanted| held & wanted == wanted;
+    let held = Privileges::held().unwrap_or_default();
     let users = setting("/proc/self/uid_map");
     if !users.is_empty() && !users.split_whitespace().eq(["0", "0", "4294967295"]) {
         let detail = "this is a user namespace, whose root may not load BPF";
@@ -87,14 +80,14 @@ fn privileges() -> Finding {
             detail,
             "run memprofd on the host, or in a privileged container",
         )
-    } else if !has(SYS_ADMIN) && !has(PERFMON_AND_BPF) {
+    } else if !held.may_probe {
         let detail = "neither CAP_SYS_ADMIN, nor CAP_BPF with CAP_PERFMON";
         Finding::problem(
             "privileges",
             detail,
             "run memprofd as root, with sudo; stored profiles need no privilege",
         )
-    } else if !has(SYS_PTRACE) {
+    } else if !held.reaches_other_users {
         let detail = "without CAP_SYS_PTRACE, other users' processes are out of reach";
         Finding::warning("privileges", detail, "add that capability, or run memprofd with sudo")
     } else {
@@ -149,9 +142,7 @@ fn cost(Costs { trap_ns, .. }: Costs) -> Finding {
 }
 
 fn ticks() -> Finding {
-    let mut clock = probes::event_of_type(perf::PERF_TYPE_SOFTWARE);
-    clock.config = perf::PERF_COUNT_SW_CPU_CLOCK.into();
-    match probes::open_event(&mut clock, std::process::id(), -1) {
+    match probes::try_own_clock() {
         Ok(_) => Finding::ok("accesses", "a thread's clock can be sampled"),
         Err(error) => Finding::warning(
             "accesses",

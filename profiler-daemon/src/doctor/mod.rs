@@ -9,8 +9,8 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use crate::report::escaped;
-use crate::report::palette::{ASIDE, BAD, GOOD, HEADING, Palette, WARNING};
+use crate::terminal::palette::{ASIDE, BAD, GOOD, HEADING, Palette, WARNING};
+use crate::terminal::wording::escaped;
 pub use host::examine as examine_host;
 pub use program::Program;
 

@@ -8,8 +8,8 @@ use std::thread;
 use anyhow::Result;
 
 use super::probing::Probing;
-use super::thread_cpu_time;
 use crate::allocators::Catalogue;
+use crate::os::thread_cpu_time;
 use crate::probes::{self, Costs, Kernel, Link, LinkKind, Linker, SlotLease, Slots, Ticker};
 use crate::process::{MappedFile, Mapping};
 

@@ -8,7 +8,6 @@ mod interval;
 mod linking;
 mod probing;
 mod recording;
-mod sideband;
 mod source;
 mod stream;
 mod target;
@@ -25,16 +24,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::time::{ClockId, clock_gettime};
 
 pub use interval::DEFAULT_INTERVAL;
 pub use probing::Hold;
 pub use recording::Summary;
 pub use stream::Notice;
 pub use target::{Origin, Switch, Target};
-pub use tracker::Profile;
 
 use crate::allocators::Catalogue;
+use crate::os;
 use crate::probes::{Costs, Kernel, LinkKind};
 use crate::process::{self, Files};
 use crate::snapshot::ColdRule;
@@ -43,9 +41,6 @@ use stream::Stream;
 
 /// How long events may wait when too few of them come to wake the reader.
 const POLL_MS: u8 = 40;
-
-/// The reader must keep up with many busy threads, and uses less time than they do.
-const READER_NICENESS: i32 = -15;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -187,7 +182,7 @@ impl Drop for Engine {
 
 /// The event thread. Returns the processor time that it used.
 fn read_events(shared: &Shared, epoll: &Epoll) -> Duration {
-    raise_thread_priority();
+    os::set_thread_niceness(os::URGENT);
     while !shared.stopping.load(Relaxed) {
         let started = Instant::now();
         shared.stream().read_batch();
@@ -196,28 +191,5 @@ fn read_events(shared: &Shared, epoll: &Epoll) -> Duration {
             let _interrupted = epoll.wait(&mut [EpollEvent::empty(); 16], POLL_MS);
         }
     }
-    thread_cpu_time()
-}
-
-pub(crate) fn raise_thread_priority() {
-    // SAFETY: the call takes no pointers. On Linux it affects this thread alone.
-    if unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, READER_NICENESS) } != 0 {
-        log::debug!("a thread keeps its priority, without CAP_SYS_NICE");
-    }
-}
-
-/// glibc keeps what one thread has freed for that thread, so the stages' peaks would add up.
-pub(crate) fn release_free_memory() {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::malloc_trim(0) };
-}
-
-pub(crate) fn thread_cpu_time() -> Duration {
-    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
-}
-
-/// The clock of every event.
-fn monotonic_ns() -> u64 {
-    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock");
-    Duration::from(now).as_nanos() as u64
+    os::thread_cpu_time()
 }

@@ -10,8 +10,9 @@ use profiler_common::slot::MAX_ALLOCATOR_FILES;
 
 use super::linking::Linking;
 use super::windows::Sampling;
-use super::{DEFAULT_INTERVAL, Method, interval, monotonic_ns, source};
+use super::{DEFAULT_INTERVAL, Method, interval, source};
 use crate::allocators::{Findings, Site};
+use crate::os::monotonic_ns;
 use crate::probes::{Link, LinkKind, SlotLease, WorkDone};
 use crate::process::{FileId, MappedFile, Mapping};
 use crate::snapshot::{Losses, Source};

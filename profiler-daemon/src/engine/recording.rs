@@ -4,11 +4,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use profiler_common::event::{Allocation, Header, Range, kind};
 
+use super::Method;
 use super::probing::{Lost, Window};
 use super::tick_count::TickCount;
 use super::windows::Windows;
-use super::{Method, monotonic_ns};
 use crate::heap::{ContextId, Flow, Heap, Mappings, Moment, Stacks};
+use crate::os::monotonic_ns;
 use crate::snapshot::{Capture, Context, Ending, Losses, Source};
 
 /// What can be read of a recording at any time, for next to nothing.

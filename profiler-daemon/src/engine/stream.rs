@@ -9,10 +9,10 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use profiler_common::event::Header;
 use rustc_hash::FxHashMap;
 
-use super::monotonic_ns;
-use super::sideband::{Record, Sideband};
 use super::tracker::Tracker;
+use crate::os::monotonic_ns;
 use crate::probes::KernelOutput;
+use crate::probes::sideband::{Record, Sideband};
 use crate::process::Files;
 
 /// Something that a watched process did, which its front end may need to act on.

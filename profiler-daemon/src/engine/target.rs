@@ -8,12 +8,14 @@ use anyhow::{Result, ensure};
 use super::linking::Job;
 use super::probing::{Hold, Lost, Probing};
 use super::recording::{Recording, Summary};
-use super::sideband::Subscription;
-use super::tracker::{Profile, Tracker};
-use super::{Method, Shared, monotonic_ns};
+use super::tracker::Tracker;
+use super::{Method, Shared};
 use crate::heap::Flow;
+use crate::os::monotonic_ns;
+use crate::probes::sideband::Subscription;
 use crate::process::{self, FileId, Image};
 use crate::snapshot::{ColdRule, Ending, ProcessInfo, Source};
+use crate::symbolize::Profile;
 
 /// How a process image came to be watched.
 #[derive(Clone, Copy, Debug, Default)]

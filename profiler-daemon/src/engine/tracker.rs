@@ -6,15 +6,16 @@ use std::sync::Arc;
 
 use profiler_common::event::{Allocation, Header, Release, Tick, kind};
 
+use super::frames;
 use super::probing::Lost;
 use super::recording::Recording;
 use super::windows::Sampling;
-use super::{frames, monotonic_ns, release_free_memory};
 use crate::access::Sampler;
 use crate::heap::{ContextId, Stacks};
+use crate::os::{monotonic_ns, release_free_memory};
 use crate::process::{self, FileId, Files, Image, MappedFile, Mapping};
 use crate::snapshot::{Cut, Ending, Module, ProcessInfo, Snapshot};
-use crate::symbolize::{ModuleSource, Symbolizer, name_jit_frames};
+use crate::symbolize::{ModuleSource, Profile};
 use crate::unwind::{self, AddressSpace, StackCopy};
 
 /// Where some threads' mappings go unrecorded, `/proc` is asked at most this often.
@@ -22,25 +23,6 @@ const REREAD_NS: u64 = 20_000_000;
 
 /// Their copy takes megabytes, which is worth a walk of the allocator's free lists.
 const MANY_CONTEXTS: usize = 10_000;
-
-/// A snapshot whose frames have no names yet, with the files that will give them.
-pub struct Profile {
-    pub snapshot: Snapshot,
-    /// One for each of the snapshot's modules.
-    pub sources: Vec<ModuleSource>,
-    /// The process's root directory.
-    pub root: Arc<File>,
-}
-
-impl Profile {
-    pub fn named(self, symbolizer: &mut Symbolizer) -> Snapshot {
-        let Self { mut snapshot, sources, root } = self;
-        symbolizer.symbolize(&mut snapshot, &sources);
-        let inner_pid = snapshot.process.inner_pid;
-        name_jit_frames(&mut snapshot, &root, inner_pid);
-        snapshot
-    }
-}
 
 /// A mapping that takes effect when the events reach its time.
 struct Upcoming {

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::bucket::Bucket;
-use crate::engine::{self, Switch};
+use crate::engine::Switch;
+use crate::os;
 
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 const LONGEST_WAIT: Duration = Duration::from_millis(25);
@@ -41,7 +42,7 @@ impl Breaker {
 }
 
 fn watch(armed: &mpsc::Receiver<Weak<Fuse>>) {
-    engine::raise_thread_priority();
+    os::set_thread_niceness(os::URGENT);
     let mut fuses: Vec<Weak<Fuse>> = Vec::new();
     loop {
         let mut wait = if fuses.is_empty() { Duration::MAX } else { LONGEST_WAIT };

@@ -15,10 +15,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub use member::{Member, State, YOUNG};
 
-use crate::engine::{self, Engine, Method, Notice, Origin, Profile};
+use crate::engine::{self, Engine, Method, Notice, Origin};
+use crate::os;
 use crate::probes::Costs;
 use crate::process;
 use crate::snapshot::{Ending, ProcessInfo, Source};
+use crate::symbolize::Profile;
 use breaker::Breaker;
 use bucket::Bucket;
 use seats::{Claim, Seat};
@@ -144,11 +146,11 @@ impl Governor {
         policy: Policy,
         refusal: impl FnOnce(&ProcessInfo) -> Option<&'static str>,
     ) -> Result<()> {
-        let (policy, start) = (self.affordable(policy), engine::thread_cpu_time());
+        let (policy, start) = (self.affordable(policy), os::thread_cpu_time());
         let exit = process::open_pidfd(pid)?;
         let method = Method { is_governed: policy.budget.is_some(), ..policy.method };
         let target = self.engine.watch(pid, Origin { from_start: false, exec_count }, method);
-        self.spent_on_admission_ns += (engine::thread_cpu_time() - start).as_nanos() as f64;
+        self.spent_on_admission_ns += (os::thread_cpu_time() - start).as_nanos() as f64;
         let target = target?;
         if let Some(refusal) = refusal(&target.info) {
             bail!(refusal);

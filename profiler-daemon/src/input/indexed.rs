@@ -9,7 +9,7 @@ use profiler_memprof::{Field, Frame as LlvmFrame};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Binary, stats};
-use crate::output::{llvm_frames, nameless_frame};
+use crate::llvm_frames::{llvm_frames, nameless_frame};
 use crate::snapshot::{Context, Frame, Location, Module, Origin, Snapshot};
 use crate::symbolize::Symbolizer;
 

@@ -54,7 +54,7 @@ impl Source {
 }
 
 pub(super) fn cannot_read(path: &Path) -> String {
-    format!("cannot read {}", crate::report::escaped(&path.to_string_lossy()))
+    format!("cannot read {}", crate::terminal::wording::escaped(&path.to_string_lossy()))
 }
 
 fn first_bytes(path: &Path) -> Result<Vec<u8>> {

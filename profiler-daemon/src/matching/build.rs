@@ -5,10 +5,10 @@ use profiler_memprof::Frame as LlvmFrame;
 use rustc_hash::FxHashSet;
 
 use crate::input::{Call, Reader};
-use crate::output::llvm_frames;
-use crate::report::escaped;
+use crate::llvm_frames::llvm_frames;
 use crate::snapshot::{Frame, is_operator_new};
 use crate::symbolize::demangle;
+use crate::terminal::wording::escaped;
 
 pub struct Build {
     pub sites: Vec<Site>,

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::build::Build;
-use crate::report::escaped;
+use crate::terminal::wording::escaped;
 
 pub fn write(build: &Build, out: &mut impl Write) -> io::Result<()> {
     let hinted: Vec<_> = build.sites.iter().filter(|site| site.call.takes_hint()).collect();

@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 use super::Listings;
 use super::build::{Build, Site};
 use super::traps::{Clues, Trap, example};
-use crate::report::{bytes, number};
+use crate::terminal::wording::{bytes, number};
 
 /// Bytes, and how many of them matched.
 #[derive(Default)]

@@ -5,8 +5,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{Build, Site};
 use super::listings::{Position, position};
-use crate::report::escaped;
+use crate::snapshot::operators_new;
 use crate::symbolize::demangle;
+use crate::terminal::wording::escaped;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Trap {
@@ -79,7 +80,7 @@ pub struct Clues<'a> {
     undescribed_news: FxHashMap<u64, &'a Site>,
     /// The symbols of the functions that end by jumping to `operator new`.
     tail_callers: FxHashSet<&'a str>,
-    operators: [u64; 8],
+    operators: Vec<u64>,
     lacks_debug_info: bool,
 }
 
@@ -92,7 +93,6 @@ impl<'a> Clues<'a> {
             let news = build.sites.iter().filter(|site| site.is_new);
             news.filter_map(|site| Some((site.call.caller.as_deref()?, site)))
         };
-        let forms = ["", "RKSt9nothrow_t", "St11align_val_t", "St11align_val_tRKSt9nothrow_t"];
         Self {
             build,
             lacks_debug_info: !build.sites.is_empty() && leaves().next().is_none(),
@@ -105,9 +105,7 @@ impl<'a> Clues<'a> {
                 .map(|(name, site)| (hash::guid(name), site))
                 .collect(),
             tail_callers: callers().filter(|it| it.1.call.is_tail_call).map(|it| it.0).collect(),
-            operators: std::array::from_fn(|at| {
-                hash::guid(&[["_Znwm", "_Znam"][at / 4], forms[at % 4]].concat())
-            }),
+            operators: operators_new().iter().map(|name| hash::guid(name)).collect(),
         }
     }
 

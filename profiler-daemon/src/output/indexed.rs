@@ -7,7 +7,7 @@ use profiler_memprof::hash;
 use profiler_memprof::indexed::{self, Format, Profile};
 
 use super::accesses::mibs_for_llvm;
-use super::llvm_frames;
+use crate::llvm_frames::llvm_frames;
 use crate::snapshot::View;
 
 /// Returns how many contexts were dropped for an empty stack.

@@ -1,9 +1,7 @@
 //! The files of a profile: its snapshot, LLVM's two MemProf formats, and pprof.
 
 mod accesses;
-mod clang_name;
 mod folder;
-mod frames;
 mod indexed;
 mod pprof;
 mod raw;
@@ -13,7 +11,6 @@ use std::path::{Path, PathBuf};
 
 pub use accesses::mib_for_llvm;
 pub use folder::{name as folder_name, write_atomically};
-pub use frames::{llvm_frames, nameless_frame};
 pub use indexed::indexed_profile;
 pub use pprof::PprofWriter;
 pub use profiler_memprof::raw::Version as RawVersion;
@@ -55,11 +52,7 @@ pub fn write_profile(
     raw_version: RawVersion,
 ) -> anyhow::Result<Written> {
     let folder = folder::create(dir, &snapshot.process)?;
-    write_profile_at(
-        folder.join(FILE_STEM).with_extension(snapshot::EXTENSION),
-        snapshot,
-        raw_version,
-    )
+    write_profile_at(snapshot_in(&folder), snapshot, raw_version)
 }
 
 /// Writes a snapshot to `snapshot_file`, and the other files beside it under the same stem.
@@ -73,11 +66,7 @@ pub fn write_profile_at(
         .map(|extension| snapshot_file.with_extension(extension));
 
     // The snapshot comes first and alone is synced: the other files can be made again from it.
-    write_atomically(&snapshot_file, |out| {
-        snapshot.write_to(&mut *out)?;
-        out.flush()?;
-        out.get_ref().sync_data()
-    })?;
+    write_snapshot(&snapshot_file, snapshot)?;
     let view = View::new(snapshot);
     let dropped_from_raw = write_atomically(&raw, |out| raw::write(&view, raw_version, out))?;
     let dropped_from_indexed = write_atomically(&indexed, |out| indexed::write(&view, out))?;
@@ -96,6 +85,20 @@ pub fn write_profile_at(
         dropped_from_raw,
         dropped_from_indexed,
     })
+}
+
+/// Writes the snapshot alone, through to the disk.
+pub fn write_snapshot(path: &Path, snapshot: &Snapshot) -> anyhow::Result<()> {
+    write_atomically(path, |out| {
+        snapshot.write_to(&mut *out)?;
+        out.flush()?;
+        out.get_ref().sync_data()
+    })
+}
+
+/// Where a process image's folder has its snapshot.
+pub fn snapshot_in(folder: &Path) -> PathBuf {
+    folder.join(FILE_STEM).with_extension(snapshot::EXTENSION)
 }
 
 /// Writes the indexed MemProf file alone.

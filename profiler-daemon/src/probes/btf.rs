@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 
-const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
+pub const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 const STRUCT: u32 = 4;
 
 /// The offsets of `thread.fsbase` and of `blocked` in `struct task_struct`.

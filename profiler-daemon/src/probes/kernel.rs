@@ -12,7 +12,7 @@ use aya_obj::generated::bpf_prog_type;
 use profiler_common::event::Settings;
 
 use super::operands::OperandTable;
-use super::{Slots, btf, syscall};
+use super::{Privileges, Slots, btf, syscall};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprofd.bpf.o");
 
@@ -35,7 +35,10 @@ pub struct KernelOutput {
 impl Kernel {
     /// `ring_bytes` must be a power of two.
     pub fn load(ring_bytes: u32) -> Result<(Self, KernelOutput)> {
-        check_privilege()?;
+        ensure!(
+            Privileges::held()?.may_probe,
+            "no privilege to set probes (CAP_BPF and CAP_PERFMON); run memprofd as root, with sudo"
+        );
         let (thread_pointer_offset, blocked_signals_offset) = btf::task_offsets()?;
         let settings = Settings {
             ring_bytes: ring_bytes.into(),
@@ -97,15 +100,4 @@ fn map_descriptor<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
         | Some(Map::PerCpuArray(map) | Map::RingBuf(map)) => Ok(map.fd().as_fd()),
         _ => bail!("the BPF map {name} is missing or of an unexpected kind"),
     }
-}
-
-fn check_privilege() -> Result<()> {
-    const SYS_ADMIN: u64 = 1 << 21;
-    const PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;
-    let held = procfs::process::Process::myself()?.status()?.capeff;
-    ensure!(
-        held & SYS_ADMIN != 0 || held & PERFMON_AND_BPF == PERFMON_AND_BPF,
-        "no privilege to set probes (CAP_BPF and CAP_PERFMON); run memprofd as root, with sudo"
-    );
-    Ok(())
 }

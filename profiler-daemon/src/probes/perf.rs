@@ -9,7 +9,7 @@ use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
 
 use super::syscall::Probe;
 
-const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
+pub const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
 
 /// The number by which this kernel knows uprobe events.
 #[derive(Clone, Copy)]

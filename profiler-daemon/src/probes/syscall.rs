@@ -4,12 +4,15 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use aya_obj::generated::{bpf_cmd, bpf_insn, bpf_prog_type};
+use aya_obj::generated::{
+    BPF_F_UPROBE_MULTI_RETURN, bpf_attach_type, bpf_cmd, bpf_insn, bpf_prog_type,
+};
 
-pub const PERF_EVENT: u32 = 41;
-pub const TRACE_UPROBE_MULTI: u32 = 48;
+pub const PERF_EVENT: u32 = bpf_attach_type::BPF_PERF_EVENT as u32;
+pub const TRACE_UPROBE_MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
+/// Newer than aya's bindings.
 pub const TRACE_UPROBE_SESSION: u32 = 57;
-pub const RETURN_PROBE: u32 = 1;
+pub const RETURN_PROBE: u32 = BPF_F_UPROBE_MULTI_RETURN;
 
 /// The leading fields of `union bpf_attr` for `BPF_PROG_LOAD`.
 #[derive(Default)]

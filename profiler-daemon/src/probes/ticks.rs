@@ -5,7 +5,8 @@ use std::os::fd::OwnedFd;
 use anyhow::{Context, Result};
 use perf_event_open_sys::bindings as perf;
 
-use super::{Kernel, Link, event_of_type, open_event, syscall};
+use super::perf::{event_of_type, open_event};
+use super::{Kernel, Link, syscall};
 use crate::process;
 
 const ATTEMPTS: usize = 4;
@@ -48,8 +49,7 @@ impl Ticker {
 
     /// `None` when the thread has exited.
     fn time(&self, thread: u32, hz: u32) -> std::io::Result<Option<Link>> {
-        let mut attributes = event_of_type(perf::PERF_TYPE_SOFTWARE);
-        attributes.config = perf::PERF_COUNT_SW_CPU_CLOCK.into();
+        let mut attributes = cpu_clock();
         attributes.sample_period = 1_000_000_000 / u64::from(hz);
         attributes.set_inherit(1);
         attributes.set_inherit_thread(1);
@@ -60,4 +60,15 @@ impl Ticker {
             event => syscall::link_to_event(&self.program, &event?, 0).map(Some),
         }
     }
+}
+
+/// Whether the kernel lets memprofd open a thread's clock.
+pub fn try_own_clock() -> std::io::Result<()> {
+    open_event(&mut cpu_clock(), std::process::id(), -1).map(drop)
+}
+
+fn cpu_clock() -> perf::perf_event_attr {
+    let mut attributes = event_of_type(perf::PERF_TYPE_SOFTWARE);
+    attributes.config = perf::PERF_COUNT_SW_CPU_CLOCK.into();
+    attributes
 }

@@ -1,7 +1,7 @@
 //! Opens the files that processes map, once each, and holds them while they are in use.
 
 use std::fs::{File, Metadata};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -10,9 +10,8 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use rustc_hash::FxHashMap;
 
-use super::{ElfFile, Mapping, open_path, proc_path};
+use super::{ElfFile, Mapping, UnwindTable, open_path, proc_path};
 use crate::allocators::Findings;
-use crate::unwind::Table;
 
 /// A file's identity. The size and time tell a file that was rewritten in place from what it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,7 +44,7 @@ pub struct MappedFile {
     pub elf: ElfFile,
     /// How many processes have probes on it.
     pub linked_processes: std::sync::atomic::AtomicU32,
-    unwind_table: OnceLock<Table>,
+    unwind_table: OnceLock<UnwindTable>,
     /// Set by the first search for an allocator.
     pub findings: OnceLock<Findings>,
 }
@@ -57,9 +56,9 @@ impl MappedFile {
         Ok(Self { id, elf: ElfFile::read(file)?, linked_processes, unwind_table, findings })
     }
 
-    pub fn unwind_table(&self) -> &Table {
+    pub fn unwind_table(&self) -> &UnwindTable {
         self.unwind_table.get_or_init(|| {
-            Table::read(&self.elf)
+            UnwindTable::read(&self.elf)
                 .inspect_err(|error| log::debug!("cannot unwind through a file: {error:#}"))
                 .unwrap_or_default()
         })
@@ -71,8 +70,9 @@ impl MappedFile {
     }
 }
 
-pub(super) fn descriptor_path(file: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+/// A path that opens the very file behind a descriptor, even a deleted one.
+pub fn descriptor_path(descriptor: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
 }
 
 #[derive(Default)]

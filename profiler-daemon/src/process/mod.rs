@@ -1,6 +1,7 @@
 //! A running process and its files, as `/proc` shows them.
 
 pub mod cgroup;
+mod eh_frame;
 mod elf;
 mod files;
 
@@ -15,8 +16,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use procfs::FromRead;
 
+pub use eh_frame::UnwindTable;
 pub use elf::{ElfFile, Import, Section};
-pub use files::{FileId, Files, MappedFile};
+pub use files::{FileId, Files, MappedFile, descriptor_path};
 
 use crate::snapshot::ProcessInfo;
 
@@ -83,6 +85,12 @@ pub fn exe_id(pid: u32) -> io::Result<FileId> {
 
 fn denied(pid: u32) -> String {
     format!("cannot inspect process {pid}; run memprofd as root")
+}
+
+/// Whether a pid means the same process to `pid` as to us.
+pub fn shares_pid_namespace(pid: u32) -> bool {
+    let namespace = |pid| fs::read_link(proc_path(pid, "ns/pid")).ok();
+    namespace(pid) == namespace(std::process::id())
 }
 
 pub fn proc_path(pid: u32, entry: &str) -> PathBuf {

@@ -1,8 +1,8 @@
 //! Accesses and classes in words and bars.
 
-use super::wording::{bytes, counted, duration, number};
 use super::{Measure, totals};
 use crate::snapshot::{Capture, Class, ContextStats, Doubt, View};
+use crate::terminal::wording::{bytes, counted, duration, number};
 
 const BAR_CELLS: usize = 32;
 const LEVELS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use rustc_hash::FxHashMap;
 
-use super::wording;
 use crate::snapshot::{Frame, MergedContext, Place, View};
 use crate::symbolize::demangle;
+use crate::terminal::wording;
 
 const CPP_PREFIXES: [&str; 4] = ["_ZNSt", "_ZNKSt", "_ZSt", "_ZN9__gnu_cxx"];
 const RUST_PREFIXES: [&str; 3] = ["_ZN5alloc", "_ZN4core", "_ZN3std"];

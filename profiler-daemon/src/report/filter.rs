@@ -2,9 +2,9 @@
 
 use regex_lite::Regex;
 
-use super::wording::escaped;
 use crate::snapshot::{Location, Module, ProcessInfo, Snapshot};
 use crate::symbolize::demangle;
+use crate::terminal::wording::escaped;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Filter {

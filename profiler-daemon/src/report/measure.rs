@@ -2,8 +2,8 @@
 
 use std::ops::{AddAssign, Index};
 
-use super::wording::{bytes, counted, number};
 use crate::snapshot::{Class, ContextStats, Distribution, Snapshot};
+use crate::terminal::wording::{bytes, counted, number};
 
 /// A block is short-lived in this bucket of lifetimes, which ends at 1,023 µs, or below.
 const SHORT_LIFE_BUCKET: u8 = 10;

@@ -9,14 +9,12 @@ mod html;
 mod json;
 pub(crate) mod measure;
 pub(crate) mod overview;
-pub mod palette;
 mod profiles;
 pub(crate) mod sites;
 mod summary;
 mod suspects;
 mod text;
 mod totals;
-pub(crate) mod wording;
 
 use std::cmp::Reverse;
 use std::io::Write;
@@ -28,11 +26,10 @@ pub use measure::Measure;
 pub use profiles::Selection;
 pub use sites::{SiteTotals, top_sites};
 pub use summary::{Digest, summary};
-pub use suspects::{Suspect, suspects};
-pub use wording::{bytes, escaped, number};
+pub use suspects::suspects;
 
 use crate::output::PprofWriter;
-use palette::Palette;
+use crate::terminal::palette::Palette;
 use profiles::Profiles;
 
 pub(crate) const NO_STACK: &str = "(no stack)";

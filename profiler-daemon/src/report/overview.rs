@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::totals::{self, Margins, Totals};
-use super::wording::{self, bytes, counted, duration, number, percent};
 use super::{Filter, accesses};
 use crate::snapshot::{ContextStats, Cut, Ending, Snapshot, View};
+use crate::terminal::wording::{self, bytes, counted, duration, number, percent};
 
 #[derive(Clone, serde::Serialize)]
 pub struct Fact {

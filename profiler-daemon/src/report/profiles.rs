@@ -5,9 +5,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::{Filter, Measure, overview, wording};
+use super::{Filter, Measure, overview};
 use crate::input::{self, Reader, Source};
 use crate::snapshot::{ColdRule, Snapshot, View};
+use crate::terminal::wording;
 
 /// How stored profiles are to be read.
 #[derive(Default)]

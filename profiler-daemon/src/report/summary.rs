@@ -6,10 +6,10 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use super::totals::{self, Totals};
-use super::wording::{self, bytes, counted, number};
 use super::{Measure, accesses, overview, sites};
 use crate::output::Written;
 use crate::snapshot::{Cut, Snapshot, View};
+use crate::terminal::wording::{self, bytes, counted, number};
 
 const DETAILED_PROCESSES: usize = 3;
 const TOP_SITES: usize = 5;

@@ -1,8 +1,8 @@
 //! The contexts whose live bytes keep growing.
 
 use super::sites;
-use super::wording::{bytes, duration};
 use crate::snapshot::{Growth, View};
+use crate::terminal::wording::{bytes, duration};
 
 pub struct Suspect {
     /// An index into [`View::contexts`].

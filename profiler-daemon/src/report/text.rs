@@ -7,10 +7,10 @@ use rustc_hash::FxHashSet;
 
 use super::calls::Call;
 use super::overview::Fact;
-use super::palette::{AMOUNT, ASIDE, HEADING, Palette, WARNING};
-use super::wording::{bytes, counted, percent, shortened};
 use super::{Filter, Measure, Options, accesses, overview, sites, suspects, totals};
 use crate::snapshot::{ContextStats, Cut, View};
+use crate::terminal::palette::{AMOUNT, ASIDE, HEADING, Palette, WARNING};
+use crate::terminal::wording::{bytes, counted, percent, shortened};
 
 const TOP_SITES: usize = 10;
 const TOP_CONTEXTS: usize = 5;

@@ -27,6 +27,14 @@ impl Default for ColdRule {
 }
 
 impl ColdRule {
+    /// With what is given in place of its parts.
+    pub fn with(self, lifetime: Option<std::time::Duration>, density: Option<f64>) -> Self {
+        Self {
+            lifetime_ms: lifetime.map_or(self.lifetime_ms, |time| time.as_millis() as u64),
+            density: density.unwrap_or(self.density),
+        }
+    }
+
     /// The compiler's options for this rule. It takes whole seconds.
     pub fn thresholds(self) -> Thresholds {
         Thresholds {

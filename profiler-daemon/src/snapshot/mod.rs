@@ -24,7 +24,7 @@ pub use histograms::Histograms;
 pub use history::{Growth, Lives, Timeline};
 pub use merge::Merger;
 pub use model::*;
-pub use operator_new::is_operator_new;
+pub use operator_new::{is_operator_new, operator_overloads, operators_new};
 pub use origin::{Image, Origin, Recording};
 pub use stats::{ContextStats, Doubts, scale_mib};
 pub use view::{MergedContext, Place, View};

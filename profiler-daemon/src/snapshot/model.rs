@@ -91,19 +91,25 @@ pub enum Ending {
 }
 
 /// Events that are missing from the profile in whole or in part, by cause.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
 pub struct Losses {
     /// Allocations that found the ring full.
+    #[prost(uint64, tag = "1")]
     pub ring_full_allocations: u64,
     /// Frees that found the ring full.
+    #[prost(uint64, tag = "2")]
     pub ring_full_frees: u64,
     /// Allocations that were sent without their stack, because the ring was nearly full.
+    #[prost(uint64, tag = "3")]
     pub ring_full_stacks: u64,
     /// Allocator calls whose entry and return could not be paired.
+    #[prost(uint64, tag = "4")]
     pub unpaired_calls: u64,
     /// Allocators that were loaded later, and could be called before they were probed.
+    #[prost(uint64, tag = "5")]
     pub late_probes: u64,
     /// Blocks that were not followed, because too many were live.
+    #[prost(uint64, tag = "6")]
     pub too_many_blocks: u64,
 }
 
@@ -150,10 +156,13 @@ pub struct Module {
     pub segments: Vec<Segment>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, prost::Message)]
 pub struct Segment {
+    #[prost(uint64, tag = "1")]
     pub file_offset: u64,
+    #[prost(uint64, tag = "2")]
     pub vaddr: u64,
+    #[prost(uint64, tag = "3")]
     pub size: u64,
 }
 

@@ -1,5 +1,22 @@
 //! Recognises C++'s replaceable global allocation functions.
 
+/// The mangled parameters that may follow the size or the pointer, in this order.
+const OPTIONAL: [&str; 3] = ["St11align_val_t", "RKSt9nothrow_t", "12__hot_cold_t"];
+
+/// The linkage name of each overload that begins with one of `starts`.
+pub fn operator_overloads(starts: &[&str]) -> Vec<String> {
+    OPTIONAL.iter().fold(
+        starts.iter().map(|&it| it.to_owned()).collect(),
+        |names: Vec<String>, more| {
+            names.into_iter().flat_map(|name| [name.clone(), name + more]).collect()
+        },
+    )
+}
+
+pub fn operators_new() -> Vec<String> {
+    operator_overloads(&["_Znwm", "_Znam"])
+}
+
 /// Whether a linkage name is a standard overload of `::operator new` or `::operator new[]`.
 ///
 /// Placement and class-specific forms are ordinary code to the compiler, and so they are here.
@@ -10,7 +27,7 @@ pub fn is_operator_new(linkage_name: &str) -> bool {
     };
     // Compilers append `.part.0` and the like, and symbol tables `@VERSION`.
     let parameters = rest.split(['.', '@']).next().unwrap_or(rest);
-    ["St11align_val_t", "RKSt9nothrow_t", "12__hot_cold_t"]
+    OPTIONAL
         .iter()
         .fold(parameters, |rest, optional| rest.strip_prefix(optional).unwrap_or(rest))
         .is_empty()
@@ -33,6 +50,12 @@ mod tests {
         ] {
             assert!(is_operator_new(name), "{name}");
         }
+    }
+
+    #[test]
+    fn the_list_has_all_sixteen() {
+        let names = std::collections::BTreeSet::from_iter(operators_new());
+        assert_eq!(names.iter().filter(|name| is_operator_new(name)).count(), 16);
     }
 
     #[test]

@@ -1,10 +1,10 @@
 //! An ELF file, mapped into memory.
 
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::process::descriptor_path;
 use gimli::{EndianSlice, LittleEndian, Reader};
 use memmap2::Mmap;
 use object::{Object, ObjectSection};
@@ -79,9 +79,4 @@ impl Elf {
         let length = rest.read_uleb128().ok()?;
         Some((name.slice(), rest.slice().get(..length as usize)?))
     }
-}
-
-/// A path that opens the very file behind a descriptor, even a deleted one.
-pub fn descriptor_path(descriptor: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
 }

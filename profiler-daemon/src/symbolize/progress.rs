@@ -32,7 +32,7 @@ impl Progress {
 
     pub(super) fn begin(&self, module: &Path) {
         let name = module.file_name().unwrap_or_default().to_string_lossy();
-        self.0.set_message(crate::report::escaped(&name));
+        self.0.set_message(crate::terminal::wording::escaped(&name));
     }
 
     pub(super) fn advance(&self, locations: usize) {

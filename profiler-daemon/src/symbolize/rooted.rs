@@ -6,7 +6,7 @@ use std::path::Path;
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
-use super::elf::descriptor_path;
+use crate::process::descriptor_path;
 
 /// Opens a regular file. No `..` or symbolic link leads out of `root`.
 pub fn open(root: &File, path: &Path) -> Option<File> {

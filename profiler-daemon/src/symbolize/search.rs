@@ -9,8 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::elf::{Elf, Link, descriptor_path};
+use super::elf::{Elf, Link};
 use super::{WorkerOptions, debuginfod, rooted};
+use crate::process::descriptor_path;
 use crate::snapshot::Module;
 
 const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";

@@ -54,8 +54,7 @@ pub fn serve(options: &WorkerOptions) -> Result<()> {
     let bytes: usize = snapshot.locations.iter().map(|at| cache::bytes_of(&at.frames)).sum();
     ensure!(bytes <= MAX_ANSWER_BYTES, "its names take more than {} MiB", MAX_ANSWER_BYTES >> 20);
     snapshot.write_to(File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
-    let peak_kib = procfs::process::Process::myself()?.status()?.vmhwm.unwrap_or(0);
-    Ok(write!(parent, "{}", peak_kib << 10)?)
+    Ok(write!(parent, "{}", crate::os::peak_resident_bytes()?)?)
 }
 
 fn confine(memory_bytes: u64) -> Result<()> {

@@ -10,11 +10,11 @@ use anyhow::{Result, bail};
 
 use super::heap::Heap;
 use super::probing::Reader;
-use crate::daemon::control::{Client, Reply, Request};
+use crate::daemon::control::Client;
 use crate::daemon::status::Process;
-use crate::report::escaped;
 use crate::snapshot::Snapshot;
 use crate::symbolize::Symbolizer;
+use crate::terminal::wording::escaped;
 
 /// The rest after a reading is at least this many times as long as the reading.
 const REST_FACTOR: u32 = 4;
@@ -113,9 +113,7 @@ impl Source {
 }
 
 fn profiled_by_daemon(runtime_dir: &Path, pids: &[u32]) -> Result<Vec<Process>> {
-    let Reply::Status(mut status) = Client::connect(runtime_dir)?.ask(&Request::Status)? else {
-        bail!("the daemon sent no status");
-    };
+    let mut status = Client::connect(runtime_dir)?.status()?;
     let is_wanted = |pid| pids.is_empty() || pids.contains(&pid);
     status.processes.retain(|process| process.windows.is_some() && is_wanted(process.pid));
     Ok(status.processes)

@@ -7,8 +7,9 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 use crate::daemon::status::Process;
-use crate::engine::{self, Engine, Notice, Profile};
+use crate::engine::{self, Engine, Notice};
 use crate::governor::{Ended, Governor, Policy};
+use crate::symbolize::Profile;
 
 enum Message {
     Notice(Notice),

@@ -10,7 +10,7 @@ use super::heap::{Entry, Heap, Site, Stack};
 use super::state::{Rows, State, process_amount};
 use crate::daemon::status::Process;
 use crate::report::Measure;
-use crate::report::wording::{bytes, counted, escaped, shortened};
+use crate::terminal::wording::{bytes, counted, escaped, shortened};
 
 const KEYS: &str = "↑↓ move  Enter open  Esc back  s sort  Space pause  q quit";
 const UNKNOWN: &str = "-";

@@ -159,7 +159,7 @@ impl AddressSpace {
         let rule = region.module.and_then(|module| {
             let module = &self.modules[module as usize];
             let vaddr = Segment::vaddr_of(&module.file.elf.segments, offset)?;
-            module.file.unwind_table().rule(vaddr)
+            Rule::at(module.file.unwind_table(), vaddr)
         });
         let location = *self.location_ids.entry((region.module, offset)).or_insert_with(|| {
             self.locations.push((region.module, offset));

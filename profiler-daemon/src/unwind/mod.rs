@@ -4,13 +4,11 @@
 //! and one read of the copy.
 
 mod address_space;
-mod table;
 mod x86_64;
 
 use profiler_common::event::Registers;
 
 pub use address_space::{AddressSpace, Code, LoadedModule};
-pub use table::Table;
 use x86_64::{Cursor, Rule, Step};
 
 use crate::snapshot::Cut;

@@ -6,6 +6,7 @@ use gimli::{CfaRule, Operation, Reader, RegisterRule, UnwindExpression, UnwindTa
 use profiler_common::event::Registers;
 
 use super::StackCopy;
+use crate::process::UnwindTable;
 
 /// What DWARF's call frame information comes to at one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +86,18 @@ const FRAME_POINTER: Rule =
     Rule::Frame { base: Base::Bp, offset: 16, bp: Saved::AtCallerSp(-16), bx: Saved::Unchanged };
 
 impl Rule {
+    pub(super) fn at(table: &UnwindTable, vaddr: u64) -> Option<Self> {
+        let entry = table.entry(vaddr)?;
+        if entry.is_signal_trampoline() && entry.contains(vaddr) {
+            return Some(Self::Signal);
+        }
+        Self::from_row(&table.row(&entry, vaddr)?, |expression| {
+            let expression = expression.get(&table.section()).ok()?;
+            let mut operations = expression.operations(entry.cie().encoding());
+            std::iter::from_fn(|| operations.next().transpose()).take(3).map(Result::ok).collect()
+        })
+    }
+
     /// Moves `registers` to the caller. They are left as they were when it cannot.
     #[inline]
     pub fn step(self, registers: &mut Cursor, stack: StackCopy<'_>) -> Step {

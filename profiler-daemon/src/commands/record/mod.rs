@@ -16,9 +16,9 @@ use std::os::unix::process::CommandExt;
 
 use super::options::{AccessOptions, EngineOptions, OutputOptions, ShimOptions};
 use super::writer::Writer;
-use crate::daemon::config::values::SampleSize;
 use crate::engine::{Engine, Method};
 use crate::shim;
+use crate::units;
 use tree::Tree;
 
 #[derive(clap::Args)]
@@ -29,8 +29,8 @@ pub struct Arguments {
     #[arg(long)]
     exact: bool,
     /// Preload the shim, to sample one allocation in about this many bytes, such as 512KiB
-    #[arg(long, value_name = "SIZE", conflicts_with = "exact")]
-    sample: Option<SampleSize>,
+    #[arg(long, value_name = "SIZE", value_parser = units::sample_size, conflicts_with = "exact")]
+    sample: Option<u64>,
     /// Run the command as this user, by name or id, such as "$USER" under sudo
     #[arg(long)]
     user: Option<String>,
@@ -58,7 +58,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
 
     let engine = Engine::start(arguments.engine.get(), |_| ())?;
-    let sample_bytes = arguments.sample.map_or(0, |size| size.0);
+    let sample_bytes = arguments.sample.unwrap_or(0);
     let method =
         Method { sample_bytes, ignores_markers: arguments.exact, ..arguments.access.method() };
     if sample_bytes > 0 {

@@ -7,9 +7,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::loader::{self, Progress};
 use super::tracer::{self, Stop};
 use crate::commands::writer::Writer;
-use crate::engine::{Engine, Hold, Method, Origin, Profile, Target};
+use crate::engine::{Engine, Hold, Method, Origin, Target};
 use crate::process;
 use crate::snapshot::{Ending, Source};
+use crate::symbolize::Profile;
 
 pub struct Tree<'a> {
     engine: &'a Engine,

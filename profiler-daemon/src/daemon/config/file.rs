@@ -5,8 +5,14 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Layer;
+use super::values::Version;
 
-const VERSION: i64 = 1;
+const VERSION: u32 = 1;
+
+#[derive(serde::Deserialize)]
+struct Versioned {
+    version: Option<Version>,
+}
 
 pub fn read(path: &Path) -> Result<Layer> {
     let text =
@@ -15,17 +21,23 @@ pub fn read(path: &Path) -> Result<Layer> {
 }
 
 pub(super) fn parse(text: &str) -> Result<Layer> {
-    let describe = |error: toml::de::Error| {
+    let line_of = |error: &toml::de::Error| {
         let before = error.span().map_or(&[][..], |span| &text.as_bytes()[..span.start]);
-        let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-        anyhow!(
-            "line {line}: {}",
-            suggestion(error.message()).as_deref().unwrap_or(error.message())
-        )
+        1 + before.iter().filter(|&&byte| byte == b'\n').count()
     };
+    let describe = |error: toml::de::Error| {
+        let cause = suggestion(error.message());
+        anyhow!("line {}: {}", line_of(&error), cause.as_deref().unwrap_or(error.message()))
+    };
+    // Quoted, the line shows a character that looks like a space, or like nothing.
+    let quote = |error: toml::de::Error| {
+        let line = text.lines().nth(line_of(&error) - 1).unwrap_or_default();
+        anyhow!("{}, in {:?}", describe(error), String::from_iter(line.chars().take(80)))
+    };
+    text.parse::<toml::Table>().map_err(quote)?;
     // First, since a newer file may have keys that are unknown here.
-    let table: toml::Table = text.parse().map_err(describe)?;
-    let version = table.get("version").and_then(toml::Value::as_integer).unwrap_or(VERSION);
+    let Versioned { version } = toml::from_str(text).map_err(describe)?;
+    let version = version.map_or(VERSION, |it| it.0);
     ensure!(
         version <= VERSION,
         "it has version {version}, and this memprofd reads up to version {VERSION}: upgrade memprofd"

@@ -19,7 +19,7 @@ use crate::governor::{HostLimits, Policy};
 use crate::snapshot::ColdRule;
 use values::{
     Address, Density, Glob, Hertz, Interval, Links, Name, Pattern, SampleSize, Share, Size, Time,
-    Uid,
+    Uid, Version,
 };
 
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
@@ -30,7 +30,7 @@ pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
 pub struct Layer {
     #[arg(skip)]
     #[serde(rename = "version")]
-    _version: u32,
+    _version: Option<Version>,
     /// Where to serve metrics [default: 127.0.0.1:9477]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Address>,
@@ -146,11 +146,7 @@ fn resolve(flags: Layer, file: Layer) -> Config {
             flags.$key.or(file.$key).map(|value| value.0)
         };
     }
-    let llvm = ColdRule::default();
-    let cold_rule = ColdRule {
-        lifetime_ms: given!(cold_lifetime).map_or(llvm.lifetime_ms, |time| time.as_millis() as u64),
-        density: given!(cold_density).unwrap_or(llvm.density),
-    };
+    let cold_rule = ColdRule::default().with(given!(cold_lifetime), given!(cold_density));
     let (tick_hz, sample_bytes) = (given!(access_hz).unwrap_or(100), given!(sample).unwrap_or(0));
     let budget = given!(budget).unwrap_or(0.01);
     let ExcludeFlags {

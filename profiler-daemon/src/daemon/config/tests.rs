@@ -28,8 +28,7 @@ fn the_shipped_file_shows_the_true_defaults() {
 #[test]
 fn a_file_as_people_save_and_type_it_equals_a_clean_one() {
     let clean = "interval = \"90s\"\nbudget = \"1%\"\nsample = \"512KiB\"\n[select]\nuid = [33]\n";
-    let typed =
-        "interval=90\nbudget = '1 %' # of wall time\nsample = \"512k\"\n\n[select]\n\tuid = \"33\"";
+    let typed = "version = '1'\ninterval=90\nbudget = '1 %' # of wall time\nsample = \"512k\"\n\n[select]\n\tuid = \"33\"";
     assert_ne!(config(clean), config(""));
     for text in [typed, &clean.replace('\n', "\r\n"), &format!("\u{feff}{clean}")] {
         assert_eq!(config(text), config(clean), "{text:?}");
@@ -50,6 +49,8 @@ fn an_error_names_its_line_and_its_cause() {
         ("\n\nbudget = 1", ["line 3", "percent sign"]),
         ("[exclude]\ncomm = ['(']", ["line 2", "bad value"]),
         ("pprof = true\ninterval = 90s", ["line 2", "quoted"]),
+        ("\nbudget\u{a0}= '1%'", ["line 2", r"budget\u{a0}="]),
+        ("version = '2'", ["version 2", "upgrade"]),
         ("version = 2\nnew_key = 1", ["version 2", "upgrade"]),
     ] {
         assert!(words.iter().all(|word| error(text).contains(word)), "{}", error(text));

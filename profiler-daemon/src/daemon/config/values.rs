@@ -35,11 +35,12 @@ values! {
     Time(Duration) = units::duration;
     Interval(Duration) = |text| within(units::duration(text)?, Duration::from_millis(100), Duration::from_hours(24));
     Size(u64) = units::size;
-    SampleSize(u64) = |text| within(units::size(text)?, 0, 1 << 30);
+    SampleSize(u64) = units::sample_size;
     Share(f64) = units::share;
     Density(f64) = units::density;
     Hertz(u32) = |text| within(parsed(text)?, 0, MAX_TICK_HZ);
     Links(usize) = |text| within(parsed(text)?, 1, 1024);
+    Version(u32) = parsed;
     Uid(u32) = parsed;
     Address(std::net::SocketAddr) = |text| {
         text.replacen("localhost:", "127.0.0.1:", 1).parse().map_err(|_| "it must be an address and a port, such as 127.0.0.1:9477".into())

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, bail};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use super::{Reply, Request, SOCKET, receive, send};
-use crate::process::proc_path;
+use crate::daemon::status::Status;
+use crate::process::shares_pid_namespace;
 use crate::snapshot::Snapshot;
 
 const LARGEST_REPLY: u64 = 256 << 20;
@@ -47,6 +48,13 @@ impl Client {
         }
     }
 
+    pub fn status(&mut self) -> Result<Status> {
+        match self.ask(&Request::Status)? {
+            Reply::Status(status) => Ok(status),
+            _ => bail!("the daemon sent no status"),
+        }
+    }
+
     pub fn peek(&mut self, pid: u32) -> Result<Snapshot> {
         send(self.0.get_ref(), &Request::Peek { pid })?;
         self.next_profile()?.context("the daemon sent no profile")
@@ -54,9 +62,8 @@ impl Client {
 
     /// Whether a pid means the same process to the daemon.
     pub fn shares_pids(&self) -> bool {
-        let namespace = |pid| std::fs::read_link(proc_path(pid, "ns/pid")).ok();
         getsockopt(self.0.get_ref(), PeerCredentials)
-            .is_ok_and(|daemon| namespace(daemon.pid() as u32) == namespace(std::process::id()))
+            .is_ok_and(|daemon| shares_pid_namespace(daemon.pid() as u32))
     }
 
     /// Ending its writing side ends an attach.

@@ -17,7 +17,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use super::{LARGEST_REQUEST, Reply, Request, SOCKET, receive, send};
 use crate::daemon::status::Status;
 use crate::governor::Policy;
-use crate::process::proc_path;
+use crate::process::shares_pid_namespace;
 use crate::snapshot::Snapshot;
 
 const MOST_CONNECTIONS: usize = 32;
@@ -124,9 +124,8 @@ fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> R
             send_profile(stream, &profile.recv().ok().with_context(absent)?)
         }
         Some(Request::Attach { mut pids, policy }) => {
-            let namespace = |pid| fs::read_link(proc_path(pid, "ns/pid")).ok();
             // Its numbers would mean other processes here.
-            if namespace(peer.pid() as u32) != namespace(std::process::id()) {
+            if !shares_pid_namespace(peer.pid() as u32) {
                 pids.clear();
             }
             let ((taken, accepted), (profiles, finished)) = (mpsc::channel(), mpsc::channel());

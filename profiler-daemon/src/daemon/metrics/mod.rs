@@ -14,6 +14,7 @@ use crate::heap::Flow;
 use crate::process::cgroup;
 use crate::report::{self, SiteTotals};
 use crate::snapshot::{Class, Losses, ProcessInfo, View};
+use crate::terminal::wording::escaped;
 
 /// Further pairs of executable and unit share the labels "other".
 const MOST_GROUPS: usize = 200;
@@ -93,7 +94,7 @@ impl Findings {
 }
 
 fn label(text: &str) -> String {
-    report::escaped(text).chars().take(LONGEST_LABEL).collect()
+    escaped(text).chars().take(LONGEST_LABEL).collect()
 }
 
 impl Board {

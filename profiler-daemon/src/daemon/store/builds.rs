@@ -8,14 +8,13 @@
 //! | `merged.profdata` | the latest sum, and what is running |
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
 
 use super::children;
-use crate::output::{self, write_atomically};
+use crate::output;
 use crate::snapshot::{ColdRule, Merger, ReadError, Snapshot};
 
 const RUNNING: &str = "running";
@@ -54,11 +53,7 @@ pub fn merge(build: &Path, running: &BTreeSet<String>, rule: ColdRule) -> Result
     children(&ended).try_for_each(|part| add_part(&mut merger, &part))?;
     if let Some(sum) = merger.sum().filter(|_| ended.exists()) {
         latest += 1;
-        write_atomically(&numbered("sum", latest), |out| {
-            sum.write_to(&mut *out)?;
-            out.flush()?;
-            out.get_ref().sync_data()
-        })?;
+        output::write_snapshot(&numbered("sum", latest), sum)?;
     }
 
     children(&build.join(RUNNING)).try_for_each(|part| add_part(&mut merger, &part))?;

@@ -50,7 +50,7 @@ pub fn first_unused_count(root: &Path, process: &ProcessInfo) -> u32 {
 }
 
 pub fn snapshot_file(root: &Path, process: &ProcessInfo) -> PathBuf {
-    root.join(PROFILES).join(output::folder_name(process)).join("heap.snapshot")
+    output::snapshot_in(&root.join(PROFILES).join(output::folder_name(process)))
 }
 
 impl Store {

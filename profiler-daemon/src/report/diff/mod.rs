@@ -14,11 +14,11 @@ use super::calls::Calls;
 use super::html::{Column, Page, Profile};
 use super::measure::Amounts;
 use super::overview::{self, Fact};
-use super::palette::Palette;
 use super::profiles::Profiles;
-use super::wording::{self, counted};
 use super::{Measure, Selection};
 use crate::snapshot::Cut;
+use crate::terminal::palette::Palette;
+use crate::terminal::wording::{self, counted};
 use matching::Stack;
 
 /// More processes than this that are not exact are counted, and not named.

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use super::{Change, Diff, growth};
 use crate::report::Measure;
-use crate::report::palette::{ASIDE, BAD, GOOD, HEADING, Palette};
 use crate::report::text::{write_facts, write_stack};
-use crate::report::wording::counted;
+use crate::terminal::palette::{ASIDE, BAD, GOOD, HEADING, Palette};
+use crate::terminal::wording::counted;
 
 pub fn write(diff: &Diff, rows: usize, palette: Palette, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "{}", palette.paint(HEADING, format!("== {}", diff.title())))?;

@@ -5,8 +5,9 @@ use serde::Serialize;
 
 use crate::report::calls::Calls;
 use crate::report::overview::{self, Fact};
-use crate::report::{CUT_ROOT, Filter, Measure, NO_STACK, accesses, suspects, wording};
+use crate::report::{CUT_ROOT, Filter, Measure, NO_STACK, accesses, suspects};
 use crate::snapshot::{Cut, Ending, Timeline, View};
+use crate::terminal::wording;
 
 const STRIP_CELLS: usize = 64;
 

@@ -19,7 +19,7 @@ pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot>
         match record?.kind {
             Some(Kind::Process(record)) => info = Some(process(record)),
             Some(Kind::Capture(record)) => taken = Some(capture(record)?),
-            Some(Kind::Losses(record)) => lost = Some(losses(record)),
+            Some(Kind::Losses(record)) => lost = Some(record),
             Some(Kind::Module(record)) => modules.push(module(record)),
             Some(Kind::Name(name)) => names.push(name),
             Some(Kind::Location(record)) => locations.push(location(record, &modules, &names)?),
@@ -86,33 +86,12 @@ fn capture(record: Capture) -> Result<model::Capture> {
     })
 }
 
-fn losses(record: Losses) -> model::Losses {
-    let Losses {
-        ring_full_allocations,
-        ring_full_frees,
-        ring_full_stacks,
-        unpaired_calls,
-        late_probes,
-        too_many_blocks,
-    } = record;
-    model::Losses {
-        ring_full_allocations,
-        ring_full_frees,
-        ring_full_stacks,
-        unpaired_calls,
-        late_probes,
-        too_many_blocks,
-    }
-}
-
 fn module(record: Module) -> model::Module {
-    let segment =
-        |Segment { file_offset, vaddr, size }| model::Segment { file_offset, vaddr, size };
     model::Module {
         path: OsString::from_vec(record.path).into(),
         build_id: record.build_id,
         is_main: record.is_main,
-        segments: record.segments.into_iter().map(segment).collect(),
+        segments: record.segments,
     }
 }
 

@@ -15,7 +15,7 @@ pub fn encode(snapshot: &Snapshot) -> impl Iterator<Item = Record> {
         let location = location(at, &mut names);
         std::mem::take(&mut names.unwritten).into_iter().chain([location])
     });
-    [process(&snapshot.process), capture(&snapshot.capture), losses(snapshot.losses)]
+    [process(&snapshot.process), capture(&snapshot.capture), Kind::Losses(snapshot.losses)]
         .into_iter()
         .chain(
             (snapshot.origin != Origin::default()).then(|| Kind::Origin(snapshot.origin.clone())),
@@ -107,39 +107,13 @@ fn capture(capture: &model::Capture) -> Kind {
     })
 }
 
-fn losses(losses: model::Losses) -> Kind {
-    let model::Losses {
-        ring_full_allocations,
-        ring_full_frees,
-        ring_full_stacks,
-        unpaired_calls,
-        late_probes,
-        too_many_blocks,
-    } = losses;
-    Kind::Losses(Losses {
-        ring_full_allocations,
-        ring_full_frees,
-        ring_full_stacks,
-        unpaired_calls,
-        late_probes,
-        too_many_blocks,
-    })
-}
-
 fn module(module: &model::Module) -> Kind {
     let model::Module { path, build_id, is_main, segments } = module;
     Kind::Module(Module {
         path: path.as_os_str().as_bytes().to_vec(),
         build_id: build_id.clone(),
         is_main: *is_main,
-        segments: segments
-            .iter()
-            .map(|&model::Segment { file_offset, vaddr, size }| Segment {
-                file_offset,
-                vaddr,
-                size,
-            })
-            .collect(),
+        segments: segments.clone(),
     })
 }
 

@@ -11,6 +11,7 @@ pub use decode::{decode, decode_context};
 pub use encode::encode;
 use prost::{Message, Oneof};
 
+use super::model::{Losses, Segment};
 use super::{Coverage, Cut, Doubts, Ending, Evidence, Lives, Origin, Ticks, Timeline};
 
 /// An ending is stored as its position here.
@@ -133,22 +134,6 @@ struct Capture {
 }
 
 #[derive(Message)]
-struct Losses {
-    #[prost(uint64, tag = "1")]
-    ring_full_allocations: u64,
-    #[prost(uint64, tag = "2")]
-    ring_full_frees: u64,
-    #[prost(uint64, tag = "3")]
-    ring_full_stacks: u64,
-    #[prost(uint64, tag = "4")]
-    unpaired_calls: u64,
-    #[prost(uint64, tag = "5")]
-    late_probes: u64,
-    #[prost(uint64, tag = "6")]
-    too_many_blocks: u64,
-}
-
-#[derive(Message)]
 struct Module {
     #[prost(bytes = "vec", tag = "1")]
     path: Vec<u8>,
@@ -158,16 +143,6 @@ struct Module {
     is_main: bool,
     #[prost(message, repeated, tag = "4")]
     segments: Vec<Segment>,
-}
-
-#[derive(Message)]
-struct Segment {
-    #[prost(uint64, tag = "1")]
-    file_offset: u64,
-    #[prost(uint64, tag = "2")]
-    vaddr: u64,
-    #[prost(uint64, tag = "3")]
-    size: u64,
 }
 
 #[derive(Message)]

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mmap_page};
 
-use crate::probes::{event_of_type, open_event};
+use super::perf::{event_of_type, open_event};
 use crate::process::{self, Mapping};
 
 const PAGE_BYTES: usize = 4096;

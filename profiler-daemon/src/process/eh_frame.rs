@@ -7,12 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 use gimli::{
     BaseAddresses, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
-    LittleEndian, UnwindContext, UnwindSection,
+    LittleEndian, UnwindContext, UnwindSection, UnwindTableRow,
 };
 use rustc_hash::FxHashMap;
 
-use super::x86_64::Rule;
-use crate::process::ElfFile;
+use super::ElfFile;
 
 /// These bound how long one file can hold up the event thread, and what all files can take.
 const LARGEST_TABLE: u64 = 64 << 20;
@@ -21,21 +20,23 @@ const ALL_TABLES: u64 = 512 << 20;
 
 static BYTES_IN_USE: AtomicU64 = AtomicU64::new(0);
 
+type Entry<'a> = FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>;
+
 #[derive(Default)]
-pub struct Table {
+pub struct UnwindTable {
     eh_frame: Vec<u8>,
     bases: BaseAddresses,
     /// Each function's address with the offset of its entry, in order.
     index: Vec<(u64, u32)>,
 }
 
-impl Drop for Table {
+impl Drop for UnwindTable {
     fn drop(&mut self) {
         BYTES_IN_USE.fetch_sub(self.eh_frame.len() as u64, Relaxed);
     }
 }
 
-impl Table {
+impl UnwindTable {
     pub fn read(elf: &ElfFile) -> Result<Self> {
         let section = elf.eh_frame.context("it has no .eh_frame")?;
         let room = ALL_TABLES.saturating_sub(BYTES_IN_USE.load(Relaxed));
@@ -47,7 +48,7 @@ impl Table {
         Ok(table)
     }
 
-    fn section(&self) -> EhFrame<EndianSlice<'_, LittleEndian>> {
+    pub fn section(&self) -> EhFrame<EndianSlice<'_, LittleEndian>> {
         EhFrame::new(&self.eh_frame, LittleEndian)
     }
 
@@ -81,7 +82,7 @@ impl Table {
     }
 
     /// The last entry that starts at or before `vaddr`.
-    fn entry(&self, vaddr: u64) -> Option<FrameDescriptionEntry<EndianSlice<'_, LittleEndian>>> {
+    pub fn entry(&self, vaddr: u64) -> Option<Entry<'_>> {
         let after = self.index.partition_point(|&(function, _)| function <= vaddr);
         let offset = EhFrameOffset(self.index[after.checked_sub(1)?].1 as usize);
         self.section().fde_from_offset(&self.bases, offset, EhFrame::cie_from_offset).ok()
@@ -93,16 +94,12 @@ impl Table {
         Some(entry.initial_address()..entry.end_address())
     }
 
-    pub(super) fn rule(&self, vaddr: u64) -> Option<Rule> {
-        let (section, entry) = (self.section(), self.entry(vaddr)?);
-        if entry.is_signal_trampoline() && entry.contains(vaddr) {
-            return Some(Rule::Signal);
-        }
+    /// Where the caller's registers are, at `vaddr`.
+    pub fn row<'a>(&'a self, entry: &Entry<'a>, vaddr: u64) -> Option<UnwindTableRow<usize>> {
         let mut scratch = UnwindContext::new();
-        let row = entry.unwind_info_for_address(&section, &self.bases, &mut scratch, vaddr).ok()?;
-        Rule::from_row(row, |expression| {
-            let mut operations = expression.get(&section).ok()?.operations(entry.cie().encoding());
-            std::iter::from_fn(|| operations.next().transpose()).take(3).map(Result::ok).collect()
-        })
+        entry
+            .unwind_info_for_address(&self.section(), &self.bases, &mut scratch, vaddr)
+            .ok()
+            .cloned()
     }
 }

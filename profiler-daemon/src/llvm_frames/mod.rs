@@ -1,9 +1,11 @@
 //! Between a snapshot's frames and the coordinates that clang matches on.
 
+mod clang_name;
+
 use profiler_memprof::Frame as LlvmFrame;
 
-use super::clang_name::clang_name;
 use crate::snapshot::{Frame, SourcePosition};
+use clang_name::clang_name;
 
 /// The last frame of a derived context.
 const FOLDED: &str = "(folded callers)";

@@ -1,0 +1,22 @@
+//! What memprofd's capabilities allow.
+
+const SYS_PTRACE: u64 = 1 << 19;
+const SYS_ADMIN: u64 = 1 << 21;
+const PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;
+
+#[derive(Default)]
+pub struct Privileges {
+    pub may_probe: bool,
+    pub reaches_other_users: bool,
+}
+
+impl Privileges {
+    pub fn held() -> anyhow::Result<Self> {
+        let held = procfs::process::Process::myself()?.status()?.capeff;
+        let has = |wanted| held & wanted == wanted;
+        Ok(Self {
+            may_probe: has(SYS_ADMIN) || has(PERFMON_AND_BPF),
+            reaches_other_users: has(SYS_PTRACE),
+        })
+    }
+}

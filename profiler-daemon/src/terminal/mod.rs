@@ -1,0 +1,4 @@
+//! How numbers and a target's text are shown to people.
+
+pub mod palette;
+pub mod wording;
