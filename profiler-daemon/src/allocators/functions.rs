@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use profiler_common::probe::{Signature, flag, role};
 use rustc_hash::FxHashMap;
 
@@ -69,7 +69,7 @@ pub(super) fn find(
         let name = if symbol.name == SHARED_MUSL { b"__malloc_context" } else { symbol.name };
         sign = SIGNS[..sign].iter().position(|it| it.0.as_bytes() == name).unwrap_or(sign);
         is_shared_glibc |= name == SHARED_GLIBC;
-        if let Some(row) = row(name).filter(|_| symbol.is_function && named.len() < MOST_FUNCTIONS)
+        if let Some(row) = row(name).filter(|_| symbol.is_function && named.len() <= MOST_FUNCTIONS)
         {
             named.insert(
                 (symbol.vaddr, String::from_utf8_lossy(name).into_owned()),
@@ -77,6 +77,7 @@ pub(super) fn find(
             );
         }
     })?;
+    ensure!(named.len() <= MOST_FUNCTIONS, "it has over {MOST_FUNCTIONS} allocator functions");
 
     let has = |family, is_wanted: fn(Signature) -> bool| {
         named.values().any(|(_, row)| row.0 == family && is_wanted(row.1))

@@ -34,13 +34,8 @@ enum Detail {
 
 impl Program {
     pub fn binary(path: &Path) -> Result<Self> {
-        let open = || {
-            ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
-            let file = MappedFile::read(File::open(path)?);
-            file.context("it is no x86-64 ELF file; for a script, name its interpreter")
-        };
-        let file = Arc::new(open().with_context(|| format!("cannot read {path:?}"))?);
-        ensure!(!file.elf.segments.is_empty(), "{path:?} is not a linked program or shared object");
+        let elf = ElfFile::open_linked(path).with_context(|| format!("cannot read {path:?}"))?;
+        let file = Arc::new(MappedFile::new(elf)?);
         let files = vec![(std::path::absolute(path)?, file)];
         Ok(Self { title: path.display().to_string(), files, process: None })
     }

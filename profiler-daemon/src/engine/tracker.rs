@@ -5,6 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use profiler_common::event::{Allocation, Header, Release, Tick, kind};
+use rustc_hash::FxHashSet;
 
 use super::frames;
 use super::probing::Lost;
@@ -20,6 +21,9 @@ use crate::unwind::{self, AddressSpace, StackCopy};
 
 /// Where some threads' mappings go unrecorded, `/proc` is asked at most this often.
 const REREAD_NS: u64 = 20_000_000;
+
+/// Each is held open for as long as the process is profiled. Code in further ones has no names.
+const MOST_FILES: usize = 4096;
 
 /// Their copy takes megabytes, which is worth a walk of the allocator's free lists.
 const MANY_CONTEXTS: usize = 10_000;
@@ -43,6 +47,7 @@ pub(super) struct Tracker {
     pub ended_ns: Option<u64>,
     on_file: OnFile,
 
+    held_files: FxHashSet<FileId>,
     upcoming: VecDeque<Upcoming>,
     pub sees_every_mapping: bool,
     mappings_read_ns: u64,
@@ -66,6 +71,7 @@ impl Tracker {
             started_ns: monotonic_ns(),
             ended_ns: None,
             on_file,
+            held_files: FxHashSet::default(),
             upcoming: VecDeque::new(),
             sees_every_mapping: false,
             mappings_read_ns: 0,
@@ -115,12 +121,16 @@ impl Tracker {
         self.upcoming.push_back(Upcoming { time_ns, mapping, file });
     }
 
-    fn open(&self, mapping: &Mapping, files: &Files) -> Option<Arc<MappedFile>> {
+    fn open(&mut self, mapping: &Mapping, files: &Files) -> Option<Arc<MappedFile>> {
         if mapping.inode == 0 {
             return None;
         }
         let file = files.open(self.info.pid, &self.root, mapping);
         let file = file.inspect_err(|error| log::debug!("{error:#}")).ok()?;
+        if self.held_files.len() >= MOST_FILES && !self.held_files.contains(&file.id) {
+            return None;
+        }
+        self.held_files.insert(file.id);
         (self.on_file)(mapping.clone(), Arc::clone(&file));
         Some(file)
     }

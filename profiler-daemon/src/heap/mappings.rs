@@ -11,6 +11,9 @@ use crate::snapshot::ContextStats;
 
 const PAGE_BYTES: u64 = 4096;
 
+/// Further mappings are censored at once.
+const MOST_PIECES: usize = 1_000_000;
+
 /// What is left of a mapping in one place.
 #[derive(Clone, Copy)]
 struct Piece {
@@ -21,7 +24,7 @@ struct Piece {
 
 #[derive(Default)]
 pub struct Mappings {
-    /// By start.
+    /// By start. Those of a mapping that was forgotten stay until they are unmapped.
     pieces: BTreeMap<u64, Piece>,
     /// By number, each with the bytes that are left of it.
     live: FxHashMap<u64, (Block, u64)>,
@@ -38,9 +41,14 @@ impl Mappings {
     pub fn map(&mut self, start: u64, size: u64, context: Option<ContextId>, at: Moment) {
         self.unmap(start, size, at);
         let (Some(context), Some(end)) = (context, end_of(start, size)) else { return };
+        let block = Block::new(end - start, 1.0, context, at);
+        if self.pieces.len() >= MOST_PIECES {
+            let stats = self.ended.entry(context.index()).or_default();
+            return block.add_life_to(stats, at, Fate::Censored, 0);
+        }
         self.count += 1;
         self.pieces.insert(start, Piece { start, end, mapping: self.count });
-        self.live.insert(self.count, (Block::new(end - start, 1.0, context, at), end - start));
+        self.live.insert(self.count, (block, end - start));
     }
 
     pub fn unmap(&mut self, start: u64, size: u64, at: Moment) {
@@ -66,7 +74,8 @@ impl Mappings {
         if start == 0 {
             return self.pieces.extend(pieces.into_iter().map(|piece| (piece.start, piece)));
         }
-        let context = context.filter(|_| !pieces.is_empty());
+        let context =
+            context.filter(|_| pieces.iter().any(|it| self.live.contains_key(&it.mapping)));
         pieces.into_iter().for_each(|piece| self.end(piece, at));
         self.map(start, size, context, at);
     }
@@ -74,11 +83,11 @@ impl Mappings {
     /// A heap block is at `address`, so a mapping around it is an allocator's, and is forgotten.
     #[inline]
     pub fn yield_to_block(&mut self, address: u64) {
-        if let Some((_, &Piece { end, mapping, .. })) = self.pieces.range(..=address).next_back()
+        if let Some((_, &Piece { start, end, mapping })) = self.pieces.range(..=address).next_back()
             && address < end
         {
             self.live.remove(&mapping);
-            self.pieces.retain(|_, piece| piece.mapping != mapping);
+            self.pieces.remove(&start);
         }
     }
 
@@ -152,6 +161,29 @@ fn end_of(start: u64, size: u64) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_part_of_a_mapping_that_holds_a_block_counts_even_when_it_is_moved() {
+        let (mut mappings, context, at) =
+            (Mappings::default(), Some(ContextId(0)), Moment::default());
+        mappings.map(PAGE_BYTES, 3 * PAGE_BYTES, context, at);
+        mappings.unmap(2 * PAGE_BYTES, PAGE_BYTES, at);
+        mappings.yield_to_block(PAGE_BYTES + 16);
+        mappings.begin_move(1, 3 * PAGE_BYTES, PAGE_BYTES);
+        mappings.finish_move(1, 9 * PAGE_BYTES, PAGE_BYTES, context, at);
+        assert!(mappings.stats(0).is_empty() && mappings.pieces.is_empty());
+    }
+
+    #[test]
+    fn past_the_limit_a_mapping_is_counted_and_censored() {
+        let mut mappings = Mappings::default();
+        for page in 1..=MOST_PIECES as u64 + 2 {
+            mappings.map(page * PAGE_BYTES, 1, Some(ContextId(0)), Moment::default());
+        }
+        let stats = &mappings.stats(0)[&0];
+        let censored = stats.doubts.as_ref().unwrap().censored_count;
+        assert_eq!((stats.live_count, censored), (MOST_PIECES as u64, 2));
+    }
 
     #[test]
     fn live_bytes_equal_those_of_a_table_of_pages() {

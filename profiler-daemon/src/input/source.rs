@@ -9,6 +9,9 @@ use profiler_memprof::{indexed, raw};
 
 use crate::snapshot;
 
+/// A file is read whole.
+const LARGEST_FILE: u64 = 4 << 30;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Snapshot,
@@ -62,6 +65,8 @@ fn first_bytes(path: &Path) -> Result<Vec<u8>> {
     ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
     let mut start = Vec::with_capacity(8);
     File::open(path)?.take(8).read_to_end(&mut start)?;
+    let is_too_large = fs::metadata(path)?.len() > LARGEST_FILE && kind_of(&start).is_some();
+    ensure!(!is_too_large, "it is larger than {} GiB, the limit for a profile", LARGEST_FILE >> 30);
     Ok(start)
 }
 

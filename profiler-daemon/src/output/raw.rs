@@ -10,6 +10,9 @@ use crate::snapshot::{MergedContext, Module, Place, Segment, View};
 
 const MAX_BUILD_ID_BYTES: usize = 32;
 
+/// The format has a counter for each granule, hit or not. The largest contexts get them first.
+const MOST_COUNTERS: usize = 8 << 20;
+
 /// Returns how many contexts were dropped for an empty stack.
 pub fn write(view: &View, version: raw::Version, out: impl Write) -> io::Result<u64> {
     let profile = raw_profile(view);
@@ -28,11 +31,19 @@ pub fn raw_profile(view: &View) -> RawProfile {
         };
         view.stack(context).filter(kept).collect::<Vec<_>>()
     };
+    let mut counters = 0;
     for (context, mib) in view.contexts.iter().zip(mibs_for_llvm(view, identity)) {
         let stack = view.stack(context).filter_map(|place| addresses[place]);
         // Most contexts are never hit, and their zeros would be most of the file.
-        let histogram = context.stats().histogram_if_hit();
-        profile.add_context(stack, &mib, &histogram.unwrap_or_default());
+        let histogram = (counters < MOST_COUNTERS).then(|| context.stats().histogram_if_hit());
+        let histogram = histogram.flatten().unwrap_or_default();
+        counters += histogram.len();
+        profile.add_context(stack, &mib, &histogram);
+    }
+    if counters >= MOST_COUNTERS {
+        log::warn!(
+            "the raw profile has histograms for its largest contexts only; the snapshot has all"
+        );
     }
     profile
 }

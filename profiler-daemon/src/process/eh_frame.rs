@@ -1,8 +1,7 @@
 //! Looks addresses up in a file's `.eh_frame`.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
 use gimli::{
@@ -12,15 +11,16 @@ use gimli::{
 use rustc_hash::FxHashMap;
 
 use super::ElfFile;
+use super::quota::{Quota, Share};
 
-/// These bound how long one file can hold up the event thread, and what all files can take.
+/// These bound how long one file can hold up the event thread.
 const LARGEST_TABLE: u64 = 64 << 20;
 const LARGEST_ENTRY: usize = 64 << 10;
-const ALL_TABLES: u64 = 512 << 20;
+const MOST_COMMON_ENTRIES: usize = 65_536;
 
-static BYTES_IN_USE: AtomicU64 = AtomicU64::new(0);
+static IN_USE: Quota = Quota::new();
 
-type Entry<'a> = FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>;
+pub type UnwindEntry<'a> = FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>;
 
 #[derive(Default)]
 pub struct UnwindTable {
@@ -28,23 +28,20 @@ pub struct UnwindTable {
     bases: BaseAddresses,
     /// Each function's address with the offset of its entry, in order.
     index: Vec<(u64, u32)>,
-}
-
-impl Drop for UnwindTable {
-    fn drop(&mut self) {
-        BYTES_IN_USE.fetch_sub(self.eh_frame.len() as u64, Relaxed);
-    }
+    _memory: Option<Share>,
 }
 
 impl UnwindTable {
     pub fn read(elf: &ElfFile) -> Result<Self> {
         let section = elf.eh_frame.context("it has no .eh_frame")?;
-        let room = ALL_TABLES.saturating_sub(BYTES_IN_USE.load(Relaxed));
-        ensure!(section.size <= LARGEST_TABLE.min(room), "its .eh_frame is too large");
+        ensure!(section.size <= LARGEST_TABLE, "its .eh_frame is too large");
+        // The index is seldom more than half as large, and never twice.
+        let memory = IN_USE.take(elf.file.metadata()?.uid(), section.size);
+        let _memory = Some(memory.context("its owner's unwind tables have used up their memory")?);
         let bases = BaseAddresses::default().set_eh_frame(section.vaddr);
-        let mut table = Self { eh_frame: elf.bytes(section)?, bases, index: Vec::new() };
-        BYTES_IN_USE.fetch_add(section.size, Relaxed);
+        let mut table = Self { eh_frame: elf.bytes(section)?, bases, index: Vec::new(), _memory };
         table.index = table.scan()?;
+        ensure!(!table.index.is_empty(), "its .eh_frame describes no function");
         Ok(table)
     }
 
@@ -60,6 +57,7 @@ impl UnwindTable {
         let mut common = FxHashMap::default();
         let mut index = Vec::new();
         while let Some(entry) = entries.next()? {
+            ensure!(common.len() <= MOST_COMMON_ENTRIES, "its .eh_frame has too many CIEs");
             match entry {
                 CieOrFde::Cie(entry) => drop(common.insert(entry.offset(), entry)),
                 CieOrFde::Fde(partial) => {
@@ -82,7 +80,7 @@ impl UnwindTable {
     }
 
     /// The last entry that starts at or before `vaddr`.
-    pub fn entry(&self, vaddr: u64) -> Option<Entry<'_>> {
+    pub fn entry(&self, vaddr: u64) -> Option<UnwindEntry<'_>> {
         let after = self.index.partition_point(|&(function, _)| function <= vaddr);
         let offset = EhFrameOffset(self.index[after.checked_sub(1)?].1 as usize);
         self.section().fde_from_offset(&self.bases, offset, EhFrame::cie_from_offset).ok()
@@ -95,7 +93,7 @@ impl UnwindTable {
     }
 
     /// Where the caller's registers are, at `vaddr`.
-    pub fn row<'a>(&'a self, entry: &Entry<'a>, vaddr: u64) -> Option<UnwindTableRow<usize>> {
+    pub fn row<'a>(&'a self, entry: &UnwindEntry<'a>, vaddr: u64) -> Option<UnwindTableRow<usize>> {
         let mut scratch = UnwindContext::new();
         entry
             .unwind_info_for_address(&self.section(), &self.bases, &mut scratch, vaddr)

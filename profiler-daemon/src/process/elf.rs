@@ -3,21 +3,29 @@
 //! The file is read, never mapped: its owner could truncate it and kill us with `SIGBUS`.
 
 use std::ffi::CStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use object::elf::{self, FileHeader64};
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym};
 use object::{LittleEndian as LE, ReadCache, ReadRef};
 use rustc_hash::FxHashMap;
 
-use super::files::descriptor_path;
+use super::files::reopen;
 use crate::snapshot::Segment;
 
 /// No table that is larger than this is read.
 const LARGEST_TABLE: u64 = 256 << 20;
+
+/// Linkers make a few dozen of each.
+const MOST_SEGMENTS: usize = 256;
+const MOST_SECTIONS: usize = 4096;
+
+const LARGEST_NOTES: u64 = 64 << 10;
+const LONGEST_BUILD_ID: usize = 64;
 
 /// A longer symbol is none that is looked for.
 const LONGEST_NAME: usize = 1024;
@@ -59,6 +67,7 @@ impl ElfFile {
         let data = &ReadCache::new(&file);
         let header = Header::parse(data)?;
         ensure!(header.e_machine(LE) == elf::EM_X86_64, "it is not x86-64 code");
+        ensure!(header.phnum(LE, data)? <= MOST_SEGMENTS, "it has over {MOST_SEGMENTS} segments");
 
         let (mut build_id, mut segments, mut data_segments) = (vec![], vec![], vec![]);
         for program in header.program_headers(LE, data)? {
@@ -72,10 +81,13 @@ impl ElfFile {
                 elf::PT_LOAD if program.p_flags(LE) & elf::PF_W != 0 => {
                     data_segments.push(Segment { size: program.p_filesz(LE), ..part });
                 }
-                elf::PT_NOTE if program.p_filesz(LE) <= LARGEST_TABLE => {
+                elf::PT_NOTE if program.p_filesz(LE) <= LARGEST_NOTES => {
                     let notes = program.notes(LE, data).ok().flatten().into_iter().flatten();
                     for note in notes.map_while(Result::ok) {
-                        if note.name() == b"GNU" && note.n_type(LE) == elf::NT_GNU_BUILD_ID {
+                        if note.name() == b"GNU"
+                            && note.n_type(LE) == elf::NT_GNU_BUILD_ID
+                            && note.desc().len() <= LONGEST_BUILD_ID
+                        {
                             build_id = note.desc().to_vec();
                         }
                     }
@@ -88,9 +100,18 @@ impl ElfFile {
         Ok(Self { file: Arc::new(file), build_id, segments, data_segments, eh_frame })
     }
 
+    /// A program or shared object that someone has named.
+    pub fn open_linked(path: &Path) -> Result<Self> {
+        ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
+        let elf = Self::read(File::open(path)?)
+            .context("it is no x86-64 ELF file; for a script, name its interpreter")?;
+        ensure!(!elf.segments.is_empty(), "it is not a linked program or shared object");
+        Ok(elf)
+    }
+
     /// The file opened again, because a reader moves its position.
     fn reader(&self) -> Result<ReadCache<File>> {
-        Ok(ReadCache::new(File::open(descriptor_path(&self.file))?))
+        Ok(ReadCache::new(reopen(&self.file)?))
     }
 
     pub fn section(&self, name: &str) -> Option<Section> {
@@ -154,7 +175,7 @@ impl ElfFile {
 
     fn visit_table(&self, kind: u32, mut visit: impl FnMut(&[u8], &elf::Sym64<LE>)) -> Result<()> {
         let data = &self.reader()?;
-        let sections = Header::parse(data)?.sections(LE, data)?;
+        let sections = sections(data)?;
         let Some(table) = sections.iter().find(|section| section.sh_type(LE) == kind) else {
             return Ok(());
         };
@@ -189,8 +210,14 @@ fn locate(segments: &[Segment], vaddr: u64) -> Option<(u64, u64)> {
     })
 }
 
+fn sections<'a, R: ReadRef<'a>>(data: R) -> Result<SectionTable<'a, Header, R>> {
+    let header = Header::parse(data)?;
+    ensure!(header.shnum(LE, data)? <= MOST_SECTIONS, "it has over {MOST_SECTIONS} sections");
+    Ok(header.sections(LE, data)?)
+}
+
 fn find_section<'a>(data: impl ReadRef<'a>, name: &str) -> Option<Section> {
-    let sections = Header::parse(data).ok()?.sections(LE, data).ok()?;
+    let sections = sections(data).ok()?;
     let (_, section) = sections.section_by_name(LE, name.as_bytes())?;
     let (file_offset, size) = section.file_range(LE)?;
     Some(Section { file_offset, vaddr: section.sh_addr(LE), size })

@@ -2,7 +2,7 @@
 
 use std::fs::{File, Metadata};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
@@ -51,9 +51,13 @@ pub struct MappedFile {
 
 impl MappedFile {
     pub fn read(file: File) -> Result<Self> {
-        let id = FileId::of(&file.metadata()?);
+        Self::new(ElfFile::read(file)?)
+    }
+
+    pub fn new(elf: ElfFile) -> Result<Self> {
+        let id = FileId::of(&elf.file.metadata()?);
         let (linked_processes, unwind_table, findings) = Default::default();
-        Ok(Self { id, elf: ElfFile::read(file)?, linked_processes, unwind_table, findings })
+        Ok(Self { id, elf, linked_processes, unwind_table, findings })
     }
 
     pub fn unwind_table(&self) -> &UnwindTable {
@@ -73,6 +77,12 @@ impl MappedFile {
 /// A path that opens the very file behind a descriptor, even a deleted one.
 pub fn descriptor_path(descriptor: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
+}
+
+/// Opens the file behind a descriptor for reading. Its owner may hold a lease on it, for which a
+/// plain open would wait 45 s.
+pub fn reopen(descriptor: impl AsFd) -> std::io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(descriptor_path(descriptor))
 }
 
 #[derive(Default)]
@@ -111,9 +121,11 @@ impl Files {
         if let Some(file) = open.get(&id).and_then(Weak::upgrade) {
             return Ok(file);
         }
-        let file = MappedFile::read(File::open(descriptor_path(&named))?);
+        let file = MappedFile::read(reopen(&named)?);
         let file = Arc::new(file.with_context(|| format!("cannot read {:?}", mapping.path))?);
-        open.retain(|_, file| file.strong_count() > 0);
+        if open.len() == open.capacity() {
+            open.retain(|_, file| file.strong_count() > 0);
+        }
         open.insert(id, Arc::downgrade(&file));
         Ok(file)
     }

@@ -4,6 +4,7 @@ pub mod cgroup;
 mod eh_frame;
 mod elf;
 mod files;
+mod quota;
 
 use std::fs::{self, File, OpenOptions};
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -16,9 +17,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use procfs::FromRead;
 
-pub use eh_frame::UnwindTable;
+pub use eh_frame::{UnwindEntry, UnwindTable};
 pub use elf::{ElfFile, Import, Section};
-pub use files::{FileId, Files, MappedFile, descriptor_path};
+pub use files::{FileId, Files, MappedFile, descriptor_path, reopen};
 
 use crate::snapshot::ProcessInfo;
 

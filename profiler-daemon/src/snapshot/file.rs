@@ -15,6 +15,14 @@ pub const EXTENSION: &str = "snapshot";
 pub const FORMAT_VERSION: u32 = 1;
 
 pub const MAGIC: &[u8; 8] = b"MEMPROFD";
+
+/// What the frames of one process may take in memory, where each has a copy of its names.
+pub const MOST_NAME_BYTES: usize = 256 << 20;
+
+/// A file stores each name once. Its frames may come to this many times its size, beside those of
+/// two processes.
+const NAME_BYTES_FOR_A_FILE_BYTE: usize = 256;
+
 const WRITE_CHUNK: usize = 64 << 10;
 
 /// Why a file cannot be read as a snapshot.
@@ -72,7 +80,7 @@ impl Snapshot {
         read_header(&mut input)?;
         let records = std::iter::from_fn(|| next_record(&mut input).filter(|it| !it.is_in_table()));
         // The whole file tells best what is wrong with it.
-        records::decode(records.map(Ok)).or_else(|_| Self::read(path))
+        records::decode(records.map(Ok), 0).or_else(|_| Self::read(path))
     }
 
     /// Reads a snapshot, in which every index is then known to be in range.
@@ -114,7 +122,8 @@ impl Body {
             if records::is_context(record) { &mut contexts } else { &mut others }.push(record);
         }
         let parse = |record: &[u8]| Record::decode(record).map_err(ReadError::damaged);
-        let snapshot = records::decode(others.into_iter().map(parse))?;
+        let name_bytes = 2 * MOST_NAME_BYTES + NAME_BYTES_FOR_A_FILE_BYTE * self.0.len();
+        let snapshot = records::decode(others.into_iter().map(parse), name_bytes)?;
         let locations = snapshot.locations.len();
         let context = move |record| records::decode_context(parse(record)?, locations);
         Ok((snapshot, contexts.into_iter().map(context)))

@@ -16,6 +16,7 @@ pub struct Merger {
     locations: FxHashMap<LocationKey, u32>,
     contexts: ContextIndex,
     mappings: ContextIndex,
+    frames: usize,
 }
 
 type ContextIndex = BTreeMap<Option<Cut>, FxHashMap<Arc<[u32]>, usize>>;
@@ -109,8 +110,16 @@ impl Merger {
         let location_ids: Vec<u32> = locations.into_iter().map(&mut location_id).collect();
 
         let contexts = contexts.into_iter().chain(more);
+        let known = sum.contexts.len();
         add_contexts(contexts, &location_ids, &mut self.contexts, &mut sum.contexts);
+        self.frames += sum.contexts[known..].iter().map(|it| it.stack.len()).sum::<usize>();
         add_contexts(mappings.into_iter(), &location_ids, &mut self.mappings, &mut sum.mappings);
+    }
+
+    /// How many contexts the sum has, frames in them, and locations.
+    pub fn size(&self) -> [usize; 3] {
+        let contexts = self.sum.as_ref().map_or(0, |sum| sum.contexts.len() + sum.mappings.len());
+        [contexts, self.frames, self.locations.len()]
     }
 
     /// `None` until something is added. The process is the first one's, and times are sums.

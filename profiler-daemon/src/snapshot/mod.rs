@@ -19,7 +19,7 @@ pub use class::{Class, ColdRule, Doubt, MAX_TICK_HZ};
 pub use coverage::{Coverage, Source};
 pub use distribution::Distribution;
 pub use evidence::{Evidence, FULL_RATE};
-pub use file::{Body, EXTENSION, FORMAT_VERSION, MAGIC, ReadError};
+pub use file::{Body, EXTENSION, FORMAT_VERSION, MAGIC, MOST_NAME_BYTES, ReadError};
 pub use histograms::Histograms;
 pub use history::{Growth, Lives, Timeline};
 pub use merge::Merger;

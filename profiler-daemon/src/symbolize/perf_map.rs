@@ -13,6 +13,9 @@ use crate::snapshot::{Frame, Location, Snapshot};
 const MAX_MAP_BYTES: u64 = 64 << 20;
 const MAX_LINE_BYTES: usize = 4 << 10;
 
+/// One line can name any number of locations, and each gets a copy.
+const MAX_NAMED_BYTES: usize = 64 << 20;
+
 /// Names the locations without a module from `/tmp/perf-PID.map` in the target's `root`.
 pub fn name_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32) {
     let is_jit = |at: &&mut Location| at.module.is_none();
@@ -33,10 +36,15 @@ pub fn name_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32) {
     for location in locations {
         unnamed.entry(location.offset).or_default().push(location);
     }
+    let mut named_bytes = 0;
     // Backwards, so that each address is named once however many lines cover it.
     for (range, name) in text.rsplit(|&byte| byte == b'\n').skip(1).filter_map(parse_line) {
         for location in unnamed.extract_if(range, |_, _| true).flat_map(|(_, alike)| alike) {
             let function = String::from_utf8_lossy(name).into_owned();
+            named_bytes += function.len();
+            if named_bytes > MAX_NAMED_BYTES {
+                return;
+            }
             location.frames = vec![Frame { function, source: None }];
         }
         if unnamed.is_empty() {

@@ -1,12 +1,11 @@
 //! Opens paths that a target chose.
 
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
-use crate::process::descriptor_path;
+use crate::process::reopen;
 
 /// Opens a regular file. No `..` or symbolic link leads out of `root`.
 pub fn open(root: &File, path: &Path) -> Option<File> {
@@ -26,5 +25,5 @@ fn open_with(root: &File, path: &Path, flags: OFlag) -> Option<File> {
     let handle = File::from(openat2(root, path, how).ok()?);
     handle.metadata().ok()?.is_file().then_some(())?;
     // Without O_NONBLOCK, the owner could hold us up with a lease.
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(descriptor_path(&handle)).ok()
+    reopen(&handle).ok()
 }

@@ -1,17 +1,27 @@
 //! Symbolizes without parsing anything in this process.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::cache::{Cache, Key, Readable, is_described};
+use super::cache::{Cache, Key, Readable, bytes_of, is_described};
 use super::child::{Job, Worker};
 use super::{ModuleSource, Progress, locations_by_module};
-use crate::snapshot::{Location, Module, Snapshot};
+use crate::snapshot::{Location, MOST_NAME_BYTES, Module, Snapshot};
 
 /// A file that has stopped a worker waits this many times longer for its next try.
 const DAMAGE_PATIENCE: u32 = 36;
+
+/// No worker is started for a snapshot that has had the time of this many.
+const WORKER_TIMES_FOR_A_SNAPSHOT: u32 = 4;
+
+/// What one snapshot may still take, however many files it has.
+struct Allowance {
+    deadline: Instant,
+    name_bytes: usize,
+    is_exceeded: bool,
+}
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -75,14 +85,25 @@ impl Symbolizer {
     pub fn symbolize(&mut self, snapshot: &mut Snapshot, sources: &[ModuleSource]) {
         let by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
         self.progress.expect(by_module.iter().map(Vec::len).sum());
+        let mut left = Allowance {
+            deadline: Instant::now() + self.settings.time * WORKER_TIMES_FOR_A_SNAPSHOT,
+            name_bytes: MOST_NAME_BYTES,
+            is_exceeded: false,
+        };
         for (index, (module, locations)) in snapshot.modules.iter().zip(by_module).enumerate() {
             let count = locations.len();
             self.progress.begin(&module.path);
-            if let Err(error) = self.symbolize_module(module, sources.get(index), locations) {
+            if let Err(error) =
+                self.symbolize_module(module, sources.get(index), locations, &mut left)
+            {
                 self.progress
                     .aside(|| log::warn!("cannot start to symbolize {:?}: {error:#}", module.path));
             }
             self.progress.advance(count);
+        }
+        if left.is_exceeded {
+            let (pid, cause) = (snapshot.process.pid, "its files take too much time or memory");
+            self.progress.aside(|| log::warn!("frames of process {pid} lack names: {cause}"));
         }
         self.cache.shrink_to(self.settings.cache_bytes);
     }
@@ -101,6 +122,7 @@ impl Symbolizer {
         module: &Module,
         source: Option<&ModuleSource>,
         mut locations: Vec<&mut Location>,
+        left: &mut Allowance,
     ) -> Result<()> {
         locations.retain(|location| !is_described(&location.frames));
         if locations.is_empty() {
@@ -117,6 +139,10 @@ impl Symbolizer {
         offsets.dedup();
 
         while !offsets.is_empty() && entry.readable != Readable::Nothing {
+            left.is_exceeded |= Instant::now() > left.deadline;
+            if left.is_exceeded {
+                break;
+            }
             let symbol_tables_only = entry.readable == Readable::SymbolTables;
             let job = Job { module, source, offsets: &offsets, symbol_tables_only };
             let worker = Worker::start(&self.settings, &job)?;
@@ -146,7 +172,10 @@ impl Symbolizer {
         for location in locations {
             let found = entry.frames_at(location.offset);
             if let Some(found) = found.filter(|it| is_described(it) || location.frames.is_empty()) {
-                location.frames = found.clone();
+                match left.name_bytes.checked_sub(bytes_of(found)) {
+                    Some(rest) => (left.name_bytes, location.frames) = (rest, found.clone()),
+                    None => left.is_exceeded = true,
+                }
             }
         }
         Ok(())

@@ -18,13 +18,10 @@ use nix::sys::signal::Signal;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
 use super::{ModuleSource, cache, module};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{MOST_NAME_BYTES, Snapshot};
 
 /// The hidden subcommand that runs [`serve`].
 pub const WORKER_COMMAND: &str = "symbolize-worker";
-
-/// The parent will hold the answer, so a file must not be able to make it as large as it likes.
-const MAX_ANSWER_BYTES: usize = 256 << 20;
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct WorkerOptions {
@@ -51,8 +48,9 @@ pub fn serve(options: &WorkerOptions) -> Result<()> {
     let module = snapshot.modules.first().context("the request has no module")?;
     module::symbolize(module, source.as_ref(), options, snapshot.locations.iter_mut().collect())?;
 
+    // The parent will hold the answer, so a file must not make it as large as it likes.
     let bytes: usize = snapshot.locations.iter().map(|at| cache::bytes_of(&at.frames)).sum();
-    ensure!(bytes <= MAX_ANSWER_BYTES, "its names take more than {} MiB", MAX_ANSWER_BYTES >> 20);
+    ensure!(bytes <= MOST_NAME_BYTES, "its names take more than {} MiB", MOST_NAME_BYTES >> 20);
     snapshot.write_to(File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
     Ok(write!(parent, "{}", crate::os::peak_resident_bytes()?)?)
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::x86_64::Rule;
 use crate::process::{MappedFile, Mapping};
-use crate::snapshot::{Location, Segment};
+use crate::snapshot::{Cut, Location, Segment};
 
 /// A file that the process maps or once mapped.
 pub struct LoadedModule {
@@ -46,6 +46,14 @@ pub(super) struct CallSite {
 
 const MAX_RECENT_SITES: usize = 8192;
 
+/// A stack is cut at any further call site.
+const MOST_LOCATIONS: usize = 1_000_000;
+
+/// An entry of the unwind table is run from its start for each of its call sites. Those that are
+/// longer than usual may come to this much in all, which takes about a third of a second.
+const LONG_ENTRIES_BYTES: usize = 128 << 20;
+const USUAL_ENTRY_BYTES: usize = 1024;
+
 #[derive(Default)]
 pub struct AddressSpace {
     main_stack_top: u64,
@@ -61,6 +69,7 @@ pub struct AddressSpace {
     /// By module and offset, so that a library that is loaded again keeps its locations.
     location_ids: FxHashMap<(Option<u32>, u64), u32>,
     locations: Vec<(Option<u32>, u64)>,
+    long_entries_bytes: usize,
 }
 
 impl AddressSpace {
@@ -124,16 +133,16 @@ impl AddressSpace {
     }
 
     #[inline]
-    pub(super) fn site(&mut self, pc: u64, sp: u64) -> Option<CallSite> {
+    pub(super) fn site(&mut self, pc: u64, sp: u64) -> Result<CallSite, Cut> {
         let position = (sp >> 4 ^ sp >> 20) as usize & (self.recent.len() - 1);
         if let Some((recent_pc, site)) = self.recent[position]
             && recent_pc == pc
         {
-            return Some(site);
+            return Ok(site);
         }
-        let site = self.sites.get(&pc).copied().or_else(|| self.learn_site(pc))?;
+        let site = self.sites.get(&pc).copied().map_or_else(|| self.learn_site(pc), Ok)?;
         self.recent[position] = Some((pc, site));
-        Some(site)
+        Ok(site)
     }
 
     fn region(&self, address: u64) -> Option<Region> {
@@ -152,23 +161,53 @@ impl AddressSpace {
     }
 
     #[cold]
-    fn learn_site(&mut self, pc: u64) -> Option<CallSite> {
+    fn learn_site(&mut self, pc: u64) -> Result<CallSite, Cut> {
         // The return address of a call that was interrupted is with the kernel.
-        let region = self.region(pc).filter(|region| !region.is_probe)?;
+        let region = self.region(pc).filter(|region| !region.is_probe).ok_or(Cut::UnknownCode)?;
         let offset = pc.wrapping_add(region.to_offset);
+        let is_full = self.locations.len() >= MOST_LOCATIONS;
+        if is_full && !self.location_ids.contains_key(&(region.module, offset)) {
+            return Err(Cut::TooManyContexts);
+        }
         let rule = region.module.and_then(|module| {
             let module = &self.modules[module as usize];
             let vaddr = Segment::vaddr_of(&module.file.elf.segments, offset)?;
-            Rule::at(module.file.unwind_table(), vaddr)
+            let table = module.file.unwind_table();
+            let entry = table.entry(vaddr)?;
+            let bytes = entry.entry_len() + entry.cie().entry_len();
+            if bytes > USUAL_ENTRY_BYTES {
+                self.long_entries_bytes += bytes;
+                (self.long_entries_bytes <= LONG_ENTRIES_BYTES).then_some(())?;
+            }
+            Rule::at(table, &entry, vaddr)
         });
         let location = *self.location_ids.entry((region.module, offset)).or_insert_with(|| {
             self.locations.push((region.module, offset));
             self.locations.len() as u32 - 1
         });
         let site = CallSite { rule: rule.unwrap_or(Rule::Unknown), location };
+        // Only a file that is mapped at many addresses has more sites than locations.
+        if self.sites.len() >= 2 * MOST_LOCATIONS {
+            self.sites.clear();
+        }
         self.sites.insert(pc, site);
         let recent_len = (4 * self.sites.len()).next_power_of_two().min(MAX_RECENT_SITES);
         self.recent.resize(recent_len.max(self.recent.len()), None);
-        Some(site)
+        Ok(site)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn past_the_limit_known_call_sites_stay_and_a_new_one_cuts_its_stack() {
+        let mut space = AddressSpace::new(0);
+        let path = PathBuf::new();
+        space.map(Mapping { start: 0, end: 1 << 30, file_offset: 0, inode: 0, path }, None);
+        let mut location = |pc| space.site(pc, 0).map(|site| site.location as u64);
+        (0..MOST_LOCATIONS as u64).for_each(|pc| assert_eq!(location(pc), Ok(pc)));
+        assert_eq!((location(1 << 29), location(7)), (Err(Cut::TooManyContexts), Ok(7)));
     }
 }

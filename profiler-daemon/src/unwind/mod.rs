@@ -56,7 +56,10 @@ pub fn unwind(
         if pc % 4096 == 4095 && matches!(space.code_at(pc.wrapping_add(1)), Code::Probe) {
             return Some(Cut::UnknownCode);
         }
-        let Some(site) = space.site(pc, registers.sp) else { return Some(Cut::UnknownCode) };
+        let site = match space.site(pc, registers.sp) {
+            Ok(site) => site,
+            Err(cut) => return Some(cut),
+        };
         locations.push(site.location);
         space.last_frames.push(registers.sp);
         if stack.bytes.is_empty() {

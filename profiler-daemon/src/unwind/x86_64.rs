@@ -6,7 +6,7 @@ use gimli::{CfaRule, Operation, Reader, RegisterRule, UnwindExpression, UnwindTa
 use profiler_common::event::Registers;
 
 use super::StackCopy;
-use crate::process::UnwindTable;
+use crate::process::{UnwindEntry, UnwindTable};
 
 /// What DWARF's call frame information comes to at one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,12 +86,11 @@ const FRAME_POINTER: Rule =
     Rule::Frame { base: Base::Bp, offset: 16, bp: Saved::AtCallerSp(-16), bx: Saved::Unchanged };
 
 impl Rule {
-    pub(super) fn at(table: &UnwindTable, vaddr: u64) -> Option<Self> {
-        let entry = table.entry(vaddr)?;
+    pub(super) fn at(table: &UnwindTable, entry: &UnwindEntry, vaddr: u64) -> Option<Self> {
         if entry.is_signal_trampoline() && entry.contains(vaddr) {
             return Some(Self::Signal);
         }
-        Self::from_row(&table.row(&entry, vaddr)?, |expression| {
+        Self::from_row(&table.row(entry, vaddr)?, |expression| {
             let expression = expression.get(&table.section()).ok()?;
             let mut operations = expression.operations(entry.cie().encoding());
             std::iter::from_fn(|| operations.next().transpose()).take(3).map(Result::ok).collect()

@@ -16,6 +16,7 @@ mod faults;
 mod governor;
 mod harmless;
 mod hints;
+mod limits;
 mod lives;
 mod llvm;
 mod real_programs;

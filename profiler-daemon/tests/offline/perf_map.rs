@@ -50,6 +50,14 @@ fn later_lines_win_and_bad_ones_are_skipped() {
 }
 
 #[test]
+fn one_wide_line_names_only_so_many_places() {
+    let root = Root::new();
+    fs::write(&root.map, format!("0 ffffffff {}\n", "n".repeat(4000))).unwrap();
+    let names = root.names(&Vec::from_iter(0..20_000));
+    assert_eq!(names.iter().filter(|name| !name.is_empty()).count(), (64 << 20) / 4000);
+}
+
+#[test]
 fn of_a_huge_map_only_the_end_is_read() {
     let root = Root::new();
     let map = File::create(&root.map).unwrap();

@@ -123,6 +123,13 @@ fn debug_info_past_the_memory_limit_leaves_the_symbol_table() {
 }
 
 #[test]
+fn a_snapshot_that_has_had_its_time_starts_no_child() {
+    let mut symbolizer = Symbolizer::with(Settings { time: Duration::ZERO, ..settings() });
+    assert_eq!(App::new().ask(&mut symbolizer, "app", 0), Known::Nothing);
+    assert_eq!(symbolizer.children_started(), 0);
+}
+
+#[test]
 fn a_child_that_hangs_or_crashes_is_not_started_again() {
     let app = App::new();
     for (name, act) in [("hangs", "exec sleep 600"), ("crashes", "kill -BUS $$")] {

@@ -16,7 +16,7 @@ pub use server::{Command, Server};
 use super::status::Status;
 use crate::governor::Policy;
 
-const SOCKET: &str = "control.sock";
+pub const SOCKET: &str = "control.sock";
 
 pub const LARGEST_REQUEST: u64 = 64 << 10;
 

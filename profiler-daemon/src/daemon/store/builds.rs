@@ -19,6 +19,9 @@ use crate::snapshot::{ColdRule, Merger, ReadError, Snapshot};
 
 const RUNNING: &str = "running";
 
+/// A sum with this many contexts, frames or locations takes no further process.
+const FULL: [usize; 3] = [500_000, 32_000_000, 1_000_000];
+
 pub fn add(build: &Path, name: &str, snapshot: &Path) -> io::Result<()> {
     fs::create_dir_all(build.join(RUNNING))?;
     let temporary = build.join(".tmp-link");
@@ -72,6 +75,10 @@ pub fn merge(build: &Path, running: &BTreeSet<String>, rule: ColdRule) -> Result
 }
 
 fn add_part(merger: &mut Merger, part: &Path) -> Result<()> {
+    if merger.size().into_iter().zip(FULL).any(|(size, full)| size >= full) {
+        log::warn!("{} is left out of its build's profile, which is full", part.display());
+        return Ok(());
+    }
     match Snapshot::read(part) {
         Ok(snapshot) => merger.add(snapshot),
         // It will not get better, and must not hold up the rest.
@@ -98,6 +105,19 @@ mod tests {
 
     fn count_in(sum: &Path) -> u64 {
         Snapshot::read(sum).unwrap().contexts[0].stats.mib.alloc_count
+    }
+
+    #[test]
+    fn a_full_sum_takes_no_further_process() {
+        let folder = tempfile::tempdir().unwrap();
+        let build = folder.path();
+        let mut full = Snapshot { locations: vec![Default::default()], ..Snapshot::default() };
+        full.contexts.push(Context { stack: vec![0; FULL[1]].into(), ..Context::default() });
+        let mut merger = Merger::default();
+        merger.add(full);
+        store(build, "a", 1);
+        add_part(&mut merger, &build.join("running/a")).unwrap();
+        assert_eq!(merger.size(), [1, FULL[1], 1]);
     }
 
     #[test]

@@ -3,7 +3,6 @@
 mod calls;
 mod x86_64;
 
-use std::fs::{self, File};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -24,16 +23,14 @@ pub struct Binary {
 impl Binary {
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
-            ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
-            let elf = ElfFile::read(File::open(path)?).context("it is no x86-64 ELF file")?;
-            ensure!(!elf.segments.is_empty(), "it is not a linked program or shared object");
+            let elf = ElfFile::open_linked(path)?;
             let module = Module {
                 path: std::path::absolute(path)?,
                 build_id: elf.build_id.clone(),
                 is_main: true,
                 segments: elf.segments.clone(),
             };
-            Ok(Self { module, elf })
+            anyhow::Ok(Self { module, elf })
         };
         open().with_context(|| format!("cannot read --binary {path:?}"))
     }

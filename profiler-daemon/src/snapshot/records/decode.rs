@@ -10,7 +10,11 @@ use crate::snapshot::{self as model, Distribution, ReadError, Snapshot};
 
 type Result<T> = std::result::Result<T, ReadError>;
 
-pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot> {
+/// The frames' copies of their names may take `name_bytes`.
+pub fn decode(
+    records: impl Iterator<Item = Result<Record>>,
+    mut name_bytes: usize,
+) -> Result<Snapshot> {
     let (mut info, mut taken, mut lost) = (None, None, None);
     let (mut modules, mut names, mut locations, mut contexts) = (vec![], vec![], vec![], vec![]);
     let mut mappings = Vec::new();
@@ -22,7 +26,15 @@ pub fn decode(records: impl Iterator<Item = Result<Record>>) -> Result<Snapshot>
             Some(Kind::Losses(record)) => lost = Some(record),
             Some(Kind::Module(record)) => modules.push(module(record)),
             Some(Kind::Name(name)) => names.push(name),
-            Some(Kind::Location(record)) => locations.push(location(record, &modules, &names)?),
+            Some(Kind::Location(record)) => {
+                name_bytes =
+                    name_bytes.checked_sub(bytes_of_names(&record, &names)).ok_or_else(|| {
+                        ReadError::damaged(
+                            "its frames repeat long names far more than a program's do",
+                        )
+                    })?;
+                locations.push(location(record, &modules, &names)?);
+            }
             Some(Kind::Context(record)) => contexts.push(context(record, locations.len())?),
             Some(Kind::Mapping(record)) => mappings.push(context(record, locations.len())?),
             Some(Kind::Origin(record)) => origin = record,
@@ -93,6 +105,12 @@ fn module(record: Module) -> model::Module {
         is_main: record.is_main,
         segments: record.segments,
     }
+}
+
+fn bytes_of_names(record: &Location, names: &[String]) -> usize {
+    let files = record.frames.iter().filter_map(|frame| Some(frame.source.as_ref()?.file));
+    let used = record.frames.iter().map(|frame| frame.function).chain(files);
+    used.filter_map(|index| names.get(index as usize)).map(String::len).sum()
 }
 
 fn location(
