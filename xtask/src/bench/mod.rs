@@ -59,7 +59,7 @@ enum Section {
     Sampled,
     /// How true the shim's estimates are, and how soon they show a leak
     Estimates,
-    /// Time and memory with one and ten million live blocks
+    /// Time and memory with ten times the live blocks, contexts and processes, and past their limits
     Scale,
     /// The daemon among 500 processes and 50 execs a second
     Fleet,
