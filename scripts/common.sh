@@ -9,6 +9,19 @@ as_root() {
     fi
 }
 
+# LLVM 22 is in Debian 12's security suite, which debootstrap leaves out. It lies beside the main archive.
+add_security_suite() {
+    local mirror
+    # shellcheck disable=SC2016 # These are apt's own variables.
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Codename: bookworm' | sed -n 1p)
+    if [[ -n $mirror && -z $(apt-get indextargets 'Codename: bookworm-security') ]]; then
+        echo "$0: adding Debian's security suite to /etc/apt/sources.list.d" >&2
+        echo "deb ${mirror%/}-security bookworm-security main" |
+            as_root tee /etc/apt/sources.list.d/bookworm-security.list >/dev/null
+        as_root apt-get update --quiet || true
+    fi
+}
+
 # Installs those of the named Debian packages that are missing.
 install_packages() {
     local package missing=()
@@ -26,6 +39,7 @@ install_packages() {
     fi
     # One unreachable source fails the update; the install says whether that matters.
     as_root apt-get update --quiet || true
+    add_security_suite
     as_root env DEBIAN_FRONTEND=noninteractive \
         apt-get install --quiet --yes --no-install-recommends "${missing[@]}"
 }
