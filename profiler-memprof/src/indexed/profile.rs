@@ -65,9 +65,9 @@ impl Profile {
         self.dropped += blocks;
     }
 
-    /// The index of a context, or `None` for the empty stack.
+    /// The index of a context, or `None` for a stack without a function whose record could list it.
     pub(super) fn find_or_insert(&mut self, stack: Stack) -> Option<usize> {
-        if stack.0.is_empty() {
+        if self.frames.get(*stack.0.first()?).guid == Frame::FOLDED.guid {
             return None;
         }
         Some(match self.contexts.get_full_mut2(&stack) {

@@ -59,6 +59,14 @@ fn stacks_that_differ_only_in_inlining_are_one_context() {
 }
 
 #[test]
+fn a_stack_that_begins_with_the_mark_of_a_fold_is_counted_as_dropped() {
+    let mut profile = Profile::default();
+    let stack = [Frame { column: 3, ..Frame::FOLDED }, Frame::new("main", 1, 2, 3, false)];
+    assert_eq!(profile.add_context(stack, &Default::default()), None);
+    assert_eq!((profile.contexts().len(), profile.dropped()), (0, 1));
+}
+
+#[test]
 fn a_call_above_its_declaration_keeps_16_bits_of_line_offset() {
     let masked = Frame::new("f", 20, 10, 1, false);
     assert_eq!(masked.line_offset, 65526);
