@@ -36,16 +36,6 @@ pub struct Options {
     pub debug_dirs: Vec<PathBuf>,
 }
 
-/// The profiles at or under `path`, one at a time, with each process once.
-pub fn read(
-    path: &Path,
-    options: &Options,
-) -> Result<impl Iterator<Item = Result<Snapshot>> + use<>> {
-    let sources = find(&[path.to_owned()], options, None)?;
-    let mut reader = Reader::new(options)?;
-    Ok(sources.into_iter().map(move |source| reader.read(&source)))
-}
-
 /// Reads the sources that [`find`] gave, and remembers the names of their frames.
 pub struct Reader {
     binaries: Vec<Binary>,

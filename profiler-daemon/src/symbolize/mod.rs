@@ -32,8 +32,6 @@ pub use progress::Progress;
 pub use symbolizer::{Settings, Symbolizer};
 pub use worker::{WORKER_COMMAND, WorkerOptions, serve};
 
-use crate::snapshot::{Location, Snapshot};
-
 /// Where the contents of a module are read from.
 #[derive(Clone, Debug)]
 pub struct ModuleSource {
@@ -41,28 +39,4 @@ pub struct ModuleSource {
     pub file: Arc<File>,
     /// The target's root directory, in which debug files are looked for. `None` stands for ours.
     pub root: Option<Arc<File>>,
-}
-
-/// Fills in [`Location::frames`] in this process, and so only for files that are trusted.
-pub fn symbolize(snapshot: &mut Snapshot, sources: &[ModuleSource]) {
-    let by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
-    for ((module, source), locations) in snapshot.modules.iter().zip(sources).zip(by_module) {
-        if locations.is_empty() {
-            continue;
-        }
-        if let Err(error) = module::symbolize(module, Some(source), &Default::default(), locations)
-        {
-            log::warn!("cannot symbolize {:?}: {error:#}", module.path);
-        }
-    }
-}
-
-fn locations_by_module(locations: &mut [Location], modules: usize) -> Vec<Vec<&mut Location>> {
-    let mut by_module: Vec<Vec<_>> = (0..modules).map(|_| vec![]).collect();
-    for location in locations {
-        if let Some(module) = location.module {
-            by_module[module as usize].push(location);
-        }
-    }
-    by_module
 }

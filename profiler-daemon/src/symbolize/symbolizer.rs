@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::cache::{Cache, Key, Readable, bytes_of, is_described};
 use super::child::{Job, Worker};
-use super::{ModuleSource, Progress, locations_by_module};
+use super::{ModuleSource, Progress};
 use crate::snapshot::{Location, MOST_NAME_BYTES, Module, Snapshot};
 
 /// A file that has stopped a worker waits this many times longer for its next try.
@@ -180,4 +180,14 @@ impl Symbolizer {
         }
         Ok(())
     }
+}
+
+fn locations_by_module(locations: &mut [Location], modules: usize) -> Vec<Vec<&mut Location>> {
+    let mut by_module: Vec<Vec<_>> = (0..modules).map(|_| vec![]).collect();
+    for location in locations {
+        if let Some(module) = location.module {
+            by_module[module as usize].push(location);
+        }
+    }
+    by_module
 }

@@ -10,7 +10,9 @@ use crate::programs::Workshop;
 use crate::workbench::RELEASES;
 
 fn read(shop: &Workshop, path: &str) -> anyhow::Result<Vec<Snapshot>> {
-    input::read(&shop.path(path), &Options::default())?.collect()
+    let mut reader = input::Reader::new(&Options::default())?;
+    let sources = input::find(&[shop.path(path)], &Options::default(), None)?;
+    sources.iter().map(|source| reader.read(source)).collect()
 }
 
 fn refusal(shop: &Workshop, path: &str) -> String {

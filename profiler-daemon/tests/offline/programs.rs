@@ -6,11 +6,12 @@ use std::process::{Command, Output};
 use std::sync::Arc;
 
 use memprofd::snapshot::{Context, Frame, Location, Module, Segment, Snapshot};
-use memprofd::symbolize::{ModuleSource, symbolize};
+use memprofd::symbolize::ModuleSource;
 use object::{Object, ObjectSegment, ObjectSymbol, SegmentFlags};
 use tempfile::TempDir;
 
 use crate::made_up;
+use crate::symbolizer::symbolize;
 
 /// A temporary folder that holds a copy of the fixtures' sources.
 pub struct Workshop(TempDir);

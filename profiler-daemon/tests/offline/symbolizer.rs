@@ -16,6 +16,10 @@ pub fn settings() -> Settings {
     Settings { program, debuginfod_urls: None, ..Settings::new(vec![]) }
 }
 
+pub fn symbolize(snapshot: &mut Snapshot, sources: &[ModuleSource]) {
+    Symbolizer::with(settings()).symbolize(snapshot, sources);
+}
+
 /// Symbolizes addresses of one module.
 pub fn frames_at(
     symbolizer: &mut Symbolizer,

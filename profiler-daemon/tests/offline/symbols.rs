@@ -3,10 +3,10 @@
 use std::fs;
 
 use memprofd::snapshot::{Frame, Snapshot, SourcePosition};
-use memprofd::symbolize::symbolize;
 use serde_json::Value;
 
 use crate::programs::{self, Workshop};
+use crate::symbolizer::symbolize;
 
 /// LLVM's frames for each address. Empty where it has no debug info.
 fn llvm_frames(shop: &Workshop, addresses: &[u64], from_gcc: bool) -> Vec<Vec<Frame>> {
