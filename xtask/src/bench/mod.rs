@@ -16,6 +16,7 @@ mod sampled;
 mod sampled_truth;
 pub mod samples;
 mod scale;
+mod stalls;
 pub mod table;
 
 use std::path::PathBuf;
@@ -55,6 +56,8 @@ enum Section {
     Programs,
     /// Busy programs under the daemon, at the default budget
     Governed,
+    /// The wall time that the daemon takes from a busy loop
+    Stalls,
     /// What the shim costs, beside other profilers that run inside the process
     Sampled,
     /// How true the shim's estimates are, and how soon they show a leak
@@ -115,6 +118,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Pairs => pairs::run(&bench)?,
             Section::Programs => programs::run(&bench)?,
             Section::Governed => governed::run(&bench)?,
+            Section::Stalls => stalls::run(&bench)?,
             Section::Sampled => sampled::run(&bench)?,
             Section::Estimates => sampled_truth::run(&bench)?,
             Section::Page => page::run(&bench)?,
