@@ -16,7 +16,6 @@ use super::samples::Samples;
 use super::table::{Scorecard, Table, Target};
 use crate::command::CommandExt;
 use crate::fixtures;
-use crate::prometheus::daemon::{Daemon, Reach};
 
 /// The promise is about runs of 30 s or more, and calibration is rough.
 const RUN_SECONDS: f64 = 38.0;
@@ -74,14 +73,12 @@ fn under_daemon(
     twin: &Workload,
     units: u64,
 ) -> Result<([Seconds; 2], Profile)> {
-    let memprofd = bench.binaries.join("memprofd");
-    let daemon = Daemon::start(&memprofd, Reach::Program(&workload.program), &[])?;
-    let seconds = thread::scope(|scope| {
-        let unprobed = scope.spawn(|| twin.run(units));
-        anyhow::Ok([workload.run(units)?, unprobed.join().expect("the twin does not panic")?])
-    })?;
-    daemon.process.stop()?;
-    Ok((seconds, Profile::read(&memprofd, &daemon.state_dir.join("profiles"))?))
+    Profile::under_daemon(&bench.binaries.join("memprofd"), &workload.program, || {
+        thread::scope(|scope| {
+            let unprobed = scope.spawn(|| twin.run(units));
+            Ok([workload.run(units)?, unprobed.join().expect("the twin does not panic")?])
+        })
+    })
 }
 
 fn exact_profile(bench: &Bench, steady: &Path) -> Result<Profile> {

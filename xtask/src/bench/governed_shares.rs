@@ -10,6 +10,7 @@ use anyhow::Result;
 use serde::Deserialize;
 
 use crate::command::CommandExt;
+use crate::prometheus::daemon::{Daemon, Reach};
 
 #[derive(Deserialize)]
 struct Report {
@@ -41,6 +42,18 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// Does `work` while a daemon watches `program`, and reads what the daemon wrote.
+    pub fn under_daemon<T>(
+        memprofd: &Path,
+        program: &Path,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, Self)> {
+        let daemon = Daemon::start(memprofd, Reach::Program(program), &[])?;
+        let outcome = work()?;
+        daemon.process.stop()?;
+        Ok((outcome, Self::read(memprofd, &daemon.state_dir.join("profiles"))?))
+    }
+
     /// All processes below `folder` together. Empty when nothing was written there.
     pub fn read(memprofd: &Path, folder: &Path) -> Result<Self> {
         let mut profile = Self::default();

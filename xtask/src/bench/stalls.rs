@@ -14,7 +14,6 @@ use super::samples::Samples;
 use super::table::{Scorecard, Table, Target};
 use crate::command::CommandExt;
 use crate::fixtures;
-use crate::prometheus::daemon::{Daemon, Reach};
 
 #[derive(Default)]
 struct Runs {
@@ -39,10 +38,8 @@ pub fn run(bench: &Bench) -> Result<()> {
     let [mut alone, mut governed]: [Runs; 2] = Default::default();
     for _ in 0..bench.repeats {
         alone.add(&program, seconds)?;
-        let daemon = Daemon::start(&memprofd, Reach::Program(&program), &[])?;
-        governed.add(&program, seconds)?;
-        daemon.process.stop()?;
-        let profile = Profile::read(&memprofd, &daemon.state_dir.join("profiles"))?;
+        let ((), profile) =
+            Profile::under_daemon(&memprofd, &program, || governed.add(&program, seconds))?;
         ensure!(profile.alloc_count() > 0, "the daemon saw nothing of the loop");
     }
 
