@@ -12,7 +12,7 @@ use aya_obj::generated::bpf_prog_type;
 use profiler_common::event::Settings;
 
 use super::operands::OperandTable;
-use super::{Privileges, Slots, btf, syscall};
+use super::{Privileges, Slots, btf, preemption, syscall};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprofd.bpf.o");
 
@@ -78,12 +78,22 @@ impl Kernel {
     pub(super) fn load_program(&self, name: &str, attach_type: u32) -> Result<OwnedFd> {
         let program = &self.relocated.programs[name];
         let code = &self.relocated.functions[&program.function_key()].instructions;
-        let kind = match program.section {
-            aya_obj::ProgramSection::PerfEvent => bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT,
-            _ => bpf_prog_type::BPF_PROG_TYPE_KPROBE,
+        let load = |kind, code: &[_]| {
+            syscall::load_program(name, kind, code, &program.license, attach_type)
+                .with_context(|| refused(name))
         };
-        syscall::load_program(name, kind, code, &program.license, attach_type)
-            .with_context(|| refused(name))
+        match program.section {
+            // It runs in an interrupt, which nothing preempts.
+            aya_obj::ProgramSection::PerfEvent => {
+                load(bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT, code)
+            }
+            _ => {
+                // Programs of different attach types cannot share one.
+                let programs = syscall::empty_program_array().with_context(|| refused(name))?;
+                let code = preemption::on_threads_stack(code, programs.as_fd());
+                load(bpf_prog_type::BPF_PROG_TYPE_KPROBE, &code)
+            }
+        }
     }
 }
 

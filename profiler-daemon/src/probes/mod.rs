@@ -6,6 +6,7 @@ mod kernel;
 mod link;
 mod operands;
 mod perf;
+mod preemption;
 mod privileges;
 mod seccomp;
 pub mod sideband;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use aya_obj::generated::{
-    BPF_F_UPROBE_MULTI_RETURN, bpf_attach_type, bpf_cmd, bpf_insn, bpf_prog_type,
+    BPF_F_UPROBE_MULTI_RETURN, bpf_attach_type, bpf_cmd, bpf_insn, bpf_map_type, bpf_prog_type,
 };
 
 pub const PERF_EVENT: u32 = bpf_attach_type::BPF_PERF_EVENT as u32;
@@ -66,6 +66,13 @@ pub fn link_to_event(program: &OwnedFd, event: &OwnedFd, cookie: u64) -> io::Res
     let request = PerfLinkCreate { program, event, attach_type: PERF_EVENT, link_flags: 0, cookie };
     // SAFETY: the request holds no pointers.
     unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &request) }
+}
+
+pub fn empty_program_array() -> io::Result<OwnedFd> {
+    let (key_bytes, value_bytes, entries) = (4, 4, 1);
+    let request = [bpf_map_type::BPF_MAP_TYPE_PROG_ARRAY as u32, key_bytes, value_bytes, entries];
+    // SAFETY: these are the leading fields of the request, and none is a pointer.
+    unsafe { bpf(bpf_cmd::BPF_MAP_CREATE, &request) }
 }
 
 pub fn load_program(
