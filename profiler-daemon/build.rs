@@ -23,9 +23,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             "-Cforce-unwind-tables",
             "-Cstrip=debuginfo",
         ])
-        // Without the C library's symbol versions it loads into any glibc, and into musl. Before
-        // glibc 2.34, `dlsym` is in libdl.
-        .arg("-Clink-args=-nostartfiles -Wl,--no-as-needed -l:libdl.so.2")
+        // It links no library, and so loads into any glibc and into musl. The kernel probes, and
+        // raises a semaphore for, each mapping of a page, so no page may be in two segments.
+        .arg("-Clink-args=-nostartfiles -Wl,-z,initfirst,-z,separate-code,-z,separate-loadable-segments")
         .status()?;
     if status.success() { Ok(()) } else { Err("cannot build the shim".into()) }
 }

@@ -7,18 +7,17 @@
 #![cfg_attr(not(preload), allow(dead_code))]
 
 mod c;
+mod exports;
 mod live;
+mod loader;
 mod markers;
 mod next;
-mod operators;
 mod poisson;
 mod sampler;
 
 #[cfg(preload)]
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
-    unsafe extern "C" {
-        safe fn abort() -> !;
-    }
-    abort()
+    // SAFETY: the instruction only ends the process.
+    unsafe { core::arch::asm!("ud2", options(noreturn)) }
 }

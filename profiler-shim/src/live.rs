@@ -12,6 +12,7 @@ const OVERFLOWED: u8 = 0x80;
 
 /// Not 0 for a bucket that holds anything. This is all that most frees read.
 pub static COUNTS: [AtomicU8; BUCKETS] = [const { AtomicU8::new(0) }; BUCKETS];
+/// Inverted, so that no leak checker takes one for a pointer that keeps its block alive.
 static ADDRESSES: [[AtomicUsize; 8]; BUCKETS] =
     [const { [const { AtomicUsize::new(0) }; 8] }; BUCKETS];
 
@@ -22,7 +23,7 @@ fn bucket(address: usize) -> (&'static AtomicU8, &'static [AtomicUsize; 8]) {
 
 pub fn insert(address: usize) {
     let (count, places) = bucket(address);
-    if places.iter().any(|place| place.compare_exchange(0, address, Relaxed, Relaxed).is_ok()) {
+    if places.iter().any(|place| place.compare_exchange(0, !address, Relaxed, Relaxed).is_ok()) {
         count.fetch_add(1, Relaxed);
     } else {
         count.fetch_or(OVERFLOWED, Relaxed);
@@ -35,7 +36,7 @@ pub fn remove(address: usize) -> bool {
     if address == 0 || count.load(Relaxed) == 0 {
         return false;
     }
-    let Some(place) = places.iter().find(|place| place.load(Relaxed) == address) else {
+    let Some(place) = places.iter().find(|place| place.load(Relaxed) == !address) else {
         return count.load(Relaxed) & OVERFLOWED != 0;
     };
     count.fetch_sub(1, Relaxed);

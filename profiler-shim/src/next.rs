@@ -1,11 +1,9 @@
 //! The functions that the process would call without the shim.
 
-use core::ffi::{CStr, c_char, c_int, c_void};
-use core::ptr::null;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use crate::sampler::thread;
+use crate::loader;
 
 macro_rules! functions {
     ($($name:ident)*) => {
@@ -14,11 +12,10 @@ macro_rules! functions {
         #[repr(usize)]
         pub enum Function { $($name),* }
 
-        const NAMES: &[&str] = &[$(concat!(stringify!($name), "\0")),*];
+        const NAMES: &[&str] = &[$(stringify!($name)),*];
     };
 }
 
-// Those that `dlsym` itself may call come first.
 functions! {
     malloc calloc realloc free reallocarray posix_memalign aligned_alloc
     memalign valloc pvalloc free_sized free_aligned_sized
@@ -34,100 +31,70 @@ functions! {
     _ZdlPvSt11align_val_tRKSt9nothrow_t _ZdaPvSt11align_val_tRKSt9nothrow_t
 }
 
-const FIRST_OPERATOR: usize = Function::_Znwm as usize;
+type Table = [AtomicUsize; NAMES.len()];
 
-/// By [`Function`]. 0 until it is found.
-pub static NEXT: [AtomicUsize; NAMES.len()] = [const { AtomicUsize::new(0) }; NAMES.len()];
+/// By [`Function`]. 0 until they have been looked for.
+pub static NEXT: Table = [const { AtomicUsize::new(0) }; NAMES.len()];
+
+/// The same, but it stays 0 where the shim stands aside, and only jumps to [`NEXT`].
+pub static SAMPLED: Table = [const { AtomicUsize::new(0) }; NAMES.len()];
+
 static IS_RESOLVED: AtomicBool = AtomicBool::new(false);
 
-const RTLD_NEXT: *mut c_void = usize::MAX as *mut c_void;
-const RTLD_LAZY_NOLOAD: c_int = 1 | 4;
+/// Every sanitizer that has an allocator exports this.
+const SANITIZER: &str = "__sanitizer_get_allocated_size";
 
-unsafe extern "C" {
-    fn dlsym(handle: *mut c_void, name: *const c_char) -> usize;
-    fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
-    fn dladdr(address: usize, info: *mut [*const c_char; 4]) -> c_int;
-    safe fn dlerror() -> *const c_char;
-    pub safe fn __errno_location() -> *mut c_int;
-}
-
-/// At the start, so that no later call disturbs `dlerror`. An earlier constructor may come first.
+/// glibc runs it before any other, even before a sanitizer starts, since the shim is linked with
+/// `-z initfirst`. So it must call nothing outside the shim.
 #[cfg_attr(preload, used, unsafe(link_section = ".init_array"))]
 static CONSTRUCTOR: extern "C" fn() = resolve;
 
 extern "C" fn resolve() {
-    if !IS_RESOLVED.load(Acquire) {
-        unnoticed(|| {
-            look_up(RTLD_NEXT, 0);
-            for sized in [Function::free_sized, Function::free_aligned_sized] {
-                let free = NEXT[Function::free as usize].load(Relaxed);
-                let _ = NEXT[sized as usize].compare_exchange(0, free, Relaxed, Relaxed);
-            }
-            IS_RESOLVED.store(true, Release);
-        });
+    if IS_RESOLVED.load(Acquire) {
+        return;
+    }
+    let mut later = loader::files();
+    let Some(shim) = later.find(|file| file.is_the_shim()) else { return };
+    let look_up = |name| later.clone().find_map(|file| file.function(name));
+
+    // A sanitizer records each block's stack, in which a frame of ours would hide the caller's.
+    let stands_aside = loader::files().any(|file| file.function(SANITIZER).is_some());
+    if stands_aside {
+        // AddressSanitizer exits unless it is the first library that has a name.
+        shim.name.set(c"".as_ptr().cast());
+    }
+    for ((name, next), sampled) in NAMES.iter().zip(&NEXT).zip(&SAMPLED) {
+        let found = look_up(name);
+        // Without the shim, the name would be looked up among a plugin's own libraries, or fail.
+        if found.is_none() || stands_aside {
+            shim.withdraw(name);
+        }
+        let address = found.or_else(|| look_up(substitute(name)?));
+        let address = address.unwrap_or(fail as *const () as usize);
+        next.store(address, Relaxed);
+        sampled.store(if stands_aside { 0 } else { address }, Relaxed);
+    }
+    IS_RESOLVED.store(true, Release);
+}
+
+/// For a weak reference that the loader bound to the shim before the name was withdrawn.
+fn substitute(name: &str) -> Option<&'static str> {
+    match name.as_bytes() {
+        [b'f', ..] | [b'_', b'Z', b'd', ..] => Some("free"),
+        [b'_', b'Z', b'n', _, b'm'] | [b'_', b'Z', b'n', _, b'm', b'R', ..] => Some("malloc"),
+        _ => None,
     }
 }
 
-/// Does nothing when the loader has called back into the shim.
-fn unnoticed(work: impl FnOnce()) {
-    if !thread().is_resolving.replace(true) {
-        // SAFETY: the C library gives each thread a valid `errno`.
-        let errno = unsafe { __errno_location().read() };
-        work();
-        // The first call takes the message of a missing function, and the second frees it.
-        let _ = (dlerror(), dlerror());
-        // SAFETY: as above.
-        unsafe { __errno_location().write(errno) };
-        thread().is_resolving.set(false);
-    }
+extern "C" fn fail() -> usize {
+    0
 }
 
-fn look_up(handle: *mut c_void, from: usize) {
-    for (name, next) in NAMES.iter().zip(&NEXT).skip(from) {
-        // SAFETY: the handle is valid, and the name ends with a 0.
-        let _ = next.compare_exchange(
-            0,
-            unsafe { dlsym(handle, name.as_ptr().cast()) },
-            Relaxed,
-            Relaxed,
-        );
-    }
-}
-
-/// 0 where there is none, or none is known yet.
-#[inline(always)]
-pub fn address(function: Function) -> usize {
-    let next = &NEXT[function as usize];
-    if next.load(Relaxed) == 0 {
-        resolve();
-    }
-    next.load(Relaxed)
-}
-
-/// The same for a function that cannot fail. A C program may have loaded C++ code by `dlopen`,
-/// whose runtime only that code can see. It then stays loaded.
-pub extern "C" fn find(function: Function, caller: usize) -> usize {
-    extern "C" fn nothing() -> usize {
-        0
-    }
-    if address(function) == 0 && function as usize >= FIRST_OPERATOR {
-        unnoticed(|| {
-            let mut callers_file = [null(); 4];
-            // SAFETY: the array has the layout of `Dl_info`, whose first field is the file's name.
-            unsafe { dladdr(caller, &raw mut callers_file) };
-            let runtimes = [c"libstdc++.so.6", c"libc++abi.so.1"].map(CStr::as_ptr);
-            for name in runtimes.into_iter().chain([callers_file[0]]).filter(|name| !name.is_null())
-            {
-                // SAFETY: the name ends with a 0.
-                let handle = unsafe { dlopen(name, RTLD_LAZY_NOLOAD) };
-                if !handle.is_null() && address(function) == 0 {
-                    look_up(handle, FIRST_OPERATOR);
-                }
-            }
-        });
-    }
-    match address(function) {
-        0 => nothing as *const () as usize,
+/// For a call that comes before the constructor, or that is only passed on.
+pub extern "C" fn find(function: Function) -> usize {
+    resolve();
+    match NEXT[function as usize].load(Relaxed) {
+        0 => fail as *const () as usize,
         address => address,
     }
 }

@@ -17,7 +17,6 @@ pub struct Thread {
     /// That with which the countdown was drawn. 0 before the first.
     interval: Cell<u64>,
     random: Cell<u64>,
-    pub is_resolving: Cell<bool>,
 }
 
 // Stable Rust has no thread-locals without std. A preloaded library's are at a fixed distance from
@@ -92,9 +91,6 @@ impl Thread {
 pub extern "C" fn sample(address: usize, size: u64) -> usize {
     static THREADS: AtomicU64 = AtomicU64::new(0);
     let thread = thread();
-    if thread.is_resolving.get() {
-        return address;
-    }
     if thread.interval.get() == 0 {
         // The address differs between runs, and a new thread may have that of an old one.
         let mut number = THREADS.fetch_add(1, Relaxed);

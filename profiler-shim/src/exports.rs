@@ -1,10 +1,10 @@
-//! The functions that are written in assembly: those that free, which only test and jump, and the
-//! forms of `operator new`, since an exception must find no Rust frame in its way.
+//! The functions that the shim exports. They are assembly, so that a call which is only passed on
+//! leaves no frame, and so that an exception from `operator new` finds no Rust frame in its way.
 
 use core::arch::naked_asm;
 
-use crate::next::{self, Function, NEXT};
-use crate::{live, sampler};
+use crate::next::{self, Function, NEXT, SAMPLED};
+use crate::{c, live, sampler};
 
 /// Keeps the three argument registers across a call, from a stack that is aligned as at an entry.
 macro_rules! keeping_arguments {
@@ -19,39 +19,75 @@ macro_rules! keeping_arguments {
     };
 }
 
-macro_rules! releasers {
-    ($($name:ident)*) => {$(
+/// Defines an export. After its first lines it goes on to `$sample`, with the next function in
+/// `rax`. Where the shim stands aside, it jumps to that function instead.
+macro_rules! export {
+    ($name:ident, [$($first:expr),*], [$($sample:expr),*], $($operands:tt)*) => {
         #[cfg_attr(preload, unsafe(no_mangle))]
         #[unsafe(naked)]
         #[allow(non_snake_case)]
         unsafe extern "C" fn $name() {
             naked_asm!(
                 ".cfi_startproc",
+                $($first,)*
+                "2: mov rax, [rip + {sampled} + 8 * {index}]",
+                "test rax, rax",
+                "jz 4f",
+                $($sample,)*
+                "4:",
+                keeping_arguments!("mov edi, {index}", "call {find}"),
+                "cmp qword ptr [rip + {sampled} + 8 * {index}], 0",
+                "jne 2b",
+                "jmp rax",
+                ".cfi_endproc",
+                sampled = sym SAMPLED,
+                index = const Function::$name as usize,
+                find = sym next::find,
+                $($operands)*
+            )
+        }
+    };
+}
+
+// The next `malloc` never comes back through the shim, so the usual call is a jump. A thread's
+// countdown is 0 until that function is known.
+export!(
+    malloc,
+    [
+        "mov rax, [rip + memprofd_thread@GOTTPOFF]",
+        "sub fs:[rax], rdi",
+        "jbe 3f",
+        "jmp [rip + {next} + 8 * {index}]",
+        "3: mov qword ptr fs:[rax], 0"
+    ],
+    ["jmp {body}"],
+    next = sym NEXT,
+    body = sym c::malloc,
+);
+
+macro_rules! c_allocators {
+    ($($name:ident)*) => {$(export!($name, [], ["jmp {body}"], body = sym c::$name);)*};
+}
+
+c_allocators!(calloc realloc reallocarray posix_memalign aligned_alloc memalign valloc pvalloc);
+
+macro_rules! releasers {
+    ($($name:ident)*) => {$(
+        export!(
+            $name,
+            [
                 "imul eax, edi, {factor}",
                 "shr eax, {shift}",
                 "lea r11, [rip + {counts}]",
                 "cmp byte ptr [r11 + rax], 0",
-                "jne 3f",
-                "2: mov rax, [rip + {next} + 8 * {index}]",
-                "test rax, rax",
-                "jz 4f",
-                "jmp rax",
-                "3:",
-                keeping_arguments!("call {forget}"),
-                "jmp 2b",
-                "4:",
-                keeping_arguments!("mov edi, {index}", "mov rsi, [rsp + 24]", "call {find}"),
-                "jmp rax",
-                ".cfi_endproc",
-                factor = const live::HASH_FACTOR,
-                shift = const live::HASH_SHIFT,
-                counts = sym live::COUNTS,
-                next = sym NEXT,
-                index = const Function::$name as usize,
-                forget = sym sampler::forget,
-                find = sym next::find,
-            )
-        }
+                "jne 3f"
+            ],
+            ["jmp rax", "3:", keeping_arguments!("call {forget}"), "jmp 2b"],
+            factor = const live::HASH_FACTOR,
+            shift = const live::HASH_SHIFT,
+            counts = sym live::COUNTS,
+            forget = sym sampler::forget,
+        );
     )*};
 }
 
@@ -66,26 +102,7 @@ releasers! {
 }
 
 macro_rules! forms_of_new {
-    ($($name:ident)*) => {$(
-        #[cfg_attr(preload, unsafe(no_mangle))]
-        #[unsafe(naked)]
-        #[allow(non_snake_case)]
-        unsafe extern "C" fn $name() {
-            naked_asm!(
-                ".cfi_startproc",
-                "mov rax, [rip + {next} + 8 * {index}]",
-                "test rax, rax",
-                "jnz {pass_on}",
-                keeping_arguments!("mov edi, {index}", "mov rsi, [rsp + 24]", "call {find}"),
-                "jmp {pass_on}",
-                ".cfi_endproc",
-                next = sym NEXT,
-                index = const Function::$name as usize,
-                find = sym next::find,
-                pass_on = sym pass_on_new,
-            )
-        }
-    )*};
+    ($($name:ident)*) => {$(export!($name, [], ["jmp {body}"], body = sym pass_on_new);)*};
 }
 
 forms_of_new! {
