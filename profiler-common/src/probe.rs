@@ -31,6 +31,8 @@ pub mod role {
     pub const SAMPLED_FREE: u8 = 12;
     /// A marker that is probed only to raise its semaphore.
     pub const SEMAPHORE: u8 = 13;
+    /// `ptrace`, at which `record` holds the thread. The pointer argument is the request.
+    pub const TRACE: u8 = 14;
 }
 
 /// The bits of [`Cookie::flags`].
@@ -49,6 +51,10 @@ pub mod flag {
     pub const POOLED: u16 = 32;
     /// It is a USDT marker.
     pub const MARKER: u16 = 64;
+    /// It returns a copy of a string, whose length gives the size.
+    pub const COPIES_STRING: u16 = 128;
+    /// The bits from here up count the words that the function has pushed before the probe.
+    pub const PUSHED_SHIFT: u32 = 8;
 }
 
 /// Stands for an argument that a function does not have.

@@ -34,7 +34,7 @@ pub struct Slot {
     pub sample_bytes: AtomicU64,
     /// Not 0 where the markers count, and not the allocator's functions. Both may be probed a while.
     pub reads_markers: AtomicU64,
-    /// Not 0 where a tracer takes the signal that holds a thread at `dlopen`.
+    /// Not 0 where a tracer takes the signal that holds a thread at `dlopen` and `ptrace`.
     pub is_traced: AtomicU64,
     /// How many such signals the tracer has yet to take.
     pub holds: AtomicU64,
@@ -53,6 +53,8 @@ pub struct Slot {
 pub struct Work {
     pub traps: AtomicU64,
     pub single_steps: AtomicU64,
+    /// Entries that asked for no return probe. Another process's session link asks all the same.
+    pub declined_returns: AtomicU64,
     pub copied_bytes: AtomicU64,
     pub ticks: AtomicU64,
 }

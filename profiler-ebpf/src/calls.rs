@@ -2,14 +2,13 @@
 //!
 //! A depth counter would stick when `longjmp` leaves a call, so the stack decides what is nested.
 
-use aya_ebpf::EbpfContext;
-use aya_log_ebpf::debug;
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use bytemuck::Zeroable;
 use profiler_common::event::{Registers, kind};
 use profiler_common::probe::{flag, role};
 
 use crate::hit::Hit;
-use crate::intrinsics::{add, load, saturating_mul, user_word};
+use crate::intrinsics::{add, load, saturating_mul, string_bytes, user_word};
 use crate::maps::{PROCESSES, THREADS};
 use crate::ring::{self, Block};
 use crate::sampling;
@@ -76,11 +75,10 @@ pub fn enter(hit: &Hit) -> bool {
     }
     let Some(thread) = current_thread(hit) else {
         add(&hit.slot.lost.unpaired_calls, 1);
-        debug!(hit, "no room for the state of thread {}", hit.thread);
         return false;
     };
 
-    let sp = hit.registers.sp();
+    let sp = hit.registers.sp() + 8 * u64::from(hit.flags >> flag::PUSHED_SHIFT);
     if thread.call.sp != 0 && !looks_open(&thread.call, sp, hit.registers.ip()) {
         abandon(hit, &mut thread.call);
     }
@@ -112,6 +110,8 @@ pub fn enter(hit: &Hit) -> bool {
             ring::send_range(hit, kind::REMAP, pointer, count);
             1
         }
+        // It is drawn once its size is known.
+        _ if hit.flags & flag::COPIES_STRING != 0 => 1,
         _ => sampling::draw(hit.slot, size),
     };
     if weight == 0 && hit.flags & flag::LEAF != 0 {
@@ -138,7 +138,7 @@ pub fn enter(hit: &Hit) -> bool {
 #[inline(always)]
 pub fn leave(hit: &Hit, is_exit: bool) {
     let Some(thread) = current_thread(hit) else { return };
-    let (call, mut caller) = (thread.call, hit.registers.for_unwinding());
+    let (mut call, mut caller) = (thread.call, hit.registers.for_unwinding());
     if is_exit {
         if !call.is(flag::BY_EXITS) {
             return;
@@ -156,6 +156,14 @@ pub fn leave(hit: &Hit, is_exit: bool) {
     let returned = hit.registers.result();
     let result =
         if is_exit { hit.registers.argument(hit.signature.pointer, returned) } else { returned };
+    if call.is(flag::COPIES_STRING) && result != 0 {
+        call.size = string_bytes(result);
+        if call.size == 0 {
+            add(&hit.slot.lost.unpaired_calls, 1);
+            return;
+        }
+        call.weight = sampling::draw(hit.slot, call.size);
+    }
     let mapped = if result == u64::MAX { 0 } else { result };
     let block = if call.is(flag::POOLED) { kind::POOLED } else { kind::ALLOCATION };
     let (kind, address, resized) = match call.role {
@@ -202,7 +210,11 @@ pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
         thread.owner = owner;
         thread.call.sp = 0;
         thread.interrupted.sp = 0;
-        let _ = PROCESSES.insert(hit.tgid(), [hit.slot_index, hit.process], 0);
+        let _ = PROCESSES.insert(
+            (bpf_get_current_pid_tgid() >> 32) as u32,
+            [hit.slot_index, hit.process],
+            0,
+        );
     }
     thread.trapped_at = hit.registers.ip();
     Some(thread)

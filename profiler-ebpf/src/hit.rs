@@ -2,7 +2,6 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{
     bpf_get_attach_cookie, bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_ktime_get_ns,
 };
@@ -15,7 +14,6 @@ use crate::maps::SLOTS;
 use crate::x86_64::UserRegisters;
 
 pub struct Hit {
-    context: *mut c_void,
     pub registers: UserRegisters,
     pub signature: Signature,
     pub flags: u16,
@@ -43,7 +41,6 @@ impl Hit {
         let registers = UserRegisters::new(context);
         let is_marker = cookie.flags & flag::MARKER != 0;
         (process != 0 && is_marker == (load(&slot.reads_markers) != 0)).then_some(Self {
-            context,
             registers,
             signature: cookie.signature,
             flags: cookie.flags,
@@ -66,10 +63,4 @@ pub fn header(kind: u8, slot: &Slot, process: u32, thread: u32) -> Header {
     let (cpu, time_ns) = unsafe { (bpf_get_smp_processor_id() as u16, bpf_ktime_get_ns()) };
     let lost_frees = load(&slot.lost.frees) as u32;
     Header { kind, epoch: load(&slot.epoch) as u8, cpu, process, time_ns, thread, lost_frees }
-}
-
-impl EbpfContext for Hit {
-    fn as_ptr(&self) -> *mut c_void {
-        self.context
-    }
 }

@@ -7,6 +7,8 @@ use aya_ebpf::helpers::{
     bpf_get_current_task, bpf_probe_read_kernel, bpf_probe_read_user, generated,
 };
 
+use crate::maps::{STRING_PIECE_BYTES, STRING_SCRATCH};
+
 /// LLVM cannot select an atomic load for the BPF versions that Linux 6.1 runs.
 #[inline(always)]
 pub fn load(word: &AtomicU64) -> u64 {
@@ -56,6 +58,28 @@ pub fn user_bytes(address: u64, bytes: u32) -> u64 {
         };
     }
     value
+}
+
+/// The bytes of a string in the target's memory with its end, or 0 where that is not found.
+#[inline(never)]
+pub fn string_bytes(address: u64) -> u64 {
+    const PIECES: u64 = 256;
+    let Some(scratch) = STRING_SCRATCH.get_ptr_mut(0) else { return 0 };
+    // The helper always ends what it has copied with a 0.
+    let step = STRING_PIECE_BYTES as u64 - 1;
+    for piece in 0..PIECES {
+        let from = (address + piece * step) as *const _;
+        // SAFETY: the helper checks the address, and the scratch has this size.
+        let copied = unsafe {
+            generated::bpf_probe_read_user_str(scratch.cast(), STRING_PIECE_BYTES as u32, from)
+        };
+        match copied {
+            ..=0 => return 0,
+            _ if copied as u64 <= step => return piece * step + copied as u64,
+            _ => {}
+        }
+    }
+    0
 }
 
 /// A word of the thread's `struct task_struct`.

@@ -7,8 +7,8 @@
 
 mod calls;
 mod hit;
+mod holding;
 mod intrinsics;
-mod loading;
 mod maps;
 mod markers;
 mod ring;
@@ -26,6 +26,7 @@ use profiler_common::event::kind;
 use profiler_common::probe::role;
 
 use crate::hit::Hit;
+use crate::intrinsics::{add, load};
 
 #[uprobe]
 fn on_entry(context: ProbeContext) -> u32 {
@@ -57,7 +58,13 @@ fn on_session(context: *mut c_void) -> u32 {
     // SAFETY: `context` is the program's own.
     let is_entry = x86_64::UserRegisters::new(context).ip() == unsafe { bpf_get_func_ip(context) };
     let Some(hit) = Hit::new(context, is_entry) else { return SKIP_RETURN };
-    if dispatch(&hit, is_entry) { PROBE_RETURN } else { SKIP_RETURN }
+    if dispatch(&hit, is_entry) {
+        return PROBE_RETURN;
+    }
+    if is_entry && load(&hit.slot.is_governed) != 0 {
+        add(&hit.slot.work.declined_returns, 1);
+    }
+    SKIP_RETURN
 }
 
 /// Tells whether a return probe is needed.
@@ -75,7 +82,8 @@ fn dispatch(hit: &Hit, is_entry: bool) -> bool {
                 argument(signature.size),
             );
         }
-        role::LOAD => loading::hold(hit),
+        role::LOAD => holding::hold(hit),
+        role::TRACE => holding::hold_if_attaching(hit),
         role::SAMPLED_ALLOCATION | role::SAMPLED_FREE => _ = markers::read(hit),
         role::SEMAPHORE => {}
         _ => return calls::enter(hit),

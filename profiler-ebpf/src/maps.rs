@@ -1,4 +1,6 @@
 //! The maps and constants that the loader knows by name.
+//!
+//! None is per CPU: a uprobe program can be preempted by another thread's on the same CPU.
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
@@ -34,3 +36,9 @@ pub static THREADS: LruHashMap<u32, Thread> = LruHashMap::with_max_entries(16384
 #[map]
 pub static PROCESSES: LruHashMap<u32, [u32; 2]> =
     LruHashMap::with_max_entries(4 * MAX_PROCESSES, 0);
+
+pub const STRING_PIECE_BYTES: usize = 256 << 10;
+
+/// Where a string is copied to find its length. Nothing reads it, so all threads can share it.
+#[map]
+pub static STRING_SCRATCH: Array<[u8; STRING_PIECE_BYTES]> = Array::with_max_entries(1, 0);

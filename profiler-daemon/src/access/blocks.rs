@@ -32,13 +32,14 @@ impl Blocks {
         if self.decoded.len().max(self.functions.len()) > MOST_REMEMBERED {
             *self = Self::default();
         }
-        let elf = &module.file.elf;
+        let file = module.file.as_ref()?;
+        let elf = &file.elf;
         let read = |vaddr: u64, end: u64| {
             let section = |file_offset| Section { file_offset, vaddr, size: end - vaddr };
             elf.offset_of(vaddr).and_then(|at| elf.bytes(section(at)).ok()).unwrap_or_default()
         };
         let vaddr = Segment::vaddr_of(&elf.segments, offset)?;
-        let function = module.file.unwind_table().function(vaddr)?;
+        let function = file.unwind_table().function(vaddr)?;
         if function.end.checked_sub(function.start)? > LARGEST_FUNCTION {
             return None;
         }

@@ -75,7 +75,7 @@ impl Sampler {
         let (block, position, pointers) = self.blocks.around(module, loaded, offset)?;
         // LLVM counts one for a load or a store, but one for each 8 bytes of a call to libc.
         let is_libc = loaded
-            .path
+            .path()
             .file_name()
             .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libc.so"));
         let pace = match block.follows_load(position) {

@@ -20,7 +20,7 @@ const MOST_EXITS: usize = 1024;
 /// A function that does more than this before it calls the allocator is no mere wrapper.
 const MOST_WRAPPER_INSTRUCTIONS: usize = 200;
 
-const LONGEST_INSTRUCTION: u64 = 15;
+pub(super) const LONGEST_INSTRUCTION: u64 = 15;
 
 /// What is known of a function by its name.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! Finds a file's allocator functions, and chooses how each one's result is taken.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -7,11 +8,12 @@ use anyhow::{Result, ensure};
 use profiler_common::probe::{Signature, flag, role};
 use rustc_hash::FxHashMap;
 
-use super::exits::{Code, Kind};
-use super::placement::{cheapest_offset, is_stepped};
+use super::exits::{Code, Kind, LONGEST_INSTRUCTION};
+use super::placement;
 use super::rows::{self, Family};
-use super::{Catalogue, Findings, Site, has_result, makes_blocks};
+use super::{Catalogue, Findings, Site, has_result, makes_blocks, traits};
 use crate::process::MappedFile;
+use crate::snapshot::Safeguard;
 
 /// Symbols that tell whose `malloc` it is. The first that is there counts.
 const SIGNS: [(&str, &str); 8] = [
@@ -53,6 +55,7 @@ impl Function {
 
 pub(super) fn find(
     catalogue: &Catalogue,
+    avoids_return_probes: bool,
     file: &MappedFile,
     findings: &mut Findings,
 ) -> Result<()> {
@@ -63,6 +66,7 @@ pub(super) fn find(
     let (mut named, mut sign, mut is_shared_glibc) = (BTreeMap::new(), SIGNS.len(), false);
     let mut kinds = FxHashMap::default();
     file.elf.for_each_symbol(|symbol| {
+        findings.traits.note_definition(symbol.name);
         if ECHOES.contains(&symbol.name) {
             kinds.insert(symbol.vaddr, Kind::Echo);
         }
@@ -90,6 +94,7 @@ pub(super) fn find(
         let counts = match family {
             Family::C(_) => is_whole(family),
             Family::System => has_c_allocator,
+            Family::StringCopies => findings.traits.is_sanitizer,
             Family::Operators | Family::Users => true,
         };
         if counts {
@@ -106,10 +111,14 @@ pub(super) fn find(
         return Ok(());
     }
 
-    let imports = file.elf.imports(|name| match row(name) {
-        Some((family, _)) if family != Family::System => Kind::Allocator,
-        _ if ECHOES.contains(&name) => Kind::Echo,
-        _ => Kind::Other,
+    let inspects_callers = Cell::new(false);
+    let imports = file.elf.imports(|name| {
+        inspects_callers.set(inspects_callers.get() || traits::inspects_callers(name));
+        match row(name) {
+            Some((Family::C(_) | Family::Operators | Family::Users, _)) => Kind::Allocator,
+            _ if ECHOES.contains(&name) => Kind::Echo,
+            _ => Kind::Other,
+        }
     })?;
     let allocating = functions.iter().filter(|(_, it)| it.family != Family::System);
     kinds.extend(allocating.map(|(&vaddr, _)| (vaddr, Kind::Allocator)));
@@ -122,7 +131,15 @@ pub(super) fn find(
     if !functions.values().any(|it| it.family == Family::Users || makes_blocks(it.signature)) {
         return Ok(());
     }
-    findings.allocator = has_c_allocator.then(|| SIGNS.get(sign).map_or("malloc", |it| it.1));
+    let is_sanitizer = findings.traits.is_sanitizer;
+    let unnamed = if is_sanitizer { "a sanitizer's malloc" } else { "malloc" };
+    findings.allocator = has_c_allocator.then(|| SIGNS.get(sign).map_or(unnamed, |it| it.1));
+    // Such as heaptrack, or glibc's debugging allocator. The known ones look only when told to.
+    let records_stacks = has_c_allocator && sign == SIGNS.len() && inspects_callers.get();
+    if is_sanitizer || records_stacks {
+        let safeguard = if is_sanitizer { Safeguard::Sanitizer } else { Safeguard::RecordsStacks };
+        findings.safeguards.push(safeguard);
+    }
     findings.has_users_allocator = functions.values().any(|it| it.family == Family::Users);
 
     let (mut exits, mut exits_for_mappings) = (BTreeMap::new(), BTreeMap::new());
@@ -134,29 +151,45 @@ pub(super) fn find(
         else {
             continue;
         };
-        let offset = cheapest_offset(&bytes, signature);
         // Go's runtime aborts on a foreign return address. `mmap` may be called by a signal handler
         // on another stack, and the kernel then drops the return probe that was interrupted.
-        let by_exits = has_result(signature)
-            && (may_throw
-                || catalogue.avoids_return_probes
-                || findings.is_go
-                || family == Family::System);
-        let is_for_mappings = family == Family::System && signature.role != role::LOAD;
+        let has_no_return_probe_anywhere = !has_result(signature)
+            || may_throw
+            || findings.is_go
+            || family == Family::System
+            || is_sanitizer
+            || records_stacks
+            || catalogue.hazards.return_probes;
+        let by_exits =
+            has_result(signature) && (has_no_return_probe_anywhere || avoids_return_probes);
+        let place = match avoids_return_probes && !has_no_return_probe_anywhere {
+            true => placement::clear_of_return_probes(&bytes, signature),
+            false => placement::usual(&bytes, signature),
+        };
+        let probed = file
+            .elf
+            .code(vaddr.wrapping_add(place.offset), LONGEST_INSTRUCTION)
+            .unwrap_or_default();
+        if catalogue.hazards.calls && placement::starts_with_call(&probed) {
+            findings.safeguards.push(Safeguard::ShadowStack);
+        }
+        let is_for_mappings = matches!(signature.role, role::MAP | role::REMAP | role::UNMAP);
         let exits = if is_for_mappings { &mut exits_for_mappings } else { &mut exits };
         let is_open_ended = by_exits && !code.add_exits(vaddr, exits);
         let is_pooled = family == Family::Users
             || (family == Family::Operators && findings.allocator.is_none_or(is_libc));
         let flags = [
-            (flag::STEPPED, is_stepped(&bytes[offset as usize..])),
+            (flag::STEPPED, placement::is_stepped(&probed)),
             (flag::LEAF, is_shared_glibc && name == "malloc"),
             (flag::BY_EXITS, by_exits),
             (flag::OPEN_ENDED, is_open_ended),
             (flag::MAY_THROW, may_throw),
             (flag::POOLED, is_pooled),
+            (flag::COPIES_STRING, family == Family::StringCopies),
         ];
-        let flags = flags.iter().filter(|it| it.1).map(|it| it.0).sum();
-        let site = Site::new(&name, start.wrapping_add(offset), signature, flags);
+        let flags = flags.iter().filter(|it| it.1).map(|it| it.0).sum::<u16>()
+            | u16::from(place.pushed) << flag::PUSHED_SHIFT;
+        let site = Site::new(&name, start.wrapping_add(place.offset), signature, flags);
         findings.sites.push(Site { is_for_mappings, ..site });
         findings.code.push(start..start.saturating_add(size));
     }

@@ -12,8 +12,9 @@ use profiler_common::probe::{NO_ARGUMENT, Operand, Operands, Signature, flag, ro
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::placement::is_stepped;
-use super::{Findings, Site};
+use super::{Findings, Hazards, Site};
 use crate::process::ElfFile;
+use crate::snapshot::Safeguard;
 
 const NT_STAPSDT: u32 = 3;
 const MOST_MARKERS: usize = 256;
@@ -53,7 +54,7 @@ pub struct Note {
     operands: Option<Operands>,
 }
 
-pub(super) fn find(elf: &ElfFile, findings: &mut Findings) -> Result<()> {
+pub(super) fn find(elf: &ElfFile, hazards: Hazards, findings: &mut Findings) -> Result<()> {
     let Some(section) = elf.section(".note.stapsdt") else { return Ok(()) };
     let variables = LazyCell::new(|| {
         let mut all = FxHashMap::default();
@@ -65,11 +66,13 @@ pub(super) fn find(elf: &ElfFile, findings: &mut Findings) -> Result<()> {
     let base = elf.section(".stapsdt.base").map(|section| section.vaddr);
     for note in read_notes(&elf.bytes(section)?, base, address_of)? {
         let Note { name, role, vaddr, semaphore, operands } = note;
-        // Anything else could be the middle of an instruction.
-        let code = elf
-            .code(vaddr, 5)
-            .filter(|code| code.starts_with(&[0x90]) || code[..] == [0x0f, 0x1f, 0x44, 0, 0]);
-        let (code, offset) = code.zip(elf.offset_of(vaddr)).context("a marker is not at a nop")?;
+        let code = elf.code(vaddr, 10).zip(elf.offset_of(vaddr));
+        let (code, offset) = code.context("a marker is not in the file's code")?;
+        if !can_probe_nop(&code, offset, hazards)? {
+            findings.safeguards.push(Safeguard::UnsafeMarkers);
+            findings.markers.clear();
+            return Ok(());
+        }
         let semaphore = match semaphore {
             0 => 0,
             vaddr => elf.data_offset_of(vaddr).context("a semaphore is not in the file's data")?,
@@ -91,6 +94,19 @@ pub(super) fn find(elf: &ElfFile, findings: &mut Findings) -> Result<()> {
         "it has only one of otel_memory:alloc and otel_memory:free"
     );
     Ok(())
+}
+
+fn can_probe_nop(code: &[u8], file_offset: u64, hazards: Hazards) -> Result<bool> {
+    match code {
+        [0x90, ..] => Ok(true),
+        [0x0f, 0x1f, 0x44, 0, 0, ..] => Ok(!hazards.five_byte_nops),
+        // No kernel takes one that crosses a page.
+        [0x66, 0x2e, 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0] => {
+            Ok(!hazards.ten_byte_nops && file_offset % 4096 <= 4096 - 10)
+        }
+        // Anything else could be the middle of an instruction.
+        _ => bail!("a marker is not at a nop"),
+    }
 }
 
 /// The markers that memprofd knows. `base` is where `.stapsdt.base` is now.
@@ -214,6 +230,20 @@ mod tests {
         assert_eq!(read("2@(%rax,%rdx,8)"), Some((2, 1, 0, 10, 12, 8)));
         assert_eq!(read("8@8+weight(%rip)"), Some((8, 1, 1008, IP, NO, 1)));
         assert_eq!(read("8@weight(,%rax,8)"), Some((8, 1, 1000, IP, 10, 8)));
+    }
+
+    #[test]
+    fn a_long_nop_is_probed_only_where_the_kernel_does_that_safely() {
+        let five = &[0x0f, 0x1f, 0x44, 0, 0, 0xc3][..];
+        let ten = &[0x66, 0x2e, 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0][..];
+        let bad = Hazards { five_byte_nops: true, ten_byte_nops: true, ..Hazards::default() };
+        let verdicts = |offset, hazards| {
+            [&[0x90][..], five, ten].map(|code| can_probe_nop(code, offset, hazards).unwrap())
+        };
+        assert_eq!(verdicts(0, Hazards::default()), [true, true, true]);
+        assert_eq!(verdicts(4090, Hazards::default()), [true, true, false]);
+        assert_eq!(verdicts(0, bad), [true, false, false]);
+        assert!(can_probe_nop(&[0xc3], 0, bad).is_err());
     }
 
     #[test]

@@ -5,13 +5,16 @@ mod functions;
 mod markers;
 mod placement;
 mod rows;
+mod traits;
 
 use profiler_common::probe::{Operands, Signature, flag, role};
 
 pub use markers::read_notes as read_marker_notes;
 pub use rows::Row;
+pub use traits::{Traits, starts_heap_profiler, stops_leak_checks};
 
 use crate::process::MappedFile;
+use crate::snapshot::Safeguard;
 
 /// One probe in a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,6 +85,9 @@ pub struct Findings {
     /// Those that halve it.
     pub narrower: Vec<Site>,
     pub is_go: bool,
+    pub traits: Traits,
+    /// Why it is not probed in the usual way.
+    pub safeguards: Vec<Safeguard>,
 }
 
 impl Findings {
@@ -100,26 +106,50 @@ pub struct Catalogue {
     /// Beside the built-in ones.
     pub users_rows: Vec<Row>,
     pub avoids_return_probes: bool,
+    pub hazards: Hazards,
+}
+
+/// The probes that the running kernel cannot set, or not without danger to a target.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hazards {
+    /// They make a system call for which a seccomp filter may kill, or upset a shadow stack.
+    pub return_probes: bool,
+    /// The kernel emulates a `call`, and leaves it off the shadow stack.
+    pub calls: bool,
+    /// The kernel rewrites one into a call, which overwrites the red zone.
+    pub five_byte_nops: bool,
+    /// The kernel refuses their prefix.
+    pub ten_byte_nops: bool,
 }
 
 impl Catalogue {
     /// A damaged table costs the file what would have been found through it.
     pub fn search<'a>(&self, file: &'a MappedFile) -> &'a Findings {
-        file.findings.get_or_init(|| {
-            let is_go = [".go.buildinfo", ".note.go.buildid"]
-                .iter()
-                .any(|it| file.elf.section(it).is_some());
-            let mut findings = Findings { is_go, ..Findings::default() };
-            if let Err(error) = functions::find(self, file, &mut findings) {
-                log::debug!("cannot look for an allocator in a file: {error:#}");
-                findings.sites.clear();
-            }
-            if let Err(error) = markers::find(&file.elf, &mut findings) {
-                log::warn!("a file's USDT markers are not used: {error:#}");
-                findings.markers.clear();
-            }
-            findings
-        })
+        file.findings.get_or_init(|| self.examine(file, self.avoids_return_probes))
+    }
+
+    /// The same, for a process that must have no return probe.
+    pub fn search_without_return_probes<'a>(&self, file: &'a MappedFile) -> &'a Findings {
+        let usual = self.search(file);
+        if !usual.sites.iter().any(Site::needs_return_probe) {
+            return usual;
+        }
+        file.findings_without_return_probes.get_or_init(|| self.examine(file, true))
+    }
+
+    fn examine(&self, file: &MappedFile, avoids_return_probes: bool) -> Findings {
+        let is_go =
+            [".go.buildinfo", ".note.go.buildid"].iter().any(|it| file.elf.section(it).is_some());
+        let mut findings = Findings { is_go, ..Findings::default() };
+        if let Err(error) = functions::find(self, avoids_return_probes, file, &mut findings) {
+            log::debug!("cannot look for an allocator in a file: {error:#}");
+            findings.sites.clear();
+        }
+        if let Err(error) = markers::find(&file.elf, self.hazards, &mut findings) {
+            log::warn!("a file's USDT markers are not used: {error:#}");
+            findings.markers.clear();
+        }
+        findings
     }
 }
 

@@ -4,17 +4,43 @@
 //! cost twenty times the first under a hypervisor.
 
 use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess,
-    Register,
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
+    OpAccess, Register,
 };
 use profiler_common::probe::Signature;
 
 const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 
-/// The offset in `function` of the first emulated instruction that runs exactly once a call, with
-/// the arguments and the stack pointer as they were at entry. Without one, the entry.
-pub fn cheapest_offset(function: &[u8], signature: Signature) -> u64 {
+/// An instruction that runs exactly once a call, with the arguments as they were at entry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// In the function.
+    pub offset: u64,
+    /// How many words the function has pushed by then.
+    pub pushed: u8,
+    is_emulated: bool,
+}
+
+/// The first emulated instruction at which the return address is still on top of the stack, as a
+/// return probe needs. Without one, the first that will do at all.
+pub fn usual(function: &[u8], signature: Signature) -> Place {
+    cheapest(places(function, signature).into_iter().filter(|it| it.pushed == 0))
+        .unwrap_or_default()
+}
+
+/// A place other than the usual one, if there is any. A return probe that is linked for one process
+/// also fires in every other that traps at the same instruction.
+pub fn clear_of_return_probes(function: &[u8], signature: Signature) -> Place {
+    let usual = usual(function, signature);
+    cheapest(places(function, signature).into_iter().filter(|&it| it != usual)).unwrap_or(usual)
+}
+
+fn cheapest(places: impl Iterator<Item = Place>) -> Option<Place> {
+    places.min_by_key(|place| !place.is_emulated)
+}
+
+fn places(function: &[u8], signature: Signature) -> Vec<Place> {
     let needed: Vec<Register> = [signature.size, signature.count, signature.pointer]
         .iter()
         .filter_map(|&position| ARGUMENTS.get(usize::from(position)).copied())
@@ -28,10 +54,18 @@ pub fn cheapest_offset(function: &[u8], signature: Signature) -> u64 {
         .min()
         .unwrap_or(u64::MAX);
 
-    let mut info = InstructionInfoFactory::new();
+    let (mut info, mut places, mut pushed) = (InstructionInfoFactory::new(), Vec::new(), 0);
     for instruction in instructions().take_while(|instruction| instruction.ip() < first_join) {
-        if is_emulated(&instruction) {
-            return instruction.ip();
+        // Some kernels mishandle a call beside a shadow stack, and rewrite or refuse a long nop.
+        let is_long_nop = instruction.mnemonic() == Mnemonic::Nop && instruction.len() > 1;
+        // A `ret` may get a probe of its own, as an exit.
+        if !is_call(&instruction) && !is_long_nop && instruction.mnemonic() != Mnemonic::Ret {
+            let is_emulated = is_emulated(&instruction);
+            places.push(Place { offset: instruction.ip(), pushed, is_emulated });
+        }
+        if instruction.code() == Code::Push_r64 && pushed < u8::MAX {
+            pushed += 1;
+            continue;
         }
         let overwrites = info.info(&instruction).used_registers().iter().any(|used| {
             !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
@@ -41,7 +75,15 @@ pub fn cheapest_offset(function: &[u8], signature: Signature) -> u64 {
             break;
         }
     }
-    0
+    places
+}
+
+pub fn starts_with_call(code: &[u8]) -> bool {
+    is_call(&Decoder::new(64, code, DecoderOptions::NONE).decode())
+}
+
+fn is_call(instruction: &Instruction) -> bool {
+    matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall)
 }
 
 /// Whether a probe at the start of `code` costs a single step.
@@ -69,10 +111,29 @@ mod tests {
     const PUSH_RBX: &[u8] = &[0x53];
     const RET: &[u8] = &[0xc3];
 
+    const FREE: Signature =
+        Signature { role: role::FREE, size: NO_ARGUMENT, count: NO_ARGUMENT, pointer: 0 };
+
     fn offset(parts: &[&[u8]]) -> u64 {
-        let free =
-            Signature { role: role::FREE, size: NO_ARGUMENT, count: NO_ARGUMENT, pointer: 0 };
-        cheapest_offset(&parts.concat(), free)
+        usual(&parts.concat(), FREE).offset
+    }
+
+    #[test]
+    fn a_call_or_a_long_nop_is_not_taken() {
+        let (call, nop) = (&[0xe8, 0, 1, 0, 0], &[0x0f, 0x1f, 0x44, 0, 0]);
+        assert_eq!(offset(&[ENDBR64, call, RET]), 0);
+        assert_eq!(offset(&[nop, TEST_RDI, RET]), 5);
+        assert!(starts_with_call(call) && !starts_with_call(nop));
+    }
+
+    #[test]
+    fn the_place_clear_of_return_probes_is_another_and_knows_its_pushes() {
+        let clear = |parts: &[&[u8]]| {
+            let place = clear_of_return_probes(&parts.concat(), FREE);
+            (place.offset, place.pushed)
+        };
+        assert_eq!(clear(&[PUSH_RBX, TEST_RDI, PUSH_RBX, RET]), (4, 1));
+        assert_eq!(clear(&[TEST_RDI, &[0x74, 0x01], PUSH_RBX, RET]), (0, 0));
     }
 
     #[test]

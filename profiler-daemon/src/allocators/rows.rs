@@ -23,6 +23,8 @@ pub(super) enum Family {
     Operators,
     /// What goes with any C library.
     System,
+    /// What a sanitizer serves from its allocator without a call of `malloc`.
+    StringCopies,
     Users,
 }
 
@@ -30,7 +32,7 @@ impl Family {
     /// Of a function's names, the one with the highest counts.
     pub fn rank(self) -> u8 {
         match self {
-            Self::Operators | Self::System => 0,
+            Self::Operators | Self::System | Self::StringCopies => 0,
             Self::C("") => 2,
             Self::C(_) => 1,
             Self::Users => 3,
@@ -75,11 +77,12 @@ const fn signature(role: u8, size: u8, count: u8, pointer: u8) -> Signature {
 }
 
 const NO: u8 = NO_ARGUMENT;
-const SYSTEM: [(&str, Signature); 4] = [
+const SYSTEM: [(&str, Signature); 5] = [
     ("mmap", signature(role::MAP, 1, NO, 3)),
     ("mremap", signature(role::REMAP, 2, 1, 0)),
     ("munmap", signature(role::UNMAP, 1, NO, 0)),
     ("dlopen", signature(role::LOAD, NO, NO, NO)),
+    ("ptrace", signature(role::TRACE, NO, NO, 0)),
 ];
 
 pub(super) const EXIT: Signature = signature(role::EXIT, NO, NO, NO);
@@ -102,6 +105,9 @@ static BUILT_IN: LazyLock<FxHashMap<Vec<u8>, (Family, Signature)>> = LazyLock::n
     }
     for (name, signature) in SYSTEM {
         add(name.into(), Family::System, signature);
+    }
+    for name in ["strdup", "__strdup", "strndup", "__strndup"] {
+        add(name.into(), Family::StringCopies, signature(role::ALLOCATE, NO, NO, NO));
     }
     let (new, delete) = (signature(role::ALLOCATE, 0, NO, NO), signature(role::FREE, NO, NO, 0));
     for name in operators_new() {

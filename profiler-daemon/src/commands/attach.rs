@@ -10,7 +10,7 @@ use anyhow::{Result, bail, ensure};
 use super::options::{AccessOptions, DaemonAddress, EngineOptions, OutputOptions};
 use super::writer::Writer;
 use crate::daemon::control::{Client, Reply, Request};
-use crate::engine::{Engine, Method, Notice};
+use crate::engine::{self, Engine, Method, Notice};
 use crate::governor::{Governor, Policy};
 use crate::signals::{self, SignalKind};
 use crate::snapshot::{Ending, Snapshot};
@@ -63,6 +63,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         ensure!(pid != std::process::id(), "memprofd cannot profile itself; name another process");
         process::open_pidfd(pid)?;
     }
+    await_starts(&arguments, &events)?;
     let sample_bytes = arguments.sample.unwrap_or(0);
     let method =
         Method { sample_bytes, ignores_markers: arguments.exact, ..arguments.access.method() };
@@ -112,6 +113,23 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     session.writer.finish(engine, last).and(session.outcome)
 }
 
+/// So that the probes are on once the attach is announced, and its duration is all of use.
+fn await_starts(arguments: &Arguments, events: &Receiver<Event>) -> Result<()> {
+    let catalogue = arguments.engine.get(&[]).catalogue;
+    for &pid in &arguments.pids {
+        let left = engine::start_time_left(&catalogue, pid);
+        if !left.is_zero() {
+            log::info!(
+                "waiting {} s for process {pid} to start, since it may copy its allocator's code \
+                 meanwhile; `memprofd record` need not wait",
+                left.as_secs() + 1
+            );
+            ensure!(events.recv_timeout(left).is_err(), "left before process {pid} was probed");
+        }
+    }
+    Ok(())
+}
+
 /// A daemon that has one of the processes shares its probes. Gives those that it has.
 fn join_daemon(arguments: &Arguments, policy: Policy) -> Result<(Option<Client>, Vec<u32>)> {
     let Ok(mut client) = Client::connect(&arguments.daemon.runtime_dir) else {
@@ -129,7 +147,7 @@ fn start_governor(
     policy: Policy,
     events: Sender<Event>,
 ) -> Result<Governor> {
-    let engine = Engine::start(arguments.engine.get(), move |notice| {
+    let engine = Engine::start(arguments.engine.get(&arguments.output.debug_dir), move |notice| {
         _ = events.send(Event::Notice(notice))
     })?;
     Governor::of_chosen(engine, pids, policy)

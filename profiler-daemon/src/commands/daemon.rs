@@ -23,7 +23,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     crate::daemon::run(
         Sources { file: arguments.config, flags: arguments.flags },
-        arguments.engine.get(),
+        arguments.engine.get(&[]),
     )
 }
 

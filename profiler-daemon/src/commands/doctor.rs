@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::destination::Destination;
 use super::options::EngineOptions;
 use crate::doctor::{self, Program, Verdict};
+use crate::probes;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
@@ -39,7 +40,8 @@ pub fn run(
         Some(pid) => Program::process(pid),
         None => Program::binary(&target),
     };
-    let (program, options) = (target.map(open).transpose()?, engine.get());
+    let (program, mut options) = (target.map(open).transpose()?, engine.get(&debug_dir));
+    options.catalogue.hazards = probes::hazards();
     let of_program = program.as_ref().map(|it| it.examine(&options.catalogue, &debug_dir));
     let of_host = doctor::examine_host(options);
 

@@ -29,12 +29,18 @@ pub struct EngineOptions {
 }
 
 impl EngineOptions {
-    pub fn get(&self) -> engine::Options {
+    pub fn get(&self, debug_dirs: &[PathBuf]) -> engine::Options {
         let catalogue = Catalogue {
             users_rows: self.allocator.clone(),
             avoids_return_probes: self.no_return_probes,
+            ..Catalogue::default()
         };
-        engine::Options { ring_bytes: self.ring_size, links: self.links, catalogue }
+        engine::Options {
+            ring_bytes: self.ring_size,
+            links: self.links,
+            catalogue,
+            debug_dirs: debug_dirs.to_owned(),
+        }
     }
 }
 

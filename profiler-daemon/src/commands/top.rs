@@ -53,7 +53,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Err(error) if pids.is_empty() => Err(error).context("without a PID, top shows the daemon"),
         Err(_) => {
             let policy = Policy { budget: Some(budget), method: access.method() };
-            let probing = Probing::start(&pids, policy, engine.get())?;
+            let probing = Probing::start(&pids, policy, engine.get(&debug_dir))?;
             top::run(
                 Source::own(probing.reader(), Symbolizer::new(debug_dir)),
                 only,

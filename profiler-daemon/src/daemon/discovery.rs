@@ -12,7 +12,7 @@ use super::config::Config;
 use super::store;
 use crate::governor::{Governor, YOUNG};
 use crate::process::{self, FileId};
-use crate::snapshot::{Ending, ProcessInfo};
+use crate::snapshot::{Capture, Ending, ProcessInfo};
 
 /// A process is examined from the second scan that sees it.
 const SCAN_EVERY: Duration = Duration::from_millis(200);
@@ -73,12 +73,13 @@ impl Discovery {
     }
 
     /// The governor has let go of the process's image.
-    pub fn note_end(&mut self, pid: u32, ending: Ending) {
-        match (ending, self.known.get_mut(&pid)) {
+    pub fn note_end(&mut self, pid: u32, capture: &Capture) {
+        match (capture.ending, self.known.get_mut(&pid)) {
             (Ending::Detached, Some(known)) => {
-                known
-                    .refusal
-                    .get_or_insert_with(|| "its probes could not be set: see the log".into());
+                let safeguard = capture.safeguards.iter().find(|it| it.forbids_probes());
+                let reason =
+                    safeguard.map_or("its probes could not be set: see the log", |it| it.detail());
+                known.refusal.get_or_insert_with(|| reason.into());
             }
             _ => drop(self.known.remove(&pid)),
         }

@@ -69,6 +69,7 @@ struct Outlets {
 pub fn run(sources: Sources, mut options: engine::Options) -> Result<()> {
     let config = sources.read()?;
     options.catalogue.users_rows.extend(config.fixed.allocators.iter().cloned());
+    options.debug_dirs.clone_from(&config.fixed.debug_dirs);
     let (sender, events) = mpsc::channel();
     let forward = |sender: Sender<Event>| move |event| _ = sender.send(event);
     let (signal, notice, command) =
@@ -171,7 +172,7 @@ impl Daemon {
 
     fn collect_ended(&mut self) {
         for ended in self.governor.take_ended() {
-            self.discovery.note_end(ended.pid, ended.profile.snapshot.capture.ending);
+            self.discovery.note_end(ended.pid, &ended.profile.snapshot.capture);
             let was_written = self.schedule.forget(ended.pid);
             self.outlets.take(ended, was_written);
         }

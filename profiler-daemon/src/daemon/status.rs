@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::discovery::Discovery;
 use crate::governor::{Governor, Member, State};
 use crate::process::cgroup;
-use crate::snapshot::ProcessInfo;
+use crate::snapshot::{ProcessInfo, Safeguard};
 use crate::terminal::wording::{bytes, escaped, number};
 
 const SKIPPED: &str = "skipped";
@@ -30,6 +30,9 @@ pub struct Process {
     pub unit: Option<String>,
     pub state: String,
     pub reason: Option<String>,
+    /// The kinds of those that apply to a process that is not skipped.
+    #[serde(default)]
+    pub safeguards: Vec<String>,
     pub source: Option<String>,
     pub coverage: Option<f64>,
     pub overhead: Option<f64>,
@@ -59,11 +62,16 @@ impl Process {
         let reason = match state {
             State::Probed => None,
             State::Resting => Some("between windows, to stay inside its budget or the host's"),
+            State::Waiting if member.is_starting() => Some(
+                "for its start to be over: its allocator is in its executable, whose code a \
+                 starting program may copy, and a probe in the copy would kill it",
+            ),
             State::Waiting => {
                 Some("for a link: its allocator's file has its fill, or the host's budget is spent")
             }
         };
         Self {
+            safeguards: member.target.safeguards().iter().map(|it| it.name().to_owned()).collect(),
             source: Some(member.target.source().name().to_owned()),
             coverage: Some(summary.coverage),
             overhead: Some(member.overhead()),
@@ -109,6 +117,8 @@ impl Status {
         let percent =
             |share: Option<f64>| share.map_or("-".into(), |share| format!("{:.2}%", share * 100.0));
         self.processes.iter().try_for_each(|process| {
+            let safeguards = process.safeguards.iter().filter_map(|it| Safeguard::named(it));
+            let why = process.reason.as_deref().into_iter().chain(safeguards.map(|it| it.detail()));
             row([
                 &process.pid.to_string(),
                 &escaped(&process.comm),
@@ -117,7 +127,7 @@ impl Status {
                 &percent(process.overhead),
                 &process.alloc_count.map_or("-".into(), number),
                 &process.live_bytes.map_or("-".into(), bytes),
-                &escaped(process.reason.as_deref().unwrap_or_default()),
+                &escaped(&Vec::from_iter(why).join("; ")),
             ])
         })
     }

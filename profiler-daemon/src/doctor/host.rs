@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use procfs::KernelVersion;
 
-use super::{Finding, Verdict};
+use super::{Finding, Verdict, safety};
 use crate::engine::{self, Engine};
 use crate::probes::{self, Costs, LinkKind, Privileges, UPROBE_TYPE, VMLINUX};
 use crate::terminal::wording::number;
@@ -26,6 +26,7 @@ pub fn examine(options: engine::Options) -> Vec<Finding> {
         ));
         return findings;
     }
+    findings.extend(safety::of_host(options.catalogue.hazards));
     match try_probes(options) {
         Ok((links, costs)) => findings.extend([link_kind(links), cost(costs), ticks()]),
         Err(error) => {

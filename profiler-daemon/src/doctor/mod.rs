@@ -4,6 +4,7 @@ mod allocator;
 mod clang;
 mod host;
 mod program;
+mod safety;
 
 use std::io::{self, Write};
 

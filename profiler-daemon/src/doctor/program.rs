@@ -4,11 +4,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::{Finding, allocator, clang};
+use super::{Finding, allocator, clang, safety};
 use crate::allocators::Catalogue;
-use crate::process::{self, ElfFile, Files, Image, MappedFile};
+use crate::process::{self, ElfFile, Executable, Files, Image, MappedFile};
 use crate::snapshot::{Location, Module, Snapshot};
 use crate::symbolize::{ModuleSource, Symbolizer, is_described};
 
@@ -22,6 +22,7 @@ pub struct Program {
     files: Vec<(PathBuf, Arc<MappedFile>)>,
     /// The pid and the root directory.
     process: Option<(u32, Arc<File>)>,
+    has_moved_code: bool,
 }
 
 /// What a file's frames would have.
@@ -37,28 +38,31 @@ impl Program {
         let elf = ElfFile::open_linked(path).with_context(|| format!("cannot read {path:?}"))?;
         let file = Arc::new(MappedFile::new(elf)?);
         let files = vec![(std::path::absolute(path)?, file)];
-        Ok(Self { title: path.display().to_string(), files, process: None })
+        Ok(Self { title: path.display().to_string(), files, process: None, has_moved_code: false })
     }
 
     /// It is only read, and neither stopped nor probed.
     pub fn process(pid: u32) -> Result<Self> {
         process::open_pidfd(pid)?;
-        let Image { info, exe, root, .. } = Image::read(pid, 0)?;
-        let (opener, mut files) = (Files::default(), Vec::<(_, Arc<MappedFile>)>::new());
-        for mapping in process::executable_mappings(pid)?.into_iter().filter(|it| it.inode != 0) {
-            match opener.open(pid, &root, &mapping) {
-                Ok(file) if files.iter().any(|(_, known)| known.id == file.id) => {}
-                Ok(file) => files.push((mapping.path, file)),
-                Err(error) => log::warn!("{error:#}"),
+        let Image { info, code_start, root, .. } = Image::read(pid, 0)?;
+        let opener = Files::default();
+        let file = (opener.open_executable(pid))
+            .with_context(|| format!("cannot read the executable of process {pid}"))?;
+        let executable = Executable::new(Arc::clone(&file), code_start);
+        let (mut files, mut has_moved_code) = (vec![(info.exe.clone(), file)], false);
+        for mapping in process::executable_mappings(pid)? {
+            if executable.code_replaced_by(&mapping).is_some() {
+                has_moved_code = true;
+            } else if mapping.inode != 0 {
+                match opener.open(pid, &root, &mapping) {
+                    Ok(file) if files.iter().any(|(_, known)| known.id == file.id) => {}
+                    Ok(file) => files.push((mapping.path, file)),
+                    Err(error) => log::warn!("{error:#}"),
+                }
             }
         }
-        files.sort_by_key(|(_, file)| file.id != exe);
-        ensure!(
-            files.first().is_some_and(|(_, it)| it.id == exe),
-            "cannot read the executable of process {pid}"
-        );
         let title = format!("{} (pid {pid}): {}", info.comm, info.exe.display());
-        Ok(Self { title, files, process: Some((pid, root.into())) })
+        Ok(Self { title, files, process: Some((pid, root.into())), has_moved_code })
     }
 
     pub fn examine(&self, catalogue: &Catalogue, debug_dirs: &[PathBuf]) -> Vec<Finding> {
@@ -70,6 +74,9 @@ impl Program {
             build_id(&executable.elf),
             debug_info(details[0]),
         ];
+        let searched = Vec::from_iter(self.files.iter().map(|(_, file)| catalogue.search(file)));
+        let pid = self.process.as_ref().map(|(pid, _)| *pid);
+        findings.extend(safety::of_program(&searched, pid, self.has_moved_code));
         findings.extend(self.process.is_some().then(|| self.libraries(&details)));
 
         // The path may be of a container, or of a file that was replaced since.

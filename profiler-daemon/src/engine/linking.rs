@@ -1,17 +1,22 @@
 //! Makes and closes links for all processes, off the event thread, and counts the time it takes.
 
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 
 use super::probing::Probing;
+use super::tracker::FileEvent;
 use crate::allocators::Catalogue;
 use crate::os::thread_cpu_time;
 use crate::probes::{self, Costs, Kernel, Link, LinkKind, Linker, SlotLease, Slots, Ticker};
-use crate::process::{MappedFile, Mapping};
+use crate::process::{FileId, MappedFile, Mapping};
+
+const MAX_MOVED_EXECUTABLES: usize = 256;
 
 pub(super) struct Linking {
     pub linker: Linker,
@@ -22,12 +27,14 @@ pub(super) struct Linking {
     pub cpu_ns: AtomicU64,
     /// How many processes' links are being closed.
     pub closing: AtomicU32,
+    /// The latest executables whose code some process was seen to have moved.
+    moved_executables: Mutex<VecDeque<FileId>>,
 }
 
 impl Linking {
     pub fn new(kernel: &Kernel, kind: Option<LinkKind>, mut catalogue: Catalogue) -> Result<Self> {
-        catalogue.avoids_return_probes |= probes::return_probes_can_kill();
-        log::debug!("return probes are avoided: {}", catalogue.avoids_return_probes);
+        catalogue.hazards = probes::hazards();
+        log::debug!("{:?}", catalogue.hazards);
         Ok(Self {
             catalogue,
             linker: Linker::new(kernel, kind)?,
@@ -36,7 +43,19 @@ impl Linking {
             measured_costs: OnceLock::new(),
             cpu_ns: AtomicU64::new(0),
             closing: AtomicU32::new(0),
+            moved_executables: Mutex::default(),
         })
+    }
+
+    pub fn note_moved(&self, executable: FileId) {
+        let mut known = self.moved_executables.lock().unwrap();
+        known.retain(|&it| it != executable);
+        known.truncate(MAX_MOVED_EXECUTABLES - 1);
+        known.push_front(executable);
+    }
+
+    pub fn was_ever_moved(&self, executable: FileId) -> bool {
+        self.moved_executables.lock().unwrap().contains(&executable)
     }
 
     /// Zeros where nothing is governed.
@@ -51,16 +70,22 @@ impl Linking {
         outcome
     }
 
-    /// Closing a link waits for an RCU grace period, which threads wait for together.
-    pub fn close(self: &Arc<Self>, mut links: Vec<Link>, timers: Vec<Link>, slot: Arc<SlotLease>) {
+    /// Closing a link waits for an RCU grace period, which threads wait for together. Until its
+    /// turn, a link's probes still trap. Perf links take turns in the kernel anyway.
+    pub fn close(self: &Arc<Self>, links: Vec<Link>, last: Vec<Link>, slot: Arc<SlotLease>) {
         let linking = Arc::clone(self);
-        if self.linker.kind() == LinkKind::Multi {
-            // The link for entries is the dearer half, and was made last.
-            links.reverse();
-        }
         self.closing.fetch_add(1, Relaxed);
-        let closer = thread::Builder::new().name("unlink".into()).spawn(move || {
-            linking.timed(|| drop((links, timers, slot)));
+        let unlinker = || thread::Builder::new().name("unlink".into());
+        let closer = unlinker().spawn(move || {
+            let mut links = links;
+            let in_turn = if linking.linker.kind() == LinkKind::Perf { links.len() } else { 1 };
+            thread::scope(|scope| {
+                for link in links.drain(in_turn.min(links.len())..) {
+                    let _ = unlinker().spawn_scoped(scope, || linking.timed(|| drop(link)));
+                }
+                linking.timed(|| drop(links));
+            });
+            linking.timed(|| drop((last, slot)));
             linking.closing.fetch_sub(1, Relaxed);
         });
         // Without a thread, the closure has been dropped here, to the same effect.
@@ -70,9 +95,9 @@ impl Linking {
     }
 }
 
-/// A mapping for [`Probing::consider`], which is too slow for the event thread.
+/// What is too slow for the event thread.
 pub(super) enum Job {
-    Consider(Weak<Mutex<Probing>>, Mapping, Arc<MappedFile>),
+    File(Weak<Mutex<Probing>>, FileEvent),
     /// Answered when every earlier job is done.
     Flush(mpsc::SyncSender<()>),
 }
@@ -82,25 +107,45 @@ pub(super) fn start_worker(catalogue: Catalogue) -> Result<mpsc::Sender<Job>> {
     thread::Builder::new().name("link".into()).spawn(move || {
         for job in jobs {
             match job {
-                Job::Consider(probing, mapping, file) => {
-                    // Found before the lock is taken, as it may read a large symbol table.
-                    catalogue.search(&file);
-                    let Some(probing) = probing.upgrade() else { continue };
-                    let takes_every_call = probing.lock().unwrap().takes_every_call();
-                    if takes_every_call {
-                        // The ring could fill while the event thread reads a large one.
-                        file.unwind_table();
-                    }
-                    let mut probing = probing.lock().unwrap();
-                    if let Err(error) = probing.consider(&mapping, &file) {
-                        log::warn!("the allocator in {:?} is not probed: {error:#}", mapping.path);
-                        // Its calls are missed, so the profile must not pass as exact.
-                        probing.slot.lost.late_probes.fetch_add(1, Relaxed);
-                    }
+                Job::File(probing, event) => {
+                    probing.upgrade().inspect(|probing| follow(&catalogue, probing, event));
                 }
                 Job::Flush(done) => drop(done.send(())),
             }
         }
     })?;
     Ok(sender)
+}
+
+/// Files are searched before the lock is taken, as that may read a large symbol table.
+fn follow(catalogue: &Catalogue, probing: &Mutex<Probing>, event: FileEvent) {
+    match event {
+        FileEvent::Mapped(mapping, file) => {
+            catalogue.search(&file);
+            consider(probing, &mapping, &file);
+        }
+        FileEvent::CodeMoved(executable) => {
+            catalogue.search(&executable);
+            probing.lock().unwrap().note_moved_code(&executable);
+        }
+        FileEvent::Unmapped(file) => probing.lock().unwrap().forget(file),
+    }
+}
+
+fn consider(probing: &Mutex<Probing>, mapping: &Mapping, file: &Arc<MappedFile>) {
+    let takes_every_call = probing.lock().unwrap().takes_every_call();
+    if takes_every_call {
+        // The ring could fill while the event thread reads a large one.
+        file.unwind_table();
+    }
+    // Beside the links of its last loading, each call would count twice.
+    while probing.lock().unwrap().is_unlinking_file(file.id) {
+        thread::sleep(Duration::from_millis(1));
+    }
+    let mut probing = probing.lock().unwrap();
+    if let Err(error) = probing.consider(mapping, file) {
+        log::warn!("the allocator in {:?} is not probed: {error:#}", mapping.path);
+        // Its calls are missed, so the profile must not pass as exact.
+        probing.slot.lost.late_probes.fetch_add(1, Relaxed);
+    }
 }

@@ -8,14 +8,17 @@ mod interval;
 mod linking;
 mod probing;
 mod recording;
+mod safety;
 mod source;
 mod stream;
 mod target;
 mod tick_count;
 mod tracker;
+mod unloading;
 mod windows;
 
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::{self, JoinHandle};
@@ -23,11 +26,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use interval::DEFAULT_INTERVAL;
-pub use probing::Hold;
+pub use probing::{Hold, ProbedFile};
 pub use recording::Summary;
+pub use safety::{START_TIME, safeguards_of, start_time_left};
 pub use stream::Notice;
 pub use target::{Origin, Switch, Target};
 
@@ -36,6 +41,7 @@ use crate::os;
 use crate::probes::{Costs, Kernel, LinkKind};
 use crate::process::{self, Files};
 use crate::snapshot::ColdRule;
+use crate::symbolize::UnloadedQueue;
 use linking::{Job, Linking};
 use stream::Stream;
 
@@ -49,6 +55,8 @@ pub struct Options {
     /// `None` for the best that the kernel has.
     pub links: Option<LinkKind>,
     pub catalogue: Catalogue,
+    /// For libraries that are unloaded, whose frames are symbolized at once.
+    pub debug_dirs: Vec<PathBuf>,
 }
 
 /// How one process is profiled.
@@ -84,6 +92,8 @@ struct Shared {
     files: Arc<Files>,
     linking: Arc<Linking>,
     jobs: mpsc::Sender<Job>,
+    /// Wakes the thread that closes unmapped files.
+    new_files: mpsc::SyncSender<()>,
     next_process: AtomicU32,
     stopping: AtomicBool,
 }
@@ -98,13 +108,16 @@ impl Engine {
     /// `notify` is called on the event thread, and must not block.
     pub fn start(options: Options, notify: impl FnMut(Notice) + Send + 'static) -> Result<Self> {
         process::check_proc_mount()?;
+        // Our memory will hold copies of other programs' stacks. A limit on the size of core dumps
+        // does not hold where they are piped to a program.
+        prctl::set_dumpable(false)?;
         // Each mapped file, link and watched thread takes a descriptor.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-        let (kernel, output) = Kernel::load(options.ring_bytes)?;
+        let (kernel, ring) = Kernel::load(options.ring_bytes)?;
         let linking = Arc::new(Linking::new(&kernel, options.links, options.catalogue)?);
         let files = Arc::default();
-        let stream = Stream::new(output, Arc::clone(&files), Box::new(notify))?;
+        let stream = Stream::new(ring, Arc::clone(&files), Box::new(notify))?;
 
         // Edge-triggered: the ring is readable whenever it holds anything, but it wakes its
         // reader only for a batch.
@@ -115,7 +128,9 @@ impl Engine {
                 EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0),
             )?;
         }
+        let (new_files, wakes) = mpsc::sync_channel(1);
         let shared = Arc::new(Shared {
+            new_files,
             stream: Mutex::new(stream),
             files,
             jobs: linking::start_worker(linking.catalogue.clone())?,
@@ -123,6 +138,10 @@ impl Engine {
             next_process: AtomicU32::new(1),
             stopping: AtomicBool::new(false),
         });
+        let (weak, queue) = (Arc::downgrade(&shared), UnloadedQueue::start(options.debug_dirs)?);
+        thread::Builder::new()
+            .name("unmap".into())
+            .spawn(move || unloading::run(&weak, &wakes, &queue))?;
         let reader = thread::Builder::new().name("events".into()).spawn({
             let shared = Arc::clone(&shared);
             move || read_events(&shared, &epoll)
@@ -143,7 +162,7 @@ impl Engine {
         let Linking { linker, slots, measured_costs, catalogue, .. } = &*self.shared.linking;
         if measured_costs.get().is_none() {
             let _ =
-                measured_costs.set(Costs::measure(linker, slots, catalogue.avoids_return_probes)?);
+                measured_costs.set(Costs::measure(linker, slots, catalogue.hazards.return_probes)?);
         }
         Ok(self.shared.linking.costs())
     }

@@ -10,10 +10,10 @@ pub(super) fn choose<'a>(
     ignores_markers: bool,
 ) -> Source {
     let offers = |source| files.clone().any(|(file, _)| !sites(file, source).is_empty());
-    // No preload comes between a program and these.
-    let passes_the_shim = files
-        .clone()
-        .any(|(file, is_exe)| file.has_users_allocator || (is_exe && !file.sites.is_empty()));
+    // No preload comes between a program and these, and the shim stands aside for a sanitizer.
+    let passes_the_shim = files.clone().any(|(file, is_exe)| {
+        file.has_users_allocator || file.traits.is_sanitizer || (is_exe && !file.sites.is_empty())
+    });
     if ignores_markers && offers(Source::Allocator) {
         Source::Allocator
     } else if offers(Source::Usdt) {

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::tracker::Tracker;
 use crate::os::monotonic_ns;
-use crate::probes::KernelOutput;
+use crate::probes::Ring;
 use crate::probes::sideband::{Record, Sideband};
 use crate::process::Files;
 
@@ -29,7 +29,7 @@ pub enum Notice {
 }
 
 pub(super) struct Stream {
-    output: KernelOutput,
+    ring: Ring,
     pub watched: Watched,
     pub events: u64,
 }
@@ -44,28 +44,27 @@ pub(super) struct Watched {
 
 impl Stream {
     pub fn new(
-        output: KernelOutput,
+        ring: Ring,
         files: Arc<Files>,
         notify: Box<dyn FnMut(Notice) + Send>,
     ) -> Result<Self> {
         let trackers = FxHashMap::default();
         let watched = Watched { sideband: Sideband::new()?, files, trackers, notify };
-        Ok(Self { output, watched, events: 0 })
+        Ok(Self { ring, watched, events: 0 })
     }
 
     /// The descriptors that signal work.
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.watched.sideband.descriptors().map(AsFd::as_fd).chain([self.output.events.as_fd()])
+        self.watched.sideband.descriptors().map(AsFd::as_fd).chain([self.ring.as_fd()])
     }
 
     /// Reads the events from before this call, as far as they are ready. Tells whether it met a
     /// later one, and so has read them all.
     pub fn read_batch(&mut self) -> bool {
-        self.output.logger.flush();
         // Whatever an event from before this moment had mapped is in the side band by now.
         let horizon = monotonic_ns();
         self.watched.read_sideband();
-        while let Some(record) = self.output.events.next() {
+        while let Some(record) = self.ring.next() {
             let header: &Header = bytemuck::from_bytes(&record[..size_of::<Header>()]);
             let is_later = header.time_ns > horizon;
             if is_later {
@@ -91,7 +90,7 @@ impl Stream {
     }
 
     fn ring_holds_anything(&self) -> bool {
-        let ring = PollFd::new(self.output.events.as_fd(), PollFlags::POLLIN);
+        let ring = PollFd::new(self.ring.as_fd(), PollFlags::POLLIN);
         poll(&mut [ring], PollTimeout::ZERO) != Ok(0)
     }
 }

@@ -1,20 +1,22 @@
 //! A front end's handle on one watched process image.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::linking::Job;
-use super::probing::{Hold, Lost, Probing};
+use super::probing::{Hold, Lost, ProbedFile, Probing};
 use super::recording::{Recording, Summary};
-use super::tracker::Tracker;
+use super::tracker::{FileEvent, Tracker};
 use super::{Method, Shared};
 use crate::heap::Flow;
 use crate::os::monotonic_ns;
 use crate::probes::sideband::Subscription;
-use crate::process::{self, FileId, Image};
-use crate::snapshot::{ColdRule, Ending, ProcessInfo, Source};
+use crate::process::{self, Executable, FileId, Image};
+use crate::snapshot::{ColdRule, Ending, ProcessInfo, Safeguard, Source};
 use crate::symbolize::Profile;
 
 /// How a process image came to be watched.
@@ -32,6 +34,8 @@ pub struct Target {
     pub info: ProcessInfo,
     /// An exec changes it.
     pub main_stack_top: u64,
+    /// `None` where it cannot be read.
+    pub executable: Option<Executable>,
     origin: Origin,
     /// The number that its events carry.
     process: u32,
@@ -76,16 +80,24 @@ impl Target {
             Arc::new(Mutex::new(Probing::new(linking, slot, pid, image.exe, process, method)));
 
         let (jobs, weak) = (shared.jobs.clone(), Arc::downgrade(&probing));
-        let on_file =
-            move |mapping, file| drop(jobs.send(Job::Consider(weak.clone(), mapping, file)));
-        let mut tracker =
-            Tracker::new(image, Recording::new(method, Lost::default()), Box::new(on_file));
+        let new_files = shared.new_files.clone();
+        let on_file = move |event| {
+            if matches!(event, FileEvent::Mapped(..)) {
+                let _already_told = new_files.try_send(());
+            }
+            drop(jobs.send(Job::File(weak.clone(), event)));
+        };
+        let executable = shared.files.open_executable(pid).ok();
+        let executable = executable.map(|file| Executable::new(file, image.code_start));
+        let recording = Recording::new(method, Lost::default());
+        let mut tracker = Tracker::new(image, executable.clone(), recording, Box::new(on_file));
         tracker.read_mappings(&shared.files);
         shared.stream().watched.trackers.insert(process, tracker);
         let target = Self {
             shared,
             info,
             main_stack_top,
+            executable,
             origin,
             process,
             probing,
@@ -136,6 +148,60 @@ impl Target {
             "process {pid} maps no file that names a known allocator; {cure}"
         );
         Ok(())
+    }
+
+    /// Fails where it must get no probes.
+    pub fn check_safety(&self) -> Result<()> {
+        match self.probing().refusal() {
+            Some(reason) => bail!("process {} is left alone: {}", self.info.pid, reason.detail()),
+            None => Ok(()),
+        }
+    }
+
+    pub fn safeguards(&self) -> BTreeSet<Safeguard> {
+        self.probing().safeguards()
+    }
+
+    pub fn note_safeguard(&self, safeguard: Safeguard) {
+        self.probing().risks.safeguards.insert(safeguard);
+    }
+
+    /// Removes the probes for good. The profile says why, and is not exact.
+    pub fn give_up(&self, reason: Safeguard) {
+        self.probing().give_up(reason);
+    }
+
+    pub fn probes_executable(&self) -> bool {
+        self.probing().probes_executable()
+    }
+
+    /// Whether a copy of probed code is to be expected.
+    pub fn may_copy_probes(&self) -> bool {
+        let probing = self.probing();
+        probing.risks.copies_code && probing.is_on() && probing.probes_executable()
+    }
+
+    pub fn checks_leaks(&self) -> bool {
+        self.probing().risks.checks_leaks
+    }
+
+    pub fn probed_files(&self) -> Vec<ProbedFile> {
+        self.probing().probed_files()
+    }
+
+    /// No thread is held from now on, as nobody would take the signal.
+    pub fn note_tracer_gone(&self) {
+        self.probing().slot.is_traced.store(0, Relaxed);
+    }
+
+    /// Gives a function that, once the target is finished, waits for its last link to close.
+    pub fn wait_for_unlinking(&self) -> impl FnOnce() + use<> {
+        let slot = Arc::downgrade(&self.probing().slot);
+        move || {
+            while slot.strong_count() > 0 {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        }
     }
 
     pub fn source(&self) -> Source {
@@ -221,6 +287,10 @@ impl Target {
                 tracker.read_mappings(&self.shared.files);
             });
             self.subscription = Some(subscription);
+            self.settle_mappings();
+        } else if self.probes_executable() && !self.switch().is_on() {
+            // No record comes when a copy of its code is moved into place.
+            self.tracker(|tracker| tracker.read_mappings(&self.shared.files));
             self.settle_mappings();
         }
     }
@@ -332,6 +402,7 @@ impl Target {
     }
 
     fn completed(&self, mut profile: Profile) -> Profile {
+        profile.snapshot.capture.safeguards = self.safeguards();
         profile.snapshot.capture.from_start = self.origin.from_start;
         profile.snapshot.capture.resident_bytes = self.resident_bytes;
         profile

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use profiler_common::event::{Allocation, Header, Release, Tick, kind};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::frames;
 use super::probing::Lost;
@@ -14,15 +14,15 @@ use super::windows::Sampling;
 use crate::access::Sampler;
 use crate::heap::{ContextId, Stacks};
 use crate::os::{monotonic_ns, release_free_memory};
-use crate::process::{self, FileId, Files, Image, MappedFile, Mapping};
-use crate::snapshot::{Cut, Ending, Module, ProcessInfo, Snapshot};
-use crate::symbolize::{ModuleSource, Profile};
-use crate::unwind::{self, AddressSpace, StackCopy};
+use crate::process::{self, Executable, FileId, Files, Image, MappedFile, Mapping};
+use crate::snapshot::{Cut, Ending, ProcessInfo, Snapshot};
+use crate::symbolize::{ModuleSource, Profile, Unloaded};
+use crate::unwind::{self, AddressSpace, StackCopy, Unloading};
 
 /// Where some threads' mappings go unrecorded, `/proc` is asked at most this often.
 const REREAD_NS: u64 = 20_000_000;
 
-/// Each is held open for as long as the process is profiled. Code in further ones has no names.
+/// Those that are mapped, and those that stacks still refer to. Code in further ones has no names.
 const MOST_FILES: usize = 4096;
 
 /// Their copy takes megabytes, which is worth a walk of the allocator's free lists.
@@ -35,19 +35,30 @@ struct Upcoming {
     file: Option<Arc<MappedFile>>,
 }
 
-/// Told of each mapping of a file.
-pub(super) type OnFile = Box<dyn Fn(Mapping, Arc<MappedFile>) + Send>;
+pub(super) enum FileEvent {
+    Mapped(Mapping, Arc<MappedFile>),
+    /// A copy has taken the place of some of the executable's code.
+    CodeMoved(Arc<MappedFile>),
+    Unmapped(FileId),
+}
+
+pub(super) type OnFile = Box<dyn Fn(FileEvent) + Send>;
 
 pub(super) struct Tracker {
     info: ProcessInfo,
     exe: FileId,
+    executable: Option<Executable>,
     root: Arc<File>,
     started_ns: u64,
     /// When the process replaced this image.
     pub ended_ns: Option<u64>,
     on_file: OnFile,
 
-    held_files: FxHashSet<FileId>,
+    /// Each with the time at which it was last seen to be mapped.
+    held_files: FxHashMap<FileId, u64>,
+    /// Whether it has mapped another file since its mappings were last searched for closed ones.
+    pub has_new_files: bool,
+    unloaded: Vec<Arc<Unloaded>>,
     upcoming: VecDeque<Upcoming>,
     pub sees_every_mapping: bool,
     mappings_read_ns: u64,
@@ -63,15 +74,23 @@ pub(super) struct Tracker {
 }
 
 impl Tracker {
-    pub fn new(image: Image, recording: Recording, on_file: OnFile) -> Self {
+    pub fn new(
+        image: Image,
+        executable: Option<Executable>,
+        recording: Recording,
+        on_file: OnFile,
+    ) -> Self {
         Self {
             info: image.info,
             exe: image.exe,
+            executable,
             root: Arc::new(image.root),
             started_ns: monotonic_ns(),
             ended_ns: None,
             on_file,
-            held_files: FxHashSet::default(),
+            held_files: FxHashMap::default(),
+            has_new_files: false,
+            unloaded: Vec::new(),
             upcoming: VecDeque::new(),
             sees_every_mapping: false,
             mappings_read_ns: 0,
@@ -85,6 +104,10 @@ impl Tracker {
         }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.info.pid
+    }
+
     /// Whether this is the image that `pid` ran at `time_ns`.
     pub fn follows(&self, pid: u32, time_ns: u64) -> bool {
         pid == self.info.pid && time_ns >= self.started_ns && self.ended_ns.is_none()
@@ -92,8 +115,9 @@ impl Tracker {
 
     pub fn begin_window(&mut self, epoch: u8) {
         self.epoch = Some(epoch);
-        let mut findings = self.space.modules().iter().filter_map(|it| it.file.findings.get());
-        self.maps_shim = findings.any(|it| it.is_shim());
+        let maps_shim =
+            self.loaded_files().filter_map(|it| it.findings.get()).any(|it| it.is_shim());
+        self.maps_shim = maps_shim;
         let now_ns = monotonic_ns();
         self.recordings.iter_mut().for_each(|it| it.begin_window(now_ns));
     }
@@ -111,28 +135,83 @@ impl Tracker {
         self.mappings_read_ns = monotonic_ns();
         self.advance_to(self.mappings_read_ns);
         for mapping in process::executable_mappings(self.info.pid).unwrap_or_default() {
-            let file = self.open(&mapping, files);
+            let (mapping, file) = self.open(mapping, files);
             self.space.map(mapping, file);
         }
     }
 
     pub fn will_map(&mut self, time_ns: u64, mapping: Mapping, files: &Files) {
-        let file = self.open(&mapping, files);
+        let (mapping, file) = self.open(mapping, files);
         self.upcoming.push_back(Upcoming { time_ns, mapping, file });
     }
 
-    fn open(&mut self, mapping: &Mapping, files: &Files) -> Option<Arc<MappedFile>> {
+    /// A copy of the executable's code counts as a mapping of the executable.
+    fn open(&mut self, mapping: Mapping, files: &Files) -> (Mapping, Option<Arc<MappedFile>>) {
+        if let Some(executable) = &self.executable
+            && let Some(copy) = executable.code_replaced_by(&mapping)
+        {
+            (self.on_file)(FileEvent::CodeMoved(Arc::clone(&executable.file)));
+            let path = self.info.exe.clone();
+            return (Mapping { path, ..copy }, Some(Arc::clone(&executable.file)));
+        }
+        let file = self.open_file(&mapping, files);
+        (mapping, file)
+    }
+
+    fn open_file(&mut self, mapping: &Mapping, files: &Files) -> Option<Arc<MappedFile>> {
         if mapping.inode == 0 {
             return None;
         }
         let file = files.open(self.info.pid, &self.root, mapping);
         let file = file.inspect_err(|error| log::debug!("{error:#}")).ok()?;
-        if self.held_files.len() >= MOST_FILES && !self.held_files.contains(&file.id) {
-            return None;
+        if !self.held_files.contains_key(&file.id) {
+            self.has_new_files = true;
+            if self.held_files.len() + self.space.unloaded_modules() >= MOST_FILES {
+                return None;
+            }
         }
-        self.held_files.insert(file.id);
-        (self.on_file)(mapping.clone(), Arc::clone(&file));
+        self.held_files.insert(file.id, monotonic_ns());
+        (self.on_file)(FileEvent::Mapped(mapping.clone(), Arc::clone(&file)));
         Some(file)
+    }
+
+    fn loaded_files(&self) -> impl Iterator<Item = &Arc<MappedFile>> {
+        self.space.modules().iter().filter_map(|module| module.file.as_ref())
+    }
+
+    /// The held files that were not among the `inodes` that it mapped from `read_ns` on.
+    pub fn unmapped_files(&self, inodes: &FxHashSet<u32>, read_ns: u64) -> Vec<FileId> {
+        // After an exit or an exec, the last profile needs them all.
+        if self.ended_ns.is_some() || !inodes.contains(&self.exe.low_inode()) {
+            return Vec::new();
+        }
+        let held = self.held_files.iter().filter(|&(_, &seen_ns)| seen_ns < read_ns);
+        held.map(|(&file, _)| file).filter(|file| !inodes.contains(&file.low_inode())).collect()
+    }
+
+    /// Lets go of a file, once all events up to `time_ns` have been handled. Gives it back for the
+    /// caller to close, with its locations if they have yet to be symbolized.
+    pub fn unload(
+        &mut self,
+        id: FileId,
+        time_ns: u64,
+    ) -> (Option<Arc<MappedFile>>, Option<Arc<Unloaded>>) {
+        self.advance_to(time_ns);
+        self.held_files.remove(&id);
+        (self.on_file)(FileEvent::Unmapped(id));
+        let Some(Unloading { file, module, locations }) = self.space.unload(id) else {
+            return (None, None);
+        };
+        // It remembers code by the module's index, which another may get.
+        self.sampler = Sampler::default();
+        let unloaded =
+            (!locations.is_empty()).then(|| Unloaded::new(module, self.source(&file), &locations));
+        self.unloaded.extend(unloaded.clone());
+        (Some(file), unloaded)
+    }
+
+    fn source(&self, file: &MappedFile) -> ModuleSource {
+        ModuleSource { file: Arc::clone(&file.elf.file), root: Some(Arc::clone(&self.root)) }
     }
 
     /// Puts in force the mappings that were made up to `time_ns`.
@@ -233,7 +312,7 @@ impl Tracker {
     /// The same for the last time, so that the unwind tables can go before the heap is copied.
     pub fn into_profile(mut self, now_ns: u64, ending: Ending, lost: Lost) -> Profile {
         let profile = self.profile_of_code(now_ns);
-        self.space = AddressSpace::default();
+        (self.space, self.executable) = Default::default();
         if self.stacks.all().len() > MANY_CONTEXTS {
             release_free_memory();
         }
@@ -242,22 +321,13 @@ impl Tracker {
 
     fn profile_of_code(&mut self, now_ns: u64) -> Profile {
         self.advance_to(now_ns);
-        let (modules, sources) = (self.space.modules().iter())
-            .map(|loaded| {
-                let elf = &loaded.file.elf;
-                let module = Module {
-                    path: loaded.path.clone(),
-                    build_id: elf.build_id.clone(),
-                    is_main: loaded.file.id == self.exe,
-                    segments: elf.segments.clone(),
-                };
-                let root = Some(Arc::clone(&self.root));
-                (module, ModuleSource { file: Arc::clone(&elf.file), root })
-            })
-            .unzip();
-        let (process, locations) = (self.info.clone(), self.space.locations());
-        let snapshot = Snapshot { process, modules, locations, ..Snapshot::default() };
-        Profile { snapshot, sources, root: Arc::clone(&self.root) }
+        let (process, (modules, locations)) = (self.info.clone(), self.space.describe(self.exe));
+        Profile {
+            snapshot: Snapshot { process, modules, locations, ..Snapshot::default() },
+            sources: self.loaded_files().map(|file| self.source(file)).collect(),
+            unloaded: self.unloaded.clone(),
+            root: Arc::clone(&self.root),
+        }
     }
 
     fn with_heap(

@@ -11,7 +11,7 @@ use super::Policy;
 use super::breaker::{Breaker, Fuse};
 use super::bucket::Bucket;
 use super::seats::Seat;
-use crate::engine::{DEFAULT_INTERVAL, Method, Summary, Target};
+use crate::engine::{DEFAULT_INTERVAL, Method, START_TIME, Summary, Target};
 use crate::probes::Costs;
 use crate::process::{FileId, Memory};
 use crate::snapshot::Source;
@@ -50,7 +50,7 @@ pub enum State {
     Probed,
     /// Between two windows.
     Resting,
-    /// For a seat.
+    /// For a seat, or for its start to be over.
     Waiting,
 }
 
@@ -80,6 +80,8 @@ pub struct Member {
     /// When its children's breakpoints are to be cleared, and the children that are known.
     pub(super) clearing: Option<(Instant, Vec<u32>)>,
     pub(super) cleared: Instant,
+    /// When its program started, or at least was found.
+    pub(super) started: Instant,
     costs: Costs,
     fuse: Option<Arc<Fuse>>,
     tick_hz: u32,
@@ -117,6 +119,7 @@ impl Member {
             guest: None,
             clearing: None,
             cleared: now,
+            started: found,
             costs,
             fuse: None,
             tick_hz: 0,
@@ -174,8 +177,14 @@ impl Member {
         match self.seat {
             Seat::None => State::Waiting,
             _ if self.target.switch().is_on() => State::Probed,
+            _ if self.is_starting() => State::Waiting,
             _ => State::Resting,
         }
+    }
+
+    /// Whether it may be about to copy code that would have probes.
+    pub fn is_starting(&self) -> bool {
+        self.started.elapsed() < START_TIME && self.target.probes_executable()
     }
 
     pub(super) fn is_young(&self, now: Instant) -> bool {
@@ -199,6 +208,9 @@ impl Member {
 
     /// Turns the probes on, or brings those that are on in line with the policy.
     pub(super) fn resume(&mut self, breaker: &Breaker) -> Result<()> {
+        if self.is_starting() {
+            return Ok(());
+        }
         let sample_bytes = match self.target.source() {
             Source::Shim if self.fuse.is_some() => self.shim_interval(),
             _ => self.sample_bytes.max(self.guest.unwrap_or(self.policy).method.sample_bytes),

@@ -108,7 +108,7 @@ impl Governor {
         let unlimited = HostLimits { budget: 1.0, links_per_file: usize::from(u16::MAX) };
         let mut governor = Self::new(engine, unlimited)?;
         for &pid in pids {
-            governor.admit(pid, 0, Instant::now(), policy, |_| None)?;
+            governor.admit(pid, 0, started(pid)?, policy, |_| None)?;
         }
         Ok(governor)
     }
@@ -156,7 +156,11 @@ impl Governor {
             bail!(refusal);
         }
         target.check_allocator()?;
-        self.members.insert(pid, Member::new(target, exit, found, policy, self.costs));
+        target.check_safety()?;
+        let is_forked = process::stat(pid).is_ok_and(|stat| process::is_forked_image(&stat));
+        let mut member = Member::new(target, exit, found, policy, self.costs);
+        member.started = if is_forked { started(pid)? } else { found };
+        self.members.insert(pid, member);
         Ok(())
     }
 
@@ -192,6 +196,10 @@ impl Governor {
             member.guest.is_none(),
             "another `memprofd attach` has process {pid}; wait for it to leave"
         );
+        if member.target.info.exec_count == 0 {
+            // It may have run for long before it was found.
+            member.started = member.started.min(started(pid)?);
+        }
         (member.guest, member.seat) = (Some(policy), Seat::Held);
         member.apply_policy();
         let resumed = member.resume(&self.breaker);
@@ -342,6 +350,12 @@ impl Governor {
             member.seat = seat;
         }
     }
+}
+
+/// When the process's program started, as far as the kernel tells.
+fn started(pid: u32) -> Result<Instant> {
+    let (age, now) = (process::image_age(pid)?, Instant::now());
+    Ok(now.checked_sub(age.min(engine::START_TIME)).unwrap_or(now))
 }
 
 fn host_allowance(limits: HostLimits) -> (f64, f64) {

@@ -19,6 +19,12 @@ pub fn task_offsets() -> Result<(u64, u64)> {
     Ok((thread_pointer, offset("task_struct", "blocked")?))
 }
 
+/// Whether any of the kernel's names ends with `suffix`.
+pub fn mentions(suffix: &str) -> bool {
+    let bytes = std::fs::read(VMLINUX).unwrap_or_default();
+    bytes.split(|&byte| byte == 0).any(|name| name.ends_with(suffix.as_bytes()))
+}
+
 fn member_offset(btf: &[u8], structure: &str, member: &str) -> Option<u64> {
     let word = |at: usize| Some(u32::from_le_bytes(*btf.get(at..)?.first_chunk()?));
     let header_len = word(4)? as usize;

@@ -34,11 +34,12 @@ pub struct Costs {
 
 /// The counters of [`Work`] at one moment.
 #[derive(Clone, Copy, Default)]
-pub struct WorkDone([u64; 3]);
+pub struct WorkDone([u64; 4]);
 
 impl WorkDone {
     pub fn read(work: &Work) -> Self {
-        Self([&work.traps, &work.single_steps, &work.copied_bytes].map(|it| it.load(Relaxed)))
+        let Work { traps, single_steps, copied_bytes, declined_returns, .. } = work;
+        Self([traps, single_steps, copied_bytes, declined_returns].map(|it| it.load(Relaxed)))
     }
 }
 
@@ -99,7 +100,9 @@ impl Costs {
 
     /// The time of the work between two readings, with `links` processes linked on the file.
     pub fn between(&self, earlier: WorkDone, later: WorkDone, links: u32) -> f64 {
-        let [traps, steps, bytes] = [0, 1, 2].map(|at| (later.0[at] - earlier.0[at]) as f64);
+        let [traps, steps, bytes, declined_returns] =
+            [0, 1, 2, 3].map(|at| (later.0[at] - earlier.0[at]) as f64);
+        let traps = traps + if links > 1 { declined_returns } else { 0.0 };
         let trap_ns =
             self.trap_ns * (1.0 + SHARE_FOR_EACH_OTHER_LINK * f64::from(links.saturating_sub(1)));
         MARGIN * (traps * trap_ns + steps * self.single_step_ns + bytes * COPY_NS_PER_BYTE)

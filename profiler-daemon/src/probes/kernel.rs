@@ -7,7 +7,6 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Map, MapData, RingBuf};
 use aya::{Ebpf, EbpfLoader};
-use aya_log::EbpfLogger;
 use aya_obj::generated::bpf_prog_type;
 use profiler_common::event::Settings;
 
@@ -27,14 +26,11 @@ pub struct Kernel {
 }
 
 /// What the kernel programs write to.
-pub struct KernelOutput {
-    pub events: RingBuf<MapData>,
-    pub logger: EbpfLogger<&'static dyn log::Log>,
-}
+pub type Ring = RingBuf<MapData>;
 
 impl Kernel {
     /// `ring_bytes` must be a power of two.
-    pub fn load(ring_bytes: u32) -> Result<(Self, KernelOutput)> {
+    pub fn load(ring_bytes: u32) -> Result<(Self, Ring)> {
         ensure!(
             Privileges::held()?.may_probe,
             "no privilege to set probes (CAP_BPF and CAP_PERFMON); run memprofd as root, with sudo"
@@ -71,8 +67,7 @@ impl Kernel {
         let events = ebpf.take_map("EVENTS").context("the BPF object has no ring")?.try_into()?;
         let operands = ebpf.take_map("OPERANDS").context("the BPF object has no operands")?;
         let operands = Arc::new(OperandTable::new(operands)?);
-        let logger = EbpfLogger::init(&mut ebpf)?;
-        Ok((Self { relocated, slots, operands, _maps: maps }, KernelOutput { events, logger }))
+        Ok((Self { relocated, slots, operands, _maps: maps }, events))
     }
 
     pub(super) fn load_program(&self, name: &str, attach_type: u32) -> Result<OwnedFd> {
@@ -106,8 +101,7 @@ fn refused(program: &str) -> String {
 
 fn map_descriptor<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
     match ebpf.map(name) {
-        Some(Map::Array(map) | Map::HashMap(map) | Map::LruHashMap(map))
-        | Some(Map::PerCpuArray(map) | Map::RingBuf(map)) => Ok(map.fd().as_fd()),
+        Some(Map::Array(map) | Map::LruHashMap(map) | Map::RingBuf(map)) => Ok(map.fd().as_fd()),
         _ => bail!("the BPF map {name} is missing or of an unexpected kind"),
     }
 }

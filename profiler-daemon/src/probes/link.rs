@@ -20,7 +20,7 @@ use crate::process::MappedFile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum LinkKind {
-    /// One link for a file, which probes a return only where it is needed (Linux 6.13)
+    /// Two links for a file, which can skip a return that is not needed (Linux 6.13)
     Session,
     /// Two links for a file (Linux 6.6)
     Multi,
@@ -32,7 +32,7 @@ pub enum LinkKind {
 pub type Link = OwnedFd;
 
 enum Programs {
-    Session(OwnedFd),
+    Session { entry: OwnedFd, both: OwnedFd },
     Multi { entry: OwnedFd, exit: OwnedFd },
     Perf { entry: OwnedFd, exit: OwnedFd, source: UprobeSource },
 }
@@ -66,9 +66,10 @@ impl Linker {
                 .unwrap_or(LinkKind::Perf),
         };
         let programs = match kind {
-            LinkKind::Session => {
-                Programs::Session(kernel.load_program("on_session", TRACE_UPROBE_SESSION)?)
-            }
+            LinkKind::Session => Programs::Session {
+                entry: kernel.load_program("on_entry", TRACE_UPROBE_MULTI)?,
+                both: kernel.load_program("on_session", TRACE_UPROBE_SESSION)?,
+            },
             LinkKind::Multi => Programs::Multi {
                 entry: kernel.load_program("on_entry", TRACE_UPROBE_MULTI)?,
                 exit: kernel.load_program("on_return", TRACE_UPROBE_MULTI)?,
@@ -92,7 +93,7 @@ impl Linker {
 
     pub fn kind(&self) -> LinkKind {
         match self.programs {
-            Programs::Session(_) => LinkKind::Session,
+            Programs::Session { .. } => LinkKind::Session,
             Programs::Multi { .. } => LinkKind::Multi,
             Programs::Perf { .. } => LinkKind::Perf,
         }
@@ -127,8 +128,17 @@ impl Linker {
         };
         // Returns first: an entry that is seen must have its return seen.
         match &self.programs {
-            Programs::Session(both) => {
-                multi(both, TRACE_UPROBE_SESSION, 0, &entries).into_iter().collect()
+            // In any other process that traps there, the kernel answers for a session link that it
+            // wants a return probe: see `uprobe_prog_run`. So only such sites get one as can bear it.
+            Programs::Session { entry, both } => {
+                let others = sites.iter().zip(entries).filter(|it| !it.0.needs_return_probe());
+                [
+                    multi(entry, TRACE_UPROBE_MULTI, 0, &Vec::from_iter(others.map(|it| it.1))),
+                    multi(both, TRACE_UPROBE_SESSION, 0, &returns),
+                ]
+                .into_iter()
+                .flatten()
+                .collect()
             }
             Programs::Multi { entry, exit } => [
                 multi(exit, TRACE_UPROBE_MULTI, RETURN_PROBE, &returns),

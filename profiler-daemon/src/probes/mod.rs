@@ -2,13 +2,13 @@
 
 mod btf;
 mod costs;
+mod hazards;
 mod kernel;
 mod link;
 mod operands;
 mod perf;
 mod preemption;
 mod privileges;
-mod seccomp;
 pub mod sideband;
 mod slots;
 mod syscall;
@@ -16,10 +16,10 @@ mod ticks;
 
 pub use btf::VMLINUX;
 pub use costs::{Costs, WorkDone};
-pub use kernel::{Kernel, KernelOutput};
+pub use hazards::hazards;
+pub use kernel::{Kernel, Ring};
 pub use link::{Link, LinkKind, Linker};
 pub use perf::UPROBE_TYPE;
 pub use privileges::Privileges;
-pub use seccomp::return_probes_can_kill;
 pub use slots::{SlotLease, Slots};
 pub use ticks::{Ticker, try_own_clock};

@@ -43,7 +43,7 @@ pub struct ElfFile {
     pub eh_frame: Option<Section>,
 }
 
-/// A function or a variable that the file defines.
+/// A function, a variable or a label that the file defines.
 pub struct Symbol<'a> {
     pub name: &'a [u8],
     pub vaddr: u64,
@@ -137,7 +137,8 @@ impl ElfFile {
             self.visit_table(kind, |name, symbol| {
                 let is_function = symbol.st_type() == elf::STT_FUNC;
                 let is_wanted = is_function
-                    || [elf::STT_OBJECT, elf::STT_GNU_IFUNC].contains(&symbol.st_type());
+                    || [elf::STT_OBJECT, elf::STT_GNU_IFUNC, elf::STT_NOTYPE]
+                        .contains(&symbol.st_type());
                 if is_wanted && !symbol.is_undefined(LE) {
                     let (vaddr, size) = (symbol.st_value(LE), symbol.st_size(LE));
                     visit(Symbol { name, vaddr, size, is_function });

@@ -34,7 +34,11 @@ impl FileId {
 
     /// Overlayfs may put the layer's number in the high bits of one of the two inode numbers.
     pub fn may_back(&self, mapping: &Mapping) -> bool {
-        self.inode as u32 == mapping.inode as u32
+        self.low_inode() == mapping.inode as u32
+    }
+
+    pub fn low_inode(&self) -> u32 {
+        self.inode as u32
     }
 }
 
@@ -47,6 +51,7 @@ pub struct MappedFile {
     unwind_table: OnceLock<UnwindTable>,
     /// Set by the first search for an allocator.
     pub findings: OnceLock<Findings>,
+    pub findings_without_return_probes: OnceLock<Findings>,
 }
 
 impl MappedFile {
@@ -56,8 +61,16 @@ impl MappedFile {
 
     pub fn new(elf: ElfFile) -> Result<Self> {
         let id = FileId::of(&elf.file.metadata()?);
-        let (linked_processes, unwind_table, findings) = Default::default();
-        Ok(Self { id, elf, linked_processes, unwind_table, findings })
+        let (linked_processes, unwind_table, findings, findings_without_return_probes) =
+            Default::default();
+        Ok(Self {
+            id,
+            elf,
+            linked_processes,
+            unwind_table,
+            findings,
+            findings_without_return_probes,
+        })
     }
 
     pub fn unwind_table(&self) -> &UnwindTable {
@@ -115,14 +128,22 @@ impl Files {
         let (named, metadata) = by_range()
             .or_else(|_| by_path())
             .with_context(|| format!("cannot open {:?}", mapping.path))?;
+        self.share(&named, &metadata).with_context(|| format!("cannot read {:?}", mapping.path))
+    }
 
-        let id = FileId::of(&metadata);
+    /// It need not be mapped as code any more.
+    pub fn open_executable(&self, pid: u32) -> Result<Arc<MappedFile>> {
+        let named = open_path(&proc_path(pid, "exe"))?;
+        self.share(&named, &named.metadata()?)
+    }
+
+    fn share(&self, named: &File, metadata: &Metadata) -> Result<Arc<MappedFile>> {
+        let id = FileId::of(metadata);
         let mut open = self.open.lock().unwrap();
         if let Some(file) = open.get(&id).and_then(Weak::upgrade) {
             return Ok(file);
         }
-        let file = MappedFile::read(reopen(&named)?);
-        let file = Arc::new(file.with_context(|| format!("cannot read {:?}", mapping.path))?);
+        let file = Arc::new(MappedFile::read(reopen(named)?)?);
         if open.len() == open.capacity() {
             open.retain(|_, file| file.strong_count() > 0);
         }

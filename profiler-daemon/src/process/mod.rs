@@ -4,6 +4,7 @@ pub mod cgroup;
 mod eh_frame;
 mod elf;
 mod files;
+mod moved_code;
 mod quota;
 
 use std::fs::{self, File, OpenOptions};
@@ -11,15 +12,20 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{ffi::OsStr, io};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use nix::time::{ClockId, clock_gettime};
 use procfs::FromRead;
+use procfs::process::StatFlags;
+use rustc_hash::FxHashSet;
 
 pub use eh_frame::{UnwindEntry, UnwindTable};
 pub use elf::{ElfFile, Import, Section};
 pub use files::{FileId, Files, MappedFile, descriptor_path, reopen};
+pub use moved_code::Executable;
 
 use crate::snapshot::ProcessInfo;
 
@@ -38,6 +44,8 @@ pub struct Mapping {
 pub struct Image {
     pub info: ProcessInfo,
     pub main_stack_top: u64,
+    /// The lowest address of the executable's code.
+    pub code_start: u64,
     pub exe: FileId,
     /// Held, so that the image's files can be found after it has gone.
     pub root: File,
@@ -50,6 +58,7 @@ impl Image {
         Ok(Self {
             info: ProcessInfo { boot_id, exec_count, ..describe(&stat)? },
             main_stack_top: stat.startstack,
+            code_start: stat.startcode,
             exe: exe_id(pid).with_context(|| denied(pid))?,
             root: open_path(&proc_path(pid, "root")).with_context(|| denied(pid))?,
         })
@@ -100,6 +109,35 @@ pub fn proc_path(pid: u32, entry: &str) -> PathBuf {
 
 pub fn stat(pid: u32) -> Result<procfs::process::Stat> {
     procfs::process::Stat::from_file(proc_path(pid, "stat")).map_err(|_| no_such(pid))
+}
+
+/// Whether it still runs the image that it got from its parent.
+pub fn is_forked_image(stat: &procfs::process::Stat) -> bool {
+    stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0
+}
+
+/// At most how long ago the process's program started. The kernel keeps the time of a fork, and not
+/// that of an exec.
+pub fn image_age(pid: u32) -> Result<Duration> {
+    let mut first = stat(pid)?;
+    while is_forked_image(&first)
+        && let Ok(parent) = stat(first.ppid as u32)
+        && parent.startstack == first.startstack
+    {
+        first = parent;
+    }
+    let start = Duration::from_secs_f64(first.starttime as f64 / procfs::ticks_per_second() as f64);
+    Ok(Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?).saturating_sub(start))
+}
+
+/// The variables that it was started with, each ended by a 0.
+pub fn environment(pid: u32) -> Vec<u8> {
+    fs::read(proc_path(pid, "environ")).unwrap_or_default()
+}
+
+/// How much code it maps beside its executable's.
+pub fn library_kib(pid: u32) -> Option<u32> {
+    Status::read(pid).numbers("VmLib:").next()
 }
 
 fn no_such(pid: u32) -> anyhow::Error {
@@ -198,18 +236,28 @@ pub fn mappings(pid: u32, permission: char) -> io::Result<Vec<Mapping>> {
     let maps = fs::read(proc_path(pid, "maps"))?;
     Ok(maps
         .split(|&byte| byte == b'\n')
-        .filter_map(|line| parse_mapping(line, permission))
+        .filter_map(|line| parse_mapping(line, Some(permission)))
         .collect())
 }
 
-fn parse_mapping(line: &[u8], permission: char) -> Option<Mapping> {
+/// The low halves of the inode numbers of all that it maps. Empty once it has gone.
+pub fn mapped_inodes(pid: u32) -> FxHashSet<u32> {
+    let read = |entry: String| fs::read(proc_path(pid, &entry)).ok().filter(|it| !it.is_empty());
+    // A main thread that has exited shows none.
+    let of_any_thread = || threads(pid).into_iter().find_map(|it| read(format!("task/{it}/maps")));
+    let maps = read("maps".into()).or_else(of_any_thread).unwrap_or_default();
+    let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(line, None));
+    mappings.map(|mapping| mapping.inode as u32).collect()
+}
+
+fn parse_mapping(line: &[u8], permission: Option<char>) -> Option<Mapping> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let (range, permissions, offset, _device, inode) =
         (text()?, text()?, text()?, text()?, text()?);
     let (start, end) = range.split_once('-')?;
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
-    permissions.contains(permission).then_some(())?;
+    permission.is_none_or(|letter| permissions.contains(letter)).then_some(())?;
     Some(Mapping {
         start: hex(start)?,
         end: hex(end)?,
@@ -234,7 +282,7 @@ mod tests {
     use super::*;
 
     fn parse_executable_mapping(line: &[u8]) -> Option<Mapping> {
-        parse_mapping(line, 'x')
+        parse_mapping(line, Some('x'))
     }
 
     #[test]

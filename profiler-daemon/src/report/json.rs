@@ -1,7 +1,7 @@
 //! The JSON report, streamed a context at a time. Scripts depend on its names.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use regex_lite::Regex;
@@ -12,7 +12,7 @@ use super::measure::short_lived_bytes;
 use super::totals::{self, Margins, Totals};
 use crate::process::cgroup;
 use crate::snapshot::{
-    Capture, Cut, Distribution, Evidence, MergedContext, Place, Snapshot, Ticks, View,
+    Capture, Cut, Distribution, Evidence, MergedContext, Place, Safeguard, Snapshot, Ticks, View,
 };
 use crate::symbolize::demangle;
 
@@ -184,6 +184,7 @@ struct Process<'a> {
     sample_bytes: u64,
     lost_events: u64,
     losses: BTreeMap<&'static str, u64>,
+    safeguards: &'a BTreeSet<Safeguard>,
     unknown_frees: u64,
     failed_allocations: u64,
     ticks: Ticks,
@@ -238,6 +239,7 @@ impl<'a> Process<'a> {
             sample_bytes: capture.coverage.sample_bytes,
             lost_events: losses.total(),
             losses: losses.by_cause().into(),
+            safeguards: &capture.safeguards,
             unknown_frees: capture.unknown_frees,
             failed_allocations: capture.failed_allocations,
             ticks: capture.ticks,

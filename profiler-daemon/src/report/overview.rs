@@ -58,7 +58,11 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
         tally("failed allocations", capture.failed_allocations),
         Some(Fact::plain(accesses::overview(view))),
     ];
-    facts.into_iter().flatten().collect()
+    facts.into_iter().flatten().chain(safeguards(snapshot).map(Fact::warning)).collect()
+}
+
+pub fn safeguards(snapshot: &Snapshot) -> impl Iterator<Item = String> {
+    snapshot.capture.safeguards.iter().map(|it| format!("safeguard: {}", it.detail()))
 }
 
 /// The totals, and whatever puts them in doubt.

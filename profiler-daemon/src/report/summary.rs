@@ -20,6 +20,7 @@ pub struct Digest {
     process: String,
     totals: Totals,
     exactness: String,
+    safeguards: Vec<String>,
     classes: Option<String>,
     suspect: Option<String>,
     lost_events: u64,
@@ -40,6 +41,7 @@ impl Digest {
             process: overview::process(snapshot),
             totals: Totals::of(snapshot),
             exactness: overview::exactness(snapshot),
+            safeguards: overview::safeguards(snapshot).collect(),
             classes: (snapshot.capture.ticks.hz > 0).then(|| accesses::overview(&view)),
             suspect: super::suspects(&view)
                 .first()
@@ -61,7 +63,8 @@ impl Digest {
         writeln!(out, "memprofd: {}: {}", self.process, overview::heap(&self.totals))?;
         self.sites.iter().try_for_each(|line| writeln!(out, "  {line}"))?;
         writeln!(out, "  {}", self.exactness)?;
-        self.classes.iter().chain(&self.suspect).try_for_each(|line| writeln!(out, "  {line}"))?;
+        let mut notes = self.safeguards.iter().chain(&self.classes).chain(&self.suspect);
+        notes.try_for_each(|line| writeln!(out, "  {line}"))?;
         if let Some(cuts) = overview::cut_stacks(&self.cuts, self.totals.alloc_count) {
             writeln!(out, "  {cuts}")?;
         }

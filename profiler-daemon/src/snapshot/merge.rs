@@ -48,6 +48,7 @@ impl Merger {
                 one.lives
                     .cells()
                     .for_each(|(size, lifetime, count)| all.lives.add(size, lifetime, count));
+                all.safeguards.extend(one.safeguards);
                 all.from_start &= one.from_start;
                 if !matches!(one.ending, Ending::Exited | Ending::Execed) {
                     all.ending = Ending::Running;

@@ -12,6 +12,7 @@ mod model;
 mod operator_new;
 mod origin;
 mod records;
+mod safeguard;
 mod stats;
 mod view;
 
@@ -26,5 +27,6 @@ pub use merge::Merger;
 pub use model::*;
 pub use operator_new::{is_operator_new, operator_overloads, operators_new};
 pub use origin::{Image, Origin, Recording};
+pub use safeguard::Safeguard;
 pub use stats::{ContextStats, Doubts, scale_mib};
 pub use view::{MergedContext, Place, View};

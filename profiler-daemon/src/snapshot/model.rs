@@ -1,9 +1,10 @@
 //! What a snapshot holds.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{ColdRule, ContextStats, Coverage, Lives, Origin, Timeline};
+use super::{ColdRule, ContextStats, Coverage, Lives, Origin, Safeguard, Timeline};
 
 /// Everything known of one process's heap, cumulative since the attach.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -60,6 +61,7 @@ pub struct Capture {
     pub history_step_ns: u64,
     pub ticks: Ticks,
     pub cold_rule: ColdRule,
+    pub safeguards: BTreeSet<Safeguard>,
 }
 
 /// How accesses were sampled. Also the stored form: a tag is never reused.
@@ -105,7 +107,7 @@ pub struct Losses {
     /// Allocator calls whose entry and return could not be paired.
     #[prost(uint64, tag = "4")]
     pub unpaired_calls: u64,
-    /// Allocators that were loaded later, and could be called before they were probed.
+    /// Allocators that could be called while they had no probes.
     #[prost(uint64, tag = "5")]
     pub late_probes: u64,
     /// Blocks that were not followed, because too many were live.

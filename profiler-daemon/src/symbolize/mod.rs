@@ -19,6 +19,7 @@ mod sections;
 mod split;
 mod symbol_table;
 mod symbolizer;
+mod unloaded;
 mod worker;
 
 use std::fs::File;
@@ -30,6 +31,7 @@ pub use perf_map::name_jit_frames;
 pub use profile::Profile;
 pub use progress::Progress;
 pub use symbolizer::{Settings, Symbolizer};
+pub use unloaded::{Unloaded, UnloadedQueue};
 pub use worker::{WORKER_COMMAND, WorkerOptions, serve};
 
 /// Where the contents of a module are read from.

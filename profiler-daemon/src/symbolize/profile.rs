@@ -3,22 +3,25 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use super::{ModuleSource, Symbolizer, name_jit_frames};
+use super::{ModuleSource, Symbolizer, Unloaded, name_jit_frames};
 use crate::snapshot::Snapshot;
 
 /// A snapshot whose frames have no names yet, with the files that will give them.
 pub struct Profile {
     pub snapshot: Snapshot,
-    /// One for each of the snapshot's modules.
+    /// One for each module that is still loaded. Those come first in the snapshot.
     pub sources: Vec<ModuleSource>,
+    /// The frames of the other modules.
+    pub unloaded: Vec<Arc<Unloaded>>,
     /// The process's root directory.
     pub root: Arc<File>,
 }
 
 impl Profile {
     pub fn named(self, symbolizer: &mut Symbolizer) -> Snapshot {
-        let Self { mut snapshot, sources, root } = self;
-        symbolizer.symbolize(&mut snapshot, &sources);
+        let Self { mut snapshot, sources, unloaded, root } = self;
+        symbolizer.symbolize_first(sources.len(), &mut snapshot, &sources);
+        unloaded.iter().for_each(|it| it.fill_in(&mut snapshot.locations, symbolizer));
         let inner_pid = snapshot.process.inner_pid;
         name_jit_frames(&mut snapshot, &root, inner_pid);
         snapshot

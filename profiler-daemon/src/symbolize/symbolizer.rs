@@ -83,7 +83,18 @@ impl Symbolizer {
     ///
     /// A module without a source is looked for by its build id. No location loses what it has.
     pub fn symbolize(&mut self, snapshot: &mut Snapshot, sources: &[ModuleSource]) {
-        let by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
+        self.symbolize_first(snapshot.modules.len(), snapshot, sources);
+    }
+
+    /// The same for the first `count` modules alone.
+    pub(super) fn symbolize_first(
+        &mut self,
+        count: usize,
+        snapshot: &mut Snapshot,
+        sources: &[ModuleSource],
+    ) {
+        let mut by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
+        by_module.truncate(count);
         self.progress.expect(by_module.iter().map(Vec::len).sum());
         let mut left = Allowance {
             deadline: Instant::now() + self.settings.time * WORKER_TIMES_FOR_A_SNAPSHOT,

@@ -1,19 +1,43 @@
 //! The code that one process has mapped, and what has been learned of its addresses.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::x86_64::Rule;
-use crate::process::{MappedFile, Mapping};
-use crate::snapshot::{Cut, Location, Segment};
+use crate::process::{FileId, MappedFile, Mapping};
+use crate::snapshot::{Cut, Location, Module, Segment};
 
 /// A file that the process maps or once mapped.
 pub struct LoadedModule {
-    pub path: PathBuf,
+    id: FileId,
+    /// `is_main` is not set.
+    description: Module,
+    /// `None` once it is unloaded.
+    pub file: Option<Arc<MappedFile>>,
+    has_locations: bool,
+    /// The locations that it has got since it was last loaded.
+    new_locations: Vec<u32>,
+}
+
+impl LoadedModule {
+    pub fn path(&self) -> &Path {
+        &self.description.path
+    }
+
+    fn is_vacant(&self) -> bool {
+        self.file.is_none() && !self.has_locations
+    }
+}
+
+/// What is left to do for a file that is no longer mapped.
+pub struct Unloading {
     pub file: Arc<MappedFile>,
+    pub module: Module,
+    /// The index and the offset of each location that it has got since it was last loaded.
+    pub locations: Vec<(u32, u64)>,
 }
 
 /// What holds an instruction.
@@ -104,27 +128,74 @@ impl AddressSpace {
     }
 
     fn module_index(&mut self, path: PathBuf, file: Arc<MappedFile>) -> u32 {
-        let known = self.modules.iter().position(|module| module.file.id == file.id);
-        known.unwrap_or_else(|| {
-            self.modules.push(LoadedModule { path, file });
-            self.modules.len() - 1
-        }) as u32
+        // Once a file is closed, another can have its identity.
+        let is_same =
+            |it: &LoadedModule| it.id == file.id && it.description.build_id == file.elf.build_id;
+        if let Some(known) = self.modules.iter().position(is_same) {
+            self.modules[known].file = Some(file);
+            return known as u32;
+        }
+        let (build_id, segments) = (file.elf.build_id.clone(), file.elf.segments.clone());
+        let new = LoadedModule {
+            id: file.id,
+            description: Module { path, build_id, is_main: false, segments },
+            file: Some(file),
+            has_locations: false,
+            new_locations: Vec::new(),
+        };
+        let vacant = self.modules.iter().position(LoadedModule::is_vacant);
+        match vacant {
+            Some(index) => self.modules[index] = new,
+            None => self.modules.push(new),
+        }
+        vacant.unwrap_or(self.modules.len() - 1) as u32
+    }
+
+    /// Forgets a file's mappings. Its index goes to another module unless a stack refers to it.
+    pub fn unload(&mut self, id: FileId) -> Option<Unloading> {
+        let index = self.modules.iter().position(|it| it.id == id && it.file.is_some())?;
+        self.regions.retain(|_, region| region.module != Some(index as u32));
+        let (module, locations) = (&mut self.modules[index], &self.locations);
+        if module.has_locations {
+            self.sites.retain(|_, site| locations[site.location as usize].0 != Some(index as u32));
+            self.recent.fill(None);
+        }
+        let new = std::mem::take(&mut module.new_locations).into_iter();
+        let locations = new.map(|location| (location, locations[location as usize].1)).collect();
+        Some(Unloading { file: module.file.take()?, module: module.description.clone(), locations })
     }
 
     pub fn modules(&self) -> &[LoadedModule] {
         &self.modules
     }
 
-    /// The locations that stacks refer to, by their index.
-    pub fn locations(&self) -> Vec<Location> {
-        let location = |&(module, offset)| Location { module, offset, frames: Vec::new() };
-        self.locations.iter().map(location).collect()
+    /// How many modules are unloaded, and kept because stacks refer to them.
+    pub fn unloaded_modules(&self) -> usize {
+        self.modules.iter().filter(|it| it.file.is_none() && it.has_locations).count()
     }
 
-    /// The file of a location, and the offset in it.
+    /// A snapshot's modules, the loaded ones first and in their order, and its locations.
+    pub fn describe(&self, exe: FileId) -> (Vec<Module>, Vec<Location>) {
+        let mut kept = Vec::from_iter(self.modules.iter().enumerate());
+        kept.retain(|(_, it)| !it.is_vacant());
+        kept.sort_by_key(|(_, it)| it.file.is_none());
+        let mut positions = vec![0; self.modules.len()];
+        kept.iter().zip(0..).for_each(|(&(index, _), position)| positions[index] = position);
+        let module = |(_, it): (_, &LoadedModule)| Module {
+            is_main: it.id == exe,
+            ..it.description.clone()
+        };
+        let location = |&(module, offset): &(Option<u32>, u64)| {
+            let module = module.map(|index| positions[index as usize]);
+            Location { module, offset, frames: Vec::new() }
+        };
+        (kept.into_iter().map(module).collect(), self.locations.iter().map(location).collect())
+    }
+
+    /// The file of a location while it is loaded, and the offset in it.
     pub fn place_of(&self, location: u32) -> Option<(&MappedFile, u64)> {
         let (module, offset) = self.locations[location as usize];
-        Some((&self.modules[module? as usize].file, offset))
+        Some((self.modules[module? as usize].file.as_ref()?, offset))
     }
 
     pub(super) fn is_top_of_main_stack(&self, sp: u64) -> bool {
@@ -170,9 +241,9 @@ impl AddressSpace {
             return Err(Cut::TooManyContexts);
         }
         let rule = region.module.and_then(|module| {
-            let module = &self.modules[module as usize];
-            let vaddr = Segment::vaddr_of(&module.file.elf.segments, offset)?;
-            let table = module.file.unwind_table();
+            let file = self.modules[module as usize].file.as_ref()?;
+            let vaddr = Segment::vaddr_of(&file.elf.segments, offset)?;
+            let table = file.unwind_table();
             let entry = table.entry(vaddr)?;
             let bytes = entry.entry_len() + entry.cie().entry_len();
             if bytes > USUAL_ENTRY_BYTES {
@@ -182,8 +253,14 @@ impl AddressSpace {
             Rule::at(table, &entry, vaddr)
         });
         let location = *self.location_ids.entry((region.module, offset)).or_insert_with(|| {
+            let location = self.locations.len() as u32;
             self.locations.push((region.module, offset));
-            self.locations.len() as u32 - 1
+            if let Some(index) = region.module {
+                let module = &mut self.modules[index as usize];
+                module.has_locations = true;
+                module.new_locations.push(location);
+            }
+            location
         });
         let site = CallSite { rule: rule.unwrap_or(Rule::Unknown), location };
         // Only a file that is mapped at many addresses has more sites than locations.

@@ -8,7 +8,7 @@ mod x86_64;
 
 use profiler_common::event::Registers;
 
-pub use address_space::{AddressSpace, Code, LoadedModule};
+pub use address_space::{AddressSpace, Code, LoadedModule, Unloading};
 use x86_64::{Cursor, Rule, Step};
 
 use crate::snapshot::Cut;

@@ -10,6 +10,10 @@ pub enum Progress {
     Mapped,
     /// It has just made memory read-only.
     Protected,
+    /// It has just moved memory or made it executable, as for a copy of its code.
+    Remapped,
+    /// It is about to trace this thread, or to ask for a tracer of its own.
+    Tracing(u32),
     Done,
 }
 
@@ -73,6 +77,15 @@ pub fn progress(thread: u32) -> Progress {
         libc::SYS_mprotect if has_returned && registers.rdx == libc::PROT_READ as u64 => {
             Progress::Protected
         }
+        libc::SYS_mprotect if has_returned && registers.rdx & libc::PROT_EXEC as u64 != 0 => {
+            Progress::Remapped
+        }
+        libc::SYS_mremap if has_returned => Progress::Remapped,
+        libc::SYS_ptrace if !has_returned => match registers.rdi as u32 {
+            libc::PTRACE_TRACEME => Progress::Tracing(thread),
+            libc::PTRACE_ATTACH | libc::PTRACE_SEIZE => Progress::Tracing(registers.rsi as u32),
+            _ => Progress::Done,
+        },
         _ if LOADER_CALLS.contains(&call) => Progress::Loading,
         _ => Progress::Done,
     }

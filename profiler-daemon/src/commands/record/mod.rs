@@ -1,5 +1,6 @@
 //! `memprofd record`
 
+mod breakpoints;
 pub mod launch;
 mod loader;
 mod signals;
@@ -11,6 +12,7 @@ use std::ffi::OsString;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
+use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::os::unix::process::CommandExt;
 
@@ -50,14 +52,20 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     command.args(&arguments.command[1..]);
     // The command gets the limit that we were given, not the one that the engine raises.
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    // SAFETY: the closure makes one system call, and does not allocate.
-    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?)) };
+    // SAFETY: the closure makes only system calls, and does not allocate.
+    unsafe {
+        command.pre_exec(move || {
+            // Otherwise it takes CAP_SYS_PTRACE to hold our own child.
+            prctl::set_dumpable(true)?;
+            Ok(setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?)
+        })
+    };
 
     if let Some(name) = &arguments.user {
         user::become_user(&mut command, name)?;
     }
 
-    let engine = Engine::start(arguments.engine.get(), |_| ())?;
+    let engine = Engine::start(arguments.engine.get(&arguments.output.debug_dir), |_| ())?;
     let sample_bytes = arguments.sample.unwrap_or(0);
     let method =
         Method { sample_bytes, ignores_markers: arguments.exact, ..arguments.access.method() };

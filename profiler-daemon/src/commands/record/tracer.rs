@@ -1,8 +1,9 @@
 //! The `ptrace` calls that hold a command's processes at fork and exec.
 //!
-//! Nothing is written to a tracee, so when memprofd dies the kernel lets each run on unharmed.
+//! No tracee depends on its tracer, so when memprofd dies the kernel lets each run on unharmed.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::sys::ptrace::{self, Options};
@@ -43,6 +44,16 @@ pub fn seize(pid: u32) -> Result<()> {
 pub fn wait() -> io::Result<(u32, Stop)> {
     // Only looked at: were a stop collected and we then killed, its signal would be lost.
     let info = wait_for(libc::P_ALL, 0, libc::WNOWAIT)?;
+    let (thread, stop) = read_stop(&info);
+    if matches!(stop, Stop::Ended(_) | Stop::Execed) {
+        // After an exec by another thread than the first, the kernel takes no request until then.
+        wait_for(libc::P_PID, thread, libc::WNOHANG)?;
+    }
+    Ok((thread, stop))
+}
+
+/// The thread is 0 where none has stopped.
+fn read_stop(info: &libc::siginfo_t) -> (u32, Stop) {
     // SAFETY: `waitid` has filled these fields.
     let (thread, status) = unsafe { (info.si_pid() as u32, info.si_status()) };
     let (signal, event) = (status & 0xff, status >> 8);
@@ -56,11 +67,7 @@ pub fn wait() -> io::Result<(u32, Stop)> {
         (_, libc::PTRACE_EVENT_STOP) if signal != libc::SIGTRAP => Stop::Suspended,
         _ => Stop::Other,
     };
-    if matches!(stop, Stop::Ended(_) | Stop::Execed) {
-        // After an exec by another thread than the first, the kernel takes no request until then.
-        wait_for(libc::P_PID, thread, libc::WNOHANG)?;
-    }
-    Ok((thread, stop))
+    (thread, stop)
 }
 
 fn wait_for(kind: libc::idtype_t, id: u32, flags: i32) -> io::Result<libc::siginfo_t> {
@@ -88,6 +95,38 @@ pub fn proceed(thread: u32, stop: Stop, to_syscall: bool) {
     // nix cannot pass real-time signals. A failure means that the thread has been killed.
     // SAFETY: these requests take no pointers.
     unsafe { libc::ptrace(request, thread, 0usize, signal as usize) };
+}
+
+/// Stops tracing a thread that has stopped, and passes on the signal that it stopped for.
+pub fn detach(thread: u32, stop: Stop) {
+    let signal = if let Stop::Signal(signal) = stop { signal } else { 0 };
+    // SAFETY: this request takes no pointers.
+    unsafe { libc::ptrace(libc::PTRACE_DETACH, thread, 0usize, signal as usize) };
+}
+
+/// Stops a thread that may be running. `None` where it is not ours, is ending, or does not stop
+/// soon, as when it waits for the child of a `vfork`.
+pub fn interrupt(thread: u32) -> Option<Stop> {
+    ptrace::interrupt(Pid::from_raw(thread as i32)).ok()?;
+    let deadline = Instant::now() + Duration::from_secs(2);
+    while Instant::now() < deadline {
+        match read_stop(&wait_for(libc::P_PID, thread, libc::WNOWAIT | libc::WNOHANG).ok()?) {
+            (0, _) => std::thread::sleep(Duration::from_micros(200)),
+            (_, Stop::Ended(_)) => return None,
+            (_, stop) => return Some(stop),
+        }
+    }
+    None
+}
+
+/// Runs a thread that has stopped at a breakpoint from that address again, if `has_restored` the
+/// instruction there.
+pub fn retry_breakpoint(thread: u32, has_restored: impl FnOnce(u64) -> bool) -> bool {
+    let thread = Pid::from_raw(thread as i32);
+    ptrace::getregs(thread).is_ok_and(|mut registers| {
+        registers.rip = registers.rip.wrapping_sub(1);
+        has_restored(registers.rip) && ptrace::setregs(thread, registers).is_ok()
+    })
 }
 
 /// Whether a child runs in its parent's memory, as after `vfork`.

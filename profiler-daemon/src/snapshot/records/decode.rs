@@ -8,6 +8,8 @@ use profiler_common::mib::{Field, MemInfoBlock};
 use super::*;
 use crate::snapshot::{self as model, Distribution, ReadError, Snapshot};
 
+use crate::snapshot::Safeguard;
+
 type Result<T> = std::result::Result<T, ReadError>;
 
 /// The frames' copies of their names may take `name_bytes`.
@@ -91,6 +93,7 @@ fn capture(record: Capture) -> Result<model::Capture> {
         lives: record.lives,
         history_step_ns: record.history_step_ns,
         ticks: record.ticks,
+        safeguards: record.safeguards.iter().filter_map(|it| Safeguard::named(it)).collect(),
         cold_rule: model::ColdRule {
             lifetime_ms: record.cold_lifetime_ms,
             density: record.cold_density,

@@ -88,6 +88,7 @@ fn capture(capture: &model::Capture) -> Kind {
         history_step_ns,
         ticks,
         cold_rule,
+        safeguards,
     } = capture.clone();
     Kind::Capture(Capture {
         started_unix_ns,
@@ -104,6 +105,7 @@ fn capture(capture: &model::Capture) -> Kind {
         ticks,
         cold_lifetime_ms: cold_rule.lifetime_ms,
         cold_density: cold_rule.density,
+        safeguards: safeguards.iter().map(|it| it.name().to_owned()).collect(),
     })
 }
 

@@ -131,6 +131,9 @@ struct Capture {
     lives: Lives,
     #[prost(uint64, tag = "14")]
     history_step_ns: u64,
+    /// By name. One that a later release added is skipped.
+    #[prost(string, repeated, tag = "15")]
+    safeguards: Vec<String>,
 }
 
 #[derive(Message)]

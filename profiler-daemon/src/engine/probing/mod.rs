@@ -1,20 +1,25 @@
 //! The probes of one process: which files they are on, whether their hits count, and their cost.
 
+mod files;
+
 use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use profiler_common::probe::role;
 use profiler_common::slot::MAX_ALLOCATOR_FILES;
 
+pub use files::ProbedFile;
+
 use super::linking::Linking;
+use super::safety::Risks;
 use super::windows::Sampling;
 use super::{DEFAULT_INTERVAL, Method, interval, source};
 use crate::allocators::{Findings, Site};
 use crate::os::monotonic_ns;
 use crate::probes::{Link, LinkKind, SlotLease, WorkDone};
-use crate::process::{FileId, MappedFile, Mapping};
+use crate::process::{FileId, MappedFile};
 use crate::snapshot::{Losses, Source};
 
 /// What the kernel programs could not send, since the process was first probed.
@@ -46,8 +51,7 @@ struct Linked {
     source: Source,
     /// Whether the markers wait for the loader.
     is_deferred: bool,
-    files: Vec<Arc<MappedFile>>,
-    links: Vec<Link>,
+    files: Vec<(Arc<MappedFile>, Vec<Link>)>,
     /// The markers that set the shim's interval, each with its links.
     steps: Vec<(Site, Vec<Link>)>,
 }
@@ -60,7 +64,10 @@ pub(super) struct Probing {
     /// The number that the process's events carry.
     process: u32,
     /// The files with something to probe, in the order of the slot's code ranges.
-    allocators: Vec<Arc<MappedFile>>,
+    allocators: [Option<Arc<MappedFile>>; MAX_ALLOCATOR_FILES],
+    /// Unmapped files whose links may still be closing.
+    forgotten: Vec<FileId>,
+    pub risks: Risks,
     pub maps_go_code: bool,
     pub hold: Hold,
     method: Method,
@@ -92,7 +99,9 @@ impl Probing {
             pid,
             exe,
             process,
-            allocators: Vec::new(),
+            allocators: Default::default(),
+            forgotten: Vec::new(),
+            risks: Risks::of_process(pid),
             maps_go_code: false,
             hold: Hold::None,
             method,
@@ -108,11 +117,18 @@ impl Probing {
     }
 
     fn findings<'a>(&self, file: &'a MappedFile) -> &'a Findings {
-        self.linking.catalogue.search(file)
+        match self.risks.has_heap_profiler {
+            true => self.linking.catalogue.search_without_return_probes(file),
+            false => self.linking.catalogue.search(file),
+        }
+    }
+
+    fn allocators(&self) -> impl Iterator<Item = &Arc<MappedFile>> + Clone {
+        self.allocators.iter().flatten()
     }
 
     fn best_source(&self, method: &Method) -> Source {
-        let files = self.allocators.iter().map(|file| (self.findings(file), file.id == self.exe));
+        let files = self.allocators().map(|file| (self.findings(file), file.id == self.exe));
         source::choose(files, method.ignores_markers)
     }
 
@@ -121,51 +137,12 @@ impl Probing {
     }
 
     fn files_of(&self, source: Source) -> impl Iterator<Item = &Arc<MappedFile>> {
-        self.allocators
-            .iter()
-            .filter(move |file| !source::sites(self.findings(file), source).is_empty())
+        self.allocators().filter(move |file| !source::sites(self.findings(file), source).is_empty())
     }
 
     /// The files that have probes, or would get them.
     pub fn allocator_files(&self) -> Vec<FileId> {
         self.files_of(self.source()).map(|file| file.id).collect()
-    }
-
-    /// Takes note of a mapping, and probes the allocator in its file if there is one.
-    pub fn consider(&mut self, mapping: &Mapping, file: &Arc<MappedFile>) -> Result<()> {
-        self.maps_go_code |= self.findings(file).is_go;
-        if self.findings(file).is_empty() {
-            return Ok(());
-        }
-        let known = self.allocators.iter().position(|known| known.id == file.id);
-        let index = known.unwrap_or(self.allocators.len());
-        ensure!(index < MAX_ALLOCATOR_FILES, "it maps more than {MAX_ALLOCATOR_FILES} allocators");
-        let [start, end] = &self.slot.allocator_code[index];
-        // A file may be mapped in several parts.
-        if end.load(Relaxed) == 0 || mapping.start < start.load(Relaxed) {
-            start.store(mapping.start, Relaxed);
-        }
-        end.fetch_max(mapping.end, Relaxed);
-        if known.is_some() {
-            return Ok(());
-        }
-        self.allocators.push(Arc::clone(file));
-        if !self.is_on() {
-            return Ok(());
-        }
-        // Blocks that one source has reported would not be ended by the other.
-        if self.is_deferred()
-            || (self.hold == Hold::Starting && self.best_source(&self.method) != self.source())
-        {
-            self.unlink(Vec::new());
-            self.link_files()?;
-        } else {
-            self.link_file(Arc::clone(file))?;
-        }
-        let is_late =
-            self.hold == Hold::None && self.files_of(self.source()).any(|it| it.id == file.id);
-        self.slot.lost.late_probes.fetch_add(is_late.into(), Relaxed);
-        Ok(())
     }
 
     fn link(&self, file: &MappedFile, sites: &[Site], slot: &SlotLease) -> Result<Vec<Link>> {
@@ -178,7 +155,7 @@ impl Probing {
     fn sites_to_link(&self, file: &MappedFile) -> Vec<Site> {
         let is_traced = self.slot.is_traced.load(Relaxed) != 0;
         let is_wanted = |site: &&Site| match site.signature.role {
-            role::LOAD => is_traced,
+            role::LOAD | role::TRACE => is_traced,
             _ => self.sampling.sees_mappings || !site.is_for_mappings,
         };
         source::sites(self.findings(file), self.source())
@@ -193,9 +170,7 @@ impl Probing {
         if !sites.is_empty() {
             let links = self.link(&file, &sites, &self.slot)?;
             file.linked_processes.fetch_add(1, Relaxed);
-            let linked = self.linked.get_or_insert_default();
-            linked.links.extend(links);
-            linked.files.push(file);
+            self.linked.get_or_insert_default().files.push((file, links));
         }
         Ok(())
     }
@@ -225,7 +200,7 @@ impl Probing {
             return Ok(());
         }
         self.set_interval()?;
-        self.allocators.clone().into_iter().try_for_each(|file| self.link_file(file))
+        self.allocators.clone().into_iter().flatten().try_for_each(|file| self.link_file(file))
     }
 
     pub fn is_deferred(&self) -> bool {
@@ -263,10 +238,11 @@ impl Probing {
     }
 
     fn unlink(&mut self, timers: Vec<Link>) {
-        let Some(Linked { files, links, steps, .. }) = self.linked.take() else { return };
-        files.iter().for_each(|file| _ = file.linked_processes.fetch_sub(1, Relaxed));
+        let Some(Linked { files, steps, .. }) = self.linked.take() else { return };
+        files.iter().for_each(|(file, _)| _ = file.linked_processes.fetch_sub(1, Relaxed));
         // The interval stays as it is until the markers are gone.
         let last = timers.into_iter().chain(steps.into_iter().flat_map(|(_, links)| links));
+        let links = files.into_iter().flat_map(|(_, links)| links).collect();
         self.linking.close(links, last.collect(), Arc::clone(&self.slot));
     }
 
@@ -291,6 +267,9 @@ impl Probing {
     /// Sets the probes. Their hits count from [`Self::open_window`] on.
     pub fn link_all(&mut self, method: &Method) -> Result<()> {
         self.method = *method;
+        if let Some(reason) = self.refusal() {
+            bail!(reason.detail());
+        }
         self.slot.epoch.fetch_add(1, SeqCst);
         let outcome = self.link_files().and_then(|()| self.set_ticks());
         outcome.inspect_err(|_| self.unlink(Vec::new()))
@@ -346,7 +325,7 @@ impl Probing {
             // Its hits are ignored, as it names no process.
             let idle = self.linking.slots.lease()?;
             let mut links = Vec::new();
-            for file in &linked.files {
+            for (file, _) in &linked.files {
                 let mut sites = self.sites_to_link(file);
                 sites.extend(linked.steps.iter().map(|(site, _)| site.clone()));
                 links.extend(self.link(file, &sites, &idle)?);
@@ -359,7 +338,7 @@ impl Probing {
     /// The time that its probes have taken from the process so far, as far as it is governed.
     pub fn overhead_ns(&mut self) -> f64 {
         let files = self.linked.iter().flat_map(|linked| &linked.files);
-        let links = files.map(|file| file.linked_processes.load(Relaxed)).max();
+        let links = files.map(|(file, _)| file.linked_processes.load(Relaxed)).max();
         let now = WorkDone::read(&self.slot.work);
         self.overhead_ns += self.linking.costs().between(self.work_done, now, links.unwrap_or(0));
         self.work_done = now;

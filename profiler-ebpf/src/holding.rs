@@ -1,4 +1,5 @@
-//! Holds a thread for `record` as it calls `dlopen`, so that a new allocator is probed in time.
+//! Holds a thread for `record` as it calls `dlopen`, so that a new allocator is probed in time,
+//! and as it calls `ptrace`, so that the thread which it wants to trace is let go in time.
 
 use aya_ebpf::helpers::generated::bpf_send_signal_thread;
 use profiler_common::slot::HOLD_SIGNAL;
@@ -6,6 +7,17 @@ use profiler_common::slot::HOLD_SIGNAL;
 use crate::hit::Hit;
 use crate::intrinsics::{add, load, task_word};
 use crate::maps::SETTINGS;
+
+/// Of a debugger's many calls, only these need a thread that has no tracer.
+#[inline(always)]
+pub fn hold_if_attaching(hit: &Hit) {
+    const TRACEME: u32 = 0;
+    const ATTACH: u32 = 16;
+    const SEIZE: u32 = 0x4206;
+    if matches!(hit.registers.argument(hit.signature.pointer, 0) as u32, TRACEME | ATTACH | SEIZE) {
+        hold(hit);
+    }
+}
 
 /// The tracer sees the signal first, and takes it away. A blocked one would stay pending.
 #[inline(always)]

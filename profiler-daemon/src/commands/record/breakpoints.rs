@@ -1,0 +1,83 @@
+//! Takes breakpoints out of a copy that a process has made of its own probed code.
+//!
+//! The kernel knows a probe only in the file's own mapping, and sends `SIGTRAP` for one in a copy.
+//! This is the only place where memprofd writes into a process.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use crate::engine::ProbedFile;
+use crate::process::{self, Executable, Mapping, Section};
+
+const BREAKPOINT: u8 = 0xcc;
+
+/// A breakpoint is ours if the code for this far on both sides of it is that of a probed place.
+const CONTEXT_BYTES: u64 = 32;
+
+struct Memory {
+    file: File,
+    code: Vec<Mapping>,
+}
+
+/// Tells whether the trap at `address` was a copied breakpoint, which is now gone with all others
+/// in that copy.
+pub fn restore_at_trap(pid: u32, files: &[ProbedFile], address: u64) -> bool {
+    let Some(memory) = Memory::open(pid) else { return false };
+    files.iter().any(|file| {
+        // Another thread's trap may have restored this one already.
+        let offset = file.offsets.iter().find(|&&it| memory.original(file, it, address).is_some());
+        offset.is_some_and(|&offset| memory.restore_all(file, address.wrapping_sub(offset)))
+    })
+}
+
+/// Tells whether the executable is probed, and its code has been replaced by a copy, which is now
+/// free of breakpoints.
+pub fn restore_in_place(pid: u32, files: &[ProbedFile], executable: &Executable) -> bool {
+    let Some(file) = files.iter().find(|it| it.file.id == executable.file.id) else { return false };
+    let Some(memory) = Memory::open(pid) else { return false };
+    let copies = memory.code.iter().filter_map(|it| executable.code_replaced_by(it));
+    copies.filter(|it| memory.restore_all(file, it.start.wrapping_sub(it.file_offset))).count() > 0
+}
+
+impl Memory {
+    fn open(pid: u32) -> Option<Self> {
+        let file = File::options().read(true).write(true).open(process::proc_path(pid, "mem"));
+        Some(Self { file: file.ok()?, code: process::executable_mappings(pid).ok()? })
+    }
+
+    /// `shift` leads from an offset in the file to an address in the copy. Tells whether every
+    /// write succeeded.
+    fn restore_all(&self, probed: &ProbedFile, shift: u64) -> bool {
+        let restore = |&offset: &u64| {
+            let address = offset.wrapping_add(shift);
+            self.original(probed, offset, address)
+                .is_none_or(|byte| self.file.write_all_at(&[byte], address).is_ok())
+        };
+        probed.offsets.iter().filter(|offset| !restore(offset)).count() == 0
+    }
+
+    /// The file's byte at `offset`, if `address` holds a copy of the code around it.
+    fn original(&self, probed: &ProbedFile, offset: u64, address: u64) -> Option<u8> {
+        let mapping = self.code.iter().find(|it| (it.start..it.end).contains(&address))?;
+        // In the file's own mapping, a breakpoint is the kernel's or a debugger's.
+        if probed.file.id.may_back(mapping) {
+            return None;
+        }
+        let elf = &probed.file.elf;
+        let range_of = |it: &Section| it.file_offset..it.file_offset.saturating_add(it.size);
+        let segment: Range<u64> =
+            elf.segments.iter().map(range_of).find(|it| it.contains(&offset))?;
+        let before = CONTEXT_BYTES.min(address - mapping.start).min(offset - segment.start);
+        let size = before + CONTEXT_BYTES.min(mapping.end - address).min(segment.end - offset);
+
+        let original = elf.bytes(Section { file_offset: offset - before, vaddr: 0, size }).ok()?;
+        let mut copy = vec![0; original.len()];
+        self.file.read_exact_at(&mut copy, address - before).ok()?;
+        let is_alike =
+            (offset - before..).zip(original.iter().zip(copy)).all(|(at, (&was, is))| {
+                is == was || (is == BREAKPOINT && probed.offsets.contains(&at))
+            });
+        is_alike.then(|| original[before as usize]).filter(|&byte| byte != BREAKPOINT)
+    }
+}

@@ -1,0 +1,55 @@
+//! What memprofd does differently on this host or for a program, so as not to harm it.
+
+use super::Finding;
+use crate::allocators::{Findings, Hazards};
+use crate::engine::{self, START_TIME};
+use crate::snapshot::Safeguard;
+
+const TOPIC: &str = "safety";
+
+pub fn of_host(hazards: Hazards) -> Option<Finding> {
+    hazards.return_probes.then(|| {
+        Finding::warning(
+            TOPIC,
+            "on this kernel a return probe can kill a process that has a seccomp filter or a \
+             shadow stack, so results are taken at each `ret`, which is slower",
+            "use Linux 6.14 or later",
+        )
+    })
+}
+
+/// `files` begin with the executable.
+pub fn of_program(files: &[&Findings], pid: Option<u32>, has_moved_code: bool) -> Vec<Finding> {
+    let safeguards = engine::safeguards_of(files, pid, has_moved_code);
+    let mut findings = Vec::from_iter(safeguards.iter().map(|&it| of_safeguard(it)));
+    if !files[0].is_empty() && !safeguards.iter().any(|it| it.forbids_probes()) {
+        let detail = format!(
+            "its allocator is in its executable, whose code a starting program may copy, so the \
+             daemon and `attach` leave it alone for its first {} s",
+            START_TIME.as_secs()
+        );
+        findings.push(Finding::ok(TOPIC, detail));
+    }
+    findings
+}
+
+fn of_safeguard(safeguard: Safeguard) -> Finding {
+    const SHARED_ALLOCATOR: &str = "link the allocator as a shared library";
+    let detail = safeguard.detail();
+    match safeguard {
+        Safeguard::CopiesCode => Finding::warning(TOPIC, detail, SHARED_ALLOCATOR),
+        Safeguard::CodeMoved => Finding::problem(TOPIC, detail, SHARED_ALLOCATOR),
+        Safeguard::ShadowStack => Finding::problem(TOPIC, detail, "use Linux 7.2 or later"),
+        Safeguard::UnsafeMarkers => Finding::warning(
+            TOPIC,
+            detail,
+            "build the markers with <sys/sdt.h>, whose nop is one byte",
+        ),
+        Safeguard::RecordsStacks
+        | Safeguard::Sanitizer
+        | Safeguard::LeakChecker
+        | Safeguard::Debugger => {
+            Finding::warning(TOPIC, detail, "profile a run without the other tool")
+        }
+    }
+}

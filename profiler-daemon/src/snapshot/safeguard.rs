@@ -1,0 +1,89 @@
+//! The ways in which memprofd holds back, so as not to harm a process.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Safeguard {
+    CopiesCode,
+    CodeMoved,
+    ShadowStack,
+    UnsafeMarkers,
+    RecordsStacks,
+    Sanitizer,
+    LeakChecker,
+    Debugger,
+}
+
+impl Safeguard {
+    const ALL: [Self; 8] = [
+        Self::CopiesCode,
+        Self::CodeMoved,
+        Self::ShadowStack,
+        Self::UnsafeMarkers,
+        Self::RecordsStacks,
+        Self::Sanitizer,
+        Self::LeakChecker,
+        Self::Debugger,
+    ];
+
+    /// The stable name, in reports and in the snapshot file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CopiesCode => "copies_code",
+            Self::CodeMoved => "code_moved",
+            Self::ShadowStack => "shadow_stack",
+            Self::UnsafeMarkers => "unsafe_markers",
+            Self::RecordsStacks => "records_stacks",
+            Self::Sanitizer => "sanitizer",
+            Self::LeakChecker => "leak_checker",
+            Self::Debugger => "debugger",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|it| it.name() == name)
+    }
+
+    pub fn forbids_probes(self) -> bool {
+        matches!(self, Self::CopiesCode | Self::CodeMoved | Self::ShadowStack)
+    }
+
+    /// What is done, and why.
+    pub fn detail(self) -> &'static str {
+        match self {
+            Self::CopiesCode => {
+                "its allocator is in its executable, which is known to copy its own code; a probe \
+                 in the copy would kill it, so only `memprofd record` probes it"
+            }
+            Self::CodeMoved => {
+                "it has moved its allocator's code out of the file, as to huge pages; no probe \
+                 can be set there, so later calls are not seen"
+            }
+            Self::ShadowStack => {
+                "a function of its allocator begins with a call, and this kernel cannot probe a \
+                 call safely beside shadow stacks, so it is not probed"
+            }
+            Self::UnsafeMarkers => {
+                "its USDT markers are long nops that this kernel cannot probe safely, so its \
+                 allocator is probed instead"
+            }
+            Self::RecordsStacks => {
+                "its allocator records its callers, which a return probe would hide, so results \
+                 are taken at each `ret`, which is slower"
+            }
+            Self::Sanitizer => {
+                "a sanitizer owns its heap and records its callers, so the shim stands aside and \
+                 results are taken at each `ret`, which is slower"
+            }
+            Self::LeakChecker => {
+                "LeakSanitizer needs ptrace for itself, so `record` does not follow this \
+                 process's children or its exec"
+            }
+            Self::Debugger => "a debugger or tracer took it over, so its profile ends there",
+        }
+    }
+}
+
+impl serde::Serialize for Safeguard {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map([("kind", self.name()), ("detail", self.detail())])
+    }
+}
