@@ -6,6 +6,7 @@ mod bpf;
 #[path = "../../fixtures/browser.rs"]
 mod browser;
 mod command;
+mod differential;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
 mod lint;
@@ -39,6 +40,10 @@ enum Task {
     VmTest(vm::Options),
     /// Test the metrics, alerts and dashboard with a real Prometheus (needs root)
     PrometheusTest(vm::binary::Binary),
+    /// Compare other people's programs alone and under each mode and kind of link (needs root)
+    Differential(differential::Options),
+    #[command(hide = true)]
+    DifferentialCell(differential::scene::Options),
 }
 
 fn main() -> ExitCode {
@@ -51,6 +56,8 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&workspace, &options),
         Task::Accuracy(options) => accuracy::run(&workspace, &options),
         Task::PrometheusTest(binary) => prometheus::run(&workspace, &binary),
+        Task::Differential(options) => differential::run(&workspace, &options),
+        Task::DifferentialCell(options) => differential::scene::run(&options),
         Task::VmTest(options) => vm::run(&workspace, &options),
     });
     match result {

@@ -1,0 +1,104 @@
+//! Whether memprofd really had the copies. Without that, equal results would prove nothing.
+
+use std::io::BufReader;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::cell::Cell;
+use super::gate::Gates;
+
+/// What memprofd has told beside its profiles.
+pub struct Log {
+    /// The daemon does not tell this.
+    pub events: Option<u64>,
+    pub remarks: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Report {
+    processes: Vec<Profile>,
+}
+
+#[derive(Deserialize)]
+struct Profile {
+    pid: u32,
+    exe: PathBuf,
+    source: String,
+    basis: String,
+    alloc_count: u64,
+    lost_events: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Evidence {
+    /// Those of the program's own executable that have allocations in their profile.
+    pub processes: usize,
+    pub allocations: u64,
+    pub is_exact: bool,
+    pub events: Option<u64>,
+    pub remarks: Vec<String>,
+    /// Each fails the cell.
+    pub gaps: Vec<String>,
+}
+
+impl Evidence {
+    pub fn gather(cell: &Cell, gates: &Gates, log: Log) -> Result<Self> {
+        let mode = cell.profiling.context("a run alone has no profiles")?.mode;
+        let Log { events, mut remarks } = log;
+        let mut profiles = read_profiles(cell)?;
+        profiles.retain(|it| it.exe == cell.program.executable && it.alloc_count > 0);
+        let lost: u64 = profiles.iter().map(|it| it.lost_events).sum();
+        if lost > 0 {
+            remarks.push(format!("{lost} events were lost"));
+        }
+
+        let mut gaps = Vec::new();
+        if events == Some(0) {
+            gaps.push("no event was captured".into());
+        }
+        if !gates.have_met {
+            gaps.push("the copies were never probed at once".into());
+        }
+        if gates.have_given_up {
+            gaps.push("a process waited at a gate for its probes in vain".into());
+        }
+        for (copy, pids) in (1..).zip(gates.watched()?) {
+            for pid in pids {
+                let source = mode.source();
+                if !profiles.iter().any(|it| it.pid == pid && it.source == source) {
+                    gaps.push(format!(
+                        "process {pid} of copy {copy} has no allocation from the {source}"
+                    ));
+                }
+            }
+        }
+        Ok(Self {
+            processes: profiles.len(),
+            allocations: profiles.iter().map(|it| it.alloc_count).sum(),
+            is_exact: profiles.iter().all(|it| it.basis == "exact"),
+            events,
+            remarks,
+            gaps,
+        })
+    }
+}
+
+/// The lines of memprofd's own log, without its name.
+pub fn own_words(log: &str) -> impl Iterator<Item = &str> {
+    log.lines().filter_map(|line| line.strip_prefix("memprofd: "))
+}
+
+fn read_profiles(cell: &Cell) -> Result<Vec<Profile>> {
+    let mut command = Command::new(&cell.memprofd);
+    command.args(["report", "--format", "json"]).arg(cell.profiles());
+    // As a stream, since the stacks can take hundreds of megabytes.
+    let mut child = command.stdout(Stdio::piped()).spawn()?;
+    let output = BufReader::new(child.stdout.take().context("no pipe")?);
+    let report = serde_json::from_reader::<_, Report>(output);
+    let status = child.wait()?;
+    ensure!(status.success(), "memprofd report: {status}");
+    Ok(report?.processes)
+}

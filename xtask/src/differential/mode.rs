@@ -1,0 +1,90 @@
+//! The ways to profile a program.
+
+use std::fmt;
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::cell::Cell;
+use super::daemon::Daemon;
+use super::evidence::Log;
+use super::recorder::Recorder;
+
+/// Far below the default, so that a process with a small heap is sampled too.
+const SAMPLE: &str = "512B";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+pub enum Mode {
+    /// `memprofd record`
+    Exact,
+    /// `memprofd daemon`, with its default budget
+    Governed,
+    /// `memprofd record --sample`
+    Shim,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+pub enum Links {
+    Session,
+    Multi,
+    Perf,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Profiling {
+    pub mode: Mode,
+    pub links: Links,
+}
+
+/// One memprofd, which profiles all copies of a program.
+pub trait Profiler {
+    /// The command that runs the copies in this mode.
+    fn wrap(&self, copies: Command) -> Command {
+        copies
+    }
+
+    /// Called many times a second while the copies run.
+    fn observe(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the copies may pass their gates. Each has a list of pids, its first process first.
+    fn has_probed(&mut self, watched: &[Vec<u32>]) -> bool;
+
+    /// Called when the copies have ended. After it, all profiles are written.
+    fn finish(self: Box<Self>) -> Result<Log>;
+}
+
+impl Profiling {
+    pub fn start(self, cell: &Cell) -> Result<Box<dyn Profiler>> {
+        Ok(match self.mode {
+            Mode::Exact => Box::new(Recorder::new(cell, self.links, &["--exact"])),
+            Mode::Governed => Box::new(Daemon::start(cell, self.links)?),
+            Mode::Shim => Box::new(Recorder::new(cell, self.links, &["--sample", SAMPLE])),
+        })
+    }
+}
+
+impl Mode {
+    /// The `source` of a profile that was really taken in this mode.
+    pub fn source(self) -> &'static str {
+        match self {
+            Self::Exact | Self::Governed => "allocator",
+            Self::Shim => "shim",
+        }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+impl fmt::Display for Links {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}

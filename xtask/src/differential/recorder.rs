@@ -1,0 +1,54 @@
+//! `memprofd record` around all copies.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::cell::Cell;
+use super::evidence::{self, Log};
+use super::mode::{Links, Profiler};
+use crate::fixtures;
+
+#[derive(serde::Deserialize)]
+struct Stats {
+    events: u64,
+}
+
+pub struct Recorder {
+    record: Command,
+    log: PathBuf,
+}
+
+impl Recorder {
+    pub fn new(cell: &Cell, links: Links, flags: &[&str]) -> Self {
+        let mut record = Command::new(&cell.memprofd);
+        record.args(["record", "--stats", "--links", &links.to_string()]).args(flags);
+        record.arg("--shim-dir").arg(cell.folder().join("shim"));
+        record.arg("--output").arg(cell.profiles()).arg("--");
+        Self { record, log: cell.log() }
+    }
+}
+
+impl Profiler for Recorder {
+    fn wrap(&self, copies: Command) -> Command {
+        let mut outer = Command::new(self.record.get_program());
+        outer.args(self.record.get_args()).env_clear();
+        fixtures::wrap(outer, &copies)
+    }
+
+    /// It probes a process before that runs. The profiles show whether it did.
+    fn has_probed(&mut self, _: &[Vec<u32>]) -> bool {
+        true
+    }
+
+    fn finish(self: Box<Self>) -> Result<Log> {
+        let log = String::from_utf8_lossy(&fs::read(&self.log)?).into_owned();
+        let stats: Stats = serde_json::from_str(log.lines().last().unwrap_or_default())
+            .with_context(|| format!("no statistics at the end of:\n{log}"))?;
+        let is_summary = |line: &&str| line.contains(" allocations; ");
+        let remarks = evidence::own_words(&log).filter(|line| !is_summary(line));
+        Ok(Log { events: Some(stats.events), remarks: remarks.map(str::to_owned).collect() })
+    }
+}
