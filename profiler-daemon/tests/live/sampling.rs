@@ -27,6 +27,19 @@ fn a_programs_own_markers_are_preferred_unless_it_is_to_be_exact() {
 }
 
 #[test]
+fn markers_at_long_nops_are_read_or_give_way_to_the_allocator() {
+    for bytes in ["-DNOP_BYTES=5", "-DNOP_BYTES=10"] {
+        let lab = Lab::new();
+        let recording = lab.record(&lab.build_with("gcc", "markers.c", &[bytes]));
+        let profile = recording.profile;
+        assert_eq!(Ledger::measured_in(&profile), Ledger::printed_in(&recording.run.stdout));
+        // Which of the two depends on the kernel.
+        let expected: &[&str] = if profile.source == "usdt" { &[] } else { &["unsafe_markers"] };
+        assert_eq!(profile.safeguards(), expected);
+    }
+}
+
+#[test]
 fn the_shim_changes_nothing_that_a_program_can_see_and_keeps_its_preload() {
     for allocator in ALLOCATORS {
         let lab = Lab::new();

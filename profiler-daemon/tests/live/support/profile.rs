@@ -29,6 +29,7 @@ pub struct Profile {
     pub inner_pid: u32,
     pub lost_events: u64,
     pub losses: BTreeMap<String, u64>,
+    safeguards: Vec<BTreeMap<String, String>>,
     pub unknown_frees: u64,
     pub failed_allocations: u64,
     pub cut_stacks: u64,
@@ -82,6 +83,11 @@ impl Profile {
 
     pub fn alloc_count(&self) -> u64 {
         self.contexts.iter().map(|context| context.alloc_count).sum()
+    }
+
+    /// Their kinds.
+    pub fn safeguards(&self) -> Vec<&str> {
+        self.safeguards.iter().map(|it| &*it["kind"]).collect()
     }
 
     /// The one context of a site.

@@ -1,0 +1,119 @@
+//! Libraries that come and go: they must bind as they would alone, unload, and leave the disk.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::fixtures;
+use crate::support::{Daemon, Lab, Process, Profile, run, until};
+
+/// The first two have an `operator new` of their own, and the third uses the C++ library's.
+fn plugins(lab: &Lab) -> [PathBuf; 3] {
+    [1, 2, 3].map(|version| {
+        let plugin = lab.path(&format!("plugin{version}.so"));
+        let mut build = fixtures::compile("g++", "plugin.cc", &plugin);
+        build.args(["-shared", "-fPIC", &format!("-DVERSION={version}")]);
+        run(build.args((version < 3).then_some("-DOWN_NEW")));
+        plugin
+    })
+}
+
+fn host(lab: &Lab, compiler: &str) -> Command {
+    fs::create_dir(lab.path("disk")).unwrap();
+    let mut host = Command::new(lab.build(compiler, "plugin_host.c"));
+    host.arg(lab.path("disk")).args(plugins(lab));
+    host
+}
+
+/// The host, with a file system of its own for the plugins.
+fn host_with_disk(lab: &Lab) -> Command {
+    let mut unshare = Command::new("unshare");
+    unshare.args([
+        "--mount",
+        "sh",
+        "-c",
+        r#"mount -t tmpfs -o size=8m none "$1" && exec "$0" "$@""#,
+    ]);
+    fixtures::wrap(unshare, &host(lab, "gcc"))
+}
+
+fn obey(host: &mut Process, letters: &str) {
+    for letter in letters.chars() {
+        host.send(&letter.to_string());
+        host.await_stdout("done");
+    }
+}
+
+fn output_of(command: &mut Command, letters: &str) -> String {
+    let mut host = Process::start(command);
+    host.send(letters);
+    host.finish().succeeded().stdout
+}
+
+fn calls_of_plugins(profile: &Profile) -> u64 {
+    let named = profile.contexts.iter().filter(|it| it.site() == Some("site_plugin"));
+    named.map(|it| it.alloc_count).sum()
+}
+
+#[test]
+fn under_the_shim_plugins_bind_and_unload_as_they_do_alone() {
+    const LETTERS: &str = "n01u1u02un";
+    let lab = Lab::new();
+    let mut host = host(&lab, "gcc");
+    let alone = output_of(&mut host, LETTERS);
+    let answers = Vec::from_iter(alone.lines().filter_map(|line| line.strip_prefix("answer ")));
+    assert_eq!(answers, ["101", "201", "201", "101", "300"]);
+    assert_eq!(output_of(&mut lab.sample_command("64", &host), LETTERS), alone);
+    assert_eq!(lab.profile().source, "shim");
+}
+
+#[test]
+fn the_shim_adds_no_name_to_musl() {
+    let lab = Lab::new();
+    let mut host = host(&lab, "musl-gcc");
+    let alone = output_of(&mut host, "n");
+    assert!(alone.contains("pvalloc 0"), "{alone}");
+    assert_eq!(output_of(host.env("LD_PRELOAD", lab.shim()), "n"), alone);
+}
+
+#[test]
+fn the_shim_passes_calls_to_glibcs_debugging_allocator() {
+    let lab = Lab::new();
+    let mut host = host(&lab, "gcc");
+    host.env("LD_PRELOAD", "libc_malloc_debug.so.0").env("MALLOC_CHECK_", "3");
+    let alone = output_of(&mut host, "s2u");
+    // Only that allocator remembers the size that was asked for.
+    assert!(alone.contains("usable 100\n"), "{alone}");
+    assert_eq!(output_of(&mut lab.sample_command("64", &host), "s2u"), alone);
+}
+
+#[test]
+fn the_daemon_lets_deleted_plugins_go_and_keeps_their_names() {
+    let lab = Lab::new();
+    let daemon = Daemon::start(&lab, &["--budget", "100%"]);
+    let mut host = Process::start(&mut host_with_disk(&lab));
+    host.await_stdout("ready");
+    let pid = host.pid();
+    daemon.await_state(pid, "probed");
+    let calls = || calls_of_plugins(&daemon.snapshot(pid));
+    for _ in 0..3 {
+        let before = calls();
+        obey(&mut host, "02");
+        // The first plugin's own allocator may be probed too late for its call.
+        let loaded = until(|| Some(calls()).filter(|&now| now > before));
+        obey(&mut host, "ue");
+        assert_eq!(calls(), loaded);
+    }
+}
+
+#[test]
+fn record_lets_more_allocators_go_than_it_can_hold_and_counts_them_all() {
+    let lab = Lab::new();
+    let mut host = Process::start(&mut lab.record_command(&[], &host_with_disk(&lab)));
+    host.await_stdout("ready");
+    obey(&mut host, &"012ue".repeat(5));
+    host.finish().succeeded();
+    let profile = lab.profiles().into_iter().find(|it| it.exe == lab.path("plugin_host")).unwrap();
+    profile.assert_exact();
+    assert_eq!(calls_of_plugins(&profile), 15);
+}
