@@ -1,5 +1,6 @@
 //! Whether memprofd really had the copies. Without that, equal results would prove nothing.
 
+use std::collections::BTreeMap;
 use std::io::BufReader;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -29,7 +30,7 @@ struct Profile {
     source: String,
     basis: String,
     alloc_count: u64,
-    lost_events: u64,
+    losses: BTreeMap<String, u64>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -50,10 +51,12 @@ impl Evidence {
         let Log { events, mut remarks } = log;
         let mut profiles = read_profiles(cell)?;
         profiles.retain(|it| it.exe == cell.program.executable && it.alloc_count > 0);
-        let lost: u64 = profiles.iter().map(|it| it.lost_events).sum();
-        if lost > 0 {
-            remarks.push(format!("{lost} events were lost"));
+        let mut losses = BTreeMap::<&str, u64>::new();
+        for (cause, count) in profiles.iter().flat_map(|it| &it.losses) {
+            *losses.entry(cause).or_default() += count;
         }
+        losses.retain(|_, count| *count > 0);
+        remarks.extend(losses.iter().map(|(cause, count)| format!("{count} lost, as `{cause}`")));
 
         let mut gaps = Vec::new();
         if events == Some(0) {
