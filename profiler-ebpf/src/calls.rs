@@ -138,7 +138,10 @@ pub fn enter(hit: &Hit) -> bool {
 #[inline(always)]
 pub fn leave(hit: &Hit, is_exit: bool) {
     let Some(thread) = current_thread(hit) else { return };
-    let (mut call, mut caller) = (thread.call, hit.registers.for_unwinding());
+    if is_exit && thread.call.is(flag::COPIES_STRING) && thread.call.sp == hit.registers.sp() {
+        measure_string(hit, &mut thread.call);
+    }
+    let (call, mut caller) = (thread.call, hit.registers.for_unwinding());
     if is_exit {
         if !call.is(flag::BY_EXITS) {
             return;
@@ -156,14 +159,6 @@ pub fn leave(hit: &Hit, is_exit: bool) {
     let returned = hit.registers.result();
     let result =
         if is_exit { hit.registers.argument(hit.signature.pointer, returned) } else { returned };
-    if call.is(flag::COPIES_STRING) && result != 0 {
-        call.size = string_bytes(result);
-        if call.size == 0 {
-            add(&hit.slot.lost.unpaired_calls, 1);
-            return;
-        }
-        call.weight = sampling::draw(hit.slot, call.size);
-    }
     let mapped = if result == u64::MAX { 0 } else { result };
     let block = if call.is(flag::POOLED) { kind::POOLED } else { kind::ALLOCATION };
     let (kind, address, resized) = match call.role {
@@ -185,6 +180,23 @@ pub fn leave(hit: &Hit, is_exit: bool) {
     }
     let block = Block { kind, address, size: call.size, weight: call.weight.into(), resized };
     ring::send_allocation(hit, &block, &caller);
+}
+
+/// The size goes straight into the map, so that the verifier follows one path from here on, and not
+/// one for each length.
+#[inline(never)]
+fn measure_string(hit: &Hit, call: &mut Call) {
+    let copy = hit.registers.argument(hit.signature.pointer, hit.registers.result());
+    call.size = 1;
+    if copy != 0 {
+        // SAFETY: a valid, aligned word.
+        let size = unsafe {
+            (&raw mut call.size).write_volatile(string_bytes(copy));
+            (&raw const call.size).read_volatile()
+        };
+        call.weight = if size == 0 { 0 } else { sampling::draw(hit.slot, size) };
+        add(&hit.slot.lost.unpaired_calls, (size == 0).into());
+    }
 }
 
 /// The call was left by `longjmp`, an exception, or an exit that has no probe.

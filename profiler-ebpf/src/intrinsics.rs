@@ -61,9 +61,9 @@ pub fn user_bytes(address: u64, bytes: u32) -> u64 {
 }
 
 /// The bytes of a string in the target's memory with its end, or 0 where that is not found.
-#[inline(never)]
+#[inline(always)]
 pub fn string_bytes(address: u64) -> u64 {
-    const PIECES: u64 = 256;
+    const PIECES: u64 = 64;
     let Some(scratch) = STRING_SCRATCH.get_ptr_mut(0) else { return 0 };
     // The helper always ends what it has copied with a 0.
     let step = STRING_PIECE_BYTES as u64 - 1;

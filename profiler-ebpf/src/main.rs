@@ -31,7 +31,7 @@ use crate::intrinsics::{add, load};
 #[uprobe]
 fn on_entry(context: ProbeContext) -> u32 {
     if let Some(hit) = Hit::new(context.regs.cast(), true) {
-        dispatch(&hit, true);
+        dispatch(&hit);
     }
     0
 }
@@ -44,7 +44,8 @@ fn on_return(context: RetProbeContext) -> u32 {
     0
 }
 
-/// Both of the above for a session link, where the entry decides whether the return is probed.
+/// Both of the above for a function with a result, on a session link, where the entry decides
+/// whether the return is probed.
 ///
 /// It is written out because aya's macro discards the result.
 #[unsafe(no_mangle)]
@@ -58,21 +59,21 @@ fn on_session(context: *mut c_void) -> u32 {
     // SAFETY: `context` is the program's own.
     let is_entry = x86_64::UserRegisters::new(context).ip() == unsafe { bpf_get_func_ip(context) };
     let Some(hit) = Hit::new(context, is_entry) else { return SKIP_RETURN };
-    if dispatch(&hit, is_entry) {
+    if !is_entry {
+        calls::leave(&hit, false);
+    } else if calls::enter(&hit) {
         return PROBE_RETURN;
-    }
-    if is_entry && load(&hit.slot.is_governed) != 0 {
+    } else if load(&hit.slot.is_governed) != 0 {
         add(&hit.slot.work.declined_returns, 1);
     }
     SKIP_RETURN
 }
 
-/// Tells whether a return probe is needed.
 #[inline(always)]
-fn dispatch(hit: &Hit, is_entry: bool) -> bool {
+fn dispatch(hit: &Hit) {
     let signature = hit.signature;
     match signature.role {
-        role if !is_entry || role == role::EXIT => calls::leave(hit, is_entry),
+        role::EXIT => calls::leave(hit, true),
         role::UNMAP => {
             let argument = |position| hit.registers.argument(position, 0);
             ring::send_range(
@@ -86,9 +87,8 @@ fn dispatch(hit: &Hit, is_entry: bool) -> bool {
         role::TRACE => holding::hold_if_attaching(hit),
         role::SAMPLED_ALLOCATION | role::SAMPLED_FREE => _ = markers::read(hit),
         role::SEMAPHORE => {}
-        _ => return calls::enter(hit),
+        _ => _ = calls::enter(hit),
     }
-    false
 }
 
 #[perf_event]
