@@ -5,27 +5,30 @@ use std::error::Error;
 use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=../profiler-shim/src");
-    let status = Command::new(var("RUSTC")?)
-        .args(["../profiler-shim/src/lib.rs", "--crate-name=memprofd_shim", "--crate-type=cdylib"])
-        .args([
-            "--edition=2024",
-            "--cfg=preload",
-            "--target",
-            &var("TARGET")?,
-            "--out-dir",
-            &var("OUT_DIR")?,
-        ])
-        .args([
-            "-Copt-level=3",
-            "-Clto",
-            "-Cpanic=abort",
-            "-Cforce-unwind-tables",
-            "-Cstrip=debuginfo",
-        ])
-        // It links no library, and so loads into any glibc and into musl. The kernel probes, and
-        // raises a semaphore for, each mapping of a page, so no page may be in two segments.
-        .arg("-Clink-args=-nostartfiles -Wl,-z,initfirst,-z,separate-code,-z,separate-loadable-segments")
-        .status()?;
-    if status.success() { Ok(()) } else { Err("cannot build the shim".into()) }
+    println!("cargo::rerun-if-changed=../profiler-shim");
+    let (target, out) = (var("TARGET")?, var("OUT_DIR")?);
+    let object = format!("{out}/shim.o");
+    let mut compile = Command::new(var("RUSTC")?);
+    compile
+        .args(["../profiler-shim/src/lib.rs", "--crate-name=memprofd_shim"])
+        .args(["--crate-type=staticlib", "--emit=obj", "-o", &object, "--target", &target])
+        .args(["--edition=2024", "--cfg=preload", "-Copt-level=3", "-Clto", "-Ccodegen-units=1"])
+        .args(["-Cpanic=abort", "-Cforce-unwind-tables"]);
+
+    // rustc's own linking cannot give symbols versions.
+    let mut link = Command::new(var("RUSTC_LINKER").unwrap_or("cc".into()));
+    link.args(["-shared", &object, "-o", &format!("{out}/libmemprofd_shim.so")])
+        .arg("-Wl,--version-script=../profiler-shim/exports.map,--build-id,--strip-debug")
+        // It needs no library, and so loads into any glibc and into musl.
+        .args(["-nostdlib", "-Wl,--eh-frame-hdr,-z,defs,-z,now,-z,noexecstack,-z,initfirst"])
+        // The kernel probes, and raises a semaphore for, each mapping of a page. GNU ld with these
+        // flags maps no page of code twice, and has one writable segment.
+        .args(["-fuse-ld=bfd", "-Wl,-z,separate-code,-z,relro"]);
+
+    for mut command in [compile, link] {
+        if !command.status()?.success() {
+            return Err(format!("cannot build the shim: {command:?} failed").into());
+        }
+    }
+    Ok(())
 }

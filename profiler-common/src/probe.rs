@@ -23,7 +23,7 @@ pub mod role {
     pub const REMAP: u8 = 8;
     /// `munmap`.
     pub const UNMAP: u8 = 9;
-    /// `dlopen`, at which `record` holds the thread.
+    /// `dlopen` or `dlclose`, at which `record` holds the thread.
     pub const LOAD: u8 = 10;
     /// The marker `otel_memory:alloc`. The size and the count are the number of its operands.
     pub const SAMPLED_ALLOCATION: u8 = 11;

@@ -34,7 +34,7 @@ pub struct Slot {
     pub sample_bytes: AtomicU64,
     /// Not 0 where the markers count, and not the allocator's functions. Both may be probed a while.
     pub reads_markers: AtomicU64,
-    /// Not 0 where a tracer takes the signal that holds a thread at `dlopen` and `ptrace`.
+    /// Not 0 where a tracer takes the signal that holds a thread.
     pub is_traced: AtomicU64,
     /// How many such signals the tracer has yet to take.
     pub holds: AtomicU64,

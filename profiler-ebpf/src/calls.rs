@@ -8,6 +8,7 @@ use profiler_common::event::{Registers, kind};
 use profiler_common::probe::{flag, role};
 
 use crate::hit::Hit;
+use crate::holding;
 use crate::intrinsics::{add, load, saturating_mul, string_bytes, user_word};
 use crate::maps::{PROCESSES, THREADS};
 use crate::ring::{self, Block};
@@ -16,6 +17,9 @@ use crate::x86_64::{RETURN_ADDRESS_BYTES, is_trampoline};
 
 const MAP_FIXED: u64 = 0x10;
 const MAP_ANONYMOUS: u64 = 0x20;
+const MREMAP_FIXED: u64 = 2;
+/// The position of that argument.
+const MREMAP_FLAGS: u8 = 3;
 
 /// An allocator call that has not returned.
 #[derive(Clone, Copy)]
@@ -107,6 +111,9 @@ pub fn enter(hit: &Hit) -> bool {
         }
         role::MAP => u32::from(pointer & MAP_ANONYMOUS != 0),
         role::REMAP => {
+            if hit.registers.argument(MREMAP_FLAGS, 0) & MREMAP_FIXED != 0 {
+                holding::hold(hit);
+            }
             ring::send_range(hit, kind::REMAP, pointer, count);
             1
         }

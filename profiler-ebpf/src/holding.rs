@@ -1,5 +1,5 @@
-//! Holds a thread for `record` as it calls `dlopen`, so that a new allocator is probed in time,
-//! and as it calls `ptrace`, so that the thread which it wants to trace is let go in time.
+//! Holds a thread for `record` as it begins a call that `record` must see in time: one that loads or
+//! unloads a library, moves memory over other memory, or traces a thread.
 
 use aya_ebpf::helpers::generated::bpf_send_signal_thread;
 use profiler_common::slot::HOLD_SIGNAL;

@@ -12,6 +12,8 @@ const DT_HASH: usize = 4;
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
 const DT_GNU_HASH: usize = 0x6fff_fef5;
+const DT_VERSYM: usize = 0x6fff_fff0;
+const DT_VERDEF: usize = 0x6fff_fffc;
 const STT_GNU_IFUNC: u8 = 10;
 const PAGE_BYTES: usize = 4096;
 
@@ -42,6 +44,21 @@ pub struct Symbol {
     size: usize,
 }
 
+/// `Elf64_Verdef`.
+#[repr(C)]
+struct VersionDefinition {
+    format: u16,
+    flags: u16,
+    index: u16,
+    name_count: u16,
+    hash: u32,
+    names: u32,
+    next: u32,
+}
+
+/// The hash of a version's name. `None` matches every version.
+pub type Version = Option<u32>;
+
 /// In the order in which the loader searches them, as long as none has come by `dlopen`.
 pub fn files() -> impl Iterator<Item = &'static File> + Clone {
     let (glibc, musl): (*const Rendezvous, *const *const Rendezvous);
@@ -68,10 +85,14 @@ impl File {
         self.dynamic == own
     }
 
-    /// The address of a function that the file defines, in whichever version.
-    pub fn function(&self, name: &str) -> Option<usize> {
+    pub fn version_of(&self, name: &str) -> Version {
+        self.version_at(self.definition(name, None)?.0)
+    }
+
+    /// The address of the function that a reference to this name and version would get here.
+    pub fn function(&self, name: &str, version: Version) -> Option<usize> {
         // SAFETY: it is an entry of the file's table.
-        let symbol = unsafe { self.definition(name)?.read() };
+        let symbol = unsafe { self.definition(name, version)?.1.read() };
         let address = self.bias.wrapping_add(symbol.value);
         if symbol.info & 0xf != STT_GNU_IFUNC {
             return Some(address);
@@ -84,7 +105,7 @@ impl File {
     pub fn withdraw(&self, name: &str) {
         const READ: usize = 1;
         const READ_WRITE: usize = 3;
-        let Some(symbol) = self.definition(name) else { return };
+        let Some((_, symbol)) = self.definition(name, None) else { return };
         // SAFETY: the shim is linked so that its table is on pages of read-only data. Both loaders
         // pass over a symbol without a value.
         unsafe {
@@ -104,7 +125,22 @@ impl File {
         Some(if address < self.bias { address.wrapping_add(self.bias) } else { address } as *mut T)
     }
 
-    fn definition(&self, name: &str) -> Option<*mut Symbol> {
+    fn version_at(&self, symbol: u32) -> Version {
+        const HIDDEN: u16 = 0x8000;
+        // SAFETY: the first table has an entry for each symbol, and the second is a linked list.
+        unsafe {
+            let index = self.table::<u16>(DT_VERSYM)?.add(symbol as usize).read() & !HIDDEN;
+            // 1 is that of a symbol without a version.
+            let first = self.table::<VersionDefinition>(DT_VERDEF).filter(|_| index > 1);
+            let next = |it: &*mut VersionDefinition| {
+                ((**it).next != 0).then(|| it.byte_add((**it).next as usize))
+            };
+            successors(first, next).find(|&it| (*it).index == index).map(|it| (*it).hash)
+        }
+    }
+
+    /// With its index.
+    fn definition(&self, name: &str, version: Version) -> Option<(u32, *mut Symbol)> {
         if self.dynamic.is_null() {
             return None;
         }
@@ -117,6 +153,7 @@ impl File {
             symbol.section != 0
                 && symbol.value != 0
                 && bytes.all(|(at, byte)| text.add(at).read_volatile() == byte)
+                && version.is_none_or(|wanted| self.version_at(index).is_none_or(|it| it == wanted))
         };
         // SAFETY: these are the tables that the loader itself goes by.
         let index = unsafe {
@@ -125,7 +162,7 @@ impl File {
                 None => search_sysv_hash(self.table(DT_HASH)?, name, is_it),
             }
         }?;
-        Some(symbols.wrapping_add(index as usize))
+        Some((index, symbols.wrapping_add(index as usize)))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The functions that the process would call without the shim.
 
+use core::mem::transmute;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -55,10 +56,10 @@ extern "C" fn resolve() {
     }
     let mut later = loader::files();
     let Some(shim) = later.find(|file| file.is_the_shim()) else { return };
-    let look_up = |name| later.clone().find_map(|file| file.function(name));
+    let look_up = |name| later.clone().find_map(|file| file.function(name, shim.version_of(name)));
 
     // A sanitizer records each block's stack, in which a frame of ours would hide the caller's.
-    let stands_aside = loader::files().any(|file| file.function(SANITIZER).is_some());
+    let stands_aside = loader::files().any(|file| file.function(SANITIZER, None).is_some());
     if stands_aside {
         // AddressSanitizer exits unless it is the first library that has a name.
         shim.name.set(c"".as_ptr().cast());
@@ -69,21 +70,32 @@ extern "C" fn resolve() {
         if found.is_none() || stands_aside {
             shim.withdraw(name);
         }
-        let address = found.or_else(|| look_up(substitute(name)?));
-        let address = address.unwrap_or(fail as *const () as usize);
+        let address = found.unwrap_or_else(|| substitute(name));
         next.store(address, Relaxed);
         sampled.store(if stands_aside { 0 } else { address }, Relaxed);
     }
     IS_RESOLVED.store(true, Release);
 }
 
-/// For a weak reference that the loader bound to the shim before the name was withdrawn.
-fn substitute(name: &str) -> Option<&'static str> {
-    match name.as_bytes() {
-        [b'f', ..] | [b'_', b'Z', b'd', ..] => Some("free"),
-        [b'_', b'Z', b'n', _, b'm'] | [b'_', b'Z', b'n', _, b'm', b'R', ..] => Some("malloc"),
-        _ => None,
-    }
+/// For a weak reference that the loader bound to the shim before the name was withdrawn. The
+/// functions that stand in come earlier in the list.
+fn substitute(name: &str) -> usize {
+    let next = |function: Function| NEXT[function as usize].load(Relaxed);
+    let address = match name.as_bytes() {
+        [b'f', ..] | [b'_', b'Z', b'd', ..] => next(Function::free),
+        [b'_', b'Z', b'n', _, b'm', b'S', ..] => aligned_new as *const () as usize,
+        [b'_', b'Z', b'n', ..] => next(Function::malloc),
+        [b'p', b'v', ..] => next(Function::valloc),
+        _ => 0,
+    };
+    if address == 0 { fail as *const () as usize } else { address }
+}
+
+extern "C" fn aligned_new(size: usize, alignment: usize) -> usize {
+    let memalign = find(Function::memalign);
+    // SAFETY: it is that function, or one that ignores its arguments.
+    let memalign = unsafe { transmute::<usize, extern "C" fn(usize, usize) -> usize>(memalign) };
+    memalign(alignment, size)
 }
 
 extern "C" fn fail() -> usize {

@@ -21,8 +21,12 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         .arg("--external-sources")
         .args(workspace.files("scripts")?)
         .args(["postinst", "prerm", "postrm"].map(|it| format!("debian/{it}")))
+        .args(workspace.files("fixtures/differential")?)
         .args(workspace.files("fixtures/guest/checks")?)
-        .args(["build-image", "run-checks", "support.sh"].map(|it| format!("fixtures/guest/{it}")))
+        .args(
+            ["build-image", "run-checks", "soak.sh", "support.sh"]
+                .map(|it| format!("fixtures/guest/{it}")),
+        )
         .args([".ci/run", "examples/hints/run", "fuzz/seed"])
         .run()?;
 

@@ -82,6 +82,9 @@ pub(super) fn find(
         }
     })?;
     ensure!(named.len() <= MOST_FUNCTIONS, "it has over {MOST_FUNCTIONS} allocator functions");
+    if sign == SIGNS.len() && named.keys().any(|(_, name)| name == "malloc") {
+        findings.traits.look_for_stripped_sanitizer(&file.elf);
+    }
 
     let has = |family, is_wanted: fn(Signature) -> bool| {
         named.values().any(|(_, row)| row.0 == family && is_wanted(row.1))

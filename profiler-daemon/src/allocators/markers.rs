@@ -1,6 +1,6 @@
 //! Finds USDT markers in `.note.stapsdt`, as `<sys/sdt.h>` writes them.
 
-use std::cell::LazyCell;
+use std::cell::{Cell, LazyCell};
 use std::hash::BuildHasher;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -63,20 +63,26 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, findings: &mut Findings) -> 
         all
     });
     let address_of = |name: &str| variables.get(&FxBuildHasher.hash_one(name.as_bytes())).copied();
+    let may_be_mapped_anew = LazyCell::new(|| is_library(elf) || can_exec(elf));
     let base = elf.section(".stapsdt.base").map(|section| section.vaddr);
     for note in read_notes(&elf.bytes(section)?, base, address_of)? {
         let Note { name, role, vaddr, semaphore, operands } = note;
         let code = elf.code(vaddr, 10).zip(elf.offset_of(vaddr));
         let (code, offset) = code.context("a marker is not in the file's code")?;
-        if !can_probe_nop(&code, offset, hazards)? {
-            findings.safeguards.push(Safeguard::UnsafeMarkers);
-            findings.markers.clear();
-            return Ok(());
-        }
         let semaphore = match semaphore {
             0 => 0,
             vaddr => elf.data_offset_of(vaddr).context("a semaphore is not in the file's data")?,
         };
+        // When the file is mapped anew under a live link, the kernel raises the semaphore once, and
+        // perhaps in the wrong copy. It lowers it for each mapping of the probe, and then fails to
+        // remove the probe.
+        let miscounts =
+            semaphore != 0 && (elf.maps_twice(offset) || elf.maps_twice_as_data(semaphore));
+        if !can_probe_nop(&code, offset, hazards)? || (miscounts && *may_be_mapped_anew) {
+            findings.safeguards.push(Safeguard::UnsafeMarkers);
+            findings.markers.clear();
+            return Ok(());
+        }
         let signature = Signature { role, ..Signature::zeroed() };
         let flags = flag::MARKER | if is_stepped(&code) { flag::STEPPED } else { 0 };
         let list = match name {
@@ -94,6 +100,28 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, findings: &mut Findings) -> 
         "it has only one of otel_memory:alloc and otel_memory:free"
     );
     Ok(())
+}
+
+fn is_library(elf: &ElfFile) -> bool {
+    elf.section(".dynamic").is_some() && elf.section(".interp").is_none()
+}
+
+/// Whether it imports or has one of the `exec` functions, and so may run itself again.
+fn can_exec(elf: &ElfFile) -> bool {
+    const NAMES: [&[u8]; 9] = [
+        b"execl",
+        b"execle",
+        b"execlp",
+        b"execv",
+        b"execve",
+        b"execveat",
+        b"execvp",
+        b"execvpe",
+        b"fexecve",
+    ];
+    let is_found = Cell::new(false);
+    let note = |name: &[u8]| is_found.set(is_found.get() || NAMES.contains(&name));
+    elf.imports(note).is_err() || elf.for_each_symbol(|it| note(it.name)).is_err() || is_found.get()
 }
 
 fn can_probe_nop(code: &[u8], file_offset: u64, hazards: Hazards) -> Result<bool> {

@@ -11,7 +11,9 @@ use profiler_common::probe::{Operands, Signature, flag, role};
 
 pub use markers::read_notes as read_marker_notes;
 pub use rows::Row;
-pub use traits::{Traits, starts_heap_profiler, stops_leak_checks};
+pub use traits::{
+    Traits, is_allocator_library, is_translator, starts_heap_profiler, stops_leak_checks,
+};
 
 use crate::process::MappedFile;
 use crate::snapshot::Safeguard;
@@ -86,6 +88,9 @@ pub struct Findings {
     pub narrower: Vec<Site>,
     pub is_go: bool,
     pub traits: Traits,
+    /// The libraries that it is linked with, and its own name as one.
+    pub needed: Vec<String>,
+    pub soname: Option<String>,
     /// Why it is not probed in the usual way.
     pub safeguards: Vec<Safeguard>,
 }
@@ -140,7 +145,9 @@ impl Catalogue {
     fn examine(&self, file: &MappedFile, avoids_return_probes: bool) -> Findings {
         let is_go =
             [".go.buildinfo", ".note.go.buildid"].iter().any(|it| file.elf.section(it).is_some());
-        let mut findings = Findings { is_go, ..Findings::default() };
+        let needed = file.elf.dynamic_names(object::elf::DT_NEEDED);
+        let soname = file.elf.dynamic_names(object::elf::DT_SONAME).pop();
+        let mut findings = Findings { is_go, needed, soname, ..Findings::default() };
         if let Err(error) = functions::find(self, avoids_return_probes, file, &mut findings) {
             log::debug!("cannot look for an allocator in a file: {error:#}");
             findings.sites.clear();

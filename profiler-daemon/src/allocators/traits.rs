@@ -1,5 +1,7 @@
 //! Tells from a file's symbols what its code does that probes could break.
 
+use crate::process::ElfFile;
+
 /// Beginnings of the names of functions that move a program's code to huge pages: in Node.js,
 /// Intel's iodlr, ClickHouse and libhugetlbfs. BOLT and HHVM mark the code that they move.
 const CODE_MOVERS: [&[u8]; 6] = [
@@ -44,11 +46,48 @@ impl Traits {
         }
     }
 
+    /// For an executable with a `malloc` of its own. Stripping takes the names from a sanitizer that
+    /// GCC has linked in, but not its start-up hook or its messages.
+    pub(super) fn look_for_stripped_sanitizer(&mut self, elf: &ElfFile) {
+        if self.is_sanitizer || elf.section(".preinit_array").is_none() {
+            return;
+        }
+        let constants =
+            elf.section(".rodata").and_then(|it| elf.bytes(it).ok()).unwrap_or_default();
+        let says = |text: &[u8]| constants.windows(text.len()).any(|it| it == text);
+        self.is_sanitizer = says(b"/sanitizer_common/");
+        self.checks_leaks = self.is_sanitizer && says(b"LeakSanitizer");
+    }
+
     /// For an executable. A linker defines `etext` only for a program that asks where its code
     /// ends, and apart from gprof there is little reason to ask but to copy it.
     pub fn may_copy_own_code(self) -> bool {
         self.moves_code || (self.names_end_of_text && !self.is_built_for_gprof)
     }
+}
+
+/// Whether a file's name is that of an allocator's own library.
+pub fn is_allocator_library(name: &str) -> bool {
+    [
+        "libjemalloc",
+        "libtcmalloc",
+        "libmimalloc",
+        "libc.so",
+        "libc.musl",
+        "ld-musl",
+        "libmemprofd_shim",
+    ]
+    .iter()
+    .any(|it| name.starts_with(it))
+}
+
+/// Whether a file's name is that of a Valgrind tool, QEMU's user mode, DynamoRIO or Pin. They read
+/// a program's code, breakpoints and all, and run a translation. Their symbols are often stripped.
+pub fn is_translator(name: &str) -> bool {
+    name.ends_with("-amd64-linux")
+        || ["qemu-x86_64", "libdynamorio", "pinbin", "libpinvm"]
+            .iter()
+            .any(|it| name.starts_with(it))
 }
 
 pub(super) fn inspects_callers(import: &[u8]) -> bool {

@@ -1,20 +1,14 @@
 //! Which allocator the probes would go on.
 
-use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use object::LittleEndian as LE;
-use object::elf::{DT_NEEDED, Dyn64};
-
 use super::Finding;
-use crate::allocators::{Catalogue, Findings};
-use crate::process::{ElfFile, MappedFile};
+use crate::allocators::{Catalogue, Findings, is_allocator_library};
+use crate::process::MappedFile;
 use crate::terminal::wording::counted;
 
 const TOPIC: &str = "allocator";
-const LIBRARY_PREFIXES: [&str; 5] =
-    ["libjemalloc", "libtcmalloc", "libmimalloc", "libc.so", "libc.musl"];
 
 /// `files` begin with the executable, and are all that it has mapped if it runs.
 pub fn examine(
@@ -27,9 +21,9 @@ pub fn examine(
         Some(format!("{} in {}", offer(catalogue.search(file))?, file_name(path)))
     };
     let mut found = Vec::from_iter(files.iter().filter_map(describe));
-    let needed =
-        if is_running { Vec::new() } else { needed_libraries(&executable.elf).unwrap_or_default() };
-    let library = needed.iter().find(|name| LIBRARY_PREFIXES.iter().any(|it| name.starts_with(it)));
+    // Read from the file, since `ldd` would run it.
+    let needed = if is_running { &[][..] } else { &catalogue.search(executable).needed };
+    let library = needed.iter().find(|name| is_allocator_library(name));
     if found.is_empty() {
         found.extend(library.map(|name| format!("that of {name}, unless another is preloaded")));
     }
@@ -69,16 +63,4 @@ fn offer(findings: &Findings) -> Option<String> {
 
 pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-/// Read from the file, since `ldd` would run it.
-fn needed_libraries(elf: &ElfFile) -> Option<Vec<String>> {
-    let [entries, names] = [".dynamic", ".dynstr"].map(|name| elf.bytes(elf.section(name)?).ok());
-    let (entries, names) = (entries?, names?);
-    let entries = object::pod::slice_from_all_bytes::<Dyn64<LE>>(&entries).ok()?;
-    let name = |entry: &Dyn64<LE>| {
-        let name = CStr::from_bytes_until_nul(names.get(entry.d_val.get(LE) as usize..)?).ok()?;
-        Some(name.to_string_lossy().into_owned())
-    };
-    Some(entries.iter().filter(|entry| entry.d_tag.get(LE) == DT_NEEDED).filter_map(name).collect())
 }

@@ -74,7 +74,9 @@ impl Program {
             build_id(&executable.elf),
             debug_info(details[0]),
         ];
-        let searched = Vec::from_iter(self.files.iter().map(|(_, file)| catalogue.search(file)));
+        let searched = Vec::from_iter(
+            self.files.iter().map(|(path, file)| (file.id, path.as_path(), catalogue.search(file))),
+        );
         let pid = self.process.as_ref().map(|(pid, _)| *pid);
         findings.extend(safety::of_program(&searched, pid, self.has_moved_code));
         findings.extend(self.process.is_some().then(|| self.libraries(&details)));

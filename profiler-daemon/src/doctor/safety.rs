@@ -1,8 +1,8 @@
 //! What memprofd does differently on this host or for a program, so as not to harm it.
 
 use super::Finding;
-use crate::allocators::{Findings, Hazards};
-use crate::engine::{self, START_TIME};
+use crate::allocators::Hazards;
+use crate::engine::{self, START_TIME, Searched};
 use crate::snapshot::Safeguard;
 
 const TOPIC: &str = "safety";
@@ -19,10 +19,10 @@ pub fn of_host(hazards: Hazards) -> Option<Finding> {
 }
 
 /// `files` begin with the executable.
-pub fn of_program(files: &[&Findings], pid: Option<u32>, has_moved_code: bool) -> Vec<Finding> {
+pub fn of_program(files: &[Searched], pid: Option<u32>, has_moved_code: bool) -> Vec<Finding> {
     let safeguards = engine::safeguards_of(files, pid, has_moved_code);
     let mut findings = Vec::from_iter(safeguards.iter().map(|&it| of_safeguard(it)));
-    if !files[0].is_empty() && !safeguards.iter().any(|it| it.forbids_probes()) {
+    if !files[0].2.is_empty() && !safeguards.iter().any(|it| it.forbids_probes()) {
         let detail = format!(
             "its allocator is in its executable, whose code a starting program may copy, so the \
              daemon and `attach` leave it alone for its first {} s",
@@ -39,11 +39,13 @@ fn of_safeguard(safeguard: Safeguard) -> Finding {
     match safeguard {
         Safeguard::CopiesCode => Finding::warning(TOPIC, detail, SHARED_ALLOCATOR),
         Safeguard::CodeMoved => Finding::problem(TOPIC, detail, SHARED_ALLOCATOR),
+        Safeguard::Translator => Finding::problem(TOPIC, detail, "profile a run without it"),
+        Safeguard::Plugin => Finding::warning(TOPIC, detail, "use `memprofd record`"),
         Safeguard::ShadowStack => Finding::problem(TOPIC, detail, "use Linux 7.2 or later"),
         Safeguard::UnsafeMarkers => Finding::warning(
             TOPIC,
             detail,
-            "build the markers with <sys/sdt.h>, whose nop is one byte",
+            "use <sys/sdt.h>, and link with -Wl,-z,separate-loadable-segments",
         ),
         Safeguard::RecordsStacks
         | Safeguard::Sanitizer

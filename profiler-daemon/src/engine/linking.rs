@@ -64,9 +64,10 @@ impl Linking {
     }
 
     pub fn timed<T>(&self, change: impl FnOnce() -> T) -> T {
-        let start = thread_cpu_time();
+        let cpu_time = || thread_cpu_time() + probes::delegated_cpu_time();
+        let start = cpu_time();
         let outcome = change();
-        self.cpu_ns.fetch_add((thread_cpu_time() - start).as_nanos() as u64, Relaxed);
+        self.cpu_ns.fetch_add((cpu_time() - start).as_nanos() as u64, Relaxed);
         outcome
     }
 
@@ -124,11 +125,12 @@ fn follow(catalogue: &Catalogue, probing: &Mutex<Probing>, event: FileEvent) {
             catalogue.search(&file);
             consider(probing, &mapping, &file);
         }
-        FileEvent::CodeMoved(executable) => {
+        FileEvent::CodeMoved(path, executable) => {
             catalogue.search(&executable);
-            probing.lock().unwrap().note_moved_code(&executable);
+            probing.lock().unwrap().note_moved_code(&path, &executable);
         }
         FileEvent::Unmapped(file) => probing.lock().unwrap().forget(file),
+        FileEvent::Execed => probing.lock().unwrap().unlink_files(|_| true),
     }
 }
 

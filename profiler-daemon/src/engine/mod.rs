@@ -32,7 +32,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use interval::DEFAULT_INTERVAL;
 pub use probing::{Hold, ProbedFile};
 pub use recording::Summary;
-pub use safety::{START_TIME, safeguards_of, start_time_left};
+pub use safety::{START_TIME, Searched, safeguards_of, start_time_left};
 pub use stream::Notice;
 pub use target::{Origin, Switch, Target};
 
@@ -94,6 +94,7 @@ struct Shared {
     jobs: mpsc::Sender<Job>,
     /// Wakes the thread that closes unmapped files.
     new_files: mpsc::SyncSender<()>,
+    unloaded: UnloadedQueue,
     next_process: AtomicU32,
     stopping: AtomicBool,
 }
@@ -131,6 +132,7 @@ impl Engine {
         let (new_files, wakes) = mpsc::sync_channel(1);
         let shared = Arc::new(Shared {
             new_files,
+            unloaded: UnloadedQueue::start(options.debug_dirs)?,
             stream: Mutex::new(stream),
             files,
             jobs: linking::start_worker(linking.catalogue.clone())?,
@@ -138,10 +140,8 @@ impl Engine {
             next_process: AtomicU32::new(1),
             stopping: AtomicBool::new(false),
         });
-        let (weak, queue) = (Arc::downgrade(&shared), UnloadedQueue::start(options.debug_dirs)?);
-        thread::Builder::new()
-            .name("unmap".into())
-            .spawn(move || unloading::run(&weak, &wakes, &queue))?;
+        let weak = Arc::downgrade(&shared);
+        thread::Builder::new().name("unmap".into()).spawn(move || unloading::run(&weak, &wakes))?;
         let reader = thread::Builder::new().name("events".into()).spawn({
             let shared = Arc::clone(&shared);
             move || read_events(&shared, &epoll)
@@ -196,6 +196,10 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.join_reader();
+        // So that the probes are gone once memprofd has exited.
+        while self.unlinking() > 0 {
+            thread::sleep(Duration::from_micros(200));
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use super::linking::Job;
 use super::probing::{Hold, Lost, ProbedFile, Probing};
 use super::recording::{Recording, Summary};
 use super::tracker::{FileEvent, Tracker};
-use super::{Method, Shared};
+use super::{Method, Shared, unloading};
 use crate::heap::Flow;
 use crate::os::monotonic_ns;
 use crate::probes::sideband::Subscription;
@@ -288,10 +288,35 @@ impl Target {
             });
             self.subscription = Some(subscription);
             self.settle_mappings();
-        } else if self.probes_executable() && !self.switch().is_on() {
-            // No record comes when a copy of its code is moved into place.
-            self.tracker(|tracker| tracker.read_mappings(&self.shared.files));
-            self.settle_mappings();
+        } else if !self.switch().is_on() {
+            self.look_for_moved_code();
+        }
+    }
+
+    /// No record comes when a copy of its code is moved into place.
+    fn look_for_moved_code(&self) {
+        let Some(executable) = self.executable.as_ref().filter(|_| self.probes_executable()) else {
+            return;
+        };
+        let pid = self.info.pid;
+        let code = process::executable_mappings(pid).unwrap_or_default();
+        // After an exec, another program's code may lie there.
+        if code.iter().any(|it| executable.code_replaced_by(it).is_some())
+            && process::exe_id(pid).is_ok_and(|it| it == executable.file.id)
+        {
+            self.probing().note_moved_code(&self.info.exe, &executable.file);
+        }
+    }
+
+    /// Returns once the plugins that it has unmapped are closed, so that it can rewrite them.
+    pub fn close_unmapped_plugins(&self) {
+        if self.probing().hold != Hold::InDlopen {
+            return;
+        }
+        unloading::close_unmapped(&self.shared, self.process, self.info.pid);
+        self.settle_mappings();
+        while self.probing().is_unlinking_any_file() {
+            std::thread::sleep(Duration::from_micros(200));
         }
     }
 
@@ -327,6 +352,7 @@ impl Target {
 
     /// Kept for the last profile, when there is no process left to ask.
     pub fn read_memory(&mut self) -> process::Memory {
+        self.look_for_moved_code();
         let memory = process::memory(self.info.pid);
         if memory.resident > 0 {
             self.resident_bytes = memory.resident;

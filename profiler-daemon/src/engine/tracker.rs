@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use profiler_common::event::{Allocation, Header, Release, Tick, kind};
@@ -38,8 +39,10 @@ struct Upcoming {
 pub(super) enum FileEvent {
     Mapped(Mapping, Arc<MappedFile>),
     /// A copy has taken the place of some of the executable's code.
-    CodeMoved(Arc<MappedFile>),
+    CodeMoved(PathBuf, Arc<MappedFile>),
     Unmapped(FileId),
+    /// Links outlive an exec, and would probe the next program unasked.
+    Execed,
 }
 
 pub(super) type OnFile = Box<dyn Fn(FileEvent) + Send>;
@@ -56,6 +59,8 @@ pub(super) struct Tracker {
 
     /// Each with the time at which it was last seen to be mapped.
     held_files: FxHashMap<FileId, u64>,
+    /// A file that is rewritten in place is held once more, under a new identity.
+    newest_of_inode: FxHashMap<u32, FileId>,
     /// Whether it has mapped another file since its mappings were last searched for closed ones.
     pub has_new_files: bool,
     unloaded: Vec<Arc<Unloaded>>,
@@ -89,6 +94,7 @@ impl Tracker {
             ended_ns: None,
             on_file,
             held_files: FxHashMap::default(),
+            newest_of_inode: FxHashMap::default(),
             has_new_files: false,
             unloaded: Vec::new(),
             upcoming: VecDeque::new(),
@@ -128,6 +134,7 @@ impl Tracker {
 
     pub fn end_at(&mut self, time_ns: u64) {
         self.ended_ns = Some(time_ns);
+        (self.on_file)(FileEvent::Execed);
     }
 
     /// Takes the mappings from `/proc`, as in force from the next event on.
@@ -150,8 +157,8 @@ impl Tracker {
         if let Some(executable) = &self.executable
             && let Some(copy) = executable.code_replaced_by(&mapping)
         {
-            (self.on_file)(FileEvent::CodeMoved(Arc::clone(&executable.file)));
             let path = self.info.exe.clone();
+            (self.on_file)(FileEvent::CodeMoved(path.clone(), Arc::clone(&executable.file)));
             return (Mapping { path, ..copy }, Some(Arc::clone(&executable.file)));
         }
         let file = self.open_file(&mapping, files);
@@ -171,6 +178,7 @@ impl Tracker {
             }
         }
         self.held_files.insert(file.id, monotonic_ns());
+        self.newest_of_inode.insert(file.id.low_inode(), file.id);
         (self.on_file)(FileEvent::Mapped(mapping.clone(), Arc::clone(&file)));
         Some(file)
     }
@@ -185,8 +193,14 @@ impl Tracker {
         if self.ended_ns.is_some() || !inodes.contains(&self.exe.low_inode()) {
             return Vec::new();
         }
+        let newest = |file: &FileId| self.newest_of_inode.get(&file.low_inode());
+        let is_rewritten =
+            |file: &FileId| newest(file).is_some_and(|it| it != file && it.is_same_inode(file));
+        let is_gone = |file: &FileId| {
+            !inodes.contains(&file.low_inode()) || (is_rewritten(file) && *file != self.exe)
+        };
         let held = self.held_files.iter().filter(|&(_, &seen_ns)| seen_ns < read_ns);
-        held.map(|(&file, _)| file).filter(|file| !inodes.contains(&file.low_inode())).collect()
+        held.map(|(&file, _)| file).filter(is_gone).collect()
     }
 
     /// Lets go of a file, once all events up to `time_ns` have been handled. Gives it back for the
@@ -198,6 +212,7 @@ impl Tracker {
     ) -> (Option<Arc<MappedFile>>, Option<Arc<Unloaded>>) {
         self.advance_to(time_ns);
         self.held_files.remove(&id);
+        self.newest_of_inode.retain(|_, newest| *newest != id);
         (self.on_file)(FileEvent::Unmapped(id));
         let Some(Unloading { file, module, locations }) = self.space.unload(id) else {
             return (None, None);

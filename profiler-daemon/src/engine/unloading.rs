@@ -13,7 +13,6 @@ use rustc_hash::FxHashMap;
 use super::Shared;
 use crate::os::monotonic_ns;
 use crate::process;
-use crate::symbolize::UnloadedQueue;
 
 /// How often the size of a probed process's libraries is read, and that of any other.
 const CHECK_PROBED_EVERY: Duration = Duration::from_secs(1);
@@ -25,7 +24,7 @@ const SHORTEST_REST: Duration = Duration::from_millis(10);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 /// Runs until the engine is gone. A message tells that some process has mapped a new file.
-pub(super) fn run(shared: &Weak<Shared>, new_files: &Receiver<()>, queue: &UnloadedQueue) {
+pub(super) fn run(shared: &Weak<Shared>, new_files: &Receiver<()>) {
     // By process: when the size of its libraries was last read, and what it was.
     let mut checks = FxHashMap::<u32, (Instant, Option<u32>)>::default();
     while new_files.recv_timeout(CHECK_PROBED_EVERY) != Err(RecvTimeoutError::Disconnected) {
@@ -46,7 +45,7 @@ pub(super) fn run(shared: &Weak<Shared>, new_files: &Receiver<()>, queue: &Unloa
                 *checked = now;
                 let before = std::mem::replace(size, process::library_kib(pid));
                 if has_new_files || before != *size {
-                    reading_time += close_unmapped(&shared, process, pid, queue);
+                    reading_time += close_unmapped(&shared, process, pid);
                 }
             }
         }
@@ -56,7 +55,7 @@ pub(super) fn run(shared: &Weak<Shared>, new_files: &Receiver<()>, queue: &Unloa
 }
 
 /// Returns how long it took to read the mappings.
-fn close_unmapped(shared: &Shared, process: u32, pid: u32, queue: &UnloadedQueue) -> Duration {
+pub(super) fn close_unmapped(shared: &Shared, process: u32, pid: u32) -> Duration {
     let read_ns = monotonic_ns();
     let mapped = process::mapped_inodes(pid);
     let reading_time = Duration::from_nanos(monotonic_ns() - read_ns);
@@ -74,7 +73,7 @@ fn close_unmapped(shared: &Shared, process: u32, pid: u32, queue: &UnloadedQueue
     // To copy a file takes time, and so does the last close of a deleted one.
     drop(stream);
     for (_file, unloaded) in closing {
-        unloaded.inspect(|unloaded| queue.add(unloaded));
+        unloaded.inspect(|unloaded| shared.unloaded.add(unloaded));
     }
     reading_time
 }

@@ -155,8 +155,8 @@ impl Governor {
         if let Some(refusal) = refusal(&target.info) {
             bail!(refusal);
         }
-        target.check_allocator()?;
         target.check_safety()?;
+        target.check_allocator()?;
         let is_forked = process::stat(pid).is_ok_and(|stat| process::is_forked_image(&stat));
         let mut member = Member::new(target, exit, found, policy, self.costs);
         member.started = if is_forked { started(pid)? } else { found };

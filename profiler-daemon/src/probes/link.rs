@@ -2,19 +2,19 @@
 
 use std::ffi::CString;
 use std::num::NonZeroU32;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use profiler_common::probe::Cookie;
 
-use super::Kernel;
 use super::operands::OperandTable;
 use super::perf::UprobeSource;
 use super::syscall::{
     self, MultiLink, Probe, RETURN_PROBE, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION,
 };
+use super::{Kernel, uninterrupted};
 use crate::allocators::Site;
 use crate::process::MappedFile;
 
@@ -29,7 +29,20 @@ pub enum LinkKind {
 }
 
 /// Removes its probes when dropped, which waits for the kernel for up to a tenth of a second.
-pub type Link = OwnedFd;
+pub struct Link(RawFd);
+
+impl From<OwnedFd> for Link {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor.into_raw_fd())
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is this link's alone.
+        let _ = unsafe { uninterrupted::syscall(libc::SYS_close, [self.0 as usize, 0, 0, 0, 0]) };
+    }
+}
 
 enum Programs {
     Session { entry: OwnedFd, both: OwnedFd },
@@ -124,7 +137,7 @@ impl Linker {
         let multi = |program: &OwnedFd, attach_type, flags, probes: &[Probe]| {
             let (program, pid) = (program.as_fd(), pid.get() as i32);
             let link = MultiLink { program, attach_type, flags, path: &path, probes, pid };
-            (!probes.is_empty()).then(|| anyhow::Ok(link.create()?))
+            (!probes.is_empty()).then(|| anyhow::Ok(Link::from(link.create()?)))
         };
         // Returns first: an entry that is seen must have its return seen.
         match &self.programs {
@@ -156,7 +169,7 @@ impl Linker {
                     let returns = site.needs_return_probe().then_some((exit, true));
                     for (program, is_return) in returns.into_iter().chain([(entry, false)]) {
                         let event = source.open(&path, probe, is_return, pid.get())?;
-                        links.push(syscall::link_to_event(program, &event, probe.cookie)?);
+                        links.push(syscall::link_to_event(program, &event, probe.cookie)?.into());
                     }
                 }
                 Ok(links)

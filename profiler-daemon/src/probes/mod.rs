@@ -13,6 +13,7 @@ pub mod sideband;
 mod slots;
 mod syscall;
 mod ticks;
+mod uninterrupted;
 
 pub use btf::VMLINUX;
 pub use costs::{Costs, WorkDone};
@@ -23,3 +24,4 @@ pub use perf::UPROBE_TYPE;
 pub use privileges::Privileges;
 pub use slots::{SlotLease, Slots};
 pub use ticks::{Ticker, try_own_clock};
+pub use uninterrupted::cpu_time as delegated_cpu_time;

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
 
 use super::syscall::Probe;
+use super::uninterrupted;
 
 pub const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
 
@@ -29,7 +30,16 @@ impl UprobeSource {
         attributes.config = probe.semaphore << 32 | u64::from(is_return);
         attributes.uprobe_path = path.as_ptr() as u64;
         attributes.probe_offset = probe.offset;
-        open_event(&mut attributes, pid, -1)
+        let (address, flags) =
+            (&raw const attributes as usize, perf::PERF_FLAG_FD_CLOEXEC as usize);
+        let (any_cpu, no_group) = (usize::MAX, usize::MAX);
+        let arguments = [address, pid as usize, any_cpu, no_group, flags];
+        // SAFETY: the attributes are valid, and give their own size. The descriptor is new and has
+        // no other owner.
+        unsafe {
+            let event = uninterrupted::syscall(libc::SYS_perf_event_open, arguments)?;
+            Ok(OwnedFd::from_raw_fd(event as i32))
+        }
     }
 }
 

@@ -8,6 +8,8 @@ use aya_obj::generated::{
     BPF_F_UPROBE_MULTI_RETURN, bpf_attach_type, bpf_cmd, bpf_insn, bpf_map_type, bpf_prog_type,
 };
 
+use super::uninterrupted;
+
 pub const PERF_EVENT: u32 = bpf_attach_type::BPF_PERF_EVENT as u32;
 pub const TRACE_UPROBE_MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 /// Newer than aya's bindings.
@@ -139,8 +141,13 @@ impl MultiLink<'_> {
             pid: self.pid,
             ..LinkCreate::default()
         };
-        // SAFETY: the request's pointers outlive the call, and the arrays have `count` items.
-        unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &request) }
+        let (command, address) = (bpf_cmd::BPF_LINK_CREATE as usize, &raw const request as usize);
+        let arguments = [command, address, size_of_val(&request), 0, 0];
+        // SAFETY: the request's pointers outlive the call, and the arrays have `count` items. The
+        // descriptor is new and has no other owner.
+        unsafe {
+            Ok(OwnedFd::from_raw_fd(uninterrupted::syscall(libc::SYS_bpf, arguments)? as i32))
+        }
     }
 }
 

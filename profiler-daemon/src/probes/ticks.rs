@@ -57,7 +57,7 @@ impl Ticker {
         // It then shows up as fresh.
         match open_event(&mut attributes, thread, -1) {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
-            event => syscall::link_to_event(&self.program, &event?, 0).map(Some),
+            event => syscall::link_to_event(&self.program, &event?, 0).map(|it| Some(it.into())),
         }
     }
 }

@@ -4,6 +4,7 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -40,6 +41,8 @@ pub struct ElfFile {
     pub segments: Vec<Segment>,
     /// The writable ones, as far as the file holds them.
     data_segments: Vec<Segment>,
+    /// The file offsets of each loaded segment.
+    loaded: Vec<Range<u64>>,
     pub eh_frame: Option<Section>,
 }
 
@@ -70,12 +73,17 @@ impl ElfFile {
         ensure!(header.phnum(LE, data)? <= MOST_SEGMENTS, "it has over {MOST_SEGMENTS} segments");
 
         let (mut build_id, mut segments, mut data_segments) = (vec![], vec![], vec![]);
+        let mut loaded = Vec::new();
         for program in header.program_headers(LE, data)? {
             let part = Segment {
                 file_offset: program.p_offset(LE),
                 vaddr: program.p_vaddr(LE),
                 size: program.p_memsz(LE),
             };
+            if program.p_type(LE) == elf::PT_LOAD {
+                loaded
+                    .push(part.file_offset..part.file_offset.saturating_add(program.p_filesz(LE)));
+            }
             match program.p_type(LE) {
                 elf::PT_LOAD if program.p_flags(LE) & elf::PF_X != 0 => segments.push(part),
                 elf::PT_LOAD if program.p_flags(LE) & elf::PF_W != 0 => {
@@ -97,7 +105,7 @@ impl ElfFile {
         }
         // The loader ignores section headers, so a file with damaged ones still runs.
         let eh_frame = find_section(data, ".eh_frame");
-        Ok(Self { file: Arc::new(file), build_id, segments, data_segments, eh_frame })
+        Ok(Self { file: Arc::new(file), build_id, segments, data_segments, loaded, eh_frame })
     }
 
     /// A program or shared object that someone has named.
@@ -192,6 +200,33 @@ impl ElfFile {
         Ok(())
     }
 
+    /// The names in its dynamic section that have this tag, such as `DT_NEEDED`.
+    pub fn dynamic_names(&self, tag: i64) -> Vec<String> {
+        let read = |name| self.section(name).and_then(|it| self.bytes(it).ok()).unwrap_or_default();
+        let (entries, names) = (read(".dynamic"), read(".dynstr"));
+        let entries = entries.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
+        let name = |[_, offset]: [u64; 2]| {
+            let rest = names.get(offset as usize..)?;
+            let name = CStr::from_bytes_until_nul(&rest[..rest.len().min(LONGEST_NAME)]).ok()?;
+            Some(name.to_string_lossy().into_owned())
+        };
+        entries.filter(|it| it[0] == tag as u64).take(MOST_SECTIONS).filter_map(name).collect()
+    }
+
+    /// Whether several segments map the page of this file offset.
+    pub fn maps_twice(&self, offset: u64) -> bool {
+        self.loaded.iter().filter(|it| has_page_of(it, offset)).count() > 1
+    }
+
+    /// The same for the writable segments alone.
+    pub fn maps_twice_as_data(&self, offset: u64) -> bool {
+        let ranges = self
+            .data_segments
+            .iter()
+            .map(|it| it.file_offset..it.file_offset.saturating_add(it.size));
+        ranges.filter(|it| has_page_of(it, offset)).count() > 1
+    }
+
     /// Where the file holds the code at `vaddr`.
     pub fn offset_of(&self, vaddr: u64) -> Option<u64> {
         Some(locate(&self.segments, vaddr)?.0)
@@ -201,6 +236,10 @@ impl ElfFile {
     pub fn data_offset_of(&self, vaddr: u64) -> Option<u64> {
         Some(locate(&self.data_segments, vaddr)?.0)
     }
+}
+
+fn has_page_of(segment: &Range<u64>, offset: u64) -> bool {
+    !segment.is_empty() && (segment.start >> 12..=(segment.end - 1) >> 12).contains(&(offset >> 12))
 }
 
 /// The file offset of `vaddr`, and how much of its segment follows.

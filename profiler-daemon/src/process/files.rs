@@ -37,6 +37,11 @@ impl FileId {
         self.low_inode() == mapping.inode as u32
     }
 
+    /// Also where one is of the file before it was rewritten.
+    pub fn is_same_inode(&self, other: &Self) -> bool {
+        (self.device, self.inode) == (other.device, other.inode)
+    }
+
     pub fn low_inode(&self) -> u32 {
         self.inode as u32
     }

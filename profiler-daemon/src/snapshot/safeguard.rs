@@ -5,6 +5,8 @@ pub enum Safeguard {
     CopiesCode,
     CodeMoved,
     ShadowStack,
+    Translator,
+    Plugin,
     UnsafeMarkers,
     RecordsStacks,
     Sanitizer,
@@ -13,10 +15,12 @@ pub enum Safeguard {
 }
 
 impl Safeguard {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 10] = [
         Self::CopiesCode,
         Self::CodeMoved,
         Self::ShadowStack,
+        Self::Translator,
+        Self::Plugin,
         Self::UnsafeMarkers,
         Self::RecordsStacks,
         Self::Sanitizer,
@@ -30,6 +34,8 @@ impl Safeguard {
             Self::CopiesCode => "copies_code",
             Self::CodeMoved => "code_moved",
             Self::ShadowStack => "shadow_stack",
+            Self::Translator => "translator",
+            Self::Plugin => "plugin",
             Self::UnsafeMarkers => "unsafe_markers",
             Self::RecordsStacks => "records_stacks",
             Self::Sanitizer => "sanitizer",
@@ -43,7 +49,7 @@ impl Safeguard {
     }
 
     pub fn forbids_probes(self) -> bool {
-        matches!(self, Self::CopiesCode | Self::CodeMoved | Self::ShadowStack)
+        matches!(self, Self::CopiesCode | Self::CodeMoved | Self::ShadowStack | Self::Translator)
     }
 
     /// What is done, and why.
@@ -61,9 +67,17 @@ impl Safeguard {
                 "a function of its allocator begins with a call, and this kernel cannot probe a \
                  call safely beside shadow stacks, so it is not probed"
             }
+            Self::Translator => {
+                "it runs under Valgrind or another translator, which would copy a probe into the \
+                 code that it runs and so kill it"
+            }
+            Self::Plugin => {
+                "a plugin has an allocator or markers of its own; probes would corrupt it if it \
+                 were rewritten and loaded again, so only `memprofd record` probes those"
+            }
             Self::UnsafeMarkers => {
-                "its USDT markers are long nops that this kernel cannot probe safely, so its \
-                 allocator is probed instead"
+                "the kernel cannot probe its USDT markers safely, as they are long nops or share \
+                 a page between segments, so its allocator is probed instead"
             }
             Self::RecordsStacks => {
                 "its allocator records its callers, which a return probe would hide, so results \

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
 use super::{ModuleSource, cache, module};
@@ -57,6 +57,8 @@ pub fn serve(options: &WorkerOptions) -> Result<()> {
 
 fn confine(memory_bytes: u64) -> Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
+    // systemd sends it to the whole service, whose last profiles still need their names.
+    SigSet::from(Signal::SIGTERM).thread_block()?;
     prctl::set_no_new_privs()?;
     prctl::set_name(c"memprofd-names")?;
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;

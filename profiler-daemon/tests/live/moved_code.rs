@@ -29,7 +29,13 @@ fn doctor(service: &Service) -> String {
 
 #[test]
 fn record_restores_the_copy_and_says_what_it_no_longer_sees() {
-    for flags in [&[STATIC][..], &[OWN_JEMALLOC], &[OWN_JEMALLOC, KNOWN_TO_COPY]] {
+    // One that cannot be held is saved at its first trap, and the others as they move the copy.
+    for flags in [
+        &[STATIC][..],
+        &[STATIC, &["-DBLOCKING"]],
+        &[OWN_JEMALLOC, &["-DBLOCKING", "-DSHARED_COPY"]],
+        &[OWN_JEMALLOC, KNOWN_TO_COPY],
+    ] {
         let lab = Lab::new();
         let mut record = lab.record_command(&[], &Command::new(build(&lab, flags)));
         let mut service = Service::start_with(&mut record);

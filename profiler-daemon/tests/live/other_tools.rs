@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Lab, Ledger, Process, run};
+use crate::support::{Lab, Ledger, Process, Service, memprofd, run};
 
 /// GCC links the runtime as a library, and clang into the executable.
 const SANITIZERS: [(&str, &str); 3] =
@@ -76,5 +76,36 @@ fn a_command_can_trace_its_children() {
         let debugger = Command::new(lab.build("gcc", "debugger.c"));
         let recording = lab.record_with(&["--links", links], &debugger);
         recording.assert_true_to_ledger();
+        assert_eq!(run(&mut lab.sample_command("64", &debugger)).stdout, recording.run.stdout);
     }
+}
+
+#[test]
+fn a_stripped_sanitizer_checks_its_leaks_under_record() {
+    let lab = Lab::new();
+    let flags = ["-fsanitize=address", "-static-libasan", "-s"];
+    let program = lab.build_with("gcc", "pairs.c", &flags);
+    let recording = lab.record_with(&[], Command::new(program).arg("10"));
+    assert_eq!(recording.profile.safeguards(), ["sanitizer", "leak_checker"]);
+}
+
+#[test]
+fn a_program_under_valgrind_is_left_alone() {
+    let lab = Lab::new();
+    let mut valgrind = Command::new("valgrind");
+    valgrind.args(["--quiet", "--tool=none"]).arg(lab.build("gcc", "service.c"));
+    let mut recorded = Service::start_with(&mut lab.record_command(&[], &valgrind));
+    recorded.keep_blocks();
+    let told = recorded.0.finish().succeeded().stderr;
+    assert!(told.contains("runs under Valgrind"), "{told}");
+
+    let mut running = Service::start_with(&mut valgrind);
+    let mut attach = memprofd();
+    attach.args(["attach", &running.pid().to_string(), "-o"]).arg(lab.output_dir());
+    let refused = Process::start(&mut attach).finish();
+    assert!(
+        !refused.status.success() && refused.stderr.contains("runs under Valgrind"),
+        "{refused}"
+    );
+    running.keep_blocks();
 }

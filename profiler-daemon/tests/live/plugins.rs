@@ -99,10 +99,44 @@ fn the_daemon_lets_deleted_plugins_go_and_keeps_their_names() {
     for _ in 0..3 {
         let before = calls();
         obey(&mut host, "02");
-        // The first plugin's own allocator may be probed too late for its call.
         let loaded = until(|| Some(calls()).filter(|&now| now > before));
         obey(&mut host, "ue");
         assert_eq!(calls(), loaded);
+    }
+    // The first plugin's own allocator was left alone.
+    let profile = daemon.snapshot(pid);
+    assert_eq!(
+        (calls(), &*profile.basis, profile.safeguards()),
+        (3, "lower_bound", vec!["plugin"])
+    );
+}
+
+#[test]
+fn record_follows_a_plugin_that_is_rewritten_in_place() {
+    let lab = Lab::new();
+    let (mut host, letters) = (host(&lab, "gcc"), "0r2r1r".repeat(5));
+    let alone = output_of(&mut host, &letters);
+    assert_eq!(output_of(&mut lab.record_command(&[], &host), &letters), alone);
+    lab.profile().assert_exact();
+    assert_eq!(calls_of_plugins(&lab.profile()), 15);
+}
+
+#[test]
+fn the_shim_leaves_a_malloc_of_another_version_to_its_own_library() {
+    let lab = Lab::new();
+    fs::write(lab.path("versions"), "PRIVATE { global: *; };").unwrap();
+    let script = format!("-Wl,--version-script={}", lab.path("versions").display());
+    let library = lab.build_with("gcc", "private_malloc.c", &["-shared", "-fPIC", &script]);
+    let mut host = host(&lab, "gcc");
+    host.arg(&library);
+    for preload in [String::new(), library.display().to_string()] {
+        let alone = output_of(host.env("LD_PRELOAD", &preload), "3su");
+        assert!(
+            alone.contains(if preload.is_empty() { "answer 1" } else { "answer 0" }),
+            "{alone}"
+        );
+        let both = format!("{} {preload}", lab.shim());
+        assert_eq!(output_of(host.env("LD_PRELOAD", both), "3su"), alone);
     }
 }
 

@@ -40,6 +40,21 @@ fn markers_at_long_nops_are_read_or_give_way_to_the_allocator() {
 }
 
 #[test]
+fn markers_whose_semaphores_an_exec_would_upset_give_way_to_the_allocator() {
+    for (layout, source) in
+        [("noseparate-code", "allocator"), ("separate-loadable-segments", "usdt")]
+    {
+        let lab = Lab::new();
+        let flags =
+            ["-fuse-ld=lld", "-Wl,--undefined=execv", &format!("-Wl,-z,{layout}"), "-static"];
+        let recording = lab.record(&lab.build_with("clang-22", "markers.c", &flags));
+        let profile = recording.profile;
+        assert_eq!(Ledger::measured_in(&profile), Ledger::printed_in(&recording.run.stdout));
+        assert_eq!((&*profile.source, profile.safeguards().is_empty()), (source, source == "usdt"));
+    }
+}
+
+#[test]
 fn the_shim_changes_nothing_that_a_program_can_see_and_keeps_its_preload() {
     for allocator in ALLOCATORS {
         let lab = Lab::new();

@@ -5,15 +5,18 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::kernel_log;
 use super::verdicts::Verdicts;
 use crate::command::CommandExt;
 
-const DEADLINE: &str = "20m";
+/// Beside the time of a soak.
+const DEADLINE_SECONDS: u64 = 25 * 60;
 /// The checks own the first serial port, so that no message of the kernel cuts into a verdict.
-const KERNEL_ARGUMENTS: &str =
-    "root=/dev/nvme0n1 rootwait rw console=ttyS1 quiet panic=-1 oops=panic";
+/// The log goes to the second, from the level of notices up.
+const KERNEL_ARGUMENTS: &str = "root=/dev/nvme0n1 rootwait rw console=ttyS1 quiet loglevel=6 \
+                                panic=-1 oops=panic tsc=reliable";
 const CONSOLE_LINES_SHOWN: usize = 40;
 
 pub struct Guest<'a> {
@@ -21,6 +24,8 @@ pub struct Guest<'a> {
     pub image: &'a Path,
     pub disk: &'a Path,
     pub logs: &'a Path,
+    /// 0 for the usual checks.
+    pub soak_seconds: u64,
 }
 
 impl Guest<'_> {
@@ -34,24 +39,39 @@ impl Guest<'_> {
         let mut verdicts = Verdicts::expecting(checks);
         for line in BufReader::new(qemu.stdout.take().context("no pipe")?).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-            println!("{:<4} | {line}", self.series);
+            println!("{:<6} | {line}", self.series);
             verdicts.read(&line);
         }
         let status = qemu.wait()?;
-        if !verdicts.are_complete() {
-            self.show_console();
+        let console = fs::read(self.console()).context("the guest left no kernel log")?;
+        let console = String::from_utf8_lossy(&console);
+        let lines = Vec::from_iter(console.lines());
+        let fault = kernel_log::first_fault(&lines)?;
+        if fault.is_some() || !verdicts.are_complete() {
+            let first = fault.unwrap_or(lines.len().saturating_sub(CONSOLE_LINES_SHOWN));
+            for line in lines[first..].iter().take(CONSOLE_LINES_SHOWN) {
+                println!("{:<6} | console: {line}", self.series);
+            }
         }
-        ensure!(status.success(), "QEMU failed, or ran for more than {DEADLINE}: {status}");
+        if let Some(at) = fault {
+            bail!("the kernel's log is not clean: {}", lines[at]);
+        }
+        ensure!(status.success(), "QEMU failed, or ran out of time: {status}");
         verdicts.require_all_passed()
     }
 
     fn qemu(&self) -> Command {
         let mut qemu = Command::new("timeout");
-        qemu.args(["--foreground", DEADLINE, "qemu-system-x86_64", "-accel", "tcg", "-m", "1024"]);
+        qemu.arg("--foreground").arg((DEADLINE_SECONDS + self.soak_seconds).to_string());
+        let (processors, megabytes) =
+            if self.soak_seconds > 0 { ("2", "2048") } else { ("1", "1024") };
+        qemu.args(["qemu-system-x86_64", "-accel", "tcg", "-smp", processors, "-m", megabytes]);
         qemu.args(["-nodefaults", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-serial", &format!("file:{}", self.console().display())]);
         qemu.arg("-kernel").arg(self.image.join(format!("vmlinuz-{}", self.series)));
-        qemu.args(["-append", KERNEL_ARGUMENTS, "-device", "nvme,serial=root,drive=root"]);
+        let preemption = if self.series == "newest" { " preempt=full" } else { "" };
+        qemu.args(["-append", &format!("{KERNEL_ARGUMENTS}{preemption}")]);
+        qemu.args(["-device", "nvme,serial=root,drive=root"]);
         let file = self.disk.display().to_string().replace(',', ",,");
         qemu.args(["-drive", &format!("id=root,file={file},format=raw,if=none,snapshot=on")]);
         qemu
@@ -59,14 +79,5 @@ impl Guest<'_> {
 
     fn console(&self) -> PathBuf {
         self.logs.join(format!("console-{}.log", self.series))
-    }
-
-    fn show_console(&self) {
-        let console = fs::read(self.console()).unwrap_or_default();
-        let console = String::from_utf8_lossy(&console);
-        let earlier = console.lines().count().saturating_sub(CONSOLE_LINES_SHOWN);
-        for line in console.lines().skip(earlier) {
-            println!("{:<4} | console: {line}", self.series);
-        }
     }
 }

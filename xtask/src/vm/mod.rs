@@ -2,9 +2,11 @@
 
 pub mod binary;
 mod guest;
+mod kernel_log;
 mod payload;
 mod verdicts;
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::thread;
@@ -28,6 +30,10 @@ pub struct Options {
     #[arg(long)]
     kernel: Vec<Kernel>,
 
+    /// Instead of the checks, kill the daemon at random over a busy mix, on the newest kernel
+    #[arg(long, value_name = "MINUTES", conflicts_with = "checks")]
+    soak: Option<NonZeroU64>,
+
     #[command(flatten)]
     binary: Binary,
 }
@@ -40,6 +46,8 @@ enum Kernel {
     /// Has multi links, but no sessions
     #[value(name = "6.12")]
     Linux6_12,
+    /// That of Debian's unstable suite: has sessions, and is booted to preempt anywhere
+    Newest,
 }
 
 impl Kernel {
@@ -47,24 +55,34 @@ impl Kernel {
         match self {
             Self::Linux6_1 => "6.1",
             Self::Linux6_12 => "6.12",
+            Self::Newest => "newest",
         }
     }
 }
 
 pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
-    let checks = payload::checks(workspace, &options.checks)?;
+    let soak_seconds = options.soak.map_or(0, |minutes| 60 * minutes.get());
+    let checks = match options.soak {
+        Some(_) => vec![payload::SOAK.to_owned()],
+        None => payload::checks(workspace, &options.checks)?,
+    };
     let scratch = TempDir::with_prefix("memprofd-vm-")?;
     let memprofd = options.binary.path(workspace)?;
     let image = build_image(workspace)?;
     let root = image.join("root.img");
-    let disk = payload::make_disk(workspace, &root, &memprofd, &checks, scratch.path())?;
+    let disk =
+        payload::make_disk(workspace, &root, &memprofd, &checks, soak_seconds, scratch.path())?;
 
-    let kernels =
-        if options.kernel.is_empty() { Kernel::value_variants() } else { &options.kernel };
+    let kernels = match (&options.kernel[..], options.soak) {
+        ([], None) => Kernel::value_variants(),
+        ([], Some(_)) => &[Kernel::Newest],
+        (chosen, _) => chosen,
+    };
     let failures: Vec<String> = thread::scope(|scope| {
         let boot = |kernel: &Kernel| {
             let series = kernel.series();
-            let guest = Guest { series, image: &image, disk: &disk, logs: scratch.path() };
+            let guest =
+                Guest { series, image: &image, disk: &disk, logs: scratch.path(), soak_seconds };
             let checks = &checks;
             scope.spawn(move || guest.pass(checks).map_err(|it| format!("Linux {series}: {it:#}")))
         };

@@ -13,7 +13,31 @@ use crate::workspace::Workspace;
 
 const ARCHIVE: &str = "payload.tar";
 const CHECKS: &str = "fixtures/guest/checks";
-const PROGRAMS: [&str; 6] = ["confined", "functions", "leak", "mappings", "nested", "pairs"];
+/// Each program's name in the guest, its source, and further flags.
+const PROGRAMS: [(&str, &str, &[&str]); 13] = [
+    ("confined", "confined.c", &[]),
+    ("functions", "functions.c", &[]),
+    ("leak", "leak.c", &[]),
+    ("mappings", "mappings.c", &[]),
+    ("nested", "nested.c", &[]),
+    ("pairs", "pairs.c", &[]),
+    ("plugin", "plugin.cc", &["-shared", "-fPIC", "-DVERSION=1", "-DOWN_NEW"]),
+    ("plugin_host", "plugin_host.c", &[]),
+    ("preempted", "preempted.c", &[]),
+    ("service", "service.c", &[]),
+    ("service-static", "service.c", &["-static"]),
+    ("siblings", "siblings.cc", &[]),
+    ("siblings-markers", "siblings.cc", &["-DMARKERS"]),
+];
+/// The soak also runs these. The guest is the same Debian as this machine, so they are copied.
+const REAL_PROGRAMS: [&str; 5] = [
+    "/usr/bin/redis-benchmark",
+    "/usr/bin/redis-cli",
+    "/usr/bin/redis-server",
+    "/usr/bin/sqlite3",
+    "/usr/sbin/nginx",
+];
+pub const SOAK: &str = "soak";
 /// From the checkout to the archive.
 const FILES: [(&str, &str); 4] = [
     ("systemd/memprofd.service", "root/usr/lib/systemd/system/memprofd.service"),
@@ -40,6 +64,7 @@ pub fn make_disk(
     root_image: &Path,
     memprofd: &Path,
     checks: &[String],
+    soak_seconds: u64,
     scratch: &Path,
 ) -> Result<PathBuf> {
     let tree = scratch.join("payload");
@@ -49,7 +74,12 @@ pub fn make_disk(
     }
     for check in checks {
         let file = format!("{check}.sh");
-        copy(&workspace.root.join(CHECKS).join(&file), &tree.join("guest/checks").join(&file))?;
+        let folder = if check == SOAK { "fixtures/guest" } else { CHECKS };
+        copy(&workspace.root.join(folder).join(&file), &tree.join("guest/checks").join(&file))?;
+    }
+    fs::write(tree.join("guest/soak-seconds"), soak_seconds.to_string())?;
+    if soak_seconds > 0 {
+        REAL_PROGRAMS.iter().try_for_each(|it| copy_with_libraries(it, &tree.join("root")))?;
     }
     if checks.iter().any(|check| check.ends_with("package")) {
         let package = Tree::new(workspace, memprofd)?;
@@ -60,8 +90,9 @@ pub fn make_disk(
     }
     let programs = tree.join("root/usr/local/bin");
     fs::create_dir_all(&programs)?;
-    for program in PROGRAMS {
-        fixtures::compile("gcc", &format!("{program}.c"), &programs.join(program)).run()?;
+    for (name, source, flags) in PROGRAMS {
+        let compiler = if source.ends_with(".cc") { "g++" } else { "gcc" };
+        fixtures::compile(compiler, source, &programs.join(name)).args(flags).run()?;
     }
 
     Command::new("tar").current_dir(scratch).args(["-cf", ARCHIVE, "-C", "payload", "."]).run()?;
@@ -72,6 +103,17 @@ pub fn make_disk(
     debugfs.current_dir(scratch).args(["-w", "-R", &format!("write {ARCHIVE} {ARCHIVE}")]);
     debugfs.arg(&disk).capture()?;
     Ok(disk)
+}
+
+/// Libraries go where the loader looks last, so that the guest keeps those that it has.
+fn copy_with_libraries(program: &str, root: &Path) -> Result<()> {
+    copy(Path::new(program), &root.join(program.trim_start_matches('/')))?;
+    for line in Command::new("ldd").arg(program).capture()?.stdout.lines() {
+        if let [name, "=>", path, _] = Vec::from_iter(line.split_whitespace())[..] {
+            copy(Path::new(path), &root.join("usr/lib").join(name))?;
+        }
+    }
+    Ok(())
 }
 
 fn copy(source: &Path, destination: &Path) -> Result<()> {

@@ -16,6 +16,7 @@ const BREAKPOINT: u8 = 0xcc;
 const CONTEXT_BYTES: u64 = 32;
 
 struct Memory {
+    pid: u32,
     file: File,
     code: Vec<Mapping>,
 }
@@ -43,7 +44,7 @@ pub fn restore_in_place(pid: u32, files: &[ProbedFile], executable: &Executable)
 impl Memory {
     fn open(pid: u32) -> Option<Self> {
         let file = File::options().read(true).write(true).open(process::proc_path(pid, "mem"));
-        Some(Self { file: file.ok()?, code: process::executable_mappings(pid).ok()? })
+        Some(Self { pid, file: file.ok()?, code: process::executable_mappings(pid).ok()? })
     }
 
     /// `shift` leads from an offset in the file to an address in the copy. Tells whether every
@@ -52,14 +53,32 @@ impl Memory {
         let restore = |&offset: &u64| {
             let address = offset.wrapping_add(shift);
             self.original(probed, offset, address)
-                .is_none_or(|byte| self.file.write_all_at(&[byte], address).is_ok())
+                .is_none_or(|byte| self.write(address, byte).is_some())
         };
         probed.offsets.iter().filter(|offset| !restore(offset)).count() == 0
     }
 
+    fn write(&self, address: u64, byte: u8) -> Option<()> {
+        // The kernel lets no tracer write to a shared mapping that is read-only.
+        self.file.write_all_at(&[byte], address).ok().or_else(|| {
+            let Mapping { start, end, file_offset, .. } = *self.mapping_at(address)?;
+            let entry = process::proc_path(self.pid, &format!("map_files/{start:x}-{end:x}"));
+            let name = std::fs::read_link(&entry).ok()?;
+            // Any other file is not the process's alone.
+            let name = name.to_str()?.strip_suffix(" (deleted)")?;
+            (name == "/dev/zero" || name.starts_with("/memfd:")).then_some(())?;
+            let shared = File::options().write(true).open(entry).ok()?;
+            shared.write_all_at(&[byte], file_offset + address - start).ok()
+        })
+    }
+
+    fn mapping_at(&self, address: u64) -> Option<&Mapping> {
+        self.code.iter().find(|it| (it.start..it.end).contains(&address))
+    }
+
     /// The file's byte at `offset`, if `address` holds a copy of the code around it.
     fn original(&self, probed: &ProbedFile, offset: u64, address: u64) -> Option<u8> {
-        let mapping = self.code.iter().find(|it| (it.start..it.end).contains(&address))?;
+        let mapping = self.mapping_at(address)?;
         // In the file's own mapping, a breakpoint is the kernel's or a debugger's.
         if probed.file.id.may_back(mapping) {
             return None;

@@ -12,6 +12,8 @@ pub enum Progress {
     Protected,
     /// It has just moved memory or made it executable, as for a copy of its code.
     Remapped,
+    /// It has just unmapped memory, perhaps a library.
+    Unmapped,
     /// It is about to trace this thread, or to ask for a tracer of its own.
     Tracing(u32),
     Done,
@@ -35,6 +37,7 @@ const LOADER_CALLS: &[libc::c_long] = &[
     libc::SYS_lseek,
     libc::SYS_mmap,
     libc::SYS_mprotect,
+    libc::SYS_mremap,
     libc::SYS_munmap,
     libc::SYS_newfstatat,
     libc::SYS_open,
@@ -80,6 +83,7 @@ pub fn progress(thread: u32) -> Progress {
         libc::SYS_mprotect if has_returned && registers.rdx & libc::PROT_EXEC as u64 != 0 => {
             Progress::Remapped
         }
+        libc::SYS_munmap if has_returned => Progress::Unmapped,
         libc::SYS_mremap if has_returned => Progress::Remapped,
         libc::SYS_ptrace if !has_returned => match registers.rdi as u32 {
             libc::PTRACE_TRACEME => Progress::Tracing(thread),

@@ -7,8 +7,9 @@ use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, ensure};
 
 pub use retention::Retention;
 
@@ -35,8 +36,12 @@ pub fn claim_folder(folder: &Path) -> Result<File> {
         .create(folder)
         .and_then(|()| File::open(folder));
     let lock = opened.with_context(|| format!("cannot use {}", folder.display()))?;
-    lock.try_lock()
-        .map_err(|_| anyhow!("another memprofd daemon is using {}", folder.display()))?;
+    // A child of a killed daemon holds its descriptors until it has removed the probes.
+    let deadline = Instant::now() + Duration::from_secs(3);
+    while lock.try_lock().is_err() {
+        ensure!(Instant::now() < deadline, "another memprofd daemon is using {}", folder.display());
+        std::thread::sleep(Duration::from_millis(20));
+    }
     Ok(lock)
 }
 

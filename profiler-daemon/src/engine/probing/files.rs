@@ -1,6 +1,7 @@
 //! Follows the files that a process maps and unmaps, and whether they can be probed safely.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -41,10 +42,10 @@ impl Probing {
         }
     }
 
-    pub fn note_moved_code(&mut self, executable: &Arc<MappedFile>) {
+    pub fn note_moved_code(&mut self, path: &Path, executable: &Arc<MappedFile>) {
         self.linking.note_moved(executable.id);
         // It may have moved before the first reading of the mappings.
-        let _too_many = self.add_allocator(executable);
+        let _too_many = self.add_allocator(path, executable);
         if self.probes_executable() {
             self.give_up(Safeguard::CodeMoved);
         }
@@ -62,10 +63,14 @@ impl Probing {
     }
 
     /// If the file has something to probe: its index, and whether it is new.
-    fn add_allocator(&mut self, file: &Arc<MappedFile>) -> Result<Option<(usize, bool)>> {
+    fn add_allocator(
+        &mut self,
+        path: &Path,
+        file: &Arc<MappedFile>,
+    ) -> Result<Option<(usize, bool)>> {
         let findings = self.findings(file);
         self.maps_go_code |= findings.is_go;
-        self.risks.note_file(findings, file.id == self.exe);
+        self.risks.note_file((file.id, path, findings), file.id == self.exe);
         if findings.is_empty() {
             return Ok(None);
         }
@@ -83,15 +88,30 @@ impl Probing {
 
     /// Lets go of a file that is no longer mapped. A link would keep it on the disk too.
     pub fn forget(&mut self, file: FileId) {
+        self.risks.forget_file(file);
         let Some(index) = self.position(file) else { return };
         self.allocators[index] = None;
         self.slot.allocator_code[index].iter().rev().for_each(|bound| bound.store(0, Relaxed));
+        self.unlink_files(|it| it == file);
+    }
+
+    /// The window stays open.
+    pub fn unlink_files(&mut self, is_chosen: impl Fn(FileId) -> bool) {
         let Some(linked) = &mut self.linked else { return };
-        for (file, links) in linked.files.extract_if(.., |(it, _)| it.id == file) {
+        for (file, links) in linked.files.extract_if(.., |(it, _)| is_chosen(it.id)) {
             file.linked_processes.fetch_sub(1, Relaxed);
             self.forgotten.push(file.id);
             self.linking.close(links, Vec::new(), Arc::clone(&self.slot));
         }
+    }
+
+    /// A tracer removes a plugin's probes before it can be loaded again.
+    pub(super) fn spares(&self, file: FileId) -> bool {
+        self.slot.is_traced.load(Relaxed) == 0 && self.risks.is_plugin(file)
+    }
+
+    pub fn is_unlinking_any_file(&self) -> bool {
+        !self.forgotten.is_empty() && self.is_unlinking()
     }
 
     pub fn is_unlinking_file(&mut self, file: FileId) -> bool {
@@ -103,7 +123,7 @@ impl Probing {
 
     /// Takes note of a mapping, and probes the allocator in its file if there is one.
     pub fn consider(&mut self, mapping: &Mapping, file: &Arc<MappedFile>) -> Result<()> {
-        let added = self.add_allocator(file)?;
+        let added = self.add_allocator(&mapping.path, file)?;
         if let Some(reason) = self.refusal().filter(|_| self.is_on()) {
             self.give_up(reason);
         }

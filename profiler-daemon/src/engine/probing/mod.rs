@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anyhow::{Context, Result, bail};
-use profiler_common::probe::role;
+use profiler_common::probe::{flag, role};
 use profiler_common::slot::MAX_ALLOCATOR_FILES;
 
 pub use files::ProbedFile;
@@ -20,7 +20,7 @@ use crate::allocators::{Findings, Site};
 use crate::os::monotonic_ns;
 use crate::probes::{Link, LinkKind, SlotLease, WorkDone};
 use crate::process::{FileId, MappedFile};
-use crate::snapshot::{Losses, Source};
+use crate::snapshot::{Losses, Safeguard, Source};
 
 /// What the kernel programs could not send, since the process was first probed.
 #[derive(Clone, Copy, Default)]
@@ -124,7 +124,7 @@ impl Probing {
     }
 
     fn allocators(&self) -> impl Iterator<Item = &Arc<MappedFile>> + Clone {
-        self.allocators.iter().flatten()
+        self.allocators.iter().flatten().filter(|file| !self.spares(file.id))
     }
 
     fn best_source(&self, method: &Method) -> Source {
@@ -158,14 +158,26 @@ impl Probing {
             role::LOAD | role::TRACE => is_traced,
             _ => self.sampling.sees_mappings || !site.is_for_mappings,
         };
-        source::sites(self.findings(file), self.source())
-            .iter()
-            .filter(is_wanted)
-            .cloned()
-            .collect()
+        let (findings, source) = (self.findings(file), self.source());
+        let mut sites =
+            Vec::from_iter(source::sites(findings, source).iter().filter(is_wanted).cloned());
+        // The tracer needs its holds beside markers too. The shim is never unloaded.
+        let is_hold = |site: &&Site| match site.signature.role {
+            role::TRACE => source != Source::Allocator,
+            role::LOAD => source == Source::Usdt,
+            _ => false,
+        };
+        let holds = findings.sites.iter().filter(is_hold).filter(is_wanted);
+        sites.extend(holds.map(|site| Site { flags: site.flags | flag::MARKER, ..site.clone() }));
+        sites
     }
 
     fn link_file(&mut self, file: Arc<MappedFile>) -> Result<()> {
+        if self.spares(file.id) {
+            let is_first = self.risks.safeguards.insert(Safeguard::Plugin);
+            self.slot.lost.late_probes.fetch_add(is_first.into(), Relaxed);
+            return Ok(());
+        }
         let sites = self.sites_to_link(&file);
         if !sites.is_empty() {
             let links = self.link(&file, &sites, &self.slot)?;

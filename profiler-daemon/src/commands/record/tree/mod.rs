@@ -87,13 +87,13 @@ impl<'a> Tree<'a> {
     fn restart(&mut self, pid: u32) {
         let old = self.targets.get(&pid);
         let exec_count = old.map_or(0, |old| old.info.exec_count + 1);
-        // Links outlive an exec. They would raise a marker's semaphore while the loader maps its
-        // page twice, and the kernel could then not remove them.
-        let markers = old.filter(|old| old.source() == Source::Usdt);
-        let wait = markers.map(Target::wait_for_unlinking);
+        let wait = old.map(Target::wait_for_unlinking);
         self.finish(pid, Ending::Execed);
-        wait.into_iter().for_each(|wait| wait());
         self.start(pid, exec_count, Hold::Starting);
+        // Links outlive an exec, and would probe a program that must be left alone.
+        if self.targets.get(&pid).is_some_and(|new| new.check_safety().is_err()) {
+            wait.into_iter().for_each(|wait| wait());
+        }
         self.loading.insert(pid, (pid, loader::MAX_STOPS));
     }
 
@@ -132,6 +132,8 @@ impl<'a> Tree<'a> {
         let is_ours = target.take_hold();
         if is_ours {
             target.set_hold(Hold::InDlopen);
+            // A plugin's destructors may have ended the hold at its `dlclose` too soon.
+            target.close_unmapped_plugins();
             self.loading.insert(thread, (pid, loader::FEW_STOPS));
         }
         is_ours
@@ -161,6 +163,7 @@ impl<'a> Tree<'a> {
             (_, None) | (Progress::Loading, _) => {}
             (Progress::Mapped, Some(target)) => target.settle_mappings(),
             (Progress::Protected, Some(target)) => target.note_protection(),
+            (Progress::Unmapped, Some(target)) => target.close_unmapped_plugins(),
             (Progress::Remapped, Some(target)) => restore_moved_code(target),
             (Progress::Done, Some(target)) if target.awaits_protection() => {
                 *stops_left = loader::FEW_STOPS.min(*stops_left)
@@ -203,12 +206,15 @@ impl<'a> Tree<'a> {
         self.loading.remove(&pid);
         self.untraced.remove(&pid);
         let target = self.targets.remove(&pid)?;
-        if let Err(error) = target.check_allocator() {
+        if let Err(error) =
+            target.check_allocator().or_else(|it| target.check_safety().and(Err(it)))
+        {
             log::warn!("{:?} has no profile: {error}", target.info.exe);
             return None;
         }
         if self.method.sample_bytes > 0
             && target.source() == Source::Allocator
+            && target.check_safety().is_ok()
             && !std::mem::replace(&mut self.has_told_of_fallback, true)
         {
             log::warn!(
