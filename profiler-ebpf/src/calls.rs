@@ -51,6 +51,8 @@ impl Call {
 pub struct Thread {
     /// The process and epoch that the calls belong to.
     owner: u64,
+    /// The index of that process's slot.
+    slot: u64,
     /// Where it was last trapped.
     pub trapped_at: u64,
     call: Call,
@@ -226,7 +228,7 @@ pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
     let thread = unsafe { &mut *entry };
     let owner = load(&hit.slot.epoch) << 32 | u64::from(hit.process);
     if thread.owner != owner {
-        thread.owner = owner;
+        (thread.owner, thread.slot) = (owner, hit.slot_index.into());
         thread.call.sp = 0;
         thread.interrupted.sp = 0;
         let _ = PROCESSES.insert(
@@ -237,6 +239,13 @@ pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
     }
     thread.trapped_at = hit.registers.ip();
     Some(thread)
+}
+
+/// The slot under which the running thread last entered a call.
+#[inline(always)]
+pub fn last_slot() -> Option<u64> {
+    // SAFETY: only the thread itself uses its entry.
+    unsafe { THREADS.get(bpf_get_current_pid_tgid() as u32) }.map(|thread| thread.slot)
 }
 
 /// An open call lies above the stack pointer, and its return address is as it was left: the

@@ -27,8 +27,7 @@ impl Hit {
     /// `None` while the process is not being recorded.
     #[inline(always)]
     pub fn new(context: *mut c_void, is_entry: bool) -> Option<Self> {
-        // SAFETY: `context` is the program's own.
-        let cookie: Cookie = bytemuck::cast(unsafe { bpf_get_attach_cookie(context) });
+        let cookie = cookie(context);
         let slot = SLOTS.get(cookie.slot.into())?;
         // Also while the probes are on their way out: the trap is paid all the same.
         if load(&slot.is_governed) != 0 {
@@ -55,6 +54,12 @@ impl Hit {
     pub fn header(&self, kind: u8) -> Header {
         header(kind, self.slot, self.process, self.thread)
     }
+}
+
+#[inline(always)]
+pub fn cookie(context: *mut c_void) -> Cookie {
+    // SAFETY: `context` is the program's own.
+    bytemuck::cast(unsafe { bpf_get_attach_cookie(context) })
 }
 
 #[inline(always)]

@@ -44,7 +44,20 @@ fn on_return(context: RetProbeContext) -> u32 {
     0
 }
 
-/// Both of the above for a function with a result, on a session link, where the entry decides
+/// The same for a perf link. Before Linux 6.13 its return probe also fires in every other process
+/// that traps at the same instruction: see `uretprobe_perf_func`.
+#[uretprobe]
+fn on_perf_return(context: RetProbeContext) -> u32 {
+    let context = context.regs.cast();
+    if calls::last_slot() == Some(hit::cookie(context).slot.into())
+        && let Some(hit) = Hit::new(context, false)
+    {
+        calls::leave(&hit, false);
+    }
+    0
+}
+
+/// An entry and a return for a function with a result, on a session link, where the entry decides
 /// whether the return is probed.
 ///
 /// It is written out because aya's macro discards the result.

@@ -89,7 +89,7 @@ impl Linker {
             },
             LinkKind::Perf => Programs::Perf {
                 entry: kernel.load_program("on_entry", 0)?,
-                exit: kernel.load_program("on_return", 0)?,
+                exit: kernel.load_program("on_perf_return", 0)?,
                 source: UprobeSource::find()?,
             },
         };
