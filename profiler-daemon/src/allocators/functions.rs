@@ -1,6 +1,5 @@
 //! Finds a file's allocator functions, and chooses how each one's result is taken.
 
-use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -114,9 +113,9 @@ pub(super) fn find(
         return Ok(());
     }
 
-    let inspects_callers = Cell::new(false);
+    let mut inspects_callers = false;
     let imports = file.elf.imports(|name| {
-        inspects_callers.set(inspects_callers.get() || traits::inspects_callers(name));
+        inspects_callers |= traits::inspects_callers(name);
         match row(name) {
             Some((Family::C(_) | Family::Operators | Family::Users, _)) => Kind::Allocator,
             _ if ECHOES.contains(&name) => Kind::Echo,
@@ -138,7 +137,7 @@ pub(super) fn find(
     let unnamed = if is_sanitizer { "a sanitizer's malloc" } else { "malloc" };
     findings.allocator = has_c_allocator.then(|| SIGNS.get(sign).map_or(unnamed, |it| it.1));
     // Such as heaptrack, or glibc's debugging allocator. The known ones look only when told to.
-    let records_stacks = has_c_allocator && sign == SIGNS.len() && inspects_callers.get();
+    let records_stacks = has_c_allocator && sign == SIGNS.len() && inspects_callers;
     if is_sanitizer || records_stacks {
         let safeguard = if is_sanitizer { Safeguard::Sanitizer } else { Safeguard::RecordsStacks };
         findings.safeguards.push(safeguard);

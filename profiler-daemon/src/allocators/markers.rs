@@ -1,6 +1,6 @@
 //! Finds USDT markers in `.note.stapsdt`, as `<sys/sdt.h>` writes them.
 
-use std::cell::{Cell, LazyCell};
+use std::cell::LazyCell;
 use std::hash::BuildHasher;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -119,9 +119,9 @@ fn can_exec(elf: &ElfFile) -> bool {
         b"execvpe",
         b"fexecve",
     ];
-    let is_found = Cell::new(false);
-    let note = |name: &[u8]| is_found.set(is_found.get() || NAMES.contains(&name));
-    elf.imports(note).is_err() || elf.for_each_symbol(|it| note(it.name)).is_err() || is_found.get()
+    let mut is_found = false;
+    let mut note = |name: &[u8]| is_found |= NAMES.contains(&name);
+    elf.imports(&mut note).is_err() || elf.for_each_symbol(|it| note(it.name)).is_err() || is_found
 }
 
 fn can_probe_nop(code: &[u8], file_offset: u64, hazards: Hazards) -> Result<bool> {

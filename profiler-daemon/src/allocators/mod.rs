@@ -145,8 +145,9 @@ impl Catalogue {
     fn examine(&self, file: &MappedFile, avoids_return_probes: bool) -> Findings {
         let is_go =
             [".go.buildinfo", ".note.go.buildid"].iter().any(|it| file.elf.section(it).is_some());
-        let needed = file.elf.dynamic_names(object::elf::DT_NEEDED);
-        let soname = file.elf.dynamic_names(object::elf::DT_SONAME).pop();
+        let [needed, mut sonames] =
+            file.elf.dynamic_names([object::elf::DT_NEEDED, object::elf::DT_SONAME]);
+        let soname = sonames.pop();
         let mut findings = Findings { is_go, needed, soname, ..Findings::default() };
         if let Err(error) = functions::find(self, avoids_return_probes, file, &mut findings) {
             log::debug!("cannot look for an allocator in a file: {error:#}");

@@ -1,11 +1,11 @@
 //! Which allocator the probes would go on.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Finding;
 use crate::allocators::{Catalogue, Findings, is_allocator_library};
-use crate::process::MappedFile;
+use crate::process::{MappedFile, file_name};
 use crate::terminal::wording::counted;
 
 const TOPIC: &str = "allocator";
@@ -59,8 +59,4 @@ fn offer(findings: &Findings) -> Option<String> {
         None if findings.has_users_allocator => format!("that of --allocator ({probes})"),
         None => return None,
     })
-}
-
-pub fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -118,7 +118,7 @@ impl Program {
     fn libraries(&self, details: &[Detail]) -> Finding {
         let lacking =
             self.files.iter().zip(details).skip(1).filter(|(_, it)| **it != Detail::Lines);
-        let mut names = Vec::from_iter(lacking.map(|((path, _), _)| allocator::file_name(path)));
+        let mut names = Vec::from_iter(lacking.map(|((path, _), _)| process::file_name(path)));
         let (count, all) = (names.len(), self.files.len() - 1);
         if count == 0 {
             return Finding::ok("libraries", format!("{all} mapped, and none lacks debug info"));

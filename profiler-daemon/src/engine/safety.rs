@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::allocators::{self, Catalogue, Findings};
-use crate::process::{self, FileId, Files};
+use crate::process::{self, FileId, Files, file_name};
 use crate::snapshot::Safeguard;
 
 /// For this long after its exec, an executable's own code gets no probes without a tracer.
@@ -18,7 +18,7 @@ pub const START_TIME: Duration = Duration::from_secs(10);
 pub type Searched<'a> = (FileId, &'a Path, &'a Findings);
 
 /// What is known of one process image.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Risks {
     /// Whether its allocator records stacks, which would end at a return probe.
     pub has_heap_profiler: bool,
@@ -80,17 +80,20 @@ impl Risks {
         self.libraries.iter().any(|(id, names)| *id == file && !is_needed(names))
     }
 
-    /// Why it must get no probes, if that is so.
-    pub fn refusal(&self, probes_executable: bool, is_traced: bool) -> Option<Safeguard> {
-        let may_copy_probes = self.copies_code && probes_executable && !is_traced;
+    /// Why it must get no probes, if that is so. `was_ever_moved` tells whether any process has
+    /// moved the same executable.
+    pub fn refusal(
+        &self,
+        probes_executable: bool,
+        is_traced: bool,
+        was_ever_moved: bool,
+    ) -> Option<Safeguard> {
+        let copies_code = self.copies_code || was_ever_moved;
+        let may_copy_probes = copies_code && probes_executable && !is_traced;
         (self.abandoned_for)
             .or(self.safeguards.iter().copied().find(|it| it.forbids_probes()))
             .or(may_copy_probes.then_some(Safeguard::CopiesCode))
     }
-}
-
-fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// What `attach` would do about a program, whose `files` begin with its executable.
@@ -106,7 +109,8 @@ pub fn safeguards_of(
     }
     let probes_executable = files.first().is_some_and(|it| !it.2.is_empty());
     risks.abandoned_for = (has_moved_code && probes_executable).then_some(Safeguard::CodeMoved);
-    risks.safeguards.iter().copied().chain(risks.refusal(probes_executable, false)).collect()
+    let refusal = risks.refusal(probes_executable, false, false);
+    risks.safeguards.into_iter().chain(refusal).collect()
 }
 
 /// How long a running process must still go without probes, because they would be in its executable.

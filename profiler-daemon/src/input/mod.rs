@@ -19,6 +19,7 @@ pub use indexed::add_indexed;
 pub use raw::sum_of_raw;
 pub use source::{Kind, Source};
 
+use crate::process::file_name;
 use crate::snapshot::{Capture, Ending, Origin, ProcessInfo, Snapshot};
 use crate::symbolize::{Settings, Symbolizer};
 
@@ -90,7 +91,7 @@ impl Reader {
 /// A snapshot without contexts. The file's name stands in for the process's.
 fn imported(path: &Path, binary: Option<&Binary>, origin: Origin) -> Snapshot {
     let process = ProcessInfo {
-        comm: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+        comm: file_name(path),
         exe: binary.map_or(path, |binary| &binary.module.path).to_owned(),
         ..ProcessInfo::default()
     };

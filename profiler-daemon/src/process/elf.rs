@@ -158,7 +158,7 @@ impl ElfFile {
     /// By the address of the word.
     pub fn imports<T: Copy>(
         &self,
-        classify: impl Fn(&[u8]) -> T,
+        mut classify: impl FnMut(&[u8]) -> T,
     ) -> Result<FxHashMap<u64, Import<T>>> {
         let mut symbols = Vec::new();
         self.visit_table(elf::SHT_DYNSYM, |name, symbol| {
@@ -200,8 +200,8 @@ impl ElfFile {
         Ok(())
     }
 
-    /// The names in its dynamic section that have this tag, such as `DT_NEEDED`.
-    pub fn dynamic_names(&self, tag: i64) -> Vec<String> {
+    /// For each tag, such as `DT_NEEDED`, the names in its dynamic section that have it.
+    pub fn dynamic_names<const N: usize>(&self, tags: [i64; N]) -> [Vec<String>; N] {
         let read = |name| self.section(name).and_then(|it| self.bytes(it).ok()).unwrap_or_default();
         let (entries, names) = (read(".dynamic"), read(".dynstr"));
         let entries = entries.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
@@ -210,7 +210,10 @@ impl ElfFile {
             let name = CStr::from_bytes_until_nul(&rest[..rest.len().min(LONGEST_NAME)]).ok()?;
             Some(name.to_string_lossy().into_owned())
         };
-        entries.filter(|it| it[0] == tag as u64).take(MOST_SECTIONS).filter_map(name).collect()
+        tags.map(|tag| {
+            let tagged = entries.clone().filter(|it| it[0] == tag as u64);
+            tagged.take(MOST_SECTIONS).filter_map(name).collect()
+        })
     }
 
     /// Whether several segments map the page of this file offset.

@@ -119,10 +119,7 @@ impl Files {
             );
             Ok((file, metadata))
         };
-        let by_range = || {
-            let entry = format!("map_files/{:x}-{:x}", mapping.start, mapping.end);
-            is_mapped_file(open_path(&proc_path(pid, &entry))?)
-        };
+        let by_range = || is_mapped_file(open_path(&super::map_files_path(pid, mapping))?);
         // The mapping or the process may be gone already.
         let by_path = || {
             let how = OpenHow::new()

@@ -107,6 +107,15 @@ pub fn proc_path(pid: u32, entry: &str) -> PathBuf {
     format!("/proc/{pid}/{entry}").into()
 }
 
+/// The link to the very file that `mapping` maps.
+pub fn map_files_path(pid: u32, mapping: &Mapping) -> PathBuf {
+    proc_path(pid, &format!("map_files/{:x}-{:x}", mapping.start, mapping.end))
+}
+
+pub fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 pub fn stat(pid: u32) -> Result<procfs::process::Stat> {
     procfs::process::Stat::from_file(proc_path(pid, "stat")).map_err(|_| no_such(pid))
 }

@@ -61,14 +61,14 @@ impl Memory {
     fn write(&self, address: u64, byte: u8) -> Option<()> {
         // The kernel lets no tracer write to a shared mapping that is read-only.
         self.file.write_all_at(&[byte], address).ok().or_else(|| {
-            let Mapping { start, end, file_offset, .. } = *self.mapping_at(address)?;
-            let entry = process::proc_path(self.pid, &format!("map_files/{start:x}-{end:x}"));
+            let mapping = self.mapping_at(address)?;
+            let entry = process::map_files_path(self.pid, mapping);
             let name = std::fs::read_link(&entry).ok()?;
             // Any other file is not the process's alone.
             let name = name.to_str()?.strip_suffix(" (deleted)")?;
             (name == "/dev/zero" || name.starts_with("/memfd:")).then_some(())?;
             let shared = File::options().write(true).open(entry).ok()?;
-            shared.write_all_at(&[byte], file_offset + address - start).ok()
+            shared.write_all_at(&[byte], mapping.file_offset + address - mapping.start).ok()
         })
     }
 

@@ -91,17 +91,20 @@ pub fn proceed(thread: u32, stop: Stop, to_syscall: bool) {
         _ if to_syscall => libc::PTRACE_SYSCALL,
         _ => libc::PTRACE_CONT,
     };
-    let signal = if let Stop::Signal(signal) = stop { signal } else { 0 };
-    // nix cannot pass real-time signals. A failure means that the thread has been killed.
-    // SAFETY: these requests take no pointers.
-    unsafe { libc::ptrace(request, thread, 0usize, signal as usize) };
+    restart(thread, stop, request);
 }
 
-/// Stops tracing a thread that has stopped, and passes on the signal that it stopped for.
+/// Stops tracing a thread that has stopped.
 pub fn detach(thread: u32, stop: Stop) {
+    restart(thread, stop, libc::PTRACE_DETACH);
+}
+
+/// Passes on the signal that the thread stopped for.
+fn restart(thread: u32, stop: Stop, request: libc::c_uint) {
     let signal = if let Stop::Signal(signal) = stop { signal } else { 0 };
-    // SAFETY: this request takes no pointers.
-    unsafe { libc::ptrace(libc::PTRACE_DETACH, thread, 0usize, signal as usize) };
+    // nix cannot pass real-time signals. A failure means that the thread has been killed.
+    // SAFETY: the requests that restart a thread take no pointers.
+    unsafe { libc::ptrace(request, thread, 0usize, signal as usize) };
 }
 
 /// Stops a thread that may be running. `None` where it is not ours, is ending, or does not stop

@@ -25,9 +25,9 @@ impl Probing {
 
     /// Why it must get no probes, if that is so.
     pub fn refusal(&self) -> Option<Safeguard> {
-        let mut risks = self.risks.clone();
-        risks.copies_code |= self.linking.was_ever_moved(self.exe);
-        risks.refusal(self.probes_executable(), self.slot.is_traced.load(Relaxed) != 0)
+        let is_traced = self.slot.is_traced.load(Relaxed) != 0;
+        let was_ever_moved = self.linking.was_ever_moved(self.exe);
+        self.risks.refusal(self.probes_executable(), is_traced, was_ever_moved)
     }
 
     pub fn safeguards(&self) -> BTreeSet<Safeguard> {

@@ -6,9 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use profiler_common::mib::{Field, MemInfoBlock};
 
 use super::*;
-use crate::snapshot::{self as model, Distribution, ReadError, Snapshot};
-
-use crate::snapshot::Safeguard;
+use crate::snapshot::{self as model, Distribution, ReadError, Safeguard, Snapshot};
 
 type Result<T> = std::result::Result<T, ReadError>;
 
