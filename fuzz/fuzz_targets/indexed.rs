@@ -1,9 +1,9 @@
 //! Whatever reads as an indexed profile keeps its bytes when it is folded, written and read again.
 #![no_main]
 
-use memprofd::matching::Listings;
 use profiler_memprof::class::Thresholds;
 use profiler_memprof::indexed::{self, Format, Limits, Profile, Promoted, Version};
+use profiler_profile::matching::Listings;
 
 fn bytes(profile: &Profile) -> u64 {
     profile.contexts().map(|context| context.mib.total_size).fold(0, u64::saturating_add)

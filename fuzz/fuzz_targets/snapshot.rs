@@ -3,8 +3,8 @@
 
 use std::io::{self, Cursor};
 
-use memprofd::output::{PprofWriter, indexed_profile, raw_profile};
-use memprofd::snapshot::{Merger, Snapshot, View};
+use profiler_profile::export::{PprofWriter, indexed_profile, raw_profile};
+use profiler_profile::snapshot::{Merger, Snapshot, View};
 
 const CHECKSUM: std::ops::Range<usize> = 12..44;
 

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use memprofd::allocators::{Catalogue, Site};
 use memprofd::commands::record::launch::spawn_held;
-use memprofd::probes::{Kernel, Linker};
-use memprofd::process::MappedFile;
+use profiler_capture::allocators::{AllocatorRegistry, ProbeSite};
+use profiler_capture::probes::{Kernel, Linker};
+use profiler_capture::process::MappedFile;
 
 fn main() -> Result<ExitCode> {
     let usage = "usage: floor LIBC COMMAND...";
@@ -17,8 +17,8 @@ fn main() -> Result<ExitCode> {
     let mut command = Command::new(words.next().context(usage)?);
     command.args(words);
 
-    let mut sites = Catalogue::default().search(&libc).sites.clone();
-    sites.retain(Site::is_busiest);
+    let mut sites = AllocatorRegistry::default().search(&libc).sites.clone();
+    sites.retain(ProbeSite::is_busiest);
     ensure!(sites.len() == 2, "these are not just malloc and free: {sites:?}");
 
     let (kernel, _output) = Kernel::load(1 << 16)?;

@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use anyhow::{Context, Result};
-use memprofd::snapshot::Snapshot;
+use profiler_profile::snapshot::Snapshot;
 
 fn main() -> Result<()> {
     let mut paths = std::env::args().skip(1);

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
-use crate::output::write_atomically;
+use profiler_profile::export::write_atomically;
 
 const NAME: &str = "libmemprofd_shim.so";
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libmemprofd_shim.so"));

@@ -30,7 +30,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         .args([".ci/run", "examples/hints/run", "fuzz/seed"])
         .run()?;
 
-    let page = workspace.root.join("profiler-daemon/src/report/html/page");
+    let page = workspace.root.join("profiler-profile/src/report/html/page");
     // Debian's packages keep their modules where only Debian's own Node.js looks.
     Command::new("eslint")
         .env("NODE_PATH", "/usr/share/nodejs:/usr/lib/nodejs")

@@ -10,11 +10,12 @@ use anyhow::{Result, bail, ensure};
 use super::options::{AccessOptions, DaemonAddress, EngineOptions, OutputOptions};
 use super::writer::Writer;
 use crate::daemon::control::{Client, Reply, Request};
-use crate::engine::{self, Engine, Method, Notice};
-use crate::governor::{Governor, Policy};
 use crate::signals::{self, SignalKind};
-use crate::snapshot::{Ending, Snapshot};
-use crate::{process, units};
+use crate::units;
+use profiler_capture::engine::{self, Engine, Method, Notice};
+use profiler_capture::governor::{Governor, Policy};
+use profiler_capture::process;
+use profiler_profile::snapshot::{Ending, Snapshot};
 
 /// After an exec, the loader gets this long to map an allocator.
 const LOADING_TIME: Duration = Duration::from_secs(1);
@@ -115,9 +116,9 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
 
 /// So that the probes are on once the attach is announced, and its duration is all of use.
 fn await_starts(arguments: &Arguments, events: &Receiver<Event>) -> Result<()> {
-    let catalogue = arguments.engine.get(&[]).catalogue;
+    let registry = arguments.engine.get(&[]).registry;
     for &pid in &arguments.pids {
-        let left = engine::start_time_left(&catalogue, pid);
+        let left = engine::start_time_left(&registry, pid);
         if !left.is_zero() {
             log::info!(
                 "waiting {} s for process {pid} to start, since it may copy its allocator's code \

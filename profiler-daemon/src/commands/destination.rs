@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::ColorChoice;
 
-use crate::terminal::palette::Palette;
+use profiler_profile::terminal::palette::Palette;
 
 const BUFFER_BYTES: usize = 64 << 10;
 

@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 
 use super::destination::Destination;
 use super::report::SelectionOptions;
-use crate::report::Measure;
-use crate::report::diff::{Diff, Format};
 use crate::units;
+use profiler_profile::report::Measure;
+use profiler_profile::report::diff::{Diff, Format};
 
 /// Apart from 1 for an error, and 2 for a wrong command line.
 const GREW_TOO_MUCH: u8 = 3;

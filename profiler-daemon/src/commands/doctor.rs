@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::destination::Destination;
 use super::options::EngineOptions;
 use crate::doctor::{self, Program, Verdict};
-use crate::probes;
+use profiler_capture::probes;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
@@ -41,8 +41,8 @@ pub fn run(
         None => Program::binary(&target),
     };
     let (program, mut options) = (target.map(open).transpose()?, engine.get(&debug_dir));
-    options.catalogue.hazards = probes::hazards();
-    let of_program = program.as_ref().map(|it| it.examine(&options.catalogue, &debug_dir));
+    options.registry.hazards = probes::hazards();
+    let of_program = program.as_ref().map(|it| it.examine(&options.registry, &debug_dir));
     let of_host = doctor::examine_host(options);
 
     destination.write(|out| {
@@ -51,12 +51,12 @@ pub fn run(
             return Ok(writeln!(out, "{report}")?);
         }
         doctor::write_text("This host", &of_host, destination.palette(), out)?;
-        if let Some((program, findings)) = program.as_ref().zip(of_program.as_ref()) {
+        if let Some((program, points)) = program.as_ref().zip(of_program.as_ref()) {
             writeln!(out)?;
-            doctor::write_text(&program.title, findings, destination.palette(), out)?;
+            doctor::write_text(&program.title, points, destination.palette(), out)?;
         }
         Ok(())
     })?;
-    let mut findings = of_host.iter().chain(of_program.iter().flatten());
-    Ok(ExitCode::from(u8::from(findings.any(|it| it.verdict == Verdict::Problem))))
+    let mut points = of_host.iter().chain(of_program.iter().flatten());
+    Ok(ExitCode::from(u8::from(points.any(|it| it.verdict == Verdict::Problem))))
 }

@@ -7,11 +7,11 @@ use profiler_memprof::class::Thresholds;
 use profiler_memprof::indexed::{self, Format};
 
 use super::options::ColdOptions;
-use crate::input::{self, Kind, Reader, Source};
-use crate::matching::{self, Listings};
-use crate::merge::{self, Inputs};
-use crate::snapshot::ColdRule;
 use crate::units;
+use profiler_profile::import::{self, Kind, Reader, Source};
+use profiler_profile::matching::{self, Listings};
+use profiler_profile::merge::{self, Inputs};
+use profiler_profile::snapshot::ColdRule;
 
 #[derive(clap::Args)]
 #[command(mut_arg("binaries", |binary| binary.required(true).help("The build to match against; may be repeated")))]
@@ -19,7 +19,7 @@ pub struct Arguments {
     /// An indexed or raw MemProf file, a snapshot, or a folder above some
     profile: PathBuf,
     #[command(flatten)]
-    input: input::Options,
+    input: import::Options,
     /// Fail when a smaller share of the bytes matches, such as 90%
     #[arg(long, value_name = "SHARE", value_parser = units::share)]
     fail_below: Option<f64>,
@@ -31,7 +31,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let sources = input::find(std::slice::from_ref(&arguments.profile), &arguments.input, None)?;
+    let sources = import::find(std::slice::from_ref(&arguments.profile), &arguments.input, None)?;
     let mut reader = Reader::new(&arguments.input)?;
     let cold_rule = &|stored| arguments.cold.over(stored);
     // An indexed file is taken as clang would take it, and anything else as `merge` would write it.

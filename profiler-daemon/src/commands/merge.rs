@@ -11,11 +11,12 @@ use profiler_memprof::indexed::{self, Container, Limits, Schema, Version};
 use profiler_memprof::{Field, raw};
 
 use super::options::{ColdOptions, raw_version};
-use crate::input::{self, Kind, Reader};
-use crate::merge::{self, Inputs};
-use crate::output::RAW_EXTENSION;
-use crate::terminal::wording::{bytes, number};
-use crate::{snapshot, units};
+use crate::units;
+use profiler_profile::export::RAW_EXTENSION;
+use profiler_profile::import::{self, Kind, Reader};
+use profiler_profile::merge::{self, Inputs};
+use profiler_profile::snapshot;
+use profiler_profile::terminal::wording::{bytes, number};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,7 +30,7 @@ pub struct Arguments {
     #[arg(long, value_enum)]
     format: Option<Format>,
     #[command(flatten)]
-    input: input::Options,
+    input: import::Options,
     /// The version of a raw file: 3 has no histograms, and 5 needs LLVM 22 [default: 4]
     #[arg(long, value_name = "N", value_parser = raw_version)]
     raw_version: Option<raw::Version>,
@@ -90,7 +91,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     );
     ensure!(format == Format::Raw || raw_version.is_none(), "--raw-version needs --format raw");
 
-    let sources = input::find(&arguments.paths, &arguments.input, Some(output))?;
+    let sources = import::find(&arguments.paths, &arguments.input, Some(output))?;
     let inputs = Inputs {
         sources: &sources,
         reader: &mut Reader::new(&arguments.input)?,

@@ -68,8 +68,8 @@ enum Command {
     Completions(manual::CompletionArguments),
     #[command(hide = true)]
     Manual(manual::Arguments),
-    #[command(name = crate::symbolize::WORKER_COMMAND, hide = true)]
-    SymbolizeWorker(crate::symbolize::WorkerOptions),
+    #[command(name = profiler_profile::symbolize::WORKER_COMMAND, hide = true)]
+    SymbolizeWorker(profiler_profile::symbolize::WorkerOptions),
 }
 
 impl Cli {
@@ -95,7 +95,7 @@ impl Cli {
             }
             Command::Manual(arguments) => manual::run(arguments).map(|()| ExitCode::SUCCESS),
             Command::SymbolizeWorker(options) => {
-                crate::symbolize::serve(&options).map(|()| ExitCode::SUCCESS)
+                profiler_profile::symbolize::serve(&options).map(|()| ExitCode::SUCCESS)
             }
         }
     }

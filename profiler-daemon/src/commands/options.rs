@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::allocators::{Catalogue, Row};
 use crate::daemon::config::DEFAULT_RUNTIME_DIR;
-use crate::engine::{self, Method};
-use crate::output::RawVersion;
-use crate::probes::LinkKind;
-use crate::snapshot::{ColdRule, MAX_TICK_HZ};
 use crate::units;
+use profiler_capture::allocators::{AllocatorRegistry, FunctionSpec};
+use profiler_capture::engine::{self, Method};
+use profiler_capture::probes::LinkKind;
+use profiler_profile::export::RawVersion;
+use profiler_profile::snapshot::{ColdRule, MAX_TICK_HZ};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tuning")]
@@ -22,7 +22,7 @@ pub struct EngineOptions {
     links: Option<LinkKind>,
     /// Probe this function too, such as pool_get:size=1 or pool_put:pointer=1; arguments count from 0
     #[arg(long, value_name = "ROW")]
-    allocator: Vec<Row>,
+    allocator: Vec<FunctionSpec>,
     /// Take results at each `ret` instead, which is slower and leaves return addresses alone
     #[arg(long)]
     no_return_probes: bool,
@@ -30,15 +30,15 @@ pub struct EngineOptions {
 
 impl EngineOptions {
     pub fn get(&self, debug_dirs: &[PathBuf]) -> engine::Options {
-        let catalogue = Catalogue {
-            users_rows: self.allocator.clone(),
+        let registry = AllocatorRegistry {
+            user_specs: self.allocator.clone(),
             avoids_return_probes: self.no_return_probes,
-            ..Catalogue::default()
+            ..AllocatorRegistry::default()
         };
         engine::Options {
             ring_bytes: self.ring_size,
             links: self.links,
-            catalogue,
+            registry,
             debug_dirs: debug_dirs.to_owned(),
         }
     }

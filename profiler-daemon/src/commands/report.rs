@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 
 use super::destination::Destination;
 use super::options::ColdOptions;
-use crate::input;
-use crate::report::{self, Filter, Format, Measure, Options, Selection};
+use profiler_profile::import;
+use profiler_profile::report::{self, Filter, Format, Measure, Options, Selection};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,7 +31,7 @@ pub struct Arguments {
 #[derive(clap::Args)]
 pub struct SelectionOptions {
     #[command(flatten, next_help_heading = "LLVM's files")]
-    input: input::Options,
+    input: import::Options,
     #[command(flatten, next_help_heading = "Filters")]
     filter: Filter,
     #[command(

@@ -9,8 +9,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::options::ShimOptions;
-use crate::output::write_atomically;
 use crate::shim;
+use profiler_profile::export::write_atomically;
 
 const UNITS: &str = "/etc/systemd/system";
 

@@ -8,10 +8,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::input;
-use crate::output::{self, RawVersion};
-use crate::snapshot::{EXTENSION, Snapshot};
-use crate::symbolize::{Symbolizer, is_described};
+use profiler_profile::export::{self, RawVersion};
+use profiler_profile::import;
+use profiler_profile::snapshot::{EXTENSION, Snapshot};
+use profiler_profile::symbolize::{Symbolizer, is_described};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,7 +26,7 @@ pub fn run(Arguments { path, debug_dirs }: Arguments) -> Result<ExitCode> {
     for folder in &debug_dirs {
         fs::read_dir(folder).with_context(|| format!("cannot list --debug-dir {folder:?}"))?;
     }
-    let mut files = input::files(&path)?;
+    let mut files = import::files(&path)?;
     files.retain(|file| *file == path || file.extension().is_some_and(|it| it == EXTENSION));
     ensure!(!files.is_empty(), "no *.{EXTENSION} file under {path:?}");
 
@@ -54,7 +54,7 @@ fn rewrite(file: &Path, symbolizer: &mut Symbolizer) -> Result<Snapshot> {
     };
     let before = described(&snapshot);
     symbolizer.progress().shown_during(|| symbolizer.symbolize(&mut snapshot, &[]));
-    output::write_profile_at(std::path::absolute(file)?, &snapshot, raw_version_beside(file))?;
+    export::write_profile_at(std::path::absolute(file)?, &snapshot, raw_version_beside(file))?;
     let (after, all) = (described(&snapshot), snapshot.locations.len());
     log::info!("{file:?}: {after} of {all} call sites have debug info, {before} had before");
     Ok(snapshot)
@@ -63,7 +63,7 @@ fn rewrite(file: &Path, symbolizer: &mut Symbolizer) -> Result<Snapshot> {
 /// The version that the recording chose, which follows the magic number.
 fn raw_version_beside(snapshot: &Path) -> RawVersion {
     let mut version = [0; 8];
-    let raw = File::open(snapshot.with_extension(output::RAW_EXTENSION));
+    let raw = File::open(snapshot.with_extension(export::RAW_EXTENSION));
     let number = raw.and_then(|raw| raw.read_exact_at(&mut version, 8)).ok();
     number.and_then(|()| RawVersion::from_number(u64::from_le_bytes(version))).unwrap_or_default()
 }

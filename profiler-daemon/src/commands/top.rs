@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::options::{AccessOptions, DaemonAddress, EngineOptions};
-use crate::governor::Policy;
-use crate::report::Measure;
-use crate::symbolize::Symbolizer;
 use crate::top::{self, Probing, Source};
 use crate::units;
+use profiler_capture::governor::Policy;
+use profiler_profile::report::Measure;
+use profiler_profile::symbolize::Symbolizer;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 

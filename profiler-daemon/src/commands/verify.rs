@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use profiler_memprof::verify::{Ids, Sound};
 
-use crate::input::{self, Binary};
-use crate::terminal::wording::{escaped, number};
-use crate::verify::verify;
+use profiler_profile::import::{self, Binary};
+use profiler_profile::terminal::wording::{escaped, number};
+use profiler_profile::verify::verify;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,7 +25,7 @@ pub fn run(Arguments { paths, binary }: Arguments) -> Result<ExitCode> {
     let binary = binary.as_deref().map(Binary::open).transpose()?;
     let (mut out, mut status) = (super::standard_output(), ExitCode::SUCCESS);
     for path in &paths {
-        for file in input::files(path)? {
+        for file in import::files(path)? {
             let name = escaped(&file.to_string_lossy());
             match verify(&file, binary.as_ref()) {
                 Ok(sound) => write(&name, &sound, &mut out)?,

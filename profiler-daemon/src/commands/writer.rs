@@ -6,13 +6,14 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Context, Result};
 
 use super::options::OutputOptions;
-use crate::engine::Engine;
-use crate::os::{peak_resident_bytes, release_free_memory};
-use crate::report::{self, Digest};
-use crate::snapshot::Snapshot;
-use crate::symbolize::Profile;
-use crate::symbolize::{Progress, Symbolizer};
-use crate::{output, process};
+use profiler_capture::engine::Engine;
+use profiler_capture::process;
+use profiler_profile::export;
+use profiler_profile::os::{peak_resident_bytes, release_free_memory};
+use profiler_profile::report::{self, Digest};
+use profiler_profile::snapshot::Snapshot;
+use profiler_profile::symbolize::Profile;
+use profiler_profile::symbolize::{Progress, Symbolizer};
 
 /// When this many profiles wait to be written, the next one waits too.
 const QUEUE: usize = 32;
@@ -52,7 +53,7 @@ impl Writer {
                 };
                 peak_with_child = peak_with_child.max(resident + symbolizer.peak_child_rss_bytes());
                 release_free_memory();
-                let written = output::write_profile(&folder, &snapshot, raw_version)?;
+                let written = export::write_profile(&folder, &snapshot, raw_version)?;
                 Ok(Digest::new(&snapshot, written))
             };
             (queue.iter().map(write).collect(), peak_with_child)

@@ -12,17 +12,17 @@ use anyhow::Result;
 use super::config::Config;
 use super::metrics::Board;
 use super::store::Store;
-use crate::os;
-use crate::snapshot::{Ending, Snapshot, View};
-use crate::symbolize::Profile;
-use crate::symbolize::Symbolizer;
+use profiler_profile::os;
+use profiler_profile::snapshot::{Ending, Snapshot, View};
+use profiler_profile::symbolize::Profile;
+use profiler_profile::symbolize::Symbolizer;
 
 /// How soon a build's merged profile follows a change.
 const MERGE_AFTER: Duration = Duration::from_secs(5);
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
 /// Past this many, a process's last profile is dropped and counted.
-const MOST_WAITING: usize = 1024;
+const MAX_WAITING: usize = 1024;
 
 const NICENESS: i32 = 5;
 
@@ -70,7 +70,7 @@ impl Archivist {
     }
 
     pub fn send(&self, task: Task) {
-        if matches!(task, Task::Store(_)) && self.waiting() >= MOST_WAITING {
+        if matches!(task, Task::Store(_)) && self.waiting() >= MAX_WAITING {
             self.board.lock().unwrap().host.write_failures += 1;
             return;
         }

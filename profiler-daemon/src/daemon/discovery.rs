@@ -10,9 +10,10 @@ use procfs::process::StatFlags;
 
 use super::config::Config;
 use super::store;
-use crate::governor::{Governor, YOUNG};
-use crate::process::{self, FileId};
-use crate::snapshot::{Capture, Ending, ProcessInfo};
+use profiler_capture::governor::{Governor, YOUNG};
+use profiler_capture::process;
+use profiler_profile::file::FileId;
+use profiler_profile::snapshot::{Capture, Ending, ProcessInfo};
 
 /// A process is examined from the second scan that sees it.
 const SCAN_EVERY: Duration = Duration::from_millis(200);
@@ -21,7 +22,7 @@ const CHECK_EXE_EVERY: Duration = Duration::from_millis(600);
 const EXAMINE_EVERY: Duration = Duration::from_secs(20);
 
 /// A scan gives way after this long, and the next one goes on.
-const LONGEST_SCAN: Duration = Duration::from_millis(150);
+const MAX_SCAN: Duration = Duration::from_millis(150);
 
 pub struct Known {
     /// `None` until it is examined, and for kernel threads.
@@ -59,7 +60,7 @@ impl Discovery {
             let known = self.known.entry(pid).or_insert_with(|| Known::new(now));
             // Otherwise a stream of brief processes could keep the host's budget spent for ever.
             let must_wait = !affords_young && known.info.is_none() && now - known.seen < YOUNG;
-            if !must_wait && known.is_due(pid, now) && now.elapsed() < LONGEST_SCAN {
+            if !must_wait && known.is_due(pid, now) && now.elapsed() < MAX_SCAN {
                 known.examine(pid, governor, config);
             }
         }

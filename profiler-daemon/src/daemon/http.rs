@@ -17,12 +17,12 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::task::JoinHandle;
 
 use super::metrics::Board;
-use crate::output::PprofWriter;
-use crate::snapshot::{Snapshot, View};
+use profiler_profile::export::PprofWriter;
+use profiler_profile::snapshot::{Snapshot, View};
 
 /// A further connection ends the oldest, so that stalled clients cannot keep a scraper out.
-const MOST_CONNECTIONS: usize = 64;
-const LARGEST_REQUEST: usize = 16 << 10;
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST: usize = 16 << 10;
 const REQUEST_TIME: Duration = Duration::from_secs(10);
 const CONNECTION_TIME: Duration = Duration::from_secs(60);
 const UNHEALTHY_AFTER: Duration = Duration::from_secs(30);
@@ -71,7 +71,7 @@ async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
             continue;
         };
         connections.retain(|connection| !connection.is_finished());
-        if connections.len() >= MOST_CONNECTIONS {
+        if connections.len() >= MAX_CONNECTIONS {
             connections.remove(0).abort();
         }
         let site = Arc::clone(&site);
@@ -81,7 +81,7 @@ async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(REQUEST_TIME)
-                .max_buf_size(LARGEST_REQUEST)
+                .max_buf_size(MAX_REQUEST)
                 .keep_alive(false)
                 .half_close(true)
                 .serve_connection(TokioIo::new(stream), service);

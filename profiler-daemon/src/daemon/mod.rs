@@ -19,17 +19,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use sd_notify::NotifyState;
 
-use crate::engine::{self, Engine, Notice};
-use crate::governor::{Ended, Governor, Policy};
 use crate::signals::{self, SignalKind};
-use crate::snapshot::Snapshot;
-use crate::symbolize::Profile;
 use archivist::{Archivist, Task};
 use config::{Config, Sources};
 use control::{Command, Server};
 use discovery::Discovery;
 use http::Published;
 use metrics::Board;
+use profiler_capture::engine::{self, Engine, Notice};
+use profiler_capture::governor::{Ended, Governor, Policy};
+use profiler_profile::snapshot::Snapshot;
+use profiler_profile::symbolize::Profile;
 use schedule::Schedule;
 use status::Status;
 use store::Store;
@@ -38,7 +38,7 @@ const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
 
 /// No periodic snapshot is taken while this many wait to be written.
-const MOST_WAITING_SNAPSHOTS: usize = 16;
+const MAX_WAITING_SNAPSHOTS: usize = 16;
 
 enum Event {
     Notice(Notice),
@@ -68,7 +68,7 @@ struct Outlets {
 
 pub fn run(sources: Sources, mut options: engine::Options) -> Result<()> {
     let config = sources.read()?;
-    options.catalogue.users_rows.extend(config.fixed.allocators.iter().cloned());
+    options.registry.user_specs.extend(config.fixed.allocators.iter().cloned());
     options.debug_dirs.clone_from(&config.fixed.debug_dirs);
     let (sender, events) = mpsc::channel();
     let forward = |sender: Sender<Event>| move |event| _ = sender.send(event);
@@ -157,7 +157,7 @@ impl Daemon {
         self.collect_ended();
 
         let now = Instant::now();
-        let room = MOST_WAITING_SNAPSHOTS.saturating_sub(self.outlets.archivist.waiting());
+        let room = MAX_WAITING_SNAPSHOTS.saturating_sub(self.outlets.archivist.waiting());
         let due = self
             .governor
             .members()

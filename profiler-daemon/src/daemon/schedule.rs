@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::governor::Member;
+use profiler_capture::governor::Member;
 
 /// What a snapshot would differ by.
 type Progress = (u64, u64, u64);
@@ -49,5 +49,5 @@ impl Schedule {
 
 fn progress(member: &Member) -> Progress {
     let summary = &member.summary;
-    (summary.flow.sizes.count(), summary.live_bytes, summary.losses.total())
+    (summary.totals.sizes.count(), summary.live_bytes, summary.losses.total())
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::config::values::{self, Glob, Name, Pattern, Uid};
-use crate::snapshot::ProcessInfo;
+use profiler_profile::snapshot::ProcessInfo;
 
 #[derive(Clone, Debug, Default, clap::Args, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]

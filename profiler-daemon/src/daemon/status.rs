@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use super::discovery::Discovery;
-use crate::governor::{Governor, Member, State};
-use crate::process::cgroup;
-use crate::snapshot::{ProcessInfo, Safeguard};
-use crate::terminal::wording::{bytes, escaped, number};
+use profiler_capture::governor::{Governor, Member, State};
+use profiler_profile::cgroup;
+use profiler_profile::snapshot::{ProcessInfo, Safeguard};
+use profiler_profile::terminal::wording::{bytes, escaped, number};
 
 const SKIPPED: &str = "skipped";
 
@@ -76,8 +76,8 @@ impl Process {
             coverage: Some(summary.coverage),
             overhead: Some(member.overhead()),
             windows: Some(summary.windows),
-            alloc_count: Some(summary.flow.sizes.count()),
-            alloc_bytes: Some(summary.flow.sizes.sum),
+            alloc_count: Some(summary.totals.sizes.count()),
+            alloc_bytes: Some(summary.totals.sizes.sum),
             live_bytes: (state == State::Probed).then_some(summary.live_bytes),
             resident_bytes: Some(member.memory.resident),
             ..Self::new(&member.target.info, state.name(), reason)

@@ -4,38 +4,39 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Finding;
-use crate::allocators::{Catalogue, Findings, is_allocator_library};
-use crate::process::{MappedFile, file_name};
-use crate::terminal::wording::counted;
+use profiler_capture::allocators::{AllocatorRegistry, ProbePoints, is_allocator_library};
+use profiler_capture::process::MappedFile;
+use profiler_profile::file::file_name;
+use profiler_profile::terminal::wording::counted;
 
 const TOPIC: &str = "allocator";
 
 /// `files` begin with the executable, and are all that it has mapped if it runs.
 pub fn examine(
-    catalogue: &Catalogue,
+    registry: &AllocatorRegistry,
     files: &[(PathBuf, Arc<MappedFile>)],
     is_running: bool,
 ) -> Finding {
     let executable = &files[0].1;
     let describe = |(path, file): &(PathBuf, Arc<MappedFile>)| {
-        Some(format!("{} in {}", offer(catalogue.search(file))?, file_name(path)))
+        Some(format!("{} in {}", offer(registry.search(file))?, file_name(path)))
     };
     let mut found = Vec::from_iter(files.iter().filter_map(describe));
     // Read from the file, since `ldd` would run it.
-    let needed = if is_running { &[][..] } else { &catalogue.search(executable).needed };
+    let needed = if is_running { &[][..] } else { &registry.search(executable).needed };
     let library = needed.iter().find(|name| is_allocator_library(name));
     if found.is_empty() {
         found.extend(library.map(|name| format!("that of {name}, unless another is preloaded")));
     }
 
-    if catalogue.search(executable).is_go {
+    if registry.search(executable).is_go {
         let (detail, cure) =
             ("Go's own heap is not seen, only C's malloc", "use Go's runtime/pprof");
         let verdict = if found.is_empty() { Finding::problem } else { Finding::warning };
         verdict(TOPIC, detail, cure)
     } else if !found.is_empty() {
         Finding::ok(TOPIC, found.join("; "))
-    } else if files.iter().any(|(_, file)| !catalogue.search(file).is_empty()) {
+    } else if files.iter().any(|(_, file)| !registry.search(file).is_empty()) {
         Finding::ok(TOPIC, "no malloc, but functions of its own such as operator new")
     } else if !needed.is_empty() {
         Finding::warning(
@@ -49,14 +50,14 @@ pub fn examine(
     }
 }
 
-fn offer(findings: &Findings) -> Option<String> {
-    let probes = counted(findings.sites.len() as u64, "probe");
-    Some(match findings.allocator {
-        _ if findings.is_shim() => "the sampling shim".to_owned(),
-        _ if !findings.markers.is_empty() => "USDT markers".to_owned(),
-        _ if findings.is_empty() => return None,
+fn offer(points: &ProbePoints) -> Option<String> {
+    let probes = counted(points.sites.len() as u64, "probe");
+    Some(match points.allocator {
+        _ if points.is_shim() => "the sampling shim".to_owned(),
+        _ if !points.usdt_probes.is_empty() => "USDT markers".to_owned(),
+        _ if points.is_empty() => return None,
         Some(name) => format!("{name} ({probes})"),
-        None if findings.has_users_allocator => format!("that of --allocator ({probes})"),
+        None if points.has_user_allocator => format!("that of --allocator ({probes})"),
         None => return None,
     })
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::Finding;
-use crate::input::{Options, Reader};
-use crate::matching::{Build, Site};
-use crate::terminal::wording::counted;
+use profiler_profile::import::{Options, Reader};
+use profiler_profile::matching::{Build, Site};
+use profiler_profile::terminal::wording::counted;
 
 const TOPIC: &str = "clang";
 const DEBUG_INFO_CURE: &str = "build with -g, or with -gmlt -fdebug-info-for-profiling";
@@ -48,7 +48,7 @@ pub fn examine(binary: &Path, debug_dirs: &[PathBuf], has_debug_info: bool) -> V
         Err(error) => return warning(format!("{error:#}"), "name a copy of the binary"),
     };
     let all = format!("{} of operator new", counted(calls.len() as u64, "call"));
-    let mut findings = Vec::new();
+    let mut points = Vec::new();
     for (applies, cause, cure) in OBSTACLES {
         let hindered = Vec::from_iter(calls.extract_if(.., |site| applies(site)));
         if let Some(example) = hindered.first() {
@@ -58,13 +58,13 @@ pub fn examine(binary: &Path, debug_dirs: &[PathBuf], has_debug_info: bool) -> V
                 format!(", as in {}", example.place())
             };
             let detail = format!("{} of {all}: {cause}{example}", hindered.len());
-            findings.push(Finding::warning(TOPIC, detail, cure));
+            points.push(Finding::warning(TOPIC, detail, cure));
         }
     }
     if !calls.is_empty() {
-        findings.insert(0, Finding::ok(TOPIC, format!("it can match {} of {all}", calls.len())));
+        points.insert(0, Finding::ok(TOPIC, format!("it can match {} of {all}", calls.len())));
     }
-    findings
+    points
 }
 
 fn calls_to_new(binary: &Path, debug_dirs: &[PathBuf]) -> Result<Vec<Site>> {

@@ -7,9 +7,9 @@ use anyhow::Result;
 use procfs::KernelVersion;
 
 use super::{Finding, Verdict, safety};
-use crate::engine::{self, Engine};
-use crate::probes::{self, Costs, LinkKind, Privileges, UPROBE_TYPE, VMLINUX};
-use crate::terminal::wording::number;
+use profiler_capture::engine::{self, Engine};
+use profiler_capture::probes::{self, Costs, LinkKind, Privileges, UPROBE_TYPE, VMLINUX};
+use profiler_profile::terminal::wording::number;
 
 const OLDEST_KERNEL: (u8, u8) = (6, 1);
 
@@ -17,23 +17,21 @@ const OLDEST_KERNEL: (u8, u8) = (6, 1);
 const TRAPS_IN_A_PAIR: f64 = 3.0;
 
 pub fn examine(options: engine::Options) -> Vec<Finding> {
-    let mut findings = vec![kernel(), btf(), uprobes(), privileges(), ptrace()];
-    if findings.iter().any(|finding| finding.verdict == Verdict::Problem) {
-        findings.push(Finding::warning(
+    let mut points = vec![kernel(), btf(), uprobes(), privileges(), ptrace()];
+    if points.iter().any(|finding| finding.verdict == Verdict::Problem) {
+        points.push(Finding::warning(
             "probes",
             "not tried, so their cost is not measured",
             "see above",
         ));
-        return findings;
+        return points;
     }
-    findings.extend(safety::of_host(options.catalogue.hazards));
+    points.extend(safety::of_host(options.registry.hazards));
     match try_probes(options) {
-        Ok((links, costs)) => findings.extend([link_kind(links), cost(costs), ticks()]),
-        Err(error) => {
-            findings.push(Finding::problem("probes", format!("{error:#}"), refusal_cure()))
-        }
+        Ok((links, costs)) => points.extend([link_kind(links), cost(costs), ticks()]),
+        Err(error) => points.push(Finding::problem("probes", format!("{error:#}"), refusal_cure())),
     }
-    findings
+    points
 }
 
 fn setting(path: &str) -> String {

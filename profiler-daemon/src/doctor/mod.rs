@@ -10,9 +10,9 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use crate::terminal::palette::{ASIDE, BAD, GOOD, HEADING, Palette, WARNING};
-use crate::terminal::wording::escaped;
 pub use host::examine as examine_host;
+use profiler_profile::terminal::palette::{ASIDE, BAD, GOOD, HEADING, Palette, WARNING};
+use profiler_profile::terminal::wording::escaped;
 pub use program::Program;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -51,12 +51,12 @@ impl Finding {
 
 pub fn write_text(
     title: &str,
-    findings: &[Finding],
+    points: &[Finding],
     palette: Palette,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     writeln!(out, "{}", palette.paint(HEADING, escaped(title)))?;
-    for Finding { topic, verdict, detail, cure } in findings {
+    for Finding { topic, verdict, detail, cure } in points {
         let verdict = match verdict {
             Verdict::Ok => palette.paint(GOOD, "ok     "),
             Verdict::Warning => palette.paint(WARNING, "warning"),

@@ -7,14 +7,15 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::{Finding, allocator, clang, safety};
-use crate::allocators::Catalogue;
-use crate::process::{self, ElfFile, Executable, Files, Image, MappedFile};
-use crate::snapshot::{Location, Module, Snapshot};
-use crate::symbolize::{ModuleSource, Symbolizer, is_described};
+use profiler_capture::allocators::AllocatorRegistry;
+use profiler_capture::process::{self, Executable, Files, MappedFile, ProcessImage};
+use profiler_profile::elf::ElfFile;
+use profiler_profile::snapshot::{Location, Module, Snapshot};
+use profiler_profile::symbolize::{ModuleSource, Symbolizer, is_described};
 
 /// How many places in a file are looked up, among its functions and again among its bytes.
 const SAMPLES: usize = 200;
-const MOST_NAMED: usize = 5;
+const MAX_NAMED: usize = 5;
 
 pub struct Program {
     pub title: String,
@@ -44,7 +45,7 @@ impl Program {
     /// It is only read, and neither stopped nor probed.
     pub fn process(pid: u32) -> Result<Self> {
         process::open_pidfd(pid)?;
-        let Image { info, code_start, root, .. } = Image::read(pid, 0)?;
+        let ProcessImage { info, code_start, root, .. } = ProcessImage::read(pid, 0)?;
         let opener = Files::default();
         let file = (opener.open_executable(pid))
             .with_context(|| format!("cannot read the executable of process {pid}"))?;
@@ -65,30 +66,31 @@ impl Program {
         Ok(Self { title, files, process: Some((pid, root.into())), has_moved_code })
     }
 
-    pub fn examine(&self, catalogue: &Catalogue, debug_dirs: &[PathBuf]) -> Vec<Finding> {
+    pub fn examine(&self, registry: &AllocatorRegistry, debug_dirs: &[PathBuf]) -> Vec<Finding> {
         let (path, executable) = &self.files[0];
         let details = self.details(Symbolizer::new(debug_dirs.to_owned()));
-        let mut findings = vec![
-            allocator::examine(catalogue, &self.files, self.process.is_some()),
+        let mut points = vec![
+            allocator::examine(registry, &self.files, self.process.is_some()),
             unwinding(&executable.elf),
             build_id(&executable.elf),
             debug_info(details[0]),
         ];
         let searched = Vec::from_iter(
-            self.files.iter().map(|(path, file)| (file.id, path.as_path(), catalogue.search(file))),
+            self.files.iter().map(|(path, file)| (file.id, path.as_path(), registry.search(file))),
         );
         let pid = self.process.as_ref().map(|(pid, _)| *pid);
-        findings.extend(safety::of_program(&searched, pid, self.has_moved_code));
-        findings.extend(self.process.is_some().then(|| self.libraries(&details)));
+        points.extend(safety::of_program(&searched, pid, self.has_moved_code));
+        points.extend(self.process.is_some().then(|| self.libraries(&details)));
 
         // The path may be of a container, or of a file that was replaced since.
-        let is_there = fs::metadata(path).is_ok_and(|it| process::FileId::of(&it) == executable.id);
+        let is_there = fs::metadata(path)
+            .is_ok_and(|it| profiler_profile::file::FileId::of(&it) == executable.id);
         let path = match &self.process {
             Some((pid, _)) if !is_there => &process::proc_path(*pid, "exe"),
             _ => path,
         };
-        findings.extend(clang::examine(path, debug_dirs, details[0] == Detail::Lines));
-        findings
+        points.extend(clang::examine(path, debug_dirs, details[0] == Detail::Lines));
+        points
     }
 
     /// Asks the real symbolizer, so that debug files count wherever it would find them.
@@ -118,13 +120,14 @@ impl Program {
     fn libraries(&self, details: &[Detail]) -> Finding {
         let lacking =
             self.files.iter().zip(details).skip(1).filter(|(_, it)| **it != Detail::Lines);
-        let mut names = Vec::from_iter(lacking.map(|((path, _), _)| process::file_name(path)));
+        let mut names =
+            Vec::from_iter(lacking.map(|((path, _), _)| profiler_profile::file::file_name(path)));
         let (count, all) = (names.len(), self.files.len() - 1);
         if count == 0 {
             return Finding::ok("libraries", format!("{all} mapped, and none lacks debug info"));
         }
-        names.truncate(MOST_NAMED);
-        names.extend((count > MOST_NAMED).then(|| "…".to_owned()));
+        names.truncate(MAX_NAMED);
+        names.extend((count > MAX_NAMED).then(|| "…".to_owned()));
         let detail = format!("{count} of {all} have no debug info: {}", names.join(", "));
         Finding::warning(
             "libraries",

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::heap::Heap;
 use super::probing::Reader;
 use crate::daemon::control::Client;
 use crate::daemon::status::Process;
-use crate::snapshot::Snapshot;
-use crate::symbolize::Symbolizer;
-use crate::terminal::wording::escaped;
+use profiler_profile::report::reading::Heap;
+use profiler_profile::snapshot::Snapshot;
+use profiler_profile::symbolize::Symbolizer;
+use profiler_profile::terminal::wording::escaped;
 
 /// The rest after a reading is at least this many times as long as the reading.
 const REST_FACTOR: u32 = 4;

@@ -1,7 +1,6 @@
 //! `memprofd top`: a live view in the terminal, from processes down to stacks.
 
 mod feed;
-mod heap;
 mod probing;
 mod screen;
 mod state;
@@ -19,11 +18,11 @@ use ratatui::termion::input::TermRead;
 use ratatui::termion::raw::IntoRawMode;
 use ratatui::termion::screen::IntoAlternateScreen;
 
-use crate::report::Measure;
 use crate::signals::{self, SignalKind};
 pub use feed::Source;
 use feed::Update;
 pub use probing::Probing;
+use profiler_profile::report::Measure;
 use state::State;
 
 enum Event {

@@ -7,9 +7,9 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 use crate::daemon::status::Process;
-use crate::engine::{self, Engine, Notice};
-use crate::governor::{Ended, Governor, Policy};
-use crate::symbolize::Profile;
+use profiler_capture::engine::{self, Engine, Notice};
+use profiler_capture::governor::{Ended, Governor, Policy};
+use profiler_profile::symbolize::Profile;
 
 enum Message {
     Notice(Notice),
@@ -94,8 +94,8 @@ fn last_status(Ended { pid, summary, profile, .. }: &Ended) -> Process {
         comm: profile.snapshot.process.comm.clone(),
         state: profile.snapshot.capture.ending.name().to_owned(),
         coverage: Some(summary.coverage),
-        alloc_count: Some(summary.flow.sizes.count()),
-        alloc_bytes: Some(summary.flow.sizes.sum),
+        alloc_count: Some(summary.totals.sizes.count()),
+        alloc_bytes: Some(summary.totals.sizes.sum),
         ..Process::default()
     }
 }

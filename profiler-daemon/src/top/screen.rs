@@ -6,11 +6,11 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Table, TableState};
 
-use super::heap::{Entry, Heap, Site, Stack};
 use super::state::{Rows, State, process_amount};
 use crate::daemon::status::Process;
-use crate::report::Measure;
-use crate::terminal::wording::{bytes, counted, escaped, shortened};
+use profiler_profile::report::Measure;
+use profiler_profile::report::reading::{Entry, Heap, Site, Stack};
+use profiler_profile::terminal::wording::{bytes, counted, escaped, shortened};
 
 const KEYS: &str = "↑↓ move  Enter open  Esc back  s sort  Space pause  q quit";
 const UNKNOWN: &str = "-";

@@ -6,9 +6,9 @@ use anyhow::Result;
 use ratatui::termion::event::Key;
 
 use super::feed::Update;
-use super::heap::{Entry, Heap, Site, Stack};
 use crate::daemon::status::Process;
-use crate::report::Measure;
+use profiler_profile::report::Measure;
+use profiler_profile::report::reading::{Entry, Heap, Site, Stack};
 
 const PROCESS_MEASURES: [Measure; 3] = [Measure::Live, Measure::Allocated, Measure::Count];
 

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use memprofd::daemon::control::SOCKET;
-use memprofd::snapshot::Snapshot;
+use profiler_profile::snapshot::Snapshot;
 
 use crate::fixtures;
 use crate::support::{Daemon, Lab, Process, Recording, run, until};

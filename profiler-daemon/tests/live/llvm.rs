@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use memprofd::snapshot::{Frame, Segment, Snapshot, SourcePosition};
+use profiler_profile::snapshot::{Frame, Segment, Snapshot, SourcePosition};
 use serde_json::Value;
 
 use crate::support::llvm::{Llvm, SOURCE};

@@ -3,14 +3,15 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use memprofd::allocators::Catalogue;
-use memprofd::process::MappedFile;
+use profiler_capture::allocators::AllocatorRegistry;
+use profiler_capture::process::MappedFile;
 
 /// Returns how many probes it found.
 fn examine(file: &std::path::Path) -> usize {
     let Ok(file) = MappedFile::read(File::open(file).unwrap()) else { return 0 };
-    let findings = Catalogue { avoids_return_probes: true, ..Catalogue::default() }.search(&file);
-    findings.sites.len() + findings.markers.len()
+    let findings = AllocatorRegistry { avoids_return_probes: true, ..AllocatorRegistry::default() }
+        .search(&file);
+    findings.sites.len() + findings.usdt_probes.len()
 }
 
 #[test]

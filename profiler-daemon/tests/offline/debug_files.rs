@@ -5,8 +5,8 @@ use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use memprofd::snapshot::Module;
-use memprofd::symbolize::ModuleSource;
+use profiler_profile::snapshot::Module;
+use profiler_profile::symbolize::ModuleSource;
 
 use crate::programs::{self, Workshop};
 

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::sync::Arc;
 
-use memprofd::snapshot::{Frame, Module};
-use memprofd::symbolize::{ModuleSource, Settings, Symbolizer};
+use profiler_profile::snapshot::{Frame, Module};
+use profiler_profile::symbolize::{ModuleSource, Settings, Symbolizer};
 
 use crate::programs::{self, Workshop};
 use crate::symbolizer::{frames_at, settings};

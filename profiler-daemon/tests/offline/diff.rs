@@ -1,6 +1,6 @@
 //! `memprofd diff`
 
-use memprofd::snapshot::{Context, Snapshot};
+use profiler_profile::snapshot::{Context, Snapshot};
 use serde_json::{Value, json};
 
 use crate::made_up;

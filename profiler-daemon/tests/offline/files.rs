@@ -4,8 +4,8 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use memprofd::output::{RawVersion, write_profile};
-use memprofd::snapshot::Snapshot;
+use profiler_profile::export::{RawVersion, write_profile};
+use profiler_profile::snapshot::Snapshot;
 
 use crate::made_up;
 

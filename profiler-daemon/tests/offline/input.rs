@@ -1,8 +1,8 @@
 //! Any profile as snapshots, and which files of a folder count.
 
-use memprofd::input::{self, Options};
-use memprofd::output::{RawVersion, write_profile};
-use memprofd::snapshot::{Class, Snapshot};
+use profiler_profile::export::{RawVersion, write_profile};
+use profiler_profile::import::{self, Options};
+use profiler_profile::snapshot::{Class, Snapshot};
 use serde_json::Value;
 
 use crate::made_up;
@@ -10,8 +10,8 @@ use crate::programs::Workshop;
 use crate::workbench::RELEASES;
 
 fn read(shop: &Workshop, path: &str) -> anyhow::Result<Vec<Snapshot>> {
-    let mut reader = input::Reader::new(&Options::default())?;
-    let sources = input::find(&[shop.path(path)], &Options::default(), None)?;
+    let mut reader = import::Reader::new(&Options::default())?;
+    let sources = import::find(&[shop.path(path)], &Options::default(), None)?;
     sources.iter().map(|source| reader.read(source)).collect()
 }
 

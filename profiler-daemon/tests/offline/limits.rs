@@ -5,13 +5,15 @@ use std::io::Cursor;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
-use memprofd::input::Source;
-use memprofd::output::{indexed_profile, raw_profile};
-use memprofd::process::{ElfFile, UnwindTable, reopen};
-use memprofd::snapshot::{Context, Snapshot, View};
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, PT_NOTE};
 use object::read::elf::{FileHeader, ProgramHeader};
+use profiler_capture::process::UnwindTable;
+use profiler_profile::elf::ElfFile;
+use profiler_profile::export::{indexed_profile, raw_profile};
+use profiler_profile::file::reopen;
+use profiler_profile::import::Source;
+use profiler_profile::snapshot::{Context, Snapshot, View};
 
 use crate::made_up;
 

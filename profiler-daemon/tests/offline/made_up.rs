@@ -1,7 +1,7 @@
 //! Snapshots of programs that never ran.
 
-use memprofd::snapshot::*;
 use profiler_common::mib::{BlockLife, MemInfoBlock};
+use profiler_profile::snapshot::*;
 
 const LIFETIME_MS: u64 = 300_000;
 
@@ -88,7 +88,7 @@ pub fn app(pid: u32) -> Snapshot {
             at(0, 0x1abc, &[]),
         ],
         contexts: vec![
-            Context { cut: Some(Cut::NoUnwindInfo), ..context(&[3], 2, 16) },
+            Context { cut: Some(Truncation::NoUnwindInfo), ..context(&[3], 2, 16) },
             context(&[0, 1, 2], 10, 4096),
         ],
         ..process(pid)

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use memprofd::output::{RawVersion, Written, write_profile};
-use memprofd::snapshot::Snapshot;
+use profiler_profile::export::{RawVersion, Written, write_profile};
+use profiler_profile::snapshot::Snapshot;
 
 use crate::programs::Workshop;
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use memprofd::output::{RawVersion, write_profile};
-use memprofd::snapshot::Snapshot;
 use profiler_memprof::class::{Class, Thresholds};
 use profiler_memprof::indexed::{self, Format, Profile, Schema};
 use profiler_memprof::{Field, raw};
+use profiler_profile::export::{RawVersion, write_profile};
+use profiler_profile::snapshot::Snapshot;
 
 use crate::made_up::{self, at, frame};
 use crate::programs::Workshop;

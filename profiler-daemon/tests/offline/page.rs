@@ -1,6 +1,6 @@
 //! The HTML report in real Chromium, with real clicks and keys.
 
-use memprofd::snapshot::Snapshot;
+use profiler_profile::snapshot::Snapshot;
 use serde_json::{Value, json};
 
 use crate::browser::Browser;

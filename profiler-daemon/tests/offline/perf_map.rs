@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt, chown, symlink};
 use std::path::PathBuf;
 
-use memprofd::snapshot::{Location, Snapshot};
-use memprofd::symbolize::name_jit_frames;
+use profiler_profile::snapshot::{Location, Snapshot};
+use profiler_profile::symbolize::name_jit_frames;
 use tempfile::TempDir;
 
 struct Root {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 
 use flate2::read::GzDecoder;
-use memprofd::output::{RawVersion, write_profile};
+use profiler_profile::export::{RawVersion, write_profile};
 use prost::encoding::decode_varint;
 
 use crate::made_up;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use memprofd::output::{RawVersion, write_profile};
+use profiler_profile::export::{RawVersion, write_profile};
 
 use crate::made_up;
 use crate::shelf::{Shelf, assert_has};

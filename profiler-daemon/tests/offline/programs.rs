@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::Arc;
 
-use memprofd::snapshot::{Context, Frame, Location, Module, Segment, Snapshot};
-use memprofd::symbolize::ModuleSource;
 use object::{Object, ObjectSegment, ObjectSymbol, SegmentFlags};
+use profiler_profile::snapshot::{Context, Frame, Location, Module, Segment, Snapshot};
+use profiler_profile::symbolize::ModuleSource;
 use tempfile::TempDir;
 
 use crate::made_up;

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use memprofd::output::{RawVersion, write_profile};
-use memprofd::report::{self, Digest, Format, Options, Selection};
-use memprofd::snapshot::Snapshot;
+use profiler_profile::export::{RawVersion, write_profile};
+use profiler_profile::report::{self, Digest, Format, Options, Selection};
+use profiler_profile::snapshot::Snapshot;
 use serde_json::{Value, json};
 
 use crate::made_up;

@@ -3,9 +3,9 @@
 use std::process::Command;
 use std::time::Instant;
 
-use memprofd::output::{RawVersion, write_profile};
-use memprofd::report::Digest;
-use memprofd::snapshot::Snapshot;
+use profiler_profile::export::{RawVersion, write_profile};
+use profiler_profile::report::Digest;
+use profiler_profile::snapshot::Snapshot;
 
 use crate::made_up;
 

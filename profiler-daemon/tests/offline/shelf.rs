@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
-use memprofd::snapshot::Snapshot;
+use profiler_profile::snapshot::Snapshot;
 use serde_json::Value;
 
 use crate::programs::Workshop;

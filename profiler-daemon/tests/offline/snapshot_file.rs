@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::io::Cursor;
 use std::os::unix::ffi::OsStrExt;
 
-use memprofd::snapshot::{Cut, Ending, Location, Losses, Snapshot};
 use profiler_common::mib::Field;
+use profiler_profile::snapshot::{Ending, Location, Losses, Snapshot, Truncation};
 
 use crate::made_up;
 
@@ -44,12 +44,12 @@ fn every_field_survives_a_round_trip() {
     stats.peak_bytes = 77;
 
     for (ending, cut) in [
-        (Ending::Running, Cut::StackTooLarge),
-        (Ending::Detached, Cut::TooManyFrames),
-        (Ending::Exited, Cut::NoUnwindInfo),
-        (Ending::Execed, Cut::UnknownCode),
-        (Ending::Execed, Cut::RingFull),
-        (Ending::Execed, Cut::TooManyContexts),
+        (Ending::Running, Truncation::StackTooLarge),
+        (Ending::Detached, Truncation::TooManyFrames),
+        (Ending::Exited, Truncation::NoUnwindInfo),
+        (Ending::Execed, Truncation::UnknownCode),
+        (Ending::Execed, Truncation::RingFull),
+        (Ending::Execed, Truncation::TooManyContexts),
     ] {
         (snapshot.capture.ending, snapshot.contexts[0].cut) = (ending, Some(cut));
         assert_eq!(Snapshot::read_from(&*encode(&snapshot)).unwrap(), snapshot);

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use memprofd::output::{RawVersion, Written, write_profile};
+use profiler_profile::export::{RawVersion, Written, write_profile};
 
 use crate::programs::Workshop;
 

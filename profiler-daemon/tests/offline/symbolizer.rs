@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
-use memprofd::snapshot::{Frame, Module, Snapshot};
-use memprofd::symbolize::{ModuleSource, Settings, Symbolizer};
 use object::{Object, ObjectSection};
+use profiler_profile::snapshot::{Frame, Module, Snapshot};
+use profiler_profile::symbolize::{ModuleSource, Settings, Symbolizer};
 
 use crate::programs::{self, Workshop};
 

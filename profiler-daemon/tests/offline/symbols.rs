@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use memprofd::snapshot::{Frame, Snapshot, SourcePosition};
+use profiler_profile::snapshot::{Frame, Snapshot, SourcePosition};
 use serde_json::Value;
 
 use crate::programs::{self, Workshop};

@@ -1,6 +1,6 @@
 //! `memprofd verify`, on our files and on LLVM's.
 
-use memprofd::output::{RawVersion, write_profile};
+use profiler_profile::export::{RawVersion, write_profile};
 
 use crate::made_up;
 use crate::programs::Workshop;

@@ -1,6 +1,6 @@
 //! Cutting `operator new`, and merging what then symbolizes alike.
 
-use memprofd::snapshot::{Context, Cut, Location, Snapshot, View};
+use profiler_profile::snapshot::{Context, Location, Snapshot, Truncation, View};
 
 use crate::made_up::{at, context, frame, module, symbol};
 
@@ -46,7 +46,7 @@ fn frames_without_source_are_alike_only_at_one_offset_of_one_module() {
 
 #[test]
 fn a_cut_stack_stays_apart_from_a_whole_one() {
-    let cut = Context { cut: Some(Cut::RingFull), ..context(&[0], 2, 8) };
+    let cut = Context { cut: Some(Truncation::RingFull), ..context(&[0], 2, 8) };
     let contexts = vec![context(&[0], 1, 8), cut];
     assert_eq!(
         merged(vec![at(0, 1, &[frame("f", 1)])], contexts),

@@ -3,8 +3,8 @@
 use std::fs;
 use std::process::Command;
 
-use memprofd::snapshot::Snapshot;
 use profiler_memprof::indexed::{self, Profile};
+use profiler_profile::snapshot::Snapshot;
 
 use crate::programs::Workshop;
 

@@ -7,7 +7,7 @@ use super::programs::Program;
 use super::truth::{Counted, Truth};
 
 /// Beyond this share of a program's bytes, the rest would not speak for the whole.
-const MOST_UNPAIRED_SHARE: f64 = 0.01;
+const MAX_UNPAIRED_SHARE: f64 = 0.01;
 
 pub struct Comparison {
     pub program: &'static Program,
@@ -68,7 +68,7 @@ impl Comparison {
         let true_bytes: f64 = truth.contexts.values().map(|counted| counted.bytes).sum();
         let missing = true_bytes - comparison.bytes(|_| true);
         ensure!(
-            missing <= true_bytes * MOST_UNPAIRED_SHARE,
+            missing <= true_bytes * MAX_UNPAIRED_SHARE,
             "{missing} of {true_bytes} bytes are in contexts that the profile lacks or counts otherwise"
         );
         Ok(comparison)

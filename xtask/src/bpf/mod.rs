@@ -16,7 +16,7 @@ use crate::workspace::Workspace;
 
 pub const CRATE: &str = "profiler-ebpf";
 const BINARY: &str = "memprofd-bpf";
-const OBJECT: &str = "profiler-daemon/bpf/memprofd.bpf.o";
+const OBJECT: &str = "profiler-capture/bpf/memprofd.bpf.o";
 
 pub fn build(workspace: &Workspace) -> Result<()> {
     let toolchain = Toolchain::find(workspace)?;

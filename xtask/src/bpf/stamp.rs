@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use super::OBJECT;
 use crate::workspace::Workspace;
 
-const STAMP: &str = "profiler-daemon/bpf/memprofd.bpf.hash";
+const STAMP: &str = "profiler-capture/bpf/memprofd.bpf.hash";
 
 const SOURCES: [&str; 5] = [
     "profiler-common/Cargo.toml",

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-const LONGEST_WAIT_FOR_PROBES: Duration = Duration::from_secs(60);
+const MAX_WAIT_FOR_PROBES: Duration = Duration::from_secs(60);
 
 struct Gate {
     folder: PathBuf,
@@ -50,7 +50,7 @@ impl Gates {
             let since = *self.all_wait_since.get_or_insert_with(Instant::now);
             if has_probed(&self.watched()?) {
                 self.have_met = true;
-            } else if since.elapsed() > LONGEST_WAIT_FOR_PROBES {
+            } else if since.elapsed() > MAX_WAIT_FOR_PROBES {
                 self.have_given_up = true;
             } else {
                 return Ok(());

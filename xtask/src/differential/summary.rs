@@ -11,7 +11,7 @@ use super::mode::Profiling;
 use super::results::Results;
 use crate::bench::table::Table;
 
-const MOST_LINES_OF_A_DIFF: usize = 60;
+const MAX_LINES_OF_A_DIFF: usize = 60;
 
 pub struct Summary {
     table: Table<8>,
@@ -136,7 +136,7 @@ fn shortened(diff: String) -> String {
     for line in diff.lines().filter(|line| !line.starts_with("@@")) {
         let count = if line.starts_with('-') { &mut removed } else { &mut added };
         *count += 1;
-        match *count <= MOST_LINES_OF_A_DIFF / 2 {
+        match *count <= MAX_LINES_OF_A_DIFF / 2 {
             true => lines.push(line.to_owned()),
             false => omitted += 1,
         }

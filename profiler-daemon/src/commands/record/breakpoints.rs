@@ -7,8 +7,9 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use crate::engine::ProbedFile;
-use crate::process::{self, Executable, Mapping, Section};
+use profiler_capture::engine::ProbedFile;
+use profiler_capture::process::{self, Executable, Mapping};
+use profiler_profile::elf::Section;
 
 const BREAKPOINT: u8 = 0xcc;
 
@@ -80,7 +81,7 @@ impl Memory {
     fn original(&self, probed: &ProbedFile, offset: u64, address: u64) -> Option<u8> {
         let mapping = self.mapping_at(address)?;
         // In the file's own mapping, a breakpoint is the kernel's or a debugger's.
-        if probed.file.id.may_back(mapping) {
+        if probed.file.id.may_be_inode(mapping.inode) {
             return None;
         }
         let elf = &probed.file.elf;

@@ -18,9 +18,9 @@ use std::os::unix::process::CommandExt;
 
 use super::options::{AccessOptions, EngineOptions, OutputOptions, ShimOptions};
 use super::writer::Writer;
-use crate::engine::{Engine, Method};
 use crate::shim;
 use crate::units;
+use profiler_capture::engine::{Engine, Method};
 use tree::Tree;
 
 #[derive(clap::Args)]

@@ -13,10 +13,10 @@ use anyhow::Result;
 
 use super::selection::{Rules, Selection};
 use super::store::Retention;
-use crate::allocators::Row;
-use crate::engine::Method;
-use crate::governor::{HostLimits, Policy};
-use crate::snapshot::ColdRule;
+use profiler_capture::allocators::FunctionSpec;
+use profiler_capture::engine::Method;
+use profiler_capture::governor::{HostLimits, Policy};
+use profiler_profile::snapshot::ColdRule;
 use values::{
     Address, Density, Glob, Hertz, Interval, Links, Name, Pattern, SampleSize, Share, Size, Time,
     Uid, Version,
@@ -79,7 +79,7 @@ pub struct Layer {
     debug_dir: Vec<Name>,
     #[arg(skip)]
     #[serde(deserialize_with = "values::list")]
-    allocator: Vec<Row>,
+    allocator: Vec<FunctionSpec>,
     #[command(
         flatten,
         next_help_heading = "Selection (a process must match one of each kind that is given)"
@@ -124,7 +124,7 @@ pub struct Fixed {
     pub state_dir: PathBuf,
     pub runtime_dir: PathBuf,
     pub debug_dirs: Vec<PathBuf>,
-    pub allocators: Vec<Row>,
+    pub allocators: Vec<FunctionSpec>,
 }
 
 /// Kept, to be read again on a reload.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use crate::snapshot::MAX_TICK_HZ;
 use crate::units;
+use profiler_profile::snapshot::MAX_TICK_HZ;
 
 macro_rules! values {
     ($($name:ident($inner:ty) = $parse:expr;)*) => {$(

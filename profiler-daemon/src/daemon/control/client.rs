@@ -9,10 +9,10 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use super::{Reply, Request, SOCKET, receive, send};
 use crate::daemon::status::Status;
-use crate::process::shares_pid_namespace;
-use crate::snapshot::Snapshot;
+use profiler_capture::process::shares_pid_namespace;
+use profiler_profile::snapshot::Snapshot;
 
-const LARGEST_REPLY: u64 = 256 << 20;
+const MAX_REPLY: u64 = 256 << 20;
 
 pub struct Client(BufReader<UnixStream>);
 
@@ -42,7 +42,7 @@ impl Client {
     }
 
     fn reply(&mut self) -> Result<Option<Reply>> {
-        match receive(&mut self.0, LARGEST_REPLY)? {
+        match receive(&mut self.0, MAX_REPLY)? {
             Some(Reply::Error { message }) => bail!(message),
             reply => Ok(reply),
         }

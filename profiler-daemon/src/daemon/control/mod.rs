@@ -14,11 +14,11 @@ pub use client::Client;
 pub use server::{Command, Server};
 
 use super::status::Status;
-use crate::governor::Policy;
+use profiler_capture::governor::Policy;
 
 pub const SOCKET: &str = "control.sock";
 
-pub const LARGEST_REQUEST: u64 = 64 << 10;
+pub const MAX_REQUEST: u64 = 64 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -14,13 +14,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
-use super::{LARGEST_REQUEST, Reply, Request, SOCKET, receive, send};
+use super::{MAX_REQUEST, Reply, Request, SOCKET, receive, send};
 use crate::daemon::status::Status;
-use crate::governor::Policy;
-use crate::process::shares_pid_namespace;
-use crate::snapshot::Snapshot;
+use profiler_capture::governor::Policy;
+use profiler_capture::process::shares_pid_namespace;
+use profiler_profile::snapshot::Snapshot;
 
-const MOST_CONNECTIONS: usize = 32;
+const MAX_CONNECTIONS: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a connection asks of the daemon's loop.
@@ -67,11 +67,11 @@ impl Server {
                 else {
                     continue;
                 };
-                if counter.strong_count() > MOST_CONNECTIONS {
+                if counter.strong_count() > MAX_CONNECTIONS {
                     let _ = send(
                         &stream,
                         &Reply::Error {
-                            message: format!("the daemon has {MOST_CONNECTIONS} clients already"),
+                            message: format!("the daemon has {MAX_CONNECTIONS} clients already"),
                         },
                     );
                     continue;
@@ -105,7 +105,7 @@ fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> R
     ensure!(peer.uid() == 0, "only root may talk to the daemon");
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
-    match receive(&mut BufReader::new(stream), LARGEST_REQUEST).context("bad request")? {
+    match receive(&mut BufReader::new(stream), MAX_REQUEST).context("bad request")? {
         None => Ok(()),
         Some(Request::Status) => {
             let (reply, status) = mpsc::channel();

@@ -8,9 +8,9 @@ use prometheus::proto::{
 };
 
 use super::{Board, Labels, Process, top_sites};
-use crate::governor::State;
-use crate::heap::Counted;
-use crate::snapshot::Distribution;
+use profiler_capture::governor::State;
+use profiler_capture::heap::Counted;
+use profiler_profile::snapshot::Distribution;
 
 type Pairs<'a> = [(&'a str, &'a str)];
 
@@ -86,7 +86,7 @@ impl Board {
         }
         for (key, group) in &self.groups {
             let labels = &[("exe", key.exe.as_str()), ("unit", key.unit.as_str())];
-            let (sizes, lifetimes) = (&group.flow.sizes, &group.flow.lifetimes);
+            let (sizes, lifetimes) = (&group.totals.sizes, &group.totals.lifetimes);
             out.counter(
                 "memprofd_allocations_total",
                 "Allocations. An estimate or a lower bound where the coverage is below 1.",

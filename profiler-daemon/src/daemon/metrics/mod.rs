@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::engine::Summary;
-use crate::governor::{Member, State};
-use crate::heap::Flow;
-use crate::process::cgroup;
-use crate::report::{self, SiteTotals};
-use crate::snapshot::{Class, Losses, ProcessInfo, View};
-use crate::terminal::wording::escaped;
+use profiler_capture::engine::Summary;
+use profiler_capture::governor::{Member, State};
+use profiler_capture::heap::AllocationTotals;
+use profiler_profile::cgroup;
+use profiler_profile::report::{self, SiteTotals};
+use profiler_profile::snapshot::{Class, Losses, ProcessInfo, View};
+use profiler_profile::terminal::wording::escaped;
 
 /// Further pairs of executable and unit share the labels "other".
-const MOST_GROUPS: usize = 200;
+const MAX_GROUPS: usize = 200;
 const TOP_SITES: usize = 5;
-const LONGEST_LABEL: usize = 200;
+const MAX_LABEL: usize = 200;
 
 /// A group's series stay this long after its last process.
 const LINGER: Duration = Duration::from_secs(300);
@@ -32,7 +32,7 @@ struct Labels {
 
 /// The processes of one executable in one unit.
 struct Group {
-    flow: Flow,
+    totals: AllocationTotals,
     updated: Instant,
 }
 
@@ -94,7 +94,7 @@ impl Findings {
 }
 
 fn label(text: &str) -> String {
-    escaped(text).chars().take(LONGEST_LABEL).collect()
+    escaped(text).chars().take(MAX_LABEL).collect()
 }
 
 impl Board {
@@ -131,7 +131,7 @@ impl Board {
         let process = self.processes.entry(info.pid).or_insert_with(|| {
             let unit = label(cgroup::unit(&info.cgroup).unwrap_or_default());
             let mut labels = Labels { exe: label(&info.exe.to_string_lossy()), unit };
-            if self.groups.len() >= MOST_GROUPS && !self.groups.contains_key(&labels) {
+            if self.groups.len() >= MAX_GROUPS && !self.groups.contains_key(&labels) {
                 labels = Labels { exe: "other".into(), unit: "other".into() };
             }
             let (counted, exec_count) = (Summary::default(), info.exec_count);
@@ -149,11 +149,11 @@ impl Board {
         let group = self
             .groups
             .entry(process.labels.clone())
-            .or_insert(Group { flow: Flow::default(), updated: now });
+            .or_insert(Group { totals: AllocationTotals::default(), updated: now });
         group.updated = now;
-        let mut new = summary.flow;
-        new.combine(&process.counted.flow, u64::saturating_sub);
-        group.flow.combine(&new, u64::saturating_add);
+        let mut new = summary.totals;
+        new.combine(&process.counted.totals, u64::saturating_sub);
+        group.totals.combine(&new, u64::saturating_add);
         let newly_lost = summary.losses.combined(process.counted.losses, u64::saturating_sub);
         self.losses = self.losses.combined(newly_lost, u64::saturating_add);
         process.counted = *summary;
@@ -183,16 +183,16 @@ mod tests {
 
     fn end(board: &mut Board, exe: &str, bytes: u64) {
         let mut summary = Summary::default();
-        summary.flow.sizes.sum = bytes;
+        summary.totals.sizes.sum = bytes;
         board.note_end(&ProcessInfo { exe: exe.into(), ..ProcessInfo::default() }, &summary);
     }
 
     #[test]
     fn series_are_capped_without_losing_a_byte_and_expire() {
         let mut board = Board::default();
-        (0..MOST_GROUPS + 50).for_each(|index| end(&mut board, &format!("/bin/{index}"), 10));
+        (0..MAX_GROUPS + 50).for_each(|index| end(&mut board, &format!("/bin/{index}"), 10));
         let text = board.render();
-        assert_eq!(text.matches("\nmemprofd_allocated_bytes_total{").count(), MOST_GROUPS + 1);
+        assert_eq!(text.matches("\nmemprofd_allocated_bytes_total{").count(), MAX_GROUPS + 1);
         assert!(
             text.contains("memprofd_allocated_bytes_total{exe=\"other\",unit=\"other\"} 500\n")
         );

@@ -14,8 +14,8 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use super::children;
-use crate::output;
-use crate::snapshot::{ColdRule, Merger, ReadError, Snapshot};
+use profiler_profile::export;
+use profiler_profile::snapshot::{ColdRule, Merger, ReadError, Snapshot};
 
 const RUNNING: &str = "running";
 
@@ -56,13 +56,13 @@ pub fn merge(build: &Path, running: &BTreeSet<String>, rule: ColdRule) -> Result
     children(&ended).try_for_each(|part| add_part(&mut merger, &part))?;
     if let Some(sum) = merger.sum().filter(|_| ended.exists()) {
         latest += 1;
-        output::write_snapshot(&numbered("sum", latest), sum)?;
+        export::write_snapshot(&numbered("sum", latest), sum)?;
     }
 
     children(&build.join(RUNNING)).try_for_each(|part| add_part(&mut merger, &part))?;
     if let Some(sum) = merger.sum() {
         sum.capture.cold_rule = rule;
-        output::write_indexed(&build.join("merged.profdata"), sum)?;
+        export::write_indexed(&build.join("merged.profdata"), sum)?;
     }
     for path in children(build) {
         if number_of(&path, "sum-").is_some_and(|number| number < latest) {
@@ -93,7 +93,7 @@ fn add_part(merger: &mut Merger, part: &Path) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::snapshot::Context;
+    use profiler_profile::snapshot::Context;
 
     fn store(build: &Path, name: &str, alloc_count: u64) {
         let mut snapshot = Snapshot { contexts: vec![Context::default()], ..Snapshot::default() };

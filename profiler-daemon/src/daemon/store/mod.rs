@@ -13,8 +13,8 @@ use anyhow::{Context, Result, ensure};
 
 pub use retention::Retention;
 
-use crate::output::{self, RawVersion, Written};
-use crate::snapshot::{ColdRule, Ending, ProcessInfo, Snapshot};
+use profiler_profile::export::{self, RawVersion, Written};
+use profiler_profile::snapshot::{ColdRule, Ending, ProcessInfo, Snapshot};
 
 const PROFILES: &str = "profiles";
 const BUILDS: &str = "builds";
@@ -48,14 +48,14 @@ pub fn claim_folder(folder: &Path) -> Result<File> {
 /// The first count of images under which nothing is stored, so that a restart overwrites nothing.
 pub fn first_unused_count(root: &Path, process: &ProcessInfo) -> u32 {
     let is_unused = |&exec_count: &u32| {
-        let name = output::folder_name(&ProcessInfo { exec_count, ..process.clone() });
+        let name = export::folder_name(&ProcessInfo { exec_count, ..process.clone() });
         !root.join(PROFILES).join(name).exists()
     };
     (0..).find(is_unused).unwrap_or_default()
 }
 
 pub fn snapshot_file(root: &Path, process: &ProcessInfo) -> PathBuf {
-    output::snapshot_in(&root.join(PROFILES).join(output::folder_name(process)))
+    export::snapshot_in(&root.join(PROFILES).join(export::folder_name(process)))
 }
 
 impl Store {
@@ -75,12 +75,12 @@ impl Store {
     }
 
     pub fn write(&mut self, snapshot: &Snapshot) -> Result<Written> {
-        let name = output::folder_name(&snapshot.process);
+        let name = export::folder_name(&snapshot.process);
         match snapshot.capture.ending {
             Ending::Running => self.running.insert(name.clone()),
             _ => self.running.remove(&name),
         };
-        let written = output::write_profile(&self.root.join(PROFILES), snapshot, RawVersion::V4)?;
+        let written = export::write_profile(&self.root.join(PROFILES), snapshot, RawVersion::V4)?;
         let main = snapshot
             .modules
             .iter()

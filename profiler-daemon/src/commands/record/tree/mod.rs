@@ -12,10 +12,10 @@ use super::breakpoints;
 use super::loader::{self, Progress};
 use super::tracer::{self, Stop};
 use crate::commands::writer::Writer;
-use crate::engine::{Engine, Hold, Method, Origin, Target};
-use crate::process;
-use crate::snapshot::{Ending, Safeguard, Source};
-use crate::symbolize::Profile;
+use profiler_capture::engine::{Engine, Hold, Method, Origin, Target};
+use profiler_capture::process;
+use profiler_profile::snapshot::{Ending, Safeguard, Source};
+use profiler_profile::symbolize::Profile;
 
 pub struct Tree<'a> {
     engine: &'a Engine,

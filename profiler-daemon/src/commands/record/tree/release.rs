@@ -6,9 +6,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Tree;
 use crate::commands::record::tracer::{self, Stop};
-use crate::engine::Target;
-use crate::process;
-use crate::snapshot::{Ending, Safeguard};
+use profiler_capture::engine::Target;
+use profiler_capture::process;
+use profiler_profile::snapshot::{Ending, Safeguard};
 
 impl Tree<'_> {
     /// LeakSanitizer stops the threads with ptrace, and fails the program where it cannot.

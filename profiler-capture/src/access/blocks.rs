@@ -1,0 +1,55 @@
+//! Finds the basic block around an instruction, and remembers it.
+
+use rustc_hash::FxHashMap;
+
+use super::x86_64::{BasicBlock, Outline, outline};
+use crate::unwind::LoadedModule;
+use profiler_profile::elf::Section;
+use profiler_profile::snapshot::Segment;
+
+/// A larger function is not decoded.
+const MAX_FUNCTION: u64 = 1 << 20;
+
+/// When a process has more blocks or functions than this, all are forgotten.
+const MAX_REMEMBERED: usize = 20_000;
+
+/// Keys are a module and an address in it.
+#[derive(Default)]
+pub struct Blocks {
+    functions: FxHashMap<(u32, u64), Outline>,
+    decoded: FxHashMap<(u32, u64), BasicBlock>,
+}
+
+impl Blocks {
+    /// The block with the instruction at a file offset, that instruction's position in it, and
+    /// the function's [`Outline::pointers`].
+    pub fn around(
+        &mut self,
+        index: u32,
+        module: &LoadedModule,
+        offset: u64,
+    ) -> Option<(&BasicBlock, usize, u16)> {
+        if self.decoded.len().max(self.functions.len()) > MAX_REMEMBERED {
+            *self = Self::default();
+        }
+        let file = module.file.as_ref()?;
+        let elf = &file.elf;
+        let read = |vaddr: u64, end: u64| {
+            let section = |file_offset| Section { file_offset, vaddr, size: end - vaddr };
+            elf.offset_of(vaddr).and_then(|at| elf.bytes(section(at)).ok()).unwrap_or_default()
+        };
+        let vaddr = Segment::vaddr_of(&elf.segments, offset)?;
+        let function = file.unwind_table().function(vaddr)?;
+        if function.end.checked_sub(function.start)? > MAX_FUNCTION {
+            return None;
+        }
+        let Outline { starts, pointers } = (self.functions.entry((index, function.start)))
+            .or_insert_with(|| outline(&read(function.start, function.end)));
+        let after = starts.partition_point(|&start| u64::from(start) <= vaddr - function.start);
+        let address_of = |at: usize| Some(function.start + u64::from(*starts.get(at)?));
+        let (start, end) = (address_of(after.checked_sub(1)?)?, address_of(after)?);
+        let block = (self.decoded.entry((index, start)))
+            .or_insert_with(|| BasicBlock::decode(&read(start, end)));
+        Some((block, block.position_of(vaddr - start)?, *pointers))
+    }
+}

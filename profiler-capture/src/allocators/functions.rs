@@ -1,0 +1,211 @@
+//! Finds a file's allocator functions, and chooses how each one's result is taken.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use profiler_common::probe::{Signature, flag, role};
+use rustc_hash::FxHashMap;
+
+use super::exits::{Code, Kind, MAX_INSTRUCTION};
+use super::placement;
+use super::rows::{self, Family};
+use super::{AllocatorRegistry, ProbePoints, ProbeSite, has_result, makes_blocks, traits};
+use crate::process::MappedFile;
+use profiler_profile::snapshot::Safeguard;
+
+/// Symbols that tell whose `malloc` it is. The first that is there counts.
+const SIGNS: [(&str, &str); 8] = [
+    ("tc_malloc", "tcmalloc"),
+    ("mi_malloc", "mimalloc"),
+    ("mi_malloc_aligned", "mimalloc"),
+    ("mallocx", "jemalloc"),
+    ("je_malloc", "jemalloc"),
+    ("_rjem_malloc", "jemalloc"),
+    ("__malloc_context", "musl"),
+    ("__libc_mallopt", "glibc"),
+];
+
+/// Only a shared C library has these.
+const SHARED_GLIBC: &[u8] = b"__libc_early_init";
+const SHARED_MUSL: &[u8] = b"_dlstart";
+
+const ECHOES: [&[u8]; 3] = [b"memset", b"memcpy", b"memmove"];
+
+/// A file that has more is not what it seems, and each would be a probe.
+const MAX_FUNCTIONS: usize = 512;
+const MAX_FUNCTION: u64 = 1 << 20;
+
+struct Function {
+    name: String,
+    size: u64,
+    family: Family,
+    signature: Signature,
+    /// Whether any of its names is of one that calls the new handler.
+    may_throw: bool,
+}
+
+impl Function {
+    /// Decides between aliases. The shortest name is the usual one: `free`, not `cfree`.
+    fn merit(&self) -> (u8, Reverse<usize>) {
+        (self.family.rank(), Reverse(self.name.len()))
+    }
+}
+
+pub(super) fn find(
+    registry: &AllocatorRegistry,
+    avoids_return_probes: bool,
+    file: &MappedFile,
+    points: &mut ProbePoints,
+) -> Result<()> {
+    let users = |name: &[u8]| registry.user_specs.iter().find(|it| it.function.as_bytes() == name);
+    let row = |name: &[u8]| {
+        users(name).map(|it| (Family::Users, it.signature)).or_else(|| rows::built_in(name))
+    };
+    let (mut named, mut sign, mut is_shared_glibc) = (BTreeMap::new(), SIGNS.len(), false);
+    let mut kinds = FxHashMap::default();
+    file.elf.for_each_symbol(|symbol| {
+        points.traits.note_definition(symbol.name);
+        if ECHOES.contains(&symbol.name) {
+            kinds.insert(symbol.vaddr, Kind::Echo);
+        }
+        let name = if symbol.name == SHARED_MUSL { b"__malloc_context" } else { symbol.name };
+        sign = SIGNS[..sign].iter().position(|it| it.0.as_bytes() == name).unwrap_or(sign);
+        is_shared_glibc |= name == SHARED_GLIBC;
+        if let Some(row) = row(name).filter(|_| symbol.is_function && named.len() <= MAX_FUNCTIONS)
+        {
+            named.insert(
+                (symbol.vaddr, String::from_utf8_lossy(name).into_owned()),
+                (symbol.size, row),
+            );
+        }
+    })?;
+    ensure!(named.len() <= MAX_FUNCTIONS, "it has over {MAX_FUNCTIONS} allocator functions");
+    if sign == SIGNS.len() && named.keys().any(|(_, name)| name == "malloc") {
+        points.traits.look_for_stripped_sanitizer(&file.elf);
+    }
+
+    let has = |family, is_wanted: fn(Signature) -> bool| {
+        named.values().any(|(_, row)| row.0 == family && is_wanted(row.1))
+    };
+    let is_whole = |family| has(family, makes_blocks) && has(family, |it| it.role == role::FREE);
+    let has_c_allocator = rows::PREFIXES.iter().any(|&prefix| is_whole(Family::C(prefix)));
+    // By address, so that aliases are probed once.
+    let mut functions: BTreeMap<u64, Function> = BTreeMap::new();
+    for ((vaddr, name), &(size, (family, signature))) in &named {
+        let counts = match family {
+            Family::C(_) => is_whole(family),
+            Family::System => has_c_allocator,
+            Family::StringCopies => points.traits.is_sanitizer,
+            Family::Operators | Family::Users => true,
+        };
+        if counts {
+            let may_throw = family == Family::Users
+                || ["_Zn", "tc_new", "mi_new"].iter().any(|it| name.starts_with(it));
+            let known = functions.remove(vaddr);
+            let may_throw = may_throw || known.as_ref().is_some_and(|known| known.may_throw);
+            let new = Function { name: name.clone(), size, family, signature, may_throw };
+            let best = known.filter(|known| known.merit() >= new.merit()).unwrap_or(new);
+            functions.insert(*vaddr, Function { may_throw, ..best });
+        }
+    }
+    if functions.is_empty() {
+        return Ok(());
+    }
+
+    let mut inspects_callers = false;
+    let imports = file.elf.imports(|name| {
+        inspects_callers |= traits::inspects_callers(name);
+        match row(name) {
+            Some((Family::C(_) | Family::Operators | Family::Users, _)) => Kind::Allocator,
+            _ if ECHOES.contains(&name) => Kind::Echo,
+            _ => Kind::Other,
+        }
+    })?;
+    let allocating = functions.iter().filter(|(_, it)| it.family != Family::System);
+    kinds.extend(allocating.map(|(&vaddr, _)| (vaddr, Kind::Allocator)));
+    let code = Code { file, imports, kinds, followed: 0.into() };
+    // The C++ runtime's operators come through `malloc` and `free`, which is far cheaper.
+    functions.retain(|&vaddr, it| {
+        let is_free = it.signature.role == role::FREE;
+        !(it.family == Family::Operators || is_free) || !code.only_forwards(vaddr, is_free)
+    });
+    if !functions.values().any(|it| it.family == Family::Users || makes_blocks(it.signature)) {
+        return Ok(());
+    }
+    let is_sanitizer = points.traits.is_sanitizer;
+    let unnamed = if is_sanitizer { "a sanitizer's malloc" } else { "malloc" };
+    points.allocator = has_c_allocator.then(|| SIGNS.get(sign).map_or(unnamed, |it| it.1));
+    // Such as heaptrack, or glibc's debugging allocator. The known ones look only when told to.
+    let records_stacks = has_c_allocator && sign == SIGNS.len() && inspects_callers;
+    if is_sanitizer || records_stacks {
+        let safeguard = if is_sanitizer { Safeguard::Sanitizer } else { Safeguard::RecordsStacks };
+        points.safeguards.push(safeguard);
+    }
+    points.has_user_allocator = functions.values().any(|it| it.family == Family::Users);
+
+    let (mut exits, mut exits_for_mappings) = (BTreeMap::new(), BTreeMap::new());
+    for (vaddr, function) in functions {
+        let Function { name, size, family, signature, may_throw } = function;
+        let size = size.min(MAX_FUNCTION);
+        // A function without a size is probed at its entry.
+        let (Some(start), Some(bytes)) = (file.elf.offset_of(vaddr), file.elf.code(vaddr, size))
+        else {
+            continue;
+        };
+        // Go's runtime aborts on a foreign return address. `mmap` may be called by a signal handler
+        // on another stack, and the kernel then drops the return probe that was interrupted.
+        let has_no_return_probe_anywhere = !has_result(signature)
+            || may_throw
+            || points.is_go
+            || family == Family::System
+            || is_sanitizer
+            || records_stacks
+            || registry.hazards.return_probes;
+        let by_exits =
+            has_result(signature) && (has_no_return_probe_anywhere || avoids_return_probes);
+        let place = match avoids_return_probes && !has_no_return_probe_anywhere {
+            true => placement::clear_of_return_probes(&bytes, signature),
+            false => placement::usual(&bytes, signature),
+        };
+        let probed =
+            file.elf.code(vaddr.wrapping_add(place.offset), MAX_INSTRUCTION).unwrap_or_default();
+        if registry.hazards.calls && placement::starts_with_call(&probed) {
+            points.safeguards.push(Safeguard::ShadowStack);
+        }
+        let is_for_mappings = matches!(signature.role, role::MAP | role::REMAP | role::UNMAP);
+        let exits = if is_for_mappings { &mut exits_for_mappings } else { &mut exits };
+        let is_open_ended = by_exits && !code.add_exits(vaddr, exits);
+        let is_pooled = family == Family::Users
+            || (family == Family::Operators && points.allocator.is_none_or(is_libc));
+        let flags = [
+            (flag::STEPPED, placement::is_stepped(&probed)),
+            (flag::LEAF, is_shared_glibc && name == "malloc"),
+            (flag::BY_EXITS, by_exits),
+            (flag::OPEN_ENDED, is_open_ended),
+            (flag::MAY_THROW, may_throw),
+            (flag::POOLED, is_pooled),
+            (flag::COPIES_STRING, family == Family::StringCopies),
+        ];
+        let flags = flags.iter().filter(|it| it.1).map(|it| it.0).sum::<u16>()
+            | u16::from(place.pushed) << flag::PUSHED_SHIFT;
+        let site = ProbeSite::new(&name, start.wrapping_add(place.offset), signature, flags);
+        points.sites.push(ProbeSite { is_for_mappings, ..site });
+        points.code.push(start..start.saturating_add(size));
+    }
+    exits_for_mappings.retain(|vaddr, _| !exits.contains_key(vaddr));
+    for (exits, is_for_mappings) in [(exits, false), (exits_for_mappings, true)] {
+        for (vaddr, signature) in exits {
+            let site = |offset| ProbeSite {
+                is_for_mappings,
+                ..ProbeSite::new("exit", offset, signature, flag::STEPPED)
+            };
+            points.sites.extend(file.elf.offset_of(vaddr).map(site));
+        }
+    }
+    Ok(())
+}
+
+fn is_libc(allocator: &str) -> bool {
+    ["glibc", "musl"].contains(&allocator)
+}

@@ -1,0 +1,186 @@
+//! What counts as an allocator, and where its probes go in a file. Nothing here touches a process.
+
+mod exits;
+mod functions;
+mod placement;
+mod rows;
+mod traits;
+mod usdt;
+
+use profiler_common::probe::{Operands, Signature, flag, role};
+
+pub use rows::FunctionSpec;
+pub use traits::{
+    Traits, is_allocator_library, is_translator, starts_heap_profiler, stops_leak_checks,
+};
+pub use usdt::read_notes as read_usdt_notes;
+
+use crate::process::MappedFile;
+use profiler_profile::snapshot::Safeguard;
+
+/// One probe in a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProbeSite {
+    pub function: String,
+    pub file_offset: u64,
+    pub signature: Signature,
+    /// Bits of [`flag`].
+    pub flags: u16,
+    /// Whether only `mmap` and its family need it.
+    pub is_for_mappings: bool,
+    /// For a marker: the file offset of its semaphore, or 0.
+    pub semaphore: u64,
+    /// For a marker that has arguments.
+    pub operands: Option<Operands>,
+}
+
+impl ProbeSite {
+    pub fn new(function: &str, file_offset: u64, signature: Signature, flags: u16) -> Self {
+        Self {
+            function: function.into(),
+            file_offset,
+            signature,
+            flags,
+            is_for_mappings: false,
+            semaphore: 0,
+            operands: None,
+        }
+    }
+
+    /// Whether it is `malloc` or `free`, which take most of a program's calls.
+    pub fn is_busiest(&self) -> bool {
+        let mut names = rows::PREFIXES.iter().filter_map(|it| self.function.strip_prefix(it));
+        names.any(|name| matches!(name, "malloc" | "free"))
+    }
+
+    pub fn needs_return_probe(&self) -> bool {
+        has_result(self.signature) && self.flags & flag::BY_EXITS == 0
+    }
+}
+
+fn has_result(signature: Signature) -> bool {
+    makes_blocks(signature) || matches!(signature.role, role::MAP | role::REMAP)
+}
+
+fn makes_blocks(signature: Signature) -> bool {
+    matches!(
+        signature.role,
+        role::ALLOCATE | role::ALLOCATE_INTO | role::RESIZE | role::RESIZE_IN_PLACE
+    )
+}
+
+/// What a file offers to probe.
+#[derive(Debug, Default)]
+pub struct ProbePoints {
+    /// The general-purpose allocator in it, such as "jemalloc".
+    pub allocator: Option<&'static str>,
+    /// Whether it has a function of the user's rows.
+    pub has_user_allocator: bool,
+    /// The probes on its allocator functions.
+    pub sites: Vec<ProbeSite>,
+    /// The file offsets that those functions take up.
+    pub code: Vec<std::ops::Range<u64>>,
+    /// Its `otel_memory` markers.
+    pub usdt_probes: Vec<ProbeSite>,
+    /// The shim's markers, each of which doubles its interval while it is probed.
+    pub wider: Vec<ProbeSite>,
+    /// Those that halve it.
+    pub narrower: Vec<ProbeSite>,
+    pub is_go: bool,
+    pub traits: Traits,
+    /// The libraries that it is linked with, and its own name as one.
+    pub needed: Vec<String>,
+    pub soname: Option<String>,
+    /// Why it is not probed in the usual way.
+    pub safeguards: Vec<Safeguard>,
+}
+
+impl ProbePoints {
+    pub fn is_empty(&self) -> bool {
+        self.sites.is_empty() && self.usdt_probes.is_empty()
+    }
+
+    pub fn is_shim(&self) -> bool {
+        !self.wider.is_empty() && !self.usdt_probes.is_empty()
+    }
+}
+
+/// The rules of the search. A file keeps the findings of the first catalogue that sees it.
+#[derive(Clone, Debug, Default)]
+pub struct AllocatorRegistry {
+    /// Beside the built-in ones.
+    pub user_specs: Vec<FunctionSpec>,
+    pub avoids_return_probes: bool,
+    pub hazards: Hazards,
+}
+
+/// The probes that the running kernel cannot set, or not without danger to a target.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hazards {
+    /// They make a system call for which a seccomp filter may kill, or upset a shadow stack.
+    pub return_probes: bool,
+    /// The kernel emulates a `call`, and leaves it off the shadow stack.
+    pub calls: bool,
+    /// The kernel rewrites one into a call, which overwrites the red zone.
+    pub five_byte_nops: bool,
+    /// The kernel refuses their prefix.
+    pub ten_byte_nops: bool,
+}
+
+impl AllocatorRegistry {
+    /// A damaged table costs the file what would have been found through it.
+    pub fn search<'a>(&self, file: &'a MappedFile) -> &'a ProbePoints {
+        file.points.get_or_init(|| self.examine(file, self.avoids_return_probes))
+    }
+
+    /// The same, for a process that must have no return probe.
+    pub fn search_without_return_probes<'a>(&self, file: &'a MappedFile) -> &'a ProbePoints {
+        let usual = self.search(file);
+        if !usual.sites.iter().any(ProbeSite::needs_return_probe) {
+            return usual;
+        }
+        file.findings_without_return_probes.get_or_init(|| self.examine(file, true))
+    }
+
+    fn examine(&self, file: &MappedFile, avoids_return_probes: bool) -> ProbePoints {
+        let is_go =
+            [".go.buildinfo", ".note.go.buildid"].iter().any(|it| file.elf.section(it).is_some());
+        let [needed, mut sonames] =
+            file.elf.dynamic_names([object::elf::DT_NEEDED, object::elf::DT_SONAME]);
+        let soname = sonames.pop();
+        let mut points = ProbePoints { is_go, needed, soname, ..ProbePoints::default() };
+        if let Err(error) = functions::find(self, avoids_return_probes, file, &mut points) {
+            log::debug!("cannot look for an allocator in a file: {error:#}");
+            points.sites.clear();
+        }
+        if let Err(error) = usdt::find(&file.elf, self.hazards, &mut points) {
+            log::warn!("a file's USDT markers are not used: {error:#}");
+            points.usdt_probes.clear();
+        }
+        points
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use super::*;
+
+    #[test]
+    fn the_busiest_functions_are_known_whatever_their_aliases() {
+        for library in
+            ["libc.so.6", "libjemalloc.so.2", "libmimalloc.so.2", "libtcmalloc_minimal.so.4"]
+        {
+            let file = File::open(format!("/usr/lib/x86_64-linux-gnu/{library}")).expect(library);
+            let file = MappedFile::read(file).unwrap();
+            let busiest = AllocatorRegistry::default()
+                .search(&file)
+                .sites
+                .iter()
+                .filter(|it| it.is_busiest());
+            let names = Vec::from_iter(busiest.map(|it| &*it.function));
+            assert!(names.contains(&"malloc") && names.contains(&"free"), "{library}: {names:?}");
+        }
+    }
+}

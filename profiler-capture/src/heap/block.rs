@@ -1,0 +1,108 @@
+//! A live block, and what its life adds to its context.
+
+use profiler_common::mib::{BlockLife, MemInfoBlock};
+
+use super::shadow::Shadow;
+use super::{ContextId, Moment};
+use profiler_profile::snapshot::{ContextStats, Uncertainty, scale_mib};
+
+const NS_PER_MS: u64 = 1_000_000;
+
+pub(super) struct Block {
+    pub size: u64,
+    /// How many blocks it stands for. At least 0, and not always whole.
+    pub weight: f32,
+    /// Whether it may lie inside a block of another allocator.
+    pub is_pooled: bool,
+    pub born_ns: u64,
+    pub context: ContextId,
+    pub cpu: u16,
+    pub shadow: Option<Box<Shadow>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fate {
+    Freed,
+    /// It counts as if freed now.
+    Live,
+    /// Its free may have been missed.
+    Censored,
+}
+
+impl Block {
+    pub fn new(size: u64, weight: f32, context: ContextId, at: Moment) -> Self {
+        Self { size, weight, is_pooled: false, born_ns: at.ns, context, cpu: at.cpu, shadow: None }
+    }
+
+    /// The bytes that it stands for.
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        if self.weight == 1.0 {
+            self.size
+        } else {
+            (self.size as f64 * f64::from(self.weight)).round() as u64
+        }
+    }
+
+    /// The weight, rounded up or down by a chance that leaves sums unbiased.
+    #[inline]
+    pub fn count(&self) -> u32 {
+        if self.weight <= 1.0 {
+            return 1;
+        }
+        let chance = (self.born_ns.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as f64 / 65536.0;
+        (f64::from(self.weight) + chance) as u32
+    }
+
+    pub fn lifetime_us(&self, end: Moment) -> u64 {
+        end.ns.saturating_sub(self.born_ns) / 1000
+    }
+
+    pub fn add_life_to(&self, stats: &mut ContextStats, end: Moment, fate: Fate, tick_hz: u32) {
+        let (weight, lifetime_us) = (u64::from(self.count()), self.lifetime_us(end));
+        let mut mib = MemInfoBlock::of_block(BlockLife {
+            size: self.size,
+            accesses: self.shadow.as_ref().map_or(0, |shadow| shadow.accesses),
+            alloc_ms: self.born_ns / NS_PER_MS,
+            dealloc_ms: end.ns.max(self.born_ns) / NS_PER_MS,
+            alloc_cpu: self.cpu.into(),
+            // No CPU has freed it, so it has not migrated.
+            dealloc_cpu: if fate == Fate::Freed { end.cpu } else { self.cpu }.into(),
+        });
+        if self.weight != 1.0 {
+            scale_mib(&mut mib, |total| *total = total.saturating_mul(weight));
+            mib.total_size = self.bytes();
+            // For any unbiased weight, w(w - 1) estimates its variance without bias.
+            let variance = |weight: f64| (weight * (weight - 1.0)).max(0.0);
+            let count_variance = variance(weight as f64);
+            let bytes_variance = variance(self.weight.into()) * (self.size as f64).powi(2);
+            let live_bytes_variance = if fate == Fate::Live { bytes_variance } else { 0.0 };
+            let uncertainty = Uncertainty {
+                count_variance,
+                bytes_variance,
+                live_bytes_variance,
+                ..Uncertainty::default()
+            };
+            stats.uncertainty.get_or_insert_default().add(&uncertainty);
+        }
+        stats.mib.merge(&mib);
+        stats.total_lifetime_us =
+            stats.total_lifetime_us.saturating_add(lifetime_us.saturating_mul(weight));
+        stats.sizes.record(self.size, weight);
+        if fate == Fate::Censored {
+            let uncertainty = Uncertainty {
+                censored_count: weight,
+                censored_bytes: self.bytes(),
+                ..Uncertainty::default()
+            };
+            stats.uncertainty.get_or_insert_default().add(&uncertainty);
+            stats.evidence.unwatched_blocks += 1;
+        } else {
+            stats.lifetimes.record(lifetime_us, weight);
+        }
+        let byte_seconds = stats.evidence.watch(self.size, lifetime_us, tick_hz);
+        if let Some(shadow) = &self.shadow {
+            shadow.add_to(stats, byte_seconds, weight);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The anonymous memory that a program maps itself. Unlike a block, a mapping can end in parts.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use rustc_hash::FxHashMap;
+
+use super::block::{Block, Fate};
+use super::{ContextId, Moment};
+use profiler_profile::snapshot::ContextStats;
+
+const PAGE_BYTES: u64 = 4096;
+
+/// Further mappings are censored at once.
+const MAX_PIECES: usize = 1_000_000;
+
+/// What is left of a mapping in one place.
+#[derive(Clone, Copy)]
+struct Piece {
+    start: u64,
+    end: u64,
+    mapping: u64,
+}
+
+#[derive(Default)]
+pub struct Mappings {
+    /// By start. Those of a mapping that was forgotten stay until they are unmapped.
+    pieces: BTreeMap<u64, Piece>,
+    /// By number, each with the bytes that are left of it.
+    live: FxHashMap<u64, (Block, u64)>,
+    count: u64,
+    /// By thread: what its `mremap` was given.
+    moving: FxHashMap<u32, Vec<Piece>>,
+    /// By context: the mappings that have ended in this window, and those of earlier ones.
+    ended: BTreeMap<usize, ContextStats>,
+    earlier: BTreeMap<usize, ContextStats>,
+}
+
+impl Mappings {
+    /// It replaces whatever was there. Without a context, it is none that is followed.
+    pub fn map(&mut self, start: u64, size: u64, context: Option<ContextId>, at: Moment) {
+        self.unmap(start, size, at);
+        let (Some(context), Some(end)) = (context, end_of(start, size)) else { return };
+        let block = Block::new(end - start, 1.0, context, at);
+        if self.pieces.len() >= MAX_PIECES {
+            let stats = self.ended.entry(context.index()).or_default();
+            return block.add_life_to(stats, at, Fate::Censored, 0);
+        }
+        self.count += 1;
+        self.pieces.insert(start, Piece { start, end, mapping: self.count });
+        self.live.insert(self.count, (block, end - start));
+    }
+
+    pub fn unmap(&mut self, start: u64, size: u64, at: Moment) {
+        self.cut_out(start, size).into_iter().for_each(|piece| self.end(piece, at));
+    }
+
+    /// Another thread may be handed the addresses before `mremap` returns.
+    pub fn begin_move(&mut self, thread: u32, start: u64, size: u64) {
+        let pieces = self.cut_out(start, size);
+        self.moving.insert(thread, pieces);
+    }
+
+    /// `start` is 0 where it failed. Only memory that was followed is known to be anonymous.
+    pub fn finish_move(
+        &mut self,
+        thread: u32,
+        start: u64,
+        size: u64,
+        context: Option<ContextId>,
+        at: Moment,
+    ) {
+        let pieces = self.moving.remove(&thread).unwrap_or_default();
+        if start == 0 {
+            return self.pieces.extend(pieces.into_iter().map(|piece| (piece.start, piece)));
+        }
+        let context =
+            context.filter(|_| pieces.iter().any(|it| self.live.contains_key(&it.mapping)));
+        pieces.into_iter().for_each(|piece| self.end(piece, at));
+        self.map(start, size, context, at);
+    }
+
+    /// A heap block is at `address`, so a mapping around it is an allocator's, and is forgotten.
+    #[inline]
+    pub fn yield_to_block(&mut self, address: u64) {
+        if let Some((_, &Piece { start, end, mapping })) = self.pieces.range(..=address).next_back()
+            && address < end
+        {
+            self.live.remove(&mapping);
+            self.pieces.remove(&start);
+        }
+    }
+
+    fn cut_out(&mut self, start: u64, size: u64) -> Vec<Piece> {
+        let Some(end) = end_of(start, size) else { return Vec::new() };
+        let overlapping = self.pieces.range(..end).rev().map(|(_, &piece)| piece);
+        let mut cut: Vec<Piece> = overlapping.take_while(|piece| piece.end > start).collect();
+        for piece in &mut cut {
+            self.pieces.remove(&piece.start);
+            let rests = [Piece { end: start, ..*piece }, Piece { start: end, ..*piece }];
+            self.pieces
+                .extend(rests.into_iter().filter(|it| it.start < it.end).map(|it| (it.start, it)));
+            (piece.start, piece.end) = (piece.start.max(start), piece.end.min(end));
+        }
+        cut
+    }
+
+    fn end(&mut self, piece: Piece, at: Moment) {
+        let Some((block, left)) = self.live.get_mut(&piece.mapping) else { return };
+        *left -= piece.end - piece.start;
+        if *left == 0 {
+            block.add_life_to(
+                self.ended.entry(block.context.index()).or_default(),
+                at,
+                Fate::Freed,
+                0,
+            );
+            self.live.remove(&piece.mapping);
+        }
+    }
+
+    /// From `ns` on, unmappings may be missed.
+    pub fn censor(&mut self, ns: u64) {
+        (self.pieces, self.moving) = Default::default();
+        for (block, _) in take(&mut self.live).into_values() {
+            let stats = self.ended.entry(block.context.index()).or_default();
+            block.add_life_to(stats, Moment { ns, cpu: 0 }, Fate::Censored, 0);
+        }
+    }
+
+    pub fn end_window(&mut self, ns: u64, factor: f64) {
+        self.censor(ns);
+        for (context, mut stats) in take(&mut self.ended) {
+            stats.scale(factor);
+            self.earlier.entry(context).or_default().merge(&stats);
+        }
+    }
+
+    /// By context, with the live mappings as if unmapped at `now_ns`.
+    pub fn stats(&self, now_ns: u64) -> BTreeMap<usize, ContextStats> {
+        let mut all = self.earlier.clone();
+        self.ended
+            .iter()
+            .for_each(|(&context, stats)| all.entry(context).or_default().merge(stats));
+        for (block, left) in self.live.values() {
+            let stats = all.entry(block.context.index()).or_default();
+            block.add_life_to(stats, Moment { ns: now_ns, cpu: 0 }, Fate::Live, 0);
+            stats.live_count += 1;
+            stats.live_bytes += left;
+        }
+        all
+    }
+}
+
+/// `None` for a range that the kernel refuses.
+fn end_of(start: u64, size: u64) -> Option<u64> {
+    let end = start.checked_add(size)?.checked_next_multiple_of(PAGE_BYTES)?;
+    (size > 0 && start.is_multiple_of(PAGE_BYTES) && end <= 1 << 56).then_some(end)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_part_of_a_mapping_that_holds_a_block_counts_even_when_it_is_moved() {
+        let (mut mappings, context, at) =
+            (Mappings::default(), Some(ContextId(0)), Moment::default());
+        mappings.map(PAGE_BYTES, 3 * PAGE_BYTES, context, at);
+        mappings.unmap(2 * PAGE_BYTES, PAGE_BYTES, at);
+        mappings.yield_to_block(PAGE_BYTES + 16);
+        mappings.begin_move(1, 3 * PAGE_BYTES, PAGE_BYTES);
+        mappings.finish_move(1, 9 * PAGE_BYTES, PAGE_BYTES, context, at);
+        assert!(mappings.stats(0).is_empty() && mappings.pieces.is_empty());
+    }
+
+    #[test]
+    fn past_the_limit_a_mapping_is_counted_and_censored() {
+        let mut mappings = Mappings::default();
+        for page in 1..=MAX_PIECES as u64 + 2 {
+            mappings.map(page * PAGE_BYTES, 1, Some(ContextId(0)), Moment::default());
+        }
+        let stats = &mappings.stats(0)[&0];
+        let censored = stats.uncertainty.as_ref().unwrap().censored_count;
+        assert_eq!((stats.live_count, censored), (MAX_PIECES as u64, 2));
+    }
+
+    #[test]
+    fn live_bytes_equal_those_of_a_table_of_pages() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let (mut mappings, mut pages) = (Mappings::default(), [None; 80]);
+        for step in 0..3000 {
+            let (first, count) = (random.usize(1..60), random.usize(1..20));
+            let context = random.bool().then(|| ContextId(random.u32(..4)));
+            let size = count as u64 * PAGE_BYTES - random.u64(..PAGE_BYTES);
+            mappings.map(first as u64 * PAGE_BYTES, size, context, Moment { ns: step, cpu: 0 });
+            pages[first..first + count].fill(context);
+            for (context, stats) in mappings.stats(step) {
+                let held = pages.iter().flatten().filter(|it| it.index() == context).count();
+                assert_eq!(stats.live_bytes, held as u64 * PAGE_BYTES, "step {step}");
+            }
+        }
+    }
+}

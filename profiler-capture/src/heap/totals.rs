@@ -1,0 +1,49 @@
+//! A whole process's allocations so far, in totals that only grow.
+
+use profiler_profile::snapshot::Distribution;
+
+const BUCKETS: usize = Distribution::LAST_BUCKET as usize + 1;
+
+/// Counts of values in the buckets of a [`Distribution`], with their sum.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Counted {
+    pub buckets: [u64; BUCKETS],
+    pub sum: u64,
+}
+
+impl Default for Counted {
+    fn default() -> Self {
+        Self { buckets: [0; BUCKETS], sum: 0 }
+    }
+}
+
+impl Counted {
+    pub(super) fn record(&mut self, value: u64, weight: u32) {
+        self.buckets[usize::from(Distribution::bucket_of(value))] += u64::from(weight);
+        self.sum = self.sum.saturating_add(value.saturating_mul(weight.into()));
+    }
+
+    pub fn count(&self) -> u64 {
+        self.buckets.iter().fold(0, |sum, &count| sum.saturating_add(count))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct AllocationTotals {
+    /// Of every block, in bytes.
+    pub sizes: Counted,
+    /// Of the blocks that were seen freed, in microseconds.
+    pub lifetimes: Counted,
+}
+
+impl AllocationTotals {
+    /// Combines each number with the other's.
+    pub fn combine(&mut self, other: &Self, with: impl Fn(u64, u64) -> u64) {
+        for (own, other) in
+            [(&mut self.sizes, &other.sizes), (&mut self.lifetimes, &other.lifetimes)]
+        {
+            own.sum = with(own.sum, other.sum);
+            own.buckets = std::array::from_fn(|at| with(own.buckets[at], other.buckets[at]));
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Everything between a live process and its snapshot.
+
+pub mod access;
+pub mod allocators;
+pub mod engine;
+pub mod governor;
+pub mod heap;
+pub mod probes;
+pub mod process;
+pub mod unwind;

@@ -1,0 +1,122 @@
+//! Measures what probes cost on this machine, on two functions of our own.
+
+use std::fs::File;
+use std::hint::black_box;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use profiler_common::probe::{NO_ARGUMENT, Signature, flag, role};
+use profiler_common::slot::Work;
+
+use super::{Linker, Slots};
+use crate::allocators::ProbeSite;
+use crate::process::{self, MappedFile};
+
+const ROUNDS: usize = 7;
+const CALLS: usize = 100;
+
+/// In a real program a trap also costs cache lines and branch history, which a loop does not show.
+const MARGIN: f64 = 1.3;
+
+/// Every trap walks all links on its instruction, whichever process they name.
+const SHARE_FOR_EACH_OTHER_LINK: f64 = 0.03;
+
+/// Into ring memory that is in no cache.
+const COPY_NS_PER_BYTE: f64 = 0.15;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Costs {
+    pub trap_ns: f64,
+    pub single_step_ns: f64,
+}
+
+/// The counters of [`Work`] at one moment.
+#[derive(Clone, Copy, Default)]
+pub struct WorkDone([u64; 4]);
+
+impl WorkDone {
+    pub fn read(work: &Work) -> Self {
+        let Work { traps, single_steps, copied_bytes, declined_returns, .. } = work;
+        Self([traps, single_steps, copied_bytes, declined_returns].map(|it| it.load(Relaxed)))
+    }
+}
+
+impl Costs {
+    pub fn measure(
+        linker: &Linker,
+        slots: &Arc<Slots>,
+        avoids_return_probes: bool,
+    ) -> Result<Self> {
+        let file = MappedFile::read(File::open("/proc/self/exe")?)?;
+        let mappings = process::executable_mappings(std::process::id())?;
+        let dummies: [extern "C" fn(usize) -> usize; 2] = [emulated_dummy, stepped_dummy];
+        let site = |dummy| {
+            let address = dummy as usize as u64;
+            let mapping = mappings.iter().find(|it| (it.start..it.end).contains(&address))?;
+            let file_offset = address - mapping.start + mapping.file_offset;
+            let signature = Signature {
+                role: role::ALLOCATE,
+                size: 0,
+                count: NO_ARGUMENT,
+                pointer: NO_ARGUMENT,
+            };
+            // memprofd may have a seccomp filter too.
+            let flags = if avoids_return_probes { flag::BY_EXITS } else { 0 };
+            Some(ProbeSite::new("dummy", file_offset, signature, flags))
+        };
+        let sites: Option<Vec<ProbeSite>> = dummies.into_iter().map(site).collect();
+
+        let slot = slots.lease()?;
+        slot.is_governed.store(1, Relaxed);
+        // No tracker has this number, so the events are read and dropped.
+        slot.process.store(u32::MAX.into(), Relaxed);
+        // Just above this frame, so that the copy is as small as a real one can be.
+        slot.main_stack_top.store(&raw const slot as u64, Relaxed);
+        let sites = sites.context("cannot find memprofd's own code")?;
+        let links = linker.link(&file, &sites, std::process::id(), slot.index).context(
+            "cannot set a probe; on Linux before 6.6 that needs CAP_SYS_ADMIN, so run memprofd as root",
+        )?;
+        let [emulated, stepped] = dummies.map(|dummy| {
+            let mut rounds = [0.0; ROUNDS].map(|_| {
+                let start = Instant::now();
+                (0..CALLS).for_each(|_| _ = black_box(dummy(black_box(64))));
+                start.elapsed().as_nanos() as f64 / CALLS as f64
+            });
+            // A low one, since a round can be preempted.
+            rounds.sort_by(f64::total_cmp);
+            rounds[ROUNDS / 3]
+        });
+        std::thread::spawn(move || drop((links, slot)));
+        let traps = if avoids_return_probes { 1.0 } else { 2.0 };
+        Ok(Self { trap_ns: emulated / traps, single_step_ns: (stepped - emulated).max(0.0) })
+    }
+
+    /// A timer's interrupt, which under a hypervisor takes several exits.
+    pub fn tick_ns(&self) -> f64 {
+        (8.0 * self.trap_ns).max(10_000.0)
+    }
+
+    /// The time of the work between two readings, with `links` processes linked on the file.
+    pub fn between(&self, earlier: WorkDone, later: WorkDone, links: u32) -> f64 {
+        let [traps, steps, bytes, declined_returns] =
+            [0, 1, 2, 3].map(|at| (later.0[at] - earlier.0[at]) as f64);
+        let traps = traps + if links > 1 { declined_returns } else { 0.0 };
+        let trap_ns =
+            self.trap_ns * (1.0 + SHARE_FOR_EACH_OTHER_LINK * f64::from(links.saturating_sub(1)));
+        MARGIN * (traps * trap_ns + steps * self.single_step_ns + bytes * COPY_NS_PER_BYTE)
+    }
+}
+
+/// Takes a size and returns it as if it were a block. Its first instruction is emulated.
+#[unsafe(naked)]
+extern "C" fn emulated_dummy(size: usize) -> usize {
+    std::arch::naked_asm!("push rdi", "pop rax", "ret")
+}
+
+/// The same, with a first instruction that is stepped.
+#[unsafe(naked)]
+extern "C" fn stepped_dummy(size: usize) -> usize {
+    std::arch::naked_asm!("mov rax, rdi", "ret")
+}

@@ -1,0 +1,103 @@
+//! Looks addresses up in a file's `.eh_frame`.
+
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, ensure};
+use gimli::{
+    BaseAddresses, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
+    LittleEndian, UnwindContext, UnwindSection, UnwindTableRow,
+};
+use rustc_hash::FxHashMap;
+
+use super::quota::{Quota, Share};
+use profiler_profile::elf::ElfFile;
+
+/// These bound how long one file can hold up the event thread.
+const MAX_TABLE: u64 = 64 << 20;
+const MAX_ENTRY: usize = 64 << 10;
+const MAX_COMMON_ENTRIES: usize = 65_536;
+
+static IN_USE: Quota = Quota::new();
+
+pub type UnwindEntry<'a> = FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>;
+
+#[derive(Default)]
+pub struct UnwindTable {
+    eh_frame: Vec<u8>,
+    bases: BaseAddresses,
+    /// Each function's address with the offset of its entry, in order.
+    index: Vec<(u64, u32)>,
+    _memory: Option<Share>,
+}
+
+impl UnwindTable {
+    pub fn read(elf: &ElfFile) -> Result<Self> {
+        let section = elf.eh_frame.context("it has no .eh_frame")?;
+        ensure!(section.size <= MAX_TABLE, "its .eh_frame is too large");
+        // The index is seldom more than half as large, and never twice.
+        let memory = IN_USE.take(elf.file.metadata()?.uid(), section.size);
+        let _memory = Some(memory.context("its owner's unwind tables have used up their memory")?);
+        let bases = BaseAddresses::default().set_eh_frame(section.vaddr);
+        let mut table = Self { eh_frame: elf.bytes(section)?, bases, index: Vec::new(), _memory };
+        table.index = table.scan()?;
+        ensure!(!table.index.is_empty(), "its .eh_frame describes no function");
+        Ok(table)
+    }
+
+    pub fn section(&self) -> EhFrame<EndianSlice<'_, LittleEndian>> {
+        EhFrame::new(&self.eh_frame, LittleEndian)
+    }
+
+    /// The linker's own index, `.eh_frame_hdr`, will not do. Static programs often lack it, and
+    /// lld lists an empty function in place of the real one that starts at the same address.
+    fn scan(&self) -> Result<Vec<(u64, u32)>> {
+        let section = self.section();
+        let mut entries = section.entries(&self.bases);
+        let mut common = FxHashMap::default();
+        let mut index = Vec::new();
+        while let Some(entry) = entries.next()? {
+            ensure!(common.len() <= MAX_COMMON_ENTRIES, "its .eh_frame has too many CIEs");
+            match entry {
+                CieOrFde::Cie(entry) => drop(common.insert(entry.offset(), entry)),
+                CieOrFde::Fde(partial) => {
+                    let entry = partial.parse(|_, _, at| match common.get(&at.0) {
+                        Some(known) => Ok(known.clone()),
+                        // Linkers put it first. Any other could be parsed again for each entry.
+                        None => Err(gimli::Error::NotCieId(at.0 as u64)),
+                    })?;
+                    if entry.len() > 0
+                        && entry.entry_len().max(entry.cie().entry_len()) <= MAX_ENTRY
+                    {
+                        index.push((entry.initial_address(), entry.offset() as u32));
+                    }
+                }
+            }
+        }
+        index.sort_unstable();
+        index.shrink_to_fit();
+        Ok(index)
+    }
+
+    /// The last entry that starts at or before `vaddr`.
+    pub fn entry(&self, vaddr: u64) -> Option<UnwindEntry<'_>> {
+        let after = self.index.partition_point(|&(function, _)| function <= vaddr);
+        let offset = EhFrameOffset(self.index[after.checked_sub(1)?].1 as usize);
+        self.section().fde_from_offset(&self.bases, offset, EhFrame::cie_from_offset).ok()
+    }
+
+    /// The addresses of the function around `vaddr`. Stripped files have these too.
+    pub fn function(&self, vaddr: u64) -> Option<Range<u64>> {
+        let entry = self.entry(vaddr).filter(|entry| entry.contains(vaddr))?;
+        Some(entry.initial_address()..entry.end_address())
+    }
+
+    /// Where the caller's registers are, at `vaddr`.
+    pub fn row<'a>(&'a self, entry: &UnwindEntry<'a>, vaddr: u64) -> Option<UnwindTableRow<usize>> {
+        let mut scratch = UnwindContext::new();
+        entry
+            .unwind_info_for_address(&self.section(), &self.bases, &mut scratch, vaddr)
+            .ok()
+            .cloned()
+    }
+}

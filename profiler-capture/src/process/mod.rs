@@ -1,0 +1,306 @@
+//! A running process and its files, as `/proc` shows them.
+
+mod cgroup;
+mod eh_frame;
+mod files;
+mod moved_code;
+mod quota;
+
+use std::fs::{self, File, OpenOptions};
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{ffi::OsStr, io};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use nix::time::{ClockId, clock_gettime};
+use procfs::FromRead;
+use procfs::process::StatFlags;
+use rustc_hash::FxHashSet;
+
+pub use eh_frame::{UnwindEntry, UnwindTable};
+pub use files::{Files, MappedFile};
+pub use moved_code::Executable;
+
+use profiler_profile::file::FileId;
+use profiler_profile::snapshot::ProcessInfo;
+
+/// A mapping, from `/proc/PID/maps` or from a perf record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub start: u64,
+    pub end: u64,
+    pub file_offset: u64,
+    /// 0 where no file backs the mapping.
+    pub inode: u64,
+    pub path: PathBuf,
+}
+
+/// What is read once, when a process image is first seen.
+pub struct ProcessImage {
+    pub info: ProcessInfo,
+    pub main_stack_top: u64,
+    /// The lowest address of the executable's code.
+    pub code_start: u64,
+    pub exe: FileId,
+    /// Held, so that the image's files can be found after it has gone.
+    pub root: File,
+}
+
+impl ProcessImage {
+    pub fn read(pid: u32, exec_count: u32) -> Result<Self> {
+        let stat = stat(pid)?;
+        let boot_id = procfs::sys::kernel::random::boot_id()?;
+        Ok(Self {
+            info: ProcessInfo { boot_id, exec_count, ..describe(&stat)? },
+            main_stack_top: stat.startstack,
+            code_start: stat.startcode,
+            exe: exe_id(pid).with_context(|| denied(pid))?,
+            root: open_path(&proc_path(pid, "root")).with_context(|| denied(pid))?,
+        })
+    }
+}
+
+/// All but the boot and the count of execs.
+pub fn describe(stat: &procfs::process::Stat) -> Result<ProcessInfo> {
+    let pid = stat.pid as u32;
+    ensure!(stat.state != 'Z', "process {pid} has exited");
+    let exe = match fs::read_link(proc_path(pid, "exe")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            bail!("process {pid} is a kernel thread or has exited; choose a running program")
+        }
+        exe => exe.with_context(|| denied(pid))?,
+    };
+    let status = Status::read(pid);
+    Ok(ProcessInfo {
+        pid,
+        start_ticks: stat.starttime,
+        exe: without_deleted_mark(exe.as_os_str().as_bytes()),
+        comm: stat.comm.clone(),
+        // The effective one. The owner of `/proc/PID` is root once a process has changed its user.
+        uid: status.numbers("Uid:").nth(1).with_context(|| denied(pid))?,
+        inner_pid: status.numbers("NSpid:").last().unwrap_or(pid),
+        cgroup: cgroup::of(pid),
+        ..ProcessInfo::default()
+    })
+}
+
+pub fn exe_id(pid: u32) -> io::Result<FileId> {
+    fs::metadata(proc_path(pid, "exe")).map(|metadata| FileId::of(&metadata))
+}
+
+fn denied(pid: u32) -> String {
+    format!("cannot inspect process {pid}; run memprofd as root")
+}
+
+/// Whether a pid means the same process to `pid` as to us.
+pub fn shares_pid_namespace(pid: u32) -> bool {
+    let namespace = |pid| fs::read_link(proc_path(pid, "ns/pid")).ok();
+    namespace(pid) == namespace(std::process::id())
+}
+
+pub fn proc_path(pid: u32, entry: &str) -> PathBuf {
+    format!("/proc/{pid}/{entry}").into()
+}
+
+/// The link to the very file that `mapping` maps.
+pub fn map_files_path(pid: u32, mapping: &Mapping) -> PathBuf {
+    proc_path(pid, &format!("map_files/{:x}-{:x}", mapping.start, mapping.end))
+}
+
+pub fn stat(pid: u32) -> Result<procfs::process::Stat> {
+    procfs::process::Stat::from_file(proc_path(pid, "stat")).map_err(|_| no_such(pid))
+}
+
+/// Whether it still runs the image that it got from its parent.
+pub fn is_forked_image(stat: &procfs::process::Stat) -> bool {
+    stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0
+}
+
+/// At most how long ago the process's program started. The kernel keeps the time of a fork, and not
+/// that of an exec.
+pub fn image_age(pid: u32) -> Result<Duration> {
+    let mut first = stat(pid)?;
+    while is_forked_image(&first)
+        && let Ok(parent) = stat(first.ppid as u32)
+        && parent.startstack == first.startstack
+    {
+        first = parent;
+    }
+    let start = Duration::from_secs_f64(first.starttime as f64 / procfs::ticks_per_second() as f64);
+    Ok(Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?).saturating_sub(start))
+}
+
+/// The variables that it was started with, each ended by a 0.
+pub fn environment(pid: u32) -> Vec<u8> {
+    fs::read(proc_path(pid, "environ")).unwrap_or_default()
+}
+
+/// How much code it maps beside its executable's.
+pub fn library_kib(pid: u32) -> Option<u32> {
+    Status::read(pid).numbers("VmLib:").next()
+}
+
+fn no_such(pid: u32) -> anyhow::Error {
+    anyhow::anyhow!("there is no process {pid}; `ps -e` lists the running ones")
+}
+
+/// A descriptor that becomes readable when the process exits, and never means another process.
+pub fn open_pidfd(pid: u32) -> Result<OwnedFd> {
+    // SAFETY: the call takes no pointers.
+    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
+    if fd >= 0 {
+        // SAFETY: the descriptor is new and has no other owner.
+        return Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) });
+    }
+    let error = io::Error::last_os_error();
+    match leader_of(pid) {
+        None => Err(no_such(pid)),
+        Some(leader) if leader != pid => {
+            bail!("{pid} is a thread; attach to its process, {leader}")
+        }
+        Some(_) => Err(error).context(format!("cannot open process {pid}")),
+    }
+}
+
+/// The process that a thread belongs to.
+pub fn leader_of(thread: u32) -> Option<u32> {
+    Status::read(thread).numbers("Tgid:").next()
+}
+
+/// `/proc/PID/status`. The `procfs` crate rejects all of it for a name that is not UTF-8.
+struct Status(String);
+
+impl Status {
+    fn read(pid: u32) -> Self {
+        let bytes = fs::read(proc_path(pid, "status")).unwrap_or_default();
+        Self(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn numbers(&self, label: &str) -> impl Iterator<Item = u32> {
+        let line = self.0.lines().find_map(|line| line.strip_prefix(label)).unwrap_or_default();
+        line.split_whitespace().filter_map(|number| number.parse().ok())
+    }
+}
+
+/// Resident bytes. 0 once the process has gone.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Memory {
+    pub resident: u64,
+    pub anonymous: u64,
+}
+
+pub fn memory(pid: u32) -> Memory {
+    let pages = procfs::process::StatM::from_file(proc_path(pid, "statm"));
+    pages.map_or_else(
+        |_| Memory::default(),
+        |pages| Memory {
+            resident: pages.resident * procfs::page_size(),
+            anonymous: pages.resident.saturating_sub(pages.shared) * procfs::page_size(),
+        },
+    )
+}
+
+/// The ids of all processes in our PID namespace.
+pub fn all() -> Vec<u32> {
+    numbers_in(Path::new("/proc"))
+}
+
+/// The ids of a process's threads, oldest first. Empty once it has gone.
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbers_in(&proc_path(pid, "task"))
+}
+
+fn numbers_in(folder: &Path) -> Vec<u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// Fails unless `/proc` numbers processes as memprofd's own PID namespace does.
+pub fn check_proc_mount() -> Result<()> {
+    let own = fs::read_link("/proc/self").ok();
+    ensure!(
+        own.is_some_and(|own| own.as_os_str() == OsStr::new(&std::process::id().to_string())),
+        "/proc is missing or belongs to another PID namespace; mount a new one, \
+         as `unshare --mount-proc` does"
+    );
+    Ok(())
+}
+
+pub fn executable_mappings(pid: u32) -> io::Result<Vec<Mapping>> {
+    mappings(pid, 'x')
+}
+
+/// Those that have a letter of `rwx`.
+pub fn mappings(pid: u32, permission: char) -> io::Result<Vec<Mapping>> {
+    // Read as bytes: the `procfs` crate rejects the whole file for one path that is not UTF-8.
+    let maps = fs::read(proc_path(pid, "maps"))?;
+    Ok(maps
+        .split(|&byte| byte == b'\n')
+        .filter_map(|line| parse_mapping(line, Some(permission)))
+        .collect())
+}
+
+/// The low halves of the inode numbers of all that it maps. Empty once it has gone.
+pub fn mapped_inodes(pid: u32) -> FxHashSet<u32> {
+    let read = |entry: String| fs::read(proc_path(pid, &entry)).ok().filter(|it| !it.is_empty());
+    // A main thread that has exited shows none.
+    let of_any_thread = || threads(pid).into_iter().find_map(|it| read(format!("task/{it}/maps")));
+    let maps = read("maps".into()).or_else(of_any_thread).unwrap_or_default();
+    let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(line, None));
+    mappings.map(|mapping| mapping.inode as u32).collect()
+}
+
+fn parse_mapping(line: &[u8], permission: Option<char>) -> Option<Mapping> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut text = || str::from_utf8(fields.next()?).ok();
+    let (range, permissions, offset, _device, inode) =
+        (text()?, text()?, text()?, text()?, text()?);
+    let (start, end) = range.split_once('-')?;
+    let hex = |digits| u64::from_str_radix(digits, 16).ok();
+    permission.is_none_or(|letter| permissions.contains(letter)).then_some(())?;
+    Some(Mapping {
+        start: hex(start)?,
+        end: hex(end)?,
+        file_offset: hex(offset)?,
+        inode: inode.parse().ok()?,
+        path: without_deleted_mark(fields.next().unwrap_or_default().trim_ascii_start()),
+    })
+}
+
+/// A path as the kernel prints it, less the mark that it adds once the file is unlinked.
+pub fn without_deleted_mark(path: &[u8]) -> PathBuf {
+    OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into()
+}
+
+/// Opens a name without opening what it names, which could block or have effects.
+fn open_path(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse_executable_mapping(line: &[u8]) -> Option<Mapping> {
+        parse_mapping(line, Some('x'))
+    }
+
+    #[test]
+    fn a_path_keeps_its_spaces_and_bytes() {
+        let line = b"1000-3000 r-xp 00002000 fe:00 77      /opt/my app/\xff.so (deleted)";
+        let path = OsStr::from_bytes(b"/opt/my app/\xff.so").into();
+        let expected = Mapping { start: 0x1000, end: 0x3000, file_offset: 0x2000, inode: 77, path };
+        assert_eq!(parse_executable_mapping(line), Some(expected));
+    }
+
+    #[test]
+    fn only_executable_mappings_are_kept() {
+        assert_eq!(parse_executable_mapping(b"1000-3000 rw-p 00000000 fe:00 77   /x"), None);
+        let anonymous = parse_executable_mapping(b"1000-3000 rwxp 00000000 00:00 0 ").unwrap();
+        assert_eq!((anonymous.inode, anonymous.path), (0, PathBuf::new()));
+    }
+}

@@ -1,0 +1,292 @@
+//! The code that one process has mapped, and what has been learned of its addresses.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::x86_64::Rule;
+use crate::process::{MappedFile, Mapping};
+use profiler_profile::file::FileId;
+use profiler_profile::snapshot::{Location, Module, Segment, Truncation};
+
+/// A file that the process maps or once mapped.
+pub struct LoadedModule {
+    id: FileId,
+    /// `is_main` is not set.
+    description: Module,
+    /// `None` once it is unloaded.
+    pub file: Option<Arc<MappedFile>>,
+    has_locations: bool,
+    /// The locations that it has got since it was last loaded.
+    new_locations: Vec<u32>,
+}
+
+impl LoadedModule {
+    pub fn path(&self) -> &Path {
+        &self.description.path
+    }
+
+    fn is_vacant(&self) -> bool {
+        self.file.is_none() && !self.has_locations
+    }
+}
+
+/// What is left to do for a file that is no longer mapped.
+pub struct Unloading {
+    pub file: Arc<MappedFile>,
+    pub module: Module,
+    /// The index and the offset of each location that it has got since it was last loaded.
+    pub locations: Vec<(u32, u64)>,
+}
+
+/// What holds an instruction.
+pub enum Code {
+    File {
+        module: u32,
+        offset: u64,
+    },
+    /// The kernel's page for return probes and single steps.
+    Probe,
+    /// Such as a JIT compiler's.
+    Other,
+}
+
+/// A part of the address space, by its start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Region {
+    end: u64,
+    /// What to add to an address to get a [`Location::offset`].
+    to_offset: u64,
+    module: Option<u32>,
+    is_probe: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct CallSite {
+    pub rule: Rule,
+    pub location: u32,
+}
+
+const MAX_RECENT_SITES: usize = 8192;
+
+/// A stack is cut at any further call site.
+const MAX_LOCATIONS: usize = 1_000_000;
+
+/// An entry of the unwind table is run from its start for each of its call sites. Those that are
+/// longer than usual may come to this much in all, which takes about a third of a second.
+const LONG_ENTRIES_BYTES: usize = 128 << 20;
+const USUAL_ENTRY_BYTES: usize = 1024;
+
+#[derive(Default)]
+pub struct AddressSpace {
+    main_stack_top: u64,
+    regions: BTreeMap<u64, Region>,
+    modules: Vec<LoadedModule>,
+    /// By address. Forgotten where another mapping takes the address over.
+    sites: FxHashMap<u64, CallSite>,
+    /// The address last seen at each stack position. Most of a stack is as it was a call ago, and
+    /// this lookup need not wait for the return address, which is in another core's cache.
+    recent: Vec<Option<(u64, CallSite)>>,
+    /// The stack pointers of the last stack's frames.
+    pub(super) last_frames: Vec<u64>,
+    /// By module and offset, so that a library that is loaded again keeps its locations.
+    location_ids: FxHashMap<(Option<u32>, u64), u32>,
+    locations: Vec<(Option<u32>, u64)>,
+    long_entries_bytes: usize,
+}
+
+impl AddressSpace {
+    pub fn new(main_stack_top: u64) -> Self {
+        Self { main_stack_top, recent: vec![None], ..Self::default() }
+    }
+
+    /// Records a mapping in place of whatever it overlaps.
+    pub fn map(&mut self, mapping: Mapping, file: Option<Arc<MappedFile>>) {
+        let Mapping { start, end, file_offset, path, .. } = mapping;
+        let is_probe = path.as_os_str().as_encoded_bytes().starts_with(b"[uprobes");
+        let module = file.map(|file| self.module_index(path, file));
+        let to_offset = if module.is_some() { file_offset.wrapping_sub(start) } else { 0 };
+        let new = Region { end, to_offset, module, is_probe };
+
+        let overlapped = self.regions.range(..end).rev().take_while(|(_, old)| old.end > start);
+        let overlapped: Vec<(u64, Region)> = overlapped.map(|(&at, &old)| (at, old)).collect();
+        if overlapped.iter().any(|&(_, old)| Region { end, ..old } != new) {
+            self.sites.retain(|address, _| !(start..end).contains(address));
+            self.recent.fill(None);
+        }
+        for (old_start, old) in overlapped {
+            self.regions.remove(&old_start);
+            if old_start < start {
+                self.regions.insert(old_start, Region { end: start, ..old });
+            }
+            if old.end > end {
+                self.regions.insert(end, old);
+            }
+        }
+        self.regions.insert(start, new);
+    }
+
+    fn module_index(&mut self, path: PathBuf, file: Arc<MappedFile>) -> u32 {
+        // Once a file is closed, another can have its identity.
+        let is_same =
+            |it: &LoadedModule| it.id == file.id && it.description.build_id == file.elf.build_id;
+        if let Some(known) = self.modules.iter().position(is_same) {
+            self.modules[known].file = Some(file);
+            return known as u32;
+        }
+        let (build_id, segments) = (file.elf.build_id.clone(), file.elf.segments.clone());
+        let new = LoadedModule {
+            id: file.id,
+            description: Module { path, build_id, is_main: false, segments },
+            file: Some(file),
+            has_locations: false,
+            new_locations: Vec::new(),
+        };
+        let vacant = self.modules.iter().position(LoadedModule::is_vacant);
+        match vacant {
+            Some(index) => self.modules[index] = new,
+            None => self.modules.push(new),
+        }
+        vacant.unwrap_or(self.modules.len() - 1) as u32
+    }
+
+    /// Forgets a file's mappings. Its index goes to another module unless a stack refers to it.
+    pub fn unload(&mut self, id: FileId) -> Option<Unloading> {
+        let index = self.modules.iter().position(|it| it.id == id && it.file.is_some())?;
+        self.regions.retain(|_, region| region.module != Some(index as u32));
+        let (module, locations) = (&mut self.modules[index], &self.locations);
+        if module.has_locations {
+            self.sites.retain(|_, site| locations[site.location as usize].0 != Some(index as u32));
+            self.recent.fill(None);
+        }
+        let new = std::mem::take(&mut module.new_locations).into_iter();
+        let locations = new.map(|location| (location, locations[location as usize].1)).collect();
+        Some(Unloading { file: module.file.take()?, module: module.description.clone(), locations })
+    }
+
+    pub fn modules(&self) -> &[LoadedModule] {
+        &self.modules
+    }
+
+    /// How many modules are unloaded, and kept because stacks refer to them.
+    pub fn unloaded_modules(&self) -> usize {
+        self.modules.iter().filter(|it| it.file.is_none() && it.has_locations).count()
+    }
+
+    /// A snapshot's modules, the loaded ones first and in their order, and its locations.
+    pub fn describe(&self, exe: FileId) -> (Vec<Module>, Vec<Location>) {
+        let mut kept = Vec::from_iter(self.modules.iter().enumerate());
+        kept.retain(|(_, it)| !it.is_vacant());
+        kept.sort_by_key(|(_, it)| it.file.is_none());
+        let mut positions = vec![0; self.modules.len()];
+        kept.iter().zip(0..).for_each(|(&(index, _), position)| positions[index] = position);
+        let module = |(_, it): (_, &LoadedModule)| Module {
+            is_main: it.id == exe,
+            ..it.description.clone()
+        };
+        let location = |&(module, offset): &(Option<u32>, u64)| {
+            let module = module.map(|index| positions[index as usize]);
+            Location { module, offset, frames: Vec::new() }
+        };
+        (kept.into_iter().map(module).collect(), self.locations.iter().map(location).collect())
+    }
+
+    /// The file of a location while it is loaded, and the offset in it.
+    pub fn place_of(&self, location: u32) -> Option<(&MappedFile, u64)> {
+        let (module, offset) = self.locations[location as usize];
+        Some((self.modules[module? as usize].file.as_ref()?, offset))
+    }
+
+    pub(super) fn is_top_of_main_stack(&self, sp: u64) -> bool {
+        // The entry code may have aligned the stack, or skipped the loader's own arguments.
+        sp.abs_diff(self.main_stack_top) <= 32
+    }
+
+    #[inline]
+    pub(super) fn site(&mut self, pc: u64, sp: u64) -> Result<CallSite, Truncation> {
+        let position = (sp >> 4 ^ sp >> 20) as usize & (self.recent.len() - 1);
+        if let Some((recent_pc, site)) = self.recent[position]
+            && recent_pc == pc
+        {
+            return Ok(site);
+        }
+        let site = self.sites.get(&pc).copied().map_or_else(|| self.learn_site(pc), Ok)?;
+        self.recent[position] = Some((pc, site));
+        Ok(site)
+    }
+
+    fn region(&self, address: u64) -> Option<Region> {
+        let (_, &region) = self.regions.range(..=address).next_back()?;
+        (address < region.end).then_some(region)
+    }
+
+    pub fn code_at(&self, address: u64) -> Code {
+        match self.region(address) {
+            Some(Region { module: Some(module), to_offset, .. }) => {
+                Code::File { module, offset: address.wrapping_add(to_offset) }
+            }
+            Some(Region { is_probe: true, .. }) => Code::Probe,
+            _ => Code::Other,
+        }
+    }
+
+    #[cold]
+    fn learn_site(&mut self, pc: u64) -> Result<CallSite, Truncation> {
+        // The return address of a call that was interrupted is with the kernel.
+        let region =
+            self.region(pc).filter(|region| !region.is_probe).ok_or(Truncation::UnknownCode)?;
+        let offset = pc.wrapping_add(region.to_offset);
+        let is_full = self.locations.len() >= MAX_LOCATIONS;
+        if is_full && !self.location_ids.contains_key(&(region.module, offset)) {
+            return Err(Truncation::TooManyContexts);
+        }
+        let rule = region.module.and_then(|module| {
+            let file = self.modules[module as usize].file.as_ref()?;
+            let vaddr = Segment::vaddr_of(&file.elf.segments, offset)?;
+            let table = file.unwind_table();
+            let entry = table.entry(vaddr)?;
+            let bytes = entry.entry_len() + entry.cie().entry_len();
+            if bytes > USUAL_ENTRY_BYTES {
+                self.long_entries_bytes += bytes;
+                (self.long_entries_bytes <= LONG_ENTRIES_BYTES).then_some(())?;
+            }
+            Rule::at(table, &entry, vaddr)
+        });
+        let location = *self.location_ids.entry((region.module, offset)).or_insert_with(|| {
+            let location = self.locations.len() as u32;
+            self.locations.push((region.module, offset));
+            if let Some(index) = region.module {
+                let module = &mut self.modules[index as usize];
+                module.has_locations = true;
+                module.new_locations.push(location);
+            }
+            location
+        });
+        let site = CallSite { rule: rule.unwrap_or(Rule::Unknown), location };
+        // Only a file that is mapped at many addresses has more sites than locations.
+        if self.sites.len() >= 2 * MAX_LOCATIONS {
+            self.sites.clear();
+        }
+        self.sites.insert(pc, site);
+        let recent_len = (4 * self.sites.len()).next_power_of_two().min(MAX_RECENT_SITES);
+        self.recent.resize(recent_len.max(self.recent.len()), None);
+        Ok(site)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn past_the_limit_known_call_sites_stay_and_a_new_one_cuts_its_stack() {
+        let mut space = AddressSpace::new(0);
+        let path = PathBuf::new();
+        space.map(Mapping { start: 0, end: 1 << 30, file_offset: 0, inode: 0, path }, None);
+        let mut location = |pc| space.site(pc, 0).map(|site| site.location as u64);
+        (0..MAX_LOCATIONS as u64).for_each(|pc| assert_eq!(location(pc), Ok(pc)));
+        assert_eq!((location(1 << 29), location(7)), (Err(Truncation::TooManyContexts), Ok(7)));
+    }
+}

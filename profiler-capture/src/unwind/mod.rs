@@ -1,0 +1,81 @@
+//! Turns a copied stack into the list of its call sites.
+//!
+//! Each return address is looked up in `.eh_frame` once. After that a frame costs one table lookup
+//! and one read of the copy.
+
+mod address_space;
+mod x86_64;
+
+use profiler_common::event::Registers;
+
+pub use address_space::{AddressSpace, Code, LoadedModule, Unloading};
+use x86_64::{Cursor, Rule, Step};
+
+use profiler_profile::snapshot::Truncation;
+
+/// The deepest stack that is kept whole.
+pub const MAX_FRAMES: usize = 4096;
+
+/// A copy of part of a thread's stack.
+#[derive(Clone, Copy)]
+pub struct StackCopy<'a> {
+    /// The address of the first byte.
+    pub base: u64,
+    pub bytes: &'a [u8],
+}
+
+impl StackCopy<'_> {
+    fn bytes_at(&self, address: u64) -> Option<&[u8; 8]> {
+        self.bytes.get(address.wrapping_sub(self.base) as usize..)?.first_chunk()
+    }
+
+    fn word(&self, address: u64) -> Option<u64> {
+        self.bytes_at(address).copied().map(u64::from_le_bytes)
+    }
+}
+
+/// Replaces `locations` with the stack's, leaf first, and tells why it stopped short, if it did.
+pub fn unwind(
+    space: &mut AddressSpace,
+    registers: Registers,
+    stack: StackCopy<'_>,
+    locations: &mut Vec<u32>,
+) -> Option<Truncation> {
+    let mut registers = Cursor::from(registers);
+    locations.clear();
+    // One cache miss for each frame, one after the other, would be most of the time.
+    for sp in space.last_frames.drain(..) {
+        x86_64::prefetch(
+            stack.bytes.as_ptr().wrapping_add(sp.wrapping_sub(stack.base + 8) as usize),
+        );
+    }
+    // A return address is past its call, perhaps already in the next function.
+    let mut pc = registers.ip.wrapping_sub(1);
+    loop {
+        // The kernel's trampoline starts a page, so the byte before it is another mapping's.
+        if pc % 4096 == 4095 && matches!(space.code_at(pc.wrapping_add(1)), Code::Probe) {
+            return Some(Truncation::UnknownCode);
+        }
+        let site = match space.site(pc, registers.sp) {
+            Ok(site) => site,
+            Err(cut) => return Some(cut),
+        };
+        locations.push(site.location);
+        space.last_frames.push(registers.sp);
+        if stack.bytes.is_empty() {
+            return Some(Truncation::RingFull);
+        }
+        match site.rule.step(&mut registers, stack) {
+            Step::Root => return None,
+            Step::Caller => pc = registers.ip.wrapping_sub(1),
+            Step::Interrupted => pc = registers.ip,
+            // The loader's entry code has no unwind information, but nothing can be above it.
+            Step::Stuck if space.is_top_of_main_stack(registers.sp) => return None,
+            Step::Stuck if site.rule == Rule::Unknown => return Some(Truncation::NoUnwindInfo),
+            Step::Stuck => return Some(Truncation::StackTooLarge),
+        }
+        if locations.len() == MAX_FRAMES {
+            return Some(Truncation::TooManyFrames);
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! The few parts of an ELF file that probing and unwinding need.
+//!
+//! The file is read, never mapped: its owner could truncate it and kill us with `SIGBUS`.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use object::elf::{self, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym};
+use object::{LittleEndian as LE, ReadCache, ReadRef};
+use rustc_hash::FxHashMap;
+
+use crate::file::reopen;
+use crate::snapshot::Segment;
+
+/// No table that is larger than this is read.
+const MAX_TABLE: u64 = 256 << 20;
+
+/// Linkers make a few dozen of each.
+const MAX_SEGMENTS: usize = 256;
+const MAX_SECTIONS: usize = 4096;
+
+const MAX_NOTES: u64 = 64 << 10;
+const MAX_BUILD_ID: usize = 64;
+
+/// A longer symbol is none that is looked for.
+const MAX_NAME: usize = 1024;
+
+/// A part of the file.
+pub type Section = Segment;
+
+pub struct ElfFile {
+    pub file: Arc<File>,
+    pub build_id: Vec<u8>,
+    /// The executable segments.
+    pub segments: Vec<Segment>,
+    /// The writable ones, as far as the file holds them.
+    data_segments: Vec<Segment>,
+    /// The file offsets of each loaded segment.
+    loaded: Vec<Range<u64>>,
+    pub eh_frame: Option<Section>,
+}
+
+/// A function, a variable or a label that the file defines.
+pub struct Symbol<'a> {
+    pub name: &'a [u8],
+    pub vaddr: u64,
+    pub size: u64,
+    /// Not so for one whose address is that of a resolver, which chooses the function.
+    pub is_function: bool,
+}
+
+/// A word that the loader fills with an address.
+pub enum Import<T> {
+    /// With what the caller made of its name, and its address if this file defines it too.
+    Named(T, Option<u64>),
+    /// With the address of its resolver.
+    Resolved(u64),
+}
+
+type Header = FileHeader64<LE>;
+
+impl ElfFile {
+    pub fn read(file: File) -> Result<Self> {
+        let data = &ReadCache::new(&file);
+        let header = Header::parse(data)?;
+        ensure!(header.e_machine(LE) == elf::EM_X86_64, "it is not x86-64 code");
+        ensure!(header.phnum(LE, data)? <= MAX_SEGMENTS, "it has over {MAX_SEGMENTS} segments");
+
+        let (mut build_id, mut segments, mut data_segments) = (vec![], vec![], vec![]);
+        let mut loaded = Vec::new();
+        for program in header.program_headers(LE, data)? {
+            let part = Segment {
+                file_offset: program.p_offset(LE),
+                vaddr: program.p_vaddr(LE),
+                size: program.p_memsz(LE),
+            };
+            if program.p_type(LE) == elf::PT_LOAD {
+                loaded
+                    .push(part.file_offset..part.file_offset.saturating_add(program.p_filesz(LE)));
+            }
+            match program.p_type(LE) {
+                elf::PT_LOAD if program.p_flags(LE) & elf::PF_X != 0 => segments.push(part),
+                elf::PT_LOAD if program.p_flags(LE) & elf::PF_W != 0 => {
+                    data_segments.push(Segment { size: program.p_filesz(LE), ..part });
+                }
+                elf::PT_NOTE if program.p_filesz(LE) <= MAX_NOTES => {
+                    let notes = program.notes(LE, data).ok().flatten().into_iter().flatten();
+                    for note in notes.map_while(Result::ok) {
+                        if note.name() == b"GNU"
+                            && note.n_type(LE) == elf::NT_GNU_BUILD_ID
+                            && note.desc().len() <= MAX_BUILD_ID
+                        {
+                            build_id = note.desc().to_vec();
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        // The loader ignores section headers, so a file with damaged ones still runs.
+        let eh_frame = find_section(data, ".eh_frame");
+        Ok(Self { file: Arc::new(file), build_id, segments, data_segments, loaded, eh_frame })
+    }
+
+    /// A program or shared object that someone has named.
+    pub fn open_linked(path: &Path) -> Result<Self> {
+        ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
+        let elf = Self::read(File::open(path)?)
+            .context("it is no x86-64 ELF file; for a script, name its interpreter")?;
+        ensure!(!elf.segments.is_empty(), "it is not a linked program or shared object");
+        Ok(elf)
+    }
+
+    /// The file opened again, because a reader moves its position.
+    fn reader(&self) -> Result<ReadCache<File>> {
+        Ok(ReadCache::new(reopen(&self.file)?))
+    }
+
+    pub fn section(&self, name: &str) -> Option<Section> {
+        find_section(&self.reader().ok()?, name)
+    }
+
+    pub fn bytes(&self, section: Section) -> Result<Vec<u8>> {
+        ensure!(section.size <= MAX_TABLE, "a table of {} bytes is too large", section.size);
+        let mut bytes = vec![0; section.size as usize];
+        self.file.read_exact_at(&mut bytes, section.file_offset)?;
+        Ok(bytes)
+    }
+
+    /// Up to `most` bytes of the code from `vaddr` on.
+    pub fn code(&self, vaddr: u64, most: u64) -> Option<Vec<u8>> {
+        let (file_offset, left) = locate(&self.segments, vaddr)?;
+        self.bytes(Section { file_offset, vaddr, size: left.min(most) }).ok()
+    }
+
+    /// Visits the definitions in both symbol tables.
+    pub fn for_each_symbol(&self, mut visit: impl FnMut(Symbol<'_>)) -> Result<()> {
+        [elf::SHT_DYNSYM, elf::SHT_SYMTAB].into_iter().try_for_each(|kind| {
+            self.visit_table(kind, |name, symbol| {
+                let is_function = symbol.st_type() == elf::STT_FUNC;
+                let is_wanted = is_function
+                    || [elf::STT_OBJECT, elf::STT_GNU_IFUNC, elf::STT_NOTYPE]
+                        .contains(&symbol.st_type());
+                if is_wanted && !symbol.is_undefined(LE) {
+                    let (vaddr, size) = (symbol.st_value(LE), symbol.st_size(LE));
+                    visit(Symbol { name, vaddr, size, is_function });
+                }
+            })
+        })
+    }
+
+    /// By the address of the word.
+    pub fn imports<T: Copy>(
+        &self,
+        mut classify: impl FnMut(&[u8]) -> T,
+    ) -> Result<FxHashMap<u64, Import<T>>> {
+        let mut symbols = Vec::new();
+        self.visit_table(elf::SHT_DYNSYM, |name, symbol| {
+            let is_own = symbol.st_type() == elf::STT_FUNC && !symbol.is_undefined(LE);
+            symbols.push((classify(name), is_own.then(|| symbol.st_value(LE))));
+        })?;
+        let mut imports = FxHashMap::default();
+        for table in [".rela.plt", ".rela.dyn"].into_iter().filter_map(|name| self.section(name)) {
+            for entry in self.bytes(table)?.chunks_exact(24) {
+                let [word, info, addend]: [u64; 3] = bytemuck::pod_read_unaligned(entry);
+                let import = match (info as u32, symbols.get((info >> 32) as usize)) {
+                    (elf::R_X86_64_IRELATIVE, _) => Import::Resolved(addend),
+                    (elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT, Some(&(class, own))) => {
+                        Import::Named(class, own)
+                    }
+                    _ => continue,
+                };
+                imports.insert(word, import);
+            }
+        }
+        Ok(imports)
+    }
+
+    fn visit_table(&self, kind: u32, mut visit: impl FnMut(&[u8], &elf::Sym64<LE>)) -> Result<()> {
+        let data = &self.reader()?;
+        let sections = sections(data)?;
+        let Some(table) = sections.iter().find(|section| section.sh_type(LE) == kind) else {
+            return Ok(());
+        };
+        ensure!(table.sh_size(LE) <= MAX_TABLE, "its symbol table is too large");
+        let (file_offset, size) =
+            sections.section(table.link(LE))?.file_range(LE).unwrap_or_default();
+        let names = self.bytes(Section { file_offset, vaddr: 0, size })?;
+        for symbol in table.data_as_array::<elf::Sym64<LE>, _>(LE, data)? {
+            let rest = names.get(symbol.st_name(LE) as usize..).unwrap_or_default();
+            let name = CStr::from_bytes_until_nul(&rest[..rest.len().min(MAX_NAME)]);
+            visit(name.map_or(&[], CStr::to_bytes), symbol);
+        }
+        Ok(())
+    }
+
+    /// For each tag, such as `DT_NEEDED`, the names in its dynamic section that have it.
+    pub fn dynamic_names<const N: usize>(&self, tags: [i64; N]) -> [Vec<String>; N] {
+        let read = |name| self.section(name).and_then(|it| self.bytes(it).ok()).unwrap_or_default();
+        let (entries, names) = (read(".dynamic"), read(".dynstr"));
+        let entries = entries.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
+        let name = |[_, offset]: [u64; 2]| {
+            let rest = names.get(offset as usize..)?;
+            let name = CStr::from_bytes_until_nul(&rest[..rest.len().min(MAX_NAME)]).ok()?;
+            Some(name.to_string_lossy().into_owned())
+        };
+        tags.map(|tag| {
+            let tagged = entries.clone().filter(|it| it[0] == tag as u64);
+            tagged.take(MAX_SECTIONS).filter_map(name).collect()
+        })
+    }
+
+    /// Whether several segments map the page of this file offset.
+    pub fn maps_twice(&self, offset: u64) -> bool {
+        self.loaded.iter().filter(|it| has_page_of(it, offset)).count() > 1
+    }
+
+    /// The same for the writable segments alone.
+    pub fn maps_twice_as_data(&self, offset: u64) -> bool {
+        let ranges = self
+            .data_segments
+            .iter()
+            .map(|it| it.file_offset..it.file_offset.saturating_add(it.size));
+        ranges.filter(|it| has_page_of(it, offset)).count() > 1
+    }
+
+    /// Where the file holds the code at `vaddr`.
+    pub fn offset_of(&self, vaddr: u64) -> Option<u64> {
+        Some(locate(&self.segments, vaddr)?.0)
+    }
+
+    /// Where the file holds the first value of the variable at `vaddr`.
+    pub fn data_offset_of(&self, vaddr: u64) -> Option<u64> {
+        Some(locate(&self.data_segments, vaddr)?.0)
+    }
+}
+
+fn has_page_of(segment: &Range<u64>, offset: u64) -> bool {
+    !segment.is_empty() && (segment.start >> 12..=(segment.end - 1) >> 12).contains(&(offset >> 12))
+}
+
+/// The file offset of `vaddr`, and how much of its segment follows.
+fn locate(segments: &[Segment], vaddr: u64) -> Option<(u64, u64)> {
+    segments.iter().find_map(|segment| {
+        let inside = vaddr.checked_sub(segment.vaddr).filter(|&inside| inside < segment.size)?;
+        Some((segment.file_offset.wrapping_add(inside), segment.size - inside))
+    })
+}
+
+fn sections<'a, R: ReadRef<'a>>(data: R) -> Result<SectionTable<'a, Header, R>> {
+    let header = Header::parse(data)?;
+    ensure!(header.shnum(LE, data)? <= MAX_SECTIONS, "it has over {MAX_SECTIONS} sections");
+    Ok(header.sections(LE, data)?)
+}
+
+fn find_section<'a>(data: impl ReadRef<'a>, name: &str) -> Option<Section> {
+    let sections = sections(data).ok()?;
+    let (_, section) = sections.section_by_name(LE, name.as_bytes())?;
+    let (file_offset, size) = section.file_range(LE)?;
+    Some(Section { file_offset, vaddr: section.sh_addr(LE), size })
+}

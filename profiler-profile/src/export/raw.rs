@@ -1,0 +1,83 @@
+//! The `.memprofraw` file: stacks of addresses, which `llvm-profdata` symbolizes for one binary.
+
+use std::io::{self, Write};
+
+use profiler_memprof::raw::{self, RawProfile};
+use rustc_hash::FxHashSet;
+
+use super::accesses::mibs_for_llvm;
+use crate::snapshot::{MergedContext, Module, Place, Segment, View};
+
+const MAX_BUILD_ID_BYTES: usize = 32;
+
+/// The format has a counter for each granule, hit or not. The largest contexts get them first.
+const MAX_COUNTERS: usize = 8 << 20;
+
+/// Returns how many contexts were dropped for an empty stack.
+pub fn write(view: &View, version: raw::Version, out: impl Write) -> io::Result<u64> {
+    let profile = raw_profile(view);
+    raw::write(&profile, version, out)?;
+    Ok(profile.dropped())
+}
+
+pub fn raw_profile(view: &View) -> RawProfile {
+    let addresses: Vec<_> = view.places.iter().map(|place| address(view, place)).collect();
+    let mut profile = RawProfile::new(segments(&view.snapshot.modules));
+    // `llvm-profdata` keeps one binary's frames, and only the leaf's binary can get a hint.
+    let identity = |context: &MergedContext| {
+        let binary = view.stack(context).next().map(|leaf| view.places[leaf].module);
+        let kept = |&place: &usize| {
+            Some(view.places[place].module) == binary && view.places[place].has_source()
+        };
+        view.stack(context).filter(kept).collect::<Vec<_>>()
+    };
+    let mut counters = 0;
+    for (context, mib) in view.contexts.iter().zip(mibs_for_llvm(view, identity)) {
+        let stack = view.stack(context).filter_map(|place| addresses[place]);
+        // Most contexts are never hit, and their zeros would be most of the file.
+        let histogram = (counters < MAX_COUNTERS).then(|| context.stats().histogram_if_hit());
+        let histogram = histogram.flatten().unwrap_or_default();
+        counters += histogram.len();
+        profile.add_context(stack, &mib, &histogram);
+    }
+    if counters >= MAX_COUNTERS {
+        log::warn!(
+            "the raw profile has histograms for its largest contexts only; the snapshot has all"
+        );
+    }
+    profile
+}
+
+/// Where a module is said to be loaded.
+///
+/// LLVM looks up, unchanged, every address outside the profiled binary's segment. So each module
+/// goes far above any file's own addresses, even an executable that is not position-independent.
+fn load_bias(module: u32) -> u64 {
+    (1 << 62) + (u64::from(module) << 40) % (1 << 62)
+}
+
+fn address(view: &View, place: &Place) -> Option<u64> {
+    let vaddr = Segment::vaddr_of(&view.module(place)?.segments, place.offset)?;
+    Some(load_bias(place.module?).wrapping_add(vaddr))
+}
+
+fn segments(modules: &[Module]) -> Vec<raw::Segment> {
+    // LLVM wants a build id on exactly one segment. The view puts all places in the first module
+    // that has it.
+    let mut ids_given = FxHashSet::default();
+    let mut entries = Vec::new();
+    for (index, module) in (0..).zip(modules) {
+        for segment in &module.segments {
+            let id = &module.build_id;
+            let carries_id = id.len() <= MAX_BUILD_ID_BYTES && ids_given.insert(id);
+            let start = load_bias(index).wrapping_add(segment.vaddr);
+            entries.push(raw::Segment {
+                start,
+                end: start.saturating_add(segment.size),
+                offset: load_bias(index),
+                build_id: if carries_id { id.clone() } else { vec![] },
+            });
+        }
+    }
+    entries
+}

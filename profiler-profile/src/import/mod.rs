@@ -1,0 +1,100 @@
+//! Reads any profile as a [`Snapshot`]: ours, and LLVM's raw and indexed files.
+//!
+//! What LLVM's files lack is unmeasured. [`Snapshot::is_imported`] tells when that is so.
+
+mod binary;
+mod choose;
+mod find;
+mod indexed;
+mod raw;
+mod source;
+mod stats;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+pub use binary::{Binary, Call, Calls};
+pub use find::{files, find};
+pub use indexed::add_indexed;
+pub use raw::sum_of_raw;
+pub use source::{Kind, Source};
+
+use crate::file::file_name;
+use crate::snapshot::{Capture, Ending, Origin, ProcessInfo, Snapshot};
+use crate::symbolize::{Settings, Symbolizer};
+
+/// A command that someone waits for can be interrupted, so it needs no deadline to speak of.
+const SYMBOLIZING_TIME: std::time::Duration = std::time::Duration::from_secs(3600);
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(id = "input")]
+pub struct Options {
+    /// The profiled binary, which a raw file needs and which names an indexed file's frames; may be repeated
+    #[arg(long = "binary", alias = "profiled-binary", value_name = "FILE")]
+    pub binaries: Vec<PathBuf>,
+    /// Look for the binary's debug file here too
+    #[arg(long = "debug-dir", value_name = "DIR")]
+    pub debug_dirs: Vec<PathBuf>,
+}
+
+/// Reads the sources that [`find`] gave, and remembers the names of their frames.
+pub struct Reader {
+    binaries: Vec<Binary>,
+    symbolizer: Symbolizer,
+}
+
+impl Reader {
+    pub fn new(options: &Options) -> Result<Self> {
+        let binaries = options.binaries.iter().map(|path| Binary::open(path));
+        let settings = Settings {
+            time: SYMBOLIZING_TIME,
+            cache_bytes: 128 << 20,
+            ..Settings::new(options.debug_dirs.clone())
+        };
+        Ok(Self {
+            binaries: binaries.collect::<Result<_>>()?,
+            symbolizer: Symbolizer::with(settings),
+        })
+    }
+
+    pub fn read(&mut self, source: &Source) -> Result<Snapshot> {
+        let path = &source.path;
+        match source.kind {
+            Kind::Snapshot => Snapshot::read(path).with_context(|| source.cannot_read()),
+            Kind::Raw => self.read_raw(&[source]),
+            Kind::Indexed => indexed::import(path, &self.binaries, &mut self.symbolizer)
+                .with_context(|| source.cannot_read()),
+        }
+    }
+
+    /// One or more raw files as one snapshot, whose frames are named once.
+    pub fn read_raw(&mut self, sources: &[&Source]) -> Result<Snapshot> {
+        raw::import(sources, &self.binaries, &mut self.symbolizer)
+    }
+
+    pub fn progress(&self) -> crate::symbolize::Progress {
+        self.symbolizer.progress()
+    }
+
+    /// In the order of [`Options::binaries`].
+    pub fn binaries(&self) -> &[Binary] {
+        &self.binaries
+    }
+
+    /// The calls to `operator new` in one of the binaries, and all calls of the functions with
+    /// wanted GUIDs.
+    pub fn calls(&mut self, binary: usize, is_wanted: impl Fn(u64) -> bool) -> Result<Calls> {
+        self.binaries[binary].calls(is_wanted, &mut self.symbolizer)
+    }
+}
+
+/// A snapshot without contexts. The file's name stands in for the process's.
+fn imported(path: &Path, binary: Option<&Binary>, origin: Origin) -> Snapshot {
+    let process = ProcessInfo {
+        comm: file_name(path),
+        exe: binary.map_or(path, |binary| &binary.module.path).to_owned(),
+        ..ProcessInfo::default()
+    };
+    let capture = Capture { ending: Ending::Exited, ..Capture::default() };
+    Snapshot { process, capture, origin, ..Snapshot::default() }
+}

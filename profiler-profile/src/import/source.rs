@@ -1,0 +1,80 @@
+//! A profile's file, whose kind is told by its first bytes.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use profiler_memprof::{indexed, raw};
+
+use crate::snapshot;
+
+/// A file is read whole.
+const MAX_FILE: u64 = 4 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Snapshot,
+    Raw,
+    Indexed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    pub kind: Kind,
+    pub path: PathBuf,
+}
+
+impl Source {
+    pub fn at(path: &Path) -> Result<Self> {
+        let kind = || {
+            let start = first_bytes(path)?;
+            match (kind_of(&start), &start[..]) {
+                (Some(kind), _) => Ok(kind),
+                (_, []) => bail!("it is empty"),
+                (_, [b'-', b'-', b'-', ..]) => {
+                    bail!("YAML is not read; `llvm-profdata merge` turns it into an indexed file")
+                }
+                _ => bail!("not a memprofd snapshot, nor a raw or indexed MemProf profile"),
+            }
+        };
+        Ok(Self { kind: kind().with_context(|| cannot_read(path))?, path: path.to_owned() })
+    }
+
+    /// `None` for a file that is no profile.
+    pub(super) fn kind_at(path: &Path) -> Result<Option<Kind>> {
+        Ok(kind_of(&first_bytes(path).with_context(|| cannot_read(path))?))
+    }
+
+    pub fn bytes(&self) -> Result<Vec<u8>> {
+        fs::read(&self.path).with_context(|| self.cannot_read())
+    }
+
+    /// The start of an error's message.
+    pub fn cannot_read(&self) -> String {
+        cannot_read(&self.path)
+    }
+}
+
+pub(super) fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", crate::terminal::wording::escaped(&path.to_string_lossy()))
+}
+
+fn first_bytes(path: &Path) -> Result<Vec<u8>> {
+    // A pipe would block, and could not be read a second time.
+    ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
+    let mut start = Vec::with_capacity(8);
+    File::open(path)?.take(8).read_to_end(&mut start)?;
+    let is_too_large = fs::metadata(path)?.len() > MAX_FILE && kind_of(&start).is_some();
+    ensure!(!is_too_large, "it is larger than {} GiB, the limit for a profile", MAX_FILE >> 30);
+    Ok(start)
+}
+
+fn kind_of(start: &[u8]) -> Option<Kind> {
+    let kinds = [
+        (*snapshot::MAGIC, Kind::Snapshot),
+        (raw::MAGIC.to_le_bytes(), Kind::Raw),
+        (indexed::MAGIC.to_le_bytes(), Kind::Indexed),
+    ];
+    kinds.into_iter().find(|(magic, _)| magic == start).map(|(_, kind)| kind)
+}

@@ -1,0 +1,25 @@
+//! A context's statistics, as far as one of LLVM's files gives them.
+
+use profiler_memprof::MemInfoBlock;
+
+use crate::snapshot::{ContextStats, Evidence, Uncertainty};
+
+pub fn imported(mib: &MemInfoBlock, histogram: &[u64], has_accesses: bool) -> ContextStats {
+    // A density without accesses is a bound that stands in for them, as in the files that we write.
+    let is_counted =
+        has_accesses && (mib.total_access_count > 0 || mib.total_lifetime_access_density == 0);
+    let mut stats = ContextStats {
+        mib: *mib,
+        total_lifetime_us: mib.total_lifetime.saturating_mul(1000),
+        evidence: Evidence { unwatched_blocks: mib.alloc_count, ..Evidence::default() },
+        uncertainty: Some(Box::new(Uncertainty {
+            imported_count: mib.alloc_count,
+            uncounted_count: if is_counted { 0 } else { mib.alloc_count },
+            ..Uncertainty::default()
+        })),
+        ..ContextStats::default()
+    };
+    let counters = (0..).zip(histogram.iter().copied());
+    stats.histograms.fine = counters.filter(|&(_, count)| count > 0).collect();
+    stats
+}

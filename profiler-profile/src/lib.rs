@@ -1,0 +1,16 @@
+//! What a profile is, and everything that is made from one. Nothing here needs root.
+
+pub mod cgroup;
+pub mod elf;
+pub mod export;
+pub mod file;
+pub mod import;
+pub mod llvm_frames;
+pub mod matching;
+pub mod merge;
+pub mod os;
+pub mod report;
+pub mod snapshot;
+pub mod symbolize;
+pub mod terminal;
+pub mod verify;

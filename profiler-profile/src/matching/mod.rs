@@ -1,0 +1,44 @@
+//! Tells which of a profile's contexts clang would tie to a build's calls of `operator new`.
+
+mod build;
+mod hints;
+mod listings;
+mod summary;
+mod traps;
+
+use std::io::Write;
+
+use anyhow::Result;
+pub use listings::Listings;
+use rustc_hash::FxHashSet;
+
+pub use self::build::{Build, Site};
+use crate::import::Reader;
+
+/// Writes each match as it is found, then the hints that the reader's binaries have, and a summary.
+///
+/// Returns the share of the bytes that matched, of which `dropped_bytes` never reached the profile.
+pub fn run(
+    listings: &Listings,
+    dropped_bytes: u64,
+    reader: &mut Reader,
+    out: &mut impl Write,
+) -> Result<f64> {
+    let build = Build::read(reader, &listings.allocating_functions())?;
+    let mut printed = FxHashSet::default();
+    for site in build.matchable_news() {
+        let (frames, matches) = listings.matches(&site.chain);
+        for found in matches.filter(|found| printed.insert((found.id, frames))) {
+            writeln!(
+                out,
+                "MemProf {} context with id {} has total profiled size {} is matched with {frames} frames",
+                found.class.name(),
+                found.id,
+                found.bytes,
+            )?;
+        }
+    }
+    hints::write(&build, out)?;
+    let matched = printed.into_iter().map(|(id, _)| id).collect();
+    Ok(summary::write(listings, &matched, dropped_bytes, &build, out)?)
+}

@@ -1,0 +1,22 @@
+//! Adds up profiles of any kind, with one of them in memory at a time.
+
+mod indexed;
+mod promote;
+mod raw;
+mod snapshot;
+
+pub use indexed::{Indexed, to_indexed};
+pub use raw::to_raw;
+pub use snapshot::to_snapshot;
+
+use crate::import::{Reader, Source};
+use crate::snapshot::ColdRule;
+
+/// What is to be merged.
+pub struct Inputs<'a> {
+    /// From [`crate::import::find`].
+    pub sources: &'a [Source],
+    pub reader: &'a mut Reader,
+    /// Gives the rule to go by, from the strictest of the recordings'.
+    pub cold_rule: &'a dyn Fn(ColdRule) -> ColdRule,
+}

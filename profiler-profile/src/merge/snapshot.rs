@@ -1,0 +1,76 @@
+//! The sum as a snapshot, in which the evidence of equal contexts is pooled.
+
+use std::fs::File;
+
+use anyhow::{Context as _, Result};
+
+use super::Inputs;
+use crate::import::{Kind, Source};
+use crate::snapshot::{Body, Capture, ColdRule, Context, Merger, ProcessInfo, Snapshot};
+
+#[derive(Default)]
+struct Sum {
+    merger: Merger,
+    program: Option<ProcessInfo>,
+    /// The strictest of the stored snapshots'.
+    rule: Option<ColdRule>,
+}
+
+/// It lists the recordings in it, so that none can be added a second time.
+pub fn to_snapshot(Inputs { sources, reader, cold_rule }: Inputs) -> Result<Snapshot> {
+    let (mut sum, mut raw) = (Sum::default(), Vec::new());
+    for source in sources {
+        match source.kind {
+            Kind::Snapshot => sum.add_stored(source).with_context(|| source.cannot_read())?,
+            Kind::Raw => raw.push(source),
+            Kind::Indexed => sum.add(reader.read(source)?, std::iter::empty()),
+        }
+    }
+    if !raw.is_empty() {
+        let imported = reader.read_raw(&raw)?;
+        if raw.len() == sources.len() {
+            let cold_rule = cold_rule(ColdRule::default());
+            return Ok(Snapshot { capture: Capture { cold_rule, ..imported.capture }, ..imported });
+        }
+        sum.add(imported, std::iter::empty());
+    }
+    let mut snapshot = sum.merger.into_sum().unwrap_or_default();
+    snapshot.process = sum.program.unwrap_or_default();
+    snapshot.capture.cold_rule = cold_rule(sum.rule.unwrap_or_default());
+    Ok(snapshot)
+}
+
+impl Sum {
+    /// Each context is added as it is decoded, while it is still in the processor's cache.
+    fn add_stored(&mut self, source: &Source) -> Result<()> {
+        let body = Body::read_from(File::open(&source.path)?)?;
+        let (snapshot, contexts) = body.decode()?;
+        let own = snapshot.capture.cold_rule;
+        self.rule = Some(self.rule.map_or(own, |known| strictest(known, own)));
+        let mut outcome = Ok(());
+        self.add(snapshot, contexts.map_while(|it| it.map_err(|error| outcome = Err(error)).ok()));
+        Ok(outcome?)
+    }
+
+    fn add(&mut self, mut snapshot: Snapshot, more: impl Iterator<Item = Context>) {
+        snapshot.origin.recordings = snapshot.recordings();
+        self.program = Some(match self.program.take() {
+            Some(known) => in_common(known, &snapshot.process),
+            None => snapshot.process.clone(),
+        });
+        self.merger.add_with(snapshot, more);
+    }
+}
+
+fn strictest(a: ColdRule, b: ColdRule) -> ColdRule {
+    ColdRule { lifetime_ms: a.lifetime_ms.max(b.lifetime_ms), density: a.density.min(b.density) }
+}
+
+/// Several processes have no pid, and a name only if they agree on it.
+fn in_common(a: ProcessInfo, b: &ProcessInfo) -> ProcessInfo {
+    ProcessInfo {
+        comm: if a.comm == b.comm { a.comm } else { "merged".into() },
+        exe: if a.exe == b.exe { a.exe } else { Default::default() },
+        ..ProcessInfo::default()
+    }
+}

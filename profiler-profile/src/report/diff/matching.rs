@@ -1,0 +1,119 @@
+//! Pairs the contexts of two profiles, whose addresses and lines may all differ.
+//!
+//! Stacks are first grouped by their functions. Within a group they are told apart by each call's
+//! position in its function, as long as one side has all of the other's. Otherwise the calls have
+//! moved, nobody can tell which is which, and the group is one context.
+
+use std::collections::BTreeMap;
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+
+use super::Change;
+use crate::report::calls::{Call, Calls, Position};
+use crate::report::measure::Amounts;
+use crate::snapshot::Truncation;
+
+pub struct Stack {
+    /// Leaf first.
+    pub calls: Vec<u32>,
+    pub cut: Option<Truncation>,
+    pub amounts: Amounts,
+}
+
+/// Each side's stacks, by the positions of their calls.
+type Group = [BTreeMap<Vec<u32>, Stack>; 2];
+
+pub fn pair(old: Vec<Stack>, new: Vec<Stack>, calls: &mut Calls) -> Vec<Change> {
+    let (functions, positions) = (numbered(calls, function), numbered(calls, position));
+    let mut groups = BTreeMap::<_, Group>::new();
+    for (side, stacks) in [old, new].into_iter().enumerate() {
+        for stack in stacks {
+            let key = |numbers: &[u32]| {
+                Vec::from_iter(stack.calls.iter().map(|&it| numbers[it as usize]))
+            };
+            let (group, amounts) =
+                (groups.entry((key(&functions), stack.cut)).or_default(), stack.amounts);
+            group[side]
+                .entry(key(&positions))
+                .and_modify(|known| known.amounts += amounts)
+                .or_insert(stack);
+        }
+    }
+
+    let mut changes = Vec::new();
+    for [mut old, new] in groups.into_values() {
+        let covers = |all: &BTreeMap<_, _>, some: &BTreeMap<_, _>| {
+            some.keys().all(|at| all.contains_key(at))
+        };
+        if covers(&new, &old) || covers(&old, &new) {
+            for (at, stack) in new {
+                changes.push(change(old.remove(&at).as_slice(), &[stack], calls));
+            }
+            changes.extend(old.into_values().map(|stack| change(&[stack], &[], calls)));
+        } else {
+            let [old, new] = [old, new].map(|side| Vec::from_iter(side.into_values()));
+            changes.push(change(&old, &new, calls));
+        }
+    }
+    changes
+}
+
+fn change(old: &[Stack], new: &[Stack], calls: &mut Calls) -> Change {
+    let sum = |stacks: &[Stack]| {
+        stacks.iter().map(|stack| stack.amounts).reduce(|mut sum, more| {
+            sum += more;
+            sum
+        })
+    };
+    let shown = if new.is_empty() { old } else { new };
+    let mut stack = shown[0].calls.clone();
+    for (depth, call) in stack.iter_mut().enumerate() {
+        // No one line stands for them all.
+        if shown.iter().any(|other| other.calls[depth] != *call) {
+            let known = calls.get(*call).clone();
+            *call = calls.intern(Call { position: known.position.vague(), ..known });
+        }
+    }
+    let is_pooled = old.len() > 1 || new.len() > 1;
+    Change { stack, cut: shown[0].cut, old: sum(old), new: sum(new), is_pooled }
+}
+
+/// A number for each call, the same where their keys are.
+fn numbered<'a, K: Hash + Eq>(calls: &'a Calls, key: fn(&'a Call) -> K) -> Vec<u32> {
+    let mut numbers = FxHashMap::default();
+    let number = |call| {
+        let next = numbers.len() as u32;
+        *numbers.entry(key(call)).or_insert(next)
+    };
+    calls.all.iter().map(number).collect()
+}
+
+/// A call without a function goes by its file, and the executable may have been renamed.
+fn function(call: &Call) -> (Option<&str>, Option<&str>) {
+    match (&call.function, &call.position) {
+        (Some(function), _) => (Some(without_clone_suffix(function)), None),
+        (None, Position::Code { is_main: true, .. }) => (None, Some("")),
+        (None, Position::Code { module, .. }) => (None, module.as_deref()),
+        (None, _) => (None, None),
+    }
+}
+
+/// Compilers number their specialised copies of a function anew in each build.
+fn without_clone_suffix(function: &str) -> &str {
+    const MARKS: [&str; 7] =
+        [" [clone ", ".constprop.", ".isra.", ".part.", ".lto_priv.", ".llvm.", ".cold"];
+    let end = MARKS.iter().filter_map(|mark| function.find(mark)).min();
+    &function[..end.unwrap_or(function.len())]
+}
+
+/// Lines count from the function's own, so that an edit above it moves nothing.
+fn position(call: &Call) -> (u64, Option<u32>) {
+    match call.position {
+        Position::Source { line, column, function_line, .. } => {
+            (line.wrapping_sub(function_line).into(), Some(column))
+        }
+        Position::Code { offset, .. } => (offset, None),
+        Position::Within(_) => (0, None),
+    }
+}

@@ -1,0 +1,217 @@
+//! What grew between two profiles, of one run or of two builds.
+
+mod json;
+mod matching;
+mod text;
+
+use std::cmp::Reverse;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+use super::calls::Calls;
+use super::html::{Column, Page, Profile};
+use super::measure::Amounts;
+use super::overview::{self, Fact};
+use super::profiles::Profiles;
+use super::{Measure, Selection};
+use crate::snapshot::Truncation;
+use crate::terminal::palette::Palette;
+use crate::terminal::wording::{self, counted};
+use matching::Stack;
+
+/// More processes than this that are not exact are counted, and not named.
+const NAMED_DOUBTS: usize = 3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// The totals, and the contexts that changed most
+    #[default]
+    Text,
+    /// Every context that changed, for scripts
+    Json,
+    /// One page with a differential flame graph
+    Html,
+}
+
+pub struct Diff {
+    measure: Measure,
+    old: Side,
+    new: Side,
+    filter_note: Option<String>,
+    /// For each measure that either side cannot tell, why.
+    lacks: Vec<(Measure, String)>,
+    calls: Calls,
+    /// What grew most comes first, and what shrank most last.
+    changes: Vec<Change>,
+}
+
+/// All the processes of one path, added up.
+struct Side {
+    path: String,
+    processes: u64,
+    totals: Amounts,
+    /// A sentence for each process that is not exact.
+    doubts: Vec<String>,
+}
+
+/// One context on both sides.
+struct Change {
+    /// Leaf first, with the new side's lines where it has this context.
+    stack: Vec<u32>,
+    cut: Option<Truncation>,
+    /// `None` where that side has no such context.
+    old: Option<Amounts>,
+    new: Option<Amounts>,
+    /// Whether it adds up several of a side's stacks, whose lines could not be paired.
+    is_pooled: bool,
+}
+
+impl Change {
+    fn values(&self, measure: Measure) -> [u64; 2] {
+        [self.old, self.new].map(|side| side.unwrap_or_default()[measure])
+    }
+
+    fn growth(&self, measure: Measure) -> i128 {
+        growth(self.values(measure))
+    }
+
+    fn note(&self) -> Option<&'static str> {
+        match (self.old, self.new) {
+            (None, _) => Some("only in the new profile"),
+            (_, None) => Some("only in the old profile"),
+            _ => {
+                self.is_pooled.then_some("several calls in these functions, whose lines have moved")
+            }
+        }
+    }
+}
+
+fn growth([old, new]: [u64; 2]) -> i128 {
+    i128::from(new) - i128::from(old)
+}
+
+impl Diff {
+    /// Without a measure it is of live bytes, or of allocated bytes where those are not known.
+    pub fn new(paths: [&Path; 2], selection: &Selection, measure: Option<Measure>) -> Result<Self> {
+        let [old, new] = paths.map(|path| Profiles::find(path, selection, Measure::Allocated));
+        let (old, new) = (old?, new?);
+        let lack = |measure| old.lack(measure).or(new.lack(measure));
+        let usual = if lack(Measure::Live).is_none() { Measure::Live } else { Measure::Allocated };
+        let measure = measure.unwrap_or(usual);
+        if let Some(why) = lack(measure) {
+            bail!("{why}");
+        }
+        let lacks =
+            Measure::ALL.into_iter().filter_map(|it| Some((it, lack(it)?.to_owned()))).collect();
+
+        let mut calls = Calls::default();
+        let (old, old_stacks) = Side::read(paths[0], old, &mut calls)?;
+        let (new, new_stacks) = Side::read(paths[1], new, &mut calls)?;
+        let mut changes = matching::pair(old_stacks, new_stacks, &mut calls);
+        changes.sort_by_key(|change| Reverse(change.growth(measure)));
+        Ok(Self { measure, old, new, filter_note: selection.filter.note(), lacks, calls, changes })
+    }
+
+    pub fn measure(&self) -> Measure {
+        self.measure
+    }
+
+    /// Of all contexts together, so that what has only moved does not count.
+    pub fn growth(&self) -> i128 {
+        growth(self.totals(self.measure))
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.old.doubts.is_empty() && self.new.doubts.is_empty()
+    }
+
+    pub fn write(
+        &self,
+        format: Format,
+        rows: usize,
+        palette: Palette,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        match format {
+            Format::Text => text::write(self, rows, palette, out),
+            Format::Json => json::write(self, out),
+            Format::Html => {
+                let mut page = Page::new(out)?;
+                page.add(&self.for_page())?;
+                page.finish()
+            }
+        }
+    }
+
+    fn totals(&self, measure: Measure) -> [u64; 2] {
+        [self.old.totals[measure], self.new.totals[measure]]
+    }
+
+    fn lack(&self, measure: Measure) -> Option<&str> {
+        self.lacks.iter().find(|(lacking, _)| *lacking == measure).map(|(_, why)| why.as_str())
+    }
+
+    fn known_measures(&self) -> impl Iterator<Item = Measure> {
+        Measure::ALL.into_iter().filter(|&measure| self.lack(measure).is_none())
+    }
+
+    fn title(&self) -> String {
+        format!("from {} to {}", self.old.path, self.new.path)
+    }
+
+    fn facts(&self) -> Vec<Fact> {
+        let filter = self.filter_note.clone().map(Fact::warning);
+        self.old.facts("old").chain(self.new.facts("new")).chain(filter).collect()
+    }
+
+    fn for_page(&self) -> Profile {
+        let column = |measure| {
+            let side = |side: usize| self.changes.iter().map(move |it| it.values(measure)[side]);
+            Column::new(measure, self.lack(measure), side(1)).beside(side(0))
+        };
+        let columns = Measure::ALL.map(column).into();
+        let mut profile = Profile::new(self.title(), self.facts(), columns, self.measure);
+        profile.set_stacks(&self.calls, self.changes.iter().map(|it| (it.stack.clone(), it.cut)));
+        for (index, change) in self.changes.iter().enumerate() {
+            profile.add_notes(index, change.note().map(str::to_owned));
+        }
+        profile
+    }
+}
+
+impl Side {
+    fn read(path: &Path, profiles: Profiles, calls: &mut Calls) -> Result<(Self, Vec<Stack>)> {
+        let (processes, totals, doubts) = Default::default();
+        let mut side = Self { path: wording::path(path), processes, totals, doubts };
+        let mut stacks = Vec::new();
+        profiles.for_each(|view| {
+            let snapshot = view.snapshot;
+            side.processes += 1;
+            if !snapshot.is_exact() {
+                let process = overview::process(snapshot);
+                side.doubts.push(format!("{process}: {}", overview::exactness(snapshot)));
+            }
+            for (context, calls) in view.contexts.iter().zip(calls.stacks(&view)) {
+                let amounts = Amounts::of(context.stats(), snapshot);
+                side.totals += amounts;
+                stacks.push(Stack { calls, cut: context.cut(), amounts });
+            }
+            Ok(())
+        })?;
+        Ok((side, stacks))
+    }
+
+    fn facts(&self, name: &str) -> impl Iterator<Item = Fact> + use<> {
+        let profiles = counted(self.processes, "profile");
+        let facts = match self.doubts.len() {
+            0 => vec![Fact::plain(format!("{name}: {profiles}, exact"))],
+            count @ ..=NAMED_DOUBTS if count as u64 == self.processes => {
+                self.doubts.iter().map(|doubt| Fact::warning(format!("{name}: {doubt}"))).collect()
+            }
+            count => vec![Fact::warning(format!("{name}: {profiles}, {count} of them NOT EXACT"))],
+        };
+        facts.into_iter()
+    }
+}

@@ -1,0 +1,187 @@
+//! What the page is told of a profile. `page/profile.js` has the other side.
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::report::calls::Calls;
+use crate::report::overview::{self, Fact};
+use crate::report::{CUT_ROOT, Filter, Measure, NO_STACK, accesses, suspects};
+use crate::snapshot::{Ending, Timeline, Truncation, View};
+use crate::terminal::wording;
+
+const STRIP_CELLS: usize = 64;
+
+/// In columns, which are smaller and quicker to parse than an object for each context.
+#[derive(Default, Serialize)]
+pub struct Profile {
+    pub title: String,
+    facts: Vec<Fact>,
+    columns: Vec<Column>,
+    opening_column: &'static str,
+    /// Every member that is called a text is an index into these.
+    texts: Vec<String>,
+    /// For each: the texts of its name, its short name and its position, and its [`flags`].
+    frames: Vec<[u32; 4]>,
+    /// For each context, from the root: how many frames it shares with the last context, how
+    /// many others follow, and those.
+    stacks: Vec<u32>,
+    /// For each context, its number among those given, since they are sorted by their stacks.
+    order: Vec<u32>,
+    /// For each context: texts of what is known of it.
+    notes: Vec<Vec<u32>>,
+    classes: Vec<&'static str>,
+    /// A context, its cells, and what the last cell is at.
+    strips: Vec<(usize, Vec<u64>, String)>,
+    suspects: Vec<(usize, String)>,
+    timeline: Option<Timeline>,
+    /// A bucket of sizes, one of lifetimes, and the blocks in both.
+    lives: Vec<(u8, u8, u64)>,
+    /// What the two charts leave out, or do not.
+    chart_notes: Vec<&'static str>,
+    #[serde(skip)]
+    text_indices: FxHashMap<String, u32>,
+}
+
+mod flags {
+    pub const INLINE: u32 = 1;
+    pub const STANDARD: u32 = 2;
+}
+
+#[derive(Serialize)]
+pub struct Column {
+    name: &'static str,
+    heading: &'static str,
+    noun: &'static str,
+    /// Why it is not known. There are no values then.
+    lack: Option<String>,
+    values: Vec<u64>,
+    /// Only in a diff.
+    old_values: Option<Vec<u64>>,
+}
+
+impl Column {
+    pub fn new(measure: Measure, lack: Option<&str>, values: impl Iterator<Item = u64>) -> Self {
+        Self {
+            name: measure.name(),
+            heading: measure.heading(),
+            noun: measure.noun(),
+            values: if lack.is_none() { values.collect() } else { Vec::new() },
+            lack: lack.map(str::to_owned),
+            old_values: None,
+        }
+    }
+
+    pub fn beside(self, old_values: impl Iterator<Item = u64>) -> Self {
+        Self { old_values: Some(old_values.take(self.values.len()).collect()), ..self }
+    }
+}
+
+impl Profile {
+    pub fn of(view: &View, filter: &Filter, sort: Option<Measure>) -> Self {
+        let (snapshot, capture) = (view.snapshot, &view.snapshot.capture);
+        let column = |measure: Measure| {
+            let values = view.contexts.iter().map(|it| measure.of(it.stats(), snapshot));
+            Column::new(measure, measure.lack(snapshot), values)
+        };
+        let mut profile = Self::new(
+            overview::title(snapshot),
+            overview::facts(view, filter),
+            Measure::ALL.map(column).into(),
+            sort.unwrap_or_else(|| telling_measure(view)),
+        );
+        let mut calls = Calls::default();
+        let stacks = calls.stacks(view);
+        profile.set_stacks(&calls, stacks.into_iter().zip(view.contexts.iter().map(|it| it.cut())));
+
+        for (index, context) in view.contexts.iter().enumerate() {
+            let (stats, verdict) = (context.stats(), accesses::verdict(context.stats(), capture));
+            profile.classes.push(if verdict.is_some() { stats.class(capture).name() } else { "" });
+            profile
+                .add_notes(index, [overview::blocks(stats, snapshot)].into_iter().chain(verdict));
+            let strips = accesses::strips(stats, STRIP_CELLS).into_iter();
+            profile.strips.extend(strips.map(|strip| (index, strip.cells, strip.end)));
+        }
+        profile.suspects = suspects(view).iter().map(|it| (it.context, it.rate())).collect();
+        profile.timeline = Some(capture.timeline.clone()).filter(|it| it.step_ns > 0);
+        profile.lives = capture.lives.cells().collect();
+        let is_windowed = capture.coverage.unprobed_ns > 0;
+        profile
+            .chart_notes
+            .extend(is_windowed.then_some("Nothing was seen while the probes were off."));
+        profile
+            .chart_notes
+            .extend(filter.note().map(|_| "Of the whole process, without the filter."));
+        profile
+    }
+
+    pub fn new(title: String, facts: Vec<Fact>, columns: Vec<Column>, opening: Measure) -> Self {
+        Self { title, facts, columns, opening_column: opening.name(), ..Self::default() }
+    }
+
+    /// A stack for each context, leaf first.
+    pub fn set_stacks(
+        &mut self,
+        calls: &Calls,
+        stacks: impl Iterator<Item = (Vec<u32>, Option<Truncation>)>,
+    ) {
+        for call in &calls.all {
+            let position =
+                if call.function.is_some() { call.position.to_string() } else { String::new() };
+            let inline = if call.is_inline { flags::INLINE } else { 0 };
+            let standard = if call.is_standard { flags::STANDARD } else { 0 };
+            self.add_frame(call.name(), position, inline | standard);
+        }
+        let [cut_root, no_stack] = [CUT_ROOT, NO_STACK]
+            .map(|name| self.add_frame(name.to_owned(), String::new(), flags::STANDARD));
+
+        let mut sorted = Vec::new();
+        for (index, (mut stack, cut)) in stacks.enumerate() {
+            self.notes.push(Vec::new());
+            self.add_notes(index, cut.map(|cut| format!("the stack is cut: {}", cut.name())));
+            if stack.is_empty() {
+                stack.push(no_stack);
+            }
+            stack.extend(cut.map(|_| cut_root));
+            stack.reverse();
+            sorted.push((stack, index as u32));
+        }
+        sorted.sort_unstable();
+        let mut last: &[u32] = &[];
+        for (stack, index) in &sorted {
+            let shared = stack.iter().zip(last).take_while(|(own, other)| own == other).count();
+            self.stacks.extend([shared as u32, (stack.len() - shared) as u32]);
+            self.stacks.extend(&stack[shared..]);
+            self.order.push(*index);
+            last = stack;
+        }
+    }
+
+    pub fn add_notes(&mut self, context: usize, notes: impl IntoIterator<Item = String>) {
+        for note in notes {
+            let text = self.text(note);
+            self.notes[context].push(text);
+        }
+    }
+
+    fn add_frame(&mut self, name: String, position: String, flags: u32) -> u32 {
+        let short_name = self.text(wording::shortened(&name));
+        let frame = [self.text(name), short_name, self.text(position), flags];
+        self.frames.push(frame);
+        self.frames.len() as u32 - 1
+    }
+
+    fn text(&mut self, text: String) -> u32 {
+        *self.text_indices.entry(text).or_insert_with_key(|text| {
+            self.texts.push(text.clone());
+            self.texts.len() as u32 - 1
+        })
+    }
+}
+
+/// What a running process holds, or what one that has ended held at its most.
+fn telling_measure(view: &View) -> Measure {
+    let has_ended = matches!(view.snapshot.capture.ending, Ending::Exited | Ending::Execed);
+    let measure = if has_ended { Measure::Peak } else { Measure::Live };
+    let is_telling = measure.lack(view.snapshot).is_none() && measure.total(view.snapshot) > 0;
+    if is_telling { measure } else { Measure::Allocated }
+}

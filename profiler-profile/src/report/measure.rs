@@ -1,0 +1,146 @@
+//! What contexts are ranked, drawn and compared by.
+
+use std::ops::{AddAssign, Index};
+
+use crate::snapshot::{Class, ContextStats, Distribution, Snapshot};
+use crate::terminal::wording::{bytes, counted, number};
+
+/// A block is short-lived in this bucket of lifetimes, which ends at 1,023 µs, or below.
+const SHORT_LIFE_BUCKET: u8 = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Measure {
+    /// Bytes that are not freed yet
+    Live,
+    /// Bytes that were live when the process held the most
+    Peak,
+    /// Bytes of all blocks, freed or not
+    Allocated,
+    /// Calls of the allocator
+    Count,
+    /// Bytes that were freed within a millisecond
+    ShortLived,
+    /// Bytes that live long and are hardly accessed
+    Cold,
+}
+
+impl Measure {
+    pub const ALL: [Self; 6] =
+        [Self::Live, Self::Peak, Self::Allocated, Self::Count, Self::ShortLived, Self::Cold];
+
+    /// As on the command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Live => "live",
+            Self::Peak => "peak",
+            Self::Allocated => "allocated",
+            Self::Count => "count",
+            Self::ShortLived => "short-lived",
+            Self::Cold => "cold",
+        }
+    }
+
+    /// Above a column.
+    pub fn heading(self) -> &'static str {
+        match self {
+            Self::Peak => "at peak",
+            Self::Count => "calls",
+            _ => self.name(),
+        }
+    }
+
+    /// In a sentence.
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Live => "bytes still live",
+            Self::Peak => "bytes at the peak",
+            Self::Allocated => "bytes allocated",
+            Self::Count => "calls",
+            Self::ShortLived => "short-lived bytes (estimated)",
+            Self::Cold => "cold bytes",
+        }
+    }
+
+    pub fn amount(self, value: u64) -> String {
+        if self == Self::Count { counted(value, "call") } else { bytes(value) }
+    }
+
+    /// Under its heading, which gives the unit of a count.
+    pub fn cell(self, value: u64) -> String {
+        if self == Self::Count { number(value) } else { bytes(value) }
+    }
+
+    pub fn column_width(self) -> usize {
+        if matches!(self, Self::Count | Self::ShortLived) { 12 } else { 10 }
+    }
+
+    /// Why the profile cannot tell this, if it cannot.
+    pub fn lack(self, snapshot: &Snapshot) -> Option<&'static str> {
+        match self {
+            Self::Live | Self::Peak | Self::ShortLived if snapshot.is_imported() => {
+                Some("LLVM's files do not hold them")
+            }
+            Self::Cold if snapshot.capture.ticks.hz == 0 && !snapshot.is_imported() => {
+                Some("accesses were not sampled")
+            }
+            _ => None,
+        }
+    }
+
+    /// It means nothing where [`Self::lack`] gives a reason.
+    pub fn of(self, stats: &ContextStats, snapshot: &Snapshot) -> u64 {
+        match self {
+            Self::Live => stats.live_bytes,
+            Self::Peak => stats.peak_bytes,
+            Self::Allocated => stats.mib.total_size,
+            Self::Count => stats.mib.alloc_count,
+            Self::ShortLived => short_lived_bytes(stats),
+            Self::Cold if stats.class(&snapshot.capture) == Class::Cold => stats.mib.total_size,
+            Self::Cold => 0,
+        }
+    }
+
+    pub fn total(self, snapshot: &Snapshot) -> u64 {
+        super::totals::sum(snapshot.contexts.iter().map(|it| self.of(&it.stats, snapshot)))
+    }
+}
+
+/// A value for each measure.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Amounts([u64; Measure::ALL.len()]);
+
+impl Amounts {
+    pub fn of(stats: &ContextStats, snapshot: &Snapshot) -> Self {
+        Self(Measure::ALL.map(|measure| measure.of(stats, snapshot)))
+    }
+}
+
+impl Index<Measure> for Amounts {
+    type Output = u64;
+
+    fn index(&self, measure: Measure) -> &u64 {
+        &self.0[measure as usize]
+    }
+}
+
+impl AddAssign for Amounts {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own = own.saturating_add(other));
+    }
+}
+
+/// A context counts its sizes and its lifetimes apart, so this takes the freed blocks' mean size.
+pub fn short_lived_bytes(stats: &ContextStats) -> u64 {
+    let doubts = stats.uncertainty();
+    let freed = |all: u64, live, censored| all.saturating_sub(live).saturating_sub(censored);
+    let count = freed(stats.mib.alloc_count, stats.live_count, doubts.censored_count);
+    let bytes = freed(stats.mib.total_size, stats.live_bytes, doubts.censored_bytes);
+    // The lifetimes are also of the live blocks, however young.
+    let short = short_lives(&stats.lifetimes).min(count);
+    (u128::from(bytes) * u128::from(short) / u128::from(count.max(1))) as u64
+}
+
+fn short_lives(lifetimes: &Distribution) -> u64 {
+    let short = lifetimes.buckets().filter(|&(bucket, _)| bucket <= SHORT_LIFE_BUCKET);
+    super::totals::sum(short.map(|(_, count)| count))
+}

@@ -1,0 +1,106 @@
+//! Snapshots as people and scripts read them.
+
+mod accesses;
+mod calls;
+pub mod diff;
+mod filter;
+mod folded;
+mod html;
+mod json;
+mod measure;
+mod overview;
+mod profiles;
+pub mod reading;
+mod sites;
+mod summary;
+mod suspects;
+mod text;
+mod totals;
+
+use std::cmp::Reverse;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+pub use filter::Filter;
+pub use measure::Measure;
+pub use profiles::Selection;
+pub use sites::{SiteTotals, top_sites};
+pub use summary::{Digest, summary};
+pub use suspects::suspects;
+
+use crate::export::PprofWriter;
+use crate::terminal::palette::Palette;
+use profiles::Profiles;
+
+const NO_STACK: &str = "(no stack)";
+
+/// Stands for the missing callers in a flame graph, where a cut stack would pass for a whole one.
+const CUT_ROOT: &str = "(stack is cut)";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// Totals and the largest contexts, for reading
+    #[default]
+    Text,
+    /// Every context with every frame, for scripts
+    Json,
+    /// One page with a flame graph, tables and charts, which needs no network
+    Html,
+    /// A line for each stack, for flamegraph.pl, inferno or speedscope
+    Folded,
+    /// One gzipped pprof profile of all the processes
+    Pprof,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub format: Format,
+    /// Without it, text has a ranking for each measure.
+    pub sort: Option<Measure>,
+    /// The rows of each list in text.
+    pub limit: Option<usize>,
+    pub palette: Palette,
+}
+
+/// Reports the latest snapshot of each process image at or under `path`, largest first.
+pub fn run(
+    path: &Path,
+    selection: &Selection,
+    options: &Options,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let (filter, order) = (&selection.filter, options.sort.unwrap_or(Measure::Allocated));
+    let profiles = Profiles::find(path, selection, order)?;
+    if let Some(why) = profiles.lack(order) {
+        bail!("{why}");
+    }
+    match options.format {
+        Format::Text => profiles.for_each(|view| text::write(&view, filter, options, out))?,
+        Format::Folded => profiles.for_each(|view| folded::write(&view, order, out))?,
+        Format::Json => {
+            let mut writer = json::JsonWriter::new(out, filter)?;
+            profiles.for_each(|mut view| {
+                let snapshot = view.snapshot;
+                view.contexts.sort_by_cached_key(|it| Reverse(order.of(it.stats(), snapshot)));
+                writer.add(&view)
+            })?;
+            writer.finish()?;
+        }
+        Format::Html => {
+            let mut page = html::Page::new(out)?;
+            profiles.for_each(|view| page.add(&html::Profile::of(&view, filter, options.sort)))?;
+            page.finish()?;
+        }
+        Format::Pprof => {
+            let mut writer = match profiles.lack(Measure::Live) {
+                None => PprofWriter::new(out),
+                Some(_) => PprofWriter::without_live(out),
+            };
+            profiles.for_each(|view| writer.add(&view))?;
+            writer.finish()?;
+        }
+    }
+    Ok(())
+}
+pub use totals::Margins;

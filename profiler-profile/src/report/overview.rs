@@ -1,0 +1,202 @@
+//! The sentences about a profile that its reports share.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, UNIX_EPOCH};
+
+use super::totals::{self, Margins, Totals};
+use super::{Filter, accesses};
+use crate::snapshot::{ContextStats, Ending, Snapshot, Truncation, View};
+use crate::terminal::wording::{self, bytes, counted, duration, number, percent};
+
+#[derive(Clone, serde::Serialize)]
+pub struct Fact {
+    pub text: String,
+    /// Whether it changes how the numbers are to be read.
+    pub warns: bool,
+}
+
+impl Fact {
+    pub fn plain(text: String) -> Self {
+        Self { text, warns: false }
+    }
+
+    pub fn warning(text: String) -> Self {
+        Self { text, warns: true }
+    }
+}
+
+/// How the profile was taken, its totals, and what was lost.
+pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
+    let (snapshot, capture) = (view.snapshot, &view.snapshot.capture);
+    let totals = Totals::of(snapshot);
+    let resident = (capture.resident_bytes > 0 && !snapshot.is_imported()).then(|| {
+        let live = percent(totals.live_bytes, capture.resident_bytes);
+        let resident = bytes(capture.resident_bytes);
+        format!("{resident} resident; the live bytes that were seen are {live} of that")
+    });
+    let mapped = totals::sum(snapshot.mappings.iter().map(|it| it.stats.live_bytes));
+    let tally =
+        |what, count| (count > 0).then(|| Fact::plain(format!("{what}: {}", number(count))));
+    let facts = [
+        Some(Fact::plain(how_taken(snapshot))),
+        filter.note().map(Fact::warning),
+        Some(Fact::plain(if snapshot.is_imported() {
+            allocations(&totals)
+        } else {
+            heap(&totals)
+        })),
+        resident.map(Fact::plain),
+        (mapped > 0).then(|| {
+            Fact::plain(format!(
+                "{} mapped by the program itself, apart from the heap",
+                bytes(mapped)
+            ))
+        }),
+        Some(Fact { text: exactness(snapshot), warns: !snapshot.is_exact() }),
+        cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count).map(Fact::warning),
+        tally("frees of blocks that were not seen allocated", capture.unknown_frees),
+        tally("failed allocations", capture.failed_allocations),
+        Some(Fact::plain(accesses::overview(view))),
+    ];
+    facts.into_iter().flatten().chain(safeguards(snapshot).map(Fact::warning)).collect()
+}
+
+pub fn safeguards(snapshot: &Snapshot) -> impl Iterator<Item = String> {
+    snapshot.capture.safeguards.iter().map(|it| format!("safeguard: {}", it.detail()))
+}
+
+/// The totals, and whatever puts them in doubt.
+pub fn brief_facts(snapshot: &Snapshot) -> Vec<Fact> {
+    let totals = Totals::of(snapshot);
+    let inexact = (!snapshot.is_exact()).then(|| exactness(snapshot));
+    let doubts =
+        inexact.into_iter().chain(cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count));
+    [Fact::plain(heap(&totals))].into_iter().chain(doubts.map(Fact::warning)).collect()
+}
+
+fn how_taken(Snapshot { capture, origin, .. }: &Snapshot) -> String {
+    let parts = [
+        (origin.recordings.len() as u64, "recording"),
+        (origin.raw_files, "raw MemProf file"),
+        (origin.indexed_files, "indexed MemProf file"),
+    ];
+    let parts = parts.into_iter().filter(|&(count, _)| count > 0);
+    let parts = Vec::from_iter(parts.map(|(count, noun)| counted(count, noun)));
+    if !parts.is_empty() {
+        let peak = if origin.recordings.len() > 1 { "; the peak is the sum of theirs" } else { "" };
+        return format!("made of {}{peak}", parts.join(" and "));
+    }
+    let start = if capture.from_start { "from its start" } else { "from an attach" };
+    let end = match capture.ending {
+        Ending::Running => "and still running",
+        Ending::Detached => "until the detach",
+        Ending::Exited => "until its exit",
+        Ending::Execed => "until its exec",
+    };
+    let started = UNIX_EPOCH + Duration::from_nanos(capture.started_unix_ns);
+    let started = humantime::format_rfc3339_seconds(started);
+    format!("traced for {} {start} at {started} {end}", duration(capture.duration_ns as f64 / 1e3))
+}
+
+/// The blocks of one context.
+pub fn blocks(stats: &ContextStats, snapshot: &Snapshot) -> String {
+    let (mib, capture) = (&stats.mib, &snapshot.capture);
+    let sizes = match (mib.min_size, mib.max_size) {
+        _ if snapshot.origin.lacks_size_range => {
+            format!("{} on average", bytes(mib.total_size / mib.alloc_count.max(1)))
+        }
+        (min, max) if min == max => bytes(min),
+        (min, max) => format!("{} to {}", bytes(min), bytes(max)),
+    };
+    let margins = Margins::of(stats, capture).map_or(String::new(), |it| {
+        format!(" (± {} allocated, ± {} live)", bytes(it.alloc_bytes), bytes(it.live_bytes))
+    });
+    let (blocks, life) = (counted(mib.alloc_count, "block"), totals::mean_lifetime_us(stats));
+    match snapshot.is_imported() {
+        // LLVM's files count whole milliseconds.
+        true if life < 1000.0 => format!("{blocks} of {sizes}, mean life under 1 ms"),
+        true => format!("{blocks} of {sizes}, mean life {}", duration(life)),
+        false => {
+            let (life, live) = (duration(life), bytes(stats.live_bytes));
+            format!("{blocks} of {sizes}, mean life {life}, {live} live{margins}")
+        }
+    }
+}
+
+pub fn title(snapshot: &Snapshot) -> String {
+    format!("{}: {}", process(snapshot), wording::path(&snapshot.process.exe))
+}
+
+pub fn process(snapshot: &Snapshot) -> String {
+    let name = wording::escaped(&snapshot.process.comm);
+    match snapshot.origin.recordings.len() {
+        _ if snapshot.is_imported() => name,
+        0 | 1 => format!("{name} (pid {})", snapshot.process.pid),
+        count => format!("{name} ({count} processes)"),
+    }
+}
+
+fn allocations(totals: &Totals) -> String {
+    format!("{} in {}", bytes(totals.alloc_bytes), counted(totals.alloc_count, "allocation"))
+}
+
+pub fn heap(totals: &Totals) -> String {
+    let [peak, live] = [totals.peak_bytes, totals.live_bytes].map(bytes);
+    let blocks = counted(totals.live_count, "block");
+    format!("{}; peak {peak}; {live} live in {blocks}", allocations(totals))
+}
+
+pub fn exactness(snapshot: &Snapshot) -> String {
+    if snapshot.is_exact() {
+        return "exact: no event was lost".to_owned();
+    }
+    if snapshot.is_imported() {
+        return "LLVM's files do not tell what is live, the peak, or what was lost".to_owned();
+    }
+    let Snapshot { losses, capture, .. } = snapshot;
+    let (coverage, mut parts) = (capture.coverage, Vec::new());
+    if losses.total() > 0 {
+        parts.push(format!(
+            "{} lost ({})",
+            counted(losses.total(), "event"),
+            causes(losses.by_cause())
+        ));
+    }
+    if coverage.unprobed_ns > 0 {
+        let probed =
+            percent(capture.duration_ns.saturating_sub(coverage.unprobed_ns), capture.duration_ns);
+        parts.push(format!(
+            "probed for {probed} of the time, in {}",
+            counted(coverage.windows, "window")
+        ));
+    }
+    if coverage.sample_bytes > 0 {
+        parts.push(format!("sampled about once in {}", bytes(coverage.sample_bytes)));
+    }
+    let totals = Totals::of(snapshot);
+    if totals.censored_bytes > 0 {
+        parts.push(format!(
+            "{} censored, neither live nor known to be freed",
+            bytes(totals.censored_bytes)
+        ));
+    }
+    let basis = if snapshot.basis() == "estimate" { "estimates" } else { "lower bounds" };
+    format!("NOT EXACT, totals are {basis}: {}", parts.join("; "))
+}
+
+/// `None` when every stack reaches its root.
+pub fn cut_stacks(cuts: &BTreeMap<Truncation, u64>, alloc_count: u64) -> Option<String> {
+    let cut = totals::sum(cuts.values().copied());
+    (cut > 0).then(|| {
+        let causes = causes(cuts.iter().map(|(cut, &count)| (cut.name(), count)));
+        let share = percent(cut, alloc_count);
+        format!("cut stacks: {} of the allocations, {share} ({causes})", number(cut))
+    })
+}
+
+fn causes(counts: impl IntoIterator<Item = (&'static str, u64)>) -> String {
+    let present = counts.into_iter().filter(|&(_, count)| count > 0);
+    let parts: Vec<_> =
+        present.map(|(cause, count)| format!("{cause} {}", number(count))).collect();
+    parts.join(", ")
+}

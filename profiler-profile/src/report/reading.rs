@@ -1,0 +1,89 @@
+//! One reading of a process's heap, as sites and their stacks.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
+use crate::report::NO_STACK;
+use crate::report::calls::Calls;
+use crate::report::measure::{Amounts, Measure};
+use crate::report::overview::{self, Fact};
+use crate::report::sites::{self, Site as ViewSite};
+use crate::snapshot::{Snapshot, Truncation, View};
+
+pub struct Heap {
+    pub title: String,
+    /// The totals, and then whatever puts them in doubt.
+    pub facts: Vec<Fact>,
+    pub measures: Vec<Measure>,
+    pub calls: Calls,
+    pub sites: Vec<Site>,
+}
+
+/// What a row of sites or of stacks shows.
+pub struct Entry {
+    /// The same in the next reading.
+    pub id: u64,
+    pub amounts: Amounts,
+    /// Of the leak suspects in it, in bytes a second.
+    pub growth: Option<f64>,
+}
+
+pub struct Site {
+    pub entry: Entry,
+    pub name: String,
+    pub stacks: Vec<Stack>,
+}
+
+pub struct Stack {
+    pub entry: Entry,
+    pub blocks: String,
+    /// Indices into [`Heap::calls`], leaf first.
+    pub calls: Vec<u32>,
+    pub cut: Option<Truncation>,
+}
+
+impl Heap {
+    pub fn of(snapshot: &Snapshot) -> Self {
+        let view = View::new(snapshot);
+        let mut calls = Calls::default();
+        let mut stacks = calls.stacks(&view);
+        let call_ids: Vec<u64> =
+            calls.all.iter().map(|call| FxBuildHasher.hash_one(call)).collect();
+
+        let mut stack = |&index: &usize| {
+            let (context, calls) = (&view.contexts[index], std::mem::take(&mut stacks[index]));
+            let (stats, cut) = (context.stats(), context.cut());
+            let ids = Vec::from_iter(calls.iter().map(|&call| call_ids[call as usize]));
+            let entry = Entry {
+                id: FxBuildHasher.hash_one((ids, cut)),
+                amounts: Amounts::of(stats, snapshot),
+                growth: stats.growth(&snapshot.capture).map(|it| it.bytes_per_second),
+            };
+            Stack { entry, blocks: overview::blocks(stats, snapshot), calls, cut }
+        };
+        let site = |site: ViewSite| {
+            let stacks = Vec::from_iter(site.contexts.iter().map(&mut stack));
+            let call = calls.site(&stacks[0].calls);
+            let entry = Entry {
+                id: call.map_or(0, |call| call_ids[call as usize]),
+                amounts: site.amounts,
+                growth: stacks.iter().filter_map(|it| it.entry.growth).reduce(|a, b| a + b),
+            };
+            Site {
+                entry,
+                name: call.map_or(NO_STACK.to_owned(), |it| calls.get(it).brief()),
+                stacks,
+            }
+        };
+        let sites = sites::sites(&view, Measure::Allocated).into_iter().map(site).collect();
+
+        Self {
+            title: overview::title(snapshot),
+            facts: overview::brief_facts(snapshot),
+            measures: Measure::ALL.into_iter().filter(|it| it.lack(snapshot).is_none()).collect(),
+            calls,
+            sites,
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! The report for reading: how a profile was taken, its totals, and the contexts that matter.
+
+use std::cmp::Reverse;
+use std::io::{self, Write};
+
+use rustc_hash::FxHashSet;
+
+use super::calls::Call;
+use super::overview::Fact;
+use super::{Filter, Measure, Options, accesses, overview, sites, suspects, totals};
+use crate::snapshot::{ContextStats, Truncation, View};
+use crate::terminal::palette::{AMOUNT, ASIDE, HEADING, Palette, WARNING};
+use crate::terminal::wording::{bytes, counted, percent, shortened};
+
+const TOP_SITES: usize = 10;
+const TOP_CONTEXTS: usize = 5;
+const MAX_FRAMES: usize = 24;
+const MAX_STANDARD_RUN: usize = 3;
+
+const RANKINGS: [Measure; 6] = [
+    Measure::Allocated,
+    Measure::Peak,
+    Measure::Live,
+    Measure::Count,
+    Measure::ShortLived,
+    Measure::Cold,
+];
+
+pub fn write(
+    view: &View,
+    filter: &Filter,
+    options: &Options,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let Options { palette, sort, limit, .. } = *options;
+    let title = format!("== {}", overview::title(view.snapshot));
+    writeln!(out, "{}", palette.paint(HEADING, title))?;
+    write_facts(&overview::facts(view, filter), palette, out)?;
+
+    let rows = limit.unwrap_or(TOP_CONTEXTS);
+    let mut report = Report { view, palette, rows, shown: FxHashSet::default(), out };
+    report.sites(sort.unwrap_or(Measure::Allocated), limit.unwrap_or(TOP_SITES))?;
+    report.mappings(limit.unwrap_or(TOP_CONTEXTS))?;
+    report.suspects()?;
+    let known = RANKINGS.into_iter().filter(|it| it.lack(view.snapshot).is_none());
+    for measure in known.filter(|&it| sort.is_none_or(|sort| sort == it)) {
+        let title = format!("Most {}", measure.noun());
+        let any = report.ranking(&title, measure, |stats| measure.of(stats, view.snapshot))?;
+        if !any && sort.is_some() {
+            writeln!(report.out, "\nNo context has any {}", measure.noun())?;
+        }
+    }
+    if sort.is_none_or(|sort| sort == Measure::Cold) {
+        report.ranking("Most bytes that may yet prove cold", Measure::Cold, |stats| {
+            let unknown = accesses::bytes_in_class(stats, &view.snapshot.capture, "unknown");
+            if stats.evidence.is_measured() { unknown } else { 0 }
+        })?;
+    }
+    writeln!(out)
+}
+
+struct Report<'a> {
+    view: &'a View<'a>,
+    palette: Palette,
+    rows: usize,
+    /// A context keeps its number in every ranking, and its stack is written the first time only.
+    shown: FxHashSet<usize>,
+    out: &'a mut dyn Write,
+}
+
+impl Report<'_> {
+    fn heading(&mut self, text: &str) -> io::Result<()> {
+        writeln!(self.out, "\n{}", self.palette.paint(HEADING, text))
+    }
+
+    fn sites(&mut self, order: Measure, rows: usize) -> io::Result<()> {
+        let contexts = self.view.contexts.len() as u64;
+        if contexts == 0 {
+            return Ok(());
+        }
+        self.heading(&format!("Top sites, of {}", counted(contexts, "context")))?;
+        let table = sites::table(self.view, order, rows);
+        writeln!(self.out, "  {}", self.palette.paint(ASIDE, &table[0]))?;
+        table[1..].iter().try_for_each(|line| writeln!(self.out, "  {line}"))
+    }
+
+    fn mappings(&mut self, rows: usize) -> io::Result<()> {
+        if self.view.snapshot.mappings.is_empty() {
+            return Ok(());
+        }
+        self.heading(
+            "Anonymous memory that the program mapped itself, which need not be resident",
+        )?;
+        let view = View::of_mappings(self.view.snapshot);
+        let mut contexts = Vec::from_iter(&view.contexts);
+        contexts.sort_by_key(|context| Reverse(context.stats().live_bytes));
+        contexts.into_iter().take(rows).try_for_each(|context| {
+            let ContextStats { live_bytes, mib, .. } = context.stats();
+            let (live, calls) = (bytes(*live_bytes), counted(mib.alloc_count, "call"));
+            let site = sites::name(&view, context);
+            writeln!(
+                self.out,
+                "  {live:>10} still mapped, of {} in {calls}  {site}",
+                bytes(mib.total_size)
+            )
+        })
+    }
+
+    fn suspects(&mut self) -> io::Result<()> {
+        let suspects = suspects(self.view);
+        if !suspects.is_empty() {
+            self.heading("Leak suspects: their live bytes grow steadily")?;
+        }
+        suspects.iter().take(self.rows).try_for_each(|suspect| {
+            let live = bytes(self.view.contexts[suspect.context].stats().live_bytes);
+            let (rate, number) = (self.palette.paint(WARNING, suspect.rate()), suspect.context + 1);
+            writeln!(self.out, "  {rate}, {live} live  context #{number}: {}", suspect.site)
+        })
+    }
+
+    /// Returns whether any context has a value.
+    fn ranking(
+        &mut self,
+        title: &str,
+        unit: Measure,
+        value: impl Fn(&ContextStats) -> u64,
+    ) -> io::Result<bool> {
+        let values = self.view.contexts.iter().map(|context| value(context.stats()));
+        let mut ranked: Vec<_> = values.enumerate().filter(|&(_, value)| value > 0).collect();
+        let whole = totals::sum(ranked.iter().map(|&(_, value)| value));
+        ranked.sort_by_key(|&(_, value)| Reverse(value));
+        if !ranked.is_empty() {
+            self.heading(title)?;
+        }
+        for &(index, value) in ranked.iter().take(self.rows) {
+            let amount = self.palette.paint(AMOUNT, unit.amount(value));
+            write!(self.out, "  {amount} ({})  context #{}", percent(value, whole), index + 1)?;
+            self.context(index)?;
+        }
+        Ok(!ranked.is_empty())
+    }
+
+    fn context(&mut self, index: usize) -> io::Result<()> {
+        let (context, capture) = (&self.view.contexts[index], &self.view.snapshot.capture);
+        if !self.shown.insert(index) {
+            return writeln!(self.out, ", shown above: {}", sites::name(self.view, context));
+        }
+        writeln!(self.out, ": {}", overview::blocks(context.stats(), self.view.snapshot))?;
+        for line in accesses::lines(context.stats(), capture) {
+            writeln!(self.out, "    {line}")?;
+        }
+        write_stack(Call::stack(self.view, context), context.cut(), self.palette, self.out)
+    }
+}
+
+pub fn write_facts(facts: &[Fact], palette: Palette, out: &mut dyn Write) -> io::Result<()> {
+    facts.iter().try_for_each(|Fact { text, warns }| match warns {
+        true => writeln!(out, "  {}", palette.paint(WARNING, text)),
+        false => writeln!(out, "  {text}"),
+    })
+}
+
+/// Of a long run of the standard library's frames, only the one that the program called is shown.
+pub fn write_stack(
+    calls: impl Iterator<Item = Call>,
+    cut: Option<Truncation>,
+    palette: Palette,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let calls = Vec::from_iter(calls);
+    let mut runs = calls.chunk_by(|callee, caller| callee.is_standard && caller.is_standard);
+    for mut run in runs.by_ref().take(MAX_FRAMES) {
+        if run.len() > MAX_STANDARD_RUN {
+            let hidden = format!("… {} frames of the standard library", run.len() - 1);
+            writeln!(out, "      {}", palette.paint(ASIDE, hidden))?;
+            run = &run[run.len() - 1..];
+        }
+        run.iter().try_for_each(|call| writeln!(out, "      {}", frame(call, palette)))?;
+    }
+    if let more @ 1.. = runs.flatten().count() {
+        writeln!(out, "      … {}", counted(more as u64, "more frame"))?;
+    }
+    cut.map_or(Ok(()), |cut| writeln!(out, "      … the stack is cut: {}", cut.name()))
+}
+
+fn frame(call: &Call, palette: Palette) -> String {
+    let inlined = if call.is_inline { " (inlined)" } else { "" };
+    match &call.function {
+        Some(function) if !call.is_standard => {
+            let position = format!("{}{inlined}", call.position);
+            format!("{}  {}", shortened(function), palette.paint(ASIDE, position))
+        }
+        _ => palette.paint(ASIDE, format!("{call}{inlined}")),
+    }
+}

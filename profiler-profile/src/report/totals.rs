@@ -1,0 +1,89 @@
+//! Sums over contexts.
+
+use std::collections::BTreeMap;
+
+use crate::snapshot::{Capture, ContextStats, Snapshot, Truncation};
+
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Totals {
+    pub alloc_count: u64,
+    pub alloc_bytes: u64,
+    pub live_count: u64,
+    pub live_bytes: u64,
+    pub peak_bytes: u64,
+    pub censored_count: u64,
+    pub censored_bytes: u64,
+}
+
+impl Totals {
+    pub fn of(snapshot: &Snapshot) -> Self {
+        let mut totals = Self::default();
+        snapshot.contexts.iter().for_each(|context| totals.add(&context.stats));
+        totals
+    }
+
+    pub fn add(&mut self, stats: &ContextStats) {
+        self.alloc_count = self.alloc_count.saturating_add(stats.mib.alloc_count);
+        self.alloc_bytes = self.alloc_bytes.saturating_add(stats.mib.total_size);
+        self.live_count = self.live_count.saturating_add(stats.live_count);
+        self.live_bytes = self.live_bytes.saturating_add(stats.live_bytes);
+        self.peak_bytes = self.peak_bytes.saturating_add(stats.peak_bytes);
+        self.censored_count =
+            self.censored_count.saturating_add(stats.uncertainty().censored_count);
+        self.censored_bytes =
+            self.censored_bytes.saturating_add(stats.uncertainty().censored_bytes);
+    }
+}
+
+/// How many allocations have a cut stack, by cause.
+pub fn cut_stacks(snapshot: &Snapshot) -> BTreeMap<Truncation, u64> {
+    let mut counts = BTreeMap::<_, u64>::new();
+    for context in &snapshot.contexts {
+        if let Some(cut) = context.cut {
+            let count = counts.entry(cut).or_default();
+            *count = count.saturating_add(context.stats.mib.alloc_count);
+        }
+    }
+    counts
+}
+
+pub fn sum(counts: impl IntoIterator<Item = u64>) -> u64 {
+    counts.into_iter().fold(0, u64::saturating_add)
+}
+
+pub fn mean_lifetime_us(stats: &ContextStats) -> f64 {
+    stats.total_lifetime_us as f64 / stats.mib.alloc_count.max(1) as f64
+}
+
+/// How far sampling may have moved a context's totals either way, 95 times in 100.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Margins {
+    pub alloc_count: u64,
+    pub alloc_bytes: u64,
+    pub live_bytes: u64,
+}
+
+impl Margins {
+    /// `None` unless sampling by bytes is the only doubt: what windows miss has no known spread.
+    pub fn of(stats: &ContextStats, capture: &Capture) -> Option<Self> {
+        let (doubts, step) = (stats.uncertainty(), capture.coverage.sample_bytes as f64);
+        // The variance is itself an estimate, and low just when the total is. So this is the far
+        // side of the score interval, for samples that each add `step`.
+        let margin = |variance: f64, step: f64| {
+            let half = Z * Z * step / 2.0;
+            (half + (half * half + Z * Z * variance).sqrt()).ceil() as u64
+        };
+        const Z: f64 = 2.0;
+        let step = if doubts.bytes_variance > 0.0 { step } else { 0.0 };
+        // The samples that a count lacks are of small blocks, so the mean weight would be too kind.
+        let intervals = (stats.mib.min_size.max(1) as f64 / step).min(1.0);
+        let missed_for_each_seen = if step > 0.0 { intervals.exp_m1().recip() } else { 0.0 };
+        let mean_weight = doubts.count_variance / stats.mib.alloc_count.max(1) as f64;
+        let count_step = missed_for_each_seen.max(mean_weight);
+        (capture.coverage.mode() == "sampled").then(|| Self {
+            alloc_count: margin(doubts.count_variance, count_step),
+            alloc_bytes: margin(doubts.bytes_variance, step),
+            live_bytes: margin(doubts.live_bytes_variance, step),
+        })
+    }
+}

@@ -1,0 +1,159 @@
+//! Adds up the snapshots of several processes.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Context, Ending, Frame, Location, Module, Snapshot, Truncation};
+
+/// Modules are one where their build ids are, and frames where their modules and offsets are.
+#[derive(Default)]
+pub struct Merger {
+    sum: Option<Snapshot>,
+    modules: FxHashMap<(Vec<u8>, PathBuf), u32>,
+    locations: FxHashMap<LocationKey, u32>,
+    contexts: ContextIndex,
+    mappings: ContextIndex,
+    frames: usize,
+}
+
+type ContextIndex = BTreeMap<Option<Truncation>, FxHashMap<Arc<[u32]>, usize>>;
+
+#[derive(PartialEq, Eq, Hash)]
+enum LocationKey {
+    InBuild(u32, u64),
+    /// Without a build id, one path can hold different builds.
+    InFile(u32, u64, Vec<Frame>),
+    /// An address means nothing in another process.
+    Named(Vec<Frame>),
+}
+
+impl Merger {
+    pub fn add(&mut self, snapshot: Snapshot) {
+        self.add_with(snapshot, std::iter::empty());
+    }
+
+    /// Adds a snapshot with `more` of its contexts, which need never be in memory together.
+    pub fn add_with(&mut self, snapshot: Snapshot, more: impl Iterator<Item = Context>) {
+        let Snapshot { process, capture, losses, origin, modules, locations, contexts, mappings } =
+            snapshot;
+        let sum = match &mut self.sum {
+            None => self.sum.insert(Snapshot { process, capture, losses, ..Snapshot::default() }),
+            Some(sum) => {
+                let (all, one) = (&mut sum.capture, capture);
+                all.started_unix_ns = all.started_unix_ns.min(one.started_unix_ns);
+                (all.timeline, all.history_step_ns) = Default::default();
+                one.lives
+                    .cells()
+                    .for_each(|(size, lifetime, count)| all.lives.add(size, lifetime, count));
+                all.safeguards.extend(one.safeguards);
+                all.from_start &= one.from_start;
+                if !matches!(one.ending, Ending::Exited | Ending::Execed) {
+                    all.ending = Ending::Running;
+                }
+                all.coverage.sample_bytes =
+                    all.coverage.sample_bytes.max(one.coverage.sample_bytes);
+                all.coverage.source = all.coverage.source.max(one.coverage.source);
+                all.coverage.lacks_mappings |= one.coverage.lacks_mappings;
+                all.coverage.is_understated |= one.coverage.is_understated;
+                all.ticks.hz = all.ticks.hz.max(one.ticks.hz);
+                for (total, more) in [
+                    (&mut all.duration_ns, one.duration_ns),
+                    (&mut all.unknown_frees, one.unknown_frees),
+                    (&mut all.failed_allocations, one.failed_allocations),
+                    (&mut all.resident_bytes, one.resident_bytes),
+                    (&mut all.coverage.unprobed_ns, one.coverage.unprobed_ns),
+                    (&mut all.coverage.windows, one.coverage.windows),
+                    (&mut all.ticks.seen, one.ticks.seen),
+                    (&mut all.ticks.lost, one.ticks.lost),
+                    (&mut all.ticks.brief_threads, one.ticks.brief_threads),
+                ] {
+                    *total = total.saturating_add(more);
+                }
+                sum.losses = sum.losses.combined(losses, u64::saturating_add);
+                sum
+            }
+        };
+
+        sum.origin.add(origin);
+
+        let mut module_id = |module: Module| {
+            let path =
+                if module.build_id.is_empty() { module.path.clone() } else { PathBuf::new() };
+            *self.modules.entry((module.build_id.clone(), path)).or_insert_with(|| {
+                sum.modules.push(module);
+                sum.modules.len() as u32 - 1
+            })
+        };
+        let module_ids: Vec<u32> = modules.into_iter().map(&mut module_id).collect();
+
+        let mut location_id = |mut location: Location| {
+            location.module = location.module.map(|module| module_ids[module as usize]);
+            let key = match location.module {
+                Some(module) if sum.modules[module as usize].build_id.is_empty() => {
+                    LocationKey::InFile(module, location.offset, location.frames.clone())
+                }
+                Some(module) => LocationKey::InBuild(module, location.offset),
+                None => LocationKey::Named(location.frames.clone()),
+            };
+            let next = sum.locations.len() as u32;
+            let id = *self.locations.entry(key).or_insert(next);
+            match sum.locations.get_mut(id as usize) {
+                // One host may have had the debug files, and another not.
+                Some(known) if detail(&location) > detail(known) => *known = location,
+                Some(_) => {}
+                None => sum.locations.push(location),
+            }
+            id
+        };
+        let location_ids: Vec<u32> = locations.into_iter().map(&mut location_id).collect();
+
+        let contexts = contexts.into_iter().chain(more);
+        let known = sum.contexts.len();
+        add_contexts(contexts, &location_ids, &mut self.contexts, &mut sum.contexts);
+        self.frames += sum.contexts[known..].iter().map(|it| it.stack.len()).sum::<usize>();
+        add_contexts(mappings.into_iter(), &location_ids, &mut self.mappings, &mut sum.mappings);
+    }
+
+    /// How many contexts the sum has, frames in them, and locations.
+    pub fn size(&self) -> [usize; 3] {
+        let contexts = self.sum.as_ref().map_or(0, |sum| sum.contexts.len() + sum.mappings.len());
+        [contexts, self.frames, self.locations.len()]
+    }
+
+    /// `None` until something is added. The process is the first one's, and times are sums.
+    pub fn sum(&mut self) -> Option<&mut Snapshot> {
+        self.sum.as_mut()
+    }
+
+    pub fn into_sum(self) -> Option<Snapshot> {
+        self.sum
+    }
+}
+
+fn add_contexts(
+    more: impl Iterator<Item = Context>,
+    location_ids: &[u32],
+    index: &mut ContextIndex,
+    all: &mut Vec<Context>,
+) {
+    let mut ids = Vec::new();
+    for context in more {
+        ids.clear();
+        ids.extend(context.stack.iter().map(|&at| location_ids[at as usize]));
+        let known = index.entry(context.cut).or_default();
+        if let Some(&at) = known.get(ids.as_slice()) {
+            all[at].stats.merge(&context.stats);
+        } else {
+            let stack = Arc::from(ids.as_slice());
+            known.insert(Arc::clone(&stack), all.len());
+            all.push(Context { stack, ..context });
+        }
+    }
+}
+
+fn detail(location: &Location) -> Option<bool> {
+    location.frames.first().map(|frame| frame.source.is_some())
+}

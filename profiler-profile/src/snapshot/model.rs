@@ -1,0 +1,281 @@
+//! What a snapshot holds.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{ColdRule, ContextStats, Coverage, Origin, Safeguard, SizeLifetimeHistogram, Timeline};
+
+/// Everything known of one process's heap, cumulative since the attach.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Snapshot {
+    pub process: ProcessInfo,
+    pub capture: Capture,
+    pub losses: Losses,
+    pub origin: Origin,
+    pub modules: Vec<Module>,
+    pub locations: Vec<Location>,
+    pub contexts: Vec<Context>,
+    /// The anonymous memory that the program mapped itself. It is no part of the heap.
+    pub mappings: Vec<Context>,
+}
+
+/// One program image in one process. `boot_id`, `pid`, `start_ticks` and `exec_count` identify it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ProcessInfo {
+    pub boot_id: String,
+    /// As seen from memprofd's PID namespace.
+    pub pid: u32,
+    /// Clock ticks from boot to the process's start.
+    pub start_ticks: u64,
+    /// How many images of this process were profiled before this one.
+    pub exec_count: u32,
+    pub exe: PathBuf,
+    pub comm: String,
+    pub uid: u32,
+    /// As seen from the process's own PID namespace.
+    pub inner_pid: u32,
+    pub cgroup: String,
+}
+
+/// How and when the profile was taken.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Capture {
+    /// When the attach began, since the Unix epoch.
+    pub started_unix_ns: u64,
+    /// From the attach to this snapshot.
+    pub duration_ns: u64,
+    /// Whether the probes were in place before the image's first instruction.
+    pub from_start: bool,
+    pub ending: Ending,
+    /// Frees of blocks from before the attach, inherited through `fork`, or the allocator's own.
+    pub unknown_frees: u64,
+    /// Allocator calls that returned no block.
+    pub failed_allocations: u64,
+    pub coverage: Coverage,
+    /// The process's resident memory, when it was last seen running. 0 if it never was.
+    pub resident_bytes: u64,
+    pub timeline: Timeline,
+    pub lives: SizeLifetimeHistogram,
+    /// The time between two readings of a [`ContextStats::history`]. 0 where they share no clock.
+    pub history_step_ns: u64,
+    pub ticks: Ticks,
+    pub cold_rule: ColdRule,
+    pub safeguards: BTreeSet<Safeguard>,
+}
+
+/// How accesses were sampled. Also the stored form: a tag is never reused.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message, serde::Serialize)]
+pub struct Ticks {
+    /// For each second of a thread's CPU time. 0 when they were off.
+    #[prost(uint32, tag = "1")]
+    pub hz: u32,
+    #[prost(uint64, tag = "2")]
+    pub seen: u64,
+    /// Those that found the ring full.
+    #[prost(uint64, tag = "3")]
+    pub lost: u64,
+    /// Threads that ran too briefly for their ticks to stand for them.
+    #[prost(uint64, tag = "4")]
+    pub brief_threads: u64,
+}
+
+/// Why a snapshot was taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ending {
+    /// The process is still being profiled.
+    #[default]
+    Running,
+    Detached,
+    Exited,
+    /// The process replaced its image.
+    Execed,
+}
+
+/// Events that are missing from the profile in whole or in part, by cause.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct Losses {
+    /// Allocations that found the ring full.
+    #[prost(uint64, tag = "1")]
+    pub ring_full_allocations: u64,
+    /// Frees that found the ring full.
+    #[prost(uint64, tag = "2")]
+    pub ring_full_frees: u64,
+    /// Allocations that were sent without their stack, because the ring was nearly full.
+    #[prost(uint64, tag = "3")]
+    pub ring_full_stacks: u64,
+    /// Allocator calls whose entry and return could not be paired.
+    #[prost(uint64, tag = "4")]
+    pub unpaired_calls: u64,
+    /// Allocators that could be called while they had no probes.
+    #[prost(uint64, tag = "5")]
+    pub late_probes: u64,
+    /// Blocks that were not followed, because too many were live.
+    #[prost(uint64, tag = "6")]
+    pub too_many_blocks: u64,
+}
+
+impl Losses {
+    /// Each count with its stable name.
+    pub fn by_cause(&self) -> [(&'static str, u64); 6] {
+        [
+            ("ring_full_allocations", self.ring_full_allocations),
+            ("ring_full_frees", self.ring_full_frees),
+            ("ring_full_stacks", self.ring_full_stacks),
+            ("unpaired_calls", self.unpaired_calls),
+            ("late_probes", self.late_probes),
+            ("too_many_blocks", self.too_many_blocks),
+        ]
+    }
+
+    /// Combines each count with the other's.
+    pub fn combined(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
+        Self {
+            ring_full_allocations: with(self.ring_full_allocations, other.ring_full_allocations),
+            ring_full_frees: with(self.ring_full_frees, other.ring_full_frees),
+            ring_full_stacks: with(self.ring_full_stacks, other.ring_full_stacks),
+            unpaired_calls: with(self.unpaired_calls, other.unpaired_calls),
+            late_probes: with(self.late_probes, other.late_probes),
+            too_many_blocks: with(self.too_many_blocks, other.too_many_blocks),
+        }
+    }
+
+    pub fn total(&self) -> u64 {
+        self.by_cause().iter().fold(0, |sum, &(_, count)| sum.saturating_add(count))
+    }
+}
+
+/// An ELF file that the process mapped.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Module {
+    /// As the process saw it.
+    pub path: PathBuf,
+    /// Empty when the file has none.
+    pub build_id: Vec<u8>,
+    /// Whether this is the process's executable.
+    pub is_main: bool,
+    /// The executable `PT_LOAD` segments.
+    pub segments: Vec<Segment>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, prost::Message)]
+pub struct Segment {
+    #[prost(uint64, tag = "1")]
+    pub file_offset: u64,
+    #[prost(uint64, tag = "2")]
+    pub vaddr: u64,
+    #[prost(uint64, tag = "3")]
+    pub size: u64,
+}
+
+impl Segment {
+    /// The address that the ELF file gives to the byte at `file_offset`, if a segment holds it.
+    pub fn vaddr_of(segments: &[Self], file_offset: u64) -> Option<u64> {
+        segments.iter().find_map(|segment| {
+            let inside = file_offset.checked_sub(segment.file_offset)?;
+            (inside < segment.size).then(|| segment.vaddr.wrapping_add(inside))
+        })
+    }
+}
+
+/// A place in the code that made a call: its return address less one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Location {
+    /// An index into [`Snapshot::modules`]. `None` for code that no file backs.
+    pub module: Option<u32>,
+    /// The offset in the module's file, or the address where there is no module.
+    pub offset: u64,
+    /// Inlined callees first, the real function last. Empty until symbolized, or when unknown.
+    pub frames: Vec<Frame>,
+}
+
+/// A function at a [`Location`], inlined or real.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Frame {
+    /// The linkage name, or the plain name where there is none.
+    pub function: String,
+    /// `None` when the name came from a symbol table alone.
+    pub source: Option<SourcePosition>,
+}
+
+/// What DWARF says of a frame. A number that it does not give is 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct SourcePosition {
+    pub file: String,
+    pub line: u32,
+    pub column: u32,
+    /// The line on which the frame's function is declared.
+    pub decl_line: u32,
+    /// Whether GCC compiled it, whose columns are not clang's.
+    pub from_gcc: bool,
+}
+
+/// One call stack that allocated.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Context {
+    /// Indices into [`Snapshot::locations`], from the caller of the probed function to the root.
+    pub stack: Arc<[u32]>,
+    /// Why the stack stops short of its root, if it does.
+    pub cut: Option<Truncation>,
+    pub stats: ContextStats,
+}
+
+/// Why a stack is not whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Truncation {
+    /// The stack is larger than the part that is copied.
+    StackTooLarge,
+    TooManyFrames,
+    /// A frame has no usable unwind information.
+    NoUnwindInfo,
+    /// A return address lies in no executable mapping.
+    UnknownCode,
+    /// The ring was nearly full, so only the leaf was sent.
+    RingFull,
+    /// The process has reached the limit on distinct stacks.
+    TooManyContexts,
+}
+
+impl Truncation {
+    /// The stable name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::StackTooLarge => "stack_too_large",
+            Self::TooManyFrames => "too_many_frames",
+            Self::NoUnwindInfo => "no_unwind_info",
+            Self::UnknownCode => "unknown_code",
+            Self::RingFull => "ring_full",
+            Self::TooManyContexts => "too_many_contexts",
+        }
+    }
+}
+
+impl Snapshot {
+    pub fn is_empty(&self) -> bool {
+        self.contexts.is_empty() && self.mappings.is_empty()
+    }
+
+    /// Whether every allocator call since the attach is in the profile.
+    pub fn is_exact(&self) -> bool {
+        self.losses.total() == 0 && self.capture.coverage.is_whole() && !self.is_imported()
+    }
+}
+
+impl Capture {
+    /// When the snapshot was taken, since the Unix epoch.
+    pub fn taken_unix_ns(&self) -> u64 {
+        self.started_unix_ns.saturating_add(self.duration_ns)
+    }
+}
+
+impl Ending {
+    /// The stable name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Detached => "detached",
+            Self::Exited => "exited",
+            Self::Execed => "execed",
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! What a snapshot was made of, where that is not one recording.
+
+use super::{ContextStats, Snapshot};
+
+/// Empty for a recording. Also the stored form: a tag is never reused.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Origin {
+    /// How many of LLVM's raw files were imported.
+    #[prost(uint64, tag = "1")]
+    pub raw_files: u64,
+    #[prost(uint64, tag = "2")]
+    pub indexed_files: u64,
+    /// Whether some file lacked the least and the largest size of a block.
+    #[prost(bool, tag = "3")]
+    pub lacks_size_range: bool,
+    /// The recordings that `merge` added up.
+    #[prost(message, repeated, tag = "4")]
+    pub recordings: Vec<Recording>,
+}
+
+/// One process image, up to one moment.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Recording {
+    #[prost(message, required, tag = "1")]
+    pub image: Image,
+    #[prost(uint64, tag = "2")]
+    pub taken_unix_ns: u64,
+}
+
+/// The identity of one program image in one process.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+pub struct Image {
+    #[prost(uint32, tag = "1")]
+    pub pid: u32,
+    #[prost(uint64, tag = "2")]
+    pub start_ticks: u64,
+    #[prost(uint32, tag = "3")]
+    pub exec_count: u32,
+    #[prost(string, tag = "4")]
+    pub boot_id: String,
+}
+
+impl Origin {
+    pub fn add(&mut self, other: Self) {
+        self.raw_files = self.raw_files.saturating_add(other.raw_files);
+        self.indexed_files = self.indexed_files.saturating_add(other.indexed_files);
+        self.lacks_size_range |= other.lacks_size_range;
+        self.recordings.extend(other.recordings);
+    }
+}
+
+impl Snapshot {
+    /// Whether some of it comes from LLVM's files, which hold counts, sizes, lifetimes and accesses.
+    ///
+    /// The rest is then unmeasured, and its zeros must not be shown: live and peak bytes,
+    /// distributions, history, losses, the process's identity and the time of the capture.
+    pub fn is_imported(&self) -> bool {
+        self.origin.raw_files > 0 || self.origin.indexed_files > 0
+    }
+
+    /// The recordings that it counts: those merged into it, or else itself.
+    pub fn recordings(&self) -> Vec<Recording> {
+        if self.origin != Origin::default() {
+            return self.origin.recordings.clone();
+        }
+        let process = &self.process;
+        let image = Image {
+            pid: process.pid,
+            start_ticks: process.start_ticks,
+            exec_count: process.exec_count,
+            boot_id: process.boot_id.clone(),
+        };
+        vec![Recording { image, taken_unix_ns: self.capture.taken_unix_ns() }]
+    }
+}
+
+impl ContextStats {
+    /// Whether all its blocks come from LLVM's files, which give a density but no evidence for it.
+    pub fn is_imported(&self) -> bool {
+        self.uncertainty.as_ref().is_some_and(|it| it.imported_count >= self.mib.alloc_count.max(1))
+    }
+
+    /// Estimated from ticks, or as an imported file gives them. `None` where neither measured them.
+    pub fn accesses(&self) -> Option<u64> {
+        let is_given = self.is_imported() && self.uncertainty().uncounted_count == 0;
+        (is_given || self.evidence.is_measured()).then_some(self.mib.total_access_count)
+    }
+}

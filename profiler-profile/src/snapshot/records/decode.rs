@@ -1,0 +1,176 @@
+//! From records to the model, checking every index and code on the way.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use profiler_common::mib::{Field, MemInfoBlock};
+
+use super::*;
+use crate::snapshot::{self as model, Distribution, ReadError, Safeguard, Snapshot};
+
+type Result<T> = std::result::Result<T, ReadError>;
+
+/// The frames' copies of their names may take `name_bytes`.
+pub fn decode(
+    records: impl Iterator<Item = Result<Record>>,
+    mut name_bytes: usize,
+) -> Result<Snapshot> {
+    let (mut info, mut taken, mut lost) = (None, None, None);
+    let (mut modules, mut names, mut locations, mut contexts) = (vec![], vec![], vec![], vec![]);
+    let mut mappings = Vec::new();
+    let mut origin = Origin::default();
+    for record in records {
+        match record?.kind {
+            Some(Kind::Process(record)) => info = Some(process(record)),
+            Some(Kind::Capture(record)) => taken = Some(capture(record)?),
+            Some(Kind::Losses(record)) => lost = Some(record),
+            Some(Kind::Module(record)) => modules.push(module(record)),
+            Some(Kind::Name(name)) => names.push(name),
+            Some(Kind::Location(record)) => {
+                name_bytes =
+                    name_bytes.checked_sub(bytes_of_names(&record, &names)).ok_or_else(|| {
+                        ReadError::damaged(
+                            "its frames repeat long names far more than a program's do",
+                        )
+                    })?;
+                locations.push(location(record, &modules, &names)?);
+            }
+            Some(Kind::Context(record)) => contexts.push(context(record, locations.len())?),
+            Some(Kind::Mapping(record)) => mappings.push(context(record, locations.len())?),
+            Some(Kind::Origin(record)) => origin = record,
+            None => {}
+        }
+    }
+    let missing = |kind| ReadError::damaged(format_args!("it has no {kind} record"));
+    Ok(Snapshot {
+        process: info.ok_or_else(|| missing("process"))?,
+        capture: taken.ok_or_else(|| missing("capture"))?,
+        losses: lost.ok_or_else(|| missing("losses"))?,
+        origin,
+        modules,
+        locations,
+        contexts,
+        mappings,
+    })
+}
+
+/// For a snapshot that has this many locations.
+pub fn decode_context(record: Record, locations: usize) -> Result<model::Context> {
+    match record.kind {
+        Some(Kind::Context(record)) => context(record, locations),
+        _ => Err(ReadError::damaged("a record is of two kinds")),
+    }
+}
+
+fn look_up<'a, T>(table: &'a [T], index: u32, what: &str) -> Result<&'a T> {
+    table.get(index as usize).ok_or_else(|| absent(what, index))
+}
+
+fn absent(what: &str, index: u32) -> ReadError {
+    ReadError::damaged(format_args!("it refers to {what} {index}, which does not exist"))
+}
+
+fn process(record: Process) -> model::ProcessInfo {
+    let Process { boot_id, pid, start_ticks, exec_count, exe, comm, uid, inner_pid, cgroup } =
+        record;
+    let exe = OsString::from_vec(exe).into();
+    model::ProcessInfo { boot_id, pid, start_ticks, exec_count, exe, comm, uid, inner_pid, cgroup }
+}
+
+fn capture(record: Capture) -> Result<model::Capture> {
+    Ok(model::Capture {
+        started_unix_ns: record.started_unix_ns,
+        duration_ns: record.duration_ns,
+        from_start: record.from_start,
+        ending: *look_up(&ENDINGS, record.ending, "ending")?,
+        unknown_frees: record.unknown_frees,
+        failed_allocations: record.failed_allocations,
+        coverage: record.coverage,
+        resident_bytes: record.resident_bytes,
+        timeline: record.timeline,
+        lives: record.lives,
+        history_step_ns: record.history_step_ns,
+        ticks: record.ticks,
+        safeguards: record.safeguards.iter().filter_map(|it| Safeguard::named(it)).collect(),
+        cold_rule: model::ColdRule {
+            lifetime_ms: record.cold_lifetime_ms,
+            density: record.cold_density,
+        },
+    })
+}
+
+fn module(record: Module) -> model::Module {
+    model::Module {
+        path: OsString::from_vec(record.path).into(),
+        build_id: record.build_id,
+        is_main: record.is_main,
+        segments: record.segments,
+    }
+}
+
+fn bytes_of_names(record: &Location, names: &[String]) -> usize {
+    let files = record.frames.iter().filter_map(|frame| Some(frame.source.as_ref()?.file));
+    let used = record.frames.iter().map(|frame| frame.function).chain(files);
+    used.filter_map(|index| names.get(index as usize)).map(String::len).sum()
+}
+
+fn location(
+    record: Location,
+    modules: &[model::Module],
+    names: &[String],
+) -> Result<model::Location> {
+    if let Some(module) = record.module {
+        look_up(modules, module, "module")?;
+    }
+    let name = |index| look_up(names, index, "name").cloned();
+    let source = |SourcePosition { file, line, column, decl_line, from_gcc }| {
+        name(file).map(|file| model::SourcePosition { file, line, column, decl_line, from_gcc })
+    };
+    let mut frames = Vec::with_capacity(record.frames.len());
+    for frame in record.frames {
+        let source = frame.source.map(source).transpose()?;
+        frames.push(model::Frame { function: name(frame.function)?, source });
+    }
+    Ok(model::Location { module: record.module, offset: record.offset, frames })
+}
+
+fn context(record: Context, locations: usize) -> Result<model::Context> {
+    if let Some(&index) = record.stack.iter().max().filter(|&&it| it as usize >= locations) {
+        return Err(absent("location", index));
+    }
+    let mut mib = MemInfoBlock::default();
+    for (&field, value) in Field::ALL.iter().zip(record.mib) {
+        mib.set(field, value);
+    }
+    Ok(model::Context {
+        stack: record.stack.into(),
+        cut: record.cut.map(|code| look_up(&CUTS, code, "cut cause").copied()).transpose()?,
+        stats: model::ContextStats {
+            mib,
+            live_count: record.live_count,
+            live_bytes: record.live_bytes,
+            peak_bytes: record.peak_bytes,
+            total_lifetime_us: record.total_lifetime_us,
+            sizes: distribution(&record.sizes)?,
+            lifetimes: distribution(&record.lifetimes)?,
+            evidence: record.evidence,
+            uncertainty: record.uncertainty,
+            history: record.history,
+            histograms: model::Histograms {
+                fine: record.fine_histogram,
+                coarse: record.coarse_histogram,
+            },
+        },
+    })
+}
+
+fn distribution(buckets: &[Bucket]) -> Result<Distribution> {
+    let mut distribution = Distribution::default();
+    for &Bucket { bucket, count } in buckets {
+        if bucket > Distribution::LAST_BUCKET.into() {
+            return Err(ReadError::damaged(format_args!("a distribution has no bucket {bucket}")));
+        }
+        distribution.add_to_bucket(bucket as u8, count);
+    }
+    Ok(distribution)
+}

@@ -1,0 +1,225 @@
+//! The protobuf messages of a snapshot file's body.
+//!
+//! A tag is never reused. A record refers only to records before it, each kind numbered from 0.
+
+mod decode;
+mod encode;
+
+use std::collections::BTreeMap;
+
+pub use decode::{decode, decode_context};
+pub use encode::encode;
+use prost::{Message, Oneof};
+
+use super::model::{Losses, Segment};
+use super::{
+    Coverage, Ending, Evidence, Origin, SizeLifetimeHistogram, Ticks, Timeline, Truncation,
+    Uncertainty,
+};
+
+/// An ending is stored as its position here.
+const ENDINGS: [Ending; 4] = [Ending::Running, Ending::Detached, Ending::Exited, Ending::Execed];
+
+/// A cut is stored as its position here.
+const CUTS: [Truncation; 6] = [
+    Truncation::StackTooLarge,
+    Truncation::TooManyFrames,
+    Truncation::NoUnwindInfo,
+    Truncation::UnknownCode,
+    Truncation::RingFull,
+    Truncation::TooManyContexts,
+];
+
+#[derive(Message)]
+pub struct Record {
+    /// `None` for a kind that a later release added.
+    #[prost(oneof = "Kind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 20")]
+    kind: Option<Kind>,
+}
+
+#[derive(Oneof)]
+enum Kind {
+    #[prost(message, tag = "1")]
+    Process(Process),
+    #[prost(message, tag = "2")]
+    Capture(Capture),
+    #[prost(message, tag = "3")]
+    Losses(Losses),
+    #[prost(message, tag = "4")]
+    Module(Module),
+    /// A function or file name, stored once.
+    #[prost(string, tag = "5")]
+    Name(String),
+    #[prost(message, tag = "6")]
+    Location(Location),
+    #[prost(message, tag = "7")]
+    Context(Context),
+    #[prost(message, tag = "8")]
+    Mapping(Context),
+    /// Only where the snapshot is not one recording.
+    #[prost(message, tag = "20")]
+    Origin(Origin),
+}
+
+/// Whether an encoded record begins with the key of [`Kind::Context`].
+pub fn is_context(record: &[u8]) -> bool {
+    record.first() == Some(&(7 << 3 | prost::encoding::WireType::LengthDelimited as u8))
+}
+
+impl Record {
+    /// Whether it is one of the tables, which follow the records about the whole snapshot.
+    pub fn is_in_table(&self) -> bool {
+        matches!(
+            self.kind,
+            Some(
+                Kind::Module(_)
+                    | Kind::Name(_)
+                    | Kind::Location(_)
+                    | Kind::Context(_)
+                    | Kind::Mapping(_)
+            )
+        )
+    }
+}
+
+#[derive(Message)]
+struct Process {
+    #[prost(string, tag = "1")]
+    boot_id: String,
+    #[prost(uint32, tag = "2")]
+    pid: u32,
+    #[prost(uint64, tag = "3")]
+    start_ticks: u64,
+    #[prost(uint32, tag = "4")]
+    exec_count: u32,
+    #[prost(bytes = "vec", tag = "5")]
+    exe: Vec<u8>,
+    #[prost(string, tag = "6")]
+    comm: String,
+    #[prost(uint32, tag = "7")]
+    uid: u32,
+    #[prost(uint32, tag = "8")]
+    inner_pid: u32,
+    #[prost(string, tag = "9")]
+    cgroup: String,
+}
+
+#[derive(Message)]
+struct Capture {
+    #[prost(uint64, tag = "1")]
+    started_unix_ns: u64,
+    #[prost(uint64, tag = "2")]
+    duration_ns: u64,
+    #[prost(bool, tag = "3")]
+    from_start: bool,
+    #[prost(uint32, tag = "4")]
+    ending: u32,
+    #[prost(uint64, tag = "5")]
+    unknown_frees: u64,
+    #[prost(uint64, tag = "6")]
+    failed_allocations: u64,
+    #[prost(message, required, tag = "7")]
+    ticks: Ticks,
+    #[prost(uint64, tag = "8")]
+    cold_lifetime_ms: u64,
+    #[prost(double, tag = "9")]
+    cold_density: f64,
+    #[prost(message, required, tag = "10")]
+    coverage: Coverage,
+    #[prost(uint64, tag = "11")]
+    resident_bytes: u64,
+    #[prost(message, required, tag = "12")]
+    timeline: Timeline,
+    #[prost(message, required, tag = "13")]
+    lives: SizeLifetimeHistogram,
+    #[prost(uint64, tag = "14")]
+    history_step_ns: u64,
+    /// By name. One that a later release added is skipped.
+    #[prost(string, repeated, tag = "15")]
+    safeguards: Vec<String>,
+}
+
+#[derive(Message)]
+struct Module {
+    #[prost(bytes = "vec", tag = "1")]
+    path: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    build_id: Vec<u8>,
+    #[prost(bool, tag = "3")]
+    is_main: bool,
+    #[prost(message, repeated, tag = "4")]
+    segments: Vec<Segment>,
+}
+
+#[derive(Message)]
+struct Location {
+    #[prost(uint32, optional, tag = "1")]
+    module: Option<u32>,
+    #[prost(uint64, tag = "2")]
+    offset: u64,
+    #[prost(message, repeated, tag = "3")]
+    frames: Vec<Frame>,
+}
+
+#[derive(Message)]
+struct Frame {
+    #[prost(uint32, tag = "1")]
+    function: u32,
+    #[prost(message, optional, tag = "2")]
+    source: Option<SourcePosition>,
+}
+
+#[derive(Message)]
+struct SourcePosition {
+    #[prost(uint32, tag = "1")]
+    file: u32,
+    #[prost(uint32, tag = "2")]
+    line: u32,
+    #[prost(uint32, tag = "3")]
+    column: u32,
+    #[prost(uint32, tag = "4")]
+    decl_line: u32,
+    #[prost(bool, tag = "5")]
+    from_gcc: bool,
+}
+
+#[derive(Message)]
+struct Context {
+    #[prost(uint32, repeated, tag = "1")]
+    stack: Vec<u32>,
+    #[prost(uint32, optional, tag = "2")]
+    cut: Option<u32>,
+    /// The MemInfoBlock's fields, in the order of LLVM's tags.
+    #[prost(uint64, repeated, tag = "3")]
+    mib: Vec<u64>,
+    #[prost(uint64, tag = "4")]
+    live_count: u64,
+    #[prost(uint64, tag = "5")]
+    live_bytes: u64,
+    #[prost(uint64, tag = "6")]
+    peak_bytes: u64,
+    #[prost(uint64, tag = "7")]
+    total_lifetime_us: u64,
+    #[prost(message, repeated, tag = "8")]
+    sizes: Vec<Bucket>,
+    #[prost(message, repeated, tag = "9")]
+    lifetimes: Vec<Bucket>,
+    #[prost(message, required, tag = "10")]
+    evidence: Evidence,
+    #[prost(btree_map = "uint32, uint64", tag = "11")]
+    fine_histogram: BTreeMap<u32, u64>,
+    #[prost(btree_map = "uint32, uint64", tag = "12")]
+    coarse_histogram: BTreeMap<u32, u64>,
+    #[prost(message, optional, boxed, tag = "13")]
+    uncertainty: Option<Box<Uncertainty>>,
+    #[prost(uint64, repeated, tag = "14")]
+    history: Vec<u64>,
+}
+
+#[derive(Message)]
+struct Bucket {
+    #[prost(uint32, tag = "1")]
+    bucket: u32,
+    #[prost(uint64, tag = "2")]
+    count: u64,
+}

@@ -1,0 +1,122 @@
+//! The statistics of one context, and how they add up.
+
+use profiler_common::mib::MemInfoBlock;
+
+use super::{Distribution, Evidence, Histograms};
+
+/// What was measured of a context's blocks, scaled up where they were sampled. Live blocks count
+/// as if freed at the snapshot, and censored ones as if freed when they were last seen.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ContextStats {
+    /// Access and density fields are estimates, and 0 where accesses were not sampled.
+    pub mib: MemInfoBlock,
+    pub live_count: u64,
+    pub live_bytes: u64,
+    /// Live bytes at the moment when the whole process held the most.
+    pub peak_bytes: u64,
+    /// The sum of the lifetimes, finer than the MemInfoBlock's milliseconds.
+    pub total_lifetime_us: u64,
+    /// Blocks by size in bytes.
+    pub sizes: Distribution,
+    /// Blocks by lifetime in microseconds, without the censored ones.
+    pub lifetimes: Distribution,
+    pub evidence: Evidence,
+    pub histograms: Histograms,
+    /// Its live bytes at even steps, up to the snapshot. Empty where they were always 0.
+    pub history: Vec<u64>,
+    /// Boxed, since no context of an exact profile has any.
+    pub uncertainty: Option<Box<Uncertainty>>,
+}
+
+/// What sampling and gaps leave open. Also the stored form: a tag is never reused.
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub struct Uncertainty {
+    /// Blocks whose free may have been missed. They are neither live nor known to be freed.
+    #[prost(uint64, tag = "1")]
+    pub censored_count: u64,
+    #[prost(uint64, tag = "2")]
+    pub censored_bytes: u64,
+    /// The variances that sampling by bytes gives to the totals.
+    #[prost(double, tag = "3")]
+    pub count_variance: f64,
+    #[prost(double, tag = "4")]
+    pub bytes_variance: f64,
+    #[prost(double, tag = "5")]
+    pub live_bytes_variance: f64,
+    /// Blocks that come from LLVM's files.
+    #[prost(uint64, tag = "20")]
+    pub imported_count: u64,
+    /// Those of them whose file does not count their accesses.
+    #[prost(uint64, tag = "21")]
+    pub uncounted_count: u64,
+}
+
+impl Uncertainty {
+    pub fn add(&mut self, other: &Self) {
+        self.censored_count = self.censored_count.saturating_add(other.censored_count);
+        self.censored_bytes = self.censored_bytes.saturating_add(other.censored_bytes);
+        self.count_variance += other.count_variance;
+        self.bytes_variance += other.bytes_variance;
+        self.live_bytes_variance += other.live_bytes_variance;
+        self.imported_count = self.imported_count.saturating_add(other.imported_count);
+        self.uncounted_count = self.uncounted_count.saturating_add(other.uncounted_count);
+    }
+}
+
+impl ContextStats {
+    pub fn uncertainty(&self) -> Uncertainty {
+        self.uncertainty.as_deref().copied().unwrap_or_default()
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.mib.merge(&other.mib);
+        self.live_count = self.live_count.saturating_add(other.live_count);
+        self.live_bytes = self.live_bytes.saturating_add(other.live_bytes);
+        self.peak_bytes = self.peak_bytes.saturating_add(other.peak_bytes);
+        self.total_lifetime_us = self.total_lifetime_us.saturating_add(other.total_lifetime_us);
+        self.sizes.merge(&other.sizes);
+        self.lifetimes.merge(&other.lifetimes);
+        self.evidence.add(&other.evidence);
+        self.histograms.merge(&other.histograms);
+        self.history.resize(self.history.len().max(other.history.len()), 0);
+        for (own, other) in self.history.iter_mut().zip(&other.history) {
+            *own = own.saturating_add(*other);
+        }
+        if let Some(uncertainty) = &other.uncertainty {
+            self.uncertainty.get_or_insert_default().add(uncertainty);
+        }
+    }
+
+    /// Lets the blocks stand for `factor` times as many. What is live, and the evidence, stay.
+    pub fn scale(&mut self, factor: f64) {
+        let scale = |total: &mut u64| *total = (*total as f64 * factor).round() as u64;
+        scale_mib(&mut self.mib, scale);
+        scale(&mut self.total_lifetime_us);
+        self.sizes.counts_mut().chain(self.lifetimes.counts_mut()).for_each(scale);
+        self.histograms
+            .fine
+            .values_mut()
+            .chain(self.histograms.coarse.values_mut())
+            .for_each(scale);
+        if let Some(uncertainty) = &mut self.uncertainty {
+            scale(&mut uncertainty.censored_count);
+            scale(&mut uncertainty.censored_bytes);
+            uncertainty.count_variance *= factor * factor;
+            uncertainty.bytes_variance *= factor * factor;
+        }
+    }
+}
+
+/// Applies `scale` to each field that is a sum over the blocks.
+pub fn scale_mib(mib: &mut MemInfoBlock, scale: impl Fn(&mut u64)) {
+    [
+        &mut mib.alloc_count,
+        &mut mib.total_access_count,
+        &mut mib.total_size,
+        &mut mib.total_lifetime,
+        &mut mib.total_access_density,
+        &mut mib.total_lifetime_access_density,
+    ]
+    .into_iter()
+    .for_each(scale);
+}

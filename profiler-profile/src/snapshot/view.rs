@@ -1,0 +1,180 @@
+//! A snapshot as every output shows it. The measured contexts are borrowed, never changed.
+
+use std::cmp::Reverse;
+use std::hash::Hasher;
+
+use hashbrown::hash_table::{Entry, HashTable};
+use rustc_hash::{FxHashMap, FxHasher};
+
+use super::operator_new::is_operator_new;
+use super::{Context, ContextStats, Frame, Location, Module, Snapshot, Truncation};
+
+/// Contexts whose leaf is the caller of `operator new`, merged where they symbolize alike.
+pub struct View<'a> {
+    pub snapshot: &'a Snapshot,
+    pub places: Vec<Place<'a>>,
+    /// Most bytes first.
+    pub contexts: Vec<MergedContext<'a>>,
+    place_of_location: Vec<u32>,
+}
+
+/// One location, standing for all that symbolize like it.
+#[derive(Clone, Copy, Debug)]
+pub struct Place<'a> {
+    /// An index into [`Snapshot::modules`]: the first module that has this build id.
+    pub module: Option<u32>,
+    pub offset: u64,
+    /// Inlined callees first, the real function last.
+    pub frames: &'a [Frame],
+}
+
+/// One or more measured contexts that symbolize alike.
+pub struct MergedContext<'a> {
+    /// A place of its own, since it may have lost an inlined `operator new`.
+    leaf: Option<u32>,
+    /// The locations above the leaf.
+    callers: &'a [u32],
+    first: &'a Context,
+    /// Only where there is more than the first context.
+    sum: Option<Box<ContextStats>>,
+}
+
+impl<'a> View<'a> {
+    pub fn new(snapshot: &'a Snapshot) -> Self {
+        Self::of(snapshot, &snapshot.contexts)
+    }
+
+    /// With the program's own mappings in place of its heap.
+    pub fn of_mappings(snapshot: &'a Snapshot) -> Self {
+        Self::of(snapshot, &snapshot.mappings)
+    }
+
+    fn of(snapshot: &'a Snapshot, contexts: &'a [Context]) -> Self {
+        let mut places = Places::new(&snapshot.modules);
+        let locations = &snapshot.locations;
+        let place_of_location = locations.iter().map(|at| places.intern(at, &at.frames)).collect();
+        let leaf_of_location: Vec<_> = locations
+            .iter()
+            .map(|at| frames_above_new(&at.frames).map(|frames| places.intern(at, frames)))
+            .collect();
+
+        let mut view = Self { snapshot, places: places.all, contexts: vec![], place_of_location };
+        view.contexts = view.merge_alike(contexts.iter().map(|context| {
+            let mut rest = context.stack.iter();
+            let leaf = rest.find_map(|&location| leaf_of_location[location as usize]);
+            MergedContext { leaf, callers: rest.as_slice(), first: context, sum: None }
+        }));
+        view.contexts.sort_by_cached_key(|context| {
+            Reverse((context.stats().mib.total_size, context.stats().mib.alloc_count))
+        });
+        view
+    }
+
+    /// Indices into [`Self::places`], leaf first. Empty when only `operator new` was seen.
+    pub fn stack(&self, context: &MergedContext<'_>) -> impl Iterator<Item = usize> + Clone {
+        let callers = context.callers.iter().map(|&at| self.place_of_location[at as usize]);
+        context.leaf.into_iter().chain(callers).map(|place| place as usize)
+    }
+
+    pub fn module(&self, place: &Place) -> Option<&'a Module> {
+        place.module.map(|module| &self.snapshot.modules[module as usize])
+    }
+
+    fn merge_alike(
+        &self,
+        contexts: impl ExactSizeIterator<Item = MergedContext<'a>>,
+    ) -> Vec<MergedContext<'a>> {
+        let mut merged: Vec<MergedContext> = Vec::with_capacity(contexts.len());
+        let mut seen: HashTable<(u64, usize)> = HashTable::with_capacity(contexts.len());
+        for context in contexts {
+            let mut hasher = FxHasher::default();
+            self.stack(&context).for_each(|place| hasher.write_usize(place));
+            let hash = hasher.finish();
+            let is_alike = |&(other_hash, other): &(u64, usize)| {
+                other_hash == hash
+                    && merged[other].cut() == context.cut()
+                    && self.stack(&merged[other]).eq(self.stack(&context))
+            };
+            match seen.entry(hash, is_alike, |&(hash, _)| hash) {
+                Entry::Occupied(entry) => merged[entry.get().1].add(context.stats()),
+                Entry::Vacant(entry) => {
+                    entry.insert((hash, merged.len()));
+                    merged.push(context);
+                }
+            }
+        }
+        merged
+    }
+}
+
+impl Place<'_> {
+    /// Whether DWARF describes this place.
+    pub fn has_source(&self) -> bool {
+        !self.frames.is_empty() && self.frames.iter().all(|frame| frame.source.is_some())
+    }
+
+    pub fn is_inline(&self, frame_index: usize) -> bool {
+        frame_index + 1 < self.frames.len()
+    }
+}
+
+impl MergedContext<'_> {
+    pub fn stats(&self) -> &ContextStats {
+        self.sum.as_deref().unwrap_or(&self.first.stats)
+    }
+
+    pub fn cut(&self) -> Option<Truncation> {
+        self.first.cut
+    }
+
+    fn add(&mut self, stats: &ContextStats) {
+        self.sum.get_or_insert_with(|| Box::new(self.first.stats.clone())).merge(stats);
+    }
+}
+
+/// What is left of a leaf without `operator new` and whatever was inlined into it.
+/// `None` when the real function is the operator.
+fn frames_above_new(frames: &[Frame]) -> Option<&[Frame]> {
+    match frames.iter().rposition(|frame| is_operator_new(&frame.function)) {
+        None => Some(frames),
+        Some(new) => Some(&frames[new + 1..]).filter(|rest| !rest.is_empty()),
+    }
+}
+
+/// What makes two locations of one binary alike.
+#[derive(PartialEq, Eq, Hash)]
+enum Likeness<'a> {
+    Source(&'a [Frame]),
+    Offset(u64),
+}
+
+struct Places<'a> {
+    all: Vec<Place<'a>>,
+    indices: FxHashMap<(Option<u32>, Likeness<'a>), u32>,
+    /// For each module, the first one with its build id: copies of a file are one binary.
+    binary_of_module: Vec<u32>,
+}
+
+impl<'a> Places<'a> {
+    fn new(modules: &[Module]) -> Self {
+        let mut first_with_id = FxHashMap::default();
+        let binaries = modules.iter().zip(0..).map(|(module, index)| match &module.build_id[..] {
+            [] => index,
+            id => *first_with_id.entry((id, &module.segments)).or_insert(index),
+        });
+        Self { all: vec![], indices: FxHashMap::default(), binary_of_module: binaries.collect() }
+    }
+
+    fn intern(&mut self, location: &Location, frames: &'a [Frame]) -> u32 {
+        let module = location.module.map(|module| self.binary_of_module[module as usize]);
+        let place = Place { module, offset: location.offset, frames };
+        let likeness = match place.has_source() {
+            true => Likeness::Source(frames),
+            false => Likeness::Offset(place.offset),
+        };
+        *self.indices.entry((module, likeness)).or_insert_with(|| {
+            self.all.push(place);
+            self.all.len() as u32 - 1
+        })
+    }
+}

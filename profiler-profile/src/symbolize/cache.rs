@@ -1,0 +1,128 @@
+//! What workers have said of each file, in bounded memory.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::ModuleSource;
+use crate::file::FileId;
+use crate::snapshot::{Frame, Location, Module};
+
+/// Everything that a module's names depend on.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key {
+    /// `None` for a module of a stored snapshot.
+    file: Option<FileId>,
+    /// Debug files come from the root, and one container must not name another's frames.
+    root: Option<(u64, u64)>,
+    path: PathBuf,
+    build_id: Vec<u8>,
+}
+
+impl Key {
+    pub fn of(module: &Module, source: Option<&ModuleSource>) -> std::io::Result<Self> {
+        let file = source.map(|it| it.file.metadata()).transpose()?;
+        let root = source.and_then(|it| it.root.as_ref()).map(|it| it.metadata()).transpose()?;
+        Ok(Self {
+            file: file.as_ref().map(FileId::of),
+            root: root.map(|root| (root.dev(), root.ino())),
+            path: module.path.clone(),
+            build_id: module.build_id.clone(),
+        })
+    }
+}
+
+/// How much of a file a worker can read and survive.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Readable {
+    #[default]
+    Whole,
+    SymbolTables,
+    Nothing,
+}
+
+pub struct Entry {
+    frames: FxHashMap<u64, Vec<Frame>>,
+    frame_bytes: usize,
+    pub readable: Readable,
+    pub has_warned: bool,
+    /// When frames without debug info were last forgotten.
+    pub since: Instant,
+    used: Instant,
+}
+
+impl Entry {
+    fn new() -> Self {
+        let (frames, frame_bytes, readable, has_warned) = Default::default();
+        let now = Instant::now();
+        Self { frames, frame_bytes, readable, has_warned, since: now, used: now }
+    }
+
+    pub fn frames_at(&self, offset: u64) -> Option<&Vec<Frame>> {
+        self.frames.get(&offset)
+    }
+
+    pub fn add(&mut self, locations: Vec<Location>) {
+        for Location { offset, frames, .. } in locations {
+            self.frame_bytes += bytes_of(&frames);
+            self.frames.insert(offset, frames);
+        }
+    }
+
+    /// Debug info may have been installed since.
+    pub fn forget_undescribed(&mut self) {
+        self.frames.retain(|_, frames| is_described(frames));
+        self.frame_bytes = self.frames.values().map(|frames| bytes_of(frames)).sum();
+        (self.readable, self.since) = (Readable::Whole, Instant::now());
+    }
+
+    fn bytes(&self, key: &Key) -> usize {
+        size_of::<(Key, Self)>()
+            + key.path.as_os_str().len()
+            + key.build_id.len()
+            + self.frame_bytes
+    }
+}
+
+#[derive(Default)]
+pub struct Cache(FxHashMap<Key, Entry>);
+
+impl Cache {
+    pub fn entry(&mut self, key: Key) -> &mut Entry {
+        let entry = self.0.entry(key).or_insert_with(Entry::new);
+        entry.used = Instant::now();
+        entry
+    }
+
+    /// Keeps the files that were used last, as far as they fit.
+    pub fn shrink_to(&mut self, mut room: usize) {
+        if self.0.iter().map(|(key, entry)| entry.bytes(key)).sum::<usize>() <= room {
+            return;
+        }
+        let mut entries: Vec<_> = self.0.drain().collect();
+        entries.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.used));
+        for (key, mut entry) in entries {
+            if entry.bytes(&key) > room && entry.has_warned {
+                // What is known of its damage is worth more than its names.
+                (entry.frames, entry.frame_bytes) = Default::default();
+            }
+            if let Some(left) = room.checked_sub(entry.bytes(&key)) {
+                room = left;
+                self.0.insert(key, entry);
+            }
+        }
+    }
+}
+
+/// Whether DWARF gave these frames, so that no debug file can better them.
+pub fn is_described(frames: &[Frame]) -> bool {
+    frames.first().is_some_and(|frame| frame.source.is_some())
+}
+
+/// The memory that one location's frames take.
+pub fn bytes_of(frames: &[Frame]) -> usize {
+    let text = |it: &Frame| it.function.len() + it.source.as_ref().map_or(0, |at| at.file.len());
+    size_of::<(u64, Vec<Frame>)>() + size_of_val(frames) + frames.iter().map(text).sum::<usize>()
+}

@@ -1,0 +1,82 @@
+//! An ELF file, mapped into memory.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::file::descriptor_path;
+use gimli::{EndianSlice, LittleEndian, Reader};
+use memmap2::Mmap;
+use object::{Object, ObjectSection};
+
+pub struct Elf {
+    file: Arc<File>,
+    pub bytes: Arc<Mmap>,
+}
+
+/// A file's name, and the id that it must have.
+pub type Link<'a> = (&'a [u8], &'a [u8]);
+
+impl Elf {
+    pub fn map(file: Arc<File>) -> anyhow::Result<Self> {
+        // SAFETY: the mapping is only read, by parsers that check every bound against its fixed
+        // length. A file that is cut meanwhile raises SIGBUS, which ends only the worker.
+        let bytes = Arc::new(unsafe { Mmap::map(&*file)? });
+        let elf = Self { file, bytes };
+        elf.parse()?;
+        Ok(elf)
+    }
+
+    pub fn parse(&self) -> object::Result<object::File<'_>> {
+        object::File::parse(&self.bytes[..])
+    }
+
+    pub fn path(&self) -> PathBuf {
+        descriptor_path(&self.file)
+    }
+
+    pub fn build_id(&self) -> Option<&[u8]> {
+        self.parse().ok()?.build_id().ok()?
+    }
+
+    /// The name and the CRC of the separate debug file.
+    pub fn debug_link(&self) -> Option<(&[u8], u32)> {
+        self.parse().ok()?.gnu_debuglink().ok()?
+    }
+
+    pub fn crc(&self) -> u32 {
+        let mut crc = flate2::Crc::new();
+        crc.update(&self.bytes);
+        crc.sum()
+    }
+
+    /// The file into which dwz moved what this one shares with others.
+    pub fn supplement_link(&self) -> Option<Link<'_>> {
+        self.parse().ok()?.gnu_debugaltlink().ok()?.or_else(|| self.debug_sup())
+    }
+
+    pub fn is_supplement(&self, id: &[u8]) -> bool {
+        self.build_id() == Some(id) || self.debug_sup() == Some((b"", id))
+    }
+
+    pub fn has_debug_info(&self) -> bool {
+        self.has_section(".debug_info") || self.has_section(".zdebug_info")
+    }
+
+    pub fn has_section(&self, name: &str) -> bool {
+        self.parse().is_ok_and(|elf| {
+            let contents = elf.section_by_name(name).and_then(|it| it.file_range());
+            contents.is_some_and(|(_, size)| size > 0)
+        })
+    }
+
+    /// DWARF 5's link. The supplement itself has one too, without a name.
+    fn debug_sup(&self) -> Option<Link<'_>> {
+        let data = self.parse().ok()?.section_by_name(".debug_sup")?.data().ok()?;
+        // A version and a flag come first.
+        let mut rest = EndianSlice::new(data.get(3..)?, LittleEndian);
+        let name = rest.read_null_terminated_slice().ok()?;
+        let length = rest.read_uleb128().ok()?;
+        Some((name.slice(), rest.slice().get(..length as usize)?))
+    }
+}

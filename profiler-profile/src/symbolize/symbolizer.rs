@@ -1,0 +1,204 @@
+//! Symbolizes without parsing anything in this process.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::cache::{Cache, Key, Readable, bytes_of, is_described};
+use super::child::{Job, Worker};
+use super::{ModuleSource, Progress};
+use crate::snapshot::{Location, MAX_NAME_BYTES, Module, Snapshot};
+
+/// A file that has stopped a worker waits this many times longer for its next try.
+const DAMAGE_PATIENCE: u32 = 36;
+
+/// No worker is started for a snapshot that has had the time of this many.
+const WORKER_TIMES_FOR_A_SNAPSHOT: u32 = 4;
+
+/// What one snapshot may still take, however many files it has.
+struct Allowance {
+    deadline: Instant,
+    name_bytes: usize,
+    is_exceeded: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub debug_dirs: Vec<PathBuf>,
+    /// Separated by spaces. `None` asks no server.
+    pub debuginfod_urls: Option<String>,
+    /// A `memprofd` binary.
+    pub program: PathBuf,
+    /// For one worker.
+    pub time: Duration,
+    /// For one worker's heap.
+    pub memory_bytes: u64,
+    pub cache_bytes: usize,
+    /// How long it is believed that a frame has no debug info.
+    pub retry_after: Duration,
+}
+
+impl Settings {
+    pub fn new(debug_dirs: Vec<PathBuf>) -> Self {
+        let urls = std::env::var("DEBUGINFOD_URLS").ok().filter(|urls| !urls.trim().is_empty());
+        Self {
+            debug_dirs,
+            program: "/proc/self/exe".into(),
+            time: Duration::from_secs(if urls.is_some() { 120 } else { 30 }),
+            debuginfod_urls: urls,
+            memory_bytes: 4 << 30,
+            cache_bytes: 16 << 20,
+            retry_after: Duration::from_secs(600),
+        }
+    }
+}
+
+/// Has each file parsed by a child process, and remembers the answers. It holds no descriptors.
+///
+/// A file that cannot be read costs its own names and one warning.
+pub struct Symbolizer {
+    settings: Settings,
+    cache: Cache,
+    progress: Progress,
+    children_started: u64,
+    peak_child_rss_bytes: u64,
+}
+
+impl Symbolizer {
+    pub fn new(debug_dirs: Vec<PathBuf>) -> Self {
+        Self::with(Settings::new(debug_dirs))
+    }
+
+    pub fn with(settings: Settings) -> Self {
+        let (cache, progress) = Default::default();
+        Self { settings, cache, progress, children_started: 0, peak_child_rss_bytes: 0 }
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.progress.clone()
+    }
+
+    /// Fills in [`Location::frames`], given a source for each of the snapshot's modules.
+    ///
+    /// A module without a source is looked for by its build id. No location loses what it has.
+    pub fn symbolize(&mut self, snapshot: &mut Snapshot, sources: &[ModuleSource]) {
+        self.symbolize_first(snapshot.modules.len(), snapshot, sources);
+    }
+
+    /// The same for the first `count` modules alone.
+    pub(super) fn symbolize_first(
+        &mut self,
+        count: usize,
+        snapshot: &mut Snapshot,
+        sources: &[ModuleSource],
+    ) {
+        let mut by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
+        by_module.truncate(count);
+        self.progress.expect(by_module.iter().map(Vec::len).sum());
+        let mut left = Allowance {
+            deadline: Instant::now() + self.settings.time * WORKER_TIMES_FOR_A_SNAPSHOT,
+            name_bytes: MAX_NAME_BYTES,
+            is_exceeded: false,
+        };
+        for (index, (module, locations)) in snapshot.modules.iter().zip(by_module).enumerate() {
+            let count = locations.len();
+            self.progress.begin(&module.path);
+            if let Err(error) =
+                self.symbolize_module(module, sources.get(index), locations, &mut left)
+            {
+                self.progress
+                    .aside(|| log::warn!("cannot start to symbolize {:?}: {error:#}", module.path));
+            }
+            self.progress.advance(count);
+        }
+        if left.is_exceeded {
+            let (pid, cause) = (snapshot.process.pid, "its files take too much time or memory");
+            self.progress.aside(|| log::warn!("frames of process {pid} lack names: {cause}"));
+        }
+        self.cache.shrink_to(self.settings.cache_bytes);
+    }
+
+    /// The most that any child held in memory.
+    pub fn peak_child_rss_bytes(&self) -> u64 {
+        self.peak_child_rss_bytes
+    }
+
+    pub fn children_started(&self) -> u64 {
+        self.children_started
+    }
+
+    fn symbolize_module(
+        &mut self,
+        module: &Module,
+        source: Option<&ModuleSource>,
+        mut locations: Vec<&mut Location>,
+        left: &mut Allowance,
+    ) -> Result<()> {
+        locations.retain(|location| !is_described(&location.frames));
+        if locations.is_empty() {
+            return Ok(());
+        }
+        let entry = self.cache.entry(Key::of(module, source)?);
+        let patience = if entry.readable == Readable::Whole { 1 } else { DAMAGE_PATIENCE };
+        if entry.since.elapsed() >= self.settings.retry_after.saturating_mul(patience) {
+            entry.forget_undescribed();
+        }
+        let mut offsets: Vec<_> = locations.iter().map(|location| location.offset).collect();
+        offsets.retain(|&offset| entry.frames_at(offset).is_none());
+        offsets.sort_unstable();
+        offsets.dedup();
+
+        while !offsets.is_empty() && entry.readable != Readable::Nothing {
+            left.is_exceeded |= Instant::now() > left.deadline;
+            if left.is_exceeded {
+                break;
+            }
+            let symbol_tables_only = entry.readable == Readable::SymbolTables;
+            let job = Job { module, source, offsets: &offsets, symbol_tables_only };
+            let worker = Worker::start(&self.settings, &job)?;
+            self.children_started += 1;
+            let complaint = match worker.finish() {
+                Ok(answer) => {
+                    self.peak_child_rss_bytes =
+                        self.peak_child_rss_bytes.max(answer.peak_rss_bytes);
+                    entry.add(answer.locations);
+                    offsets.clear();
+                    answer.complaint
+                }
+                Err(error) => {
+                    entry.readable =
+                        if symbol_tables_only { Readable::Nothing } else { Readable::SymbolTables };
+                    Some(format!("{error:#}"))
+                }
+            };
+            if let Some(complaint) = complaint.filter(|_| !entry.has_warned) {
+                self.progress.aside(|| {
+                    log::warn!("frames of {:?} may lack names: {complaint}", module.path)
+                });
+                entry.has_warned = true;
+            }
+        }
+
+        for location in locations {
+            let found = entry.frames_at(location.offset);
+            if let Some(found) = found.filter(|it| is_described(it) || location.frames.is_empty()) {
+                match left.name_bytes.checked_sub(bytes_of(found)) {
+                    Some(rest) => (left.name_bytes, location.frames) = (rest, found.clone()),
+                    None => left.is_exceeded = true,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn locations_by_module(locations: &mut [Location], modules: usize) -> Vec<Vec<&mut Location>> {
+    let mut by_module: Vec<Vec<_>> = (0..modules).map(|_| vec![]).collect();
+    for location in locations {
+        if let Some(module) = location.module {
+            by_module[module as usize].push(location);
+        }
+    }
+    by_module
+}

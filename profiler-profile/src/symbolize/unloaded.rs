@@ -1,0 +1,124 @@
+//! Symbolizes the frames of a library that a process has unloaded, so that its file can be closed.
+//!
+//! An open file keeps its room on the disk when it is deleted, and keeps its file system mounted.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::thread;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use super::{ModuleSource, Symbolizer};
+use crate::file::reopen;
+use crate::os;
+use crate::snapshot::{Location, Module, Snapshot};
+
+/// The most that the copies of waiting files may take in memory.
+const MAX_WAITING_BYTES: u64 = 128 << 20;
+
+const NICENESS: i32 = 5;
+
+/// Some locations of one unloaded library. Whoever needs their frames first symbolizes them.
+pub struct Unloaded {
+    /// Their indices in the process's snapshots.
+    indices: Vec<u32>,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// It has the one module, and the locations.
+    part: Snapshot,
+    /// Until they are symbolized.
+    source: Option<ModuleSource>,
+    room: Option<Room>,
+}
+
+/// A share of [`MAX_WAITING_BYTES`].
+struct Room(Arc<AtomicU64>, u64);
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
+
+impl Unloaded {
+    /// `locations` are pairs of an index and an offset in the file.
+    pub fn new(module: Module, source: ModuleSource, locations: &[(u32, u64)]) -> Arc<Self> {
+        let location = |&(_, offset)| Location { module: Some(0), offset, frames: Vec::new() };
+        let part = Snapshot {
+            modules: vec![module],
+            locations: locations.iter().map(location).collect(),
+            ..Snapshot::default()
+        };
+        let state = Mutex::new(State { part, source: Some(source), room: None });
+        Arc::new(Self { indices: locations.iter().map(|it| it.0).collect(), state })
+    }
+
+    /// Fills in the frames of its locations among those of a whole snapshot.
+    pub(super) fn fill_in(&self, all: &mut [Location], symbolizer: &mut Symbolizer) {
+        let mut state = self.state.lock().unwrap();
+        state.symbolize(symbolizer);
+        for (&index, location) in self.indices.iter().zip(&state.part.locations) {
+            all[index as usize].frames.clone_from(&location.frames);
+        }
+    }
+}
+
+impl State {
+    fn symbolize(&mut self, symbolizer: &mut Symbolizer) {
+        if let Some(source) = self.source.take() {
+            symbolizer.symbolize(&mut self.part, &[source]);
+        }
+        self.room = None;
+    }
+}
+
+/// A thread that symbolizes unloaded libraries in turn.
+pub struct UnloadedQueue {
+    sender: mpsc::Sender<Weak<Unloaded>>,
+    waiting_bytes: Arc<AtomicU64>,
+}
+
+impl UnloadedQueue {
+    pub fn start(debug_dirs: Vec<PathBuf>) -> io::Result<Self> {
+        let (sender, queue) = mpsc::channel::<Weak<Unloaded>>();
+        thread::Builder::new().name("unloaded".into()).spawn(move || {
+            os::set_thread_niceness(NICENESS);
+            for unloaded in queue.iter().filter_map(|it| it.upgrade()) {
+                // Its cache would only fill with files that are gone.
+                let mut symbolizer = Symbolizer::new(debug_dirs.clone());
+                unloaded.state.lock().unwrap().symbolize(&mut symbolizer);
+            }
+        })?;
+        Ok(Self { sender, waiting_bytes: Arc::default() })
+    }
+
+    /// The library waits as a copy in memory. One that is too large for that is read where it is,
+    /// if no other is waiting, and otherwise its frames stay addresses.
+    pub fn add(&self, unloaded: &Arc<Unloaded>) {
+        // Where it is locked, a snapshot is symbolizing it already.
+        let Ok(mut state) = unloaded.state.try_lock() else { return };
+        let Some(source) = &mut state.source else { return };
+        let bytes = source.file.metadata().map_or(0, |it| it.len());
+        let before = self.waiting_bytes.fetch_add(bytes, Relaxed);
+        let room = Room(Arc::clone(&self.waiting_bytes), bytes);
+        let fits = before.saturating_add(bytes) <= MAX_WAITING_BYTES;
+        match fits.then(|| copy_to_memory(&source.file, bytes)) {
+            Some(Ok(copy)) => source.file = Arc::new(copy),
+            _ if before == 0 => {}
+            _ => return state.source = None,
+        }
+        state.room = Some(room);
+        let _ = self.sender.send(Arc::downgrade(unloaded));
+    }
+}
+
+fn copy_to_memory(file: &File, bytes: u64) -> io::Result<File> {
+    let mut copy = File::from(memfd_create(c"memprofd-unloaded", MFdFlags::MFD_CLOEXEC)?);
+    io::copy(&mut reopen(file)?.take(bytes), &mut copy)?;
+    Ok(copy)
+}

@@ -1,0 +1,83 @@
+//! The child process, which parses the files of one module and exits.
+//!
+//! Standard input is a socket that brings the descriptors: the request, then the module's file and
+//! the target's root, where there are any. The request and the answer on standard output are
+//! snapshots of that one module. The last thing sent on the socket is the worker's peak memory.
+
+use std::fs::File;
+use std::io::{self, IoSliceMut, Write};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+
+use super::{ModuleSource, cache, module};
+use crate::snapshot::{MAX_NAME_BYTES, Snapshot};
+
+/// The hidden subcommand that runs [`serve`].
+pub const WORKER_COMMAND: &str = "symbolize-worker";
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct WorkerOptions {
+    #[arg(long = "debug-dir")]
+    pub(super) debug_dirs: Vec<PathBuf>,
+    #[arg(long)]
+    pub(super) symbol_tables_only: bool,
+    #[arg(long)]
+    pub(super) debuginfod_urls: Option<String>,
+    #[arg(long)]
+    pub(super) memory_bytes: u64,
+}
+
+pub fn serve(options: &WorkerOptions) -> Result<()> {
+    let mut parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    confine(options.memory_bytes)?;
+    // Fails where the parent died before its death could kill us.
+    parent.write_all(b" ")?;
+
+    let mut files = receive_files(&parent)?.into_iter();
+    let mut snapshot = Snapshot::read_from(files.next().context("there is no request")?)?;
+    let mut files = files.map(Arc::new);
+    let source = files.next().map(|file| ModuleSource { file, root: files.next() });
+    let module = snapshot.modules.first().context("the request has no module")?;
+    module::symbolize(module, source.as_ref(), options, snapshot.locations.iter_mut().collect())?;
+
+    // The parent will hold the answer, so a file must not make it as large as it likes.
+    let bytes: usize = snapshot.locations.iter().map(|at| cache::bytes_of(&at.frames)).sum();
+    ensure!(bytes <= MAX_NAME_BYTES, "its names take more than {} MiB", MAX_NAME_BYTES >> 20);
+    snapshot.write_to(File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
+    Ok(write!(parent, "{}", crate::os::peak_resident_bytes()?)?)
+}
+
+fn confine(memory_bytes: u64) -> Result<()> {
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    // systemd sends it to the whole service, whose last profiles still need their names.
+    SigSet::from(Signal::SIGTERM).thread_block()?;
+    prctl::set_no_new_privs()?;
+    prctl::set_name(c"memprofd-names")?;
+    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+    // Unlike the limit on address space, this one leaves out the mapped files.
+    let limit = memory_bytes.min(getrlimit(Resource::RLIMIT_DATA)?.0);
+    setrlimit(Resource::RLIMIT_DATA, limit, limit)?;
+    // Where the service runs out of memory, we go first. A read-only /proc costs only that.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    Ok(())
+}
+
+fn receive_files(socket: &UnixStream) -> Result<Vec<File>> {
+    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 3]));
+    let mut data = [IoSliceMut::new(&mut byte)];
+    let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut space), flags)?;
+    let Some(ControlMessageOwned::ScmRights(descriptors)) = message.cmsgs()?.next() else {
+        return Ok(vec![]);
+    };
+    // SAFETY: the kernel has just made these descriptors, and nothing else knows of them.
+    Ok(descriptors.into_iter().map(|it| unsafe { File::from_raw_fd(it) }).collect())
+}

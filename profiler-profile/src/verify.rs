@@ -1,0 +1,73 @@
+//! Checks one profile file of any kind.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use profiler_memprof::verify::{Ids, Sound, impossibility};
+use profiler_memprof::{indexed, raw};
+
+use crate::import::{Binary, Kind, Source};
+use crate::snapshot::{ContextStats, Snapshot};
+use crate::terminal::wording::escaped;
+
+pub fn verify(file: &Path, binary: Option<&Binary>) -> Result<Sound> {
+    let source = Source::at(file)?;
+    let bytes = source.bytes()?;
+    let check = || {
+        let (mut sound, build_ids): (_, Vec<_>) = match source.kind {
+            Kind::Snapshot => {
+                let snapshot = Snapshot::read_from(bytes.as_slice())?;
+                (
+                    verify_snapshot(&snapshot)?,
+                    snapshot.modules.into_iter().map(|it| it.build_id).collect(),
+                )
+            }
+            Kind::Raw => {
+                let sound = raw::verify(&bytes)?;
+                let segments = raw::dumps(&bytes).take(1).flatten().flat_map(|dump| dump.segments);
+                (sound, segments.map(|it| it.build_id).collect())
+            }
+            Kind::Indexed => (
+                indexed::verify(&bytes)?,
+                indexed::Reader::new(&bytes)?.header().binary_ids.clone(),
+            ),
+        };
+        match binary {
+            Some(_) if source.kind == Kind::Indexed && build_ids.is_empty() => {
+                sound.cautions.push("it has no build id to compare with the binary's".into());
+            }
+            Some(binary) => _ = Binary::among(std::slice::from_ref(binary), &build_ids)?,
+            None => {}
+        }
+        if sound.contexts == 0 {
+            sound.cautions.push("it has no context, so it gives no hint".into());
+        }
+        anyhow::Ok(sound)
+    };
+    check().with_context(|| format!("{} is bad", escaped(&file.to_string_lossy())))
+}
+
+/// Reading it has checked the checksum and every index.
+fn verify_snapshot(snapshot: &Snapshot) -> Result<Sound> {
+    for (number, context) in (1..).zip(&snapshot.contexts) {
+        let stats = &context.stats;
+        // Estimates are scaled apart from each other.
+        let excess = || excess_of_live(stats).filter(|_| snapshot.is_exact());
+        if let Some(problem) = impossibility(&stats.mib).or_else(excess) {
+            bail!("context record {number}: {problem}");
+        }
+    }
+    Ok(Sound {
+        format: "memprofd snapshot with a right checksum".into(),
+        records: snapshot.contexts.len(),
+        contexts: snapshot.contexts.len(),
+        ids: Ids::Positions,
+        cautions: vec![],
+    })
+}
+
+fn excess_of_live(stats: &ContextStats) -> Option<String> {
+    let most_bytes = stats.live_bytes.max(stats.peak_bytes);
+    (stats.live_count > stats.mib.alloc_count || most_bytes > stats.mib.total_size)
+        .then(|| "more is live than was allocated".into())
+}
