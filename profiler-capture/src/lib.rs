@@ -1,10 +1,26 @@
-//! Everything between a live process and its snapshot.
+//! Everything between a live process and its snapshot. `docs/architecture.md` describes the
+//! modules, the threads and what each one owns.
 
-pub mod access;
+mod access;
+mod aggregate;
 pub mod allocators;
-pub mod engine;
-pub mod governor;
-pub mod heap;
+mod attachment;
+mod event;
+pub mod files;
+mod governor;
+mod heap;
 pub mod probes;
 pub mod process;
-pub mod unwind;
+pub mod session;
+mod source;
+mod target;
+pub mod thread;
+mod unwind;
+pub mod wake;
+
+pub use aggregate::Summary;
+pub use event::{CaptureConfig, Role};
+pub use governor::{HostLimits, Policy, YOUNG};
+pub use heap::{AllocationTotals, Counted};
+pub use source::{SnapshotHandle, replay};
+pub use target::{ProbedFile, PtraceStop, START_TIME, Target, safeguards_of, start_time_left};

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The most stack that one allocation copies. A larger stack is cut.
+/// The most stack that one allocation copies. A larger stack is truncated.
 pub const MAX_STACK_BYTES: u64 = 256 << 10;
 
 /// The values of [`Header::kind`].
@@ -17,7 +17,7 @@ pub mod kind {
     pub const TICK: u8 = 4;
     /// As `ALLOCATION`, from an allocator whose memory may be a block of another.
     pub const POOLED: u8 = 5;
-    /// As `ALLOCATION`, from a marker. The weight is in bytes.
+    /// As `ALLOCATION`, from a USDT probe. The weight is in bytes.
     pub const SAMPLE: u8 = 6;
     /// As `ALLOCATION`, from `mmap`. The weight is 0 where it is a file's, over other memory.
     pub const MAP: u8 = 7;

@@ -23,15 +23,15 @@ pub mod role {
     pub const REMAP: u8 = 8;
     /// `munmap`.
     pub const UNMAP: u8 = 9;
-    /// `dlopen` or `dlclose`, at which `record` holds the thread.
+    /// `dlopen` or `dlclose`, at which `record` stops the thread.
     pub const LOAD: u8 = 10;
-    /// The marker `otel_memory:alloc`. The size and the count are the number of its operands.
+    /// The USDT probe `otel_memory:alloc`. The size and the count are the number of its operands.
     pub const SAMPLED_ALLOCATION: u8 = 11;
-    /// The marker `otel_memory:free`, likewise.
+    /// The USDT probe `otel_memory:free`, likewise.
     pub const SAMPLED_FREE: u8 = 12;
-    /// A marker that is probed only to raise its semaphore.
+    /// A USDT probe that is attached only to raise its semaphore.
     pub const SEMAPHORE: u8 = 13;
-    /// `ptrace`, at which `record` holds the thread. The pointer argument is the request.
+    /// `ptrace`, at which `record` stops the thread. The pointer argument is the request.
     pub const TRACE: u8 = 14;
 }
 
@@ -49,8 +49,8 @@ pub mod flag {
     pub const MAY_THROW: u16 = 16;
     /// Its blocks may lie inside a block of another allocator.
     pub const POOLED: u16 = 32;
-    /// It is a USDT marker.
-    pub const MARKER: u16 = 64;
+    /// It is a USDT probe.
+    pub const USDT: u16 = 64;
     /// It returns a copy of a string, whose length gives the size.
     pub const COPIES_STRING: u16 = 128;
     /// The bits from here up count the words that the function has pushed before the probe.
@@ -81,10 +81,10 @@ pub struct Cookie {
     pub signature: Signature,
 }
 
-/// How many different sets of operands the markers of all files can have.
+/// How many different sets of operands the USDT probes of all files can have.
 pub const MAX_OPERAND_SETS: u32 = 4096;
 
-/// Where a marker keeps an argument: `displacement + base + index * scale`, or the memory there.
+/// Where a USDT probe keeps an argument: `displacement + base + index * scale`, or the memory there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Operand {

@@ -1,4 +1,4 @@
-//! The memory that the kernel programs and the engine share for each probed process.
+//! The memory that the kernel programs and memprofd share for each source of a probed process.
 
 use core::sync::atomic::AtomicU64;
 
@@ -9,7 +9,7 @@ pub const MAX_PROCESSES: u32 = 4096;
 pub const MAX_ALLOCATOR_FILES: usize = 8;
 
 /// `SIGURG`, which a process ignores unless it asks for it.
-pub const HOLD_SIGNAL: u32 = 23;
+pub const STOP_SIGNAL: u32 = 23;
 
 pub const FILTER_WORDS: usize = 256;
 
@@ -32,12 +32,10 @@ pub struct Slot {
     pub is_governed: AtomicU64,
     /// The mean bytes between samples. 0 takes every allocation.
     pub sample_bytes: AtomicU64,
-    /// Not 0 where the markers count, and not the allocator's functions. Both may be probed a while.
-    pub reads_markers: AtomicU64,
-    /// Not 0 where a tracer takes the signal that holds a thread.
+    /// Not 0 where a tracer takes the signal that stops a thread.
     pub is_traced: AtomicU64,
     /// How many such signals the tracer has yet to take.
-    pub holds: AtomicU64,
+    pub stop_signals: AtomicU64,
     pub main_stack_top: AtomicU64,
     /// Start and end of the code that may call the allocator on behalf of an outer call.
     pub allocator_code: [[AtomicU64; 2]; MAX_ALLOCATOR_FILES],
@@ -67,6 +65,5 @@ pub struct Lost {
     pub frees: AtomicU64,
     pub stacks: AtomicU64,
     pub unpaired_calls: AtomicU64,
-    pub late_probes: AtomicU64,
     pub ticks: AtomicU64,
 }

@@ -2,8 +2,9 @@
 
 pub mod commands;
 pub mod daemon;
-pub mod doctor;
+mod doctor;
 pub mod shim;
-pub mod signals;
-pub mod top;
-pub mod units;
+mod signals;
+mod sink;
+mod top;
+mod units;

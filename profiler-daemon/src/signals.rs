@@ -1,27 +1,11 @@
 //! Delivers signals to ordinary code.
 
-use std::thread;
-
 use anyhow::Result;
-pub use tokio::signal::unix::SignalKind;
+use signal_hook::iterator::Signals;
 
-/// Calls `deliver`, on a thread of its own, for each of these signals from now on.
-pub fn forward(
-    kinds: &[SignalKind],
-    deliver: impl Fn(SignalKind) + Clone + Send + 'static,
-) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    for &kind in kinds {
-        let _entered = runtime.enter();
-        let (mut signal, deliver) = (tokio::signal::unix::signal(kind)?, deliver.clone());
-        runtime.spawn(async move {
-            while signal.recv().await.is_some() {
-                deliver(kind);
-            }
-        });
-    }
-    thread::Builder::new()
-        .name("signals".into())
-        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+/// Calls `deliver`, on a thread of its own, when one of these signals comes.
+pub fn forward(signals: &[i32], deliver: impl Fn(i32) + Send + 'static) -> Result<()> {
+    let mut signals = Signals::new(signals)?;
+    profiler_capture::thread::spawn("signals", move || signals.forever().for_each(deliver))?;
     Ok(())
 }

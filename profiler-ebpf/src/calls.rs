@@ -8,9 +8,9 @@ use profiler_common::event::{Registers, kind};
 use profiler_common::probe::{flag, role};
 
 use crate::hit::Hit;
-use crate::holding;
+use crate::ptrace_stop;
 use crate::intrinsics::{add, load, saturating_mul, string_bytes, user_word};
-use crate::maps::{PROCESSES, THREADS};
+use crate::maps::{PROCESSES, THREADS, key};
 use crate::ring::{self, Block};
 use crate::sampling;
 use crate::x86_64::{RETURN_ADDRESS_BYTES, is_trampoline};
@@ -114,7 +114,7 @@ pub fn enter(hit: &Hit) -> bool {
         role::MAP => u32::from(pointer & MAP_ANONYMOUS != 0),
         role::REMAP => {
             if hit.registers.argument(MREMAP_FLAGS, 0) & MREMAP_FIXED != 0 {
-                holding::hold(hit);
+                ptrace_stop::stop_thread(hit);
             }
             ring::send_range(hit, kind::REMAP, pointer, count);
             1
@@ -219,7 +219,8 @@ fn abandon(hit: &Hit, call: &mut Call) {
 
 #[inline(always)]
 pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
-    let id = hit.thread;
+    let is_usdt = hit.flags & flag::USDT != 0;
+    let id = key(hit.thread, is_usdt);
     let entry = THREADS.get_ptr_mut(id).or_else(|| {
         THREADS.insert(id, Thread::zeroed(), 0).ok()?;
         THREADS.get_ptr_mut(id)
@@ -232,7 +233,7 @@ pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
         thread.call.sp = 0;
         thread.interrupted.sp = 0;
         let _ = PROCESSES.insert(
-            (bpf_get_current_pid_tgid() >> 32) as u32,
+            key((bpf_get_current_pid_tgid() >> 32) as u32, is_usdt),
             [hit.slot_index, hit.process],
             0,
         );

@@ -38,8 +38,7 @@ impl Hit {
         }
         let process = load(&slot.process) as u32;
         let registers = UserRegisters::new(context);
-        let is_marker = cookie.flags & flag::MARKER != 0;
-        (process != 0 && is_marker == (load(&slot.reads_markers) != 0)).then_some(Self {
+        (process != 0).then_some(Self {
             registers,
             signature: cookie.signature,
             flags: cookie.flags,

@@ -7,10 +7,10 @@
 
 mod calls;
 mod hit;
-mod holding;
+mod ptrace_stop;
 mod intrinsics;
 mod maps;
-mod markers;
+mod usdt;
 mod ring;
 mod sampling;
 mod ticks;
@@ -96,9 +96,9 @@ fn dispatch(hit: &Hit) {
                 argument(signature.size),
             );
         }
-        role::LOAD => holding::hold(hit),
-        role::TRACE => holding::hold_if_attaching(hit),
-        role::SAMPLED_ALLOCATION | role::SAMPLED_FREE => _ = markers::read(hit),
+        role::LOAD => ptrace_stop::stop_thread(hit),
+        role::TRACE => ptrace_stop::stop_thread_if_attaching(hit),
+        role::SAMPLED_ALLOCATION | role::SAMPLED_FREE => _ = usdt::read(hit),
         role::SEMAPHORE => {}
         _ => _ = calls::enter(hit),
     }
@@ -106,10 +106,21 @@ fn dispatch(hit: &Hit) {
 
 #[perf_event]
 fn on_tick(context: PerfEventContext) -> u32 {
+    tick(&context, false)
+}
+
+/// The same for the timers that go with USDT probes.
+#[perf_event]
+fn on_usdt_tick(context: PerfEventContext) -> u32 {
+    tick(&context, true)
+}
+
+#[inline(always)]
+fn tick(context: &PerfEventContext, is_usdt: bool) -> u32 {
     // The context begins with the interrupted registers.
     // SAFETY: the pointer is the program's context.
     let period_ns = unsafe { (*context.ctx).sample_period };
-    ticks::tick(x86_64::UserRegisters::new(context.as_ptr()), period_ns);
+    ticks::tick(x86_64::UserRegisters::new(context.as_ptr()), period_ns, is_usdt);
     0
 }
 

@@ -27,6 +27,13 @@ pub static SLOTS: Array<Slot> = Array::with_max_entries(MAX_PROCESSES, BPF_F_MMA
 #[map]
 pub static OPERANDS: Array<Operands> = Array::with_max_entries(MAX_OPERAND_SETS, 0);
 
+/// The key of a thread or a process. Its USDT probes and its allocator may be attached at the same
+/// time, and each then needs an entry of its own. An id has at most 22 bits.
+#[inline(always)]
+pub fn key(id: u32, is_usdt: bool) -> u32 {
+    id | u32::from(is_usdt) << 31
+}
+
 /// Entries are never deleted, which is cheaper for a call: those of dead threads age out.
 #[map]
 pub static THREADS: LruHashMap<u32, Thread> = LruHashMap::with_max_entries(16384, 0);

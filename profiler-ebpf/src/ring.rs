@@ -10,7 +10,7 @@ use crate::maps::{EVENTS, SETTINGS};
 use crate::x86_64::{PAGE_BYTES, thread_pointer};
 
 /// A stack pointer further than this below a known top is on some other stack.
-const LARGEST_STACK: u64 = 64 << 20;
+const MAX_STACK_SIZE: u64 = 64 << 20;
 
 /// How much is copied of a stack whose top is unknown, such as a fiber's.
 const FOREIGN_STACK_BYTES: u64 = 64 << 10;
@@ -137,10 +137,10 @@ fn wake_flags(waiting: u64, record: u64) -> u64 {
 #[inline(always)]
 fn stack_end(hit: &Hit, sp: u64) -> u64 {
     let mut used = load(&hit.slot.main_stack_top).wrapping_sub(sp);
-    if used > LARGEST_STACK {
+    if used > MAX_STACK_SIZE {
         used = thread_pointer().wrapping_sub(sp);
     }
-    if used > LARGEST_STACK {
+    if used > MAX_STACK_SIZE {
         used = FOREIGN_STACK_BYTES;
     }
     sp + used.clamp(8, MAX_STACK_BYTES)

@@ -5,16 +5,16 @@ use profiler_common::event::{Tick, kind};
 
 use crate::hit::header;
 use crate::intrinsics::{add, load};
-use crate::maps::{PROCESSES, SLOTS, THREADS};
+use crate::maps::{PROCESSES, SLOTS, THREADS, key};
 use crate::ring;
 use crate::x86_64::{self, UserRegisters};
 
 /// `interrupted` may be the kernel's registers.
 #[inline(always)]
-pub fn tick(interrupted: UserRegisters, period_ns: u64) -> Option<()> {
+pub fn tick(interrupted: UserRegisters, period_ns: u64, is_usdt: bool) -> Option<()> {
     let ids = bpf_get_current_pid_tgid();
     // SAFETY: the value is copied at once, and checked against the slot.
-    let [index, process] = *unsafe { PROCESSES.get((ids >> 32) as u32) }?;
+    let [index, process] = *unsafe { PROCESSES.get(key((ids >> 32) as u32, is_usdt)) }?;
     let slot = SLOTS.get(index).filter(|slot| load(&slot.process) == u64::from(process))?;
 
     add(&slot.work.ticks, 1);
@@ -26,7 +26,7 @@ pub fn tick(interrupted: UserRegisters, period_ns: u64) -> Option<()> {
     }
     // A tick that came due in a trap is delivered just after it.
     // SAFETY: only the thread itself uses its entry.
-    if let Some(thread) = unsafe { THREADS.get(ids as u32) }
+    if let Some(thread) = unsafe { THREADS.get(key(ids as u32, is_usdt)) }
         && user.ip.wrapping_sub(thread.trapped_at) < x86_64::EMULATED_BYTES
     {
         return None;

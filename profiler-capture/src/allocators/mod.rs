@@ -28,9 +28,9 @@ pub struct ProbeSite {
     pub flags: u16,
     /// Whether only `mmap` and its family need it.
     pub is_for_mappings: bool,
-    /// For a marker: the file offset of its semaphore, or 0.
+    /// For a USDT probe: the file offset of its semaphore, or 0.
     pub semaphore: u64,
-    /// For a marker that has arguments.
+    /// For a USDT probe that has arguments.
     pub operands: Option<Operands>,
 }
 
@@ -74,15 +74,15 @@ fn makes_blocks(signature: Signature) -> bool {
 pub struct ProbePoints {
     /// The general-purpose allocator in it, such as "jemalloc".
     pub allocator: Option<&'static str>,
-    /// Whether it has a function of the user's rows.
+    /// Whether it has a function that the user has named with `--allocator`.
     pub has_user_allocator: bool,
     /// The probes on its allocator functions.
     pub sites: Vec<ProbeSite>,
     /// The file offsets that those functions take up.
     pub code: Vec<std::ops::Range<u64>>,
-    /// Its `otel_memory` markers.
+    /// Its `otel_memory` USDT probes.
     pub usdt_probes: Vec<ProbeSite>,
-    /// The shim's markers, each of which doubles its interval while it is probed.
+    /// The shim's USDT probes that each double its sample interval while they are attached.
     pub wider: Vec<ProbeSite>,
     /// Those that halve it.
     pub narrower: Vec<ProbeSite>,
@@ -105,7 +105,7 @@ impl ProbePoints {
     }
 }
 
-/// The rules of the search. A file keeps the findings of the first catalogue that sees it.
+/// The rules by which a file is searched for allocators.
 #[derive(Clone, Debug, Default)]
 pub struct AllocatorRegistry {
     /// Beside the built-in ones.
@@ -128,33 +128,20 @@ pub struct Hazards {
 }
 
 impl AllocatorRegistry {
-    /// A damaged table costs the file what would have been found through it.
-    pub fn search<'a>(&self, file: &'a MappedFile) -> &'a ProbePoints {
-        file.points.get_or_init(|| self.examine(file, self.avoids_return_probes))
-    }
-
-    /// The same, for a process that must have no return probe.
-    pub fn search_without_return_probes<'a>(&self, file: &'a MappedFile) -> &'a ProbePoints {
-        let usual = self.search(file);
-        if !usual.sites.iter().any(ProbeSite::needs_return_probe) {
-            return usual;
-        }
-        file.findings_without_return_probes.get_or_init(|| self.examine(file, true))
-    }
-
-    fn examine(&self, file: &MappedFile, avoids_return_probes: bool) -> ProbePoints {
+    /// If a table in the file is damaged, whatever it would have named is left out.
+    pub fn search(&self, file: &MappedFile) -> ProbePoints {
         let is_go =
             [".go.buildinfo", ".note.go.buildid"].iter().any(|it| file.elf.section(it).is_some());
         let [needed, mut sonames] =
             file.elf.dynamic_names([object::elf::DT_NEEDED, object::elf::DT_SONAME]);
         let soname = sonames.pop();
         let mut points = ProbePoints { is_go, needed, soname, ..ProbePoints::default() };
-        if let Err(error) = functions::find(self, avoids_return_probes, file, &mut points) {
+        if let Err(error) = functions::find(self, self.avoids_return_probes, file, &mut points) {
             log::debug!("cannot look for an allocator in a file: {error:#}");
             points.sites.clear();
         }
         if let Err(error) = usdt::find(&file.elf, self.hazards, &mut points) {
-            log::warn!("a file's USDT markers are not used: {error:#}");
+            log::warn!("a file's USDT probes are not used: {error:#}");
             points.usdt_probes.clear();
         }
         points
@@ -174,11 +161,8 @@ mod tests {
         {
             let file = File::open(format!("/usr/lib/x86_64-linux-gnu/{library}")).expect(library);
             let file = MappedFile::read(file).unwrap();
-            let busiest = AllocatorRegistry::default()
-                .search(&file)
-                .sites
-                .iter()
-                .filter(|it| it.is_busiest());
+            let points = AllocatorRegistry::default().search(&file);
+            let busiest = points.sites.iter().filter(|it| it.is_busiest());
             let names = Vec::from_iter(busiest.map(|it| &*it.function));
             assert!(names.contains(&"malloc") && names.contains(&"free"), "{library}: {names:?}");
         }

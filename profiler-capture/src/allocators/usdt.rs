@@ -84,7 +84,7 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, points: &mut ProbePoints) ->
             return Ok(());
         }
         let signature = Signature { role, ..Signature::zeroed() };
-        let flags = flag::MARKER | if is_stepped(&code) { flag::STEPPED } else { 0 };
+        let flags = flag::USDT | if is_stepped(&code) { flag::STEPPED } else { 0 };
         let list = match name {
             "wider" => &mut points.wider,
             "narrower" => &mut points.narrower,

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Bucket {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bucket {
     /// Nanoseconds earned in a nanosecond.
     pub rate: f64,
     pub capacity_ns: f64,
@@ -14,11 +14,20 @@ pub(super) struct Bucket {
 }
 
 impl Bucket {
-    pub fn full(rate: f64, capacity_ns: f64, spent_ns: f64, now: Instant) -> Self {
-        Self { rate, capacity_ns, tokens_ns: capacity_ns, spent_ns, updated: now }
+    pub fn full(rate: f64, capacity_ns: f64, now: Instant) -> Self {
+        Self { rate, capacity_ns, tokens_ns: capacity_ns, spent_ns: 0.0, updated: now }
+    }
+
+    /// The same bucket, for a total that stands at `spent_ns` now.
+    pub fn counted_from(self, spent_ns: f64) -> Self {
+        Self { spent_ns, ..self }
     }
 
     /// As of the last update.
+    pub fn left_ns(&self) -> f64 {
+        self.tokens_ns
+    }
+
     pub fn share_left(&self) -> f64 {
         self.tokens_ns / self.capacity_ns
     }
@@ -43,7 +52,7 @@ mod tests {
     fn idle_time_earns_no_more_than_the_burst_and_a_debt_is_paid_off() {
         let start = Instant::now();
         let after = |seconds| start + Duration::from_secs(seconds);
-        let mut bucket = Bucket::full(0.01, 50e6, 0.0, start);
+        let mut bucket = Bucket::full(0.01, 50e6, start);
         assert_eq!(bucket.update(0.0, after(1000)), 50e6);
         assert_eq!(bucket.update(80e6, after(1000)), -30e6);
         assert_eq!(bucket.update(80e6, after(1004)), 10e6);

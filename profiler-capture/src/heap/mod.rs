@@ -52,7 +52,7 @@ struct Tally {
 impl Tally {
     /// A context that has not changed since the latest peak held then what it holds now. So a
     /// peak costs nothing until the context's next change.
-    fn settle_peak(&mut self, latest: u64) {
+    fn update_peak(&mut self, latest: u64) {
         if self.peak != latest {
             self.peak = latest;
             self.stats.peak_bytes = self.stats.live_bytes;
@@ -98,10 +98,16 @@ impl Heap {
         Self { tick_hz, ..Self::default() }
     }
 
+    /// Whether [`Self::advance`] has work to do, which may visit every context.
+    #[inline]
+    pub fn is_due(&self, ns: u64) -> bool {
+        ns >= self.history.due_ns
+    }
+
     /// Lets time pass, before anything that happens at `ns`.
     #[inline]
     pub fn advance(&mut self, ns: u64) {
-        if ns >= self.history.due_ns {
+        if self.is_due(ns) {
             let by_context = self.tallies.iter().map(|tally| tally.stats.live_bytes);
             self.history.advance(ns, self.live_bytes, by_context);
         }
@@ -154,7 +160,7 @@ impl Heap {
         if tally.stats.live_count == 0 && tally.stats.mib.alloc_count == 0 {
             self.in_window.push(context);
         }
-        tally.settle_peak(self.peaks);
+        tally.update_peak(self.peaks);
         tally.stats.live_count += u64::from(weight);
         tally.stats.live_bytes = tally.stats.live_bytes.wrapping_add(bytes);
         self.window_totals.sizes.record(size, weight);
@@ -164,7 +170,7 @@ impl Heap {
             self.peak_bytes = self.live_bytes;
             self.peaks += 1;
         }
-        if self.blocks.len() > MAX_BLOCKS
+        if self.blocks.len() + self.resizing.len() > MAX_BLOCKS
             && let Some(block) = self.blocks.remove(&address)
         {
             self.counts.too_many_blocks += 1;
@@ -251,7 +257,7 @@ impl Heap {
 
     fn retire(&mut self, block: Block, at: Moment, fate: Fate) {
         let tally = &mut self.tallies[block.context.index()];
-        tally.settle_peak(self.peaks);
+        tally.update_peak(self.peaks);
         tally.stats.live_count -= u64::from(block.count());
         tally.stats.live_bytes = tally.stats.live_bytes.wrapping_sub(block.bytes());
         self.live_bytes = self.live_bytes.wrapping_sub(block.bytes());
@@ -264,6 +270,10 @@ impl Heap {
 
     pub fn blocks(&self) -> usize {
         self.blocks.len()
+    }
+
+    pub fn contexts_in_window(&self) -> usize {
+        self.in_window.len()
     }
 
     pub fn live_bytes(&self) -> u64 {
@@ -287,7 +297,7 @@ impl Heap {
         live.sort_unstable_by_key(|block| Reverse((block.context.index(), block.born_ns)));
         self.tallies.iter().enumerate().map(move |(context, tally)| {
             let mut tally = tally.clone();
-            tally.settle_peak(self.peaks);
+            tally.update_peak(self.peaks);
             while let Some(block) = live.pop_if(|block| block.context.index() == context) {
                 let now = Moment { ns: now_ns, cpu: 0 };
                 block.add_life_to(&mut tally.stats, now, Fate::Live, self.tick_hz);

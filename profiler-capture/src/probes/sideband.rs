@@ -112,10 +112,11 @@ impl Sideband {
         subscription
     }
 
-    /// The records that have come since the last call, each with its time, oldest first.
-    pub fn read(&mut self) -> Vec<(u64, Record)> {
+    /// The records that have come since the last call, each with its time, oldest first. Only one
+    /// thread may call this.
+    pub fn read(&self) -> Vec<(u64, Record)> {
         let mut records = Vec::new();
-        for buffer in &mut self.buffers {
+        for buffer in &self.buffers {
             let bytes = buffer.take();
             let mut rest = bytes.as_slice();
             while let Some(&[.., low, high]) = rest.first_chunk::<8>() {
@@ -132,7 +133,7 @@ impl Sideband {
 
 impl Buffer {
     /// Copies the unread bytes out, and gives their room back.
-    fn take(&mut self) -> Vec<u8> {
+    fn take(&self) -> Vec<u8> {
         let page = self.memory.as_mut_ptr().cast::<perf_event_mmap_page>();
         // SAFETY: the mapping starts with this page, whose two positions are aligned words.
         let (head, tail) = unsafe {

@@ -16,8 +16,8 @@ pub struct Ticker {
 }
 
 impl Ticker {
-    pub fn new(kernel: &Kernel) -> Result<Self> {
-        Ok(Self { program: kernel.load_program("on_tick", 0)? })
+    pub fn new(kernel: &Kernel, program: &str) -> Result<Self> {
+        Ok(Self { program: kernel.load_program(program, 0)? })
     }
 
     /// Threads that start later inherit a timer. Child processes do not.

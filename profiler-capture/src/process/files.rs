@@ -1,28 +1,21 @@
-//! Opens the files that processes map, once each, and holds them while they are in use.
+//! Opens the files that a process maps.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-use rustc_hash::FxHashMap;
-
-use super::{Mapping, UnwindTable, open_path, proc_path};
-use crate::allocators::ProbePoints;
 use profiler_profile::elf::ElfFile;
-use profiler_profile::file::{FileId, descriptor_path, reopen};
+use profiler_profile::file::{FileId, descriptor_path};
+
+use super::{Mapping, UnwindTable, map_files_path, open_path, proc_path};
 
 /// An open ELF file, which stays readable when it is deleted or its process exits.
 pub struct MappedFile {
     pub id: FileId,
     pub elf: ElfFile,
-    /// How many processes have probes on it.
-    pub linked_processes: std::sync::atomic::AtomicU32,
     unwind_table: OnceLock<UnwindTable>,
-    /// Set by the first search for an allocator.
-    pub points: OnceLock<ProbePoints>,
-    pub findings_without_return_probes: OnceLock<ProbePoints>,
 }
 
 impl MappedFile {
@@ -31,12 +24,10 @@ impl MappedFile {
     }
 
     pub fn new(elf: ElfFile) -> Result<Self> {
-        let id = FileId::of(&elf.file.metadata()?);
-        let (linked_processes, unwind_table, points, findings_without_return_probes) =
-            Default::default();
-        Ok(Self { id, elf, linked_processes, unwind_table, points, findings_without_return_probes })
+        Ok(Self { id: FileId::of(&elf.file.metadata()?), elf, unwind_table: OnceLock::new() })
     }
 
+    /// The first call parses the table, which can take a second for a large program.
     pub fn unwind_table(&self) -> &UnwindTable {
         self.unwind_table.get_or_init(|| {
             UnwindTable::read(&self.elf)
@@ -45,59 +36,36 @@ impl MappedFile {
         })
     }
 
+    pub fn has_parsed_unwind_table(&self) -> bool {
+        self.unwind_table.get().is_some()
+    }
+
     /// A path that names this very file in any mount namespace.
     pub fn descriptor_path(&self) -> PathBuf {
         descriptor_path(&self.elf.file)
     }
 }
 
-#[derive(Default)]
-pub struct Files {
-    open: Mutex<FxHashMap<FileId, Weak<MappedFile>>>,
+/// Opens the file behind `mapping` with `O_PATH`. `root` is the process's root directory.
+pub fn open_mapped(pid: u32, root: &File, mapping: &Mapping) -> Result<File> {
+    let check = |file: File| {
+        let metadata = file.metadata()?;
+        let is_same = metadata.is_file() && FileId::of(&metadata).may_be_inode(mapping.inode);
+        ensure!(is_same, "it has been replaced");
+        Ok(file)
+    };
+    let by_range = || check(open_path(&map_files_path(pid, mapping))?);
+    // The mapping or the process may be gone already.
+    let by_path = || {
+        let how = OpenHow::new()
+            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+            .resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        check(openat2(root, &mapping.path, how)?.into())
+    };
+    by_range().or_else(|_| by_path())
 }
 
-impl Files {
-    /// Opens what `mapping` maps. `root` is the process's root directory.
-    pub fn open(&self, pid: u32, root: &File, mapping: &Mapping) -> Result<Arc<MappedFile>> {
-        let is_mapped_file = |file: File| -> Result<(File, Metadata)> {
-            let metadata = file.metadata()?;
-            ensure!(
-                metadata.is_file() && FileId::of(&metadata).may_be_inode(mapping.inode),
-                "it has been replaced"
-            );
-            Ok((file, metadata))
-        };
-        let by_range = || is_mapped_file(open_path(&super::map_files_path(pid, mapping))?);
-        // The mapping or the process may be gone already.
-        let by_path = || {
-            let how = OpenHow::new()
-                .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
-                .resolve(ResolveFlag::RESOLVE_IN_ROOT);
-            is_mapped_file(openat2(root, &mapping.path, how)?.into())
-        };
-        let (named, metadata) = by_range()
-            .or_else(|_| by_path())
-            .with_context(|| format!("cannot open {:?}", mapping.path))?;
-        self.share(&named, &metadata).with_context(|| format!("cannot read {:?}", mapping.path))
-    }
-
-    /// It need not be mapped as code any more.
-    pub fn open_executable(&self, pid: u32) -> Result<Arc<MappedFile>> {
-        let named = open_path(&proc_path(pid, "exe"))?;
-        self.share(&named, &named.metadata()?)
-    }
-
-    fn share(&self, named: &File, metadata: &Metadata) -> Result<Arc<MappedFile>> {
-        let id = FileId::of(metadata);
-        let mut open = self.open.lock().unwrap();
-        if let Some(file) = open.get(&id).and_then(Weak::upgrade) {
-            return Ok(file);
-        }
-        let file = Arc::new(MappedFile::read(reopen(named)?)?);
-        if open.len() == open.capacity() {
-            open.retain(|_, file| file.strong_count() > 0);
-        }
-        open.insert(id, Arc::downgrade(&file));
-        Ok(file)
-    }
+/// Opens the process's executable with `O_PATH`, even if it is no longer mapped as code.
+pub fn open_executable(pid: u32) -> Result<File> {
+    Ok(open_path(&proc_path(pid, "exe"))?)
 }

@@ -22,14 +22,14 @@ use procfs::process::StatFlags;
 use rustc_hash::FxHashSet;
 
 pub use eh_frame::{UnwindEntry, UnwindTable};
-pub use files::{Files, MappedFile};
+pub use files::{MappedFile, open_executable, open_mapped};
 pub use moved_code::Executable;
 
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::ProcessInfo;
 
 /// A mapping, from `/proc/PID/maps` or from a perf record.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Mapping {
     pub start: u64,
     pub end: u64,

@@ -71,11 +71,11 @@ pub(super) struct CallSite {
 
 const MAX_RECENT_SITES: usize = 8192;
 
-/// A stack is cut at any further call site.
+/// A stack is truncated at any further call site.
 const MAX_LOCATIONS: usize = 1_000_000;
 
-/// An entry of the unwind table is run from its start for each of its call sites. Those that are
-/// longer than usual may come to this much in all, which takes about a third of a second.
+/// An entry of the unwind table is interpreted from its start for each of its call sites. Entries
+/// that are longer than usual may add up to this, which takes about a third of a second.
 const LONG_ENTRIES_BYTES: usize = 128 << 20;
 const USUAL_ENTRY_BYTES: usize = 1024;
 
@@ -95,6 +95,10 @@ pub struct AddressSpace {
     location_ids: FxHashMap<(Option<u32>, u64), u32>,
     locations: Vec<(Option<u32>, u64)>,
     long_entries_bytes: usize,
+    /// Whether there is time to parse a file's unwind table.
+    pub may_parse_tables: bool,
+    /// Set when unwinding has stopped because there was no time for that.
+    pub lacks_table: bool,
 }
 
 impl AddressSpace {
@@ -126,6 +130,24 @@ impl AddressSpace {
             }
         }
         self.regions.insert(start, new);
+    }
+
+    /// The kernel reports no unmapping, so a JIT compiler's old code would pile up for ever.
+    pub fn forget_anonymous_code(&mut self) {
+        self.regions.retain(|_, region| region.module.is_some() || region.is_probe);
+        let locations = &self.locations;
+        self.sites.retain(|_, site| locations[site.location as usize].0.is_some());
+        self.recent.fill(None);
+    }
+
+    pub fn regions(&self) -> usize {
+        self.regions.len()
+    }
+
+    /// Whether the code at `address` can be examined in the time that there is.
+    pub fn can_decode(&self, address: u64) -> bool {
+        let file = || self.modules[self.region(address)?.module? as usize].file.as_ref();
+        self.may_parse_tables || file().is_none_or(|file| file.has_parsed_unwind_table())
     }
 
     fn module_index(&mut self, path: PathBuf, file: Arc<MappedFile>) -> u32 {
@@ -194,9 +216,9 @@ impl AddressSpace {
     }
 
     /// The file of a location while it is loaded, and the offset in it.
-    pub fn place_of(&self, location: u32) -> Option<(&MappedFile, u64)> {
+    pub fn place_of(&self, location: u32) -> Option<(FileId, u64)> {
         let (module, offset) = self.locations[location as usize];
-        Some((self.modules[module? as usize].file.as_ref()?, offset))
+        Some((self.modules[module? as usize].file.as_ref()?.id, offset))
     }
 
     pub(super) fn is_top_of_main_stack(&self, sp: u64) -> bool {
@@ -237,6 +259,10 @@ impl AddressSpace {
         // The return address of a call that was interrupted is with the kernel.
         let region =
             self.region(pc).filter(|region| !region.is_probe).ok_or(Truncation::UnknownCode)?;
+        if !self.can_decode(pc) {
+            self.lacks_table = true;
+            return Err(Truncation::NoUnwindInfo);
+        }
         let offset = pc.wrapping_add(region.to_offset);
         let is_full = self.locations.len() >= MAX_LOCATIONS;
         if is_full && !self.location_ids.contains_key(&(region.module, offset)) {
@@ -281,7 +307,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn past_the_limit_known_call_sites_stay_and_a_new_one_cuts_its_stack() {
+    fn past_the_limit_known_call_sites_stay_and_a_new_one_truncates_its_stack() {
         let mut space = AddressSpace::new(0);
         let path = PathBuf::new();
         space.map(Mapping { start: 0, end: 1 << 30, file_offset: 0, inode: 0, path }, None);

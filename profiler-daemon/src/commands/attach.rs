@@ -1,24 +1,20 @@
 //! `memprofd attach`
 
 use std::net::Shutdown;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
+use std::ops::ControlFlow;
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
+use profiler_capture::session::{Ended, Frontend, Session};
+use profiler_capture::wake::Waker;
+use profiler_capture::{CaptureConfig, Policy, process};
+use profiler_profile::snapshot::Snapshot;
 
-use super::options::{AccessOptions, DaemonAddress, EngineOptions, OutputOptions};
-use super::writer::Writer;
+use super::options::{AccessOptions, CaptureOptions, DaemonAddress, OutputOptions};
+use super::writer::{Finished, Writer};
 use crate::daemon::control::{Client, Reply, Request};
-use crate::signals::{self, SignalKind};
-use crate::units;
-use profiler_capture::engine::{self, Engine, Method, Notice};
-use profiler_capture::governor::{Governor, Policy};
-use profiler_capture::process;
-use profiler_profile::snapshot::{Ending, Snapshot};
-
-/// After an exec, the loader gets this long to map an allocator.
-const LOADING_TIME: Duration = Duration::from_secs(1);
+use crate::{signals, units};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,7 +22,7 @@ pub struct Arguments {
     pids: Vec<u32>,
     #[command(flatten)]
     output: OutputOptions,
-    /// Leave after this long, such as 30s or 5m
+    /// Detach after this long, such as 30s or 5m
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     duration: Option<Duration>,
     /// Record every call, whatever it costs
@@ -43,95 +39,89 @@ pub struct Arguments {
     #[command(flatten)]
     access: AccessOptions,
     #[command(flatten)]
-    engine: EngineOptions,
+    capture: CaptureOptions,
 }
 
-enum Event {
-    Notice(Notice),
+enum Message {
     /// From the daemon. `None` after its last.
     Profile(Result<Option<Box<Snapshot>>>),
     Leave,
 }
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
-    let (sender, events) = mpsc::channel();
+    let waker = Waker::new()?;
+    let (sender, messages) = waker.channel();
     let leave = sender.clone();
-    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
-    signals::forward(&kinds, move |_| _ = leave.send(Event::Leave))?;
+    signals::forward(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP], move |_| {
+        leave.send(Message::Leave)
+    })?;
     arguments.pids.sort_unstable();
     arguments.pids.dedup();
     for &pid in &arguments.pids {
         ensure!(pid != std::process::id(), "memprofd cannot profile itself; name another process");
         process::open_pidfd(pid)?;
     }
-    await_starts(&arguments, &events)?;
-    let sample_bytes = arguments.sample.unwrap_or(0);
-    let method =
-        Method { sample_bytes, ignores_markers: arguments.exact, ..arguments.access.method() };
-    let policy = Policy { budget: (!arguments.exact).then_some(arguments.budget), method };
+    await_starts(&arguments, &messages)?;
+    let (sample_bytes, ignores_usdt) = (arguments.sample.unwrap_or(0), arguments.exact);
+    let config = CaptureConfig { sample_bytes, ignores_usdt, ..arguments.access.config() };
+    let policy = Policy { budget: (!arguments.exact).then_some(arguments.budget), config };
 
     let (client, shared) = join_daemon(&arguments, policy)?;
-    let own: Vec<u32> =
-        arguments.pids.iter().copied().filter(|pid| !shared.contains(pid)).collect();
-    let mut governor = (!own.is_empty())
-        .then(|| start_governor(&arguments, &own, policy, sender.clone()))
-        .transpose()?;
+    let own = Vec::from_iter(arguments.pids.iter().copied().filter(|pid| !shared.contains(pid)));
+    let options = arguments.capture.get(&arguments.output.debug_dir);
+    let mut session =
+        (!own.is_empty()).then(|| Session::of_chosen(options, &own, policy, &waker)).transpose()?;
     let writer = Writer::start(&arguments.output)?;
-    governor.iter_mut().for_each(Governor::step);
-    let pids: Vec<String> = arguments.pids.iter().map(u32::to_string).collect();
+    let pids = Vec::from_iter(arguments.pids.iter().map(u32::to_string)).join(", ");
     let how = if client.is_some() { ", through the daemon" } else { "" };
-    eprintln!(
-        "memprofd: attached to {}{how}; Ctrl-C leaves and writes the profile",
-        pids.join(", ")
-    );
+    eprintln!("memprofd: attached to {pids}{how}; Ctrl-C leaves and writes the profile");
 
     let to_daemon = client.as_ref().map(Client::stream).transpose()?;
-    let mut session = Session {
-        governor,
-        policy,
-        writer,
-        awaits_daemon: client.is_some(),
-        loading: Vec::new(),
-        outcome: Ok(()),
-    };
+    let deadline = arguments.duration.and_then(|time| Instant::now().checked_add(time));
+    let mut attach =
+        Attach { messages, writer, deadline, awaits_daemon: client.is_some(), outcome: Ok(()) };
     if let Some(mut client) = client {
-        thread::spawn(move || {
-            while let Ok(Some(snapshot)) = client.next_profile().inspect_err(|error| {
-                _ = sender.send(Event::Profile(Err(anyhow::anyhow!("{error:#}"))))
-            }) {
-                let _ = sender.send(Event::Profile(Ok(Some(Box::new(snapshot)))));
+        profiler_capture::thread::spawn("daemon", move || {
+            let mut has_more = true;
+            while has_more {
+                let profile = client.next_profile().map(|it| it.map(Box::new));
+                has_more = matches!(profile, Ok(Some(_)));
+                sender.send(Message::Profile(profile));
             }
-            let _ = sender.send(Event::Profile(Ok(None)));
-        });
+        })?;
     }
-    session.follow(&events, arguments.duration.and_then(|time| Instant::now().checked_add(time)));
-    let (engine, ended) = session.governor.take().map(Governor::finish).unzip();
+    match &mut session {
+        Some(session) => session.run(&mut attach)?,
+        None => attach.await_daemon(),
+    }
+    let (last, stats) = session.map(Session::finish).unwrap_or_default();
     if let Some(stream) = to_daemon {
         let _already_closed = stream.shutdown(Shutdown::Write);
-        session.follow(&events, None);
+        attach.deadline = None;
+        attach.await_daemon();
     }
-    let last = ended.into_iter().flatten().map(|ended| ended.profile).collect();
-    session.writer.finish(engine, last).and(session.outcome)
+    let last = last.into_iter().filter_map(|it| attach.check(Finished::Raw(it.profile))).collect();
+    attach.writer.finish(stats, last).and(attach.outcome)
 }
 
-/// So that the probes are on once the attach is announced, and its duration is all of use.
-fn await_starts(arguments: &Arguments, events: &Receiver<Event>) -> Result<()> {
-    let registry = arguments.engine.get(&[]).registry;
+/// Waits until the processes may be probed, so that all of `--duration` is of use.
+fn await_starts(arguments: &Arguments, messages: &Receiver<Message>) -> Result<()> {
+    let registry = arguments.capture.get(&[]).registry;
     for &pid in &arguments.pids {
-        let left = engine::start_time_left(&registry, pid);
+        let left = profiler_capture::start_time_left(&registry, pid);
         if !left.is_zero() {
             log::info!(
                 "waiting {} s for process {pid} to start, since it may copy its allocator's code \
                  meanwhile; `memprofd record` need not wait",
                 left.as_secs() + 1
             );
-            ensure!(events.recv_timeout(left).is_err(), "left before process {pid} was probed");
+            ensure!(messages.recv_timeout(left).is_err(), "left before process {pid} was probed");
         }
     }
     Ok(())
 }
 
-/// A daemon that has one of the processes shares its probes. Gives those that it has.
+/// A running daemon records the processes that it has already. Gives those.
 fn join_daemon(arguments: &Arguments, policy: Policy) -> Result<(Option<Client>, Vec<u32>)> {
     let Ok(mut client) = Client::connect(&arguments.daemon.runtime_dir) else {
         return Ok((None, Vec::new()));
@@ -142,91 +132,69 @@ fn join_daemon(arguments: &Arguments, policy: Policy) -> Result<(Option<Client>,
     }
 }
 
-fn start_governor(
-    arguments: &Arguments,
-    pids: &[u32],
-    policy: Policy,
-    events: Sender<Event>,
-) -> Result<Governor> {
-    let engine = Engine::start(arguments.engine.get(&arguments.output.debug_dir), move |notice| {
-        _ = events.send(Event::Notice(notice))
-    })?;
-    Governor::of_chosen(engine, pids, policy)
-}
-
-struct Session {
-    governor: Option<Governor>,
-    policy: Policy,
+struct Attach {
+    messages: Receiver<Message>,
     writer: Writer,
+    deadline: Option<Instant>,
     awaits_daemon: bool,
-    /// The processes that have just called exec, with the count of their new image, and when.
-    loading: Vec<(u32, u32, Instant)>,
     outcome: Result<()>,
 }
 
-impl Session {
-    /// Returns when no process is left, the time is up, or the user leaves.
-    fn follow(&mut self, events: &Receiver<Event>, deadline: Option<Instant>) {
-        let mut next_step = Instant::now();
-        while self.awaits_daemon
-            || self
-                .governor
-                .as_ref()
-                .is_some_and(|it| !it.members().is_empty() || !self.loading.is_empty())
-        {
-            let wake = deadline.map_or(next_step, |deadline| deadline.min(next_step));
-            match events.recv_timeout(wake.saturating_duration_since(Instant::now())) {
-                Ok(Event::Notice(notice)) => {
-                    self.governor.iter_mut().for_each(|it| it.notice(notice))
-                }
-                Ok(Event::Profile(Ok(Some(snapshot)))) => self.writer.write_named(*snapshot),
-                Ok(Event::Profile(Ok(None))) => self.awaits_daemon = false,
-                Ok(Event::Profile(Err(error))) => {
-                    self.outcome = Err(error.context("the daemon's profile is lost"))
-                }
-                Ok(Event::Leave) => return,
-                Err(_) => {}
-            }
-            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+impl Frontend for Attach {
+    fn poll(&mut self, session: &mut Session) -> Result<ControlFlow<()>> {
+        let is_leaving = self.messages.try_recv().is_ok_and(|message| self.take(message));
+        let is_over = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let is_done = is_leaving || is_over || (session.is_done() && !self.awaits_daemon);
+        Ok(if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    }
+
+    fn ended(&mut self, ended: Ended) {
+        self.write(Finished::Raw(ended.profile));
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+}
+
+impl Attach {
+    /// Returns when the daemon has no process left, the time is up, or the user leaves.
+    fn await_daemon(&mut self) {
+        while self.awaits_daemon {
+            let left = self
+                .deadline
+                .map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
+            if self.messages.recv_timeout(left).map_or(true, |message| self.take(message)) {
                 return;
             }
-            if next_step <= Instant::now() {
-                self.step();
-                next_step = Instant::now() + Governor::pause_between_steps(0);
-            }
-            self.collect_ended();
         }
     }
 
-    fn step(&mut self) {
-        let Some(governor) = &mut self.governor else { return };
-        self.loading.retain(|&(pid, exec_count, since)| {
-            match governor.admit(pid, exec_count, Instant::now(), self.policy, |_| None) {
-                Ok(()) => false,
-                Err(_) if since.elapsed() < LOADING_TIME => true,
-                Err(error) => {
-                    log::warn!("process {pid} is not followed past its exec: {error:#}");
-                    false
-                }
-            }
-        });
-        governor.step();
-    }
-
-    fn collect_ended(&mut self) {
-        for ended in self.governor.iter_mut().flat_map(Governor::take_ended) {
-            let Snapshot { process, capture, .. } = &ended.profile.snapshot;
-            if capture.ending == Ending::Execed {
-                self.loading.push((ended.pid, process.exec_count + 1, Instant::now()));
-            }
-            // Probes that could never be set leave no profile, and the log has said why.
-            match capture.coverage.windows {
-                0 => {
-                    self.outcome =
-                        Err(anyhow::anyhow!("process {} could not be profiled", ended.pid))
-                }
-                _ => self.writer.write(ended.profile),
+    /// Tells whether the user is leaving.
+    fn take(&mut self, message: Message) -> bool {
+        match message {
+            Message::Leave => return true,
+            Message::Profile(Ok(Some(snapshot))) => self.write(Finished::Symbolized(*snapshot)),
+            Message::Profile(Ok(None)) => self.awaits_daemon = false,
+            Message::Profile(Err(error)) => {
+                (self.awaits_daemon, self.outcome) =
+                    (false, Err(error.context("the daemon's profile is lost")));
             }
         }
+        false
+    }
+
+    fn write(&mut self, finished: Finished) {
+        self.check(finished).into_iter().for_each(|finished| self.writer.write(finished));
+    }
+
+    /// Probes that could never be set leave no profile, and the log has said why.
+    fn check(&mut self, finished: Finished) -> Option<Finished> {
+        let Snapshot { process, capture, .. } = finished.snapshot();
+        if capture.coverage.windows == 0 {
+            self.outcome = Err(anyhow!("process {} could not be profiled", process.pid));
+            return None;
+        }
+        Some(finished)
     }
 }

@@ -2,10 +2,11 @@
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::options::{DaemonAddress, EngineOptions};
+use super::options::{CaptureOptions, DaemonAddress};
 use crate::daemon::config::{Layer, Sources};
 use crate::daemon::control::{Client, Reply, Request};
 
@@ -17,13 +18,13 @@ pub struct Arguments {
     #[command(flatten)]
     flags: Layer,
     #[command(flatten)]
-    engine: EngineOptions,
+    capture: CaptureOptions,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     crate::daemon::run(
         Sources { file: arguments.config, flags: arguments.flags },
-        arguments.engine.get(&[]),
+        arguments.capture.get(&[]),
     )
 }
 
@@ -45,7 +46,8 @@ pub struct StatusArguments {
 }
 
 pub fn status(arguments: StatusArguments) -> Result<()> {
-    let mut status = Client::connect(&arguments.daemon.runtime_dir)?.status()?;
+    let mut status =
+        Client::connect(&arguments.daemon.runtime_dir)?.status(Duration::from_secs(30))?;
     status
         .processes
         .retain(|process| arguments.pids.is_empty() || arguments.pids.contains(&process.pid));

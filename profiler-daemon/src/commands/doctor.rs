@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::destination::Destination;
-use super::options::EngineOptions;
+use super::options::CaptureOptions;
 use crate::doctor::{self, Program, Verdict};
 use profiler_capture::probes;
 
@@ -29,20 +29,21 @@ pub struct Arguments {
     #[command(flatten)]
     destination: Destination,
     #[command(flatten)]
-    engine: EngineOptions,
+    capture: CaptureOptions,
 }
 
 /// Fails where a finding is a problem.
 pub fn run(
-    Arguments { target, debug_dir, format, destination, engine }: Arguments,
+    Arguments { target, debug_dir, format, destination, capture }: Arguments,
 ) -> Result<ExitCode> {
-    let open = |target: PathBuf| match target.to_str().and_then(|it| it.parse().ok()) {
-        Some(pid) => Program::process(pid),
-        None => Program::binary(&target),
-    };
-    let (program, mut options) = (target.map(open).transpose()?, engine.get(&debug_dir));
+    let mut options = capture.get(&debug_dir);
     options.registry.hazards = probes::hazards();
-    let of_program = program.as_ref().map(|it| it.examine(&options.registry, &debug_dir));
+    let open = |target: PathBuf| match target.to_str().and_then(|it| it.parse().ok()) {
+        Some(pid) => Program::process(pid, &options.registry),
+        None => Program::binary(&target, &options.registry),
+    };
+    let program = target.map(open).transpose()?;
+    let of_program = program.as_ref().map(|it| it.examine(&debug_dir));
     let of_host = doctor::examine_host(options);
 
     destination.write(|out| {

@@ -6,40 +6,41 @@ use std::time::Duration;
 use crate::daemon::config::DEFAULT_RUNTIME_DIR;
 use crate::units;
 use profiler_capture::allocators::{AllocatorRegistry, FunctionSpec};
-use profiler_capture::engine::{self, Method};
 use profiler_capture::probes::LinkKind;
+use profiler_capture::{CaptureConfig, session};
 use profiler_profile::export::RawVersion;
 use profiler_profile::snapshot::{ColdRule, MAX_TICK_HZ};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tuning")]
-pub struct EngineOptions {
-    /// The room for events that wait to be read, rounded up to a power of two
+pub struct CaptureOptions {
+    /// The size of the ring buffer that carries events from the kernel, rounded up to a power of two
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = ring_size)]
     ring_size: u32,
-    /// How probes are linked [default: the first kind that the kernel has]
+    /// The kind of BPF link that attaches the probes [default: the first one that the kernel supports]
     #[arg(long, value_name = "KIND")]
     links: Option<LinkKind>,
     /// Probe this function too, such as pool_get:size=1 or pool_put:pointer=1; arguments count from 0
     #[arg(long, value_name = "ROW")]
     allocator: Vec<FunctionSpec>,
-    /// Take results at each `ret` instead, which is slower and leaves return addresses alone
+    /// Probe each `ret` instruction instead of using return probes; slower, but return addresses stay as they are
     #[arg(long)]
     no_return_probes: bool,
 }
 
-impl EngineOptions {
-    pub fn get(&self, debug_dirs: &[PathBuf]) -> engine::Options {
+impl CaptureOptions {
+    pub fn get(&self, debug_dirs: &[PathBuf]) -> session::Options {
         let registry = AllocatorRegistry {
             user_specs: self.allocator.clone(),
             avoids_return_probes: self.no_return_probes,
             ..AllocatorRegistry::default()
         };
-        engine::Options {
+        session::Options {
             ring_bytes: self.ring_size,
             links: self.links,
             registry,
             debug_dirs: debug_dirs.to_owned(),
+            save_events: std::env::var_os("MEMPROFD_SAVE_EVENTS").map(PathBuf::from),
         }
     }
 }
@@ -47,7 +48,7 @@ impl EngineOptions {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Accesses")]
 pub struct AccessOptions {
-    /// Ticks for each second of a thread's CPU time; 0 turns them off [default: 1000]
+    /// How many ticks sample a thread's memory accesses in each second of its CPU time; 0 turns them off [default: 1000]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=i64::from(MAX_TICK_HZ)))]
     pub access_hz: Option<u32>,
     #[command(flatten)]
@@ -55,25 +56,29 @@ pub struct AccessOptions {
 }
 
 impl AccessOptions {
-    pub fn method(&self) -> Method {
+    pub fn config(&self) -> CaptureConfig {
         let cold_rule = self.cold.over(ColdRule::default());
-        Method { tick_hz: self.access_hz.unwrap_or(1000), cold_rule, ..Method::default() }
+        CaptureConfig {
+            tick_hz: self.access_hz.unwrap_or(1000),
+            cold_rule,
+            ..CaptureConfig::default()
+        }
     }
 }
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct ColdOptions {
-    /// The least mean lifetime of a cold context, as -memprof-ave-lifetime-cold-threshold [default: 200s]
+    /// A cold context's blocks live at least this long on average; the same as LLVM's -memprof-ave-lifetime-cold-threshold [default: 200s]
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     cold_lifetime: Option<Duration>,
-    /// The accesses per byte per second that a cold context stays below, as
+    /// A cold context has fewer accesses per byte per second than this; the same as LLVM's
     /// -memprof-lifetime-access-density-cold-threshold [default: 0.05]
     #[arg(long, value_name = "D", value_parser = units::density)]
     cold_density: Option<f64>,
 }
 
 impl ColdOptions {
-    /// `rule`, with what was given in place of its parts.
+    /// Gives `rule` with the parts replaced that the user has set.
     pub fn over(self, rule: ColdRule) -> ColdRule {
         rule.with(self.cold_lifetime, self.cold_density)
     }
@@ -81,7 +86,7 @@ impl ColdOptions {
 
 #[derive(clap::Args)]
 pub struct OutputOptions {
-    /// Where to write a folder for each process
+    /// The directory in which to write a folder for each process
     #[arg(short, long, value_name = "DIR", default_value = "memprofd-out")]
     pub output: PathBuf,
     /// Look for debug files here too
@@ -90,7 +95,7 @@ pub struct OutputOptions {
     /// The version of the .memprofraw: 3 has no histograms, and 5 needs LLVM 22
     #[arg(long, value_name = "N", default_value = "4", value_parser = raw_version)]
     pub raw_version: RawVersion,
-    /// End with a line of JSON on memprofd's own work and memory
+    /// At the end, print a line of JSON about memprofd's own CPU time and memory
     #[arg(long)]
     pub stats: bool,
 }

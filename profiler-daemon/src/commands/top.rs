@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use profiler_capture::Policy;
 
-use super::options::{AccessOptions, DaemonAddress, EngineOptions};
-use crate::top::{self, Probing, Source};
+use super::options::{AccessOptions, CaptureOptions, DaemonAddress};
+use crate::top::{self, Feed, OwnSession};
 use crate::units;
-use profiler_capture::governor::Policy;
 use profiler_profile::report::Measure;
 use profiler_profile::symbolize::Symbolizer;
 
@@ -36,11 +36,11 @@ pub struct Arguments {
     #[command(flatten)]
     access: AccessOptions,
     #[command(flatten)]
-    engine: EngineOptions,
+    capture: CaptureOptions,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { mut pids, sort, interval, budget, debug_dir, daemon, access, engine } =
+    let Arguments { mut pids, sort, interval, budget, debug_dir, daemon, access, capture } =
         arguments;
     top::check_terminal()?;
     ensure!(interval >= SHORTEST_INTERVAL, "--interval must be at least {SHORTEST_INTERVAL:?}");
@@ -48,18 +48,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
     pids.sort_unstable();
     pids.dedup();
     let only = (pids.len() == 1).then(|| pids[0]);
-    match Source::daemon(&daemon.runtime_dir, &pids) {
-        Ok(source) => top::run(source, only, sort, interval),
+    match Feed::daemon(&daemon.runtime_dir, &pids) {
+        Ok(feed) => top::run(feed, only, sort, interval),
         Err(error) if pids.is_empty() => Err(error).context("without a PID, top shows the daemon"),
         Err(_) => {
-            let policy = Policy { budget: Some(budget), method: access.method() };
-            let probing = Probing::start(&pids, policy, engine.get(&debug_dir))?;
-            top::run(
-                Source::own(probing.reader(), Symbolizer::new(debug_dir)),
-                only,
-                sort,
-                interval,
-            )
+            let policy = Policy { budget: Some(budget), config: access.config() };
+            let session = OwnSession::start(&pids, policy, capture.get(&debug_dir))?;
+            let feed = Feed::own(session.requests.clone(), Symbolizer::new(debug_dir));
+            top::run(feed, only, sort, interval)
         }
     }
 }

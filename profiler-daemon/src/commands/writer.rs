@@ -1,38 +1,38 @@
-//! Symbolizes and writes the finished profiles of `record` and `attach`, and sums them up.
-
-use std::sync::mpsc::{SyncSender, sync_channel};
-use std::thread::{self, JoinHandle};
+//! The sink that symbolizes and writes the last profiles of `record` and `attach`, and sums them up.
 
 use anyhow::{Context, Result};
-
-use super::options::OutputOptions;
-use profiler_capture::engine::Engine;
 use profiler_capture::process;
+use profiler_capture::session::ReaderStats;
 use profiler_profile::export;
 use profiler_profile::os::{peak_resident_bytes, release_free_memory};
 use profiler_profile::report::{self, Digest};
 use profiler_profile::snapshot::Snapshot;
-use profiler_profile::symbolize::Profile;
-use profiler_profile::symbolize::{Progress, Symbolizer};
+use profiler_profile::symbolize::{Profile, Progress, Symbolizer};
 
-/// When this many profiles wait to be written, the next one waits too.
-const QUEUE: usize = 32;
+use super::options::OutputOptions;
+use crate::sink::{self, Jobs, Sink};
 
-enum Work {
-    Unnamed(Profile),
-    Named(Snapshot),
+pub enum Finished {
+    Raw(Profile),
+    Symbolized(Snapshot),
+}
+
+impl Finished {
+    pub fn snapshot(&self) -> &Snapshot {
+        let (Self::Raw(Profile { snapshot, .. }) | Self::Symbolized(snapshot)) = self;
+        snapshot
+    }
 }
 
 pub struct Writer {
-    work: SyncSender<Work>,
-    /// Also gives the most that memprofd and its symbolizer had resident together.
-    thread: JoinHandle<(Vec<Result<Digest>>, u64)>,
+    /// It also gives the most that memprofd and its symbolizer had resident together.
+    sink: Sink<Finished, (Vec<Result<Digest>>, u64)>,
     progress: Progress,
     show_stats: bool,
 }
 
 impl Writer {
-    /// Fails now, rather than after a long run, where the folder cannot be written.
+    /// Fails now, rather than after a long run, if the folder cannot be written.
     pub fn start(options: &OutputOptions) -> Result<Self> {
         let (folder, raw_version) = (options.output.clone(), options.raw_version);
         (std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder)))
@@ -41,44 +41,39 @@ impl Writer {
             })?;
         let mut symbolizer = Symbolizer::new(options.debug_dir.clone());
         let progress = symbolizer.progress();
-        let (work, queue) = sync_channel(QUEUE);
-        let thread = thread::Builder::new().name("write".into()).spawn(move || {
+        let sink = Sink::start("write", move |jobs: Jobs<Finished>| {
             let mut peak_with_child = 0;
-            let write = |work| {
+            let write = |finished| {
                 release_free_memory();
                 let resident = process::memory(std::process::id()).resident;
-                let snapshot = match work {
-                    Work::Unnamed(profile) => profile.named(&mut symbolizer),
-                    Work::Named(snapshot) => snapshot,
+                let snapshot = match finished {
+                    Finished::Raw(profile) => profile.named(&mut symbolizer),
+                    Finished::Symbolized(snapshot) => snapshot,
                 };
                 peak_with_child = peak_with_child.max(resident + symbolizer.peak_child_rss_bytes());
                 release_free_memory();
                 let written = export::write_profile(&folder, &snapshot, raw_version)?;
                 Ok(Digest::new(&snapshot, written))
             };
-            (queue.iter().map(write).collect(), peak_with_child)
+            (jobs.map(write).collect(), peak_with_child)
         })?;
-        Ok(Self { work, thread, progress, show_stats: options.stats })
+        Ok(Self { sink, progress, show_stats: options.stats })
     }
 
-    pub fn write(&self, profile: Profile) {
-        self.work.send(Work::Unnamed(profile)).expect("the writer runs until it is finished");
-    }
-
-    pub fn write_named(&self, snapshot: Snapshot) {
-        self.work.send(Work::Named(snapshot)).expect("the writer runs until it is finished");
+    /// Waits while the queue is full.
+    pub fn write(&self, finished: Finished) {
+        self.sink.wait_for_room();
+        let bytes = sink::bytes_of(finished.snapshot());
+        self.sink.send(finished, bytes);
     }
 
     /// Writes `last`, and prints the summary of everything written.
-    pub fn finish(self, engine: Option<Engine>, last: Vec<Profile>) -> Result<()> {
-        // First, so that the ring's memory and the symbolizer's do not add up.
-        let stats = engine.map(Engine::stop).unwrap_or_default();
+    pub fn finish(self, stats: ReaderStats, last: Vec<Finished>) -> Result<()> {
         let show_stats = self.show_stats;
         // Not before, while the terminal is the command's.
         let (all_written, peak_with_child) = self.progress.clone().shown_during(|| {
-            last.into_iter().for_each(|profile| self.write(profile));
-            drop(self.work);
-            self.thread.join().expect("the writer does not panic")
+            last.into_iter().for_each(|finished| self.write(finished));
+            self.sink.finish()
         });
         let (mut digests, mut outcome) = (Vec::new(), Ok(()));
         for written in all_written {
@@ -92,7 +87,7 @@ impl Writer {
         if show_stats {
             let line = serde_json::json!({
                 "events": stats.events,
-                "event_thread_cpu_ns": stats.event_thread_cpu_ns,
+                "event_thread_cpu_ns": stats.cpu_time.as_nanos() as u64,
                 "peak_rss_bytes": peak_resident_bytes()?.max(peak_with_child),
             });
             eprintln!("{line}");

@@ -1,16 +1,17 @@
-//! Finds processes by reading `/proc`, and hands the selected ones to the governor.
+//! Finds processes by reading `/proc`, and admits the selected ones to the session.
 //!
 //! A tracepoint on exec would be quicker, but would run in every process of the host, selected or
-//! not. And most new processes are gone before they are worth a link.
+//! not. Also, most new processes are gone before they are worth probing.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use procfs::process::StatFlags;
+use profiler_capture::YOUNG;
+use profiler_capture::session::Session;
 
 use super::config::Config;
 use super::store;
-use profiler_capture::governor::{Governor, YOUNG};
 use profiler_capture::process;
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{Capture, Ending, ProcessInfo};
@@ -21,7 +22,7 @@ const SCAN_EVERY: Duration = Duration::from_millis(200);
 const CHECK_EXE_EVERY: Duration = Duration::from_millis(600);
 const EXAMINE_EVERY: Duration = Duration::from_secs(20);
 
-/// A scan gives way after this long, and the next one goes on.
+/// A scan stops examining processes after this long, and leaves the rest to the next one.
 const MAX_SCAN: Duration = Duration::from_millis(150);
 
 pub struct Known {
@@ -46,34 +47,37 @@ impl Discovery {
         Self { known: BTreeMap::new(), next_scan: Instant::now() }
     }
 
-    pub fn scan_if_due(&mut self, governor: &mut Governor, config: &Config) {
+    /// Tells whether a scan was due. Without `may_admit`, it examines no process that is new.
+    pub fn scan_if_due(&mut self, session: &mut Session, config: &Config, may_admit: bool) -> bool {
         let now = Instant::now();
         if now < self.next_scan {
-            return;
+            return false;
         }
         self.next_scan = now + SCAN_EVERY;
         let mut pids = process::all();
         pids.sort_unstable();
         self.known.retain(|pid, _| pids.binary_search(pid).is_ok());
-        let affords_young = governor.affords_young();
+        let affords_young = session.affords_young();
         for pid in pids {
             let known = self.known.entry(pid).or_insert_with(|| Known::new(now));
             // Otherwise a stream of brief processes could keep the host's budget spent for ever.
             let must_wait = !affords_young && known.info.is_none() && now - known.seen < YOUNG;
+            let must_wait = must_wait || (!may_admit && !session.has(pid));
             if !must_wait && known.is_due(pid, now) && now.elapsed() < MAX_SCAN {
-                known.examine(pid, governor, config);
+                known.examine(pid, session, config);
             }
         }
+        true
     }
 
-    pub fn examine(&mut self, pid: u32, governor: &mut Governor, config: &Config) {
+    pub fn examine(&mut self, pid: u32, session: &mut Session, config: &Config) {
         self.known
             .entry(pid)
             .or_insert_with(|| Known::new(Instant::now()))
-            .examine(pid, governor, config);
+            .examine(pid, session, config);
     }
 
-    /// The governor has let go of the process's image.
+    /// The session has released the process's image.
     pub fn note_end(&mut self, pid: u32, capture: &Capture) {
         match (capture.ending, self.known.get_mut(&pid)) {
             (Ending::Detached, Some(known)) => {
@@ -86,11 +90,11 @@ impl Discovery {
         }
     }
 
-    /// Members at once, so that none is probed that is no longer selected.
-    pub fn reconsider_all(&mut self, governor: &mut Governor, config: &Config) {
+    /// After a reload, detaches at once from the processes that are no longer selected.
+    pub fn reconsider_all(&mut self, session: &mut Session, config: &Config) {
         self.known.values_mut().for_each(|known| known.next_examination = Instant::now());
-        for pid in Vec::from_iter(governor.members().keys().copied()) {
-            self.examine(pid, governor, config);
+        for pid in session.pids() {
+            self.examine(pid, session, config);
         }
     }
 }
@@ -113,7 +117,7 @@ impl Known {
         if self.is_kernel_thread {
             return false;
         }
-        // The governor sees a member's exec for itself.
+        // The session sees the exec of a process that it has admitted.
         if self.refusal.is_some() && now >= self.next_exe_check && now < self.next_examination {
             self.next_exe_check = now + CHECK_EXE_EVERY;
             return process::exe_id(pid).ok() != self.exe;
@@ -121,12 +125,12 @@ impl Known {
         now >= self.next_examination
     }
 
-    fn examine(&mut self, pid: u32, governor: &mut Governor, config: &Config) {
+    fn examine(&mut self, pid: u32, session: &mut Session, config: &Config) {
         let (now, exe) = (Instant::now(), process::exe_id(pid).ok());
         if std::mem::replace(&mut self.exe, exe).is_some_and(|earlier| Some(earlier) != exe) {
             self.seen = now;
         }
-        self.refusal = self.admit(pid, governor, config).err();
+        self.refusal = self.admit(pid, session, config).err();
         // While it is young, a process often changes its program, name or user.
         let wait = match self.refusal.is_some() && now - self.seen < YOUNG {
             true => 2 * SCAN_EVERY,
@@ -135,7 +139,7 @@ impl Known {
         (self.next_examination, self.next_exe_check) = (now + wait, now + CHECK_EXE_EVERY);
     }
 
-    fn admit(&mut self, pid: u32, governor: &mut Governor, config: &Config) -> Result<(), String> {
+    fn admit(&mut self, pid: u32, session: &mut Session, config: &Config) -> Result<(), String> {
         let in_words = |error: anyhow::Error| format!("{error:#}");
         let stat = process::stat(pid).map_err(in_words)?;
         self.is_kernel_thread = stat.flags & StatFlags::PF_KTHREAD.bits() != 0;
@@ -145,16 +149,16 @@ impl Known {
             return Err("it is part of memprofd".into());
         }
         if let Some(refusal) = config.selection.refusal(info) {
-            governor.release(pid, Ending::Detached);
+            session.release(pid, Ending::Detached);
             return Err(refusal.into());
         }
-        if governor.members().contains_key(&pid) {
+        if session.has(pid) {
             return Ok(());
         }
         let exec_count = store::first_unused_count(&config.fixed.state_dir, info)
-            .max(governor.next_exec_count(info));
+            .max(session.next_exec_count(info));
         // It may have changed its program since it was read.
         let check = |admitted: &ProcessInfo| config.selection.refusal(admitted);
-        governor.admit(pid, exec_count, self.seen, config.policy, check).map_err(in_words)
+        session.admit(pid, exec_count, self.seen, config.policy, check).map_err(in_words)
     }
 }

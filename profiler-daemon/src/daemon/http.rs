@@ -16,7 +16,7 @@ use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::task::JoinHandle;
 
-use super::metrics::Board;
+use super::metrics::Registry;
 use profiler_profile::export::PprofWriter;
 use profiler_profile::snapshot::{Snapshot, View};
 
@@ -36,17 +36,17 @@ pub struct Published {
     pub pprof_files: Option<Vec<PathBuf>>,
 }
 
-struct Site {
-    board: Arc<Mutex<Board>>,
+struct Endpoints {
+    metrics: Arc<Mutex<Registry>>,
     published: Arc<Mutex<Published>>,
     /// One pprof profile is in memory at a time.
-    pprof_turn: Arc<tokio::sync::Mutex<()>>,
+    pprof_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// Serves on a thread of its own, and gives the address that it got.
 pub fn serve(
     address: SocketAddr,
-    board: Arc<Mutex<Board>>,
+    metrics: Arc<Mutex<Registry>>,
     published: Arc<Mutex<Published>>,
 ) -> Result<SocketAddr> {
     let listener = TcpListener::bind(address)
@@ -55,14 +55,14 @@ pub fn serve(
     let address = listener.local_addr()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-    let site = Arc::new(Site { board, published, pprof_turn: Arc::default() });
+    let endpoints = Arc::new(Endpoints { metrics, published, pprof_lock: Arc::default() });
     thread::Builder::new()
         .name("http".into())
-        .spawn(move || runtime.block_on(accept(listener, site)))?;
+        .spawn(move || runtime.block_on(accept(listener, endpoints)))?;
     Ok(address)
 }
 
-async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
+async fn accept(listener: tokio::net::TcpListener, endpoints: Arc<Endpoints>) {
     let mut connections: Vec<JoinHandle<()>> = Vec::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -74,10 +74,10 @@ async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
         if connections.len() >= MAX_CONNECTIONS {
             connections.remove(0).abort();
         }
-        let site = Arc::clone(&site);
+        let endpoints = Arc::clone(&endpoints);
         connections.push(tokio::spawn(async move {
             let service =
-                service_fn(async |request| Ok::<_, Infallible>(site.answer(request).await));
+                service_fn(async |request| Ok::<_, Infallible>(endpoints.answer(request).await));
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(REQUEST_TIME)
@@ -85,12 +85,12 @@ async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
                 .keep_alive(false)
                 .half_close(true)
                 .serve_connection(TokioIo::new(stream), service);
-            let _the_clients_affair = tokio::time::timeout(CONNECTION_TIME, connection).await;
+            let _timed_out = tokio::time::timeout(CONNECTION_TIME, connection).await;
         }));
     }
 }
 
-impl Site {
+impl Endpoints {
     async fn answer(&self, request: Request<Incoming>) -> Response<Full<Bytes>> {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
             let mut response = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "HTTP only reads\n");
@@ -103,7 +103,7 @@ impl Site {
             "/metrics" => respond(
                 StatusCode::OK,
                 prometheus::TEXT_FORMAT,
-                self.board.lock().unwrap().render(),
+                self.metrics.lock().unwrap().render(),
             ),
             "/healthz" if self.published.lock().unwrap().at.elapsed() < UNHEALTHY_AFTER => {
                 respond(StatusCode::OK, TEXT, "ok\n")
@@ -122,9 +122,9 @@ impl Site {
                 "this endpoint is off; --pprof turns it on\n",
             );
         };
-        let turn = Arc::clone(&self.pprof_turn).lock_owned().await;
+        let lock = Arc::clone(&self.pprof_lock).lock_owned().await;
         let profile = tokio::task::spawn_blocking(move || {
-            let (_turn, mut bytes) = (turn, Vec::new());
+            let (_lock, mut bytes) = (lock, Vec::new());
             let mut writer = PprofWriter::new(&mut bytes);
             // A process has no file until its first interval is over.
             for snapshot in files.iter().filter_map(|file| Snapshot::read(file).ok()) {

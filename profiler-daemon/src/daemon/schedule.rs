@@ -1,10 +1,10 @@
 //! When each process's profile is next written.
 
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use profiler_capture::{SnapshotHandle, Target};
 use rustc_hash::FxHashMap;
-
-use profiler_capture::governor::Member;
 
 /// What a snapshot would differ by.
 type Progress = (u64, u64, u64);
@@ -12,33 +12,37 @@ type Progress = (u64, u64, u64);
 struct Entry {
     since: Instant,
     written: Option<Progress>,
+    /// Alive until its latest snapshot has been written.
+    queued: Weak<SnapshotHandle>,
 }
 
 #[derive(Default)]
 pub struct Schedule(FxHashMap<u32, Entry>);
 
 impl Schedule {
-    /// Whether an interval has passed in which the profile changed. Live blocks age, which counts.
-    pub fn is_due(&mut self, member: &Member, interval: Duration, now: Instant) -> bool {
-        if member.summary.windows == 0 {
+    /// Whether an interval has passed since the last write, in which the profile changed. Live
+    /// blocks age, which counts as a change.
+    pub fn is_due(&mut self, target: &Target, interval: Duration, now: Instant) -> bool {
+        if target.windows == 0 {
             return false;
         }
-        let entry =
-            self.0.entry(member.target.info.pid).or_insert(Entry { since: now, written: None });
+        let new = || Entry { since: now, written: None, queued: Weak::new() };
+        let entry = self.0.entry(target.info.pid).or_insert_with(new);
+        if entry.queued.strong_count() > 0 {
+            entry.since = now;
+        }
         now - entry.since >= interval
-            && (entry.written != Some(progress(member)) || member.summary.live_bytes > 0)
+            && (entry.written != Some(progress(target)) || target.summary.live_bytes > 0)
     }
 
-    pub fn note_written(&mut self, member: &Member) {
-        let entry = Entry { since: Instant::now(), written: Some(progress(member)) };
-        self.0.insert(member.target.info.pid, entry);
+    pub fn note_queued(&mut self, target: &Target, handle: &Arc<SnapshotHandle>) {
+        let (written, queued) = (Some(progress(target)), Arc::downgrade(handle));
+        self.0.insert(target.info.pid, Entry { since: Instant::now(), written, queued });
     }
 
-    /// Some write has failed, so none can be trusted to be there.
+    /// Some write has failed, so no profile can be trusted to be on the disk.
     pub fn write_all_again(&mut self) {
-        self.0
-            .values_mut()
-            .for_each(|entry| entry.written = entry.written.and(Some((u64::MAX, 0, 0))));
+        self.0.values_mut().for_each(|it| it.written = it.written.and(Some((u64::MAX, 0, 0))));
     }
 
     /// Tells whether the process was ever written.
@@ -47,7 +51,6 @@ impl Schedule {
     }
 }
 
-fn progress(member: &Member) -> Progress {
-    let summary = &member.summary;
+fn progress(Target { summary, .. }: &Target) -> Progress {
     (summary.totals.sizes.count(), summary.live_bytes, summary.losses.total())
 }

@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 
+use profiler_capture::session::{ManagedProcess, ProbeState, Session};
 use serde::{Deserialize, Serialize};
 
 use super::discovery::Discovery;
-use profiler_capture::governor::{Governor, Member, State};
 use profiler_profile::cgroup;
 use profiler_profile::snapshot::{ProcessInfo, Safeguard};
 use profiler_profile::terminal::wording::{bytes, escaped, number};
@@ -30,7 +30,7 @@ pub struct Process {
     pub unit: Option<String>,
     pub state: String,
     pub reason: Option<String>,
-    /// The kinds of those that apply to a process that is not skipped.
+    /// The names of the safeguards that apply, unless the process is skipped.
     #[serde(default)]
     pub safeguards: Vec<String>,
     pub source: Option<String>,
@@ -57,46 +57,47 @@ impl Process {
         }
     }
 
-    pub fn of_member(member: &Member) -> Self {
-        let (state, summary) = (member.state(), member.target.summary());
+    pub fn of(&ManagedProcess { target, state, overhead }: &ManagedProcess) -> Self {
+        let summary = &target.summary;
         let reason = match state {
-            State::Probed => None,
-            State::Resting => Some("between windows, to stay inside its budget or the host's"),
-            State::Waiting if member.is_starting() => Some(
+            ProbeState::Probed => None,
+            ProbeState::Resting => Some("between windows, to stay inside its budget or the host's"),
+            ProbeState::Waiting if target.is_starting() => Some(
                 "for its start to be over: its allocator is in its executable, whose code a \
                  starting program may copy, and a probe in the copy would kill it",
             ),
-            State::Waiting => {
+            ProbeState::Waiting => {
                 Some("for a link: its allocator's file has its fill, or the host's budget is spent")
             }
         };
         Self {
-            safeguards: member.target.safeguards().iter().map(|it| it.name().to_owned()).collect(),
-            source: Some(member.target.source().name().to_owned()),
+            safeguards: target.safeguards().iter().map(|it| it.name().to_owned()).collect(),
+            source: Some(target.source().name().to_owned()),
             coverage: Some(summary.coverage),
-            overhead: Some(member.overhead()),
-            windows: Some(summary.windows),
+            overhead: Some(overhead),
+            windows: Some(target.windows),
             alloc_count: Some(summary.totals.sizes.count()),
             alloc_bytes: Some(summary.totals.sizes.sum),
-            live_bytes: (state == State::Probed).then_some(summary.live_bytes),
-            resident_bytes: Some(member.memory.resident),
-            ..Self::new(&member.target.info, state.name(), reason)
+            live_bytes: (state == ProbeState::Probed).then_some(summary.live_bytes),
+            resident_bytes: Some(target.memory.resident),
+            ..Self::new(&target.info, state.name(), reason)
         }
     }
 }
 
 impl Status {
-    pub(super) fn new(governor: &Governor, discovery: &Discovery, budget: f64) -> Self {
+    pub(super) fn new(session: &Session, discovery: &Discovery, budget: f64) -> Self {
+        let managed = Vec::from_iter(session.processes().map(|it| Process::of(&it)));
         let skipped = discovery.known.values().filter_map(|known| {
             Some(Process::new(known.info.as_ref()?, SKIPPED, Some(known.refusal.as_deref()?)))
         });
-        let skipped = skipped.filter(|process| !governor.members().contains_key(&process.pid));
+        let skipped = skipped.filter(|process| !managed.iter().any(|it| it.pid == process.pid));
         Self {
             version: 1,
-            links: governor.engine.link_kind().name().to_owned(),
+            links: session.link_kind().name().to_owned(),
             budget,
-            hit_cost_ns: governor.costs.trap_ns.round(),
-            processes: governor.members().values().map(Process::of_member).chain(skipped).collect(),
+            hit_cost_ns: session.costs().trap_ns.round(),
+            processes: managed.iter().cloned().chain(skipped).collect(),
         }
     }
 

@@ -4,39 +4,35 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Finding;
-use profiler_capture::allocators::{AllocatorRegistry, ProbePoints, is_allocator_library};
-use profiler_capture::process::MappedFile;
+use profiler_capture::allocators::{ProbePoints, is_allocator_library};
+use profiler_capture::files::SearchedFile;
 use profiler_profile::file::file_name;
 use profiler_profile::terminal::wording::counted;
 
 const TOPIC: &str = "allocator";
 
 /// `files` begin with the executable, and are all that it has mapped if it runs.
-pub fn examine(
-    registry: &AllocatorRegistry,
-    files: &[(PathBuf, Arc<MappedFile>)],
-    is_running: bool,
-) -> Finding {
+pub fn examine(files: &[(PathBuf, Arc<SearchedFile>)], is_running: bool) -> Finding {
     let executable = &files[0].1;
-    let describe = |(path, file): &(PathBuf, Arc<MappedFile>)| {
-        Some(format!("{} in {}", offer(registry.search(file))?, file_name(path)))
+    let describe = |(path, file): &(PathBuf, Arc<SearchedFile>)| {
+        Some(format!("{} in {}", offer(&file.points)?, file_name(path)))
     };
     let mut found = Vec::from_iter(files.iter().filter_map(describe));
     // Read from the file, since `ldd` would run it.
-    let needed = if is_running { &[][..] } else { &registry.search(executable).needed };
+    let needed = if is_running { &[][..] } else { &executable.points.needed };
     let library = needed.iter().find(|name| is_allocator_library(name));
     if found.is_empty() {
         found.extend(library.map(|name| format!("that of {name}, unless another is preloaded")));
     }
 
-    if registry.search(executable).is_go {
+    if executable.points.is_go {
         let (detail, cure) =
             ("Go's own heap is not seen, only C's malloc", "use Go's runtime/pprof");
         let verdict = if found.is_empty() { Finding::problem } else { Finding::warning };
         verdict(TOPIC, detail, cure)
     } else if !found.is_empty() {
         Finding::ok(TOPIC, found.join("; "))
-    } else if files.iter().any(|(_, file)| !registry.search(file).is_empty()) {
+    } else if files.iter().any(|(_, file)| !file.points.is_empty()) {
         Finding::ok(TOPIC, "no malloc, but functions of its own such as operator new")
     } else if !needed.is_empty() {
         Finding::warning(

@@ -7,8 +7,10 @@ use anyhow::Result;
 use procfs::KernelVersion;
 
 use super::{Finding, Verdict, safety};
-use profiler_capture::engine::{self, Engine};
+use profiler_capture::HostLimits;
 use profiler_capture::probes::{self, Costs, LinkKind, Privileges, UPROBE_TYPE, VMLINUX};
+use profiler_capture::session::{self, Session};
+use profiler_capture::wake::Waker;
 use profiler_profile::terminal::wording::number;
 
 const OLDEST_KERNEL: (u8, u8) = (6, 1);
@@ -16,22 +18,24 @@ const OLDEST_KERNEL: (u8, u8) = (6, 1);
 /// The entry and the return of `malloc`, and the entry of `free`.
 const TRAPS_IN_A_PAIR: f64 = 3.0;
 
-pub fn examine(options: engine::Options) -> Vec<Finding> {
-    let mut points = vec![kernel(), btf(), uprobes(), privileges(), ptrace()];
-    if points.iter().any(|finding| finding.verdict == Verdict::Problem) {
-        points.push(Finding::warning(
+pub fn examine(options: session::Options) -> Vec<Finding> {
+    let mut findings = vec![kernel(), btf(), uprobes(), privileges(), ptrace()];
+    if findings.iter().any(|finding| finding.verdict == Verdict::Problem) {
+        findings.push(Finding::warning(
             "probes",
             "not tried, so their cost is not measured",
             "see above",
         ));
-        return points;
+        return findings;
     }
-    points.extend(safety::of_host(options.registry.hazards));
+    findings.extend(safety::of_host(options.registry.hazards));
     match try_probes(options) {
-        Ok((links, costs)) => points.extend([link_kind(links), cost(costs), ticks()]),
-        Err(error) => points.push(Finding::problem("probes", format!("{error:#}"), refusal_cure())),
+        Ok((links, costs)) => findings.extend([link_kind(links), cost(costs), ticks()]),
+        Err(error) => {
+            findings.push(Finding::problem("probes", format!("{error:#}"), refusal_cure()))
+        }
     }
-    points
+    findings
 }
 
 fn setting(path: &str) -> String {
@@ -105,9 +109,9 @@ fn ptrace() -> Finding {
     }
 }
 
-fn try_probes(options: engine::Options) -> Result<(LinkKind, Costs)> {
-    let engine = Engine::start(options, drop)?;
-    Ok((engine.link_kind(), engine.costs()?))
+fn try_probes(options: session::Options) -> Result<(LinkKind, Costs)> {
+    let session = Session::start(options, Some(HostLimits::NONE), &Waker::new()?)?;
+    Ok((session.link_kind(), session.costs()))
 }
 
 fn refusal_cure() -> &'static str {

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 use super::{Finding, allocator, clang, safety};
 use profiler_capture::allocators::AllocatorRegistry;
-use profiler_capture::process::{self, Executable, Files, MappedFile, ProcessImage};
+use profiler_capture::files::{FileCache, SearchedFile};
+use profiler_capture::process::{self, Executable, MappedFile, ProcessImage};
 use profiler_profile::elf::ElfFile;
 use profiler_profile::snapshot::{Location, Module, Snapshot};
 use profiler_profile::symbolize::{ModuleSource, Symbolizer, is_described};
@@ -20,7 +21,7 @@ const MAX_NAMED: usize = 5;
 pub struct Program {
     pub title: String,
     /// The executable comes first. A binary has no others.
-    files: Vec<(PathBuf, Arc<MappedFile>)>,
+    files: Vec<(PathBuf, Arc<SearchedFile>)>,
     /// The pid and the root directory.
     process: Option<(u32, Arc<File>)>,
     has_moved_code: bool,
@@ -35,30 +36,30 @@ enum Detail {
 }
 
 impl Program {
-    pub fn binary(path: &Path) -> Result<Self> {
+    pub fn binary(path: &Path, registry: &AllocatorRegistry) -> Result<Self> {
         let elf = ElfFile::open_linked(path).with_context(|| format!("cannot read {path:?}"))?;
-        let file = Arc::new(MappedFile::new(elf)?);
+        let file = SearchedFile::new(MappedFile::new(elf)?, registry);
         let files = vec![(std::path::absolute(path)?, file)];
         Ok(Self { title: path.display().to_string(), files, process: None, has_moved_code: false })
     }
 
     /// It is only read, and neither stopped nor probed.
-    pub fn process(pid: u32) -> Result<Self> {
+    pub fn process(pid: u32, registry: &AllocatorRegistry) -> Result<Self> {
         process::open_pidfd(pid)?;
         let ProcessImage { info, code_start, root, .. } = ProcessImage::read(pid, 0)?;
-        let opener = Files::default();
-        let file = (opener.open_executable(pid))
+        let cache = FileCache::new(registry.clone());
+        let file = (process::open_executable(pid).and_then(|it| cache.get(&it)))
             .with_context(|| format!("cannot read the executable of process {pid}"))?;
-        let executable = Executable::new(Arc::clone(&file), code_start);
+        let executable = Executable::new(Arc::clone(&file.mapped), code_start);
         let (mut files, mut has_moved_code) = (vec![(info.exe.clone(), file)], false);
         for mapping in process::executable_mappings(pid)? {
             if executable.code_replaced_by(&mapping).is_some() {
                 has_moved_code = true;
             } else if mapping.inode != 0 {
-                match opener.open(pid, &root, &mapping) {
-                    Ok(file) if files.iter().any(|(_, known)| known.id == file.id) => {}
+                match process::open_mapped(pid, &root, &mapping).and_then(|it| cache.get(&it)) {
+                    Ok(file) if files.iter().any(|(_, known)| Arc::ptr_eq(known, &file)) => {}
                     Ok(file) => files.push((mapping.path, file)),
-                    Err(error) => log::warn!("{error:#}"),
+                    Err(error) => log::warn!("cannot read {:?}: {error:#}", mapping.path),
                 }
             }
         }
@@ -66,21 +67,18 @@ impl Program {
         Ok(Self { title, files, process: Some((pid, root.into())), has_moved_code })
     }
 
-    pub fn examine(&self, registry: &AllocatorRegistry, debug_dirs: &[PathBuf]) -> Vec<Finding> {
-        let (path, executable) = &self.files[0];
+    pub fn examine(&self, debug_dirs: &[PathBuf]) -> Vec<Finding> {
+        let (path, executable) = (&self.files[0].0, &self.files[0].1.mapped);
         let details = self.details(Symbolizer::new(debug_dirs.to_owned()));
-        let mut points = vec![
-            allocator::examine(registry, &self.files, self.process.is_some()),
+        let mut findings = vec![
+            allocator::examine(&self.files, self.process.is_some()),
             unwinding(&executable.elf),
             build_id(&executable.elf),
             debug_info(details[0]),
         ];
-        let searched = Vec::from_iter(
-            self.files.iter().map(|(path, file)| (file.id, path.as_path(), registry.search(file))),
-        );
         let pid = self.process.as_ref().map(|(pid, _)| *pid);
-        points.extend(safety::of_program(&searched, pid, self.has_moved_code));
-        points.extend(self.process.is_some().then(|| self.libraries(&details)));
+        findings.extend(safety::of_program(&self.files, pid, self.has_moved_code));
+        findings.extend(self.process.is_some().then(|| self.libraries(&details)));
 
         // The path may be of a container, or of a file that was replaced since.
         let is_there = fs::metadata(path)
@@ -89,14 +87,15 @@ impl Program {
             Some((pid, _)) if !is_there => &process::proc_path(*pid, "exe"),
             _ => path,
         };
-        points.extend(clang::examine(path, debug_dirs, details[0] == Detail::Lines));
-        points
+        findings.extend(clang::examine(path, debug_dirs, details[0] == Detail::Lines));
+        findings
     }
 
     /// Asks the real symbolizer, so that debug files count wherever it would find them.
     fn details(&self, mut symbolizer: Symbolizer) -> Vec<Detail> {
         let (mut snapshot, mut sources) = (Snapshot::default(), Vec::new());
         for ((path, file), index) in self.files.iter().zip(0..) {
+            let file = &file.mapped;
             let ElfFile { build_id, segments, .. } = &file.elf;
             let (path, build_id, segments) = (path.clone(), build_id.clone(), segments.clone());
             snapshot.modules.push(Module { path, build_id, is_main: index == 0, segments });

@@ -1,8 +1,12 @@
 //! What memprofd does differently on this host or for a program, so as not to harm it.
 
+use std::path::PathBuf;
+use std::sync::Arc;
+
 use super::Finding;
 use profiler_capture::allocators::Hazards;
-use profiler_capture::engine::{self, START_TIME, Searched};
+use profiler_capture::files::SearchedFile;
+use profiler_capture::{START_TIME, safeguards_of};
 use profiler_profile::snapshot::Safeguard;
 
 const TOPIC: &str = "safety";
@@ -19,18 +23,22 @@ pub fn of_host(hazards: Hazards) -> Option<Finding> {
 }
 
 /// `files` begin with the executable.
-pub fn of_program(files: &[Searched], pid: Option<u32>, has_moved_code: bool) -> Vec<Finding> {
-    let safeguards = engine::safeguards_of(files, pid, has_moved_code);
-    let mut points = Vec::from_iter(safeguards.iter().map(|&it| of_safeguard(it)));
-    if !files[0].2.is_empty() && !safeguards.iter().any(|it| it.forbids_probes()) {
+pub fn of_program(
+    files: &[(PathBuf, Arc<SearchedFile>)],
+    pid: Option<u32>,
+    has_moved_code: bool,
+) -> Vec<Finding> {
+    let safeguards = safeguards_of(files, pid, has_moved_code);
+    let mut findings = Vec::from_iter(safeguards.iter().map(|&it| of_safeguard(it)));
+    if !files[0].1.points.is_empty() && !safeguards.iter().any(|it| it.forbids_probes()) {
         let detail = format!(
             "its allocator is in its executable, whose code a starting program may copy, so the \
              daemon and `attach` leave it alone for its first {} s",
             START_TIME.as_secs()
         );
-        points.push(Finding::ok(TOPIC, detail));
+        findings.push(Finding::ok(TOPIC, detail));
     }
-    points
+    findings
 }
 
 fn of_safeguard(safeguard: Safeguard) -> Finding {

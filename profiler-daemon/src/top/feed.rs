@@ -6,9 +6,9 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
-use super::probing::Reader;
+use super::own_session::Requests;
 use crate::daemon::control::Client;
 use crate::daemon::status::Process;
 use profiler_profile::report::reading::Heap;
@@ -16,8 +16,17 @@ use profiler_profile::snapshot::Snapshot;
 use profiler_profile::symbolize::Symbolizer;
 use profiler_profile::terminal::wording::escaped;
 
-/// The rest after a reading is at least this many times as long as the reading.
+/// The pause after a reading is at least this many times as long as the reading.
 const REST_FACTOR: u32 = 4;
+
+/// How soon a heap is asked for again that is not there yet.
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+/// After this long without an answer from the daemon, `top` probes the named processes itself.
+const FIRST_ANSWER_TIME: Duration = Duration::from_millis(1500);
+
+/// After this long, the screen says that the daemon does not answer.
+const ANSWER_TIME: Duration = Duration::from_secs(3);
 
 pub struct Update {
     pub processes: Vec<Process>,
@@ -25,34 +34,33 @@ pub struct Update {
     pub watched: Option<(u32, Result<Heap>)>,
 }
 
-pub enum Source {
+pub enum Feed {
     /// All of its processes, where none is named.
     Daemon {
         runtime_dir: PathBuf,
         pids: Vec<u32>,
     },
     Own {
-        reader: Reader,
+        requests: Requests,
         symbolizer: Box<Symbolizer>,
         ended: BTreeMap<u32, Snapshot>,
     },
 }
 
-impl Source {
-    /// Fails unless a daemon answers there, and has all of `pids`.
+impl Feed {
+    /// Fails unless a daemon runs there, and soon answers that it has all of `pids`.
     pub fn daemon(runtime_dir: &Path, pids: &[u32]) -> Result<Self> {
-        if !pids.is_empty() && !Client::connect(runtime_dir)?.shares_pids() {
-            bail!("the daemon is in another PID namespace");
-        }
-        let processes = profiled_by_daemon(runtime_dir, pids)?;
-        if processes.len() < pids.len() {
-            bail!("the daemon does not have them all");
+        let client = Client::connect(runtime_dir)?;
+        if !pids.is_empty() {
+            ensure!(client.shares_pids(), "the daemon is in another PID namespace");
+            let processes = profiled_by_daemon(runtime_dir, pids, FIRST_ANSWER_TIME)?;
+            ensure!(processes.len() == pids.len(), "the daemon does not have them all");
         }
         Ok(Self::Daemon { runtime_dir: runtime_dir.to_owned(), pids: pids.to_owned() })
     }
 
-    pub fn own(reader: Reader, symbolizer: Symbolizer) -> Self {
-        Self::Own { reader, symbolizer: symbolizer.into(), ended: BTreeMap::new() }
+    pub fn own(requests: Requests, symbolizer: Symbolizer) -> Self {
+        Self::Own { requests, symbolizer: symbolizer.into(), ended: BTreeMap::new() }
     }
 
     pub(super) fn describe(&self) -> String {
@@ -64,7 +72,7 @@ impl Source {
         }
     }
 
-    /// Returns the way to choose the process whose heap is read.
+    /// Gives a channel that chooses the process whose heap is read.
     pub(super) fn start(
         mut self,
         mut watched: Option<u32>,
@@ -73,10 +81,18 @@ impl Source {
     ) -> Result<Sender<Option<u32>>> {
         let (watch, choices) = mpsc::channel();
         thread::Builder::new().name("feed".into()).spawn(move || {
+            // The list of processes comes at once, however long the heap takes.
+            deliver(self.read(None));
             loop {
-                let start = Instant::now();
-                deliver(self.read(watched));
-                match choices.recv_timeout(interval.max(start.elapsed() * REST_FACTOR)) {
+                let (start, update) = (Instant::now(), self.read(watched));
+                let rest = match &update {
+                    Ok(Update { watched: Some((_, Err(_))), .. }) | Err(_) => {
+                        interval.min(RETRY_AFTER)
+                    }
+                    Ok(_) => interval.max(start.elapsed() * REST_FACTOR),
+                };
+                deliver(update);
+                match choices.recv_timeout(rest) {
                     Ok(choice) => watched = choices.try_iter().last().unwrap_or(choice),
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
@@ -90,21 +106,25 @@ impl Source {
         match self {
             Self::Daemon { runtime_dir, pids } => {
                 let heap = |pid| Ok(Heap::of(&Client::connect(runtime_dir)?.peek(pid)?));
-                let processes = profiled_by_daemon(runtime_dir, pids)?;
+                let processes = profiled_by_daemon(runtime_dir, pids, ANSWER_TIME)?;
                 Ok(Update { processes, watched: watched.map(|pid| (pid, heap(pid))) })
             }
-            Self::Own { reader, symbolizer, ended } => {
-                let reading = reader.read(watched)?;
+            Self::Own { requests, symbolizer, ended } => {
+                let answer = requests.ask(watched)?;
                 ended.extend(
-                    reading.ended.into_iter().map(|it| (it.pid, it.profile.named(symbolizer))),
+                    answer
+                        .ended
+                        .into_iter()
+                        .map(|it| (it.snapshot.process.pid, it.named(symbolizer))),
                 );
-                let running = reading.profile.map(|profile| profile.named(symbolizer));
+                let running =
+                    answer.snapshot.and_then(|it| it.take()).map(|it| it.named(symbolizer));
                 let heap = |pid| match running.as_ref().or(ended.get(&pid)) {
                     Some(snapshot) => Ok(Heap::of(snapshot)),
                     None => bail!("process {pid} has not been probed yet"),
                 };
                 Ok(Update {
-                    processes: reading.processes,
+                    processes: answer.processes,
                     watched: watched.map(|pid| (pid, heap(pid))),
                 })
             }
@@ -112,8 +132,8 @@ impl Source {
     }
 }
 
-fn profiled_by_daemon(runtime_dir: &Path, pids: &[u32]) -> Result<Vec<Process>> {
-    let mut status = Client::connect(runtime_dir)?.status()?;
+fn profiled_by_daemon(runtime_dir: &Path, pids: &[u32], time: Duration) -> Result<Vec<Process>> {
+    let mut status = Client::connect(runtime_dir)?.status(time)?;
     let is_wanted = |pid| pids.is_empty() || pids.contains(&pid);
     status.processes.retain(|process| process.windows.is_some() && is_wanted(process.pid));
     Ok(status.processes)

@@ -1,7 +1,7 @@
 //! `memprofd top`: a live view in the terminal, from processes down to stacks.
 
 mod feed;
-mod probing;
+mod own_session;
 mod screen;
 mod state;
 
@@ -18,10 +18,10 @@ use ratatui::termion::input::TermRead;
 use ratatui::termion::raw::IntoRawMode;
 use ratatui::termion::screen::IntoAlternateScreen;
 
-use crate::signals::{self, SignalKind};
-pub use feed::Source;
+use crate::signals;
+pub use feed::Feed;
 use feed::Update;
-pub use probing::Probing;
+pub use own_session::OwnSession;
 use profiler_profile::report::Measure;
 use state::State;
 
@@ -41,17 +41,17 @@ pub fn check_terminal() -> Result<()> {
 }
 
 /// Returns when the user leaves. It opens on the sites of `only`, where that is given.
-pub fn run(source: Source, only: Option<u32>, order: Measure, interval: Duration) -> Result<()> {
+pub fn run(feed: Feed, only: Option<u32>, order: Measure, interval: Duration) -> Result<()> {
     let (sender, events) = mpsc::channel();
     let (signals, keys) = (sender.clone(), sender.clone());
-    let resize = SignalKind::window_change();
-    let kinds = [resize, SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
-    signals::forward(&kinds, move |kind| {
-        _ = signals.send(if kind == resize { Event::Resize } else { Event::Quit })
-    })?;
-    let mut state = State::new(source.describe(), only, order);
-    let watch =
-        source.start(only, interval, move |update| _ = sender.send(Event::Update(update)))?;
+    signals::forward(
+        &[libc::SIGWINCH, libc::SIGINT, libc::SIGTERM, libc::SIGHUP],
+        move |signal| {
+            _ = signals.send(if signal == libc::SIGWINCH { Event::Resize } else { Event::Quit })
+        },
+    )?;
+    let mut state = State::new(feed.describe(), only, order);
+    let watch = feed.start(only, interval, move |update| _ = sender.send(Event::Update(update)))?;
 
     let screen = io::stdout().into_raw_mode()?.into_alternate_screen()?;
     let mut terminal = Terminal::new(TermionBackend::new(screen))?;

@@ -27,7 +27,18 @@ pub struct Coverage {
 }
 
 /// What the probes are on. Also the stored form: a number is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    prost::Enumeration,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub enum Source {
     /// The allocator's functions.
     Allocator = 0,

@@ -21,7 +21,7 @@ pub struct Snapshot {
 }
 
 /// One program image in one process. `boot_id`, `pid`, `start_ticks` and `exec_count` identify it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct ProcessInfo {
     pub boot_id: String,
     /// As seen from memprofd's PID namespace.
@@ -81,7 +81,7 @@ pub struct Ticks {
 }
 
 /// Why a snapshot was taken.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Ending {
     /// The process is still being profiled.
     #[default]
@@ -93,7 +93,7 @@ pub enum Ending {
 }
 
 /// Events that are missing from the profile in whole or in part, by cause.
-#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message, serde::Serialize, serde::Deserialize)]
 pub struct Losses {
     /// Allocations that found the ring full.
     #[prost(uint64, tag = "1")]

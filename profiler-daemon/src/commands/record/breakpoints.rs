@@ -3,11 +3,11 @@
 //! The kernel knows a probe only in the file's own mapping, and sends `SIGTRAP` for one in a copy.
 //! This is the only place where memprofd writes into a process.
 
+use profiler_capture::ProbedFile;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use profiler_capture::engine::ProbedFile;
 use profiler_capture::process::{self, Executable, Mapping};
 use profiler_profile::elf::Section;
 

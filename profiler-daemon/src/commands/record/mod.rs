@@ -14,13 +14,15 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use profiler_capture::CaptureConfig;
+use profiler_capture::session::Session;
+use profiler_capture::wake::Waker;
 use std::os::unix::process::CommandExt;
 
-use super::options::{AccessOptions, EngineOptions, OutputOptions, ShimOptions};
+use super::options::{AccessOptions, CaptureOptions, OutputOptions, ShimOptions};
 use super::writer::Writer;
 use crate::shim;
 use crate::units;
-use profiler_capture::engine::{Engine, Method};
 use tree::Tree;
 
 #[derive(clap::Args)]
@@ -44,18 +46,18 @@ pub struct Arguments {
     #[command(flatten)]
     access: AccessOptions,
     #[command(flatten)]
-    engine: EngineOptions,
+    capture: CaptureOptions,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let mut command = Command::new(&arguments.command[0]);
     command.args(&arguments.command[1..]);
-    // The command gets the limit that we were given, not the one that the engine raises.
+    // The command gets the limit that we were given, not the one that the session raises.
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     // SAFETY: the closure makes only system calls, and does not allocate.
     unsafe {
         command.pre_exec(move || {
-            // Otherwise it takes CAP_SYS_PTRACE to hold our own child.
+            // Otherwise it takes CAP_SYS_PTRACE to trace our own child.
             prctl::set_dumpable(true)?;
             Ok(setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?)
         })
@@ -65,10 +67,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         user::become_user(&mut command, name)?;
     }
 
-    let engine = Engine::start(arguments.engine.get(&arguments.output.debug_dir), |_| ())?;
+    let waker = Waker::new()?;
+    let mut session =
+        Session::start(arguments.capture.get(&arguments.output.debug_dir), None, &waker)?;
     let sample_bytes = arguments.sample.unwrap_or(0);
-    let method =
-        Method { sample_bytes, ignores_markers: arguments.exact, ..arguments.access.method() };
+    let config =
+        CaptureConfig { sample_bytes, ignores_usdt: arguments.exact, ..arguments.access.config() };
     if sample_bytes > 0 {
         let library = shim::store(&arguments.shim.shim_dir)?;
         command.env(
@@ -79,8 +83,16 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let writer = Writer::start(&arguments.output)?;
     let root = launch::spawn_held(command, tracer::seize)?.id();
     signals::forward_to(root)?;
-    let (status, last) = Tree::new(&engine, &writer, method, root).follow()?;
+    let mut tree = Tree::new(&writer, waker.clone(), config, root);
+    // The kernel tells a tracer of each stop with this signal.
+    // SAFETY: the handler only writes to a descriptor.
+    unsafe { signal_hook::low_level::register(libc::SIGCHLD, move || waker.wake()) }?;
+    session.run(&mut tree)?;
     signals::restore()?;
-    writer.finish(Some(engine), last)?;
+    // The session ends first, so that the ring's memory and the symbolizer's do not add up.
+    let (last, stats) = session.finish();
+    let last = last.into_iter().filter_map(|ended| tree.worth_writing(ended)).collect();
+    let status = tree.status;
+    writer.finish(stats, last)?;
     Ok(status.into())
 }

@@ -40,16 +40,16 @@ pub fn seize(pid: u32) -> Result<()> {
     )
 }
 
-/// Waits for the next thread that needs attention.
-pub fn wait() -> io::Result<(u32, Stop)> {
+/// Gives the next thread that needs attention, if there is one.
+pub fn try_wait() -> io::Result<Option<(u32, Stop)>> {
     // Only looked at: were a stop collected and we then killed, its signal would be lost.
-    let info = wait_for(libc::P_ALL, 0, libc::WNOWAIT)?;
+    let info = wait_for(libc::P_ALL, 0, libc::WNOWAIT | libc::WNOHANG)?;
     let (thread, stop) = read_stop(&info);
     if matches!(stop, Stop::Ended(_) | Stop::Execed) {
         // After an exec by another thread than the first, the kernel takes no request until then.
         wait_for(libc::P_PID, thread, libc::WNOHANG)?;
     }
-    Ok((thread, stop))
+    Ok((thread != 0).then_some((thread, stop)))
 }
 
 /// The thread is 0 where none has stopped.

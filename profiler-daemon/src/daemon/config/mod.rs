@@ -10,12 +10,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use profiler_capture::{CaptureConfig, HostLimits, Policy};
 
 use super::selection::{Rules, Selection};
 use super::store::Retention;
 use profiler_capture::allocators::FunctionSpec;
-use profiler_capture::engine::Method;
-use profiler_capture::governor::{HostLimits, Policy};
 use profiler_profile::snapshot::ColdRule;
 use values::{
     Address, Density, Glob, Hertz, Interval, Links, Name, Pattern, SampleSize, Share, Size, Time,
@@ -175,13 +174,7 @@ fn resolve(flags: Layer, file: Layer) -> Config {
         interval: given!(interval).unwrap_or(Duration::from_secs(60)),
         policy: Policy {
             budget: Some(budget),
-            method: Method {
-                tick_hz,
-                cold_rule,
-                sample_bytes,
-                is_governed: true,
-                ..Method::default()
-            },
+            config: CaptureConfig { tick_hz, cold_rule, sample_bytes, ..CaptureConfig::default() },
         },
         limits: HostLimits {
             budget: given!(host_budget).unwrap_or((2.0 * budget).max(0.02)),

@@ -1,8 +1,9 @@
 //! The commands' end of the control socket.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
@@ -42,13 +43,18 @@ impl Client {
     }
 
     fn reply(&mut self) -> Result<Option<Reply>> {
+        if self.0.fill_buf().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            bail!("the daemon does not answer; it may be stopped");
+        }
         match receive(&mut self.0, MAX_REPLY)? {
             Some(Reply::Error { message }) => bail!(message),
             reply => Ok(reply),
         }
     }
 
-    pub fn status(&mut self) -> Result<Status> {
+    /// Fails if the daemon has not answered within `time`.
+    pub fn status(&mut self, time: Duration) -> Result<Status> {
+        self.0.get_ref().set_read_timeout(Some(time))?;
         match self.ask(&Request::Status)? {
             Reply::Status(status) => Ok(status),
             _ => bail!("the daemon sent no status"),
@@ -66,7 +72,7 @@ impl Client {
             .is_ok_and(|daemon| shares_pid_namespace(daemon.pid() as u32))
     }
 
-    /// Ending its writing side ends an attach.
+    /// To end an attach, shut down the writing side of this.
     pub fn stream(&self) -> io::Result<UnixStream> {
         self.0.get_ref().try_clone()
     }

@@ -7,6 +7,7 @@ use std::io::{BufRead, Read, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use profiler_capture::Policy;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +15,6 @@ pub use client::Client;
 pub use server::{Command, Server};
 
 use super::status::Status;
-use profiler_capture::governor::Policy;
 
 pub const SOCKET: &str = "control.sock";
 

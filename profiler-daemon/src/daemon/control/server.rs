@@ -13,15 +13,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use profiler_capture::Policy;
 
 use super::{MAX_REQUEST, Reply, Request, SOCKET, receive, send};
 use crate::daemon::status::Status;
-use profiler_capture::governor::Policy;
 use profiler_capture::process::shares_pid_namespace;
 use profiler_profile::snapshot::Snapshot;
 
 const MAX_CONNECTIONS: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(10);
+const IO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a connection asks of the daemon's loop.
 pub enum Command {
@@ -30,14 +30,14 @@ pub enum Command {
     /// The sender is dropped where there is no profile.
     Peek(u32, Sender<Snapshot>),
     Attach {
-        guest: u64,
+        connection: u64,
         pids: Vec<u32>,
         policy: Policy,
         taken: Sender<Result<Vec<u32>>>,
         profiles: Sender<Snapshot>,
     },
     Detach {
-        guest: u64,
+        connection: u64,
     },
 }
 
@@ -103,8 +103,8 @@ fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> R
     const STOPPING: &str = "the daemon is stopping";
     let peer = getsockopt(stream, PeerCredentials)?;
     ensure!(peer.uid() == 0, "only root may talk to the daemon");
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(IO_TIMEOUT))?;
+    stream.set_write_timeout(Some(IO_TIMEOUT))?;
     match receive(&mut BufReader::new(stream), MAX_REQUEST).context("bad request")? {
         None => Ok(()),
         Some(Request::Status) => {
@@ -129,13 +129,13 @@ fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> R
                 pids.clear();
             }
             let ((taken, accepted), (profiles, finished)) = (mpsc::channel(), mpsc::channel());
-            deliver(Command::Attach { guest: id, pids, policy, taken, profiles });
+            deliver(Command::Attach { connection: id, pids, policy, taken, profiles });
             let pids = accepted.recv().context(STOPPING)??;
             stream.set_read_timeout(None)?;
             thread::scope(|scope| {
                 scope.spawn(|| {
                     let _however_it_ends = io::copy(&mut &*stream, &mut io::sink());
-                    deliver(Command::Detach { guest: id });
+                    deliver(Command::Detach { connection: id });
                 });
                 let sent = send(stream, &Reply::Attached { pids }).and_then(|()| {
                     finished.iter().try_for_each(|snapshot| send_profile(stream, &snapshot))

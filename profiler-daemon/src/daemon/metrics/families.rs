@@ -7,9 +7,9 @@ use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
 
-use super::{Board, Labels, Process, top_sites};
-use profiler_capture::governor::State;
-use profiler_capture::heap::Counted;
+use super::{Labels, Process, Registry, top_sites};
+use profiler_capture::Counted;
+use profiler_capture::session::ProbeState;
 use profiler_profile::snapshot::Distribution;
 
 type Pairs<'a> = [(&'a str, &'a str)];
@@ -77,7 +77,7 @@ impl Families {
     }
 }
 
-impl Board {
+impl Registry {
     pub fn render(&self) -> String {
         let mut out = Families::default();
         let mut processes: BTreeMap<&Labels, Vec<&Process>> = BTreeMap::new();
@@ -165,7 +165,7 @@ impl Board {
             &[],
             host.write_failures as f64,
         );
-        let states = [State::Probed, State::Resting, State::Waiting]
+        let states = [ProbeState::Probed, ProbeState::Resting, ProbeState::Waiting]
             .map(|it| (it.name(), host.states[it as usize]));
         for (state, count) in states.into_iter().chain([("skipped", host.skipped)]) {
             out.gauge(
@@ -199,7 +199,7 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
             bytes,
         );
     }
-    if let Some(bytes) = sum(|it| it.findings.as_ref()?.cold_bytes) {
+    if let Some(bytes) = sum(|it| it.site_metrics.as_ref()?.cold_bytes) {
         out.gauge(
             "memprofd_cold_bytes",
             "Live bytes in cold contexts, at the last snapshot.",

@@ -1,4 +1,4 @@
-//! What `/metrics` shows, kept apart from the engine so that a scrape waits for nothing.
+//! What `/metrics` shows, kept apart from the session so that a scrape never waits for it.
 
 mod families;
 
@@ -6,11 +6,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use profiler_capture::session::{ManagedProcess, ProbeState};
+use profiler_capture::{AllocationTotals, Summary};
 use rustc_hash::FxHashMap;
 
-use profiler_capture::engine::Summary;
-use profiler_capture::governor::{Member, State};
-use profiler_capture::heap::AllocationTotals;
 use profiler_profile::cgroup;
 use profiler_profile::report::{self, SiteTotals};
 use profiler_profile::snapshot::{Class, Losses, ProcessInfo, View};
@@ -36,7 +35,7 @@ struct Group {
     updated: Instant,
 }
 
-struct Process {
+pub struct Process {
     labels: Labels,
     exec_count: u32,
     /// What has gone into the counters.
@@ -45,11 +44,11 @@ struct Process {
     live_bytes: Option<u64>,
     resident_bytes: u64,
     overhead: f64,
-    findings: Option<Findings>,
+    site_metrics: Option<SiteMetrics>,
 }
 
 /// What only a symbolized snapshot tells.
-pub struct Findings {
+pub struct SiteMetrics {
     /// `None` without ticks.
     cold_bytes: Option<u64>,
     sites: Vec<SiteTotals>,
@@ -71,14 +70,14 @@ pub struct Host {
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct Registry {
     pub host: Host,
     groups: BTreeMap<Labels, Group>,
     processes: FxHashMap<u32, Process>,
     losses: Losses,
 }
 
-impl Findings {
+impl SiteMetrics {
     pub fn of(view: &View) -> Self {
         let capture = &view.snapshot.capture;
         let cold =
@@ -97,20 +96,16 @@ fn label(text: &str) -> String {
     escaped(text).chars().take(MAX_LABEL).collect()
 }
 
-impl Board {
-    pub fn update<'a>(&mut self, members: impl Iterator<Item = &'a Member>) {
+impl Registry {
+    pub fn update<'a>(&mut self, processes: impl Iterator<Item = ManagedProcess<'a>>) {
         self.host.states = [0; 3];
-        for member in members {
-            self.host.states[member.state() as usize] += 1;
-            self.note_member(member);
+        for ManagedProcess { target, state, overhead } in processes {
+            self.host.states[state as usize] += 1;
+            let process = self.count(&target.info, &target.summary);
+            process.live_bytes = (state == ProbeState::Probed).then_some(target.summary.live_bytes);
+            (process.resident_bytes, process.overhead) = (target.memory.resident, overhead);
         }
         self.groups.retain(|_, group| group.updated.elapsed() < LINGER);
-    }
-
-    pub fn note_member(&mut self, member: &Member) {
-        let process = self.count(&member.target.info, &member.summary);
-        process.live_bytes = (member.state() == State::Probed).then_some(member.summary.live_bytes);
-        (process.resident_bytes, process.overhead) = (member.memory.resident, member.overhead());
     }
 
     pub fn note_end(&mut self, info: &ProcessInfo, summary: &Summary) {
@@ -118,16 +113,16 @@ impl Board {
         self.processes.remove(&info.pid);
     }
 
-    pub fn note_findings(&mut self, info: &ProcessInfo, findings: Findings) {
+    pub fn note_sites(&mut self, info: &ProcessInfo, site_metrics: SiteMetrics) {
         if let Some(process) =
             self.processes.get_mut(&info.pid).filter(|it| it.exec_count == info.exec_count)
         {
-            process.findings = Some(findings);
+            process.site_metrics = Some(site_metrics);
         }
     }
 
     /// Adds to the counters what is new in `summary`.
-    fn count(&mut self, info: &ProcessInfo, summary: &Summary) -> &mut Process {
+    pub fn count(&mut self, info: &ProcessInfo, summary: &Summary) -> &mut Process {
         let process = self.processes.entry(info.pid).or_insert_with(|| {
             let unit = label(cgroup::unit(&info.cgroup).unwrap_or_default());
             let mut labels = Labels { exe: label(&info.exe.to_string_lossy()), unit };
@@ -142,7 +137,7 @@ impl Board {
                 live_bytes: None,
                 resident_bytes: 0,
                 overhead: 0.0,
-                findings: None,
+                site_metrics: None,
             }
         });
         let now = Instant::now();
@@ -164,10 +159,11 @@ impl Board {
 /// The largest sites of a group by one measure, with those of one name added up.
 fn top_sites<'a, I: Iterator<Item = (&'a String, u64)>>(
     processes: &[&'a Process],
-    sites: fn(&'a Findings) -> I,
+    sites: fn(&'a SiteMetrics) -> I,
 ) -> Vec<(&'a str, u64)> {
     let mut sums: BTreeMap<&str, u64> = BTreeMap::new();
-    for (name, value) in processes.iter().filter_map(|it| it.findings.as_ref()).flat_map(sites) {
+    for (name, value) in processes.iter().filter_map(|it| it.site_metrics.as_ref()).flat_map(sites)
+    {
         let sum = sums.entry(name).or_default();
         *sum = sum.saturating_add(value);
     }
@@ -181,37 +177,37 @@ fn top_sites<'a, I: Iterator<Item = (&'a String, u64)>>(
 mod tests {
     use super::*;
 
-    fn end(board: &mut Board, exe: &str, bytes: u64) {
+    fn end(metrics: &mut Registry, exe: &str, bytes: u64) {
         let mut summary = Summary::default();
         summary.totals.sizes.sum = bytes;
-        board.note_end(&ProcessInfo { exe: exe.into(), ..ProcessInfo::default() }, &summary);
+        metrics.note_end(&ProcessInfo { exe: exe.into(), ..ProcessInfo::default() }, &summary);
     }
 
     #[test]
     fn series_are_capped_without_losing_a_byte_and_expire() {
-        let mut board = Board::default();
-        (0..MAX_GROUPS + 50).for_each(|index| end(&mut board, &format!("/bin/{index}"), 10));
-        let text = board.render();
+        let mut metrics = Registry::default();
+        (0..MAX_GROUPS + 50).for_each(|index| end(&mut metrics, &format!("/bin/{index}"), 10));
+        let text = metrics.render();
         assert_eq!(text.matches("\nmemprofd_allocated_bytes_total{").count(), MAX_GROUPS + 1);
         assert!(
             text.contains("memprofd_allocated_bytes_total{exe=\"other\",unit=\"other\"} 500\n")
         );
 
-        for group in board.groups.values_mut() {
+        for group in metrics.groups.values_mut() {
             group.updated -= LINGER;
         }
-        board.update([].into_iter());
-        assert!(!board.render().contains("exe="));
+        metrics.update([].into_iter());
+        assert!(!metrics.render().contains("exe="));
     }
 
     #[test]
     fn a_name_cannot_add_a_line_or_a_label() {
-        let mut board = Board::default();
-        end(&mut board, "/a\"} 1\nfake 1\x1b", 1);
+        let mut metrics = Registry::default();
+        end(&mut metrics, "/a\"} 1\nfake 1\x1b", 1);
         assert!(
-            board.render().contains(r#"{exe="/a\"} 1\\nfake 1\\u{1b}",unit=""} 1"#),
+            metrics.render().contains(r#"{exe="/a\"} 1\\nfake 1\\u{1b}",unit=""} 1"#),
             "{}",
-            board.render()
+            metrics.render()
         );
     }
 }

@@ -29,7 +29,7 @@ pub struct Store {
 }
 
 /// Makes a folder if it is missing, and holds it against a second daemon.
-pub fn claim_folder(folder: &Path) -> Result<File> {
+pub fn lock_folder(folder: &Path) -> Result<File> {
     let opened = DirBuilder::new()
         .recursive(true)
         .mode(0o700)
@@ -59,7 +59,7 @@ pub fn snapshot_file(root: &Path, process: &ProcessInfo) -> PathBuf {
 }
 
 impl Store {
-    /// The folder's lock is taken with [`claim_folder`].
+    /// The folder's lock is taken with [`lock_folder`].
     pub fn open(root: &Path, lock: File) -> Result<Self> {
         for folder in [PROFILES, BUILDS].map(|name| root.join(name)) {
             (fs::create_dir_all(&folder)

@@ -1,22 +1,15 @@
-//! When a process was probed, and how much each window stands for.
+//! Tracks when a process was probed, and by how much to scale each window to cover the gaps.
 
-use profiler_profile::snapshot::{Coverage, Source};
+use profiler_profile::snapshot::Coverage;
+
+use crate::event::Window;
 
 /// A window is corrected for the slowdown in it up to this share. Past it, the time that is left
 /// for the process's own work is too uncertain to divide by.
 const MAX_CORRECTION: f64 = 0.5;
 
-/// A gap at the end may be this share of the whole, before the totals count as understated.
+/// If the gap after the last window is a larger share of the time, the totals are a lower bound.
 const SMALL_GAP: f64 = 0.1;
-
-/// What the probes of a window see.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Sampling {
-    pub source: Source,
-    /// The mean bytes between samples, or 0.
-    pub bytes: u64,
-    pub sees_mappings: bool,
-}
 
 /// Times are since the first window began.
 #[derive(Default)]
@@ -37,13 +30,10 @@ impl Windows {
         self.open_since_ns = Some(ns);
     }
 
-    /// Counts only while a window is open.
-    pub fn note_sampling(&mut self, Sampling { source, bytes, sees_mappings }: Sampling) {
-        if self.open_since_ns.is_some() {
-            self.coverage.sample_bytes = self.coverage.sample_bytes.max(bytes);
-            self.coverage.lacks_mappings |= !sees_mappings;
-            self.coverage.set_source(source.max(self.coverage.source()));
-        }
+    pub fn note_sampling(&mut self, window: &Window) {
+        self.coverage.sample_bytes = self.coverage.sample_bytes.max(window.sample_bytes);
+        self.coverage.lacks_mappings |= !window.sees_mappings;
+        self.coverage.set_source(window.source.max(self.coverage.source()));
     }
 
     /// Gives the factor by which the window stands for itself and the gap before it.

@@ -4,19 +4,18 @@
 //! get huge pages, mostly while they start. Only a tracer can save one from that.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::allocators::{self, AllocatorRegistry, ProbePoints};
-use crate::process::{self, Files};
+use crate::files::{FileCache, SearchedFile};
+use crate::process;
 use profiler_profile::file::{FileId, file_name};
 use profiler_profile::snapshot::Safeguard;
 
 /// For this long after its exec, an executable's own code gets no probes without a tracer.
 pub const START_TIME: Duration = Duration::from_secs(10);
-
-/// A file with its path, and what was found in it.
-pub type Searched<'a> = (FileId, &'a Path, &'a ProbePoints);
 
 /// What is known of one process image.
 #[derive(Default)]
@@ -49,7 +48,7 @@ impl Risks {
         }
     }
 
-    pub fn note_file(&mut self, (id, path, file): Searched, is_executable: bool) {
+    pub fn note_file(&mut self, id: FileId, path: &Path, file: &ProbePoints, is_executable: bool) {
         let name = file_name(path);
         if allocators::is_translator(&name) {
             self.safeguards.insert(Safeguard::Translator);
@@ -99,16 +98,18 @@ impl Risks {
 
 /// What `attach` would do about a program, whose `files` begin with its executable.
 pub fn safeguards_of(
-    files: &[Searched],
+    files: &[(PathBuf, Arc<SearchedFile>)],
     pid: Option<u32>,
     has_moved_code: bool,
 ) -> BTreeSet<Safeguard> {
     let mut risks = pid.map(Risks::of_process).unwrap_or_default();
-    files.iter().enumerate().for_each(|(index, &file)| risks.note_file(file, index == 0));
-    if files.iter().any(|&(id, ..)| risks.is_plugin(id)) {
+    for (index, (path, file)) in files.iter().enumerate() {
+        risks.note_file(file.mapped.id, path, &file.points, index == 0);
+    }
+    if files.iter().any(|(_, file)| risks.is_plugin(file.mapped.id)) {
         risks.safeguards.insert(Safeguard::Plugin);
     }
-    let probes_executable = files.first().is_some_and(|it| !it.2.is_empty());
+    let probes_executable = files.first().is_some_and(|it| !it.1.points.is_empty());
     risks.abandoned_for = (has_moved_code && probes_executable).then_some(Safeguard::CodeMoved);
     let refusal = risks.refusal(probes_executable, false, false);
     risks.safeguards.into_iter().chain(refusal).collect()
@@ -118,10 +119,9 @@ pub fn safeguards_of(
 pub fn start_time_left(registry: &AllocatorRegistry, pid: u32) -> Duration {
     let left = process::image_age(pid).map_or(Duration::ZERO, |age| START_TIME.saturating_sub(age));
     let is_probed = || {
-        Files::default().open_executable(pid).is_ok_and(|file| {
-            let points = registry.search(&file);
-            !points.is_empty() && !points.traits.may_copy_own_code()
-        })
+        let file =
+            process::open_executable(pid).and_then(|it| FileCache::new(registry.clone()).get(&it));
+        file.is_ok_and(|it| !it.points.is_empty() && !it.points.traits.may_copy_own_code())
     };
     if !left.is_zero() && is_probed() { left } else { Duration::ZERO }
 }

@@ -1,4 +1,4 @@
-//! Reads the `otel_memory` USDT markers, at which a process reports the samples that it chose.
+//! Reads the `otel_memory` USDT probes, at which a process reports the samples that it chose.
 
 use profiler_common::event::kind;
 use profiler_common::probe::{Operand, role};

@@ -1,0 +1,62 @@
+//! Tells an allocator's own frames from the program's.
+
+use profiler_profile::file::FileId;
+use rustc_hash::FxHashMap;
+
+use crate::event::AboutFile;
+use crate::unwind::AddressSpace;
+
+pub(super) struct AllocatorFrames {
+    exe: FileId,
+    shim: Option<FileId>,
+    files: FxHashMap<FileId, AboutFile>,
+}
+
+impl AllocatorFrames {
+    pub fn new(exe: FileId) -> Self {
+        Self { exe, shim: None, files: FxHashMap::default() }
+    }
+
+    pub fn add(&mut self, about: &AboutFile) {
+        self.shim = about.is_shim.then_some(about.id).or(self.shim);
+        if about.has_allocator || !about.allocator_code.is_empty() {
+            self.files.insert(about.id, about.clone());
+        }
+    }
+
+    pub fn remove(&mut self, file: FileId) {
+        self.files.remove(&file);
+    }
+
+    /// Whether all of a file's code works for its allocator.
+    fn is_allocator_library(&self, file: FileId) -> bool {
+        file != self.exe && self.files.get(&file).is_some_and(|it| it.has_allocator)
+    }
+
+    /// A USDT probe is inside the allocator. Tells how many frames lie below the program's call.
+    pub fn below_call(&self, space: &AddressSpace, stack: &[u32]) -> usize {
+        let places = stack.iter().map_while(|&location| space.place_of(location));
+        let Some((file, _)) = places.clone().next() else { return 0 };
+        let offsets = Vec::from_iter(places.take_while(|it| it.0 == file).map(|it| it.1));
+        let code = self.files.get(&file).map_or(&[][..], |it| &it.allocator_code);
+        let is_inside = |offset: &u64| code.iter().any(|range| range.contains(offset));
+        let inside = match self.is_allocator_library(file) {
+            true => offsets.len(),
+            false => offsets.iter().rposition(is_inside).map_or(0, |last| last + 1),
+        };
+        inside.min(stack.len() - 1)
+    }
+
+    /// Whether an allocator or the C library made the call, as for an arena or a thread's stack.
+    pub fn is_library_call(&self, space: &AddressSpace, stack: &[u32]) -> bool {
+        let leaf = stack.first().and_then(|&leaf| space.place_of(leaf));
+        leaf.is_some_and(|(file, _)| self.is_allocator_library(file))
+    }
+
+    #[inline]
+    pub fn remove_shim(&self, space: &AddressSpace, stack: &mut Vec<u32>) {
+        if self.shim.is_some() {
+            stack.retain(|&location| space.place_of(location).map(|it| it.0) != self.shim);
+        }
+    }
+}

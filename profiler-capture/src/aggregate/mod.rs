@@ -1,0 +1,235 @@
+//! Turns one process image's events into snapshots. It reads no clock and nothing in `/proc`, so
+//! the same events always give the same snapshot.
+
+mod frames;
+mod recording;
+#[cfg(test)]
+pub(crate) mod tests;
+mod tick_count;
+mod windows;
+
+use profiler_common::event::Allocation;
+use profiler_profile::snapshot::{Ending, Safeguard, Snapshot, Truncation};
+
+pub use recording::Summary;
+
+use crate::access::Sampler;
+use crate::event::{Annotations, Body, Call, Event, Hit, Lost, Role, SOURCES, Start};
+use crate::heap::{ContextId, Stacks};
+use crate::unwind::{self, AddressSpace, StackCopy, Unloading};
+use frames::AllocatorFrames;
+use recording::Recording;
+
+/// Where some threads' mappings go unreported, they are listed again at most this often.
+const RELIST_NS: u64 = 20_000_000;
+
+/// What became of an event.
+pub enum Outcome {
+    Applied,
+    /// It was applied, and this file can now be closed.
+    Unloaded(Box<Unloading>),
+    /// It was not applied, because that would take long and the caller has no time.
+    NeedsTime,
+    /// It was not applied, because its stack is in code that is not known yet. The caller lists
+    /// the mappings and tries again.
+    NeedsMappings,
+}
+
+pub struct Aggregator {
+    start: Start,
+    /// When the process replaced this image.
+    execed_ns: Option<u64>,
+    /// From when on unknown code is a reason to list the mappings again.
+    relist_ns: u64,
+    space: AddressSpace,
+    frames: AllocatorFrames,
+    /// The stack of the hit at hand.
+    locations: Vec<u32>,
+    stacks: Stacks,
+    sampler: Sampler,
+    recordings: Vec<Recording>,
+    /// By source.
+    lost: [Lost; SOURCES.len()],
+    closed_epochs: [Option<u8>; SOURCES.len()],
+    annotations: Annotations,
+}
+
+impl Aggregator {
+    pub fn new(start: Start) -> Self {
+        let (locations, stacks, sampler, recordings, lost, closed_epochs, annotations) =
+            Default::default();
+        let (space, frames) =
+            (AddressSpace::new(start.main_stack_top), AllocatorFrames::new(start.exe));
+        let (execed_ns, relist_ns) = (None, u64::MAX);
+        Self {
+            start,
+            execed_ns,
+            relist_ns,
+            space,
+            frames,
+            locations,
+            stacks,
+            sampler,
+            recordings,
+            lost,
+            closed_epochs,
+            annotations,
+        }
+    }
+
+    pub fn space(&self) -> &AddressSpace {
+        &self.space
+    }
+
+    pub fn has_execed(&self) -> bool {
+        self.execed_ns.is_some()
+    }
+
+    /// Without `has_time`, it neither parses an unwind table nor walks a large heap.
+    #[inline]
+    pub fn apply(&mut self, time_ns: u64, event: &Event, has_time: bool) -> Outcome {
+        let mut recordings = self.recordings.iter_mut();
+        match event {
+            &Event::Lost(source, lost) => self.lost[source as usize] = lost,
+            Event::Annotated(annotations) => self.annotations.clone_from(annotations),
+            &Event::RecordingStarted { role, tick_hz, unix_ns } => {
+                self.recordings.retain(|it| it.role != role);
+                self.recordings.push(Recording::new(role, tick_hz, time_ns, unix_ns));
+            }
+            // Links outlive an exec, and their hits then belong to another image.
+            _ if self.execed_ns.is_some() => {}
+            Event::Hit(hit) => return self.hit(time_ns, hit, has_time),
+            Event::Mapped { mapping, about, file } => {
+                about.iter().for_each(|about| self.frames.add(about));
+                self.space.map(mapping.clone(), file.clone());
+            }
+            &Event::MappingsListed { is_complete } => {
+                self.relist_ns = if is_complete { u64::MAX } else { time_ns + RELIST_NS };
+                self.space.forget_anonymous_code();
+            }
+            &Event::Unloaded(file) => {
+                self.frames.remove(file);
+                // It remembers code by the module's index, which another module may get.
+                self.sampler = Sampler::default();
+                return self
+                    .space
+                    .unload(file)
+                    .map_or(Outcome::Applied, |it| Outcome::Unloaded(it.into()));
+            }
+            Event::ThreadStarted => recordings.for_each(Recording::thread_started),
+            Event::Execed => self.execed_ns = Some(time_ns),
+            // The enforcer has closed this window while its sampling was being changed.
+            Event::WindowOpened { window, .. }
+                if self.closed_epochs[window.source as usize] == Some(window.epoch) => {}
+            &Event::WindowOpened { role, window } => {
+                recordings.filter(|it| it.role == role).for_each(|it| it.open(time_ns, window));
+            }
+            Event::WindowClosed { .. } if !has_time && recordings.any(|it| it.is_large()) => {
+                return Outcome::NeedsTime;
+            }
+            &Event::WindowClosed { source, epoch, overhead_ns } => {
+                self.closed_epochs[source as usize] = Some(epoch);
+                self.recordings.iter_mut().for_each(|it| it.close(source, time_ns, overhead_ns));
+            }
+            Event::LateProbe => recordings.for_each(|it| it.own_losses.late_probes += 1),
+        }
+        Outcome::Applied
+    }
+
+    #[inline]
+    fn hit(&mut self, time_ns: u64, hit: &Hit, has_time: bool) -> Outcome {
+        let mut takers = self.recordings.iter().filter(|it| it.takes(hit)).peekable();
+        if takers.peek().is_none() {
+            return Outcome::Applied;
+        }
+        if !has_time && takers.any(|it| it.would_walk_heap(time_ns, hit, &self.stacks)) {
+            return Outcome::NeedsTime;
+        }
+        self.space.may_parse_tables = has_time;
+        let (context, addresses) = match hit.body {
+            Body::Returned(call, event, stack) if event.address != 0 && event.weight != 0 => {
+                match self.context(time_ns, call, event, stack) {
+                    Ok(context) => (context, &[][..]),
+                    Err(outcome) => return outcome,
+                }
+            }
+            Body::Tick(tick) if !self.space.can_decode(tick.user.ip) => return Outcome::NeedsTime,
+            Body::Tick(tick) => (None, self.sampler.addresses(tick, &self.space)),
+            _ => (None, &[][..]),
+        };
+        for recording in self.recordings.iter_mut().filter(|it| it.takes(hit)) {
+            recording.hit(time_ns, hit, context, addresses);
+        }
+        Outcome::Applied
+    }
+
+    /// Gives `None` for a mapping that is not the program's own.
+    fn context(
+        &mut self,
+        time_ns: u64,
+        call: Call,
+        event: &Allocation,
+        bytes: &[u8],
+    ) -> Result<Option<ContextId>, Outcome> {
+        let (space, stack) = (&mut self.space, &mut self.locations);
+        let copy = StackCopy { base: event.stack_base, bytes };
+        let truncation = unwind::unwind(space, event.caller, copy, stack);
+        if std::mem::take(&mut space.lacks_table) {
+            return Err(Outcome::NeedsTime);
+        }
+        if truncation == Some(Truncation::UnknownCode) && time_ns > self.relist_ns {
+            return Err(Outcome::NeedsMappings);
+        }
+        if call != Call::Sample {
+            self.frames.remove_shim(space, stack);
+        }
+        let skipped = match call {
+            Call::Map | Call::Remap if self.frames.is_library_call(space, stack) => {
+                return Ok(None);
+            }
+            Call::Sample => self.frames.below_call(space, stack),
+            _ => 0,
+        };
+        Ok(Some(self.stacks.intern(&stack[skipped..], truncation)))
+    }
+
+    pub fn summary(&self, role: Role, time_ns: u64) -> Summary {
+        let recording = self.recordings.iter().find(|it| it.role == role);
+        recording.map(|it| it.summary(time_ns, &self.lost)).unwrap_or_default()
+    }
+
+    /// The state of one recording. Unless `ending` is `Running`, that recording is over, and after
+    /// the primary one no event may follow. `before_copy` is called when the last recording's unwind
+    /// tables have been freed, so that their memory and the snapshot's need not add up.
+    pub fn snapshot(
+        &mut self,
+        role: Role,
+        time_ns: u64,
+        ending: Ending,
+        before_copy: impl FnOnce(usize),
+    ) -> Option<Snapshot> {
+        let index = self.recordings.iter().position(|it| it.role == role)?;
+        let (process, (modules, locations)) =
+            (self.start.info.clone(), self.space.describe(self.start.exe));
+        let mut snapshot = Snapshot { process, modules, locations, ..Snapshot::default() };
+        if role == Role::Primary && ending != Ending::Running {
+            self.space = AddressSpace::default();
+            before_copy(self.stacks.all().len());
+        }
+        let end_ns = self.execed_ns.unwrap_or(time_ns);
+        self.recordings[index].fill(&mut snapshot, &self.stacks, end_ns, &self.lost);
+
+        let (capture, annotations) = (&mut snapshot.capture, &self.annotations);
+        capture.from_start = self.start.from_start;
+        capture
+            .safeguards
+            .extend(annotations.safeguards.iter().filter_map(|it| Safeguard::named(it)));
+        capture.resident_bytes = annotations.resident_bytes;
+        capture.cold_rule = annotations.cold_rules[role as usize];
+        if ending != Ending::Running {
+            capture.ending = if self.has_execed() { Ending::Execed } else { ending };
+            self.recordings.remove(index);
+        }
+        Some(snapshot)
+    }
+}

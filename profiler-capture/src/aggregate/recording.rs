@@ -1,0 +1,286 @@
+//! One profile in the making. A process has a second one while `attach` goes through the daemon.
+
+use profiler_common::event::Allocation;
+use profiler_profile::snapshot::{Capture, Context, Losses, Snapshot, Source};
+
+use super::tick_count::TickCount;
+use super::windows::Windows;
+use crate::event::{Body, Call, Hit, Lost, Role, SOURCES, Window};
+use crate::heap::{AllocationTotals, ContextId, Heap, Mappings, Moment, SampledAddress, Stacks};
+
+/// To visit more blocks or contexts than this takes over a millisecond or two.
+const MANY_BLOCKS: usize = 10_000;
+const MANY_CONTEXTS: usize = 50_000;
+
+/// The totals of a recording, which cost almost nothing to read.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Summary {
+    pub totals: AllocationTotals,
+    pub live_bytes: u64,
+    /// How many live blocks are tracked.
+    pub blocks: usize,
+    pub losses: Losses,
+    /// The share of its time that was probed.
+    pub coverage: f64,
+    /// The allocations and their bytes in the last window that has closed.
+    pub last_window: (u64, u64),
+}
+
+#[derive(Default)]
+struct Clock {
+    started_ns: u64,
+    started_unix_ns: u64,
+    /// Since the start.
+    last_event_ns: u64,
+}
+
+pub(super) struct Recording {
+    pub role: Role,
+    tick_hz: u32,
+    clock: Clock,
+    heap: Heap,
+    mappings: Mappings,
+    /// The least weight of a USDT sample, which by their convention is the interval.
+    least_weight: Option<u64>,
+    tick_count: TickCount,
+    windows: Windows,
+    open_window: Option<Window>,
+    last_window: (u64, u64),
+    /// For each source that it has used: what had been lost before that.
+    lost_before: [Option<Lost>; SOURCES.len()],
+    /// The losses that no source counts.
+    pub own_losses: Losses,
+    /// The source's count of lost frees, as of the last hit.
+    lost_frees: u32,
+}
+
+impl Recording {
+    pub fn new(role: Role, tick_hz: u32, time_ns: u64, unix_ns: u64) -> Self {
+        let (mappings, least_weight, tick_count, windows, open_window) = Default::default();
+        let (last_window, lost_before, own_losses, lost_frees) = Default::default();
+        let clock = Clock { started_ns: time_ns, started_unix_ns: unix_ns, last_event_ns: 0 };
+        let heap = Heap::new(tick_hz);
+        Self {
+            role,
+            tick_hz,
+            clock,
+            heap,
+            mappings,
+            least_weight,
+            tick_count,
+            windows,
+            open_window,
+            last_window,
+            lost_before,
+            own_losses,
+            lost_frees,
+        }
+    }
+
+    pub fn thread_started(&mut self) {
+        self.tick_count.thread_started();
+    }
+
+    pub fn open(&mut self, time_ns: u64, window: Window) {
+        if self.open_window.replace(window).is_none() {
+            if !self.windows.have_begun() {
+                (self.clock.started_ns, self.clock.started_unix_ns) = (time_ns, window.unix_ns);
+            }
+            self.windows.begin(self.since_start(time_ns));
+            self.lost_before[window.source as usize].get_or_insert(window.lost_before);
+            self.lost_frees = window.lost_before.events.ring_full_frees as u32;
+        }
+        self.windows.note_sampling(&window);
+    }
+
+    pub fn close(&mut self, source: Source, time_ns: u64, overhead_ns: u64) {
+        if self.open_window.take_if(|it| it.source == source).is_some() {
+            let (end_ns, sizes) = (self.since_start(time_ns), &self.heap.window_totals().sizes);
+            self.last_window = (sizes.count(), sizes.sum);
+            let factor = self.windows.end(end_ns, overhead_ns as f64);
+            self.heap.end_window(end_ns, factor);
+            self.mappings.end_window(end_ns, factor);
+        }
+    }
+
+    fn since_start(&self, time_ns: u64) -> u64 {
+        time_ns.saturating_sub(self.clock.started_ns)
+    }
+
+    #[inline]
+    pub fn takes(&self, hit: &Hit) -> bool {
+        let window = self.open_window.as_ref();
+        window.is_some_and(|it| it.source == hit.source && it.epoch == hit.header.epoch)
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.heap.blocks() > MANY_BLOCKS || self.heap.contexts_in_window() > MANY_BLOCKS
+    }
+
+    /// Whether a hit would censor many blocks, or read the live bytes of many contexts.
+    #[inline]
+    pub fn would_walk_heap(&self, time_ns: u64, hit: &Hit, stacks: &Stacks) -> bool {
+        (self.may_have_missed_free(hit) && self.is_large())
+            || (stacks.all().len() > MANY_CONTEXTS && self.heap.is_due(self.since_start(time_ns)))
+    }
+
+    #[inline]
+    fn may_have_missed_free(&self, hit: &Hit) -> bool {
+        matches!(hit.body, Body::Malformed) || self.is_new_count(hit.header.lost_frees)
+    }
+
+    /// Two threads may read the count of lost frees in one order, and reach the ring in the other.
+    #[inline]
+    fn is_new_count(&self, lost_frees: u32) -> bool {
+        lost_frees.wrapping_sub(self.lost_frees).cast_signed() > 0
+    }
+
+    /// Any live block may be the one whose free was missed.
+    fn censor(&mut self) {
+        self.heap.censor(self.clock.last_event_ns);
+        self.mappings.censor(self.clock.last_event_ns);
+    }
+
+    /// `context` is `None` unless the call made a block that was sampled, or the program itself
+    /// mapped anonymous memory. `addresses` are those of a tick.
+    #[inline]
+    pub fn hit(
+        &mut self,
+        time_ns: u64,
+        hit: &Hit,
+        context: Option<ContextId>,
+        addresses: &[SampledAddress],
+    ) {
+        let (header, thread) = (&hit.header, hit.header.thread);
+        if self.may_have_missed_free(hit) {
+            self.censor();
+            if !matches!(hit.body, Body::Malformed) {
+                self.lost_frees = header.lost_frees;
+            }
+        }
+        let at = Moment { ns: self.since_start(time_ns), cpu: header.cpu };
+        self.clock.last_event_ns = at.ns;
+        self.heap.advance(at.ns);
+        match hit.body {
+            Body::Returned(Call::Map, event, _) if event.address == 0 => {}
+            Body::Returned(Call::Map, it, _) => self.mappings.map(it.address, it.size, context, at),
+            Body::Returned(Call::Remap, event, _) => {
+                self.mappings.finish_move(thread, event.address, event.size, context, at);
+            }
+            Body::Returned(call, event, _) => self.allocation(call, event, context, at),
+            Body::Free(address) => self.heap.free(address, at),
+            Body::Resize(address) => self.heap.begin_resize(thread, address, at),
+            Body::Unmap { address, size } => self.mappings.unmap(address, size, at),
+            Body::Remap { address, size } => self.mappings.begin_move(thread, address, size),
+            Body::Tick(_) if self.tick_hz == 0 => {}
+            Body::Tick(_) => {
+                self.tick_count.tick(thread);
+                self.heap.tick(addresses);
+            }
+            Body::Malformed => self.own_losses.unpaired_calls += 1,
+        }
+    }
+
+    #[inline]
+    fn allocation(
+        &mut self,
+        call: Call,
+        event: &Allocation,
+        context: Option<ContextId>,
+        at: Moment,
+    ) {
+        let &Allocation { header, address, size, weight, resized, .. } = event;
+        // No block is the right answer to a size of 0, for which `realloc` frees.
+        let failed = address == 0 && size != 0;
+        self.heap.counts.failed_allocations += u64::from(failed);
+        match resized {
+            0 => {}
+            _ if failed => self.heap.abort_resize(header.thread, at),
+            _ => self.heap.commit_resize(header.thread, at),
+        }
+        let Some(context) = context else { return };
+        self.mappings.yield_to_block(address);
+        match call {
+            Call::AllocatePooled => {
+                self.heap.allocate_pooled(address, size, weight as f32, context, at);
+            }
+            Call::Sample => {
+                self.least_weight = Some(self.least_weight.map_or(weight, |it| it.min(weight)));
+                let blocks = if size == 0 { 1.0 } else { weight as f64 / size as f64 };
+                self.heap.allocate(address, size, blocks as f32, context, at);
+            }
+            _ => self.heap.allocate(address, size, weight as f32, context, at),
+        }
+    }
+
+    /// Its part of `by_source`, with its own losses.
+    fn lost(&self, by_source: &[Lost]) -> Lost {
+        let mut sum = Lost { events: self.own_losses, ticks: 0 };
+        for (now, before) in by_source.iter().zip(self.lost_before) {
+            let Some(before) = before else { continue };
+            let events = now.events.combined(before.events, u64::saturating_sub);
+            sum.events = sum.events.combined(events, u64::saturating_add);
+            sum.ticks = sum.ticks.saturating_add(now.ticks.saturating_sub(before.ticks));
+        }
+        let unexplained = self.heap.counts.unseen_frees.saturating_sub(sum.events.ring_full_frees);
+        sum.events.unpaired_calls = sum.events.unpaired_calls.saturating_add(unexplained);
+        sum.events.too_many_blocks = self.heap.counts.too_many_blocks;
+        sum
+    }
+
+    pub fn summary(&self, time_ns: u64, lost: &[Lost]) -> Summary {
+        let duration_ns = self.since_start(time_ns);
+        let coverage = self.windows.coverage(duration_ns);
+        Summary {
+            totals: self.heap.totals(),
+            live_bytes: self.heap.live_bytes(),
+            blocks: self.heap.blocks(),
+            losses: self.lost(lost).events,
+            coverage: if coverage.windows == 0 { 0.0 } else { coverage.share_of(duration_ns) },
+            last_window: self.last_window,
+        }
+    }
+
+    /// Writes its state at `time_ns` into a snapshot.
+    pub fn fill(&mut self, snapshot: &mut Snapshot, stacks: &Stacks, time_ns: u64, lost: &[Lost]) {
+        // A free may have been lost after the last hit, which then could not tell of it.
+        let lost_frees = |window: Window| lost[window.source as usize].events.ring_full_frees;
+        if self.open_window.is_some_and(|window| self.is_new_count(lost_frees(window) as u32)) {
+            self.censor();
+        }
+        let (duration_ns, lost) = (self.since_start(time_ns), self.lost(lost));
+        let mut coverage = self.windows.coverage(duration_ns);
+        if coverage.source() == Source::Usdt {
+            coverage.sample_bytes = self.least_weight.unwrap_or(coverage.sample_bytes);
+        }
+        self.heap.advance(duration_ns);
+        let ticks = self.tick_count.total(self.tick_hz, lost.ticks);
+        let unseen_s =
+            (ticks.lost as f64 + ticks.brief_threads as f64) / f64::from(ticks.hz.max(1));
+        snapshot.losses = lost.events;
+        snapshot.capture = Capture {
+            started_unix_ns: self.clock.started_unix_ns,
+            duration_ns,
+            // Unless every block is tracked, most frees are of unknown ones.
+            unknown_frees: if coverage.is_whole() { self.heap.counts.unknown_frees } else { 0 },
+            failed_allocations: self.heap.counts.failed_allocations,
+            timeline: self.heap.history.timeline(),
+            lives: self.heap.history.lives(),
+            history_step_ns: self.heap.history.step_ns,
+            coverage,
+            ticks,
+            ..Capture::default()
+        };
+        let context = |(id, stats): (usize, _)| {
+            let (stack, cut) = stacks.all()[id].clone();
+            Context { stack, cut, stats }
+        };
+        let all = self.heap.stats(duration_ns);
+        snapshot.contexts.reserve_exact(all.len());
+        for (id, mut stats) in all.enumerate().filter(|(_, stats)| stats.mib.alloc_count > 0) {
+            stats.evidence.unseen_s = unseen_s;
+            snapshot.contexts.push(context((id, stats)));
+        }
+        snapshot.mappings = self.mappings.stats(duration_ns).into_iter().map(context).collect();
+    }
+}

@@ -1,0 +1,48 @@
+//! Takes a process's probes off when its budget is spent, on a thread that waits for nothing else.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use profiler_profile::os;
+
+use super::DetachHandle;
+
+const MIN_WAIT: Duration = Duration::from_millis(1);
+const MAX_WAIT: Duration = Duration::from_millis(25);
+
+#[derive(Clone)]
+pub struct Enforcer(mpsc::Sender<Weak<DetachHandle>>);
+
+impl Enforcer {
+    pub fn start() -> std::io::Result<Self> {
+        let (sender, receiver) = mpsc::channel();
+        crate::thread::spawn("enforcer", move || enforce(&receiver))?;
+        Ok(Self(sender))
+    }
+
+    /// Watches an attachment until it is detached or has no budget.
+    pub(super) fn watch(&self, handle: &Arc<DetachHandle>) {
+        self.0.send(Arc::downgrade(handle)).expect("the enforcer runs as long as its senders");
+    }
+}
+
+fn enforce(receiver: &mpsc::Receiver<Weak<DetachHandle>>) {
+    os::set_thread_niceness(os::URGENT);
+    let mut watched: Vec<Weak<DetachHandle>> = Vec::new();
+    loop {
+        let mut wait = if watched.is_empty() { Duration::MAX } else { MAX_WAIT };
+        watched.retain(|handle| {
+            let left_ns = handle.upgrade().and_then(|handle| handle.enforce(Instant::now()));
+            // Half of what is left is soon enough for two threads that do nothing but trap.
+            left_ns.inspect(|&ns| wait = wait.min(Duration::from_nanos(ns as u64 / 2))).is_some()
+        });
+        match receiver.recv_timeout(wait.max(MIN_WAIT)) {
+            Ok(handle) if !watched.iter().any(|known| known.ptr_eq(&handle)) => {
+                watched.push(handle)
+            }
+            Ok(_) | Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Holds an attachment's open links, so that another thread can take them off.
+//!
+//! The budget enforcer does that when the budget is spent, and the reader at an exec. The lock is
+//! never held across a system call, so neither can be kept waiting.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use profiler_profile::snapshot::Source;
+
+use super::linking::{Closing, Linking};
+use crate::event::{Event, stream_number};
+use crate::files::SearchedFile;
+use crate::governor::Bucket;
+use crate::probes::{Link, SlotLease, WorkDone};
+use crate::source::{Report, TrackerHandle};
+
+/// What a set of links is for.
+#[derive(Clone)]
+pub enum Purpose {
+    File(Arc<SearchedFile>),
+    /// The USDT probe at this file offset, which changes the shim's interval.
+    Interval(u64),
+    Ticks,
+}
+
+pub struct DetachHandle {
+    pub slot: Arc<SlotLease>,
+    pub closing: Closing,
+    pub(super) source: Source,
+    pub(super) linking: Arc<Linking>,
+    pub(super) tracker: TrackerHandle,
+    open: Mutex<OpenLinks>,
+}
+
+#[derive(Default)]
+struct OpenLinks {
+    /// From before the first link is made, until the detach.
+    is_on: bool,
+    sets: Vec<(Purpose, Vec<Link>)>,
+    budget: Option<Bucket>,
+    work_done: WorkDone,
+    overhead_ns: f64,
+    overhead_before_window_ns: f64,
+}
+
+/// Tells the session when it is dropped, which is after the links before it have closed.
+struct Closed(Arc<DetachHandle>);
+
+impl Drop for Closed {
+    fn drop(&mut self) {
+        self.0.closing.add(-1);
+        self.0.tracker.report(Report::LinksClosed);
+    }
+}
+
+impl DetachHandle {
+    pub(super) fn new(
+        slot: SlotLease,
+        source: Source,
+        linking: Arc<Linking>,
+        tracker: TrackerHandle,
+    ) -> Self {
+        let (closing, open) = Default::default();
+        Self { slot: slot.into(), closing, source, linking, tracker, open }
+    }
+
+    /// Also brings the overhead up to date.
+    fn lock(&self) -> MutexGuard<'_, OpenLinks> {
+        let mut open = self.open.lock().unwrap();
+        let linked_processes = open.sets.iter().map(|(purpose, _)| match purpose {
+            Purpose::File(file) => file.linked_processes.load(Relaxed),
+            _ => 0,
+        });
+        let (links, now) = (linked_processes.max().unwrap_or(0), WorkDone::read(&self.slot.work));
+        open.overhead_ns += self.linking.costs.between(open.work_done, now, links);
+        open.work_done = now;
+        open
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.open.lock().unwrap().is_on
+    }
+
+    /// The time that the probes have taken from the process, while they had a budget.
+    pub fn overhead_ns(&self) -> f64 {
+        self.lock().overhead_ns
+    }
+
+    pub(super) fn purposes(&self) -> Vec<Purpose> {
+        self.lock().sets.iter().map(|(purpose, _)| purpose.clone()).collect()
+    }
+
+    pub(super) fn begin(&self) {
+        self.lock().is_on = true;
+    }
+
+    /// The links are closed at once if the attachment was detached while they were being made.
+    pub(super) fn add(self: &Arc<Self>, purpose: Purpose, links: Vec<Link>) {
+        if let Purpose::File(file) = &purpose {
+            file.linked_processes.fetch_add(1, Relaxed);
+        }
+        let mut open = self.lock();
+        open.sets.push((purpose, links));
+        if !open.is_on {
+            drop(open);
+            self.close(|_| true);
+        }
+    }
+
+    /// Lets hits count, within `budget`.
+    pub(super) fn count_hits(&self, budget: Option<Bucket>) {
+        let mut open = self.lock();
+        open.budget = budget.map(|bucket| bucket.counted_from(open.overhead_ns));
+        self.slot.is_governed.store(budget.is_some().into(), Relaxed);
+        let stream = stream_number(self.tracker.id.number, self.source);
+        if open.is_on && self.slot.process.swap(stream.into(), SeqCst) == 0 {
+            open.overhead_before_window_ns = open.overhead_ns;
+        }
+    }
+
+    /// Detaches if the budget is spent. Otherwise gives what is left of it, if there is one.
+    pub(super) fn enforce(self: &Arc<Self>, now: Instant) -> Option<f64> {
+        let mut open = self.lock();
+        let overhead_ns = open.overhead_ns;
+        let left_ns = open.budget.as_mut()?.update(overhead_ns, now);
+        drop(open);
+        if left_ns <= 0.0 {
+            self.detach();
+        }
+        (left_ns > 0.0).then_some(left_ns)
+    }
+
+    /// Hits stop counting at once, and the probes go a little later.
+    pub(super) fn detach(self: &Arc<Self>) {
+        let mut open = self.lock();
+        if !std::mem::take(&mut open.is_on) {
+            return;
+        }
+        open.budget = None;
+        let overhead_ns = (open.overhead_ns - open.overhead_before_window_ns) as u64;
+        // Counted under the lock, so that nobody sees it off with nothing closing.
+        self.closing.add(1);
+        drop(open);
+        let _closed = Closed(Arc::clone(self));
+        // In this order, no snapshot can call a block live whose free was ignored.
+        let epoch = self.slot.epoch.load(Relaxed) as u8;
+        self.tracker.event(Event::WindowClosed { source: self.source, epoch, overhead_ns });
+        self.slot.process.store(0, SeqCst);
+        self.close(|_| true);
+    }
+
+    pub(super) fn close(self: &Arc<Self>, is_chosen: impl Fn(&Purpose) -> bool) {
+        let sets = Vec::from_iter(self.lock().sets.extract_if(.., |(it, _)| is_chosen(it)));
+        if sets.is_empty() {
+            return;
+        }
+        // The interval stays as it is until the probes that sample at it are gone.
+        let (mut first, mut last) = (Vec::new(), Vec::new());
+        for (purpose, links) in sets {
+            match &purpose {
+                Purpose::File(file) => {
+                    file.linked_processes.fetch_sub(1, Relaxed);
+                    first.extend(links);
+                    last.push((purpose, Vec::new()));
+                }
+                _ => last.push((purpose, links)),
+            }
+        }
+        self.closing.add(1);
+        self.linking.close(first, (last, Closed(Arc::clone(self))));
+    }
+}

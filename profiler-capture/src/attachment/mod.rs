@@ -1,0 +1,227 @@
+//! The probes of one source in one process. [`State`] is their life cycle, and this module does
+//! what each change of state calls for.
+
+mod enforcer;
+mod handle;
+mod interval;
+mod linking;
+mod state;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use anyhow::{Context, Result};
+use profiler_profile::file::FileId;
+use profiler_profile::snapshot::Source;
+
+pub use enforcer::Enforcer;
+pub use linking::Linking;
+pub use state::{State, Trigger};
+
+use crate::allocators::ProbeSite;
+use crate::event::{Event, Role, Window};
+use crate::files::SearchedFile;
+use crate::governor::{DEFAULT_INTERVAL, Plan};
+use crate::probes::{Link, LinkKind, SlotLease};
+use crate::source::{self, Input, TrackerHandle};
+use handle::{DetachHandle, Purpose};
+
+/// A file with the places in it that are to be probed.
+pub type FileSites = (Arc<SearchedFile>, Vec<ProbeSite>);
+
+/// Dropping it removes the probes.
+pub struct Attachment {
+    pub handle: Arc<DetachHandle>,
+    state: State<Plan>,
+    enforcer: Enforcer,
+    /// Whether the tracker has handled the events of its last window.
+    pub is_drained: bool,
+    /// These are of the open window.
+    pub sees_mappings: bool,
+    tick_hz: u32,
+}
+
+impl Attachment {
+    pub fn new(
+        source: Source,
+        linking: &Arc<Linking>,
+        enforcer: &Enforcer,
+        tracker: &TrackerHandle,
+    ) -> Result<Self> {
+        let slot = linking.slots.lease()?;
+        let handle =
+            Arc::new(DetachHandle::new(slot, source, Arc::clone(linking), tracker.clone()));
+        tracker.send(Input::Slot(source, Arc::clone(&handle.slot)));
+        // Links outlive an exec, and would probe the next program unasked.
+        let weak = Arc::downgrade(&handle);
+        tracker.on_exec(move || weak.upgrade().iter().for_each(DetachHandle::detach));
+        let (state, enforcer) = (State::Detached, enforcer.clone());
+        Ok(Self { handle, state, enforcer, is_drained: true, sees_mappings: false, tick_hz: 0 })
+    }
+
+    pub fn state(&self) -> State<Plan> {
+        match self.state {
+            // Another thread has detached it.
+            State::Active(_) if !self.handle.is_on() => self.state.after(Trigger::Stop),
+            state => state,
+        }
+    }
+
+    pub fn is_active(&self) -> bool {
+        matches!(self.state(), State::Active(_))
+    }
+
+    /// Changes the state, and detaches if the new state has no probes.
+    pub fn trigger(&mut self, trigger: Trigger<Plan>) {
+        self.state = self.state().after(trigger);
+        if matches!(self.state, State::Detaching { .. } | State::Ended) {
+            self.handle.detach();
+        }
+    }
+
+    /// Moves on from `Detaching` if nothing is left to wait for.
+    pub fn poll_closed(&mut self) {
+        let is_detaching = matches!(self.state(), State::Detaching { .. });
+        if is_detaching && self.is_drained && self.handle.closing.count() == 0 {
+            self.trigger(Trigger::Closed);
+        }
+    }
+
+    /// In the state `Attaching`, makes its links. Their hits count from [`Self::follow_plan`] on.
+    pub fn link(&mut self, files: Vec<FileSites>) -> Result<()> {
+        let State::Attaching(plan) = self.state() else { return Ok(()) };
+        let (slot, is_allocator) = (&self.handle.slot, self.handle.source == Source::Allocator);
+        self.handle.begin();
+        (self.is_drained, self.tick_hz) = (false, 0);
+        self.sees_mappings = plan.sees_mappings(self.handle.source);
+        slot.epoch.fetch_add(1, SeqCst);
+        let in_kernel = if is_allocator { plan.config.sample_bytes } else { 0 };
+        if in_kernel != 0 {
+            slot.sampled.iter().for_each(|word| word.store(0, Relaxed));
+        }
+        slot.sample_bytes.store(in_kernel, Relaxed);
+        slot.is_governed.store(plan.budget.is_some().into(), Relaxed);
+        // The interval comes first, so that the shim does not sample at its default meanwhile.
+        self.set_interval(files.iter().map(|it| &it.0), plan.config.sample_bytes)?;
+        files.into_iter().try_for_each(|file| self.link_file(file))?;
+        self.trigger(Trigger::Linked);
+        Ok(())
+    }
+
+    /// In the state `Active`, brings the sampling, the ticks and the budget in line with the plan,
+    /// and opens a window for each of `roles` that has none.
+    pub fn follow_plan(&mut self, roles: &[Role]) -> Result<()> {
+        let State::Active(Plan { config, budget, .. }) = self.state() else { return Ok(()) };
+        let (handle, source, files) = (Arc::clone(&self.handle), self.handle.source, self.files());
+        // Sampling in the kernel can only be turned off, because its filter for frees lacks the
+        // blocks that are live.
+        if config.sample_bytes == 0 {
+            handle.slot.sample_bytes.store(0, Relaxed);
+        }
+        let sample_bytes = match source {
+            Source::Allocator => handle.slot.sample_bytes.load(Relaxed),
+            _ => self.set_interval(files.iter(), config.sample_bytes)?,
+        };
+        if std::mem::replace(&mut self.tick_hz, config.tick_hz) != config.tick_hz {
+            let ticker = &handle.linking.tickers[usize::from(source != Source::Allocator)];
+            let start = || ticker.start(handle.tracker.id.pid, config.tick_hz);
+            let timers = (config.tick_hz > 0).then(|| handle.linking.timed(start)).transpose()?;
+            handle.close(|purpose| matches!(purpose, Purpose::Ticks));
+            timers.into_iter().for_each(|timers| handle.add(Purpose::Ticks, timers));
+        }
+        let window = Window {
+            source,
+            epoch: handle.slot.epoch.load(Relaxed) as u8,
+            sample_bytes,
+            sees_mappings: self.sees_mappings,
+            lost_before: source::lost(&handle.slot),
+            unix_ns: profiler_profile::os::unix_ns(),
+        };
+        roles.iter().for_each(|&role| handle.tracker.event(Event::WindowOpened { role, window }));
+        // Only now, so that no block is seen whose free could be missed.
+        handle.count_hits(budget);
+        if budget.is_some() {
+            self.enforcer.watch(&handle);
+        }
+        Ok(())
+    }
+
+    /// The files that it has links on.
+    pub fn files(&self) -> Vec<Arc<SearchedFile>> {
+        let file = |purpose| if let Purpose::File(file) = purpose { Some(file) } else { None };
+        self.handle.purposes().into_iter().filter_map(file).collect()
+    }
+
+    fn make_links(
+        &self,
+        file: &SearchedFile,
+        sites: &[ProbeSite],
+        slot: &SlotLease,
+    ) -> Result<Vec<Link>> {
+        let (linking, pid) = (&self.handle.linking, self.handle.tracker.id.pid);
+        let links = linking.timed(|| linking.linker.link(&file.mapped, sites, pid, slot.index));
+        links.with_context(|| format!("cannot set probes in process {pid}"))
+    }
+
+    pub fn link_file(&self, (file, sites): FileSites) -> Result<()> {
+        if !sites.is_empty() {
+            let links = self.make_links(&file, &sites, &self.handle.slot)?;
+            self.handle.add(Purpose::File(file), links);
+        }
+        Ok(())
+    }
+
+    /// The window stays open.
+    pub fn unlink_file(&self, id: FileId) {
+        self.handle.close(|purpose| matches!(purpose, Purpose::File(file) if file.mapped.id == id));
+    }
+
+    /// Gives the interval that is then in force.
+    fn set_interval<'a>(
+        &self,
+        mut files: impl Iterator<Item = &'a Arc<SearchedFile>>,
+        bytes: u64,
+    ) -> Result<u64> {
+        let shim = files.find(|file| file.points.is_shim() && self.handle.source == Source::Shim);
+        let Some(shim) = shim else { return Ok(DEFAULT_INTERVAL) };
+        let (interval, wanted) = interval::probes_for(&shim.points, bytes);
+        let is_wanted = |offset: &u64| wanted.iter().any(|site| site.file_offset == *offset);
+        self.handle.close(|purpose| matches!(purpose, Purpose::Interval(at) if !is_wanted(at)));
+        let linked = self.handle.purposes();
+        for site in wanted {
+            if !linked
+                .iter()
+                .any(|it| matches!(it, Purpose::Interval(at) if *at == site.file_offset))
+            {
+                let links = self.make_links(shim, std::slice::from_ref(site), &self.handle.slot)?;
+                self.handle.add(Purpose::Interval(site.file_offset), links);
+            }
+        }
+        Ok(interval)
+    }
+
+    /// Clears the breakpoints that the process's children have inherited. When a link closes, the
+    /// kernel takes its probes out of every process that no other link names. Perf links do that
+    /// by themselves, at a child's first trap.
+    pub fn clear_children(&self, files: Vec<FileSites>) -> Result<()> {
+        let State::Active(plan) = self.state() else { return Ok(()) };
+        if self.handle.linking.linker.kind() != LinkKind::Perf {
+            // Its hits are ignored, as it names no process.
+            let (idle, mut links) = (self.handle.linking.slots.lease()?, Vec::new());
+            for (file, mut sites) in files.into_iter().filter(|(_, sites)| !sites.is_empty()) {
+                let (_, interval_probes) =
+                    interval::probes_for(&file.points, plan.config.sample_bytes);
+                sites.extend_from_slice(interval_probes);
+                links.extend(self.make_links(&file, &sites, &idle)?);
+            }
+            self.handle.linking.close(links, idle);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.trigger(Trigger::End);
+    }
+}

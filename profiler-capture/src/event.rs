@@ -1,0 +1,239 @@
+//! The events of one process image. Its snapshot is a function of these and their times.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use profiler_common::event::{self as raw, Allocation, Header, MAX_STACK_BYTES, Tick, kind};
+use profiler_profile::file::FileId;
+use profiler_profile::snapshot::{ColdRule, Losses, ProcessInfo, Source};
+use serde::{Deserialize, Serialize};
+
+use crate::process::{MappedFile, Mapping};
+
+/// The sources that a process can be probed by, in the order of their numbers.
+pub const SOURCES: [Source; 3] = [Source::Allocator, Source::Shim, Source::Usdt];
+
+const MAX_TICK_PERIOD_NS: u64 = 1_000_000_000;
+
+/// A copy may start and end at page boundaries.
+const MAX_COPIED_BYTES: u64 = 2 * MAX_STACK_BYTES;
+
+/// How one process is profiled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CaptureConfig {
+    /// 0 for no ticks.
+    pub tick_hz: u32,
+    pub cold_rule: ColdRule,
+    /// The mean bytes between samples. 0 takes every allocation, or leaves the shim its default.
+    pub sample_bytes: u64,
+    /// Whether the allocator's functions are probed even if the process has USDT probes.
+    pub ignores_usdt: bool,
+}
+
+/// Which of a process's two recordings is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// That of the command that watches the process.
+    Primary,
+    /// That of an `attach` that goes through the daemon.
+    Secondary,
+}
+
+/// What is known of a process image before its first event.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Start {
+    pub info: ProcessInfo,
+    pub exe: FileId,
+    pub main_stack_top: u64,
+    /// Whether it was stopped before its first instruction.
+    pub from_start: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Event<'a> {
+    #[serde(skip)]
+    Hit(Hit<'a>),
+    Mapped {
+        mapping: Mapping,
+        /// `None` for code that no readable file backs.
+        about: Option<AboutFile>,
+        #[serde(skip)]
+        file: Option<Arc<MappedFile>>,
+    },
+    /// All of its code mappings follow. `is_complete` tells whether every later one will come too.
+    MappingsListed {
+        is_complete: bool,
+    },
+    Unloaded(FileId),
+    ThreadStarted,
+    Execed,
+    /// It replaces any recording with the same role.
+    RecordingStarted {
+        role: Role,
+        tick_hz: u32,
+        unix_ns: u64,
+    },
+    /// From now on a recording takes the hits of one source. If it does already, only the
+    /// sampling has changed.
+    WindowOpened {
+        role: Role,
+        window: Window,
+    },
+    /// The probes of a source went off. `overhead_ns` is what they cost during the window.
+    WindowClosed {
+        source: Source,
+        epoch: u8,
+        overhead_ns: u64,
+    },
+    /// What a source has lost since it was first attached.
+    Lost(Source, Lost),
+    /// An allocator could be called while it had no probes.
+    LateProbe,
+    Annotated(Annotations),
+}
+
+/// What tells an allocator's own frames from the program's.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AboutFile {
+    pub id: FileId,
+    pub has_allocator: bool,
+    pub is_shim: bool,
+    /// The file offsets of its allocator functions.
+    pub allocator_code: Vec<Range<u64>>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Window {
+    pub source: Source,
+    /// Hits with another epoch belong to an earlier window.
+    pub epoch: u8,
+    /// The mean bytes between samples, or 0.
+    pub sample_bytes: u64,
+    pub sees_mappings: bool,
+    pub lost_before: Lost,
+    pub unix_ns: u64,
+}
+
+/// What a source could not send.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Lost {
+    pub events: Losses,
+    pub ticks: u64,
+}
+
+/// The parts of a snapshot that come from no probe.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Annotations {
+    /// By name.
+    pub safeguards: Vec<String>,
+    pub resident_bytes: u64,
+    /// By role.
+    pub cold_rules: [ColdRule; 2],
+}
+
+/// A record of a probe or a tick, after it has been checked.
+#[derive(Clone, Copy)]
+pub struct Hit<'a> {
+    pub header: Header,
+    pub source: Source,
+    pub body: Body<'a>,
+    /// The part of the record that is in use.
+    pub bytes: &'a [u8],
+}
+
+/// In all of these, an address plus its size does not overflow.
+#[derive(Clone, Copy)]
+pub enum Body<'a> {
+    /// An allocator call, `mmap` or `mremap` has returned. The bytes are the caller's stack.
+    Returned(Call, &'a Allocation, &'a [u8]),
+    Free(u64),
+    /// `realloc` was entered with this address.
+    Resize(u64),
+    Unmap {
+        address: u64,
+        size: u64,
+    },
+    /// `mremap` was entered with this range.
+    Remap {
+        address: u64,
+        size: u64,
+    },
+    Tick(&'a Tick),
+    /// It may have been any of the others.
+    Malformed,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Call {
+    Allocate,
+    /// Its block may lie inside a block of another allocator.
+    AllocatePooled,
+    /// A USDT probe has reported a sample, whose weight is in bytes.
+    Sample,
+    Map,
+    Remap,
+}
+
+/// The number that a source's records carry for the process image with this number.
+pub fn stream_number(image: u32, source: Source) -> u32 {
+    image << 2 | source as u32
+}
+
+impl<'a> Hit<'a> {
+    /// Accepts any bytes, and gives `None` if they do not even name a source. Records are aligned
+    /// to 8 bytes, and one that is not counts as malformed.
+    #[inline]
+    pub fn check(record: &'a [u8]) -> Option<Self> {
+        let header: Header = bytemuck::pod_read_unaligned(record.get(..size_of::<Header>())?);
+        let source = *SOURCES.get(header.process as usize & 3)?;
+        let (body, len) =
+            check_body(header.kind, record).unwrap_or((Body::Malformed, size_of::<Header>()));
+        Some(Self { header, source, body, bytes: &record[..len] })
+    }
+
+    /// The number of its process image.
+    pub fn image(&self) -> u32 {
+        self.header.process >> 2
+    }
+}
+
+/// Gives the body and its length.
+#[inline]
+fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
+    fn read<T: Pod>(record: &[u8]) -> Option<(&T, usize)> {
+        Some((bytemuck::try_from_bytes(record.get(..size_of::<T>())?).ok()?, size_of::<T>()))
+    }
+    let call = match kind {
+        kind::FREE | kind::RESIZE => {
+            let (&raw::Release { address, .. }, len) = read(record)?;
+            return Some((
+                if kind == kind::FREE { Body::Free } else { Body::Resize }(address),
+                len,
+            ));
+        }
+        kind::UNMAP | kind::REMAP => {
+            let (&raw::Range { address, size, .. }, len) = read(record)?;
+            // A program may pass such a range, and the kernel then leaves its memory as it is.
+            let size = if address.checked_add(size).is_some() { size } else { 0 };
+            return Some(match kind {
+                kind::UNMAP => (Body::Unmap { address, size }, len),
+                _ => (Body::Remap { address, size }, len),
+            });
+        }
+        kind::TICK => {
+            let (tick, len) = read::<Tick>(record)?;
+            return (tick.period_ns <= MAX_TICK_PERIOD_NS).then_some((Body::Tick(tick), len));
+        }
+        kind::ALLOCATION => Call::Allocate,
+        kind::POOLED => Call::AllocatePooled,
+        kind::SAMPLE => Call::Sample,
+        kind::MAP => Call::Map,
+        kind::REMAPPED => Call::Remap,
+        _ => return None,
+    };
+    let (event, len) = read::<Allocation>(record)?;
+    event.address.checked_add(event.size)?;
+    let stack_len = (record.len() - len).min(event.stack_len.min(MAX_COPIED_BYTES) as usize);
+    Some((Body::Returned(call, event, &record[len..][..stack_len]), len + stack_len))
+}

@@ -1,0 +1,299 @@
+//! What the governor keeps of one process: its budget, its windows, and how densely they sample.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use profiler_profile::snapshot::Source;
+
+use super::quota::{Grant, Request};
+use super::{Action, Bucket, Phase, Plan, Policy, Usage};
+use crate::event::CaptureConfig;
+
+/// That of the `otel_memory` convention, and the shim's while nothing changes it.
+pub const DEFAULT_INTERVAL: u64 = 512 << 10;
+const MAX_INTERVAL: u64 = 1 << 30;
+
+/// A process may spend this many seconds' budget at once, up to the longest burst.
+const BURST_SECONDS: f64 = 5.0;
+const MAX_BURST_NS: f64 = 100e6;
+
+/// A window is opened with about this share of the burst to spend.
+const WINDOW_SHARE: f64 = 0.15;
+
+/// A window that saw more blocks is followed by one that samples about this many.
+const SAMPLES_IN_A_WINDOW: u64 = 2000;
+
+/// A process with more live blocks is sampled from then on, to about a twentieth of them.
+const MAX_BLOCKS: usize = 500_000;
+
+/// If a window lasts this long, its process has gone quiet.
+const QUIET_AFTER: Duration = Duration::from_secs(10);
+
+/// Most processes that are younger than this are about to end.
+pub const YOUNG: Duration = Duration::from_secs(3);
+
+/// The share of the host's burst that no young process may spend.
+pub(super) const RESERVE_FROM_YOUNG: f64 = 0.6;
+
+const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
+
+/// Memory gained in about the last minute counts this many times.
+const GROWTH_WEIGHT: f64 = 10.0;
+
+pub(super) struct Process {
+    pub policy: Policy,
+    /// That of an `attach` that shares the probes.
+    pub secondary: Option<Policy>,
+    pub is_chosen: bool,
+    pub watched_until: Instant,
+    pub grant: Grant,
+    /// When it was last given a plan, or last was too busy to count as quiet.
+    pub planned_at: Instant,
+    /// When it last got its grant or lost it.
+    grant_changed: Instant,
+    skips_mappings: bool,
+    found: Instant,
+    tick_ns: f64,
+    bucket: Option<Bucket>,
+    /// Whether the policies have changed since its last plan.
+    needs_plan: bool,
+    sample_bytes: u64,
+    min_sample_bytes: u64,
+    /// What its budget must hold before the next window.
+    next_window_ns: f64,
+    /// The last window that the next one has been planned from.
+    reviewed_windows: u64,
+    last: Observation,
+    /// The share of the budget's rate that it has spent since the step before.
+    load: f64,
+    spent_ns: f64,
+    /// Its total overhead, about once a second.
+    recent_overhead: VecDeque<(Instant, f64)>,
+    usual_anonymous: Option<f64>,
+}
+
+struct Observation {
+    at: Instant,
+    overhead_ns: f64,
+    windows: u64,
+    is_on: bool,
+}
+
+impl Process {
+    pub fn new(policy: Policy, tick_ns: f64, found: Instant, now: Instant) -> Self {
+        let mut process = Self {
+            policy,
+            secondary: None,
+            is_chosen: false,
+            watched_until: now,
+            grant: Grant::None,
+            planned_at: now,
+            grant_changed: now,
+            skips_mappings: false,
+            found,
+            tick_ns,
+            bucket: None,
+            needs_plan: false,
+            sample_bytes: 0,
+            min_sample_bytes: 0,
+            next_window_ns: 0.0,
+            reviewed_windows: 0,
+            last: Observation { at: now, overhead_ns: 0.0, windows: 0, is_on: false },
+            load: 0.0,
+            spent_ns: 0.0,
+            recent_overhead: VecDeque::from([(now, 0.0)]),
+            usual_anonymous: None,
+        };
+        process.set_policies(policy, None);
+        process
+    }
+
+    pub fn set_policies(&mut self, policy: Policy, secondary: Option<Policy>) {
+        self.needs_plan |= (policy, secondary) != (self.policy, self.secondary);
+        (self.policy, self.secondary) = (policy, secondary);
+        let budgets = policy.budget.zip(secondary.map_or(Some(0.0), |it| it.budget));
+        let Some(budget) = budgets.map(|(own, other)| own.max(other)) else {
+            return (self.sample_bytes, self.bucket) = (0, None);
+        };
+        // Ticks slow each thread alike, however many there are, so their share is set aside.
+        let rate = (budget - self.tick_share()).max(budget / 4.0);
+        let burst_ns = (budget * BURST_SECONDS * 1e9).min(MAX_BURST_NS);
+        let full = Bucket::full(rate, burst_ns, self.last.at).counted_from(self.last.overhead_ns);
+        let bucket = self.bucket.get_or_insert(full);
+        (bucket.rate, bucket.capacity_ns) = (rate, burst_ns);
+        self.next_window_ns = self.next_window_ns.min(burst_ns / 2.0);
+    }
+
+    fn tick_hz(&self) -> u32 {
+        self.policy.config.tick_hz.max(self.secondary.map_or(0, |it| it.config.tick_hz))
+    }
+
+    fn tick_share(&self) -> f64 {
+        f64::from(self.tick_hz()) * self.tick_ns * 1e-9
+    }
+
+    /// Such a process waits neither for the quota nor for the host's budget.
+    pub fn has_priority(&self, now: Instant) -> bool {
+        self.is_chosen || self.secondary.is_some() || now < self.watched_until
+    }
+
+    /// The processor time that probes and ticks have taken from it since the last call.
+    pub fn newly_spent_ns<File>(&mut self, usage: &Usage<File>) -> f64 {
+        let spent_ns = usage.overhead_ns + usage.ticks as f64 * self.tick_ns;
+        spent_ns - std::mem::replace(&mut self.spent_ns, spent_ns)
+    }
+
+    pub fn overhead(&self) -> f64 {
+        let probes_ns = self.last.overhead_ns - self.recent_overhead[0].1;
+        let ticks = if self.last.is_on { self.tick_share() } else { 0.0 };
+        probes_ns / OVERHEAD_SPAN.as_nanos() as f64 + ticks
+    }
+
+    pub fn observe<File>(&mut self, usage: &Usage<File>, now: Instant, random: &mut fastrand::Rng) {
+        let (&Usage { overhead_ns, windows, .. }, is_on) = (usage, usage.phase == Phase::On);
+        let last =
+            std::mem::replace(&mut self.last, Observation { at: now, overhead_ns, windows, is_on });
+        if let Some(bucket) = &mut self.bucket {
+            bucket.update(overhead_ns, now);
+            let earned_ns = (now - last.at).as_nanos().max(1) as f64 * bucket.rate;
+            self.load = (overhead_ns - last.overhead_ns) / earned_ns;
+        }
+        if last.windows == 0 && windows > 0 {
+            // A first turn is short, and its probes may have come late.
+            self.grant_changed = now;
+        }
+        if self.recent_overhead.back().is_some_and(|it| (now - it.0).as_secs() >= 1) {
+            self.recent_overhead.push_back((now, overhead_ns));
+            while self.recent_overhead.pop_front_if(|it| now - it.0 > OVERHEAD_SPAN).is_some() {}
+        }
+        let usual = self.usual_anonymous.get_or_insert(usage.anonymous_bytes as f64);
+        let forgotten = ((now - last.at).as_secs_f64() / 60.0).min(1.0);
+        *usual += forgotten * (usage.anonymous_bytes as f64 - *usual);
+
+        if usage.phase == Phase::Off
+            && std::mem::replace(&mut self.reviewed_windows, windows) < windows
+        {
+            let (count, bytes) = usage.summary.last_window;
+            self.sample_bytes = MAX_INTERVAL.min(match usage.source {
+                Source::Shim => 4 * self.shim_interval(),
+                _ if count > SAMPLES_IN_A_WINDOW => bytes / SAMPLES_IN_A_WINDOW,
+                _ => 0,
+            });
+            // At random, so that windows do not fall in step with the process's own rhythm.
+            let burst_ns = self.bucket.map_or(0.0, |it| it.capacity_ns);
+            self.next_window_ns = burst_ns * WINDOW_SHARE * (0.5 + random.f64());
+        }
+    }
+
+    pub fn request<'a, File>(&self, usage: &Usage<'a, File>, now: Instant) -> Request<'a, File> {
+        let held = usage.anonymous_bytes as f64;
+        let score = held + GROWTH_WEIGHT * (held - self.usual_anonymous.unwrap_or(held)).max(0.0);
+        Request {
+            files: usage.files,
+            score: if self.has_priority(now) { f64::INFINITY } else { score },
+            grant: self.grant,
+            since: now - self.grant_changed,
+            has_had_a_turn: usage.windows > 0,
+            is_young: now - self.found < YOUNG,
+        }
+    }
+
+    /// Tells whether it has lost its grant.
+    pub fn set_grant<File>(
+        &mut self,
+        grant: Grant,
+        is_crowded: bool,
+        usage: &Usage<File>,
+        now: Instant,
+    ) -> bool {
+        self.skips_mappings = is_crowded && grant == Grant::RoundRobin;
+        let had_one = std::mem::replace(&mut self.grant, grant) != Grant::None;
+        if had_one != (grant != Grant::None) {
+            // A window that the quota has ended says nothing of how densely to sample.
+            (self.grant_changed, self.reviewed_windows) = (now, usage.windows);
+        }
+        had_one && grant == Grant::None
+    }
+
+    /// The share of the host's burst that its links must leave, so that neither a stream of brief
+    /// processes nor the windows of busy ones keep a new service waiting.
+    pub fn host_reserve<File>(&self, usage: &Usage<File>, now: Instant) -> f64 {
+        match usage.windows {
+            0 if now - self.found < YOUNG => RESERVE_FROM_YOUNG,
+            0 => 0.0,
+            _ => 0.3,
+        }
+    }
+
+    pub fn decide<File>(
+        &mut self,
+        usage: &Usage<File>,
+        host_can_pay: bool,
+        now: Instant,
+    ) -> Option<Action> {
+        if self.grant == Grant::None && self.has_priority(now) {
+            self.set_grant(Grant::Pinned, false, usage, now);
+        }
+        let has_too_many = usage.summary.blocks > MAX_BLOCKS && usage.source == Source::Allocator;
+        let wants_plan = match usage.phase {
+            _ if self.grant == Grant::None => false,
+            Phase::On if has_too_many && self.bucket.is_some() => {
+                let interval = usage.summary.live_bytes / (MAX_BLOCKS as u64 / 20);
+                self.min_sample_bytes = interval.clamp(2, MAX_INTERVAL);
+                return Some(Action::Detach);
+            }
+            _ if self.needs_plan && (usage.phase == Phase::On || self.secondary.is_some()) => true,
+            Phase::On if usage.source == Source::Shim => self.adjust_shim_interval(now),
+            Phase::On => self.stop_sampling_if_quiet(now),
+            Phase::Closing => false,
+            Phase::Off => {
+                let can_pay = self.bucket.is_none_or(|it| it.left_ns() > self.next_window_ns);
+                can_pay && (host_can_pay || self.has_priority(now))
+            }
+        };
+        wants_plan.then(|| Action::Attach(self.plan(usage.source, now)))
+    }
+
+    fn plan(&mut self, source: Source, now: Instant) -> Plan {
+        (self.planned_at, self.needs_plan) = (now, false);
+        let wanted = self.secondary.unwrap_or(self.policy).config;
+        let sample_bytes = match (self.bucket, source) {
+            (None, _) => wanted.sample_bytes,
+            (_, Source::Shim) => self.shim_interval(),
+            _ => self.sample_bytes.max(wanted.sample_bytes).max(self.min_sample_bytes),
+        };
+        Plan {
+            config: CaptureConfig { tick_hz: self.tick_hz(), sample_bytes, ..wanted },
+            skips_mappings: self.skips_mappings && self.secondary.is_none(),
+            budget: self.bucket,
+        }
+    }
+
+    fn shim_interval(&self) -> u64 {
+        let wanted = self.secondary.unwrap_or(self.policy).config.sample_bytes;
+        self.sample_bytes.max(if wanted == 0 { DEFAULT_INTERVAL } else { wanted })
+    }
+
+    /// Widens the shim's interval before the budget runs out, which keeps lifetimes whole, and
+    /// narrows it again in calm times. Tells whether it has changed.
+    fn adjust_shim_interval(&mut self, now: Instant) -> bool {
+        let (Some(bucket), before) = (self.bucket, self.shim_interval()) else { return false };
+        if self.load > 0.7 && bucket.share_left() < 0.9 {
+            let factor = ((2.0 * self.load).min(1e6) as u64 + 1).next_power_of_two();
+            self.sample_bytes = before.saturating_mul(factor).min(MAX_INTERVAL);
+        } else if self.load > 0.25 {
+            self.planned_at = now;
+        } else if now - self.planned_at > QUIET_AFTER {
+            self.sample_bytes /= 2;
+        }
+        self.shim_interval() != before
+    }
+
+    /// Tells whether it was sampled, and can now afford not to be.
+    fn stop_sampling_if_quiet(&mut self, now: Instant) -> bool {
+        let has_plenty = self.bucket.is_some_and(|it| it.share_left() > 0.9);
+        has_plenty
+            && now - self.planned_at > QUIET_AFTER
+            && std::mem::take(&mut self.sample_bytes) != 0
+    }
+}

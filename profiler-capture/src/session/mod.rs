@@ -1,0 +1,264 @@
+//! The one loop behind `record`, `attach`, `top` and `daemon`. It owns the targets and the governor,
+//! and starts the threads. Each command is a [`Frontend`] that the loop calls.
+
+mod admission;
+mod status;
+mod upkeep;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use profiler_profile::snapshot::{Ending, Snapshot};
+use profiler_profile::symbolize::UnloadedQueue;
+
+pub use crate::source::{Ended, ReaderStats};
+pub use status::{ManagedProcess, ProbeState};
+
+use crate::allocators::AllocatorRegistry;
+use crate::attachment::{Enforcer, Linking};
+use crate::event::Role;
+use crate::files::FileCache;
+use crate::governor::{Action, Governor, HostLimits, HostUsage, Policy};
+use crate::probes::sideband::Sideband;
+use crate::probes::{self, Costs, Kernel, LinkKind};
+use crate::process;
+use crate::source::{ImageId, Reader, Report};
+use crate::target::{Shared, Target};
+use crate::wake::Waker;
+use upkeep::Upkeep;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// A power of two.
+    pub ring_bytes: u32,
+    /// `None` for the best that the kernel has.
+    pub links: Option<LinkKind>,
+    pub registry: AllocatorRegistry,
+    /// For libraries that are unloaded, whose frames are symbolized at once.
+    pub debug_dirs: Vec<PathBuf>,
+    /// A folder in which to save each process's events for [`crate::replay`].
+    pub save_events: Option<PathBuf>,
+}
+
+/// What a command adds to the loop. All of it runs on the loop's thread, where it may take its
+/// time: neither the ring nor the budgets wait for that thread.
+pub trait Frontend {
+    /// Called whenever the loop wakes, and at least a few times a second.
+    fn poll(&mut self, session: &mut Session) -> Result<ControlFlow<()>>;
+
+    /// Takes the last profile of a recording.
+    fn ended(&mut self, ended: Ended);
+
+    /// When it must be polled at the latest.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+}
+
+/// Dropping it removes all probes, and discards the profiles that have not ended.
+pub struct Session {
+    targets: BTreeMap<u32, Target>,
+    /// The released images whose last profiles are still being made.
+    ending: Vec<ImageId>,
+    /// The last profiles that the front end has yet to take.
+    ended: VecDeque<Ended>,
+    /// The pids, start times and counts of the latest images that were released while running.
+    former: VecDeque<(u32, u64, u32)>,
+    /// Where processes were chosen by a user: their policy, with which they are followed past exec.
+    chosen: Option<Policy>,
+    /// The chosen processes that have just called exec, with the count of their new image, and when.
+    loading: Vec<(u32, u32, Instant)>,
+    governor: Governor,
+    upkeep: Upkeep,
+    admission_ns: f64,
+    images: u32,
+    shared: Arc<Shared>,
+    reader: Reader,
+    reports: Receiver<(ImageId, Report)>,
+    waker: Waker,
+}
+
+impl Session {
+    /// `waker` wakes its loop. `limits` are `None` where no process will have a budget, so that the
+    /// cost of a trap need not be measured.
+    pub fn start(mut options: Options, limits: Option<HostLimits>, waker: &Waker) -> Result<Self> {
+        process::check_proc_mount()?;
+        // Our memory will hold copies of other programs' stacks. A limit on the size of core dumps
+        // does not hold where they are piped to a program.
+        prctl::set_dumpable(false)?;
+        // Each mapped file, link and watched thread takes a descriptor.
+        let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
+        let (kernel, ring) = Kernel::load(options.ring_bytes)?;
+        let hazards = probes::hazards();
+        options.registry.hazards = hazards;
+        log::debug!("{hazards:?}");
+        let (mut linking, sideband) =
+            (Linking::new(&kernel, options.links)?, Arc::new(Sideband::new()?));
+        let reader = Reader::start(ring, Arc::clone(&sideband))?;
+        if limits.is_some() {
+            linking.costs = Costs::measure(&linking.linker, &linking.slots, hazards.return_probes)?;
+        }
+        let processors = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
+        let (limits, tick_ns) = (limits.unwrap_or(HostLimits::NONE), linking.costs.tick_ns());
+        let (sender, reports) = waker.channel();
+        Ok(Self {
+            targets: BTreeMap::new(),
+            ending: Vec::new(),
+            ended: VecDeque::new(),
+            former: VecDeque::new(),
+            chosen: None,
+            loading: Vec::new(),
+            governor: Governor::new(limits, processors, tick_ns, fastrand::u64(..), Instant::now()),
+            upkeep: Upkeep::default(),
+            admission_ns: 0.0,
+            images: 0,
+            shared: Arc::new(Shared {
+                linking: linking.into(),
+                enforcer: Enforcer::start()?,
+                files: FileCache::new(options.registry).into(),
+                sideband,
+                unloaded_queue: UnloadedQueue::start(options.debug_dirs)?.into(),
+                reports: sender,
+                save_events: options.save_events,
+                moved_executables: Default::default(),
+            }),
+            reader,
+            reports,
+            waker: waker.clone(),
+        })
+    }
+
+    /// Runs until the front end breaks or fails.
+    pub fn run(&mut self, frontend: &mut impl Frontend) -> Result<()> {
+        let mut next_step = Instant::now();
+        loop {
+            while let Ok((id, report)) = self.reports.try_recv() {
+                self.take_report(id, report);
+            }
+            if next_step <= Instant::now() {
+                self.step();
+                next_step = Instant::now() + self.governor.pause();
+            }
+            self.ended.drain(..).for_each(|ended| frontend.ended(ended));
+            if frontend.poll(self)?.is_break() {
+                return Ok(());
+            }
+            let wake = frontend.deadline().map_or(next_step, |it| it.min(next_step));
+            self.waker.wait(wake.saturating_duration_since(Instant::now()));
+        }
+    }
+
+    /// Removes all probes, and gives the last profiles.
+    pub fn finish(mut self) -> (Vec<Ended>, ReaderStats) {
+        self.release_exited();
+        while let Some(&pid) = self.targets.keys().next() {
+            self.release(pid, Ending::Detached);
+        }
+        self.take_reports_until(None, |session| session.ending.is_empty());
+        (std::mem::take(&mut self.ended).into(), self.reader.stop())
+    }
+
+    fn step(&mut self) {
+        self.release_exited();
+        self.admit_loading();
+        self.keep_up(Instant::now());
+        let linking = &self.shared.linking;
+        let linking_ns = self.admission_ns + linking.cpu_ns();
+        let host = HostUsage { linking_ns, closing: linking.closing.count() };
+        let actions = self.governor.step(Instant::now(), host, |pid| self.targets[&pid].usage());
+        for (pid, action) in actions {
+            let target = self.targets.get_mut(&pid).expect("the governor has only targets");
+            match action {
+                Action::Attach(plan) => target.attach(plan),
+                Action::Detach => target.detach(),
+                Action::Suspend => target.suspend(),
+            }
+        }
+    }
+
+    fn take_report(&mut self, id: ImageId, report: Report) {
+        let target = self.targets.get_mut(&id.pid).filter(|it| it.tracker.id == id);
+        match (report, target) {
+            (Report::Ended(ended), _) => {
+                let Snapshot { process, capture, .. } = &ended.profile.snapshot;
+                if ended.role == Role::Primary {
+                    self.ending.retain(|&it| it != id);
+                    if self.chosen.is_some() && capture.ending == Ending::Execed {
+                        self.loading.push((id.pid, process.exec_count + 1, Instant::now()));
+                    }
+                }
+                self.ended.push_back(*ended);
+            }
+            (Report::Execed, Some(target)) if target.exit.is_some() => {
+                self.release(id.pid, Ending::Execed);
+            }
+            (report, Some(target)) => target.take_report(report),
+            (_, None) => {}
+        }
+    }
+
+    fn take_reports_until(&mut self, deadline: Option<Instant>, is_done: impl Fn(&Self) -> bool) {
+        while !is_done(self) {
+            let left =
+                deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
+            let Ok((id, report)) = self.reports.recv_timeout(left) else { return };
+            self.take_report(id, report);
+        }
+    }
+
+    /// Returns when every file that the process has mapped so far has been searched for an
+    /// allocator, and probed if the process has a plan. That also happens by itself, a moment later.
+    pub fn flush(&mut self, pid: u32) {
+        self.targets.entry(pid).and_modify(Target::flush);
+        self.take_reports_until(None, |it| {
+            it.targets.get(&pid).is_none_or(|it| it.unanswered_flushes == 0)
+        });
+    }
+
+    /// Returns once the plugins that a process has unmapped are closed, so that it can rewrite them.
+    pub fn close_unmapped_plugins(&mut self, pid: u32) {
+        self.targets.entry(pid).and_modify(Target::close_unmapped_files);
+        self.flush(pid);
+        self.targets.entry(pid).and_modify(Target::await_unloaded_links);
+    }
+
+    pub fn target(&mut self, pid: u32) -> Option<&mut Target> {
+        self.targets.get_mut(&pid)
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.targets.keys().copied().collect()
+    }
+
+    /// Whether it has the process, or has yet to deliver its last profile.
+    pub fn has(&self, pid: u32) -> bool {
+        self.targets.contains_key(&pid)
+            || self.ending.iter().any(|it| it.pid == pid)
+            || self.ended.iter().any(|it| it.profile.snapshot.process.pid == pid)
+    }
+
+    /// Whether no process is left, and every profile has been delivered.
+    pub fn is_done(&self) -> bool {
+        self.targets.is_empty()
+            && self.ending.is_empty()
+            && self.ended.is_empty()
+            && self.loading.is_empty()
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.targets.clear();
+        self.reader.stop();
+        // So that the probes are gone once memprofd has exited.
+        self.shared.linking.closing.wait_for_none();
+    }
+}

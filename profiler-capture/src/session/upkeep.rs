@@ -1,0 +1,86 @@
+//! What the loop reads from `/proc` at its steps, because the kernel sends no record of it.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use profiler_profile::snapshot::Ending;
+use rustc_hash::FxHashMap;
+
+use super::Session;
+use crate::event::Event;
+use crate::process;
+use crate::source::Input;
+
+/// How often a process is looked at, and how often while it waits for the quota.
+const REFRESH_EVERY: Duration = Duration::from_secs(1);
+const REFRESH_WAITING_EVERY: Duration = Duration::from_secs(10);
+
+/// After reading mappings, the loop does other things for this many times as long.
+const REST_FACTOR: u32 = 9;
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    /// By image number: when it was last looked at, and the size of its libraries then.
+    refreshed: FxHashMap<u32, (Instant, Option<u32>)>,
+    rest_until: Option<Instant>,
+}
+
+impl Session {
+    /// Releases the processes that have exited, other than those that a tracer reports.
+    pub fn release_exited(&mut self) {
+        let watched = self.targets.iter().filter_map(|(&pid, it)| Some((pid, it.exit.as_ref()?)));
+        let (pids, mut exits): (Vec<u32>, Vec<PollFd>) =
+            watched.map(|(pid, exit)| (pid, PollFd::new(exit.as_fd(), PollFlags::POLLIN))).unzip();
+        let _interrupted = poll(&mut exits, PollTimeout::ZERO);
+        let exited = pids.into_iter().zip(exits).filter(|(_, exit)| exit.any() == Some(true));
+        for pid in Vec::from_iter(exited.map(|(pid, _)| pid)) {
+            self.release(pid, Ending::Exited);
+        }
+    }
+
+    pub(super) fn keep_up(&mut self, now: Instant) {
+        let (mut gone, mut reading_time) = (Vec::new(), Duration::ZERO);
+        let may_read_mappings = self.upkeep.rest_until.is_none_or(|it| it <= now);
+        let mut earlier = std::mem::take(&mut self.upkeep.refreshed);
+        for (&pid, target) in &mut self.targets {
+            let (is_governed, number) = (target.started.is_some(), target.tracker.id.number);
+            let is_waiting = is_governed && !self.governor.has_grant(pid);
+            let (mut refreshed, mut library_kib) = earlier.remove(&number).unwrap_or((now, None));
+            if now - refreshed >= if is_waiting { REFRESH_WAITING_EVERY } else { REFRESH_EVERY } {
+                refreshed = now;
+                let before = std::mem::replace(&mut library_kib, process::library_kib(pid));
+                target.may_have_unmapped |= before != library_kib;
+                if is_governed {
+                    target.read_memory();
+                    target.tracker.send(Input::Summarize);
+                    // No record comes of an exec while it waits, or of one that raises its privilege.
+                    gone.extend(
+                        (target.is_image_of(pid) == Some(false)).then_some((pid, Ending::Execed)),
+                    );
+                }
+            }
+            self.upkeep.refreshed.insert(number, (refreshed, library_kib));
+            if target.may_have_unmapped && may_read_mappings {
+                let start = Instant::now();
+                target.close_unmapped_files();
+                reading_time += start.elapsed();
+            }
+            if target.is_attaching() {
+                target.reconcile();
+            }
+            target.clear_children_if_due(now);
+            // A process that is going cannot be probed, and that is no failure.
+            if let Some(error) = target.failure.take().filter(|_| target.is_image_of(pid).is_some())
+            {
+                log::warn!("process {pid} is no longer profiled: {error:#}");
+                (!is_governed).then(|| target.tracker.event(Event::LateProbe));
+                gone.push((pid, Ending::Detached));
+            }
+        }
+        if may_read_mappings {
+            self.upkeep.rest_until = Some(now + (REST_FACTOR * reading_time).min(REFRESH_EVERY));
+        }
+        gone.into_iter().for_each(|(pid, ending)| self.release(pid, ending));
+    }
+}

@@ -1,0 +1,105 @@
+//! The thread that drains the ring, the kernel's side-band records and its own mailbox.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use profiler_profile::os::{self, monotonic_ns};
+
+use super::router::Router;
+use super::{Mailbox, Message, Tracker, TrackerHandle, TrackerSetup};
+use crate::event::Hit;
+use crate::probes::Ring;
+use crate::probes::sideband::Sideband;
+use crate::wake::Waker;
+
+/// How long events may wait when too few of them come to wake the reader.
+const POLL_MS: u8 = 40;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReaderStats {
+    pub events: u64,
+    pub cpu_time: Duration,
+}
+
+pub struct Reader {
+    mailbox: Mailbox,
+    thread: Option<JoinHandle<ReaderStats>>,
+}
+
+impl Reader {
+    pub fn start(ring: Ring, sideband: Arc<Sideband>) -> Result<Self> {
+        let waker = Waker::new()?;
+        let (sender, messages) = waker.channel();
+        // Edge-triggered, because the ring is readable whenever it holds anything, and should wake
+        // its reader only for a batch.
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        for source in sideband.descriptors().map(AsFd::as_fd).chain([ring.as_fd(), waker.as_fd()]) {
+            epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+        }
+        let (mailbox, side) = (Mailbox(sender), SideInputs { sideband, messages });
+        let router = Router::new(mailbox.clone());
+        let thread = crate::thread::spawn("events", move || read(ring, side, router, &epoll))?;
+        Ok(Self { mailbox, thread: Some(thread) })
+    }
+
+    pub fn watch(&self, setup: TrackerSetup) -> TrackerHandle {
+        Tracker::start(setup, &self.mailbox)
+    }
+
+    pub fn stop(&mut self) -> ReaderStats {
+        self.mailbox.send(Message::Stop);
+        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_default()
+    }
+}
+
+struct SideInputs {
+    sideband: Arc<Sideband>,
+    messages: Receiver<(u64, Message)>,
+}
+
+impl SideInputs {
+    /// Gives a time, before which the router now has everything but the ring's records.
+    fn fetch(&mut self, router: &mut Router) -> u64 {
+        let horizon = monotonic_ns();
+        let records = self.sideband.read().into_iter();
+        let records = records.map(|(time, record)| (time, Message::Sideband(record)));
+        router.schedule(records.chain(self.messages.try_iter()));
+        horizon
+    }
+}
+
+fn read(mut ring: Ring, mut side: SideInputs, mut router: Router, epoll: &Epoll) -> ReaderStats {
+    os::set_thread_niceness(os::URGENT);
+    let mut events = 0;
+    while !router.is_stopped {
+        let (started, horizon) = (Instant::now(), side.fetch(&mut router));
+        let mut has_passed_horizon = false;
+        while !has_passed_horizon && let Some(record) = ring.next() {
+            events += 1;
+            let Some(hit) = Hit::check(&record) else { continue };
+            has_passed_horizon = hit.header.time_ns > horizon;
+            let latest = if has_passed_horizon { side.fetch(&mut router) } else { horizon };
+            router.hit(hit.header.time_ns.min(latest), &hit);
+        }
+        // A record that a preempted thread is still writing holds up the ones behind it.
+        let is_empty = || {
+            poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(0)
+        };
+        if router.has_scheduled(horizon) && !is_empty() {
+            std::thread::sleep(Duration::from_micros(50));
+            continue;
+        }
+        router.advance(horizon);
+        // After a long batch, another is waiting.
+        if started.elapsed() < Duration::from_millis(2) && !router.is_stopped {
+            let _interrupted = epoll.wait(&mut [EpollEvent::empty(); 16], POLL_MS);
+        }
+    }
+    ReaderStats { events, cpu_time: os::thread_cpu_time() }
+}

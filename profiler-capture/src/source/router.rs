@@ -1,0 +1,229 @@
+//! Merges the ring's records with all other messages by time, and hands each to its tracker.
+//!
+//! The router owns every tracker, and calls it directly for whatever is quick. For anything slow it
+//! moves that one tracker to a worker thread. Its inputs then wait in its own queue, so no other
+//! process is held up.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+
+use rustc_hash::FxHashMap;
+
+use super::{Input, Mailbox, Message, Report, Tracker, TrackerHandle};
+use crate::event::{Body, Event, Hit, Role, SOURCES};
+use crate::probes::SlotLease;
+use crate::probes::sideband::Record;
+
+/// What may wait for one tracker. In the last quarter, allocations wait without their stacks.
+pub(super) const MAX_QUEUED_BYTES: usize = if cfg!(test) { 1 << 20 } else { 64 << 20 };
+
+/// The sending end of a tracker's queue.
+#[derive(Clone)]
+pub(super) struct Queue {
+    pub inputs: mpsc::Sender<(u64, Input)>,
+    pub bytes: Arc<AtomicUsize>,
+}
+
+/// About how much memory an input takes in a queue.
+pub(super) fn queued_size(input: &Input) -> usize {
+    size_of::<Input>() + if let Input::Record(words) = input { 8 * words.len() } else { 64 }
+}
+
+struct Entry {
+    /// `None` while a worker has it.
+    tracker: Option<Box<Tracker>>,
+    handle: TrackerHandle,
+    queue: Queue,
+    slots: [Option<Arc<SlotLease>>; SOURCES.len()],
+    on_exec: Vec<Box<dyn Fn() + Send>>,
+    has_dropped_mappings: bool,
+}
+
+pub(super) struct Router {
+    /// By image number.
+    entries: FxHashMap<u32, Entry>,
+    /// The number of the image that each pid runs now.
+    images: FxHashMap<u32, u32>,
+    /// Oldest first.
+    scheduled: VecDeque<(u64, Message)>,
+    mailbox: Mailbox,
+    pub is_stopped: bool,
+}
+
+impl Router {
+    pub fn new(mailbox: Mailbox) -> Self {
+        let (entries, images, scheduled) = Default::default();
+        Self { entries, images, scheduled, mailbox, is_stopped: false }
+    }
+
+    pub fn schedule(&mut self, messages: impl Iterator<Item = (u64, Message)>) {
+        self.scheduled.extend(messages);
+        self.scheduled.make_contiguous().sort_by_key(|&(time_ns, _)| time_ns);
+    }
+
+    pub fn has_scheduled(&self, time_ns: u64) -> bool {
+        self.scheduled.front().is_some_and(|next| next.0 <= time_ns)
+    }
+
+    /// Delivers the messages up to `time_ns`.
+    #[inline]
+    pub fn advance(&mut self, time_ns: u64) {
+        while let Some((time_ns, message)) = self.scheduled.pop_front_if(|next| next.0 <= time_ns) {
+            self.deliver(time_ns, message);
+        }
+    }
+
+    #[inline]
+    pub fn hit(&mut self, time_ns: u64, hit: &Hit) {
+        self.advance(time_ns);
+        let Some(entry) = self.entries.get_mut(&hit.image()) else { return };
+        if !entry.tracker.as_mut().is_some_and(|it| it.apply(time_ns, &Event::Hit(*hit), false)) {
+            entry.queue_hit(time_ns, hit);
+            entry.move_to_worker(&self.mailbox);
+        }
+    }
+
+    fn deliver(&mut self, time_ns: u64, message: Message) {
+        match message {
+            Message::Watch(tracker) => {
+                let (handle, queue) = (tracker.handle.clone(), tracker.queue.clone());
+                self.images.insert(handle.id.pid, handle.id.number);
+                let (tracker, slots, on_exec) = (Some(tracker), Default::default(), Vec::new());
+                let entry =
+                    Entry { tracker, handle, queue, slots, on_exec, has_dropped_mappings: false };
+                self.entries.insert(entry.handle.id.number, entry);
+            }
+            Message::Input(image, input) => self.input(time_ns, image, input),
+            Message::OnExec(image, call) => {
+                self.entries.entry(image).and_modify(|entry| entry.on_exec.push(call));
+            }
+            Message::Sideband(record) => _ = self.sideband(time_ns, record),
+            Message::Returned(mut tracker) => {
+                let image = tracker.handle.id.number;
+                let is_idle = tracker.work_off_queue(false);
+                match self.entries.get_mut(&image) {
+                    Some(entry) if is_idle => {
+                        entry.tracker = Some(tracker);
+                        if std::mem::take(&mut entry.has_dropped_mappings) {
+                            self.input(time_ns, image, Input::ListMappings(None));
+                        }
+                    }
+                    _ => start_worker(tracker, &self.mailbox),
+                }
+            }
+            Message::Stop => self.is_stopped = true,
+        }
+    }
+
+    fn input(&mut self, time_ns: u64, image: u32, input: Input) {
+        let Some(entry) = self.entries.get_mut(&image) else { return };
+        if let Input::Slot(source, slot) = &input {
+            entry.slots[*source as usize] = Some(Arc::clone(slot));
+        }
+        let is_last = matches!(input, Input::Discard | Input::End(Role::Primary, _));
+        if matches!(input, Input::CodeMapped(_)) && entry.room() == 0 {
+            entry.has_dropped_mappings = true;
+        } else if !entry.tracker.as_mut().is_some_and(|it| it.handle(time_ns, &input, false)) {
+            entry.enqueue(time_ns, input);
+            entry.move_to_worker(&self.mailbox);
+        }
+        if is_last {
+            let pid = entry.handle.id.pid;
+            self.entries.remove(&image);
+            if self.images.get(&pid) == Some(&image) {
+                self.images.remove(&pid);
+            }
+        }
+    }
+
+    /// Gives `None` for a record of a process that is not watched.
+    fn sideband(&mut self, time_ns: u64, record: Record) -> Option<()> {
+        let event = |event: Event<'static>| Input::Event(event.into());
+        match record {
+            Record::Mapped { pid, mapping } => {
+                self.input(time_ns, *self.images.get(&pid)?, Input::CodeMapped(mapping));
+            }
+            Record::ThreadStarted { pid } => {
+                self.input(time_ns, *self.images.get(&pid)?, event(Event::ThreadStarted));
+            }
+            Record::Forked { parent, child } => {
+                self.entries[self.images.get(&parent)?].handle.report(Report::Forked(child));
+            }
+            Record::Execed { pid } => {
+                let image = self.images.remove(&pid)?;
+                self.input(time_ns, image, event(Event::Execed));
+                self.entries[&image].on_exec.iter().for_each(|call| call());
+                self.entries[&image].handle.report(Report::Execed);
+            }
+            Record::Lost => {
+                let is_probed = |entry: &Entry| {
+                    entry.slots.iter().flatten().any(|slot| slot.process.load(Relaxed) != 0)
+                };
+                let probed = self.entries.iter().filter(|(_, entry)| is_probed(entry));
+                for image in Vec::from_iter(probed.map(|(&image, _)| image)) {
+                    self.input(time_ns, image, Input::ListMappings(None));
+                }
+            }
+        }
+        Some(())
+    }
+}
+
+impl Entry {
+    fn room(&self) -> usize {
+        MAX_QUEUED_BYTES.saturating_sub(self.queue.bytes.load(Relaxed))
+    }
+
+    fn enqueue(&self, time_ns: u64, input: Input) {
+        self.queue.bytes.fetch_add(queued_size(&input), Relaxed);
+        let _tracker_has_ended = self.queue.inputs.send((time_ns, input));
+    }
+
+    /// What does not fit is counted just as the kernel counts what does not fit in the ring.
+    #[cold]
+    fn queue_hit(&self, time_ns: u64, hit: &Hit) {
+        let Some(lost) = self.slots[hit.source as usize].as_ref().map(|it| &it.lost) else {
+            return;
+        };
+        let (mut bytes, room) = (hit.bytes, self.room());
+        let count = |counter: &std::sync::atomic::AtomicU64| _ = counter.fetch_add(1, Relaxed);
+        match hit.body {
+            Body::Returned(_, event, _) if room == 0 => {
+                (event.resized != 0).then(|| count(&lost.frees));
+                return count(&lost.allocations);
+            }
+            Body::Tick(_) if room == 0 => return count(&lost.ticks),
+            _ if room == 0 => return count(&lost.frees),
+            Body::Returned(.., stack) if room < MAX_QUEUED_BYTES / 4 && !stack.is_empty() => {
+                bytes = &bytes[..bytes.len() - stack.len()];
+                count(&lost.stacks);
+            }
+            _ => {}
+        }
+        self.enqueue(time_ns, Input::Record(bytemuck::pod_collect_to_vec(bytes)));
+    }
+
+    fn move_to_worker(&mut self, mailbox: &Mailbox) {
+        if let Some(tracker) = self.tracker.take() {
+            start_worker(tracker, mailbox);
+        }
+    }
+}
+
+fn start_worker(tracker: Box<Tracker>, mailbox: &Mailbox) {
+    let work = |mut tracker: Box<Tracker>, mailbox: &Mailbox| {
+        tracker.work_off_queue(true);
+        if !tracker.has_ended {
+            mailbox.send(Message::Returned(tracker));
+        }
+    };
+    // The tracker follows through a channel, so that it is not lost if no thread can be started.
+    let ((sender, receiver), its_mailbox) = (mpsc::sync_channel(1), mailbox.clone());
+    let worker = move || receiver.iter().for_each(|tracker| work(tracker, &its_mailbox));
+    let _detached = crate::thread::spawn("worker", worker);
+    if let Err(mpsc::SendError(tracker)) = sender.send(tracker) {
+        work(tracker, mailbox);
+    }
+}

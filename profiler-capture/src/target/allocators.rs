@@ -1,0 +1,170 @@
+//! The files of one process that have something to probe, and which source to use.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result};
+use profiler_common::probe::role;
+use profiler_common::slot::{MAX_ALLOCATOR_FILES, Slot};
+use profiler_profile::file::FileId;
+use profiler_profile::snapshot::Source;
+
+use super::safety::Risks;
+use crate::allocators::{ProbePoints, ProbeSite};
+use crate::attachment::FileSites;
+use crate::files::{FileCache, SearchedFile};
+use crate::process::{self, Mapping};
+
+pub(super) struct Allocators {
+    pub exe: FileId,
+    /// Each with the addresses of its code. A file keeps its position, which is that in the slot.
+    files: [Option<(Arc<SearchedFile>, Range<u64>)>; MAX_ALLOCATOR_FILES],
+    cache: Arc<FileCache>,
+    pub risks: Risks,
+    pub maps_go_code: bool,
+    /// Whether a tracer takes the signals with which the probes stop a thread.
+    pub is_traced: bool,
+}
+
+impl Allocators {
+    pub fn new(pid: u32, exe: FileId, cache: Arc<FileCache>, is_traced: bool) -> Self {
+        let (files, risks) = (Default::default(), Risks::of_process(pid));
+        Self { exe, files, cache, risks, maps_go_code: false, is_traced }
+    }
+
+    pub fn points<'a>(&self, file: &'a SearchedFile) -> &'a ProbePoints {
+        match self.risks.has_heap_profiler {
+            true => file.points_without_return_probes(&self.cache.registry),
+            false => &file.points,
+        }
+    }
+
+    /// Takes note of a file with code at these addresses, which may be none. Tells whether it has
+    /// something to probe and is new.
+    pub fn add(&mut self, path: &Path, file: &Arc<SearchedFile>, code: Range<u64>) -> Result<bool> {
+        let (id, points) = (file.mapped.id, self.points(file));
+        self.maps_go_code |= points.is_go;
+        self.risks.note_file(id, path, points, id == self.exe);
+        if points.is_empty() {
+            return Ok(false);
+        }
+        if let Some((_, known)) = self.files.iter_mut().flatten().find(|it| it.0.mapped.id == id) {
+            // A file may be mapped in several parts.
+            if !code.is_empty() {
+                let start = if known.is_empty() { code.start } else { known.start.min(code.start) };
+                *known = start..known.end.max(code.end);
+            }
+            return Ok(false);
+        }
+        let place = self.files.iter_mut().find(|it| it.is_none());
+        *place.with_context(|| format!("it maps more than {MAX_ALLOCATOR_FILES} allocators"))? =
+            Some((Arc::clone(file), code));
+        Ok(true)
+    }
+
+    /// Tells whether the file had something to probe.
+    pub fn remove(&mut self, id: FileId) -> bool {
+        self.risks.forget_file(id);
+        self.files.iter_mut().any(|place| place.take_if(|it| it.0.mapped.id == id).is_some())
+    }
+
+    pub fn write_to(&self, slot: &Slot) {
+        slot.is_traced.store(self.is_traced.into(), Relaxed);
+        for (file, [start, end]) in self.files.iter().zip(&slot.allocator_code) {
+            // In this order, the range never covers other code meanwhile.
+            if let Some((_, code)) = file {
+                start.store(code.start, Relaxed);
+            }
+            end.store(file.as_ref().map_or(0, |(_, code)| code.end), Relaxed);
+        }
+    }
+
+    /// Only a tracer can remove a plugin's probes before it is loaded again.
+    fn is_spared(&self, file: &SearchedFile) -> bool {
+        !self.is_traced && self.risks.is_plugin(file.mapped.id)
+    }
+
+    pub fn spares_any(&self) -> bool {
+        self.files.iter().flatten().any(|(file, _)| self.is_spared(file))
+    }
+
+    /// The files that may get probes.
+    pub fn all(&self) -> impl Iterator<Item = &Arc<SearchedFile>> {
+        self.files.iter().flatten().map(|it| &it.0).filter(|file| !self.is_spared(file))
+    }
+
+    /// The files that `source` has probes on.
+    pub fn of(&self, source: Source) -> impl Iterator<Item = &Arc<SearchedFile>> {
+        self.all().filter(move |file| !sites_of(self.points(file), source).is_empty())
+    }
+
+    /// Chooses one source, so that nothing is counted twice.
+    pub fn best_source(&self, ignores_usdt: bool) -> Source {
+        let offers = |source| self.of(source).next().is_some();
+        // No preload comes between a program and these, and the shim stands aside for a sanitizer.
+        let bypasses_shim = self.all().any(|file| {
+            let (points, is_exe) = (self.points(file), file.mapped.id == self.exe);
+            points.has_user_allocator
+                || points.traits.is_sanitizer
+                || (is_exe && !points.sites.is_empty())
+        });
+        if ignores_usdt && offers(Source::Allocator) {
+            Source::Allocator
+        } else if offers(Source::Usdt) {
+            Source::Usdt
+        } else if offers(Source::Shim) && !bypasses_shim {
+            Source::Shim
+        } else {
+            Source::Allocator
+        }
+    }
+
+    /// What `source` links in each file.
+    pub fn sites(&self, source: Source, sees_mappings: bool) -> Vec<FileSites> {
+        let is_for_tracer =
+            |site: &ProbeSite| matches!(site.signature.role, role::LOAD | role::TRACE);
+        let is_wanted = |site: &&ProbeSite| match is_for_tracer(site) {
+            true => self.is_traced,
+            false => sees_mappings || !site.is_for_mappings,
+        };
+        // The tracer needs its stops beside USDT probes too. The shim is never unloaded.
+        let is_extra = |site: &&ProbeSite| match site.signature.role {
+            role::TRACE => source != Source::Allocator,
+            role::LOAD => source == Source::Usdt,
+            _ => false,
+        };
+        let of_file = |file: &Arc<SearchedFile>| {
+            let points = self.points(file);
+            let sites = sites_of(points, source).iter().chain(points.sites.iter().filter(is_extra));
+            (Arc::clone(file), sites.filter(is_wanted).cloned().collect())
+        };
+        self.all().map(of_file).collect()
+    }
+
+    /// The kernel raises a semaphore in the first writable mapping that holds its file offset. Until
+    /// the loader has protected the relocated data, which may share that page, that can be the wrong
+    /// mapping.
+    pub fn can_raise_semaphores(&self, pid: u32, source: Source) -> bool {
+        let writable = process::mappings(pid, 'w').unwrap_or_default();
+        self.of(source).all(|file| {
+            let semaphores = self.points(file).usdt_probes.iter().map(|probe| probe.semaphore);
+            semaphores.filter(|&offset| offset != 0).all(|offset| {
+                let holds_it = |it: &&Mapping| {
+                    file.mapped.id.may_be_inode(it.inode)
+                        && offset.wrapping_sub(it.file_offset) < it.end - it.start
+                };
+                writable.iter().filter(holds_it).count() == 1
+            })
+        })
+    }
+}
+
+fn sites_of(points: &ProbePoints, source: Source) -> &[ProbeSite] {
+    match (source, points.is_shim()) {
+        (Source::Allocator, false) => &points.sites,
+        (Source::Usdt, false) | (Source::Shim, true) => &points.usdt_probes,
+        _ => &[],
+    }
+}

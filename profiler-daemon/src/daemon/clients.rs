@@ -1,0 +1,97 @@
+//! Serves `top` and `attach`. Their profiles have a sink of their own, so they never wait for the disk.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::mpsc::Sender;
+
+use anyhow::{Result, ensure};
+use profiler_capture::session::Session;
+use profiler_capture::{Policy, SnapshotHandle};
+use profiler_profile::snapshot::Snapshot;
+use profiler_profile::symbolize::{Profile, Symbolizer};
+
+use crate::sink::{self, Jobs, Sink};
+
+enum Job {
+    Running(SnapshotHandle),
+    Last(Box<Profile>),
+}
+
+pub struct Clients {
+    sink: Sink<(Job, Sender<Snapshot>)>,
+    /// By pid: the connection of the `attach` that records it, and where its profile goes.
+    secondaries: BTreeMap<u32, (u64, Sender<Snapshot>)>,
+    /// The attaches that are answered once their processes are probed.
+    unanswered: Vec<(Vec<u32>, Sender<Result<Vec<u32>>>)>,
+}
+
+impl Clients {
+    pub fn start(debug_dirs: Vec<PathBuf>) -> Result<Self> {
+        let sink = Sink::start("clients", |jobs: Jobs<(Job, Sender<Snapshot>)>| {
+            let mut symbolizer = Symbolizer::new(debug_dirs);
+            for (job, reply) in jobs {
+                let profile = match job {
+                    Job::Running(handle) => handle.take(),
+                    Job::Last(profile) => Some(*profile),
+                };
+                let _ = profile.map(|profile| reply.send(profile.named(&mut symbolizer)));
+            }
+        })?;
+        Ok(Self { sink, secondaries: BTreeMap::new(), unanswered: Vec::new() })
+    }
+
+    /// Each connection waits for its answer, so there are never more of these than connections.
+    pub fn peek(&self, handle: SnapshotHandle, reply: Sender<Snapshot>) {
+        self.sink.send((Job::Running(handle), reply), 0);
+    }
+
+    pub fn attach(
+        &mut self,
+        session: &mut Session,
+        connection: u64,
+        (pids, policy): (Vec<u32>, Policy),
+        answer: Sender<Result<Vec<u32>>>,
+        profiles: &Sender<Snapshot>,
+    ) {
+        let started = pids.iter().try_for_each(|&pid| {
+            let is_free = !self.secondaries.contains_key(&pid);
+            ensure!(is_free, "another `memprofd attach` has process {pid}; wait for it to leave");
+            ensure!(!self.sink.is_full(), "the daemon is behind with earlier attaches; try again");
+            session.start_secondary(pid, policy)?;
+            self.secondaries.insert(pid, (connection, profiles.clone()));
+            Ok(())
+        });
+        match started {
+            Ok(()) => self.unanswered.push((pids, answer)),
+            Err(error) => {
+                self.detach(session, connection);
+                let _ = answer.send(Err(error));
+            }
+        }
+    }
+
+    pub fn answer_attaches(&mut self, session: &mut Session) {
+        let mut waits =
+            |&pid: &u32| session.target(pid).is_some_and(|it| it.awaits_secondary_window());
+        for (pids, answer) in self.unanswered.extract_if(.., |it| !it.0.iter().any(&mut waits)) {
+            let _ = answer.send(Ok(pids));
+        }
+    }
+
+    pub fn detach(&self, session: &mut Session, connection: u64) {
+        let own = self.secondaries.iter().filter(|(_, (it, _))| *it == connection);
+        own.for_each(|(&pid, _)| session.end_secondary(pid));
+    }
+
+    /// Takes the profile of an attach.
+    pub fn ended(&mut self, profile: Profile) {
+        if let Some((_, reply)) = self.secondaries.remove(&profile.snapshot.process.pid) {
+            let bytes = sink::bytes_of(&profile.snapshot);
+            self.sink.send((Job::Last(profile.into()), reply), bytes);
+        }
+    }
+
+    pub fn finish(self) {
+        self.sink.finish();
+    }
+}

@@ -1,0 +1,120 @@
+//! The sink that symbolizes and stores profiles, merges each build's, and deletes old ones.
+
+use std::path::PathBuf;
+use std::sync::mpsc::{RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use profiler_capture::SnapshotHandle;
+use profiler_profile::os;
+use profiler_profile::snapshot::{Ending, View};
+use profiler_profile::symbolize::{Profile, Symbolizer};
+
+use super::config::Config;
+use super::metrics::{Registry, SiteMetrics};
+use super::store::Store;
+use crate::sink::{Jobs, Sink};
+
+/// How soon a build's merged profile follows the end of one of its processes.
+const MERGE_AFTER: Duration = Duration::from_secs(5);
+const WARN_EVERY: Duration = Duration::from_secs(60);
+
+const NICENESS: i32 = 5;
+
+/// A running process's snapshot is taken only when the writer is ready for it, so only one of them
+/// is ever in memory.
+pub enum Job {
+    Periodic(Arc<SnapshotHandle>),
+    /// Answered with the folders, once these and their builds are written.
+    Requested(Vec<Arc<SnapshotHandle>>, Sender<Result<Vec<PathBuf>>>),
+    Last(Box<Profile>),
+    Reconfigure(Box<Config>),
+}
+
+struct StoreWriter {
+    store: Store,
+    symbolizer: Symbolizer,
+    config: Config,
+    metrics: Arc<Mutex<Registry>>,
+    merge_due: Option<Instant>,
+    expiry_due: Instant,
+    warning_due: Instant,
+}
+
+pub fn start(store: Store, config: &Config, metrics: &Arc<Mutex<Registry>>) -> Result<Sink<Job>> {
+    let writer = StoreWriter {
+        store,
+        symbolizer: Symbolizer::new(config.fixed.debug_dirs.clone()),
+        config: config.clone(),
+        metrics: Arc::clone(metrics),
+        merge_due: Some(Instant::now()),
+        expiry_due: Instant::now(),
+        warning_due: Instant::now(),
+    };
+    Ok(Sink::start("store", |jobs| writer.run(jobs))?)
+}
+
+impl StoreWriter {
+    fn run(mut self, mut jobs: Jobs<Job>) {
+        os::set_thread_niceness(NICENESS);
+        loop {
+            match jobs.next_within(Duration::from_millis(500)) {
+                Ok(Job::Periodic(handle)) => drop(handle.take().map(|it| self.write(it))),
+                Ok(Job::Requested(handles, reply)) => {
+                    let profiles = handles.iter().filter_map(|handle| handle.take());
+                    let written = Vec::from_iter(profiles.map(|profile| self.write(profile)));
+                    let _ = reply.send(self.merge_builds().and(written.into_iter().collect()));
+                }
+                Ok(Job::Last(profile)) => drop(self.write(*profile)),
+                Ok(Job::Reconfigure(config)) => {
+                    (self.config, self.expiry_due) = (*config, Instant::now());
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return drop(self.merge_builds()),
+            }
+            let now = Instant::now();
+            if self.merge_due.take_if(|due| *due <= now).is_some() {
+                let _counted = self.merge_builds();
+            }
+            if self.expiry_due <= now {
+                let bytes = self.store.expire(self.config.retention);
+                self.metrics.lock().unwrap().host.store_bytes = bytes;
+                self.expiry_due = now + self.config.interval.min(Duration::from_secs(60));
+                os::release_free_memory();
+            }
+        }
+    }
+
+    fn write(&mut self, profile: Profile) -> Result<PathBuf> {
+        let snapshot = profile.named(&mut self.symbolizer);
+        if snapshot.capture.ending == Ending::Running {
+            let sites = SiteMetrics::of(&View::new(&snapshot));
+            self.metrics.lock().unwrap().note_sites(&snapshot.process, sites);
+        }
+        // Many processes of one build are merged once an interval, not once for each.
+        let wait = match snapshot.capture.ending {
+            Ending::Running => self.config.interval / 2,
+            _ => self.config.interval.min(MERGE_AFTER),
+        };
+        let due = Instant::now() + wait;
+        self.merge_due = Some(self.merge_due.map_or(due, |earlier| earlier.min(due)));
+        let written = self.store.write(&snapshot).map(|written| written.folder);
+        self.count_failure(written)
+    }
+
+    fn merge_builds(&mut self) -> Result<()> {
+        let merged = self.store.merge_builds(self.config.policy.config.cold_rule);
+        self.count_failure(merged)
+    }
+
+    fn count_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| {
+            self.metrics.lock().unwrap().host.write_failures += 1;
+            if self.warning_due <= Instant::now() {
+                self.warning_due = Instant::now() + WARN_EVERY;
+                log::error!("{error:#}; earlier files are kept, and profiling goes on");
+            }
+        })
+    }
+}
