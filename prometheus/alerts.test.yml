@@ -1,4 +1,4 @@
-# For `promtool test rules`. Each test has series that must fire beside series that must not.
+# Run with `promtool test rules`. Each test has series that must fire and series that must not.
 rule_files:
   - alerts.yml
 

@@ -1,8 +1,9 @@
-# Add this file to `rule_files`. The rules take the daemon's scrape job to be named memprofd.
+# Add this file to `rule_files`. The rules assume that the daemon's scrape job is named memprofd.
 groups:
   - name: memprofd
     rules:
-      # The heap's low-water mark ignores bursts, and one step up is over before the alert fires.
+      # Using the heap's minimum ignores bursts. A single step up leaves the comparison before the
+      # alert can fire.
       - alert: MemprofdHeapGrowing
         expr: >-
           min_over_time(memprofd_live_bytes[15m])

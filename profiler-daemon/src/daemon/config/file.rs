@@ -29,13 +29,13 @@ pub(super) fn parse(text: &str) -> Result<Layer> {
         let cause = suggestion(error.message());
         anyhow!("line {}: {}", line_of(&error), cause.as_deref().unwrap_or(error.message()))
     };
-    // Quoted, the line shows a character that looks like a space, or like nothing.
+    // Quoting the line reveals characters that are invisible or that look like a space.
     let quote = |error: toml::de::Error| {
         let line = text.lines().nth(line_of(&error) - 1).unwrap_or_default();
         anyhow!("{}, in {:?}", describe(error), String::from_iter(line.chars().take(80)))
     };
     text.parse::<toml::Table>().map_err(quote)?;
-    // First, since a newer file may have keys that are unknown here.
+    // Check the version first, since a newer file may have keys that are unknown here.
     let Versioned { version } = toml::from_str(text).map_err(describe)?;
     let version = version.map_or(VERSION, |it| it.0);
     ensure!(

@@ -1,4 +1,4 @@
-//! The daemon's settings: flags over a file over the defaults.
+//! The daemon's settings. Flags override the file, which overrides the defaults.
 
 mod file;
 #[cfg(test)]
@@ -24,7 +24,8 @@ use values::{
 
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
 
-/// What one source says. A key in the file is its flag's name with underscores.
+/// The settings from one source, either the flags or the file. A key in the file is its flag's name
+/// with underscores.
 #[derive(Clone, Debug, Default, clap::Args, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Layer {
@@ -43,34 +44,34 @@ pub struct Layer {
     /// How often profiles are written [default: 60s]
     #[arg(long, value_name = "TIME")]
     interval: Option<Interval>,
-    /// The share of its wall time that a process may lose [default: 1%]
+    /// The share of its wall time that a process may lose to profiling [default: 1%]
     #[arg(long, value_name = "PERCENT")]
     budget: Option<Share>,
-    /// The share of all processors' time that probing may take [default: 2%, or twice the budget]
+    /// The share of the host's total CPU time that profiling may use [default: 2%, or twice the budget]
     #[arg(long, value_name = "PERCENT")]
     host_budget: Option<Share>,
-    /// How many processes have probes on one file at a time [default: 32]
+    /// How many processes may have probes on the same file at one time [default: 32]
     #[arg(long, value_name = "N")]
     max_links: Option<Links>,
     /// Sample one allocation in about this many bytes [default: only in busy processes]
     #[arg(long, value_name = "SIZE")]
     sample: Option<SampleSize>,
-    /// Ticks for each second of a thread's CPU time; 0 turns them off [default: 100]
+    /// Access samples (ticks) per second of a thread's CPU time; 0 turns them off [default: 100]
     #[arg(long, value_name = "N")]
     access_hz: Option<Hertz>,
-    /// The least mean lifetime of a cold context [default: 200s]
+    /// The minimum mean lifetime of a cold context [default: 200s]
     #[arg(long, value_name = "TIME")]
     cold_lifetime: Option<Time>,
-    /// The accesses per byte per second that a cold context stays below [default: 0.05]
+    /// A cold context has fewer accesses per byte per second than this [default: 0.05]
     #[arg(long, value_name = "D")]
     cold_density: Option<Density>,
-    /// Past this much in the state folder, the oldest profiles go [default: 1GiB]
+    /// Delete the oldest profiles when the state directory exceeds this size [default: 1GiB]
     #[arg(long, value_name = "SIZE")]
     max_size: Option<Size>,
-    /// A profile goes when it has not changed for this long [default: 7days]
+    /// Delete a profile when it has not changed for this long [default: 7days]
     #[arg(long, value_name = "TIME")]
     max_age: Option<Time>,
-    /// Serve stacks at /debug/pprof/heap
+    /// Serve pprof profiles at /debug/pprof/heap
     #[arg(long)]
     pprof: bool,
     /// Look for debug files here too
@@ -117,7 +118,7 @@ pub struct Config {
     pub selection: Selection,
 }
 
-/// What only a restart changes.
+/// The settings that change only with a restart.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fixed {
     pub listen: SocketAddr,
@@ -127,7 +128,7 @@ pub struct Fixed {
     pub allocators: Vec<FunctionSpec>,
 }
 
-/// Kept, to be read again on a reload.
+/// Where the settings come from. These are kept so that a reload can read them again.
 pub struct Sources {
     pub file: Option<PathBuf>,
     pub flags: Layer,

@@ -1,4 +1,4 @@
-//! Values that read the same from a flag and from the file.
+//! Setting values that are parsed the same way from a flag and from the file.
 
 use std::str::FromStr;
 use std::time::Duration;

@@ -53,7 +53,8 @@ impl Families {
         self.add(name, help, MetricType::COUNTER, labels).set_counter(counter);
     }
 
-    /// Has a bucket for each `step` powers of two. `per_unit` of the values make one of the metric's.
+    /// Adds a histogram with a bucket for every `step` powers of two. The values are divided by
+    /// `per_unit` to convert them to the metric's unit.
     fn histogram(
         &mut self,
         name: &'static str,
@@ -128,28 +129,28 @@ impl Board {
     fn add_host(&self, out: &mut Families) {
         let host = &self.host;
         let build = [("version", env!("CARGO_PKG_VERSION")), ("links", host.links)];
-        out.gauge("memprofd_build_info", "The version, and the kind of link in use.", &build, 1.0);
+        out.gauge("memprofd_build_info", "The version, and the kind of BPF link.", &build, 1.0);
         out.gauge(
             "memprofd_hit_cost_seconds",
-            "What one trap was measured to cost.",
+            "The measured cost of one probe hit.",
             &[],
             host.trap_s,
         );
         out.gauge(
             "memprofd_budget_ratio",
-            "The share of its wall time that a process may lose.",
+            "The share of its wall time that a process may lose to profiling.",
             &[],
             host.budget,
         );
         out.gauge(
             "memprofd_host_budget_ratio",
-            "The share of all processors that probing may take.",
+            "The share of the host's CPU time that profiling may use.",
             &[],
             host.host_budget,
         );
         out.gauge(
             "memprofd_host_overhead_ratio",
-            "The share of all processors that probing took in the last minute.",
+            "The share of the host's CPU time that profiling used in the last minute.",
             &[],
             host.overhead,
         );
@@ -170,7 +171,7 @@ impl Board {
         for (state, count) in states.into_iter().chain([("skipped", host.skipped)]) {
             out.gauge(
                 "memprofd_processes",
-                "Processes by what is done with them.",
+                "The number of processes in each profiling state.",
                 &[("state", state)],
                 count as f64,
             );
@@ -186,7 +187,7 @@ impl Board {
     }
 }
 
-/// What was not measured has no series.
+/// Adds the gauges of running processes. A value that was not measured has no series.
 fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
     let sum = |of: fn(&Process) -> Option<u64>| {
         processes.iter().filter_map(|it| of(it)).map(|value| value as f64).reduce(|a, b| a + b)
@@ -194,7 +195,7 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
     if let Some(bytes) = sum(|it| it.live_bytes) {
         out.gauge(
             "memprofd_live_bytes",
-            "Bytes allocated since the probes last came on, and not freed.",
+            "Bytes allocated since the probes were last attached, and not yet freed.",
             labels,
             bytes,
         );
@@ -210,7 +211,7 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
     if let Some(bytes) = sum(|it| Some(it.resident_bytes)) {
         out.gauge(
             "memprofd_resident_bytes",
-            "Resident memory, by the kernel's count.",
+            "Resident memory, as the kernel reports it.",
             labels,
             bytes,
         );
@@ -219,14 +220,14 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
         processes.iter().map(|it| it.counted.coverage).sum::<f64>() / processes.len() as f64;
     out.gauge(
         "memprofd_coverage_ratio",
-        "The mean share of time that was probed.",
+        "The mean share of time for which the processes were probed.",
         labels,
         coverage,
     );
     let overhead = processes.iter().map(|it| it.overhead).fold(0.0, f64::max);
     out.gauge(
         "memprofd_overhead_ratio",
-        "The largest share of the last minute that a process lost.",
+        "The largest share of the last minute that any one process lost to profiling.",
         labels,
         overhead,
     );
@@ -247,7 +248,7 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
         let labels = [labels, &[("site", site)]].concat();
         out.gauge(
             "memprofd_leak_suspect_bytes_per_second",
-            "The growth of sites whose live bytes rise steadily, at the last snapshot.",
+            "The growth rate of sites whose live bytes rise steadily, at the last snapshot.",
             &labels,
             rate as f64,
         );
@@ -272,7 +273,7 @@ fn add_own_process(out: &mut Families) {
         let seconds = ticks as f64 / procfs::ticks_per_second() as f64;
         out.counter(
             "process_cpu_seconds_total",
-            "Processor time of the daemon and its symbolizers.",
+            "CPU time of the daemon and its symbolizers.",
             &[],
             seconds,
         );
