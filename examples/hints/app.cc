@@ -1,5 +1,5 @@
-// Usage: app SECONDS. A server's sessions are busy, and its archive is never touched. Both come
-// from one `new`, in turn, so an allocator without hints mixes them on every page.
+// Usage: app SECONDS. Models a server whose sessions are busy and whose archive is never touched.
+// Both come alternately from one `new`, so an allocator without hints mixes them on every page.
 #include <unistd.h>
 
 #include <algorithm>
@@ -49,7 +49,7 @@ static size_t count_pages(const std::vector<Block> &blocks) {
     return pages.size();
 }
 
-// Returns passes a second.
+// Returns the number of passes per second.
 static double serve(std::vector<Block> &sessions, double seconds) {
     using Clock = std::chrono::steady_clock;
     for (Block &session : sessions) std::fill_n(session.words.get(), WORDS, 0);

@@ -1,4 +1,5 @@
-// Small blocks on pages of their own. Each size has a region, so an address tells its block's size.
+// A heap that keeps small blocks on separate pages. Each size class has its own region, so a
+// block's address gives its size.
 #pragma once
 #include <sys/mman.h>
 
@@ -11,7 +12,7 @@
 
 class ColdHeap {
 public:
-    // Null for a block that fills pages anyway, or when there is no room.
+    // Returns null for a block that fills whole pages anyway, or when there is no room.
     void *allocate(size_t size, size_t alignment) {
         if (size > LARGEST || alignment > LARGEST) return nullptr;
         // Regions start on a page, so blocks whose size is a multiple of the alignment are aligned.
@@ -30,7 +31,7 @@ public:
         return start + index * REGION_BYTES + region.used - size;
     }
 
-    // False for a block that is not ours.
+    // Returns false for a block that is not from this heap.
     bool release(void *block) {
         char *first = start;
         uintptr_t offset = reinterpret_cast<uintptr_t>(block) - reinterpret_cast<uintptr_t>(first);

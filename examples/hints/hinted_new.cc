@@ -15,7 +15,7 @@ namespace {
 constexpr int NO_HINT = -1, NOT_COLD = 128;
 constexpr align_val_t USUAL{__STDCPP_DEFAULT_NEW_ALIGNMENT__};
 
-// Ready before any constructor can allocate.
+// This is initialized before any constructor can allocate.
 constinit ColdHeap cold_heap;
 thread_local int last_hint = NO_HINT;
 

@@ -1,15 +1,15 @@
 //! Why a file cannot be read.
 
-/// A fault in a profile, and where it is.
+/// An error in a profile, and its position.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("at byte {offset}: {cause}")]
 pub struct ReadError {
-    /// From the start of the file.
+    /// The byte offset from the start of the file.
     pub offset: usize,
     pub cause: Cause,
 }
 
-/// The kinds of fault. `part` names a piece of the format, such as "stack section".
+/// The kinds of error. `part` names a piece of the format, such as "stack section".
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Cause {

@@ -21,9 +21,9 @@ impl Frame {
     /// The compiler keeps only these bits of its own offsets, so wider ones would never match.
     pub(crate) const LINE_OFFSET_MASK: u32 = 0xffff;
 
-    /// Ends a derived context, in place of the callers that were folded away. It matches no call.
+    /// Ends a derived context, in place of the callers that were dropped. It matches no call.
     ///
-    /// Without it, the compiler would pass over a context that another one begins with.
+    /// Without it, the compiler would ignore a context that is a prefix of another one.
     pub const FOLDED: Self = Self {
         guid: u64::from_be_bytes(*b"(folded)"),
         line_offset: 0,

@@ -1,4 +1,4 @@
-//! The 64-bit names that LLVM gives to functions, frames and stacks. Stacks are leaf first.
+//! The 64-bit ids that LLVM gives to functions, frames and stacks. Stacks are leaf first.
 
 use md5::{Digest, Md5};
 

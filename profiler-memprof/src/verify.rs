@@ -5,7 +5,7 @@
 
 use crate::{MemInfoBlock, ReadError};
 
-/// A file without a fault.
+/// The result for a valid file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sound {
     /// The kind of file and its versions.
@@ -13,20 +13,20 @@ pub struct Sound {
     pub records: usize,
     pub contexts: usize,
     pub ids: Ids,
-    /// What is valid, but will not work as its author may expect.
+    /// Warnings about content that is valid, but may not work as its author expects.
     pub cautions: Vec<String>,
 }
 
-/// What could be checked of the names that a file gives to its stacks.
+/// What could be verified about the file's stack ids.
 ///
-/// A writer is held to a hash as soon as one of its ids is that hash.
+/// If any id in a file is the hash of its stack, all of them are required to be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ids {
     /// Every CallStackId is the hash of its stack.
     Hashes,
     /// Every CallStackId is the hash of its stored FrameIds, which are themselves opaque.
     HashesOfOpaqueFrames,
-    /// Each names one stack.
+    /// The ids are not hashes, but each refers to only one stack.
     Opaque,
     /// The file stores none, and refers to stacks by their positions.
     Positions,
@@ -48,7 +48,8 @@ fn of_function(function: &Option<u64>) -> String {
     function.map_or(String::new(), |guid| format!(" (function {guid:#018x})"))
 }
 
-/// Why no set of blocks can have these statistics. Fields that a schema lacks are 0, and pass.
+/// Says why these statistics are impossible, if they are. Fields that a schema lacks are 0, and
+/// pass.
 pub fn impossibility(mib: &MemInfoBlock) -> Option<String> {
     let MemInfoBlock { total_size, min_size, max_size, min_lifetime, max_lifetime, .. } = *mib;
     if mib.alloc_count == 0 && total_size > 0 {

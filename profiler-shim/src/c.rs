@@ -1,5 +1,5 @@
-//! The C functions that allocate, once the next one is known. Pointers are only passed along, so
-//! they are plain numbers here.
+//! Wrappers for the C allocation functions, called once the next definition is known. Pointers are
+//! only passed along, so they are plain integers here.
 
 use core::mem::transmute;
 use core::sync::atomic::Ordering::Relaxed;
@@ -10,8 +10,8 @@ use crate::sampler::{self, thread};
 #[inline(always)]
 fn pass_on(function: Function, [a, b, c]: [u64; 3]) -> usize {
     let next = SAMPLED[function as usize].load(Relaxed);
-    // SAFETY: the export has seen that it is set. It is a C function that takes up to three
-    // integers and returns one, and it ignores the registers of arguments that it does not have.
+    // SAFETY: the export has checked that the entry is set. It is a C function that takes up to
+    // three integers and returns one, and it ignores the registers of arguments that it lacks.
     let next = unsafe { transmute::<usize, unsafe extern "C" fn(u64, u64, u64) -> usize>(next) };
     // SAFETY: the arguments are those that the program gave.
     thread().pass_on(|| unsafe { next(a, b, c) })
@@ -30,7 +30,7 @@ pub extern "C" fn calloc(count: u64, size: u64) -> usize {
     allocate(Function::calloc, [count, size, 0], count.saturating_mul(size))
 }
 
-/// The markers cannot take a free back, so a sampled block that fails to grow counts as freed.
+/// A reported free cannot be undone, so a sampled block counts as freed even if resizing it fails.
 pub extern "C" fn realloc(old: u64, size: u64) -> usize {
     sampler::forget(old as usize);
     allocate(Function::realloc, [old, size, 0], size)

@@ -1,12 +1,13 @@
-//! The functions that the shim exports. They are assembly, so that a call which is only passed on
-//! leaves no frame, and so that an exception from `operator new` finds no Rust frame in its way.
+//! The functions that the shim exports. They are written in assembly so that a forwarded call
+//! leaves no frame, and so that an exception from `operator new` never unwinds a Rust frame.
 
 use core::arch::naked_asm;
 
 use crate::next::{self, Function, NEXT, SAMPLED};
 use crate::{c, live, sampler};
 
-/// Keeps the three argument registers across a call, from a stack that is aligned as at an entry.
+/// Preserves the three argument registers across a call. The stack must be aligned as at a
+/// function's entry.
 macro_rules! keeping_arguments {
     ($($line:literal),*) => {
         concat!(
@@ -19,8 +20,8 @@ macro_rules! keeping_arguments {
     };
 }
 
-/// Defines an export. After its first lines it goes on to `$sample`, with the next function in
-/// `rax`. Where the shim stands aside, it jumps to that function instead.
+/// Defines an export. It runs `$first`, and then `$sample` with the next definition in `rax`. If
+/// sampling is disabled, it jumps straight to that definition instead.
 macro_rules! export {
     ($name:ident, [$($first:expr),*], [$($sample:expr),*], $($operands:tt)*) => {
         #[cfg_attr(preload, unsafe(no_mangle))]
@@ -49,8 +50,8 @@ macro_rules! export {
     };
 }
 
-// The next `malloc` never comes back through the shim, so the usual call is a jump. A thread's
-// countdown is 0 until that function is known.
+// The next `malloc` never calls back into the shim, so the fast path can be a jump. A thread's
+// countdown stays 0, which forces the slow path, until that function is known.
 export!(
     malloc,
     [
@@ -112,7 +113,7 @@ forms_of_new! {
     _ZnwmSt11align_val_tRKSt9nothrow_t _ZnamSt11align_val_tRKSt9nothrow_t
 }
 
-/// [`sampler::Thread::pass_on`] and then `count`, for the operator in `rax`.
+/// Does the work of [`sampler::Thread::pass_on`] and then `count`, for the operator in `rax`.
 #[unsafe(naked)]
 unsafe extern "C" fn pass_on_new() {
     naked_asm!(

@@ -1,5 +1,5 @@
-//! A preload library that passes every allocator call on, and reports a sample of them at the
-//! `otel_memory` USDT markers.
+//! A preload library that forwards every allocator call, and reports a sample of them through the
+//! `otel_memory` USDT probes.
 //!
 //! It is built as a library, with its exports, only under `--cfg preload`.
 

@@ -1,4 +1,4 @@
-//! The sampled blocks that are live, without a lock: each is added and removed by its owner alone.
+//! The live sampled blocks. They need no lock, because only a block's owner adds or removes it.
 
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicUsize};
@@ -7,12 +7,12 @@ pub const HASH_FACTOR: u32 = 0x61c8_8647;
 pub const HASH_SHIFT: u32 = 18;
 const BUCKETS: usize = 1 << (32 - HASH_SHIFT);
 
-/// A bucket that was once full reports every free from then on, so that none is missed.
+/// Marks a bucket that has overflowed. It reports every free from then on, so that none is missed.
 const OVERFLOWED: u8 = 0x80;
 
-/// Not 0 for a bucket that holds anything. This is all that most frees read.
+/// Nonzero for a bucket that holds anything. Most frees read nothing else.
 pub static COUNTS: [AtomicU8; BUCKETS] = [const { AtomicU8::new(0) }; BUCKETS];
-/// Inverted, so that no leak checker takes one for a pointer that keeps its block alive.
+/// Addresses are stored inverted, so that a leak checker does not take them for live pointers.
 static ADDRESSES: [[AtomicUsize; 8]; BUCKETS] =
     [const { [const { AtomicUsize::new(0) }; 8] }; BUCKETS];
 
@@ -30,7 +30,7 @@ pub fn insert(address: usize) {
     }
 }
 
-/// Tells whether it may have been sampled.
+/// Removes the block, and returns whether it may have been sampled.
 pub fn remove(address: usize) -> bool {
     let (count, places) = bucket(address);
     if address == 0 || count.load(Relaxed) == 0 {
@@ -54,7 +54,7 @@ mod tests {
         let mut state = 3;
         let mut addresses =
             |count| Vec::from_iter((0..count).map(|_| (random(&mut state) >> 20 << 4) as usize));
-        // As many as a heap of 16 GB has.
+        // A 16 GB heap has about this many samples.
         let usual = addresses(32_000);
         usual.iter().copied().for_each(insert);
         assert!(addresses(100_000).into_iter().filter(|&it| remove(it)).count() < 100);

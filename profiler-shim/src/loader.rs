@@ -1,7 +1,8 @@
 //! Reads the dynamic loader's list of files, and their symbol tables.
 //!
-//! `dlsym` will not do. It allocates, changes `dlerror`, overlooks the hidden versions by which
-//! glibc's debugging allocator takes over, and may be a sanitizer's, which has not started yet.
+//! The shim cannot use `dlsym`, which allocates, changes `dlerror`, and misses the hidden symbol
+//! versions that glibc's debugging allocator uses. It may also be intercepted by a sanitizer that
+//! has not started yet.
 
 use core::arch::asm;
 use core::cell::Cell;
@@ -59,7 +60,7 @@ struct VersionDefinition {
 /// The hash of a version's name. `None` matches every version.
 pub type Version = Option<u32>;
 
-/// In the order in which the loader searches them, as long as none has come by `dlopen`.
+/// Returns the loaded files. Until one is loaded by `dlopen`, this is the loader's search order.
 pub fn files() -> impl Iterator<Item = &'static File> + Clone {
     let (glibc, musl): (*const Rendezvous, *const *const Rendezvous);
     // SAFETY: each is null, or the loader's variable of that type.
@@ -101,13 +102,13 @@ impl File {
         Some(unsafe { transmute::<usize, extern "C" fn() -> usize>(address) }())
     }
 
-    /// Makes the loader overlook one of the shim's own definitions from now on.
+    /// Hides one of the shim's own definitions from the loader's later lookups.
     pub fn withdraw(&self, name: &str) {
         const READ: usize = 1;
         const READ_WRITE: usize = 3;
         let Some((_, symbol)) = self.definition(name, None) else { return };
-        // SAFETY: the shim is linked so that its table is on pages of read-only data. Both loaders
-        // pass over a symbol without a value.
+        // SAFETY: the shim is linked so that its symbol table is on pages of read-only data. The
+        // loaders of glibc and musl both skip a symbol without a value.
         unsafe {
             let value = &raw mut (*symbol).value;
             if protect_page(value as usize, READ_WRITE) {
@@ -121,7 +122,7 @@ impl File {
         // SAFETY: the entries end with a tag of 0.
         let entries = (0..).map(|index| unsafe { self.dynamic.add(index).read() });
         let [_, address] = entries.take_while(|it| it[0] != 0).find(|it| it[0] == tag)?;
-        // glibc adds the bias where the section is writable, and musl never does.
+        // glibc adds the load bias if the section is writable, and musl never does.
         Some(if address < self.bias { address.wrapping_add(self.bias) } else { address } as *mut T)
     }
 
@@ -130,7 +131,7 @@ impl File {
         // SAFETY: the first table has an entry for each symbol, and the second is a linked list.
         unsafe {
             let index = self.table::<u16>(DT_VERSYM)?.add(symbol as usize).read() & !HIDDEN;
-            // 1 is that of a symbol without a version.
+            // Index 1 means that the symbol has no version.
             let first = self.table::<VersionDefinition>(DT_VERDEF).filter(|_| index > 1);
             let next = |it: &*mut VersionDefinition| {
                 ((**it).next != 0).then(|| it.byte_add((**it).next as usize))
@@ -139,7 +140,7 @@ impl File {
         }
     }
 
-    /// With its index.
+    /// Returns the symbol together with its index.
     fn definition(&self, name: &str, version: Version) -> Option<(u32, *mut Symbol)> {
         if self.dynamic.is_null() {
             return None;
@@ -155,7 +156,7 @@ impl File {
                 && bytes.all(|(at, byte)| text.add(at).read_volatile() == byte)
                 && version.is_none_or(|wanted| self.version_at(index).is_none_or(|it| it == wanted))
         };
-        // SAFETY: these are the tables that the loader itself goes by.
+        // SAFETY: these are the tables that the loader itself uses.
         let index = unsafe {
             match self.table(DT_GNU_HASH) {
                 Some(table) => search_gnu_hash(table, name, is_it),

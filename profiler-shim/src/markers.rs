@@ -1,4 +1,4 @@
-//! The USDT markers, in the format of `<sys/sdt.h>`, and their semaphores.
+//! The USDT probes, in the format of `<sys/sdt.h>`, and their semaphores.
 
 use core::arch::{asm, global_asm};
 use core::sync::atomic::AtomicU16;
@@ -6,7 +6,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 const DEFAULT_INTERVAL: u64 = 512 << 10;
 
-// The kernel raises one for each of its markers that is probed. It must be in the file's data.
+// The kernel increments a semaphore for each of its probes that is attached. For that, the
+// semaphore must be in the file's data.
 #[unsafe(link_section = ".probes")]
 static ALLOC: AtomicU16 = AtomicU16::new(0);
 #[unsafe(link_section = ".probes")]
@@ -40,7 +41,7 @@ macro_rules! marker {
     };
 }
 
-// These never run. A profiler sets the interval by how many of them it probes.
+// These probes never run. A profiler sets the sampling interval by how many it attaches to.
 global_asm!(
     ".pushsection .stapsdt.base, \"aR\", @progbits",
     ".globl memprofd_marker_base",
@@ -60,7 +61,7 @@ global_asm!(
     options(att_syntax),
 );
 
-/// From 64 bytes to 1 GiB.
+/// The sampling interval, from 64 bytes to 1 GiB.
 pub fn interval() -> u64 {
     DEFAULT_INTERVAL << WIDER.load(Relaxed).min(11) >> NARROWER.load(Relaxed).min(13)
 }

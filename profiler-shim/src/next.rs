@@ -34,10 +34,10 @@ functions! {
 
 type Table = [AtomicUsize; NAMES.len()];
 
-/// By [`Function`]. 0 until they have been looked for.
+/// The next definition of each [`Function`]. Entries are 0 until they have been looked up.
 pub static NEXT: Table = [const { AtomicUsize::new(0) }; NAMES.len()];
 
-/// The same, but it stays 0 where the shim stands aside, and only jumps to [`NEXT`].
+/// A copy of [`NEXT`] that stays 0 if sampling is disabled. The exports then only jump to [`NEXT`].
 pub static SAMPLED: Table = [const { AtomicUsize::new(0) }; NAMES.len()];
 
 static IS_RESOLVED: AtomicBool = AtomicBool::new(false);
@@ -45,8 +45,8 @@ static IS_RESOLVED: AtomicBool = AtomicBool::new(false);
 /// Every sanitizer that has an allocator exports this.
 const SANITIZER: &str = "__sanitizer_get_allocated_size";
 
-/// glibc runs it before any other, even before a sanitizer starts, since the shim is linked with
-/// `-z initfirst`. So it must call nothing outside the shim.
+/// The shim is linked with `-z initfirst`, so glibc runs this before any other constructor, even a
+/// sanitizer's. It must therefore call nothing outside the shim.
 #[cfg_attr(preload, used, unsafe(link_section = ".init_array"))]
 static CONSTRUCTOR: extern "C" fn() = resolve;
 
@@ -77,8 +77,8 @@ extern "C" fn resolve() {
     IS_RESOLVED.store(true, Release);
 }
 
-/// For a weak reference that the loader bound to the shim before the name was withdrawn. The
-/// functions that stand in come earlier in the list.
+/// Picks a fallback for a weak reference that the loader bound before the symbol was hidden. The
+/// fallbacks come earlier in the list, so they are already resolved.
 fn substitute(name: &str) -> usize {
     let next = |function: Function| NEXT[function as usize].load(Relaxed);
     let address = match name.as_bytes() {
@@ -102,7 +102,7 @@ extern "C" fn fail() -> usize {
     0
 }
 
-/// For a call that comes before the constructor, or that is only passed on.
+/// Finds the next definition, for a call that precedes the constructor or is only forwarded.
 pub extern "C" fn find(function: Function) -> usize {
     resolve();
     match NEXT[function as usize].load(Relaxed) {

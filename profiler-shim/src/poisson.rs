@@ -11,16 +11,16 @@ pub fn random(state: &mut u64) -> u64 {
     z ^ z >> 31
 }
 
-/// The bytes up to and with the next sampling point.
+/// Draws the number of bytes up to and including the next sampling point.
 pub fn gap(random: u64, interval: u64) -> u64 {
     let uniform = ((random >> 11) + 1) as f64 / (1u64 << 53) as f64;
     (-ln(uniform) * interval as f64) as u64 + 1
 }
 
-/// The bytes that a sampled block stands for: its size over its chance of being sampled.
+/// The bytes that a sample represents: the block's size divided by its chance of being sampled.
 ///
-/// The convention's interval times the number of points has the same mean, but it varies even for
-/// a block so large that it is always sampled.
+/// The convention's weight, which is the interval times the number of sampling points, has the same
+/// mean. But it varies even for a block so large that it is always sampled.
 pub fn weight(size: u64, interval: u64) -> u64 {
     if size / 40 >= interval {
         return size;
@@ -31,7 +31,7 @@ pub fn weight(size: u64, interval: u64) -> u64 {
     (size as f64 / chance + 0.5) as u64
 }
 
-/// Of a positive, normal number.
+/// The natural logarithm of a positive, normal number.
 fn ln(x: f64) -> f64 {
     let exponent = (x.to_bits() >> 52) as i64 - 1023;
     let mantissa = f64::from_bits(x.to_bits() & ((1 << 52) - 1) | 1f64.to_bits());

@@ -1,4 +1,4 @@
-//! Each thread's count of bytes to its next sample.
+//! Each thread's countdown of bytes until its next sample.
 
 use core::arch::{asm, global_asm};
 use core::cell::Cell;
@@ -7,20 +7,21 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use crate::{live, markers, poisson};
 
-/// Starts as zeros, and needs no teardown. The assembly knows where the first two fields are.
+/// A thread's state. It starts as zeros and needs no teardown. The assembly depends on the offsets
+/// of the first two fields.
 #[repr(C)]
 pub struct Thread {
     /// A block is sampled when its size is at least this.
     pub countdown: Cell<u64>,
-    /// The stack pointer of a call that is being passed on, or 0. Deeper ones are part of it.
+    /// The stack pointer of the call being forwarded, or 0. Deeper calls are nested in that one.
     pub outer_call: Cell<usize>,
-    /// That with which the countdown was drawn. 0 before the first.
+    /// The interval from which the countdown was drawn, or 0 before the first draw.
     interval: Cell<u64>,
     random: Cell<u64>,
 }
 
-// Stable Rust has no thread-locals without std. A preloaded library's are at a fixed distance from
-// the thread pointer, so reaching them calls nothing.
+// Stable Rust has no thread-locals without std. Those of a preloaded library are at a fixed offset
+// from the thread pointer, so accessing them needs no function call.
 global_asm!(
     ".pushsection .tbss, \"awT\", @nobits",
     ".balign 8",
@@ -35,7 +36,7 @@ global_asm!(
 #[inline(always)]
 pub fn thread() -> &'static Thread {
     let address: *const Thread;
-    // SAFETY: this is the thread's own copy, which outlives its calls. Zeros are a valid one.
+    // SAFETY: this is the thread's own copy, which outlives its calls. All zeros is a valid value.
     unsafe {
         asm!(
             "mov {0}, fs:[0]",
@@ -56,12 +57,12 @@ fn stack_pointer() -> usize {
 }
 
 impl Thread {
-    /// Makes a call of the next allocator, which may come back through the shim.
+    /// Calls the next allocator, which may call back into the shim.
     #[inline(always)]
     pub fn pass_on<T>(&self, call: impl FnOnce() -> T) -> T {
         let outer = self.outer_call.replace(stack_pointer());
         let result = call();
-        // One that is not above was left by `longjmp`.
+        // An outer call that is not higher on the stack is stale, because `longjmp` abandoned it.
         self.outer_call.set(if outer > stack_pointer() { outer } else { 0 });
         result
     }
@@ -86,13 +87,14 @@ impl Thread {
     }
 }
 
-/// A block has used up the countdown. Returns its address.
+/// Handles a block that has used up the countdown, and returns its address.
 #[cold]
 pub extern "C" fn sample(address: usize, size: u64) -> usize {
     static THREADS: AtomicU64 = AtomicU64::new(0);
     let thread = thread();
     if thread.interval.get() == 0 {
-        // The address differs between runs, and a new thread may have that of an old one.
+        // The address varies the seed between runs. The counter covers threads that reuse an
+        // address.
         let mut number = THREADS.fetch_add(1, Relaxed);
         thread.random.set(&raw const *thread as u64 ^ poisson::random(&mut number));
         if let left @ 1.. = thread.draw().saturating_sub(size) {
@@ -113,7 +115,7 @@ pub extern "C" fn sample(address: usize, size: u64) -> usize {
     address
 }
 
-/// Comes before the allocator frees the block, since another thread may then be handed it.
+/// Must run before the allocator frees the block, since another thread may then get the address.
 pub extern "C" fn forget(address: usize) {
     if live::remove(address) {
         markers::free(address);

@@ -71,8 +71,9 @@ pub struct Format {
     /// A context is listed under the functions of at least this many frames from its leaf.
     ///
     /// Clang inlines small functions before it matches, and then looks for their allocations under
-    /// the caller, whether or not the profiled build inlined them. Each frame costs a context one
-    /// more MemInfoBlock. With 0, only the profiled build's inlining counts, as in `llvm-profdata`.
+    /// the caller, whether or not the profiled build inlined them. Each extra frame stores another
+    /// copy of the MemInfoBlock. With 0, only the profiled build's inlining counts, as in
+    /// `llvm-profdata`.
     pub early_inline_depth: usize,
 }
 
@@ -82,7 +83,7 @@ impl Default for Format {
             container: Container::default(),
             version: Version::default(),
             schema: Schema::default(),
-            // Reaches from `operator new` through the layers of `std::vector` to its user.
+            // This is deep enough to get from `operator new` through `std::vector` to its caller.
             early_inline_depth: 8,
         }
     }

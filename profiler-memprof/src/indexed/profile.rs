@@ -19,7 +19,7 @@ impl Profile {
     /// Adds statistics to the context of `frames`, leaf first. Line offsets keep their low 16 bits.
     ///
     /// Stacks that differ only in `is_inline` are one context, in which a frame is inline if it is
-    /// so in any of them. Without a frame, the block is [dropped](Self::dropped).
+    /// inline in any of them. If `frames` is empty, the block is [dropped](Self::dropped).
     ///
     /// Returns the context's index, which never changes.
     pub fn add_context(
@@ -33,7 +33,7 @@ impl Profile {
         context
     }
 
-    /// In the order in which they were first added.
+    /// Returns the contexts in the order in which they were first added.
     pub fn contexts(&self) -> impl ExactSizeIterator<Item = Context<'_>> {
         (0..self.contexts.len()).map(|index| self.context(index))
     }
@@ -65,7 +65,7 @@ impl Profile {
         self.dropped += blocks;
     }
 
-    /// The index of a context, or `None` for a stack without a function whose record could list it.
+    /// Returns the context's index, or `None` for a stack that has no function to be listed under.
     pub(super) fn find_or_insert(&mut self, stack: Stack) -> Option<usize> {
         if self.frames.get(*stack.0.first()?).guid == Frame::FOLDED.guid {
             return None;
@@ -102,12 +102,12 @@ impl<'a> Context<'a> {
         self.stack.iter().map(move |&frame| frames.get(frame))
     }
 
-    /// Whether it stands for contexts that were folded: it then ends in [`Frame::FOLDED`].
+    /// Whether it was made by folding other contexts. It then ends in [`Frame::FOLDED`].
     pub fn is_derived(&self) -> bool {
         matches!(*self.stack, [_, .., last] if self.frames.get(last) == Frame::FOLDED)
     }
 
-    /// Without the mark of a derived context.
+    /// The stack without the final [`Frame::FOLDED`] of a derived context.
     pub(super) fn measured_stack(&self) -> &'a [FrameRef] {
         &self.stack[..self.stack.len() - usize::from(self.is_derived())]
     }

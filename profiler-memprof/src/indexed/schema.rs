@@ -10,7 +10,7 @@ use crate::{Field, MemInfoBlock};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schema(Vec<Column>);
 
-/// The histogram's two columns take up room, though its counters never reach an indexed file.
+/// The two histogram fields take up space, although an indexed file never stores the counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Column {
     Field(Field),

@@ -1,10 +1,10 @@
-//! Frames and stacks in four bytes a frame.
+//! A compact form of frames and stacks, at four bytes per frame.
 
 use std::hash::{Hash, Hasher};
 
 use crate::{Frame, IndexSet};
 
-/// A frame of a [`FrameTable`]: the index of its source location, above its inline flag.
+/// A frame of a [`FrameTable`]. The low bit is the inline flag, and the rest indexes its location.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FrameRef(u32);
 
@@ -20,7 +20,7 @@ impl FrameRef {
         self.0 & 1 == 1
     }
 
-    /// Dense, and below [`FrameTable::index_bound`].
+    /// A dense index, which is less than [`FrameTable::index_bound`].
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
@@ -32,12 +32,12 @@ impl FrameRef {
     }
 }
 
-/// Cuts a stack after each real function, into the frames of one machine call each.
+/// Splits a stack after each non-inlined frame, so that each group is one machine call.
 pub fn inline_groups(stack: &[FrameRef]) -> impl Iterator<Item = &[FrameRef]> {
     stack.split_inclusive(|frame| !frame.is_inline())
 }
 
-/// Every distinct source location once.
+/// Stores each distinct source location once.
 #[derive(Clone, Debug, Default)]
 pub struct FrameTable {
     /// GUID, line offset and column.
@@ -75,7 +75,7 @@ fn location_of(frame: Frame) -> (u64, u32, u32) {
 pub struct Stack(pub Box<[FrameRef]>);
 
 impl Stack {
-    /// Marks as inline every frame that is so in `equal`.
+    /// Marks as inline every frame that is inline in `equal`.
     ///
     /// Longer inline groups put a context in more records, so each build still finds it, and the
     /// outcome does not depend on which stack came first.

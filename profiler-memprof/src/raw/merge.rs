@@ -2,11 +2,11 @@
 
 use super::{RawProfile, Segment};
 
-/// Where segments go that find their own addresses taken: above those of any process.
+/// A segment whose addresses are already taken moves here, above the addresses of any process.
 const SPARE_ADDRESSES: u64 = 1 << 62;
 
 impl RawProfile {
-    /// Adds the contexts of `other`, with each PC moved to where this profile has the same file.
+    /// Adds the contexts of `other`, moving each PC to this profile's segment for the same file.
     pub fn merge(&mut self, other: &Self) {
         let mut moves: Vec<_> =
             other.segments.iter().map(|segment| (segment, self.start_for(segment))).collect();
@@ -37,7 +37,7 @@ impl RawProfile {
         if self.segments.iter().any(overlaps) {
             let ends = self.segments.iter().map(|known| known.end);
             let free = ends.fold(SPARE_ADDRESSES, u64::max).saturating_add(0x1000);
-            // Whole pages, since LLVM may check the alignment.
+            // Move by whole pages, since LLVM may check the alignment.
             shift = free.wrapping_sub(segment.start) & !0xfff;
         }
         let [start, end, offset] =
@@ -48,7 +48,7 @@ impl RawProfile {
 }
 
 impl Segment {
-    /// Without a build id, the place and the size in the file have to do.
+    /// Segments without a build id are compared by their position and size in the file.
     fn is_same_code(&self, other: &Self) -> bool {
         let in_file =
             |it: &Self| (it.start.wrapping_sub(it.offset), it.end.wrapping_sub(it.offset));

@@ -51,7 +51,7 @@ impl RawProfile {
         self.accumulate(context, mib, histogram);
     }
 
-    /// In the order in which they were first added.
+    /// Returns the contexts in the order in which they were first added.
     pub fn contexts(&self) -> impl ExactSizeIterator<Item = Context<'_>> {
         self.contexts.iter().map(|(stack, Statistics { mib, histogram })| Context {
             mib,

@@ -11,10 +11,10 @@ use crate::error::{Cause, Result};
 use crate::wire::{Input, mib};
 use crate::{Field, MemInfoBlock, hash};
 
-/// One of the profiles that follow each other in a file, as it was written.
+/// One of the concatenated profiles in a file, as it was written.
 #[derive(Clone, Debug)]
 pub struct Dump<'a> {
-    /// Of its header, in the file.
+    /// The file offset of its header.
     pub offset: usize,
     pub version: Version,
     pub segments: Vec<Segment>,
@@ -24,9 +24,10 @@ pub struct Dump<'a> {
 /// A MemInfoBlock with its stack.
 #[derive(Clone, Debug)]
 pub struct Record<'a> {
-    /// In the file.
+    /// The record's file offset.
     pub offset: usize,
-    /// The file's name for the stack: the CallStackId from this crate, opaque from LLVM's runtime.
+    /// The stack's stored id. This crate writes the CallStackId, and LLVM's runtime an opaque
+    /// value.
     pub stored_id: u64,
     /// Computed from the PCs.
     pub call_stack_id: u64,
@@ -45,7 +46,7 @@ impl Record<'_> {
 /// Reads all the profiles in a file into one, merging the records of equal stacks.
 pub fn read(file: &[u8]) -> Result<RawProfile> {
     let mut profile = RawProfile::default();
-    // A long stack is interned once, however many records name it.
+    // A long stack is interned once, however many records refer to it.
     let mut contexts = HashMap::default();
     // Here a hash only tells stacks apart, which needs no BLAKE3.
     let hasher = foldhash::quality::RandomState::default();

@@ -4,7 +4,7 @@ use super::RawProfile;
 use crate::{Frame, indexed};
 
 impl RawProfile {
-    /// The same contexts as source frames. Histograms stay behind: indexed files have none.
+    /// Converts the contexts to source frames. Histograms are dropped: indexed files have none.
     ///
     /// `frames_at` is asked once for each distinct PC. It gives the inlined callees first and the
     /// real function last, or nothing for a PC without debug info. Contexts that come out alike are

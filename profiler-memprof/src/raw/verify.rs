@@ -48,7 +48,7 @@ pub fn verify(file: &[u8]) -> Result<Sound, Fault> {
     Ok(Sound { format, records, contexts: profile.contexts().len(), ids, cautions })
 }
 
-/// `known` is the hash of the stack that the id named first.
+/// `known` is the hash of the first stack that had this id.
 fn problem(record: &Record, is_hashed: bool, known: u64) -> Option<String> {
     let Record { stored_id, call_stack_id, .. } = *record;
     if stored_id > MAX_STACK_ID {

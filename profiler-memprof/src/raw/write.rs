@@ -55,7 +55,7 @@ pub fn write(profile: &RawProfile, version: Version, sink: impl Write) -> io::Re
 
 /// Each stack's hash, or the next free value if that is reserved or taken.
 ///
-/// Hashes give a stack the same id in every profile, which concatenation demands.
+/// Hashing gives a stack the same id in every profile, so that profiles can be concatenated.
 fn stack_ids(hashes: impl Iterator<Item = u64>) -> IndexSet<u64> {
     let mut ids = IndexSet::default();
     for mut id in hashes {

@@ -7,7 +7,7 @@ use crate::error::{Cause, Result};
 pub struct Input<'a> {
     part: &'static str,
     rest: &'a [u8],
-    /// Of `rest`, in the file.
+    /// The file offset of `rest`.
     offset: usize,
 }
 
@@ -92,7 +92,7 @@ impl<'a> Input<'a> {
         Ok(taken)
     }
 
-    /// Reads an offset that counts from the start of `base`, and gives `base` from there on.
+    /// Reads an offset relative to the start of `base`, and returns `base` from that offset on.
     pub fn pointer(&mut self, part: &'static str, base: Self) -> Result<Self> {
         let (at, start) = (self.offset, self.u64()?);
         let mut target = Self { part, ..base };

@@ -11,8 +11,8 @@ use crate::{Field, MemInfoBlock};
 
 /// The values that a file holds for `mib`: 32-bit fields saturate.
 ///
-/// LLVM divides lifetimes and densities by AllocCount. When that saturates, their totals shrink
-/// with it, rounded away from cold. Total size and total accesses keep their true values.
+/// LLVM divides lifetimes and densities by AllocCount. When that saturates, their totals are scaled
+/// down with it, and rounded toward not cold. Total size and total accesses keep their true values.
 pub fn as_stored(mib: &MemInfoBlock) -> MemInfoBlock {
     let mut stored = with_stored_count(mib).into_owned();
     for &field in Field::ALL {

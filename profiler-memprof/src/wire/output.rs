@@ -42,14 +42,14 @@ impl<W: Write> Output<W> {
         self.bytes(&[0; 8][..padding as usize])
     }
 
-    /// Flushes. Headers are written before what they point to, so the size was planned ahead.
+    /// Flushes the output. Headers precede the data that they point to, so its size was planned.
     pub fn finish(mut self, planned_size: u64) -> io::Result<()> {
         debug_assert_eq!(self.offset, planned_size);
         self.sink.flush()
     }
 }
 
-/// The error for a profile that the format has no room for.
+/// The error for a profile that is too large for the format.
 pub fn unrepresentable(why: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, why)
 }

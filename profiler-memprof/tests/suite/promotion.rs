@@ -38,7 +38,7 @@ fn profile(contexts: &[(&str, u64)]) -> Profile {
     profile
 }
 
-/// `DIGITS=BYTES` for each context, with a star for the mark of a derived one.
+/// Prints `DIGITS=BYTES` for each context. A star marks a derived context.
 fn shown(promoted: &Promoted) -> String {
     let digit =
         |frame: Frame| if frame == Frame::FOLDED { "*".into() } else { frame.guid.to_string() };
@@ -132,7 +132,7 @@ fn totals_are_conserved_and_no_byte_turns_cold_or_comes_closest_to_a_cold_contex
 
         assert_eq!(totals(&read), totals(&measured), "seed {seed}");
         for context in measured.contexts().filter(|context| !is_cold(context.mib)) {
-            // The compiler can only go by the longest match.
+            // The compiler uses only the longest match.
             let closest = |cold| {
                 let alike = read.contexts().filter(|it| is_cold(it.mib) == cold);
                 alike.map(|it| shared_frames(&it, &context)).max()

@@ -15,7 +15,7 @@ const CONTEXTS: u64 = 50_000;
 const DEPTH: usize = 150;
 const MIB: usize = 1 << 20;
 
-/// Drawn at random from 20,000 call sites, which leaves no tails to share: the worst case.
+/// Frames are drawn at random from 20,000 call sites. No tails are shared, which is the worst case.
 fn stack(context: u64) -> impl Iterator<Item = u64> {
     let mut rng = Rng::with_seed(context);
     (0..DEPTH).map(move |_| rng.u64(..20_000))

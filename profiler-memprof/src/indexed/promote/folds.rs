@@ -1,7 +1,7 @@
 //! Which contexts are folded together, and how far.
 //!
-//! Think of a tree of all stacks that branches from their leaves. Contexts are pooled on their way
-//! toward the leaf, and a pool stops where it meets a context that stays. Any shorter, and the
+//! The stacks form a tree whose root is at their leaf frames. Contexts are pooled as they are
+//! shortened, and a pool stops where it meets a context that remains. If it were any shorter, the
 //! compiler would take its allocations for those of that context, which may be cold.
 
 use crate::MemInfoBlock;
@@ -9,22 +9,22 @@ use crate::class::{Class, Thresholds};
 use crate::indexed::Profile;
 use crate::indexed::stack::{FrameRef, inline_groups};
 
-/// What a context must keep to, so as not to be folded.
+/// A context that is deeper or smaller than these limits is folded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// In frames. The frames of the call to the allocator are kept even beyond it.
+    /// The most frames to keep. The allocator call's inline chain is kept even if it is longer.
     pub max_depth: usize,
     pub min_bytes: u64,
 }
 
-/// Contexts that become one, of the frames that they all begin with.
+/// Contexts that are merged into one, whose stack is their common prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fold {
     depth: usize,
     members: Vec<usize>,
 }
 
-/// A place in the tree, with what has reached it.
+/// A node of the tree, with the contexts that have been pooled at it.
 #[derive(Default)]
 struct Node {
     depth: usize,
@@ -32,12 +32,12 @@ struct Node {
     bytes: u64,
     /// The compiler matches nothing shorter than the inline chain of the call to the allocator.
     least_depth: usize,
-    /// Whether a context or a fold stays at or beyond it.
+    /// Whether a context or a fold remains at this node or deeper.
     is_taken: bool,
 }
 
 impl Limits {
-    /// No context is in two folds, and no two folds have the same frames.
+    /// Computes the folds. No context is in two folds, and no two folds have the same frames.
     pub fn folds(&self, profile: &Profile) -> Vec<Fold> {
         let mut stacks: Vec<_> =
             profile.contexts().map(|context| context.measured_stack()).zip(0..).collect();
@@ -71,7 +71,7 @@ impl Limits {
         Node { members: vec![index], bytes, least_depth, ..Node::default() }
     }
 
-    /// The depth at which a pool would stay, were there no other on its way.
+    /// The depth at which the node's pool would stop if it met no other pool.
     fn stop(&self, node: &Node) -> Option<usize> {
         let is_large = node.bytes >= self.min_bytes;
         let wanted = if is_large { self.max_depth.min(node.depth) } else { 0 };
@@ -84,7 +84,7 @@ fn locations(stack: &[FrameRef]) -> impl Iterator<Item = u32> {
     stack.iter().map(|frame| frame.location())
 }
 
-/// Adds `node` to the place at `depth`, which is or becomes the end of the path.
+/// Merges `node` into the path's last node if that is at `depth`, and otherwise appends it.
 fn join(path: &mut Vec<Node>, depth: usize, mut node: Node) {
     let Some(known) = path.last_mut().filter(|last| last.depth == depth) else {
         return path.push(Node { depth, ..node });
@@ -109,7 +109,7 @@ impl Fold {
         &self.members
     }
 
-    /// The members' statistics together, which are cold only if each of them is.
+    /// Sums the members' statistics. The sum is cold only if every member is.
     ///
     /// Where the mean alone would be cold, the density is raised to twice the threshold.
     pub fn sum(&self, profile: &Profile, thresholds: &Thresholds) -> MemInfoBlock {

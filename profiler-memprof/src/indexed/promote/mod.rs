@@ -26,10 +26,10 @@ pub use folds::{Fold, Limits};
 use super::{Context, Profile};
 use crate::{Frame, MemInfoBlock};
 
-/// Derived contexts, beside the measured profile that they leave as it is.
+/// The contexts derived by folding a measured profile, which itself stays unchanged.
 pub struct Promoted<'a> {
     measured: &'a Profile,
-    /// By the index of a measured context.
+    /// Indexed by measured context.
     is_folded: Vec<bool>,
     derived: Profile,
 }
@@ -44,7 +44,7 @@ impl<'a> Promoted<'a> {
         Self { measured, is_folded, derived: Profile::default() }
     }
 
-    /// Lets one context with the statistics `mib` stand for the members of `fold`.
+    /// Replaces the members of `fold` with one context that has the statistics `mib`.
     ///
     /// # Panics
     /// If a member was folded before, since it would count twice.
@@ -54,7 +54,7 @@ impl<'a> Promoted<'a> {
             assert!(!self.is_folded[member], "a context is folded at most once");
             self.is_folded[member] = true;
             let frames = self.measured.context(member).frames().take(fold.depth());
-            // The cut may part an inlined function from its caller.
+            // Truncation may separate an inlined function from its caller.
             let ended = (1..).zip(frames).map(|(depth, frame)| Frame {
                 is_inline: frame.is_inline && depth < fold.depth(),
                 ..frame
@@ -77,7 +77,7 @@ impl<'a> Promoted<'a> {
             .or_else(|| (1..=frames.len()).rev().find_map(derived))
     }
 
-    /// Every byte once: the measured contexts that were not folded, and then the derived ones.
+    /// The measured contexts that were not folded, then the derived ones. No byte counts twice.
     pub fn contexts(&self) -> impl Iterator<Item = Context<'_>> {
         let measured = self.measured.contexts().zip(&self.is_folded);
         let kept = measured.filter(|&(_, &is_folded)| !is_folded).map(|(context, _)| context);

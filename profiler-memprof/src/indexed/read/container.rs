@@ -30,7 +30,7 @@ pub fn read(file: Input) -> Result<Parts> {
     let memprof = header.pointer("MemProf header", file)?;
     let binary_ids = read_binary_ids(header.pointer("binary-id section", file)?)?;
     let _temporal_traces_at = header.u64()?;
-    // Of no use here, but last in the file: a file that lost its end fails this.
+    // This part is not needed, but it is last in the file, so reading it detects truncation.
     header.pointer("vtable-name section", file)?.u64()?;
     Ok(Parts { container, memprof, binary_ids, has_counters: functions > 0 })
 }

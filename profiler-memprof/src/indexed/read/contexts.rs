@@ -1,4 +1,4 @@
-//! From records back to contexts, each counted once. No stack is hashed with BLAKE3 on the way.
+//! Turns records back into contexts, counting each once. This needs no BLAKE3 hashing of stacks.
 
 use std::collections::hash_map::Entry;
 use std::hash::BuildHasher;
@@ -12,8 +12,8 @@ use crate::error::Result;
 use crate::indexed::Profile;
 use crate::indexed::stack::{FrameRef, Stack, inline_groups};
 
-/// The first record that lists a stack. Other records only repeat its statistics, whereas several
-/// sites in this one are separate measurements that symbolized alike.
+/// The first record that lists a stack. Other records only repeat its statistics. Several sites
+/// within this record, however, are separate measurements that symbolized to the same frames.
 #[derive(Clone, Copy, PartialEq)]
 struct Owner {
     function: u64,
@@ -26,7 +26,7 @@ struct Owner {
 
 struct Owners<'a> {
     reader: &'a Reader<'a>,
-    /// The file's frames, as the profile knows them.
+    /// The file's frames, interned in the profile.
     frames: Vec<FrameRef>,
     by_reference: HashMap<u64, Owner>,
     /// A writer may store one stack several times.
@@ -51,7 +51,7 @@ pub fn merge(reader: &Reader, profile: &mut Profile) -> Result<()> {
         owned.clear();
         for (stack, mib) in StoredRecord::parse(&reader.header, item)?.alloc_sites {
             let owner = owners.of(stack, item.key, profile)?;
-            // An empty stack has no function, so each record's is another.
+            // An empty stack belongs to no function, so it counts separately in each record.
             if owner.function == item.key || owner.context.is_none() {
                 owned.push((owner, mib));
             }

@@ -30,7 +30,7 @@ pub struct Header {
     pub container: Container,
     pub version: Version,
     pub schema: Schema,
-    /// From version 4 on.
+    /// Present from version 4 on.
     pub summary: Option<Summary>,
     pub binary_ids: Vec<Vec<u8>>,
 }
@@ -112,7 +112,7 @@ impl<'a> Reader<'a> {
         Ok(indices.into_iter().map(|index| self.stacks.frames[index]).collect())
     }
 
-    /// What the file has and a [`Profile`] has no place for.
+    /// Lists the data in the file that a [`Profile`] cannot hold.
     pub fn parts_beyond_contexts(&self) -> Vec<&'static str> {
         let records =
             self.records.iter().filter_map(|it| StoredRecord::parse(&self.header, it).ok());
@@ -126,7 +126,7 @@ impl<'a> Reader<'a> {
         parts.into_iter().filter(|&(is_there, _)| is_there).map(|(_, part)| part).collect()
     }
 
-    /// Adds the file's contexts and binary ids to `profile`. After an error, only some are in it.
+    /// Adds the file's contexts and binary ids to `profile`. An error may leave it partly updated.
     pub fn merge_into(&self, profile: &mut Profile) -> Result<()> {
         contexts::merge(self, profile)
     }
@@ -134,7 +134,7 @@ impl<'a> Reader<'a> {
 
 fn read_version(input: &mut Input) -> Result<Version> {
     let (at, word) = (input.offset(), input.u64()?);
-    // Version 0, the default of LLVM 19, has no number: it starts with an offset past this word.
+    // Version 0, the default of LLVM 19, has no version word. It starts with an offset instead.
     let found = if word > at as u64 { 0 } else { word };
     Version::from_number(found)
         .ok_or(Cause::UnsupportedVersion { part: "MemProf", found, supported: "2, 3 and 4" }.at(at))

@@ -12,15 +12,15 @@ use crate::indexed::Version;
 use crate::wire::Input;
 use crate::{MemInfoBlock, hash};
 
-/// Sharing lets n bytes describe about n² frames, so their number is capped. The smallest context
-/// takes 44 bytes, which leaves room for stacks that average 700 frames.
+/// Shared tails let n bytes describe about n² frames, so the number of frames is limited. The
+/// smallest context takes 44 bytes, so the limit allows stacks that average 700 frames.
 const FRAMES_PER_FILE_BYTE: usize = 16;
 const FRAMES_IN_ANY_FILE: usize = 1 << 22;
 
 /// What the compiler looks up for one function.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
-    /// Of its data, in the file.
+    /// The file offset of the record's data.
     pub offset: usize,
     /// The function's GUID.
     pub function: u64,
@@ -39,14 +39,14 @@ pub struct AllocSite {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CallSite {
     pub stack: StackRef,
-    /// GUIDs, from version 4 on.
+    /// The callees' GUIDs, from version 4 on.
     pub callees: Vec<u64>,
 }
 
 /// A site's reference to its stack. [`Reader::frames`](super::Reader::frames) follows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StackRef {
-    /// Of the reference, in the file.
+    /// The file offset of the reference.
     pub offset: usize,
     /// The writer's CallStackId in version 2, and an index into the call-stack array after that.
     pub stored: u64,
@@ -57,7 +57,7 @@ pub struct StackRef {
 /// A record whose stacks and statistics are not decoded yet.
 pub struct StoredRecord<'a> {
     pub alloc_sites: Vec<(StoredRef, Input<'a>)>,
-    /// With their callees.
+    /// The call sites, with their callees.
     pub call_sites: Vec<(StoredRef, Vec<u64>)>,
 }
 
@@ -121,7 +121,7 @@ pub struct RecordParser<'a> {
     header: &'a Header,
     stacks: &'a Stacks<'a>,
     frame_ids: Vec<u64>,
-    /// By stored reference, so that each stack is decoded once.
+    /// Keyed by stored reference, so that each stack is decoded once.
     call_stack_ids: HashMap<u64, u64>,
     budget: FrameBudget,
 }

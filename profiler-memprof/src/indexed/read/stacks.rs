@@ -1,4 +1,4 @@
-//! A file's frames, and the way from a stack reference to them.
+//! A file's frames, and how a stack reference is resolved to them.
 
 use foldhash::HashMap;
 

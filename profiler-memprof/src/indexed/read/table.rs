@@ -10,7 +10,7 @@ pub struct Item<'a> {
     pub data: Input<'a>,
 }
 
-/// Every item, after checking that LLVM's look-up by key would find that very item.
+/// Returns every item, after checking that LLVM's lookup by key would find that same item.
 ///
 /// The walk follows the payload, not the bucket offsets, so no byte is visited twice.
 pub fn read<'a>(

@@ -40,7 +40,7 @@ pub fn verify(file: &[u8]) -> Result<Sound, Fault> {
     })
 }
 
-/// Where it is, and what.
+/// The position of a fault, and its description.
 type Problem = (usize, String);
 
 struct Checker<'a> {
@@ -50,7 +50,7 @@ struct Checker<'a> {
     hashes_stacks: bool,
     /// The sorted GUIDs of each stack that has been checked, by its stored reference.
     functions: HashMap<u64, Box<[u64]>>,
-    /// By CallStackId: the first function that lists the stack, and a digest of what it says.
+    /// For each CallStackId, the first function that lists the stack and a digest of that listing.
     listings: HashMap<u64, (u64, u64)>,
     hasher: RandomState,
     repeated_contexts: usize,

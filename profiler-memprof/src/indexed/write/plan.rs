@@ -13,7 +13,7 @@ pub struct Plan<'a> {
     pub profile: &'a Profile,
     /// The frames in use, sorted.
     pub frames: Vec<Frame>,
-    /// Each frame's place in `frames`, by [`FrameRef::index`].
+    /// Each frame's position in `frames`, indexed by [`FrameRef::index`].
     places: Vec<u32>,
     /// Sorted from the root, so that neighbours share the longest tails.
     pub stacks: Vec<PlannedStack<'a>>,
@@ -83,7 +83,7 @@ pub fn shared_tail(a: &[FrameRef], b: &[FrameRef]) -> usize {
     a.iter().rev().zip(b.iter().rev()).take_while(|(a, b)| a == b).count()
 }
 
-/// Every distinct inline group. The very first frame of a context allocates, and calls nothing.
+/// Collects the distinct inline groups. A context's leaf frame is an allocation, not a call site.
 fn call_stacks(profile: &Profile) -> Vec<PlannedStack<'_>> {
     let (mut leaves, mut callers) = (HashSet::default(), HashSet::default());
     // Most groups are one frame, and those need no hashing to be recognised.
@@ -102,7 +102,7 @@ fn call_stacks(profile: &Profile) -> Vec<PlannedStack<'_>> {
     callers.iter().map(call(0)).chain(leaves.difference(&callers).map(call(1))).collect()
 }
 
-/// The frames of `groups` in order, and the place of each.
+/// Returns the sorted frames of `groups`, and the position of each.
 fn sort_frames(profile: &Profile, groups: &[PlannedStack]) -> (Vec<Frame>, Vec<u32>) {
     let used: HashSet<FrameRef> = groups.iter().flat_map(|group| group.frames).copied().collect();
     let mut sorted: Vec<_> =

@@ -101,7 +101,7 @@ fn its_classes_are_ours_at_the_edges() {
         (0, 200_000, 0),
         (1, 0, 100_000),
         (1, 0, 100_001),
-        // Short of the edges by less than single precision can tell.
+        // These differ from the thresholds by less than single precision can represent.
         (1000, 199_999_999, 0),
         (100_000_000, 30_000_000_000_000, 499_999_999),
         // AllocCount saturates.

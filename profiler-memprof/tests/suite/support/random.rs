@@ -14,7 +14,8 @@ pub fn mib(rng: &mut Rng) -> MemInfoBlock {
     mib
 }
 
-/// From few elements and often on top of an earlier stack, for recursion, repeats and shared tails.
+/// Uses few distinct elements and often extends an earlier stack, to get recursion, repeats and
+/// shared tails.
 fn stacks<T: Clone>(rng: &mut Rng, mut element: impl FnMut(&mut Rng) -> T) -> Vec<Vec<T>> {
     let mut stacks: Vec<Vec<T>> = Vec::new();
     for _ in 0..rng.usize(..24) {
