@@ -28,7 +28,7 @@ enum Task {
     BuildBpf,
     /// Fail unless the committed BPF object was built from the present sources
     CheckBpf,
-    /// Run check-bpf, rustfmt, shellcheck and clippy, with warnings denied
+    /// Run check-bpf, rustfmt, shellcheck, eslint, tsc and clippy, with warnings denied
     Lint,
     /// Build the .deb and the tarball
     Package,
@@ -36,14 +36,14 @@ enum Task {
     Bench(bench::Options),
     /// Compare access estimates and classes with LLVM's instrumentation (needs root)
     Accuracy(accuracy::Options),
-    /// Test the service under real systemd, on Linux 6.1 and 6.12 in QEMU
+    /// Test the service under real systemd, on three kernels in QEMU
     VmTest(vm::Options),
     /// Test the metrics, alerts and dashboard with a real Prometheus (needs root)
     PrometheusTest(vm::binary::Binary),
-    /// Compare other people's programs alone and under each mode and kind of link (needs root)
+    /// Compare third-party programs alone and under each mode and kind of link (needs root)
     Differential(differential::Options),
     #[command(hide = true)]
-    DifferentialCell(differential::scene::Options),
+    DifferentialCell(differential::inside::Options),
 }
 
 fn main() -> ExitCode {
@@ -57,7 +57,7 @@ fn main() -> ExitCode {
         Task::Accuracy(options) => accuracy::run(&workspace, &options),
         Task::PrometheusTest(binary) => prometheus::run(&workspace, &binary),
         Task::Differential(options) => differential::run(&workspace, &options),
-        Task::DifferentialCell(options) => differential::scene::run(&options),
+        Task::DifferentialCell(options) => differential::inside::run(&options),
         Task::VmTest(options) => vm::run(&workspace, &options),
     });
     match result {

@@ -12,7 +12,7 @@ use crate::workspace::Workspace;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// From the checkout to the system.
+/// Each file's path in the checkout, and where it is installed.
 const FILES: [(&str, &str); 8] = [
     ("systemd/memprofd.service", "usr/lib/systemd/system"),
     ("systemd/memprofd.toml", "etc/memprofd"),

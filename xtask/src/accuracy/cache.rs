@@ -1,4 +1,4 @@
-//! Files that are slow to make, named by a hash of all that went into them.
+//! Caches files that are slow to make, under a hash of all their inputs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,7 +30,7 @@ impl Cache {
         let entry = self.folder.join(format!("{}-{name}", &hasher.finalize().to_hex()[..16]));
         if !entry.exists() {
             eprintln!("making {name}");
-            // An interrupted run must leave nothing that passes for finished.
+            // An interrupted run must not leave anything that looks finished.
             let scratch = TempDir::new_in(&self.folder)?;
             let unfinished = scratch.path().join(name);
             make(&unfinished).with_context(|| format!("cannot make {name}"))?;

@@ -1,4 +1,4 @@
-//! A profile beside the truth, context by context.
+//! Compares a profile with the instrumented run's counts, context by context.
 
 use anyhow::{Result, ensure};
 
@@ -6,7 +6,7 @@ use super::profile::{Profile, Reported, Thresholds};
 use super::programs::Program;
 use super::truth::{Counted, Truth};
 
-/// Beyond this share of a program's bytes, the rest would not speak for the whole.
+/// If more than this share of a program's bytes cannot be compared, the rest is not representative.
 const MAX_UNPAIRED_SHARE: f64 = 0.01;
 
 pub struct Comparison {
@@ -16,14 +16,14 @@ pub struct Comparison {
     pub thresholds: Thresholds,
     /// The largest first.
     pub pairs: Vec<Pair>,
-    /// Contexts without a truth, such as libc's own.
+    /// Contexts that the instrumented run did not count, such as libc's own.
     pub unpaired: Vec<Reported>,
 }
 
 pub struct Pair {
     pub reported: Reported,
     pub counted: Counted,
-    /// On the clock of the profiled run.
+    /// Measured on the clock of the profiled run.
     pub true_density: f64,
     pub is_truly_cold: bool,
 }

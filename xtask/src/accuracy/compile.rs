@@ -1,4 +1,4 @@
-//! Builds each program twice from the same sources: plain, and instrumented for the truth.
+//! Builds each program twice from the same sources: plain, and instrumented to get the true counts.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -83,7 +83,8 @@ impl<'a> Compiler<'a> {
             clang.args(&flags).arg(source);
             clang
         };
-        // The headers count too; the source itself, because moved lines change the debug info.
+        // The key covers the headers too, and the source text, because moved lines change the debug
+        // info.
         let expanded = clang().args(["-E", "-P"]).capture()?.stdout;
         let (text, words) = (fs::read(source)?, flags.join(" "));
         let inputs = [self.version.as_bytes(), words.as_bytes(), &text, expanded.as_bytes()];

@@ -12,9 +12,9 @@ use crate::workspace::Workspace;
 pub struct Library {
     package: &'static str,
     version: &'static str,
-    /// Within the crate.
+    /// The path within the crate.
     folder: &'static str,
-    /// Sources of the folder that are no part of the library.
+    /// Source files in the directory that are not part of the library.
     left_out: &'static [&'static str],
     pub defines: &'static [&'static str],
 }

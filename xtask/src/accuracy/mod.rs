@@ -31,7 +31,7 @@ use crate::bench::{machine, samples, table};
 use crate::command::CommandExt;
 use crate::workspace::Workspace;
 
-/// The rate for which the targets of classes, ranks and histograms are set.
+/// The tick rate at which the targets for classes, ranks and histograms apply.
 const TARGET_HZ: u32 = 5000;
 
 #[derive(clap::Args)]
@@ -40,8 +40,8 @@ pub struct Options {
     #[arg(long, value_name = "HALF")]
     only: Option<Half>,
 
-    /// Run all programs side by side, each sleeping SECONDS between its rounds in all, and judge
-    /// by LLVM's thresholds unscaled [default: 250]
+    /// Run all programs in parallel, each sleeping for a total of SECONDS between its rounds, and
+    /// use LLVM's thresholds unscaled (250 if SECONDS is omitted)
     #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "250")]
     true_run: Option<u32>,
 
@@ -66,7 +66,7 @@ pub struct Options {
 /// A program that is ready to be profiled.
 struct Subject {
     program: &'static Program,
-    /// Without instrumentation.
+    /// The build without instrumentation.
     binary: PathBuf,
     truth: Truth,
 }

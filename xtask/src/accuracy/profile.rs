@@ -1,4 +1,4 @@
-//! What memprofd says of a plain run.
+//! memprofd's profile of an uninstrumented run.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -42,7 +42,7 @@ impl Thresholds {
     pub const LLVM: Self = Self { lifetime: 200.0, density: 0.05 };
 
     fn stretched(stretch: f64) -> Self {
-        // Whole milliseconds, which is how memprofd is told.
+        // Rounded to whole milliseconds, because it is passed to memprofd in that unit.
         let lifetime = (Self::LLVM.lifetime / stretch * 1e3).round() / 1e3;
         Self { lifetime, density: Self::LLVM.density * stretch }
     }
@@ -61,11 +61,11 @@ pub struct Reported {
     pub stack: Stack,
     pub count: f64,
     pub bytes: f64,
-    /// The mean, in seconds.
+    /// The mean lifetime, in seconds.
     pub lifetime: f64,
     pub accesses: f64,
     pub class: String,
-    /// The whole context, but for its frames.
+    /// The context's JSON, without its frames.
     pub json: Value,
 }
 

@@ -1,4 +1,4 @@
-//! The programs, and the half that each belongs to.
+//! The test programs, split into a half for fitting and a held-out half.
 
 use super::libraries::{LUA, Library, SQLITE};
 

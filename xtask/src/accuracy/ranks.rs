@@ -1,6 +1,6 @@
 //! Spearman's rank correlation.
 
-/// Equal values share their mean rank. A side without any order has a correlation of 0.
+/// Equal values share their mean rank. If one side is constant, the correlation is 0.
 pub fn correlation(points: impl Iterator<Item = (f64, f64)>) -> f64 {
     let (xs, ys): (Vec<_>, Vec<_>) = points.unzip();
     let (xs, ys) = (centred_ranks(&xs), centred_ranks(&ys));

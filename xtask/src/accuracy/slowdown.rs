@@ -22,7 +22,7 @@ pub fn print<'a>(
         let seconds = |hz| memprofd.seconds_of_work(&subject.binary, hz);
         let [mut baseline, mut percent]: [Samples; 2] = Default::default();
         for repeat in 0..repeats {
-            // Each goes first in turn, so that a drifting machine favours neither.
+            // The order alternates, so that drift in the machine's speed favours neither.
             let (without, with) = if repeat % 2 == 0 {
                 (seconds(0)?, seconds(HZ)?)
             } else {

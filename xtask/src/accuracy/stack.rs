@@ -12,7 +12,7 @@ pub struct Call {
 }
 
 impl Call {
-    /// From a frame in JSON, given what its members are named. Unknown parts are empty or 0.
+    /// Reads a JSON frame with the given member names. Unknown parts are empty or 0.
     pub fn from_json(frame: &Value, [function, line, column]: [&str; 3]) -> Self {
         let function = frame[function].as_str().unwrap_or_default().to_owned();
         let line = frame[line].as_u64().unwrap_or(0);

@@ -35,7 +35,7 @@ fn print_classes(comparisons: &[&Comparison], scorecard: &mut Scorecard) {
         "Truly cold MB",
         "% of it found",
         "False cold bytes",
-        "Bytes without a truth",
+        "Bytes with no true count",
     ]);
     for comparison in comparisons {
         let is_long_lived = |pair: &Pair| pair.reported.lifetime >= comparison.thresholds.lifetime;
@@ -57,7 +57,7 @@ fn print_classes(comparisons: &[&Comparison], scorecard: &mut Scorecard) {
     scorecard.judge("false cold bytes", false_cold, 0, Target::AtMost(0.0));
     let unpaired = comparisons.iter().flat_map(|comparison| &comparison.unpaired);
     let unchecked = total_bytes(unpaired.filter(|reported| reported.is_cold()));
-    scorecard.judge("bytes called cold without a truth", unchecked, 0, Target::AtMost(0.0));
+    scorecard.judge("bytes called cold with no true count", unchecked, 0, Target::AtMost(0.0));
 
     let Some(pooled) = percent_found(comparisons) else {
         println!("\nNothing is truly cold, so there is no share found.");

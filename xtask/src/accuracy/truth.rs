@@ -17,7 +17,7 @@ use crate::fixtures;
 const SYMBOLIZER: &str = "llvm-symbolizer-22";
 
 pub struct Truth {
-    /// Of the program's results.
+    /// The checksum of the program's results.
     pub checksum: u64,
     pub contexts: HashMap<Stack, Counted>,
 }

@@ -19,11 +19,11 @@ use crate::prometheus::background::Background;
 use crate::prometheus::daemon::{Daemon, Reach};
 
 const EXECS_PER_SECOND: u32 = 50;
-/// Twice the target, so that a miss still has a figure.
+/// Twice the target, so that a run which misses the target still gives a figure.
 const DISCOVERY_PATIENCE: Duration = Duration::from_secs(120);
 const SCRAPE_PERIOD: Duration = Duration::from_secs(5);
 const QUICK_SCRAPE_PERIOD: Duration = Duration::from_secs(1);
-/// Two for each quarter of the run.
+/// Two scrapes for each quarter of the run.
 const FEWEST_SCRAPES: u32 = 8;
 
 #[derive(Deserialize)]
@@ -110,7 +110,7 @@ fn start_fleet(bench: &Bench, daemon_pid: u32, residents: usize) -> Result<Backg
     Background::start(&mut nsenter, &program.with_extension("log"))
 }
 
-/// Returns how many of the long-lived processes came to have an allocation in their profile.
+/// Returns how many of the long-lived processes got at least one allocation in their profile.
 fn await_profiles(memprofd: &Path, daemon: &Daemon, residents: usize) -> Result<usize> {
     let mut ask = Command::new(memprofd);
     ask.args(["status", "--format", "json", "--runtime-dir"]).arg(&daemon.runtime_dir);

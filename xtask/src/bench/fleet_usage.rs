@@ -1,4 +1,4 @@
-//! What a process and its children take of the machine, as the kernel counts it.
+//! The resource use of a process and its children, as the kernel counts it.
 
 use std::fs;
 

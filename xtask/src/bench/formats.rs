@@ -1,4 +1,4 @@
-//! Profiles as data: reading and writing beside `llvm-profdata`, and merging a fleet.
+//! Benchmarks reading and writing profiles against `llvm-profdata`, and merging a fleet's profiles.
 
 use std::fs;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ use crate::fixtures;
 const RUNS: usize = 10;
 
 /// A folder with the plain and the instrumented build of the fixture.
-struct Desk<'a> {
+struct Workdir<'a> {
     bench: &'a Bench,
     folder: PathBuf,
 }
@@ -40,26 +40,26 @@ struct Process {
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
-    let desk = Desk { bench, folder: bench.scratch.path().join("formats") };
-    fs::create_dir(&desk.folder)?;
+    let workdir = Workdir { bench, folder: bench.scratch.path().join("formats") };
+    fs::create_dir(&workdir.folder)?;
     for (name, flags) in
         [("plain", &[][..]), ("instrumented", &["-fmemory-profile", "-fno-omit-frame-pointer"])]
     {
-        let mut compile = fixtures::compile("clang++-22", "paths.cc", &desk.folder.join(name));
+        let mut compile = fixtures::compile("clang++-22", "paths.cc", &workdir.folder.join(name));
         compile.arg("-Wl,--build-id").args(flags).run()?;
     }
     let mut scorecard = Scorecard::new();
-    beside_llvm(&desk, if bench.quick { 1000 } else { 50_000 }, &mut scorecard)?;
+    beside_llvm(&workdir, if bench.quick { 1000 } else { 50_000 }, &mut scorecard)?;
     let (profiles, contexts) = if bench.quick { (20, 100) } else { (1000, 10_000) };
-    fleet(&desk, profiles, contexts, &mut scorecard)?;
+    fleet(&workdir, profiles, contexts, &mut scorecard)?;
     println!("{scorecard}");
-    Ok(fs::remove_dir_all(&desk.folder)?)
+    Ok(fs::remove_dir_all(&workdir.folder)?)
 }
 
-fn beside_llvm(desk: &Desk, contexts: usize, scorecard: &mut Scorecard) -> Result<()> {
-    desk.write_raw("one.memprofraw", contexts, 0)?;
+fn beside_llvm(workdir: &Workdir, contexts: usize, scorecard: &mut Scorecard) -> Result<()> {
+    workdir.write_raw("one.memprofraw", contexts, 0)?;
     let convert = "merge one.memprofraw --profiled-binary instrumented";
-    desk.command(&format!("llvm-profdata-22 {convert} -o one.profdata")).capture()?;
+    workdir.command(&format!("llvm-profdata-22 {convert} -o one.profdata")).capture()?;
     let with_version = |version| format!("{convert} --memprof-version {version} -o out");
     // With a depth of 0, both tools write the same records.
     let alike = |line: &str| format!("{line} --early-inline-depth 0");
@@ -84,9 +84,9 @@ fn beside_llvm(desk: &Desk, contexts: usize, scorecard: &mut Scorecard) -> Resul
     ]);
     for (task, ours, theirs) in tasks {
         let [mut memprofd, mut llvm]: [Cost; 2] = Default::default();
-        for _ in 0..desk.bench.repeats {
-            desk.measure(&format!("memprofd {ours}"), &mut memprofd)?;
-            desk.measure(&format!("llvm-profdata-22 {theirs}"), &mut llvm)?;
+        for _ in 0..workdir.bench.repeats {
+            workdir.measure(&format!("memprofd {ours}"), &mut memprofd)?;
+            workdir.measure(&format!("llvm-profdata-22 {theirs}"), &mut llvm)?;
         }
         table.row([
             &task,
@@ -107,22 +107,27 @@ fn beside_llvm(desk: &Desk, contexts: usize, scorecard: &mut Scorecard) -> Resul
     Ok(())
 }
 
-fn fleet(desk: &Desk, profiles: usize, contexts: usize, scorecard: &mut Scorecard) -> Result<()> {
+fn fleet(
+    workdir: &Workdir,
+    profiles: usize,
+    contexts: usize,
+    scorecard: &mut Scorecard,
+) -> Result<()> {
     let mut table = Table::new(["Inputs", "GB read", "Seconds", "MB resident"]);
     for extension in ["snapshot", "profdata", "memprofraw"] {
-        let folder = desk.folder.join("fleet");
+        let folder = workdir.folder.join("fleet");
         fs::create_dir(&folder)?;
         for seed in 0..RUNS {
             let copies =
                 (seed..profiles).step_by(RUNS).map(|it| folder.join(format!("{it}.{extension}")));
-            desk.write_copies(extension, contexts, seed, copies)?;
+            workdir.write_copies(extension, contexts, seed, copies)?;
         }
         let mut cost = Cost::default();
-        for _ in 0..desk.bench.repeats {
-            desk.measure("memprofd merge fleet --binary instrumented -o out", &mut cost)?;
+        for _ in 0..workdir.bench.repeats {
+            workdir.measure("memprofd merge fleet --binary instrumented -o out", &mut cost)?;
         }
         // A merge that leaves something out is fast for the wrong reason.
-        let (merged, expected) = (desk.allocations_in("out")?, profiles * contexts);
+        let (merged, expected) = (workdir.allocations_in("out")?, profiles * contexts);
         ensure!(merged >= expected, "the merge has {merged} allocations of {expected}");
 
         let sizes = fs::read_dir(&folder)?.map(|entry| Ok(entry?.metadata()?.len()));
@@ -142,7 +147,7 @@ fn fleet(desk: &Desk, profiles: usize, contexts: usize, scorecard: &mut Scorecar
     Ok(())
 }
 
-impl Desk<'_> {
+impl Workdir<'_> {
     /// A command line that is split at its spaces, and runs in the folder.
     fn command(&self, line: &str) -> Command {
         let mut words = line.split(' ');
@@ -166,7 +171,7 @@ impl Desk<'_> {
         Ok(())
     }
 
-    /// Has LLVM's runtime write it.
+    /// Has LLVM's runtime write a raw profile.
     fn write_raw(&self, name: &str, contexts: usize, seed: usize) -> Result<()> {
         let file = fs::File::create(self.folder.join(name))?;
         let line = format!("env MEMPROF_OPTIONS=log_path=stdout ./instrumented {contexts} {seed}");

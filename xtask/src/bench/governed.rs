@@ -1,7 +1,7 @@
-//! What the daemon costs busy programs at its default budget, and how true its profile of one is.
+//! The daemon's overhead on busy programs at the default budget, and the accuracy of its profile.
 //!
-//! A machine's speed drifts by more than the budget from one run to the next. So the program shares
-//! a processor with an unprobed twin, and what it loses is the CPU time that it needs beyond the twin's.
+//! A machine's speed drifts by more than the budget from one run to the next. The program therefore
+//! shares a CPU with an unprofiled twin, and the overhead is the extra CPU time that it needs.
 
 use std::path::Path;
 use std::process::Command;
@@ -17,7 +17,8 @@ use super::table::{Scorecard, Table, Target};
 use crate::command::CommandExt;
 use crate::fixtures;
 
-/// The promise is about runs of 30 s or more, and calibration is rough.
+/// The overhead target applies to runs of 30 s or more, and calibration is rough, so leave a
+/// margin.
 const RUN_SECONDS: f64 = 38.0;
 const QUICK_RUN_SECONDS: f64 = 2.0;
 const TOP_CONTEXTS: usize = 10;

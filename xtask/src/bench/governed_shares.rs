@@ -54,7 +54,7 @@ impl Profile {
         Ok((outcome, Self::read(memprofd, &daemon.state_dir.join("profiles"))?))
     }
 
-    /// All processes below `folder` together. Empty when nothing was written there.
+    /// Sums all processes under `folder`. The result is empty if nothing was written there.
     pub fn read(memprofd: &Path, folder: &Path) -> Result<Self> {
         let mut profile = Self::default();
         if !folder.exists() || fs::read_dir(folder)?.next().is_none() {

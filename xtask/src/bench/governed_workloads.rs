@@ -57,7 +57,7 @@ impl Workload {
         Ok(Self { kind, program })
     }
 
-    /// How much work takes about that long.
+    /// Estimates how many units of work take that long.
     pub fn units_for(&self, seconds: f64) -> Result<u64> {
         let mut units = 1;
         loop {

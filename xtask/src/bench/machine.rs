@@ -1,4 +1,4 @@
-//! What a reader needs to know of the machine behind the figures.
+//! Describes the machine on which the figures were measured.
 
 use std::process::Command;
 use std::{fs, thread};
@@ -14,7 +14,7 @@ pub fn describe() -> Result<String> {
         Some(line.split_once(':')?.1.trim())
     };
     let model = field("model name").unwrap_or("an unknown processor");
-    // A hypervisor makes each trap dearer.
+    // A hypervisor makes each trap more expensive.
     let is_virtual = field("flags").is_some_and(|flags| flags.contains("hypervisor"));
     let cores = if is_virtual { "virtual cores" } else { "cores" };
     let count = thread::available_parallelism()?;

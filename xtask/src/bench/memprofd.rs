@@ -1,4 +1,4 @@
-//! `memprofd record` as a contender, with what it says of its own cost.
+//! Runs `memprofd record` for a benchmark, and collects the statistics that it reports on itself.
 
 use std::fs;
 use std::process::Command;
@@ -38,7 +38,7 @@ impl Recorder {
         let memprofd = || Command::new(bench.binaries.join("memprofd"));
         let profiles = bench.scratch.path().join("profiles");
         let mut record = memprofd();
-        // No peer samples accesses. `cargo xtask accuracy` measures what that costs.
+        // The other profilers do not sample accesses. `cargo xtask accuracy` measures that cost.
         record.args(["record", "--stats", "--access-hz", "0", "-o"]).arg(&profiles).arg("--");
         let start = Instant::now();
         let printed = fixtures::wrap(record, target).capture()?;

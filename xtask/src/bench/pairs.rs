@@ -15,7 +15,7 @@ use crate::fixtures;
 /// A trap's cost drifts by a fifth within seconds, so each run is compared with its neighbour.
 const RUNS_FOR_EACH_REPEAT: u32 = 7;
 
-/// `fixtures/programs/pairs.c`, on a libc of its own.
+/// `fixtures/programs/pairs.c`, linked to a private copy of libc.
 struct Loop {
     program: PathBuf,
     libc: PathBuf,

@@ -1,5 +1,5 @@
-//! Other BPF leak finders. Each takes a libc that only the target maps, because bpftrace 0.17
-//! names no process in its uprobes, even with `-c`.
+//! Other BPF leak finders. Each probes a copy of libc that only the target maps, because bpftrace
+//! 0.17 does not restrict its uprobes to one process, even with `-c`.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
@@ -58,7 +58,7 @@ fn while_memleak_watches(libc: &Path, pid: u32, work: impl FnOnce() -> Result<()
         if stderr.contains("Unable to find kernel headers") {
             bail!("it needs the running kernel's headers");
         }
-        bail!("{}", stderr.lines().last().unwrap_or("it ended without a word"));
+        bail!("{}", stderr.lines().last().unwrap_or("it exited without any output"));
     }
     let result = work();
     memleak.kill()?;

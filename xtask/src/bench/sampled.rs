@@ -121,7 +121,7 @@ fn programs(bench: &Bench, scorecard: &mut Scorecard) -> Result<Table<4>> {
         let [mut native, mut off, mut on]: [Samples; 3] = Default::default();
         for repeat in 0..(RUNS_FOR_EACH_REPEAT * bench.repeats) as usize {
             let mut taken = [0.0; 3];
-            // Each goes first in turn, so that a machine's drift favours none.
+            // The order rotates, so that drift in the machine's speed favours none.
             for index in (0..3).map(|turn| (turn + repeat) % 3) {
                 taken[index] = seconds([None, Some(0), Some(1000)][index])?;
             }

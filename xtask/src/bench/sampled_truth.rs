@@ -1,4 +1,4 @@
-//! Whether the shim's estimates keep to their stated errors, and how soon they show a slow leak.
+//! Checks that the shim's estimates are within their margins, and how soon they show a slow leak.
 
 use std::path::Path;
 use std::process::Command;
@@ -50,7 +50,7 @@ fn is_at(context: &Value, site: &str) -> bool {
     context["frames"][0]["function"].as_str().is_some_and(|function| function.starts_with(site))
 }
 
-/// The truth is the fixture's ledger, which the tests show to equal an exact run.
+/// The true values are the fixture's own totals, which the tests show to equal an exact profile.
 fn errors(bench: &Bench, scorecard: &mut Scorecard) -> Result<()> {
     let dir = bench.scratch.path();
     fixtures::compile("g++", "mixed.cc", &dir.join("mixed")).run()?;

@@ -1,4 +1,4 @@
-//! Whether time and memory grow no faster than the job, and what is counted past a limit.
+//! Checks that time and memory grow no faster than the workload, and what is counted past a limit.
 
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -14,13 +14,13 @@ use crate::fixtures;
 use crate::prometheus::background::eventually;
 use crate::prometheus::daemon::{Daemon, Reach};
 
-/// The kernel ends a run that takes more.
+/// The kernel kills a run that exceeds these limits.
 const CAPS: [&str; 2] = ["--data=4000000000", "--cpu=300"];
 
 struct Run {
     seconds: f64,
     megabytes: f64,
-    /// How many were past the limit, as memprofd says.
+    /// How many items memprofd reports as over the limit.
     counted: u64,
 }
 
@@ -85,7 +85,7 @@ fn recorded(bench: &Bench, what: &str, count: u64) -> Result<Run> {
     })
 }
 
-/// The time is that until the daemon has taken in or refused each process.
+/// Measures the time until the daemon has accepted or refused every process.
 fn under_daemon(bench: &Bench, count: u64) -> Result<Run> {
     let memprofd = bench.binaries.join("memprofd");
     let daemon =
@@ -105,8 +105,8 @@ fn under_daemon(bench: &Bench, count: u64) -> Result<Run> {
         Ok(ours.iter().filter(|it| it["reason"].as_str().is_some_and(is_refused)).count() as u64)
     });
     let (seconds, usage) = (start.elapsed().as_secs_f64(), Usage::of(daemon.process.pid()));
-    // This ends its input, and with that its children.
-    ensure!(crowd.wait()?.success(), "a process came to harm");
+    // Closing its input makes its children exit too.
+    ensure!(crowd.wait()?.success(), "a profiled process failed");
     daemon.process.stop()?;
     Ok(Run { seconds, megabytes: usage?.resident_mb, counted: counted? })
 }

@@ -1,7 +1,8 @@
 //! What the daemon costs a busy loop in wall time, by the loop's own clock.
 //!
-//! A twin cancels whatever slows both alike, and sees no time in which a program does not run. Here
-//! such time is a stall, and a lasting slowdown moves the fastest batches.
+//! Comparing CPU time with a twin hides anything that slows both equally, and any time in which the
+//! program does not run. Here such time shows as a stall, and a lasting slowdown shows in the
+//! fastest batches.
 
 use std::path::Path;
 use std::process::Command;
@@ -50,7 +51,12 @@ pub fn run(bench: &Bench) -> Result<()> {
     let stalled = governed.percent_stalled.median() - alone.percent_stalled.median();
     let slower = 100.0 * (governed.fast_ns.median() / alone.fast_ns.median() - 1.0);
     let mut scorecard = Scorecard::new();
-    scorecard.judge("percent lost to stalls and pace", stalled + slower, 1, Target::AtMost(2.0));
+    scorecard.judge(
+        "percent lost to stalls and slower batches",
+        stalled + slower,
+        1,
+        Target::AtMost(2.0),
+    );
     println!("\n## A busy loop by its own clock, for {seconds} s\n{table}\n{scorecard}");
     Ok(())
 }

@@ -29,7 +29,7 @@ pub fn build(workspace: &Workspace) -> Result<()> {
     let object = fs::read(&stripped)?;
     toolchain.ensure_no_local_path_in(&object)?;
 
-    // An untouched file spares cargo a rebuild of the daemon that embeds it.
+    // Leaving an unchanged file alone keeps cargo from rebuilding the crate that embeds it.
     let path = workspace.root.join(OBJECT);
     if !fs::read(&path).is_ok_and(|old| old == object) {
         fs::create_dir_all(path.parent().context("the object's path has no folder")?)?;

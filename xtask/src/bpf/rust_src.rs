@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::command::CommandExt;
 
-/// Names a prefix that holds rust-src, or that is to get it.
+/// This variable names a prefix that holds rust-src, or in which to install it.
 const PREFIX_VARIABLE: &str = "MEMPROFD_RUST_SRC";
 
 /// The `library` folder for the compiler in use, installed if need be.

@@ -59,7 +59,7 @@ impl<'a> Toolchain<'a> {
         self.target_dir().join(TARGET).join("release")
     }
 
-    /// BTF names source files, and the committed object must not say who built it where.
+    /// BTF contains source paths, and the committed object must not reveal where it was built.
     pub fn ensure_no_local_path_in(&self, object: &[u8]) -> Result<()> {
         for (path, _) in self.local_paths() {
             let prefix = path.as_os_str().as_encoded_bytes();
@@ -73,7 +73,7 @@ impl<'a> Toolchain<'a> {
         self.workspace.target_dir.join("bpf")
     }
 
-    /// Each local folder with its name in the object. Of two that match, rustc takes the later.
+    /// Each local directory with its name in the object. If two match, rustc uses the later one.
     fn local_paths(&self) -> Vec<(PathBuf, &'static str)> {
         let mut paths = vec![
             (self.workspace.root.clone(), "memprofd"),

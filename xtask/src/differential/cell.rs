@@ -1,4 +1,4 @@
-//! One run of a program's copies, in namespaces of its own and with a deadline.
+//! A cell of the test matrix: one run of a program's copies, in new namespaces and with a deadline.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -21,7 +21,7 @@ const DEADLINE: Duration = Duration::from_secs(300);
 pub struct Cell {
     pub program: Program,
     pub workload: Workload,
-    /// `None` for the run alone.
+    /// `None` for the run without memprofd.
     pub profiling: Option<Profiling>,
     pub memprofd: PathBuf,
     lab: PathBuf,
@@ -45,7 +45,7 @@ impl Cell {
         self.lab.join(self.name())
     }
 
-    /// Named as in the daemon's state folder.
+    /// The directory has the same name as in the daemon's state directory.
     pub fn profiles(&self) -> PathBuf {
         self.folder().join("profiles")
     }
@@ -56,7 +56,7 @@ impl Cell {
     }
 }
 
-/// The folder of all cells.
+/// The directory that holds the files of all cells.
 pub struct Lab {
     folder: PathBuf,
     keeps_all: bool,
@@ -65,7 +65,7 @@ pub struct Lab {
 
 impl Lab {
     pub fn new(memprofd: &Path, keeps_all: bool) -> Result<Self> {
-        // Copies, so that a build during the run does not change what is tested.
+        // Copy the binaries, so that a build during the run does not change what is tested.
         let binaries = TempDir::with_prefix("memprofd-binaries-")?;
         fs::copy(memprofd, binaries.path().join("memprofd"))
             .with_context(|| format!("cannot copy {}", memprofd.display()))?;
@@ -105,7 +105,7 @@ impl Lab {
         }
     }
 
-    /// For a cell that has passed.
+    /// Discards the files of a cell that has passed.
     pub fn discard(&self, cell: &Cell) -> Result<()> {
         if !self.keeps_all {
             fs::remove_dir_all(cell.folder())?;
@@ -113,7 +113,7 @@ impl Lab {
         Ok(())
     }
 
-    /// Gives the folder, if anything is kept in it.
+    /// Returns the directory, if anything was kept in it.
     pub fn finish(self) -> Result<Option<PathBuf>> {
         if fs::read_dir(&self.folder)?.next().is_some() {
             return Ok(Some(self.folder));

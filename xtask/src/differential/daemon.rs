@@ -44,7 +44,7 @@ pub struct Daemon {
     status: Command,
     links: Links,
     executable: PathBuf,
-    /// The latest word on each process of the program.
+    /// The latest status of each of the program's processes.
     seen: BTreeMap<u32, Process>,
     has_probed_all_at_once: bool,
 }
@@ -77,7 +77,8 @@ impl Profiler for Daemon {
         Ok(())
     }
 
-    /// Busy processes are probed in windows that rarely meet, so only one gate waits for that.
+    /// Busy processes are probed in windows that rarely overlap, so only one gate waits for an
+    /// overlap.
     fn has_probed(&mut self, watched: &[Vec<u32>]) -> bool {
         let is_probed = |pid| self.seen.get(pid).is_some_and(|it| it.state == "probed");
         self.has_probed_all_at_once |= watched.iter().flatten().all(is_probed);

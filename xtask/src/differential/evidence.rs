@@ -1,4 +1,4 @@
-//! Whether memprofd really had the copies. Without that, equal results would prove nothing.
+//! Checks that memprofd really probed the copies. Otherwise equal results would prove nothing.
 
 use std::collections::BTreeMap;
 use std::io::BufReader;
@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::cell::Cell;
 use super::gate::Gates;
 
-/// What memprofd has told beside its profiles.
+/// What memprofd reported, apart from its profiles.
 pub struct Log {
-    /// The daemon does not tell this.
+    /// The daemon does not report this.
     pub events: Option<u64>,
     pub remarks: Vec<String>,
 }
@@ -35,13 +35,13 @@ struct Profile {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Evidence {
-    /// Those of the program's own executable that have allocations in their profile.
+    /// The processes of the program's own executable that have allocations in their profile.
     pub processes: usize,
     pub allocations: u64,
     pub is_exact: bool,
     pub events: Option<u64>,
     pub remarks: Vec<String>,
-    /// Each fails the cell.
+    /// Any entry here fails the cell.
     pub gaps: Vec<String>,
 }
 
@@ -66,7 +66,7 @@ impl Evidence {
             gaps.push("the copies were never probed at once".into());
         }
         if gates.have_given_up {
-            gaps.push("a process waited at a gate for its probes in vain".into());
+            gaps.push("a process timed out at a gate, waiting to be probed".into());
         }
         for (copy, pids) in (1..).zip(gates.watched()?) {
             for pid in pids {
@@ -89,7 +89,7 @@ impl Evidence {
     }
 }
 
-/// The lines of memprofd's own log, without its name.
+/// The lines of memprofd's own log, without the name that prefixes them.
 pub fn own_words(log: &str) -> impl Iterator<Item = &str> {
     log.lines().filter_map(|line| line.strip_prefix("memprofd: "))
 }
@@ -97,7 +97,7 @@ pub fn own_words(log: &str) -> impl Iterator<Item = &str> {
 fn read_profiles(cell: &Cell) -> Result<Vec<Profile>> {
     let mut command = Command::new(&cell.memprofd);
     command.args(["report", "--format", "json"]).arg(cell.profiles());
-    // As a stream, since the stacks can take hundreds of megabytes.
+    // Parse it as a stream, since the stacks can take hundreds of megabytes.
     let mut child = command.stdout(Stdio::piped()).spawn()?;
     let output = BufReader::new(child.stdout.take().context("no pipe")?);
     let report = serde_json::from_reader::<_, Report>(output);

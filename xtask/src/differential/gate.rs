@@ -1,4 +1,4 @@
-//! Holds the copies until all have come equally far, and memprofd has them.
+//! A barrier that holds the copies until all have reached it and memprofd has probed them.
 //!
 //! A copy waits by reading the FIFO `gate` in its folder, which any program can do.
 
@@ -14,7 +14,7 @@ const MAX_WAIT_FOR_PROBES: Duration = Duration::from_secs(60);
 
 struct Gate {
     folder: PathBuf,
-    /// While the copy waits.
+    /// Set while the copy is waiting.
     writer: Option<File>,
 }
 
@@ -32,7 +32,8 @@ impl Gates {
         Self { gates, all_wait_since: None, have_met: false, have_given_up: false }
     }
 
-    /// The processes that must be profiled: for each copy its first, and those that it has named.
+    /// The processes that must be profiled: each copy's first process, and any that the copy
+    /// listed.
     pub fn watched(&self) -> Result<Vec<Vec<u32>>> {
         self.gates.iter().map(|it| Ok([it.pids("pid")?, it.pids("watched")?].concat())).collect()
     }
@@ -77,7 +78,7 @@ impl Gate {
 
     fn open(&mut self) -> Result<()> {
         if let Some(writer) = self.writer.take() {
-            // First, so that the copy can make its next gate, and its children find none.
+            // Do this first, so that the copy can create its next gate and its children find none.
             fs::remove_file(self.folder.join("gate"))?;
             drop(writer);
         }

@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// As JSON
+    /// The cell to run, as JSON
     cell: String,
 }
 
@@ -52,7 +52,7 @@ pub fn run(options: &Options) -> Result<()> {
 
     let mut results = Results::default();
     for (copy, mut driver) in COPIES.iter().zip(drivers) {
-        // A driver may be at the gate of a copy that has died.
+        // A driver may still be waiting at the gate of a copy that has died.
         let driven = loop {
             match driver.try_wait()? {
                 Some(status) => break status,

@@ -1,15 +1,15 @@
-//! Runs other people's programs alone and under memprofd, and compares their results.
+//! Runs third-party programs alone and under memprofd, and compares their results.
 
 mod cell;
 mod daemon;
 mod evidence;
 mod gate;
+pub mod inside;
 mod mode;
 mod plan;
 mod program;
 mod recorder;
 mod results;
-pub mod scene;
 mod summary;
 
 use std::collections::HashMap;

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use super::mode::{Links, Mode, Profiling};
 use super::program::Workload;
 
-/// Every mode meets every kind of link, and every program is there.
+/// These cells cover every program, and every combination of mode and kind of link.
 const QUICK: [(&str, Mode, Links); 15] = [
     ("cgo", Mode::Exact, Links::Perf),
     ("cgo", Mode::Governed, Links::Multi),

@@ -16,7 +16,7 @@ const SCRIPTS: &str = "fixtures/differential/programs";
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Workload {
     Full,
-    /// Starts few processes.
+    /// A workload that starts few processes.
     Small,
 }
 

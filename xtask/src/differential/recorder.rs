@@ -38,7 +38,7 @@ impl Profiler for Recorder {
         fixtures::wrap(outer, &copies)
     }
 
-    /// It probes a process before that runs. The profiles show whether it did.
+    /// `record` probes a process before it runs. The profiles show whether it did.
     fn has_probed(&mut self, _: &[Vec<u32>]) -> bool {
         true
     }

@@ -17,7 +17,7 @@ impl Results {
         self.copies.push(lines);
     }
 
-    /// Whether a run alone can serve as the truth.
+    /// Whether this unprofiled run can serve as the baseline.
     pub fn ensure_sound(&self) -> Result<()> {
         for copy in &self.copies {
             let failed: Vec<&str> = marked(copy, "fail ").collect();
@@ -31,7 +31,8 @@ impl Results {
     pub fn work(&self) -> String {
         let copy = self.copies.first().map_or("", String::as_str);
         let count = marked(copy, "pass ").chain(marked(copy, "fail ")).count();
-        // A program that tells of its work is no test suite, and the verdicts are our own.
+        // A program that reports its work is not a test suite, so its verdicts are only our own
+        // checks.
         match marked(copy, "did ").next() {
             Some(work) if count == 1 => format!("{work}, 1 check"),
             Some(work) => format!("{work}, {count} checks"),

@@ -84,7 +84,7 @@ impl Summary {
         faults.is_empty()
     }
 
-    /// For a program that cannot be built, or fails alone.
+    /// Records a program that cannot be built, or that fails without memprofd.
     pub fn add_broken(&mut self, program: &str, error: &Error) {
         self.table.row([&program, &"alone", &"", &"", &"", &"", &"", &"**run failed**"]);
         self.fail(program, &format!("{error:#}"));
@@ -118,7 +118,7 @@ impl fmt::Display for Summary {
     }
 }
 
-/// So that remarks on many processes fold into one.
+/// Lets the same remark about many processes be reported once.
 fn without_pid(remark: &str) -> String {
     let mut words: Vec<&str> = remark.split(' ').collect();
     for index in 1..words.len() {
@@ -129,7 +129,7 @@ fn without_pid(remark: &str) -> String {
     words.join(" ")
 }
 
-/// A program that dies early loses every line, so the new lines are what tells most.
+/// A program that dies early loses every line, so the added lines are the most informative.
 fn shortened(diff: String) -> String {
     let (mut removed, mut added, mut omitted) = (0, 0, 0);
     let mut lines = Vec::new();

@@ -23,7 +23,7 @@ use crate::workspace::Workspace;
 const LEAK_BYTES: u32 = 512 << 10;
 const LEAK_PERIOD_MS: u32 = 100;
 
-type Check = fn(&Scene) -> Result<()>;
+type Check = fn(&Setup) -> Result<()>;
 
 const CHECKS: [(&str, Check); 7] = [
     ("promtool passes the rules and their unit tests", rules_pass_promtool),
@@ -35,7 +35,7 @@ const CHECKS: [(&str, Check); 7] = [
     ("every query of the dashboard has a result", dashboard_has_data),
 ];
 
-struct Scene {
+struct Setup {
     shipped: PathBuf,
     leak_program: PathBuf,
     prometheus: Prometheus,
@@ -47,10 +47,10 @@ struct Scene {
 pub fn run(workspace: &Workspace, binary: &Binary) -> Result<()> {
     // SAFETY: geteuid takes nothing and cannot fail.
     ensure!(unsafe { libc::geteuid() } == 0, "the daemon loads BPF programs, so run this as root");
-    let scene = Scene::start(workspace, binary)?;
+    let setup = Setup::start(workspace, binary)?;
     let mut failures = 0;
     for (name, check) in CHECKS {
-        match check(&scene) {
+        match check(&setup) {
             Ok(()) => println!("{name}: ok"),
             Err(error) => {
                 println!("{name}: FAILED\n    {error:#}");
@@ -61,12 +61,12 @@ pub fn run(workspace: &Workspace, binary: &Binary) -> Result<()> {
     ensure!(
         failures == 0,
         "{failures} failed. The daemon said:\n{}",
-        scene.daemon.process.output()?
+        setup.daemon.process.output()?
     );
-    scene.daemon.process.stop()
+    setup.daemon.process.stop()
 }
 
-impl Scene {
+impl Setup {
     fn start(workspace: &Workspace, binary: &Binary) -> Result<Self> {
         let shipped = workspace.root.join("prometheus");
         let scratch = TempDir::with_prefix("memprofd-prometheus-")?;
@@ -92,20 +92,20 @@ impl Scene {
     }
 }
 
-fn rules_pass_promtool(scene: &Scene) -> Result<()> {
+fn rules_pass_promtool(setup: &Setup) -> Result<()> {
     for words in [["check", "rules", "alerts.yml"], ["test", "rules", "alerts.test.yml"]] {
-        Command::new("promtool").current_dir(&scene.shipped).args(words).capture()?;
+        Command::new("promtool").current_dir(&setup.shipped).args(words).capture()?;
     }
     Ok(())
 }
 
-fn query_shows_rate(scene: &Scene) -> Result<()> {
+fn query_shows_rate(setup: &Setup) -> Result<()> {
     let truth = f64::from(LEAK_BYTES) * 1000.0 / f64::from(LEAK_PERIOD_MS);
-    let series = format!("memprofd_live_bytes{{{}}}", scene.leak_label());
+    let series = format!("memprofd_live_bytes{{{}}}", setup.leak_label());
     let query = format!("deriv({series}[10s]) and {series} offset 10s");
-    scene.prometheus.await_sample(&query)?;
+    setup.prometheus.await_sample(&query)?;
     eventually(|| {
-        let rate = scene.prometheus.await_sample(&query)?.value()?;
+        let rate = setup.prometheus.await_sample(&query)?.value()?;
         ensure!(
             (rate / truth - 1.0).abs() < 0.2,
             "{rate:.0} bytes a second, for a leak of {truth:.0}"
@@ -114,35 +114,35 @@ fn query_shows_rate(scene: &Scene) -> Result<()> {
     })
 }
 
-fn query_shows_site(scene: &Scene) -> Result<()> {
+fn query_shows_site(setup: &Setup) -> Result<()> {
     let query =
-        format!("topk(1, memprofd_site_live_bytes{{{}}} > {LEAK_BYTES})", scene.leak_label());
-    let top = scene.prometheus.await_sample(&query)?;
+        format!("topk(1, memprofd_site_live_bytes{{{}}} > {LEAK_BYTES})", setup.leak_label());
+    let top = setup.prometheus.await_sample(&query)?;
     ensure!(top.labels.get("site").is_some_and(|site| site.contains("site_leak")), "{top:?}");
     Ok(())
 }
 
-fn alert_fires(scene: &Scene) -> Result<()> {
+fn alert_fires(setup: &Setup) -> Result<()> {
     let growing = r#"alertname="MemprofdHeapGrowing", alertstate="firing""#;
-    scene.prometheus.await_sample(&format!("ALERTS{{{growing}, {}}}", scene.leak_label()))?;
-    // The others take minutes to fire, but would be pending by now.
-    let others = scene.prometheus.query(r#"ALERTS{alertname!="MemprofdHeapGrowing"}"#)?;
+    setup.prometheus.await_sample(&format!("ALERTS{{{growing}, {}}}", setup.leak_label()))?;
+    // The other alerts take minutes to fire, but would be pending by now.
+    let others = setup.prometheus.query(r#"ALERTS{alertname!="MemprofdHeapGrowing"}"#)?;
     ensure!(others.is_empty(), "{others:?}");
     Ok(())
 }
 
-fn metrics_pass_promtool(scene: &Scene) -> Result<()> {
-    let scraped = scene.scratch.path().join("metrics.txt");
-    fs::write(&scraped, scene.daemon.scrape()?)?;
+fn metrics_pass_promtool(setup: &Setup) -> Result<()> {
+    let scraped = setup.scratch.path().join("metrics.txt");
+    fs::write(&scraped, setup.daemon.scrape()?)?;
     Command::new("promtool").args(["check", "metrics"]).stdin(File::open(scraped)?).capture()?;
     Ok(())
 }
 
-fn named_metrics_exist(scene: &Scene) -> Result<()> {
-    let texts = scene.read("alerts.yml")? + &scene.read("dashboard.json")?;
+fn named_metrics_exist(setup: &Setup) -> Result<()> {
+    let texts = setup.read("alerts.yml")? + &setup.read("dashboard.json")?;
     let mut missing = Vec::new();
     for name in shipped::metric_names(&texts) {
-        if scene.prometheus.query(name)?.is_empty() {
+        if setup.prometheus.query(name)?.is_empty() {
             missing.push(name);
         }
     }
@@ -150,9 +150,9 @@ fn named_metrics_exist(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
-fn dashboard_has_data(scene: &Scene) -> Result<()> {
-    for query in shipped::dashboard_queries(&scene.read("dashboard.json")?)? {
-        scene.prometheus.await_sample(&query)?;
+fn dashboard_has_data(setup: &Setup) -> Result<()> {
+    for query in shipped::dashboard_queries(&setup.read("dashboard.json")?)? {
+        setup.prometheus.await_sample(&query)?;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ const HASTE: [(&str, &str); 4] = [
     ("16 * 1024 * 1024", "1024 * 1024"),
 ];
 
-/// What Grafana would put in.
+/// The values that Grafana would substitute for the dashboard's variables.
 const VARIABLES: [(&str, &str); 3] =
     [("$__rate_interval", "1m"), ("$instance", ".*"), ("$exe", ".*")];
 

@@ -11,10 +11,10 @@ use super::kernel_log;
 use super::verdicts::Verdicts;
 use crate::command::CommandExt;
 
-/// Beside the time of a soak.
+/// The time limit, not counting the duration of a soak test.
 const DEADLINE_SECONDS: u64 = 25 * 60;
-/// The checks own the first serial port, so that no message of the kernel cuts into a verdict.
-/// The log goes to the second, from the level of notices up.
+/// The checks have the first serial port to themselves, so that no kernel message splits a verdict.
+/// The kernel log goes to the second, from the notice level up.
 const KERNEL_ARGUMENTS: &str = "root=/dev/nvme0n1 rootwait rw console=ttyS1 quiet loglevel=6 \
                                 panic=-1 oops=panic tsc=reliable";
 const CONSOLE_LINES_SHOWN: usize = 40;

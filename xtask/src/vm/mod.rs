@@ -23,14 +23,15 @@ use crate::workspace::Workspace;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run only the checks whose names hold one of these words [default: all]
+    /// Run only the checks whose names contain one of these words [default: all]
     checks: Vec<String>,
 
     /// The kernels to boot, side by side [default: all]
     #[arg(long)]
     kernel: Vec<Kernel>,
 
-    /// Instead of the checks, kill the daemon at random over a busy mix, on the newest kernel
+    /// Instead of the checks, run a busy workload on the newest kernel and kill the daemon at
+    /// random
     #[arg(long, value_name = "MINUTES", conflicts_with = "checks")]
     soak: Option<NonZeroU64>,
 
@@ -46,7 +47,8 @@ enum Kernel {
     /// Has multi links, but no sessions
     #[value(name = "6.12")]
     Linux6_12,
-    /// That of Debian's unstable suite: has sessions, and is booted to preempt anywhere
+    /// The kernel of Debian's unstable suite, which has session links and boots with full
+    /// preemption
     Newest,
 }
 

@@ -38,7 +38,7 @@ const REAL_PROGRAMS: [&str; 5] = [
     "/usr/sbin/nginx",
 ];
 pub const SOAK: &str = "soak";
-/// From the checkout to the archive.
+/// Each file's path in the checkout, and its path in the archive.
 const FILES: [(&str, &str); 4] = [
     ("systemd/memprofd.service", "root/usr/lib/systemd/system/memprofd.service"),
     ("systemd/memprofd.toml", "root/etc/memprofd/memprofd.toml"),
@@ -46,7 +46,7 @@ const FILES: [(&str, &str); 4] = [
     ("fixtures/guest/support.sh", "guest/support.sh"),
 ];
 
-/// The names of the checks that hold one of `words`, or of all checks when there are no words.
+/// The names of the checks that contain one of `words`, or of all checks when there are no words.
 pub fn checks(workspace: &Workspace, words: &[String]) -> Result<Vec<String>> {
     let files = workspace.files(CHECKS)?;
     let mut names: Vec<String> =
