@@ -45,7 +45,7 @@ fn a_snapshot_of_version_1_gives_the_report_that_it_gave() {
 fn a_configuration_of_version_1_means_what_it_meant() {
     let file = Some(in_crate("tests/offline/version-1/memprofd.toml"));
     let config = Sources { file, flags: Default::default() }.read().unwrap();
-    let (fixed, method, kept) = (&config.fixed, config.policy.method, config.retention);
+    let (fixed, method, kept) = (&config.fixed, config.policy.config, config.retention);
     assert_eq!((fixed.listen.port(), fixed.allocators.len(), fixed.debug_dirs.len()), (9000, 2, 1));
     assert_eq!(
         (&*fixed.state_dir, &*fixed.runtime_dir),
