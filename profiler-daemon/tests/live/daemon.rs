@@ -1,7 +1,6 @@
 //! `memprofd daemon`: whom it takes, what it stores, and how it is talked to.
 
 use std::fs::{self, Permissions};
-use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -186,7 +185,7 @@ fn http_only_reads_and_serves_stacks_only_when_asked_to() {
     let mut service = probed_service(&lab, &daemon);
     service.keep_blocks();
     daemon.snapshot(service.pid());
-    let _stalled = Vec::from_iter((0..200).map(|_| TcpStream::connect(&daemon.address).unwrap()));
+    let _stalled = Vec::from_iter((0..200).map(|_| daemon.connect_http()));
     until(|| daemon.metric(&["memprofd_live_bytes"]).filter(|&bytes| bytes == 100_000.0));
     assert_eq!(daemon.metric(&["memprofd_site_live_bytes", "site_kept"]), Some(100_000.0));
     fs::write(lab.path("heap.gz"), daemon.request("GET", "/debug/pprof/heap").1).unwrap();

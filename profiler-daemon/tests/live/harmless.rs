@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
 use crate::fixtures;
-use crate::support::{Lab, Ledger, Process, Profile, Service, memprofd, run, until};
+use crate::support::{Lab, Ledger, Process, Profile, Service, memprofd, poll_every, run, until};
 
 fn escape_by(way: &str) -> Vec<Profile> {
     let options = [&[][..], &["--no-return-probes"], &["--links", "multi"]];
@@ -76,7 +77,9 @@ fn a_target_runs_on_unprobed_whenever_attach_is_killed() {
         let attach = Process::start(&mut attach);
         // Each step of attaching opens descriptors, so their number is how far it has got.
         let opened = || fs::read_dir(format!("/proc/{}/fd", attach.pid())).unwrap().count();
-        while opened() < descriptors && !service.has_breakpoint() {}
+        poll_every(Duration::ZERO, || {
+            (opened() >= descriptors || service.has_breakpoint()).then_some(())
+        });
         drop(attach);
         until(|| (!service.has_breakpoint()).then_some(()));
         service.obey('\n');

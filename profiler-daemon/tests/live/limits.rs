@@ -1,11 +1,8 @@
 //! Past a limit comes a refusal or a counted loss. `cargo xtask bench scale` has the slow cases.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
-use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-use memprofd::daemon::control::SOCKET;
 use profiler_profile::snapshot::Snapshot;
 
 use crate::fixtures;
@@ -51,18 +48,17 @@ fn too_long_a_request_and_too_many_clients_are_refused() {
     let mut command = Daemon::command(&lab);
     let daemon = Daemon::start_with(&lab, &mut capped(command.arg("--exe").arg(lab.path("*"))));
 
-    let mut web = TcpStream::connect(&daemon.address).unwrap();
+    let mut web = daemon.connect_http();
     write!(web, "{:a<16384}", "GET /metrics HTTP/1.1\r\nLong: ").unwrap();
     assert!(first_line(web).ends_with("431 Request Header Fields Too Large"));
     assert_eq!(daemon.request("GET", "/healthz").0, 200);
 
-    let connect = || UnixStream::connect(daemon.runtime_dir.join(SOCKET)).unwrap();
-    let mut control = connect();
+    let mut control = daemon.connect_control();
     control.write_all(&[b' '; 64 << 10]).unwrap();
     assert!(first_line(control).contains("longer than 65536 bytes"));
 
     until(|| {
-        let _idle = Vec::from_iter((0..32).map(|_| connect()));
+        let _idle = Vec::from_iter((0..32).map(|_| daemon.connect_control()));
         let status = Process::start(&mut daemon.client("status")).finish();
         status.stderr.contains("32 clients already").then_some(())
     });

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use crate::support::{Daemon, Lab, Ledger, Profile, Service, memprofd, run, until};
+use crate::support::{Daemon, Lab, Ledger, Process, Profile, Service, memprofd, run, until};
 
 const ALLOCATORS: [&str; 3] = ["", "libjemalloc.so.2", "libtcmalloc_minimal.so.4"];
 
@@ -172,5 +172,6 @@ fn a_drop_in_is_printed_for_a_service_and_for_nothing_else() {
     assert!(printed.contains("/etc/systemd/system/shop.service.d/"), "{printed}");
     assert_eq!(fs::read_dir(lab.dir()).unwrap().count(), 0);
     assert!(printed.ends_with(&format!("[Service]\nEnvironment=\"LD_PRELOAD={}\"\n", lab.shim())));
-    assert!(!memprofd().args(["shim", "../shop"]).output().unwrap().status.success());
+    let refused = Process::start(memprofd().args(["shim", "../shop"])).finish();
+    assert!(!refused.status.success(), "{refused}");
 }

@@ -2,19 +2,21 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 
+use memprofd::daemon::control::SOCKET;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::{Finished, Lab, Process, Profile, memprofd, run, until};
+use super::{Finished, Lab, PATIENCE, Process, Profile, memprofd, run, until};
 
 pub struct Daemon {
     pub process: Process,
     pub state_dir: PathBuf,
     pub runtime_dir: PathBuf,
-    pub address: String,
+    address: String,
 }
 
 impl Daemon {
@@ -70,9 +72,29 @@ impl Daemon {
         if has_any { Profile::all_under(&folder) } else { Vec::new() }
     }
 
-    /// The status code and the body.
+    /// Connects to the HTTP server. Reads and writes have a deadline.
+    pub fn connect_http(&self) -> TcpStream {
+        let stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream
+    }
+
+    pub fn control_socket(&self) -> PathBuf {
+        self.runtime_dir.join(SOCKET)
+    }
+
+    /// Connects to the control socket. Reads and writes have a deadline.
+    pub fn connect_control(&self) -> UnixStream {
+        let stream = UnixStream::connect(self.control_socket()).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream
+    }
+
+    /// Sends an HTTP request, and returns the status code and the body.
     pub fn request(&self, method: &str, path: &str) -> (u16, Vec<u8>) {
-        let mut stream = TcpStream::connect(&self.address).unwrap();
+        let mut stream = self.connect_http();
         write!(stream, "{method} {path} HTTP/1.0\r\n\r\n").unwrap();
         let mut response = Vec::new();
         stream.read_to_end(&mut response).unwrap();

@@ -12,7 +12,7 @@ mod terminal;
 pub use daemon::Daemon;
 pub use lab::{Lab, Recording, memprofd};
 pub use ledger::Ledger;
-pub use process::{Finished, Process, run, until};
+pub use process::{Finished, PATIENCE, Process, poll_every, run, until};
 pub use profile::{Context, Profile};
 pub use service::Service;
 pub use terminal::Terminal;

@@ -11,8 +11,8 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
-/// Only a hang should reach this, also on a busy or emulated machine.
-const PATIENCE: Duration = Duration::from_secs(240);
+/// The deadline of every wait. Only a hang should reach it, even on a busy or emulated machine.
+pub const PATIENCE: Duration = Duration::from_secs(240);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stream {
@@ -40,16 +40,22 @@ pub fn run(command: &mut Command) -> Finished {
     Process::start(command).finish().succeeded()
 }
 
-/// Asks until there is an answer.
+/// Calls `ask` until it returns a value, and fails at the deadline.
 #[track_caller]
-pub fn until<T>(mut ask: impl FnMut() -> Option<T>) -> T {
+pub fn until<T>(ask: impl FnMut() -> Option<T>) -> T {
+    poll_every(Duration::from_millis(50), ask)
+}
+
+/// Like [`until`], with a chosen pause between the calls.
+#[track_caller]
+pub fn poll_every<T>(pause: Duration, mut ask: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;
     loop {
         if let Some(answer) = ask() {
             return answer;
         }
         assert!(Instant::now() < deadline, "still waiting after {PATIENCE:?}");
-        thread::sleep(Duration::from_millis(50));
+        thread::sleep(pause);
     }
 }
 
@@ -82,7 +88,10 @@ impl Process {
     pub fn stop(&self) {
         self.signal(Signal::SIGSTOP);
         let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
-        let status = waitid(Id::Pid(self.nix_pid()), flags).unwrap();
+        let status = until(|| {
+            let status = waitid(Id::Pid(self.nix_pid()), flags | WaitPidFlag::WNOHANG).unwrap();
+            (status != WaitStatus::StillAlive).then_some(status)
+        });
         assert!(matches!(status, WaitStatus::Stopped(..)), "{status:?}: {self}");
     }
 
@@ -103,7 +112,7 @@ impl Process {
         let deadline = Instant::now() + PATIENCE;
         while self.next_line(deadline).is_some() {}
         Finished {
-            status: self.child.wait().unwrap(),
+            status: poll_every(Duration::from_millis(1), || self.child.try_wait().unwrap()),
             command: self.command.clone(),
             stdout: self.stdout.clone(),
             stderr: self.stderr.clone(),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use super::{Lab, run, until};
+use super::{Lab, Process, run, until};
 use crate::fixtures;
 
 /// When the command has ended, the shell prints its status, and whether the terminal is as it was.
@@ -66,6 +66,6 @@ impl Drop for Terminal {
         if std::thread::panicking() {
             eprintln!("the screen was:\n{}", self.last_screen);
         }
-        let _ = self.tmux().arg("kill-server").output();
+        Process::start(self.tmux().arg("kill-server")).finish();
     }
 }
