@@ -5,25 +5,33 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use serde_json::Value;
+use serde::Deserialize;
 
-use crate::support::{Lab, Process, Service, memprofd, run};
+use crate::support::{Lab, Object, Process, Service, memprofd, nullable, run};
 
 const NOBODY: u32 = 65534;
 
-/// The exit status, and a line for each finding: `topic: verdict: detail; cure`.
+#[derive(Deserialize)]
+struct Report {
+    host: Vec<Object>,
+    #[serde(deserialize_with = "nullable")]
+    program: Option<Vec<Object>>,
+}
+
+/// Returns the exit status, and a line for each finding: `topic: verdict: detail; cure`.
 fn findings(doctor: &mut Command) -> (i32, String) {
     let finished =
         Process::start(doctor.args(["--format", "json"]).env_remove("DEBUGINFOD_URLS")).finish();
-    let report: Value =
-        serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished}"));
-    let line = |finding: &Value| {
-        assert_eq!(finding["cure"].is_null(), finding["verdict"] == "ok", "{finding}");
-        let [topic, verdict, detail, cure] = ["topic", "verdict", "detail", "cure"]
-            .map(|it| finding[it].as_str().unwrap_or_default());
+    let report: Report = serde_json::from_str(&finished.stdout)
+        .unwrap_or_else(|error| panic!("{error}: {finished}"));
+    let line = |finding: &Object| {
+        assert_eq!(finding["cure"].is_null(), finding["verdict"] == "ok", "{finding:?}");
+        let [topic, verdict, detail] =
+            ["topic", "verdict", "detail"].map(|it| finding[it].as_str().unwrap());
+        let cure = finding["cure"].as_str().unwrap_or_default();
         format!("{topic}: {verdict}: {detail}; {cure}\n")
     };
-    let all = ["host", "program"].iter().filter_map(|part| report[part].as_array()).flatten();
+    let all = report.host.iter().chain(report.program.iter().flatten());
     (finished.status.code().unwrap(), all.map(line).collect())
 }
 

@@ -97,7 +97,7 @@ fn the_daemon_probes_an_executable_after_its_start_unless_a_sibling_has_moved() 
     let [mut moving, mut plain] = [&copier, &plain].map(|program| Service::start(program));
     let entry = daemon.await_state(moving.pid(), "waiting");
     daemon.await_entry(moving.pid(), |it| it["reason"].to_string().contains("its start"));
-    assert!(!moving.has_breakpoint(), "{entry}");
+    assert!(!moving.has_breakpoint(), "{entry:?}");
     moving.obey('m');
 
     daemon.await_state(plain.pid(), "probed");

@@ -8,9 +8,14 @@ use std::process::Command;
 
 use memprofd::daemon::control::SOCKET;
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use serde::Deserialize;
 
-use super::{Finished, Lab, PATIENCE, Process, Profile, memprofd, run, until};
+use super::{Finished, Lab, Object, PATIENCE, Process, Profile, memprofd, run, until};
+
+#[derive(Deserialize)]
+struct Status {
+    processes: Vec<Object>,
+}
 
 pub struct Daemon {
     pub process: Process,
@@ -47,16 +52,16 @@ impl Daemon {
     }
 
     /// The entries of `status`.
-    pub fn processes(&self) -> Vec<Value> {
+    pub fn processes(&self) -> Vec<Object> {
         let status = run(self.client("status").args(["--format", "json"])).stdout;
-        serde_json::from_str::<Value>(&status).unwrap()["processes"].as_array().unwrap().clone()
+        serde_json::from_str::<Status>(&status).unwrap().processes
     }
 
-    pub fn await_entry(&self, pid: u32, is_wanted: impl Fn(&Value) -> bool) -> Value {
+    pub fn await_entry(&self, pid: u32, is_wanted: impl Fn(&Object) -> bool) -> Object {
         until(|| self.processes().into_iter().find(|it| it["pid"] == pid && is_wanted(it)))
     }
 
-    pub fn await_state(&self, pid: u32, state: &str) -> Value {
+    pub fn await_state(&self, pid: u32, state: &str) -> Object {
         self.await_entry(pid, |entry| entry["state"] == state)
     }
 

@@ -1,6 +1,7 @@
 //! What the live tests share.
 
 mod daemon;
+mod json;
 mod lab;
 mod ledger;
 pub mod llvm;
@@ -10,6 +11,7 @@ mod service;
 mod terminal;
 
 pub use daemon::Daemon;
+pub use json::{Object, nullable};
 pub use lab::{Lab, Recording, memprofd};
 pub use ledger::Ledger;
 pub use process::{Finished, PATIENCE, Process, poll_every, run, until};

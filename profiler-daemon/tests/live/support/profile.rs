@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::{Ledger, memprofd, run};
+use super::{Ledger, memprofd, nullable, run};
 
 #[derive(Deserialize)]
 struct Report {
@@ -22,6 +22,7 @@ pub struct Profile {
     pub mode: String,
     pub source: String,
     pub sample_bytes: u64,
+    #[serde(deserialize_with = "nullable")]
     pub mapped_bytes: Option<u64>,
     pub live_bytes: u64,
     pub ending: String,
@@ -39,18 +40,24 @@ pub struct Profile {
 #[derive(Debug, Deserialize)]
 pub struct Context {
     pub kind: String,
+    #[serde(deserialize_with = "nullable")]
     pub error: Option<Margins>,
     pub frames: Vec<Frame>,
+    #[serde(deserialize_with = "nullable")]
     pub cut: Option<String>,
     pub alloc_count: u64,
     pub alloc_bytes: u64,
     pub live_count: u64,
     pub live_bytes: u64,
     pub censored_count: u64,
+    #[serde(deserialize_with = "nullable")]
     pub accesses: Option<u64>,
+    #[serde(deserialize_with = "nullable")]
     pub histogram: Option<Vec<u64>>,
+    #[serde(deserialize_with = "nullable")]
     pub coarse_histogram: Option<Vec<u64>>,
     pub class: String,
+    #[serde(deserialize_with = "nullable")]
     pub evidence: Option<Evidence>,
 }
 
@@ -68,8 +75,10 @@ pub struct Evidence {
 
 #[derive(Debug, Deserialize)]
 pub struct Frame {
+    #[serde(deserialize_with = "nullable")]
     pub function: Option<String>,
     pub inline: bool,
+    #[serde(deserialize_with = "nullable")]
     pub module: Option<String>,
 }
 
