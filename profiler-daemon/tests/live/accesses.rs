@@ -64,6 +64,8 @@ fn threads_that_end_before_their_first_tick_rule_out_cold() {
 #[test]
 fn without_ticks_nothing_is_measured_or_cold() {
     let profile = record(&Lab::new(), &["--access-hz", "0", "--cold-lifetime", "0"], &[]);
+    // With ticks, this context is cold.
+    assert_eq!(profile.context_of("site_untouched").class, "unknown");
     for context in &profile.contexts {
         assert_eq!((context.accesses, &context.histogram), (None, &None));
         assert_eq!(context.class, "unknown");

@@ -27,7 +27,8 @@ fn a_cut_stack_is_marked_and_counted_and_keeps_its_blocks() {
 
     let context = recording.profile.context_of("site_bottomless");
     assert!(context.cut.is_some());
-    assert!(context.functions()[1..].iter().all(|&function| function == "descend"));
+    let callers = &context.functions()[1..];
+    assert!(!callers.is_empty() && callers.iter().all(|&it| it == "descend"), "{callers:?}");
     assert_eq!(recording.profile.cut_stacks, context.alloc_count);
     assert!(recording.run.stderr.contains("cut"), "{}", recording.run.stderr);
 }

@@ -122,7 +122,9 @@ impl Profile {
     /// For fixtures whose sites call the allocator themselves.
     #[track_caller]
     pub fn assert_sites_are_leaves(&self) {
-        for context in self.contexts.iter().filter(|it| !it.is_exception()) {
+        let contexts = Vec::from_iter(self.contexts.iter().filter(|it| !it.is_exception()));
+        assert!(contexts.iter().any(|it| it.site().is_some()), "no site in {self:#?}");
+        for context in contexts {
             assert_eq!(context.site(), context.frames[0].site(), "{context:#?}");
         }
     }
