@@ -57,8 +57,12 @@ fn time_in_probes_is_no_access() {
 
 #[test]
 fn threads_that_end_before_their_first_tick_rule_out_cold() {
-    let profile = record(&Lab::new(), &OPTIONS, &["brief"]);
-    assert_ne!(profile.context_of("site_in_brief_threads").class, "cold");
+    // Nothing touches the block in either run, so only the threads can change its class.
+    for (brief_threads, class) in [("0", "cold"), ("2000", "unknown")] {
+        let profile = record(&Lab::new(), &OPTIONS, &[brief_threads]);
+        let untouched = profile.context_of("site_untouched");
+        assert_eq!((&*untouched.class, untouched.accesses), (class, Some(0)), "{untouched:#?}");
+    }
 }
 
 #[test]
