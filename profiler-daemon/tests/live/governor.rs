@@ -1,5 +1,7 @@
 //! Windows, seats and censoring. What they cost is the benchmark's to show.
 
+use std::collections::BTreeSet;
+
 use nix::sys::signal::Signal;
 
 use crate::support::{Daemon, Lab, Process, Profile, Service, memprofd, until};
@@ -51,16 +53,24 @@ fn attach_has_a_budget_unless_it_is_exact() {
 }
 
 #[test]
-fn past_the_cap_on_links_processes_take_turns() {
+fn past_the_cap_on_links_processes_get_breakpoints_in_round_robin() {
+    const CAP: usize = 2;
     let lab = Lab::new();
     let program = lab.build("gcc", "service.c");
-    let services = [(); 3].map(|()| Service::start(&program));
-    let daemon = Daemon::start(&lab, &["--max-links", "2"]);
+    let services = [(); CAP + 1].map(|()| Service::start(&program));
+    let daemon = Daemon::start(&lab, &["--max-links", &CAP.to_string()]);
+    let with_breakpoints =
+        || Vec::from_iter(services.iter().filter(|it| it.has_breakpoint()).map(Service::pid));
+
+    let mut seen = BTreeSet::new();
     until(|| {
-        let mut entries = daemon.processes();
-        entries.retain(|entry| services.iter().any(|service| entry["pid"] == service.pid()));
-        assert!(entries.iter().filter(|it| it["state"] == "probed").count() <= 2, "{entries:?}");
-        let had_a_turn = entries.iter().filter(|entry| entry["windows"].as_u64() > Some(0));
-        (had_a_turn.count() == 3).then_some(())
+        let entries = daemon.processes();
+        assert!(entries.iter().filter(|it| it["state"] == "probed").count() <= CAP, "{entries:?}");
+        // A link may still be closing when the next one is made, but the excess must not last.
+        seen.extend(until(|| Some(with_breakpoints()).filter(|pids| pids.len() <= CAP)));
+        (seen.len() == services.len()).then_some(())
     });
+    for service in &services {
+        daemon.await_entry(service.pid(), |entry| entry["windows"].as_u64() > Some(0));
+    }
 }
