@@ -25,6 +25,7 @@ mod plugins;
 mod real_programs;
 mod record;
 mod sampling;
+mod sessions;
 mod siblings;
 mod stacks;
 mod terminal;

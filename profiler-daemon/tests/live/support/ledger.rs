@@ -43,6 +43,21 @@ impl Ledger {
         Self(sites)
     }
 
+    /// What was added since `earlier`. No block of `earlier` may have been freed meanwhile.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let added = self.0.iter().map(|(site, now)| {
+            let then = earlier.0.get(site).copied().unwrap_or_default();
+            let totals = Totals {
+                alloc_count: now.alloc_count - then.alloc_count,
+                alloc_bytes: now.alloc_bytes - then.alloc_bytes,
+                live_count: now.live_count - then.live_count,
+                live_bytes: now.live_bytes - then.live_bytes,
+            };
+            (site.clone(), totals)
+        });
+        Self(added.collect())
+    }
+
     pub fn of(&self, site: &str) -> Totals {
         self.0[site]
     }

@@ -21,6 +21,7 @@ pub struct Profile {
     pub basis: String,
     pub mode: String,
     pub source: String,
+    pub windows: u64,
     pub sample_bytes: u64,
     #[serde(deserialize_with = "nullable")]
     pub mapped_bytes: Option<u64>,
