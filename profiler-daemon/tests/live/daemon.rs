@@ -4,6 +4,8 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
@@ -148,6 +150,46 @@ fn a_reload_applies_a_good_file_and_names_the_line_of_a_bad_one() {
     daemon.process.await_stderr("memprofd: reloaded");
     assert_eq!(daemon.metric(&["memprofd_budget_ratio"]), Some(0.05));
     until(|| (!service.has_breakpoint()).then_some(()));
+}
+
+/// Sends a new daemon 1000 SIGHUPs. Returns how often it reloaded, and how often the sender paused
+/// for so long that the daemon could take the flood to be over.
+fn reloads_and_pauses_in_a_flood() -> (usize, usize) {
+    /// Half of the time for which the daemon waits for another SIGHUP.
+    const LONG_PAUSE: Duration = Duration::from_millis(50);
+    let lab = Lab::new();
+    let (file, edited) = (lab.path("memprofd.toml"), lab.path("edited.toml"));
+    fs::write(&file, "budget = '3%'\n").unwrap();
+    fs::write(&edited, "budget = '5%'\n").unwrap();
+    let daemon = Daemon::start(&lab, &["--config", file.to_str().unwrap()]);
+
+    let (mut pauses, mut before_previous) = (0, Instant::now());
+    for left in (0..1000).rev() {
+        if left == 0 {
+            fs::rename(&edited, &file).unwrap();
+        }
+        let before = Instant::now();
+        daemon.process.signal(Signal::SIGHUP);
+        pauses += usize::from(before_previous.elapsed() >= LONG_PAUSE);
+        before_previous = before;
+        // Without this, the kernel would merge nearly all of the signals by itself.
+        thread::sleep(Duration::from_micros(100));
+    }
+    // The file changed just before the last signal, so this also shows that it was not ignored.
+    until(|| (daemon.metric(&["memprofd_budget_ratio"]) == Some(0.05)).then_some(()));
+    (daemon.stop().stderr.matches("memprofd: reloaded").count(), pauses)
+}
+
+#[test]
+fn a_flood_of_sighups_is_one_reload() {
+    // A daemon that is descheduled sees a pause that the sender cannot measure, so it gets three tries.
+    let mut floods = Vec::new();
+    let is_one_reload = (0..3).any(|_| {
+        let (reloads, pauses) = reloads_and_pauses_in_a_flood();
+        floods.push((reloads, pauses));
+        (1..=1 + pauses).contains(&reloads)
+    });
+    assert!(is_one_reload, "reloads, and the sender's pauses, in each flood: {floods:?}");
 }
 
 #[test]
