@@ -1,5 +1,6 @@
 //! What memprofd draws on a terminal, in tmux: `top`, and the progress bar.
 
+use std::fs;
 use std::net::TcpListener;
 use std::process::Command;
 
@@ -12,6 +13,14 @@ fn top(lab: &Lab) -> Command {
     let mut top = memprofd();
     top.args(["top", "--interval", "100ms", "--runtime-dir"]).arg(lab.path("run"));
     top
+}
+
+/// Starts a daemon that probes `leak.c`, which allocates at `site_leak` all the time.
+fn daemon_with_a_leak(lab: &Lab) -> (Daemon, Process) {
+    let daemon = Daemon::start(lab, &[]);
+    let leak = Process::start(Command::new(lab.build("gcc", "leak.c")).args(["4096", "20"]));
+    daemon.await_state(leak.pid(), "probed");
+    (daemon, leak)
 }
 
 #[test]
@@ -76,7 +85,7 @@ fn top_probes_a_process_by_itself_until_it_quits() {
 fn top_marks_a_leak_escapes_its_name_and_keeps_its_last_heap() {
     let lab = Lab::new();
     let program = lab.path("x\x1b[2J");
-    std::fs::rename(lab.build("gcc", "leak.c"), &program).unwrap();
+    fs::rename(lab.build("gcc", "leak.c"), &program).unwrap();
     let mut leak = Process::start(Command::new(program).args(["4096", "20"]));
     leak.await_stdout("leaked");
     let mut terminal = Terminal::start(&lab, top(&lab).arg(leak.pid().to_string()));
@@ -85,6 +94,98 @@ fn top_marks_a_leak_escapes_its_name_and_keeps_its_last_heap() {
     drop(leak);
     let screen = terminal.await_line(&[r"[exited] x\u{1b}[2J"]);
     assert!(screen.contains("site_leak"), "{screen}");
+}
+
+#[test]
+fn top_follows_an_exec() {
+    let lab = Lab::new();
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"echo ready; read line; exec "$0" 4096 20"#]);
+    let mut target = Process::start(shell.arg(lab.build("gcc", "leak.c")));
+    target.await_stdout("ready");
+    let mut terminal = Terminal::start(&lab, top(&lab).arg(target.pid().to_string()));
+    terminal.await_line(&["[probed] "]);
+
+    target.send("\n");
+    terminal.await_line(&[">", "site_leak"]);
+    terminal.await_line(&["[probed] leak"]);
+    terminal.press("q");
+    terminal.await_line(LEFT);
+}
+
+#[test]
+fn top_shows_a_waiting_process_ahead_of_those_that_have_waited_longer() {
+    let lab = Lab::new();
+    let program = lab.build("gcc", "service.c");
+    let mut earlier = [(); 12].map(|()| Service::start(&program));
+    for service in &mut earlier {
+        // This makes them larger than the leak, so that it cannot win a link by its size.
+        (0..40).for_each(|_| _ = service.keep_blocks());
+    }
+    let mut leak = Command::new(lab.build("gcc", "leak.c"));
+    let daemon = Daemon::start(&lab, &["--max-links", "2"]);
+    for service in &earlier {
+        daemon.await_entry(service.pid(), |entry| entry["state"] != "skipped");
+    }
+    let leak = Process::start(leak.args(["16", "20"]));
+    daemon.await_state(leak.pid(), "waiting");
+
+    let mut terminal = Terminal::start(&lab, top(&lab).arg(leak.pid().to_string()));
+    terminal.await_line(&[">", "site_leak"]);
+    // In round robin alone, the leak would have been the last to get its first window.
+    let mut entries = daemon.processes();
+    entries.retain(|entry| earlier.iter().any(|service| entry["pid"] == service.pid()));
+    assert!(
+        entries.iter().any(|entry| entry["windows"] == 0),
+        "the leak had to wait for all others"
+    );
+}
+
+#[test]
+fn top_with_a_pid_probes_by_itself_when_the_daemon_is_stopped() {
+    let lab = Lab::new();
+    let (daemon, leak) = daemon_with_a_leak(&lab);
+    daemon.process.stop();
+    let mut terminal = Terminal::start(&lab, top(&lab).arg(leak.pid().to_string()));
+    terminal.await_line(&[">", "site_leak"]);
+    terminal.press("q");
+    terminal.await_line(LEFT);
+}
+
+#[test]
+fn top_without_a_pid_draws_and_quits_when_the_daemon_is_stopped() {
+    let lab = Lab::new();
+    let daemon = Daemon::start(&lab, &[]);
+    daemon.process.stop();
+    let mut terminal = Terminal::start(&lab, &top(&lab));
+    terminal.await_line(&["q quit"]);
+    terminal.press("q");
+    terminal.await_line(LEFT);
+}
+
+#[test]
+fn top_draws_and_quits_when_the_daemon_stops_while_it_runs() {
+    for has_pid in [false, true] {
+        let lab = Lab::new();
+        let (daemon, leak) = daemon_with_a_leak(&lab);
+        let pid = has_pid.then(|| leak.pid().to_string());
+        let mut terminal = Terminal::start(&lab, top(&lab).args(pid));
+        terminal.await_line(&[">", "leak"]);
+
+        daemon.process.stop();
+        // Wait until top has a request pending, or has given up on the daemon. The kernel lists the
+        // socket's path once for the listener, and once for each connection.
+        let socket = daemon.control_socket().display().to_string();
+        terminal.await_screen(|screen| {
+            let sockets = fs::read("/proc/net/unix").unwrap();
+            String::from_utf8_lossy(&sockets).matches(&socket).count() > 1
+                || !screen.contains("the daemon at")
+        });
+        terminal.press("Space");
+        terminal.await_line(&["PAUSED"]);
+        terminal.press("q");
+        terminal.await_line(LEFT);
+    }
 }
 
 #[test]
