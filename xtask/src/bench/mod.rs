@@ -6,6 +6,7 @@ mod formats;
 mod governed;
 mod governed_shares;
 mod governed_workloads;
+mod isolation;
 pub mod machine;
 mod memprofd;
 mod page;
@@ -64,6 +65,8 @@ enum Section {
     Estimates,
     /// Time and memory with ten times the live blocks, contexts and processes, and past their limits
     Scale,
+    /// Whether snapshots of 10 million live blocks cost other processes events, or delay their cut-off
+    Isolation,
     /// The daemon among 500 processes and 50 execs a second
     Fleet,
     /// How long the HTML report takes to write, and to open in Chromium
@@ -123,6 +126,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Estimates => sampled_truth::run(&bench)?,
             Section::Page => page::run(&bench)?,
             Section::Scale => scale::run(&bench)?,
+            Section::Isolation => isolation::run(&bench)?,
             Section::Formats => formats::run(&bench)?,
             Section::Fleet => fleet::run(&bench, options.churn)?,
         }
