@@ -1,4 +1,4 @@
-//! Histograms and classes from ticks.
+//! Access histograms and cold classes, which are estimated from clock ticks.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use profiler_memprof::raw;
 
 use crate::support::{Lab, Profile, memprofd, run};
 
-/// Any life is long enough, so the density alone decides.
+/// Any lifetime is long enough to be cold, so the access density alone decides.
 const OPTIONS: [&str; 6] = ["--access-hz", "5000", "--cold-lifetime", "0s", "--cold-density", "1"];
 
 fn record(lab: &Lab, options: &[&str], arguments: &[&str]) -> Profile {
@@ -48,7 +48,7 @@ fn ticks_find_what_is_busy_and_what_is_cold() {
 }
 
 #[test]
-fn time_in_probes_is_no_access() {
+fn time_in_probes_does_not_count_as_accesses() {
     let profile = record(&Lab::new(), &OPTIONS, &[]);
     // Both phases take the same CPU time.
     let ticks = |site| profile.context_of(site).evidence.as_ref().unwrap().ticks;
@@ -77,7 +77,7 @@ fn without_ticks_nothing_is_measured_or_cold() {
 }
 
 #[test]
-fn the_report_says_what_would_settle_an_unknown_context() {
+fn the_report_says_what_would_classify_an_unknown_context() {
     let lab = Lab::new();
     record(&lab, &["--cold-lifetime", "0s"], &[]);
     let text = run(memprofd().arg("report").arg(lab.output_dir())).stdout;

@@ -17,7 +17,7 @@ fn assert_true(recording: &Recording) {
     recording.profile.assert_sites_are_leaves();
 }
 
-/// C and C++, with return probes and without.
+/// Checks a C and a C++ program, each with and without return probes.
 fn check(c_flags: &[&str], cxx_flags: &[&str], preload: &str) {
     for (compiler, source, flags) in
         [("gcc", "family.c", c_flags), ("g++", "operators.cc", cxx_flags)]
@@ -80,7 +80,7 @@ fn mimalloc_shared_preloaded_and_static() {
     )));
 }
 
-/// Debian has none, so it is the one that the `libmimalloc-sys` crate has built for these tests.
+/// Debian has no static mimalloc, so this finds the one that the `libmimalloc-sys` crate built.
 fn static_mimalloc() -> PathBuf {
     let pattern = Path::new(memprofd().get_program())
         .with_file_name("build/libmimalloc-sys-*/out/libmimalloc.a");
@@ -121,7 +121,7 @@ fn rust_with_jemalloc_and_with_mimalloc() {
 }
 
 #[test]
-fn every_kind_of_link_takes_results_at_exits() {
+fn every_kind_of_link_reads_results_at_function_exits() {
     for links in ["multi", "perf"] {
         let lab = Lab::new();
         let program = lab.build_with("g++", "operators.cc", &["-ljemalloc"]);
@@ -130,10 +130,10 @@ fn every_kind_of_link_takes_results_at_exits() {
 }
 
 #[test]
-fn a_programs_own_operator_new_and_a_users_rows_count_once() {
+fn a_programs_own_operator_new_and_a_users_function_specs_count_once() {
     let lab = Lab::new();
-    let rows = ["--allocator", "pool_get:size=1", "--allocator", "pool_put:pointer=1"];
-    let recording = lab.record_with(&rows, &Command::new(lab.build("g++", "pools.cc")));
+    let specs = ["--allocator", "pool_get:size=1", "--allocator", "pool_put:pointer=1"];
+    let recording = lab.record_with(&specs, &Command::new(lab.build("g++", "pools.cc")));
     assert_true(&recording);
     assert_eq!(recording.profile.mapped_bytes, Some(0), "the operator's arena");
     assert!(recording.profile.live_bytes < 1 << 20, "the pool's arena counts too");

@@ -20,7 +20,7 @@ impl Target {
         Self(process)
     }
 
-    /// Has it allocate and free, and returns its ledger.
+    /// Makes the target allocate and free one round of blocks, and returns its ledger.
     fn round(&mut self) -> Ledger {
         self.0.send("\n");
         Ledger::printed_in(self.0.await_stdout("done"))

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::support::{Lab, Ledger, Process, Service, memprofd, run};
 
-/// The one child of a process.
+/// Returns the pid of the only child of a process.
 fn child_of(pid: u32) -> u32 {
     std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"))
         .unwrap()

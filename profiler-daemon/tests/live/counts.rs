@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::fixtures;
 use crate::support::{Lab, Ledger, Recording};
 
-/// For a C fixture without threads, in which nothing allocates but the sites.
+/// Records and checks a C fixture that has no threads and allocates only at its sites.
 fn record_c(source: &str, options: &[&str]) -> Recording {
     let lab = Lab::new();
     let program = Command::new(lab.build("gcc", source));

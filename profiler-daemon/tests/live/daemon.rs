@@ -1,4 +1,4 @@
-//! `memprofd daemon`: whom it takes, what it stores, and how it is talked to.
+//! `memprofd daemon`: which processes it selects, what it stores, and how it answers clients.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -55,7 +55,7 @@ fn what_is_not_selected_or_is_excluded_gets_no_probe_and_status_says_why() {
 }
 
 #[test]
-fn in_a_pid_namespace_it_takes_all_but_itself_and_pid_1() {
+fn in_a_pid_namespace_it_selects_all_but_itself_and_pid_1() {
     let lab = Lab::new();
     let mut namespace = Command::new("unshare");
     namespace.args(["--pid", "--mount-proc", "--kill-child", "sh", "-c", r#""$@" & "$0"; exit"#]);
@@ -235,7 +235,7 @@ fn http_only_reads_and_serves_stacks_only_when_asked_to() {
 }
 
 #[test]
-fn an_old_profile_goes_once_its_process_has() {
+fn an_old_profile_is_deleted_once_its_process_has_ended() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &["--interval", "1s", "--max-age", "1s"]);
     let mut service = probed_service(&lab, &daemon);

@@ -19,7 +19,7 @@ struct Report {
 }
 
 /// Returns the exit status, and a line for each finding: `topic: verdict: detail; cure`.
-fn findings(doctor: &mut Command) -> (i32, String) {
+fn run_doctor(doctor: &mut Command) -> (i32, String) {
     let finished =
         Process::start(doctor.args(["--format", "json"]).env_remove("DEBUGINFOD_URLS")).finish();
     let report: Report = serde_json::from_str(&finished.stdout)
@@ -37,7 +37,7 @@ fn findings(doctor: &mut Command) -> (i32, String) {
 
 #[track_caller]
 fn assert_finds(doctor: &mut Command, status: i32, wanted: &[(&str, &str)]) {
-    let (code, text) = findings(doctor);
+    let (code, text) = run_doctor(doctor);
     for (start, part) in wanted {
         let is_found = text.lines().any(|line| line.starts_with(start) && line.contains(part));
         assert!(is_found, "no {start:?} with {part:?} in:\n{text}");
@@ -76,7 +76,8 @@ fn it_measures_a_probe_and_reads_a_process_without_probing_it() {
 fn without_privilege_it_names_the_cure_and_claims_no_cost() {
     let lab = Lab::new();
     fs::set_permissions(lab.dir(), Permissions::from_mode(0o755)).unwrap();
-    // Not copied here, where another test's child could inherit it while it is open for writing.
+    // `cp` makes the copy. If this process wrote it, another test's child could inherit the open
+    // descriptor, and running the copy would fail with ETXTBSY.
     run(Command::new("cp").arg(memprofd().get_program()).arg(lab.dir()));
     let mut unprivileged = Command::new(lab.path("memprofd"));
     unprivileged.arg("doctor").uid(NOBODY).gid(NOBODY);

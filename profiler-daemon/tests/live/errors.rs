@@ -21,10 +21,11 @@ fn assert_refused(command: &mut Command, words: &[&str]) {
     }
 }
 
-/// A copy of memprofd, since the checkout may be closed to other users.
+/// Runs a copy of memprofd, since the checkout may be closed to other users.
 fn memprofd_as_nobody(lab: &Lab) -> Command {
     fs::set_permissions(lab.dir(), Permissions::from_mode(0o777)).unwrap();
-    // Written from here, the file could still be open in another test's fork when it is run.
+    // `install` makes the copy. If this process wrote it, another test's child could inherit the
+    // open descriptor, and running the copy would fail with ETXTBSY.
     let copy = lab.path("memprofd");
     run(Command::new("install").arg(memprofd().get_program()).arg(&copy));
     let mut command = Command::new(copy);
@@ -48,7 +49,7 @@ fn attach_without_privilege_names_the_cure() {
 #[test]
 fn a_missing_pid_is_named() {
     let lab = Lab::new();
-    // Above the kernel's limit of 2^22, so that it can be nobody's.
+    // This is above the kernel's limit of 2^22, so no process can have it.
     let pid = "5000000";
     assert_refused(memprofd().args(["attach", pid, "-o"]).arg(lab.output_dir()), &[pid]);
 }

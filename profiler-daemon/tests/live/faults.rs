@@ -18,7 +18,7 @@ fn no_kill_tears_a_file_loses_an_earlier_one_or_harms_a_target() {
         let daemon = Daemon::start(&lab, &["--interval", "100ms"]);
         for _ in 0..random.u32(..300) {
             quiet.obey('k');
-            // This is the random moment, not a wait.
+            // This sleep only makes the moment of the kill random. It waits for nothing.
             std::thread::sleep(Duration::from_micros(random.u64(..8000)));
         }
         drop(daemon);

@@ -1,4 +1,4 @@
-//! Windows, seats and censoring. What they cost is the benchmark's to show.
+//! Windows, censoring and the cap on links per file. The benchmarks measure what they cost.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! Targets that other profilers have crashed, and memprofd's own death.
+//! Targets stay unharmed: those that other profilers have crashed, and any when memprofd is killed.
 
 use std::fs;
 use std::process::Command;
@@ -37,7 +37,7 @@ fn fibers_run_unharmed() {
 }
 
 #[test]
-fn a_handler_that_allocates_inside_a_call_has_no_frame_of_the_kernels() {
+fn a_handler_that_allocates_inside_a_call_has_no_trampoline_frame() {
     for profile in escape_by("handler") {
         let context = profile.context_of("site_handler");
         assert!(context.frames.iter().all(|frame| frame.module.is_some()), "{context:#?}");
@@ -75,7 +75,7 @@ fn a_target_runs_on_unprobed_whenever_attach_is_killed() {
         let mut attach = memprofd();
         attach.args(["attach", "--exact", &service.pid().to_string(), "-o"]).arg(lab.output_dir());
         let attach = Process::start(&mut attach);
-        // Each step of attaching opens descriptors, so their number is how far it has got.
+        // Each step of attaching opens descriptors, so their number shows how far it has got.
         let opened = || fs::read_dir(format!("/proc/{}/fd", attach.pid())).unwrap().count();
         poll_every(Duration::ZERO, || {
             (opened() >= descriptors || service.has_breakpoint()).then_some(())

@@ -1,4 +1,5 @@
-//! Past a limit comes a refusal or a counted loss. `cargo xtask bench scale` has the slow cases.
+//! Past a limit, memprofd refuses the work or counts the loss. `cargo xtask bench scale` has the
+//! slow cases.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::Command;
@@ -8,7 +9,7 @@ use profiler_profile::snapshot::Snapshot;
 use crate::fixtures;
 use crate::support::{Daemon, Lab, Process, Recording, run, until};
 
-/// The kernel ends it at 512 MB of data, or a minute of CPU time.
+/// Limits a command to 512 MB of data and a minute of CPU time.
 fn capped(command: &Command) -> Command {
     let mut prlimit = Command::new("prlimit");
     prlimit.args(["--data=512000000", "--cpu=60"]);
@@ -26,7 +27,7 @@ fn first_line(stream: impl std::io::Read) -> String {
 }
 
 #[test]
-fn a_stack_of_too_many_frames_is_cut_and_counted() {
+fn a_stack_of_too_many_frames_is_truncated_and_counted() {
     let recording = record_excess(&Lab::new(), "frames", 5000);
     recording.assert_true_to_ledger();
     let deep = recording.profile.context_of("site_excess");

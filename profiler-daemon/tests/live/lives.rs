@@ -1,11 +1,11 @@
-//! Forks, execs, brief lives, and libraries that come and go.
+//! Forks, execs, short-lived processes, and libraries that are loaded late or replaced.
 
 use std::fs;
 use std::process::Command;
 
 use crate::support::{Lab, Ledger, Process, Profile, Service, run};
 
-/// What was printed, and the profiles of the fixture in the order of their start.
+/// Returns the printed ledger, and the fixture's profiles in the order in which they started.
 fn record(lab: &Lab, arguments: &[&str]) -> (Ledger, Vec<Profile>) {
     let mut target = Command::new(lab.build("gcc", "lives.c"));
     let finished = Process::start(&mut lab.record_command(&[], target.args(arguments))).finish();
@@ -43,7 +43,7 @@ fn an_exec_starts_a_new_identity() {
 }
 
 #[test]
-fn a_brief_life_and_a_killed_one_have_named_frames() {
+fn a_short_lived_process_and_a_killed_one_are_symbolized() {
     for way in ["brief", "kill"] {
         let (truth, profiles) = record(&Lab::new(), &[way]);
         profiles[0].assert_true_to(&truth);
@@ -78,7 +78,7 @@ fn make_is_followed_to_all_its_jobs_and_a_reused_pid_is_a_new_process() {
 }
 
 #[test]
-fn files_that_an_upgrade_has_replaced_are_probed_and_named_as_they_were_mapped() {
+fn files_that_an_upgrade_has_replaced_are_probed_and_symbolized_as_they_were_mapped() {
     let lab = Lab::new();
     let libc = crate::fixtures::copy_libc(lab.dir()).unwrap();
     let program = lab.build("gcc", "service.c");

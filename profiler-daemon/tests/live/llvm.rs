@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::support::llvm::{Llvm, SOURCE};
 use crate::support::{Lab, Ledger, run};
 
-/// With it, LLVM calls every context cold whose access density is low.
+/// With this option, LLVM classes every context with a low access density as cold.
 const ANY_LIFETIME_IS_LONG: &str = "-memprof-ave-lifetime-cold-threshold=0";
 
 fn assert_clang_matches_every_site(llvm: Llvm) {

@@ -1,4 +1,5 @@
-//! Programs that copy their code, as to huge pages. A breakpoint in the copy would kill them.
+//! Programs that copy their own code, for example to huge pages. A breakpoint in the copy would
+//! kill them.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -29,7 +30,8 @@ fn doctor(service: &Service) -> String {
 
 #[test]
 fn record_restores_the_copy_and_says_what_it_no_longer_sees() {
-    // One that cannot be held is saved at its first trap, and the others as they move the copy.
+    // The copy is repaired in a ptrace stop as the program moves it into place. If the program
+    // blocks the signal for that stop, the copy is repaired at its first trap instead.
     for flags in [
         &[STATIC][..],
         &[STATIC, &["-DBLOCKING"]],
@@ -110,7 +112,7 @@ fn the_daemon_probes_an_executable_after_its_start_unless_a_sibling_has_moved() 
 }
 
 #[test]
-fn moved_code_keeps_its_names_where_the_allocator_is_shared() {
+fn moved_code_is_symbolized_where_the_allocator_is_shared() {
     let lab = Lab::new();
     let mut service = Service::start(&build(&lab, &[KNOWN_TO_COPY]));
     service.obey('m');

@@ -1,4 +1,5 @@
-//! Libraries that come and go: they must bind as they would alone, unload, and leave the disk.
+//! Libraries that are loaded and unloaded. They must bind and unload as they do without memprofd,
+//! and their disk space must be freed when they are deleted.
 
 use std::fs;
 use std::path::PathBuf;
@@ -25,7 +26,7 @@ fn host(lab: &Lab, compiler: &str) -> Command {
     host
 }
 
-/// The host, with a file system of its own for the plugins.
+/// Runs the host with a file system of its own for the plugins.
 fn host_with_disk(lab: &Lab) -> Command {
     let mut unshare = Command::new("unshare");
     unshare.args([
@@ -88,7 +89,7 @@ fn the_shim_passes_calls_to_glibcs_debugging_allocator() {
 }
 
 #[test]
-fn the_daemon_lets_deleted_plugins_go_and_keeps_their_names() {
+fn the_daemon_closes_deleted_plugins_and_keeps_their_symbols() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &["--budget", "100%"]);
     let mut host = Process::start(&mut host_with_disk(&lab));
@@ -103,7 +104,7 @@ fn the_daemon_lets_deleted_plugins_go_and_keeps_their_names() {
         obey(&mut host, "ue");
         assert_eq!(calls(), loaded);
     }
-    // The first plugin's own allocator was left alone.
+    // The first plugin's own allocator was not probed.
     let profile = daemon.snapshot(pid);
     assert_eq!(
         (calls(), &*profile.basis, profile.safeguards()),
@@ -141,7 +142,7 @@ fn the_shim_leaves_a_malloc_of_another_version_to_its_own_library() {
 }
 
 #[test]
-fn record_lets_more_allocators_go_than_it_can_hold_and_counts_them_all() {
+fn record_counts_more_unloaded_allocators_than_it_can_probe_at_once() {
     let lab = Lab::new();
     let mut host = Process::start(&mut lab.record_command(&[], &host_with_disk(&lab)));
     host.await_stdout("ready");

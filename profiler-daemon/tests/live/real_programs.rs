@@ -1,4 +1,4 @@
-//! Debian's own stripped programs, beside heaptrack.
+//! Debian's own stripped programs, compared with heaptrack.
 
 use crate::fixtures::{self, Workload};
 use crate::support::{Lab, Recording, run};
@@ -9,15 +9,17 @@ fn assert_agrees_with_heaptrack(workload: &Workload) {
     let heaptrack = run(&mut fixtures::heaptrack(lab.dir(), &workload.command()));
     let theirs: u64 = fixtures::figure(&heaptrack.stderr, "allocations:").unwrap();
 
-    // With clang's stacks, the default ring outlasts only a tenth of a second without its reader.
+    // clang's stacks would fill the default ring if its reader paused for a tenth of a second.
     let mut record = lab.record_command(&["--ring-size", "128MiB"], &workload.command());
     let Recording { profile, .. } = lab.run_recording(&mut record);
-    let (ours, cut) = (profile.alloc_count(), profile.cut_stacks);
-    println!("{name}: {ours} allocations, {cut} with a cut stack; heaptrack saw {theirs}");
+    let (ours, truncated) = (profile.alloc_count(), profile.cut_stacks);
+    println!(
+        "{name}: {ours} allocations, {truncated} with a truncated stack; heaptrack saw {theirs}"
+    );
 
     profile.assert_exact();
     assert!(ours.abs_diff(theirs) * 100 < theirs, "not within 1% of heaptrack");
-    assert!(cut * 100 <= ours, "under 99% of the stacks are whole");
+    assert!(truncated * 100 <= ours, "under 99% of the stacks are whole");
 }
 
 #[test]

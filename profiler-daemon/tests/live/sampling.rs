@@ -1,4 +1,4 @@
-//! The shim, and the markers of other programs.
+//! The shim, and the USDT probes of other programs.
 
 use std::fs;
 use std::process::Command;
@@ -8,7 +8,7 @@ use crate::support::{Daemon, Lab, Ledger, Process, Profile, Service, memprofd, r
 const ALLOCATORS: [&str; 3] = ["", "libjemalloc.so.2", "libtcmalloc_minimal.so.4"];
 
 #[test]
-fn a_programs_own_markers_are_preferred_unless_it_is_to_be_exact() {
+fn a_programs_own_usdt_probes_are_preferred_unless_it_is_to_be_exact() {
     for (compiler, flags, options, source) in [
         ("gcc", &[][..], &[][..], "usdt"),
         ("gcc", &["-O0", "-no-pie"], &["--links", "perf"], "usdt"),
@@ -27,20 +27,20 @@ fn a_programs_own_markers_are_preferred_unless_it_is_to_be_exact() {
 }
 
 #[test]
-fn markers_at_long_nops_are_read_or_give_way_to_the_allocator() {
+fn usdt_probes_at_long_nops_are_read_or_give_way_to_the_allocator() {
     for bytes in ["-DNOP_BYTES=5", "-DNOP_BYTES=10"] {
         let lab = Lab::new();
         let recording = lab.record(&lab.build_with("gcc", "markers.c", &[bytes]));
         let profile = recording.profile;
         assert_eq!(Ledger::measured_in(&profile), Ledger::printed_in(&recording.run.stdout));
-        // Which of the two depends on the kernel.
+        // The kernel decides which of the two sources is used.
         let expected: &[&str] = if profile.source == "usdt" { &[] } else { &["unsafe_markers"] };
         assert_eq!(profile.safeguards(), expected);
     }
 }
 
 #[test]
-fn markers_whose_semaphores_an_exec_would_upset_give_way_to_the_allocator() {
+fn usdt_probes_whose_semaphores_an_exec_would_upset_give_way_to_the_allocator() {
     for (layout, source) in
         [("noseparate-code", "allocator"), ("separate-loadable-segments", "usdt")]
     {
@@ -76,7 +76,7 @@ fn the_shim_changes_nothing_that_a_program_can_see_and_keeps_its_preload() {
     }
 }
 
-/// Whether each estimate of each site is within its stated error, and the total of the bytes.
+/// Returns, for each estimate of each site, whether it is within its stated error.
 fn judge(profile: &Profile, truth: &Ledger) -> Vec<bool> {
     let sites = profile.contexts.iter().filter_map(|it| Some((it, truth.of(it.site()?))));
     let verdicts = sites.flat_map(|(context, truth)| {
@@ -101,7 +101,7 @@ fn estimates_are_within_their_errors_on_every_allocator() {
         let (profile, truth) = (recording.profile, Ledger::printed_in(&recording.run.stdout));
         assert_eq!((&*profile.basis, &*profile.mode), ("estimate", "sampled"));
         profile.assert_sites_are_leaves();
-        // Six standard deviations, and far less than a call counted twice.
+        // The tolerance is six standard deviations. Counting calls twice would be far outside it.
         for site in ["site_tiny", "site_array", "site_zeroed", "site_grown", "site_huge"] {
             let ratio =
                 profile.context_of(site).alloc_bytes as f64 / truth.of(site).alloc_bytes as f64;
@@ -146,7 +146,7 @@ fn what_the_shim_cannot_serve_is_sampled_in_bpf_and_says_so() {
 }
 
 #[test]
-fn the_governor_widens_the_interval_and_an_exact_attach_passes_the_shim() {
+fn the_governor_widens_the_interval_and_an_exact_attach_bypasses_the_shim() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &["--sample", "1KiB"]);
     let program = lab.build("gcc", "service.c");

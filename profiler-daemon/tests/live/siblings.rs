@@ -30,7 +30,7 @@ fn two_probed_processes_throw_use_their_runpath_and_keep_their_locals() {
     }
 }
 
-/// How many frames each stack has in jemalloc's own profile.
+/// Returns how many frames each stack has in jemalloc's own profile.
 fn stack_depths(lab: &Lab, prefix: &str, command: &mut Command) -> Vec<usize> {
     let mut process = Process::start(command);
     process.send("k");

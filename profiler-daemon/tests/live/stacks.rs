@@ -1,4 +1,5 @@
-//! Stacks without frame pointers: whole where they can be, and marked where they are not.
+//! Stacks without frame pointers: they are unwound in full where possible, and marked as
+//! truncated otherwise.
 
 use crate::support::{Context, Lab};
 
@@ -20,7 +21,7 @@ fn stacks_reach_their_root_through_libc() {
 }
 
 #[test]
-fn a_cut_stack_is_marked_and_counted_and_keeps_its_blocks() {
+fn a_truncated_stack_is_marked_and_counted_and_keeps_its_blocks() {
     let lab = Lab::new();
     let recording = lab.record(&lab.build("gcc", "deep.c"));
     recording.assert_true_to_ledger();
@@ -44,7 +45,7 @@ fn inlined_functions_are_frames() {
 }
 
 #[test]
-fn many_long_and_generated_stacks_stay_distinct_and_a_huge_frame_is_a_counted_cut() {
+fn many_long_and_generated_stacks_stay_distinct_and_a_huge_frame_is_a_counted_truncation() {
     let lab = Lab::new();
     let recording = lab.record(&lab.build_with("gcc", "wide.c", &["-O1", "-g1"]));
     let profile = &recording.profile;

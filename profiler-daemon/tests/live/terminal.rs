@@ -203,7 +203,7 @@ fn top_says_why_it_cannot_start() {
 fn long_symbolizing_shows_a_bar_and_takes_it_away() {
     let lab = Lab::new();
     let stripped = lab.build_with("gcc", "functions.c", &["-s", "-Wl,--build-id"]);
-    // It answers nobody, for as long as it is held.
+    // This server never answers, so symbolizing waits until it is dropped.
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut environment = Command::new("env");
     environment.args(["-i", "TERM=screen", "PATH=/usr/bin"]);

@@ -30,7 +30,7 @@ impl Daemon {
         Self::start_with(lab, command.arg("--exe").arg(lab.path("*")).args(flags))
     }
 
-    /// It has no selection yet.
+    /// The command that starts a daemon. The caller must add a selection or a PID namespace.
     pub fn command(lab: &Lab) -> Command {
         let mut command = memprofd();
         command.args(["daemon", "--listen", "127.0.0.1:0", "--state-dir"]).arg(lab.path("state"));
@@ -51,7 +51,7 @@ impl Daemon {
         client
     }
 
-    /// The entries of `status`.
+    /// Returns the entry of each process in `memprofd status`.
     pub fn processes(&self) -> Vec<Object> {
         let status = run(self.client("status").args(["--format", "json"])).stdout;
         serde_json::from_str::<Status>(&status).unwrap().processes

@@ -13,7 +13,7 @@ pub fn memprofd() -> Command {
     Command::new(env!("CARGO_BIN_EXE_memprofd"))
 }
 
-/// Removed when its test passes, and kept when it fails.
+/// A temporary folder, which is removed when its test passes and kept when it fails.
 pub struct Lab {
     dir: TempDir,
 }
@@ -123,7 +123,7 @@ impl Drop for Lab {
 }
 
 impl Recording {
-    /// The profile equals the ledger that the fixture printed, and claims to be exact.
+    /// Asserts that the profile equals the ledger that the fixture printed, and claims to be exact.
     #[track_caller]
     pub fn assert_true_to_ledger(&self) {
         self.profile.assert_true_to(&Ledger::printed_in(&self.run.stdout));

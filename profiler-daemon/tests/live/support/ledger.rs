@@ -16,7 +16,7 @@ pub struct Totals {
 pub struct Ledger(BTreeMap<String, Totals>);
 
 impl Ledger {
-    /// Reads the lines of `fixtures/programs/ledger.h`. A site's last line holds.
+    /// Reads the lines of `fixtures/programs/ledger.h`. If a site has several, the last one counts.
     pub fn printed_in(stdout: &str) -> Self {
         let mut sites = BTreeMap::new();
         for line in stdout.lines().filter_map(|line| line.strip_prefix("site ")) {

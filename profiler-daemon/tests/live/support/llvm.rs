@@ -1,4 +1,4 @@
-//! LLVM's own tools as judges of memprofd's files.
+//! Runs LLVM's own tools to check memprofd's files.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -68,7 +68,7 @@ impl Llvm {
         yaml.split("Callstack:").skip(1).map(parse_context).collect()
     }
 
-    /// Compiles [`SOURCE`] with an indexed profile. The matches come by rising size.
+    /// Compiles [`SOURCE`] with an indexed profile. The matches are sorted by size.
     pub fn matches(self, lab: &Lab, indexed: &Path, options: &[&str]) -> Vec<Match> {
         let mut clang = fixtures::compile(&self.clang(), SOURCE, &lab.path("optimised.o"));
         clang.arg("-c").arg(format!("-fmemory-profile-use={}", indexed.display()));

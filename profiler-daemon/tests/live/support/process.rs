@@ -106,7 +106,7 @@ impl Process {
         &self.stderr
     }
 
-    /// Ends the input, and waits for the exit.
+    /// Closes the standard input, and waits for the exit.
     pub fn finish(mut self) -> Finished {
         self.child.stdin = None;
         let deadline = Instant::now() + PATIENCE;
@@ -129,7 +129,7 @@ impl Process {
         panic!("ended without saying {prefix:?}: {self}");
     }
 
-    /// `None` when both streams have ended.
+    /// Returns `None` when both streams have ended.
     fn next_line(&mut self, deadline: Instant) -> Option<(Stream, String)> {
         match self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
             Ok((stream, line)) => {
@@ -151,7 +151,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Until the child is reaped, its id can name no group but its own.
+        // The child's id cannot be reused until it is reaped, so this kills only its own group.
         if matches!(self.child.try_wait(), Ok(None)) {
             killpg(self.nix_pid(), Signal::SIGKILL).ok();
             self.child.wait().ok();

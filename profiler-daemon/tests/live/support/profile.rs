@@ -1,4 +1,5 @@
-//! `memprofd report --format json`, declared apart from the product so that a renamed field shows.
+//! The output of `memprofd report --format json`. These types are separate from the product's, so
+//! that renaming a field fails the tests.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -95,12 +96,12 @@ impl Profile {
         self.contexts.iter().map(|context| context.alloc_count).sum()
     }
 
-    /// Their kinds.
+    /// Returns the kind of each safeguard.
     pub fn safeguards(&self) -> Vec<&str> {
         self.safeguards.iter().map(|it| &*it["kind"]).collect()
     }
 
-    /// The one context of a site.
+    /// Returns the context of a site, and fails unless there is exactly one.
     #[track_caller]
     pub fn context_of(&self, site: &str) -> &Context {
         let found: Vec<_> = self.contexts.iter().filter(|c| c.site() == Some(site)).collect();
@@ -120,7 +121,8 @@ impl Profile {
         assert!(measured == *truth, "measured: {measured:#?}\ntruth: {truth:#?}");
     }
 
-    /// For fixtures whose sites call the allocator themselves.
+    /// Asserts that each site is the innermost frame. Use it for fixtures whose sites call the
+    /// allocator directly.
     #[track_caller]
     pub fn assert_sites_are_leaves(&self) {
         let contexts = Vec::from_iter(self.contexts.iter().filter(|it| !it.is_exception()));
@@ -141,7 +143,7 @@ impl Context {
         self.functions()[0] == "__cxa_allocate_exception"
     }
 
-    /// Leaf first, with `?` for an unknown name.
+    /// Returns the function names, leaf first, with `?` for an unknown name.
     pub fn functions(&self) -> Vec<&str> {
         self.frames.iter().map(|frame| frame.function.as_deref().unwrap_or("?")).collect()
     }

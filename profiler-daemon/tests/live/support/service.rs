@@ -8,7 +8,7 @@ use std::process::Command;
 use super::{Ledger, Process};
 use crate::fixtures;
 
-/// With the address of its `malloc`.
+/// The process, and the address of its `malloc`.
 pub struct Service(pub Process, u64);
 
 impl Service {
@@ -26,7 +26,7 @@ impl Service {
         self.0.pid()
     }
 
-    /// Returns all that it has printed.
+    /// Sends a command letter, waits until it is carried out, and returns all output so far.
     pub fn obey(&mut self, letter: char) -> &str {
         self.0.send(&letter.to_string());
         self.0.await_stdout("done")

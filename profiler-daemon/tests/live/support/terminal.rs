@@ -12,7 +12,7 @@ const SHELL: &str = r#"before=$(stty -g); "$@"; status=$?
 
 pub struct Terminal {
     socket: PathBuf,
-    /// Shown when a wait fails.
+    /// This is printed when a wait fails.
     last_screen: String,
 }
 
@@ -31,7 +31,7 @@ impl Terminal {
         tmux
     }
 
-    /// A key by tmux's name for it.
+    /// Presses a key, given by tmux's name for it.
     pub fn press(&self, key: &str) {
         run(self.tmux().args(["send-keys", key]));
     }
