@@ -1,10 +1,11 @@
-//! `memprofd daemon`: whom it takes, what it stores, and how it is talked to.
+//! `memprofd daemon`: which processes it selects, what it stores, and how it answers clients.
 
 use std::fs::{self, Permissions};
-use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
@@ -54,7 +55,7 @@ fn what_is_not_selected_or_is_excluded_gets_no_probe_and_status_says_why() {
 }
 
 #[test]
-fn in_a_pid_namespace_it_takes_all_but_itself_and_pid_1() {
+fn in_a_pid_namespace_it_selects_all_but_itself_and_pid_1() {
     let lab = Lab::new();
     let mut namespace = Command::new("unshare");
     namespace.args(["--pid", "--mount-proc", "--kill-child", "sh", "-c", r#""$@" & "$0"; exit"#]);
@@ -151,6 +152,46 @@ fn a_reload_applies_a_good_file_and_names_the_line_of_a_bad_one() {
     until(|| (!service.has_breakpoint()).then_some(()));
 }
 
+/// Sends a new daemon 1000 SIGHUPs. Returns how often it reloaded, and how often the sender paused
+/// for so long that the daemon could take the flood to be over.
+fn reloads_and_pauses_in_a_flood() -> (usize, usize) {
+    /// Half of the time for which the daemon waits for another SIGHUP.
+    const LONG_PAUSE: Duration = Duration::from_millis(50);
+    let lab = Lab::new();
+    let (file, edited) = (lab.path("memprofd.toml"), lab.path("edited.toml"));
+    fs::write(&file, "budget = '3%'\n").unwrap();
+    fs::write(&edited, "budget = '5%'\n").unwrap();
+    let daemon = Daemon::start(&lab, &["--config", file.to_str().unwrap()]);
+
+    let (mut pauses, mut before_previous) = (0, Instant::now());
+    for left in (0..1000).rev() {
+        if left == 0 {
+            fs::rename(&edited, &file).unwrap();
+        }
+        let before = Instant::now();
+        daemon.process.signal(Signal::SIGHUP);
+        pauses += usize::from(before_previous.elapsed() >= LONG_PAUSE);
+        before_previous = before;
+        // Without this, the kernel would merge nearly all of the signals by itself.
+        thread::sleep(Duration::from_micros(100));
+    }
+    // The file changed just before the last signal, so this also shows that it was not ignored.
+    until(|| (daemon.metric(&["memprofd_budget_ratio"]) == Some(0.05)).then_some(()));
+    (daemon.stop().stderr.matches("memprofd: reloaded").count(), pauses)
+}
+
+#[test]
+fn a_flood_of_sighups_is_one_reload() {
+    // A daemon that is descheduled sees a pause that the sender cannot measure, so it gets three tries.
+    let mut floods = Vec::new();
+    let is_one_reload = (0..3).any(|_| {
+        let (reloads, pauses) = reloads_and_pauses_in_a_flood();
+        floods.push((reloads, pauses));
+        (1..=1 + pauses).contains(&reloads)
+    });
+    assert!(is_one_reload, "reloads, and the sender's pauses, in each flood: {floods:?}");
+}
+
 #[test]
 fn only_root_can_use_the_socket_or_read_a_profile() {
     let lab = Lab::new();
@@ -186,7 +227,7 @@ fn http_only_reads_and_serves_stacks_only_when_asked_to() {
     let mut service = probed_service(&lab, &daemon);
     service.keep_blocks();
     daemon.snapshot(service.pid());
-    let _stalled = Vec::from_iter((0..200).map(|_| TcpStream::connect(&daemon.address).unwrap()));
+    let _stalled = Vec::from_iter((0..200).map(|_| daemon.connect_http()));
     until(|| daemon.metric(&["memprofd_live_bytes"]).filter(|&bytes| bytes == 100_000.0));
     assert_eq!(daemon.metric(&["memprofd_site_live_bytes", "site_kept"]), Some(100_000.0));
     fs::write(lab.path("heap.gz"), daemon.request("GET", "/debug/pprof/heap").1).unwrap();
@@ -194,7 +235,7 @@ fn http_only_reads_and_serves_stacks_only_when_asked_to() {
 }
 
 #[test]
-fn an_old_profile_goes_once_its_process_has() {
+fn an_old_profile_is_deleted_once_its_process_has_ended() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &["--interval", "1s", "--max-age", "1s"]);
     let mut service = probed_service(&lab, &daemon);

@@ -5,31 +5,39 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use serde_json::Value;
+use serde::Deserialize;
 
-use crate::support::{Lab, Process, Service, memprofd, run};
+use crate::support::{Lab, Object, Process, Service, memprofd, nullable, run};
 
 const NOBODY: u32 = 65534;
 
-/// The exit status, and a line for each finding: `topic: verdict: detail; cure`.
-fn findings(doctor: &mut Command) -> (i32, String) {
+#[derive(Deserialize)]
+struct Report {
+    host: Vec<Object>,
+    #[serde(deserialize_with = "nullable")]
+    program: Option<Vec<Object>>,
+}
+
+/// Returns the exit status, and a line for each finding: `topic: verdict: detail; cure`.
+fn run_doctor(doctor: &mut Command) -> (i32, String) {
     let finished =
         Process::start(doctor.args(["--format", "json"]).env_remove("DEBUGINFOD_URLS")).finish();
-    let report: Value =
-        serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished}"));
-    let line = |finding: &Value| {
-        assert_eq!(finding["cure"].is_null(), finding["verdict"] == "ok", "{finding}");
-        let [topic, verdict, detail, cure] = ["topic", "verdict", "detail", "cure"]
-            .map(|it| finding[it].as_str().unwrap_or_default());
+    let report: Report = serde_json::from_str(&finished.stdout)
+        .unwrap_or_else(|error| panic!("{error}: {finished}"));
+    let line = |finding: &Object| {
+        assert_eq!(finding["cure"].is_null(), finding["verdict"] == "ok", "{finding:?}");
+        let [topic, verdict, detail] =
+            ["topic", "verdict", "detail"].map(|it| finding[it].as_str().unwrap());
+        let cure = finding["cure"].as_str().unwrap_or_default();
         format!("{topic}: {verdict}: {detail}; {cure}\n")
     };
-    let all = ["host", "program"].iter().filter_map(|part| report[part].as_array()).flatten();
+    let all = report.host.iter().chain(report.program.iter().flatten());
     (finished.status.code().unwrap(), all.map(line).collect())
 }
 
 #[track_caller]
 fn assert_finds(doctor: &mut Command, status: i32, wanted: &[(&str, &str)]) {
-    let (code, text) = findings(doctor);
+    let (code, text) = run_doctor(doctor);
     for (start, part) in wanted {
         let is_found = text.lines().any(|line| line.starts_with(start) && line.contains(part));
         assert!(is_found, "no {start:?} with {part:?} in:\n{text}");
@@ -68,7 +76,8 @@ fn it_measures_a_probe_and_reads_a_process_without_probing_it() {
 fn without_privilege_it_names_the_cure_and_claims_no_cost() {
     let lab = Lab::new();
     fs::set_permissions(lab.dir(), Permissions::from_mode(0o755)).unwrap();
-    // Not copied here, where another test's child could inherit it while it is open for writing.
+    // `cp` makes the copy. If this process wrote it, another test's child could inherit the open
+    // descriptor, and running the copy would fail with ETXTBSY.
     run(Command::new("cp").arg(memprofd().get_program()).arg(lab.dir()));
     let mut unprivileged = Command::new(lab.path("memprofd"));
     unprivileged.arg("doctor").uid(NOBODY).gid(NOBODY);

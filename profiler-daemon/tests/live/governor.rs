@@ -1,8 +1,13 @@
-//! Windows, seats and censoring. What they cost is the benchmark's to show.
+//! Windows, censoring and the cap on links per file. The benchmarks measure what they cost.
+
+use std::collections::BTreeSet;
 
 use nix::sys::signal::Signal;
 
 use crate::support::{Daemon, Lab, Process, Profile, Service, memprofd, until};
+
+/// Under these thresholds an untouched block is cold at once, unless it was censored.
+const EASILY_COLD: [&str; 4] = ["--cold-lifetime", "1ms", "--cold-density", "1e9"];
 
 #[track_caller]
 fn assert_in_windows_without_a_leak(profile: &Profile) {
@@ -17,7 +22,7 @@ fn assert_in_windows_without_a_leak(profile: &Profile) {
 #[test]
 fn a_process_that_turns_busy_is_cut_off_and_its_blocks_are_censored() {
     let lab = Lab::new();
-    let daemon = Daemon::start(&lab, &["--cold-lifetime", "1ms", "--cold-density", "1e9"]);
+    let daemon = Daemon::start(&lab, &EASILY_COLD);
     let mut service = Service::start(&lab.build("gcc", "service.c"));
     daemon.await_state(service.pid(), "probed");
     service.keep_blocks();
@@ -35,7 +40,7 @@ fn attach_has_a_budget_unless_it_is_exact() {
     assert!(!service.has_breakpoint());
     let mut attach = memprofd();
     attach.args(["attach", &service.pid().to_string(), "-o"]).arg(lab.output_dir());
-    let mut attach = Process::start(&mut attach);
+    let mut attach = Process::start(attach.args(EASILY_COLD));
     attach.await_stderr("memprofd: attached");
     service.keep_blocks();
     service.0.send("b");
@@ -48,16 +53,24 @@ fn attach_has_a_budget_unless_it_is_exact() {
 }
 
 #[test]
-fn past_the_cap_on_links_processes_take_turns() {
+fn past_the_cap_on_links_processes_get_breakpoints_in_round_robin() {
+    const CAP: usize = 2;
     let lab = Lab::new();
     let program = lab.build("gcc", "service.c");
-    let services = [(); 3].map(|()| Service::start(&program));
-    let daemon = Daemon::start(&lab, &["--max-links", "2"]);
+    let services = [(); CAP + 1].map(|()| Service::start(&program));
+    let daemon = Daemon::start(&lab, &["--max-links", &CAP.to_string()]);
+    let with_breakpoints =
+        || Vec::from_iter(services.iter().filter(|it| it.has_breakpoint()).map(Service::pid));
+
+    let mut seen = BTreeSet::new();
     until(|| {
-        let mut entries = daemon.processes();
-        entries.retain(|entry| services.iter().any(|service| entry["pid"] == service.pid()));
-        assert!(entries.iter().filter(|it| it["state"] == "probed").count() <= 2, "{entries:?}");
-        let had_a_turn = entries.iter().filter(|entry| entry["windows"].as_u64() > Some(0));
-        (had_a_turn.count() == 3).then_some(())
+        let entries = daemon.processes();
+        assert!(entries.iter().filter(|it| it["state"] == "probed").count() <= CAP, "{entries:?}");
+        // A link may still be closing when the next one is made, but the excess must not last.
+        seen.extend(until(|| Some(with_breakpoints()).filter(|pids| pids.len() <= CAP)));
+        (seen.len() == services.len()).then_some(())
     });
+    for service in &services {
+        daemon.await_entry(service.pid(), |entry| entry["windows"].as_u64() > Some(0));
+    }
 }

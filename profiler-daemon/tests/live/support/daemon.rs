@@ -2,19 +2,26 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
 
+use memprofd::daemon::control::SOCKET;
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use serde::Deserialize;
 
-use super::{Finished, Lab, Process, Profile, memprofd, run, until};
+use super::{Finished, Lab, Object, PATIENCE, Process, Profile, memprofd, run, until};
+
+#[derive(Deserialize)]
+struct Status {
+    processes: Vec<Object>,
+}
 
 pub struct Daemon {
     pub process: Process,
     pub state_dir: PathBuf,
     pub runtime_dir: PathBuf,
-    pub address: String,
+    address: String,
 }
 
 impl Daemon {
@@ -23,7 +30,7 @@ impl Daemon {
         Self::start_with(lab, command.arg("--exe").arg(lab.path("*")).args(flags))
     }
 
-    /// It has no selection yet.
+    /// The command that starts a daemon. The caller must add a selection or a PID namespace.
     pub fn command(lab: &Lab) -> Command {
         let mut command = memprofd();
         command.args(["daemon", "--listen", "127.0.0.1:0", "--state-dir"]).arg(lab.path("state"));
@@ -44,17 +51,17 @@ impl Daemon {
         client
     }
 
-    /// The entries of `status`.
-    pub fn processes(&self) -> Vec<Value> {
+    /// Returns the entry of each process in `memprofd status`.
+    pub fn processes(&self) -> Vec<Object> {
         let status = run(self.client("status").args(["--format", "json"])).stdout;
-        serde_json::from_str::<Value>(&status).unwrap()["processes"].as_array().unwrap().clone()
+        serde_json::from_str::<Status>(&status).unwrap().processes
     }
 
-    pub fn await_entry(&self, pid: u32, is_wanted: impl Fn(&Value) -> bool) -> Value {
+    pub fn await_entry(&self, pid: u32, is_wanted: impl Fn(&Object) -> bool) -> Object {
         until(|| self.processes().into_iter().find(|it| it["pid"] == pid && is_wanted(it)))
     }
 
-    pub fn await_state(&self, pid: u32, state: &str) -> Value {
+    pub fn await_state(&self, pid: u32, state: &str) -> Object {
         self.await_entry(pid, |entry| entry["state"] == state)
     }
 
@@ -70,9 +77,29 @@ impl Daemon {
         if has_any { Profile::all_under(&folder) } else { Vec::new() }
     }
 
-    /// The status code and the body.
+    /// Connects to the HTTP server. Reads and writes have a deadline.
+    pub fn connect_http(&self) -> TcpStream {
+        let stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream
+    }
+
+    pub fn control_socket(&self) -> PathBuf {
+        self.runtime_dir.join(SOCKET)
+    }
+
+    /// Connects to the control socket. Reads and writes have a deadline.
+    pub fn connect_control(&self) -> UnixStream {
+        let stream = UnixStream::connect(self.control_socket()).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream
+    }
+
+    /// Sends an HTTP request, and returns the status code and the body.
     pub fn request(&self, method: &str, path: &str) -> (u16, Vec<u8>) {
-        let mut stream = TcpStream::connect(&self.address).unwrap();
+        let mut stream = self.connect_http();
         write!(stream, "{method} {path} HTTP/1.0\r\n\r\n").unwrap();
         let mut response = Vec::new();
         stream.read_to_end(&mut response).unwrap();

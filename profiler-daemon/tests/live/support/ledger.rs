@@ -16,7 +16,7 @@ pub struct Totals {
 pub struct Ledger(BTreeMap<String, Totals>);
 
 impl Ledger {
-    /// Reads the lines of `fixtures/programs/ledger.h`. A site's last line holds.
+    /// Reads the lines of `fixtures/programs/ledger.h`. If a site has several, the last one counts.
     pub fn printed_in(stdout: &str) -> Self {
         let mut sites = BTreeMap::new();
         for line in stdout.lines().filter_map(|line| line.strip_prefix("site ")) {
@@ -41,6 +41,21 @@ impl Ledger {
             totals.live_bytes += context.live_bytes;
         }
         Self(sites)
+    }
+
+    /// What was added since `earlier`. No block of `earlier` may have been freed meanwhile.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let added = self.0.iter().map(|(site, now)| {
+            let then = earlier.0.get(site).copied().unwrap_or_default();
+            let totals = Totals {
+                alloc_count: now.alloc_count - then.alloc_count,
+                alloc_bytes: now.alloc_bytes - then.alloc_bytes,
+                live_count: now.live_count - then.live_count,
+                live_bytes: now.live_bytes - then.live_bytes,
+            };
+            (site.clone(), totals)
+        });
+        Self(added.collect())
     }
 
     pub fn of(&self, site: &str) -> Totals {

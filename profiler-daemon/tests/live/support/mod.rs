@@ -1,6 +1,7 @@
 //! What the live tests share.
 
 mod daemon;
+mod json;
 mod lab;
 mod ledger;
 pub mod llvm;
@@ -10,9 +11,10 @@ mod service;
 mod terminal;
 
 pub use daemon::Daemon;
+pub use json::{Object, nullable};
 pub use lab::{Lab, Recording, memprofd};
 pub use ledger::Ledger;
-pub use process::{Finished, Process, run, until};
+pub use process::{Finished, PATIENCE, Process, poll_every, run, until};
 pub use profile::{Context, Profile};
 pub use service::Service;
 pub use terminal::Terminal;

@@ -1,11 +1,12 @@
-//! `memprofd report --format json`, declared apart from the product so that a renamed field shows.
+//! The output of `memprofd report --format json`. These types are separate from the product's, so
+//! that renaming a field fails the tests.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::{Ledger, memprofd, run};
+use super::{Ledger, memprofd, nullable, run};
 
 #[derive(Deserialize)]
 struct Report {
@@ -21,7 +22,9 @@ pub struct Profile {
     pub basis: String,
     pub mode: String,
     pub source: String,
+    pub windows: u64,
     pub sample_bytes: u64,
+    #[serde(deserialize_with = "nullable")]
     pub mapped_bytes: Option<u64>,
     pub live_bytes: u64,
     pub ending: String,
@@ -39,18 +42,24 @@ pub struct Profile {
 #[derive(Debug, Deserialize)]
 pub struct Context {
     pub kind: String,
+    #[serde(deserialize_with = "nullable")]
     pub error: Option<Margins>,
     pub frames: Vec<Frame>,
+    #[serde(deserialize_with = "nullable")]
     pub cut: Option<String>,
     pub alloc_count: u64,
     pub alloc_bytes: u64,
     pub live_count: u64,
     pub live_bytes: u64,
     pub censored_count: u64,
+    #[serde(deserialize_with = "nullable")]
     pub accesses: Option<u64>,
+    #[serde(deserialize_with = "nullable")]
     pub histogram: Option<Vec<u64>>,
+    #[serde(deserialize_with = "nullable")]
     pub coarse_histogram: Option<Vec<u64>>,
     pub class: String,
+    #[serde(deserialize_with = "nullable")]
     pub evidence: Option<Evidence>,
 }
 
@@ -68,8 +77,10 @@ pub struct Evidence {
 
 #[derive(Debug, Deserialize)]
 pub struct Frame {
+    #[serde(deserialize_with = "nullable")]
     pub function: Option<String>,
     pub inline: bool,
+    #[serde(deserialize_with = "nullable")]
     pub module: Option<String>,
 }
 
@@ -85,12 +96,12 @@ impl Profile {
         self.contexts.iter().map(|context| context.alloc_count).sum()
     }
 
-    /// Their kinds.
+    /// Returns the kind of each safeguard.
     pub fn safeguards(&self) -> Vec<&str> {
         self.safeguards.iter().map(|it| &*it["kind"]).collect()
     }
 
-    /// The one context of a site.
+    /// Returns the context of a site, and fails unless there is exactly one.
     #[track_caller]
     pub fn context_of(&self, site: &str) -> &Context {
         let found: Vec<_> = self.contexts.iter().filter(|c| c.site() == Some(site)).collect();
@@ -110,10 +121,13 @@ impl Profile {
         assert!(measured == *truth, "measured: {measured:#?}\ntruth: {truth:#?}");
     }
 
-    /// For fixtures whose sites call the allocator themselves.
+    /// Asserts that each site is the innermost frame. Use it for fixtures whose sites call the
+    /// allocator directly.
     #[track_caller]
     pub fn assert_sites_are_leaves(&self) {
-        for context in self.contexts.iter().filter(|it| !it.is_exception()) {
+        let contexts = Vec::from_iter(self.contexts.iter().filter(|it| !it.is_exception()));
+        assert!(contexts.iter().any(|it| it.site().is_some()), "no site in {self:#?}");
+        for context in contexts {
             assert_eq!(context.site(), context.frames[0].site(), "{context:#?}");
         }
     }
@@ -129,7 +143,7 @@ impl Context {
         self.functions()[0] == "__cxa_allocate_exception"
     }
 
-    /// Leaf first, with `?` for an unknown name.
+    /// Returns the function names, leaf first, with `?` for an unknown name.
     pub fn functions(&self) -> Vec<&str> {
         self.frames.iter().map(|frame| frame.function.as_deref().unwrap_or("?")).collect()
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use super::{Lab, run, until};
+use super::{Lab, Process, run, until};
 use crate::fixtures;
 
 /// When the command has ended, the shell prints its status, and whether the terminal is as it was.
@@ -12,7 +12,7 @@ const SHELL: &str = r#"before=$(stty -g); "$@"; status=$?
 
 pub struct Terminal {
     socket: PathBuf,
-    /// Shown when a wait fails.
+    /// This is printed when a wait fails.
     last_screen: String,
 }
 
@@ -31,7 +31,7 @@ impl Terminal {
         tmux
     }
 
-    /// A key by tmux's name for it.
+    /// Presses a key, given by tmux's name for it.
     pub fn press(&self, key: &str) {
         run(self.tmux().args(["send-keys", key]));
     }
@@ -66,6 +66,6 @@ impl Drop for Terminal {
         if std::thread::panicking() {
             eprintln!("the screen was:\n{}", self.last_screen);
         }
-        let _ = self.tmux().arg("kill-server").output();
+        Process::start(self.tmux().arg("kill-server")).finish();
     }
 }
