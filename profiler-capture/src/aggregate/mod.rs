@@ -3,8 +3,6 @@
 
 mod frames;
 mod recording;
-#[cfg(test)]
-pub(crate) mod tests;
 mod tick_count;
 mod windows;
 

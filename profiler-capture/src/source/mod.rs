@@ -2,9 +2,11 @@
 
 mod reader;
 mod replay;
+#[cfg(test)]
+mod replay_tests;
 mod router;
 #[cfg(test)]
-mod tests;
+mod router_tests;
 mod tracker;
 
 use std::sync::{Arc, mpsc};

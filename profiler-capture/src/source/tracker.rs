@@ -52,7 +52,7 @@ pub struct Tracker {
     /// The oldest input that waits, if it has been taken out of the queue already.
     first_input: Option<(u64, Input)>,
     setup: TrackerSetup,
-    aggregator: Aggregator,
+    pub(super) aggregator: Aggregator,
     slots: Vec<(Source, Arc<SlotLease>)>,
     /// Each with the time at which it was last seen to be mapped.
     open_files: FxHashMap<FileId, (Arc<SearchedFile>, u64)>,

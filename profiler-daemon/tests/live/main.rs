@@ -24,6 +24,7 @@ mod other_tools;
 mod plugins;
 mod real_programs;
 mod record;
+mod replay;
 mod sampling;
 mod sessions;
 mod siblings;
