@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod allocators;
+pub mod arch;
 pub mod engine;
 pub mod governor;
 pub mod heap;

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::x86_64::{BasicBlock, Outline, outline};
+use crate::arch::access::{BasicBlock, Outline, RegisterSet, outline};
 use crate::unwind::LoadedModule;
 use profiler_profile::elf::Section;
 use profiler_profile::snapshot::Segment;
@@ -28,7 +28,7 @@ impl Blocks {
         index: u32,
         module: &LoadedModule,
         offset: u64,
-    ) -> Option<(&BasicBlock, usize, u16)> {
+    ) -> Option<(&BasicBlock, usize, RegisterSet)> {
         if self.decoded.len().max(self.functions.len()) > MAX_REMEMBERED {
             *self = Self::default();
         }

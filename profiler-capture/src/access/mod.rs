@@ -4,10 +4,10 @@
 //! its addresses that the registers still give is taken.
 
 mod blocks;
-mod x86_64;
 
 use profiler_common::event::Tick;
 
+use crate::arch::access::{GeneralRegisters, RegisterSet, general_registers, system_call_buffer};
 use crate::heap::{AddressSource, SampledAddress};
 use crate::unwind::{AddressSpace, Code};
 use blocks::Blocks;
@@ -46,7 +46,7 @@ impl Sampler {
             self.add_system_call(tick);
             return &self.addresses;
         }
-        let registers = x86_64::general_registers(&tick.user);
+        let registers = general_registers(&tick.user);
         let pointers = match space.code_at(tick.user.ip) {
             Code::Probe => return &[],
             Code::File { module, offset } => self.add_operands(&registers, space, module, offset),
@@ -71,11 +71,11 @@ impl Sampler {
     /// Returns the registers that the function uses as pointers, a bit for each.
     fn add_operands(
         &mut self,
-        registers: &[u64; 16],
+        registers: &GeneralRegisters,
         space: &AddressSpace,
         module: u32,
         offset: u64,
-    ) -> Option<u16> {
+    ) -> Option<RegisterSet> {
         let loaded = &space.modules()[module as usize];
         let (block, position, pointers) = self.blocks.around(module, loaded, offset)?;
         // LLVM counts one for a load or a store, but one for each 8 bytes of a call to libc.
@@ -112,7 +112,6 @@ impl Sampler {
             busy_s,
         };
         self.addresses.extend(tick.kernel_pointers.map(|address| sampled(address, words)));
-        self.addresses
-            .extend(x86_64::system_call_buffer(&tick.user).map(|address| sampled(address, 0)));
+        self.addresses.extend(system_call_buffer(&tick.user).map(|address| sampled(address, 0)));
     }
 }

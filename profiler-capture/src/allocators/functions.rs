@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use profiler_common::probe::{Signature, flag, role};
 use rustc_hash::FxHashMap;
 
-use super::exits::{Code, Kind, MAX_INSTRUCTION};
-use super::placement;
-use super::rows::{self, Family};
+use super::specs::{self, Family};
 use super::{AllocatorRegistry, ProbePoints, ProbeSite, has_result, makes_blocks, traits};
+use crate::arch::exits::{Code, Kind};
+use crate::arch::{MAX_INSTRUCTION_BYTES, placement};
 use crate::process::MappedFile;
 use profiler_profile::snapshot::Safeguard;
 
@@ -60,14 +60,14 @@ pub(super) fn find(
 ) -> Result<()> {
     let users = |name: &[u8]| registry.user_specs.iter().find(|it| it.function.as_bytes() == name);
     let row = |name: &[u8]| {
-        users(name).map(|it| (Family::Users, it.signature)).or_else(|| rows::built_in(name))
+        users(name).map(|it| (Family::Users, it.signature)).or_else(|| specs::built_in(name))
     };
     let (mut named, mut sign, mut is_shared_glibc) = (BTreeMap::new(), SIGNS.len(), false);
     let mut kinds = FxHashMap::default();
     file.elf.for_each_symbol(|symbol| {
         points.traits.note_definition(symbol.name);
         if ECHOES.contains(&symbol.name) {
-            kinds.insert(symbol.vaddr, Kind::Echo);
+            kinds.insert(symbol.vaddr, Kind::ReturnsArgument);
         }
         let name = if symbol.name == SHARED_MUSL { b"__malloc_context" } else { symbol.name };
         sign = SIGNS[..sign].iter().position(|it| it.0.as_bytes() == name).unwrap_or(sign);
@@ -89,7 +89,7 @@ pub(super) fn find(
         named.values().any(|(_, row)| row.0 == family && is_wanted(row.1))
     };
     let is_whole = |family| has(family, makes_blocks) && has(family, |it| it.role == role::FREE);
-    let has_c_allocator = rows::PREFIXES.iter().any(|&prefix| is_whole(Family::C(prefix)));
+    let has_c_allocator = specs::PREFIXES.iter().any(|&prefix| is_whole(Family::C(prefix)));
     // By address, so that aliases are probed once.
     let mut functions: BTreeMap<u64, Function> = BTreeMap::new();
     for ((vaddr, name), &(size, (family, signature))) in &named {
@@ -118,13 +118,14 @@ pub(super) fn find(
         inspects_callers |= traits::inspects_callers(name);
         match row(name) {
             Some((Family::C(_) | Family::Operators | Family::Users, _)) => Kind::Allocator,
-            _ if ECHOES.contains(&name) => Kind::Echo,
+            _ if ECHOES.contains(&name) => Kind::ReturnsArgument,
             _ => Kind::Other,
         }
     })?;
     let allocating = functions.iter().filter(|(_, it)| it.family != Family::System);
     kinds.extend(allocating.map(|(&vaddr, _)| (vaddr, Kind::Allocator)));
-    let code = Code { file, imports, kinds, followed: 0.into() };
+    let function_at = &|vaddr| file.unwind_table().function(vaddr);
+    let mut code = Code { elf: &file.elf, function_at, imports, kinds, visited: 0 };
     // The C++ runtime's operators come through `malloc` and `free`, which is far cheaper.
     functions.retain(|&vaddr, it| {
         let is_free = it.signature.role == role::FREE;
@@ -168,9 +169,11 @@ pub(super) fn find(
             true => placement::clear_of_return_probes(&bytes, signature),
             false => placement::usual(&bytes, signature),
         };
-        let probed =
-            file.elf.code(vaddr.wrapping_add(place.offset), MAX_INSTRUCTION).unwrap_or_default();
-        if registry.hazards.calls && placement::starts_with_call(&probed) {
+        let probed = file
+            .elf
+            .code(vaddr.wrapping_add(place.offset), MAX_INSTRUCTION_BYTES)
+            .unwrap_or_default();
+        if registry.hazards.breaks_shadow_stack(&probed) {
             points.safeguards.push(Safeguard::ShadowStack);
         }
         let is_for_mappings = matches!(signature.role, role::MAP | role::REMAP | role::UNMAP);

@@ -1,20 +1,19 @@
 //! What counts as an allocator, and where its probes go in a file. Nothing here touches a process.
 
-mod exits;
 mod functions;
-mod placement;
-mod rows;
+mod specs;
 mod traits;
 mod usdt;
 
 use profiler_common::probe::{Operands, Signature, flag, role};
 
-pub use rows::FunctionSpec;
+pub use specs::FunctionSpec;
 pub use traits::{
     Traits, is_allocator_library, is_translator, starts_heap_profiler, stops_leak_checks,
 };
 pub use usdt::read_notes as read_usdt_notes;
 
+pub use crate::arch::Hazards;
 use crate::process::MappedFile;
 use profiler_profile::snapshot::Safeguard;
 
@@ -49,7 +48,7 @@ impl ProbeSite {
 
     /// Whether it is `malloc` or `free`, which take most of a program's calls.
     pub fn is_busiest(&self) -> bool {
-        let mut names = rows::PREFIXES.iter().filter_map(|it| self.function.strip_prefix(it));
+        let mut names = specs::PREFIXES.iter().filter_map(|it| self.function.strip_prefix(it));
         names.any(|name| matches!(name, "malloc" | "free"))
     }
 
@@ -112,19 +111,6 @@ pub struct AllocatorRegistry {
     pub user_specs: Vec<FunctionSpec>,
     pub avoids_return_probes: bool,
     pub hazards: Hazards,
-}
-
-/// The probes that the running kernel cannot set, or not without danger to a target.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Hazards {
-    /// They make a system call for which a seccomp filter may kill, or upset a shadow stack.
-    pub return_probes: bool,
-    /// The kernel emulates a `call`, and leaves it off the shadow stack.
-    pub calls: bool,
-    /// The kernel rewrites one into a call, which overwrites the red zone.
-    pub five_byte_nops: bool,
-    /// The kernel refuses their prefix.
-    pub ten_byte_nops: bool,
 }
 
 impl AllocatorRegistry {

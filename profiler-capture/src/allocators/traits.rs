@@ -1,5 +1,6 @@
 //! Tells from a file's symbols what its code does that probes could break.
 
+use crate::arch;
 use profiler_profile::elf::ElfFile;
 
 /// Beginnings of the names of functions that move a program's code to huge pages: in Node.js,
@@ -21,7 +22,7 @@ const CALLER_INSPECTORS: [&[u8]; 7] = [
     b"backtrace",
     b"_Unwind_Backtrace",
     b"unw_backtrace",
-    b"_ULx86_64_step",
+    arch::LIBUNWIND_STEP,
 ];
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -84,10 +85,8 @@ pub fn is_allocator_library(name: &str) -> bool {
 /// Whether a file's name is that of a Valgrind tool, QEMU's user mode, DynamoRIO or Pin. They read
 /// a program's code, breakpoints and all, and run a translation. Their symbols are often stripped.
 pub fn is_translator(name: &str) -> bool {
-    name.ends_with("-amd64-linux")
-        || ["qemu-x86_64", "libdynamorio", "pinbin", "libpinvm"]
-            .iter()
-            .any(|it| name.starts_with(it))
+    let prefixes = [arch::QEMU_USER, "libdynamorio", "pinbin", "libpinvm"];
+    name.ends_with(arch::VALGRIND_SUFFIX) || prefixes.iter().any(|it| name.starts_with(it))
 }
 
 pub(super) fn inspects_callers(import: &[u8]) -> bool {

@@ -3,46 +3,23 @@
 use std::cell::LazyCell;
 use std::hash::BuildHasher;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use bytemuck::Zeroable;
 use object::LittleEndian as LE;
 use object::elf::FileHeader64;
 use object::read::elf::NoteIterator;
-use profiler_common::probe::{NO_ARGUMENT, Operand, Operands, Signature, flag, role};
+use profiler_common::probe::{Operands, Signature, flag, role};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::placement::is_stepped;
-use super::{Hazards, ProbePoints, ProbeSite};
+use super::{ProbePoints, ProbeSite};
+use crate::arch::placement::is_stepped;
+use crate::arch::usdt::operand;
+use crate::arch::{Hazards, MAX_INSTRUCTION_BYTES};
 use profiler_profile::elf::ElfFile;
 use profiler_profile::snapshot::Safeguard;
 
 const NT_STAPSDT: u32 = 3;
 const MAX_MARKERS: usize = 256;
-
-/// The names of each word of the kernel's `struct pt_regs` that an operand can have.
-const REGISTERS: [&str; 20] = [
-    "r15",
-    "r14",
-    "r13",
-    "r12",
-    "rbp ebp bp bpl",
-    "rbx ebx bx bl",
-    "r11",
-    "r10",
-    "r9",
-    "r8",
-    "rax eax ax al",
-    "rcx ecx cx cl",
-    "rdx edx dx dl",
-    "rsi esi si sil",
-    "rdi edi di dil",
-    "",
-    "rip",
-    "",
-    "",
-    "rsp esp sp spl",
-];
-const IP: u8 = 16;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Note {
@@ -67,7 +44,7 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, points: &mut ProbePoints) ->
     let base = elf.section(".stapsdt.base").map(|section| section.vaddr);
     for note in read_notes(&elf.bytes(section)?, base, address_of)? {
         let Note { name, role, vaddr, semaphore, operands } = note;
-        let code = elf.code(vaddr, 10).zip(elf.offset_of(vaddr));
+        let code = elf.code(vaddr, MAX_INSTRUCTION_BYTES).zip(elf.offset_of(vaddr));
         let (code, offset) = code.context("a marker is not in the file's code")?;
         let semaphore = match semaphore {
             0 => 0,
@@ -78,7 +55,7 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, points: &mut ProbePoints) ->
         // remove the probe.
         let miscounts =
             semaphore != 0 && (elf.maps_twice(offset) || elf.maps_twice_as_data(semaphore));
-        if !can_probe_nop(&code, offset, hazards)? || (miscounts && *may_be_mapped_anew) {
+        if !hazards.allows_usdt_probe(&code, offset)? || (miscounts && *may_be_mapped_anew) {
             points.safeguards.push(Safeguard::UnsafeMarkers);
             points.usdt_probes.clear();
             return Ok(());
@@ -126,19 +103,6 @@ fn can_exec(elf: &ElfFile) -> bool {
     let mut is_found = false;
     let mut note = |name: &[u8]| is_found |= NAMES.contains(&name);
     elf.imports(&mut note).is_err() || elf.for_each_symbol(|it| note(it.name)).is_err() || is_found
-}
-
-fn can_probe_nop(code: &[u8], file_offset: u64, hazards: Hazards) -> Result<bool> {
-    match code {
-        [0x90, ..] => Ok(true),
-        [0x0f, 0x1f, 0x44, 0, 0, ..] => Ok(!hazards.five_byte_nops),
-        // No kernel takes one that crosses a page.
-        [0x66, 0x2e, 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0] => {
-            Ok(!hazards.ten_byte_nops && file_offset % 4096 <= 4096 - 10)
-        }
-        // Anything else could be the middle of an instruction.
-        _ => bail!("a marker is not at a nop"),
-    }
 }
 
 /// The markers that memprofd knows. `base` is where `.stapsdt.base` is now.
@@ -189,100 +153,4 @@ pub fn read_notes(
         });
     }
     Ok(found)
-}
-
-/// Reads `SIZE@OPERAND` in AT&T syntax. `distance_to` is from the marker to a symbol.
-fn operand(text: &str, distance_to: impl Fn(&str) -> Option<u64>) -> Result<Operand> {
-    let (size, text) = text.split_once('@').unwrap_or(("8", text));
-    let bytes = size.parse::<i32>()?.unsigned_abs();
-    ensure!([1, 2, 4, 8].contains(&bytes), "its size is not 1, 2, 4 or 8");
-    let plain = Operand { base: NO_ARGUMENT, index: NO_ARGUMENT, bytes, ..Operand::zeroed() };
-    if let Some(constant) = text.strip_prefix('$') {
-        return Ok(Operand { displacement: number(constant).context("it is no number")?, ..plain });
-    }
-    if text.starts_with('%') {
-        return Ok(Operand { base: register(text)?, ..plain });
-    }
-
-    let (terms, registers) = text.trim_end_matches(')').split_once('(').unwrap_or((text, ""));
-    let mut registers = registers.split(',');
-    let [base, index, scale] = [(); 3].map(|()| registers.next().unwrap_or_default());
-    let (base, index) = (register(base)?, register(index)?);
-    let scale = if scale.is_empty() { 1 } else { scale.parse()? };
-    let mut operand = Operand { base, index, scale, is_memory: 1, ..plain };
-    let (numbers, symbols): (Vec<_>, Vec<_>) =
-        terms.split('+').filter(|it| !it.is_empty()).partition(|it| number(it).is_some());
-    operand.displacement = numbers.into_iter().filter_map(number).fold(0, i64::wrapping_add);
-    match (&symbols[..], base) {
-        ([], base) if base != IP => {}
-        ([symbol], IP | NO_ARGUMENT) => {
-            let distance = distance_to(symbol).context("the file's symbols lack it")?;
-            (operand.base, operand.displacement) =
-                (IP, operand.displacement.wrapping_add_unsigned(distance));
-        }
-        _ => bail!("its form is not known"),
-    }
-    Ok(operand)
-}
-
-fn number(text: &str) -> Option<i64> {
-    let (digits, radix) =
-        if text.contains("0x") { (text.replacen("0x", "", 1), 16) } else { (text.into(), 10) };
-    Some(i128::from_str_radix(&digits, radix).ok()? as i64)
-}
-
-fn register(text: &str) -> Result<u8> {
-    let Some(name) = text.strip_prefix('%').filter(|name| !name.is_empty()) else {
-        ensure!(text.is_empty(), "{text:?} is no register");
-        return Ok(NO_ARGUMENT);
-    };
-    let is_numbered = name.contains(|c: char| c.is_ascii_digit());
-    let name = if is_numbered { name.trim_end_matches(['d', 'w', 'b']) } else { name };
-    let word = REGISTERS.iter().position(|names| names.split(' ').any(|known| known == name));
-    Ok(word.with_context(|| format!("the register {text:?} is not known"))? as u8)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const NO: u8 = NO_ARGUMENT;
-
-    fn read(text: &str) -> Option<(u32, u8, i64, u8, u8, u8)> {
-        let it = operand(text, |symbol| (symbol == "weight").then_some(1000)).ok()?;
-        Some((it.bytes, it.is_memory, it.displacement, it.base, it.index, it.scale))
-    }
-
-    #[test]
-    fn the_forms_that_compilers_write_are_read() {
-        assert_eq!(read("8@%rdi"), Some((8, 0, 0, 14, NO, 0)));
-        assert_eq!(read("-4@%r12d"), Some((4, 0, 0, 3, NO, 0)));
-        assert_eq!(read("8@$0x80000"), Some((8, 0, 524_288, NO, NO, 0)));
-        assert_eq!(read("8@-24(%rbp)"), Some((8, 1, -24, 4, NO, 1)));
-        assert_eq!(read("2@(%rax,%rdx,8)"), Some((2, 1, 0, 10, 12, 8)));
-        assert_eq!(read("8@8+weight(%rip)"), Some((8, 1, 1008, IP, NO, 1)));
-        assert_eq!(read("8@weight(,%rax,8)"), Some((8, 1, 1000, IP, 10, 8)));
-    }
-
-    #[test]
-    fn a_long_nop_is_probed_only_where_the_kernel_does_that_safely() {
-        let five = &[0x0f, 0x1f, 0x44, 0, 0, 0xc3][..];
-        let ten = &[0x66, 0x2e, 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0][..];
-        let bad = Hazards { five_byte_nops: true, ten_byte_nops: true, ..Hazards::default() };
-        let verdicts = |offset, hazards| {
-            [&[0x90][..], five, ten].map(|code| can_probe_nop(code, offset, hazards).unwrap())
-        };
-        assert_eq!(verdicts(0, Hazards::default()), [true, true, true]);
-        assert_eq!(verdicts(4090, Hazards::default()), [true, true, false]);
-        assert_eq!(verdicts(0, bad), [true, false, false]);
-        assert!(can_probe_nop(&[0xc3], 0, bad).is_err());
-    }
-
-    #[test]
-    fn what_would_be_misread_is_refused() {
-        for text in ["1@%ah", "8@%xmm0", "3@%rax", "8@%fs:8", "8@other(%rip)", "8@8(%rip)", "8@$x"]
-        {
-            assert_eq!(read(text), None, "{text}");
-        }
-    }
 }

@@ -7,9 +7,8 @@ use rustc_hash::FxHashMap;
 
 use super::block::{Block, Fate};
 use super::{ContextId, Moment};
+use crate::arch::PAGE_BYTES;
 use profiler_profile::snapshot::ContextStats;
-
-const PAGE_BYTES: u64 = 4096;
 
 /// Further mappings are censored at once.
 const MAX_PIECES: usize = 1_000_000;

@@ -3,20 +3,22 @@
 
 use anyhow::{Context, Result};
 
+use crate::arch::THREAD_POINTER_PATH;
+
 pub const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 const STRUCT: u32 = 4;
 
-/// The offsets of `thread.fsbase` and of `blocked` in `struct task_struct`.
+/// The offsets of the thread pointer and of the blocked signals in `struct task_struct`.
 pub fn task_offsets() -> Result<(u64, u64)> {
     let bytes = std::fs::read(VMLINUX).with_context(|| {
         format!("cannot read {VMLINUX}; mount /sys, and use a kernel with CONFIG_DEBUG_INFO_BTF")
     })?;
-    let offset = |structure, member| {
+    let offset = |&(structure, member): &(&str, &str)| {
         member_offset(&bytes, structure, member)
             .with_context(|| format!("{VMLINUX} does not describe {structure}.{member}"))
     };
-    let thread_pointer = offset("task_struct", "thread")? + offset("thread_struct", "fsbase")?;
-    Ok((thread_pointer, offset("task_struct", "blocked")?))
+    let thread_pointer = THREAD_POINTER_PATH.iter().map(offset).sum::<Result<u64>>()?;
+    Ok((thread_pointer, offset(&("task_struct", "blocked"))?))
 }
 
 /// Whether any of the kernel's names ends with `suffix`.

@@ -12,6 +12,7 @@ use profiler_common::slot::Work;
 
 use super::{Linker, Slots};
 use crate::allocators::ProbeSite;
+use crate::arch::{emulated_dummy, stepped_dummy};
 use crate::process::{self, MappedFile};
 
 const ROUNDS: usize = 7;
@@ -107,16 +108,4 @@ impl Costs {
             self.trap_ns * (1.0 + SHARE_FOR_EACH_OTHER_LINK * f64::from(links.saturating_sub(1)));
         MARGIN * (traps * trap_ns + steps * self.single_step_ns + bytes * COPY_NS_PER_BYTE)
     }
-}
-
-/// Takes a size and returns it as if it were a block. Its first instruction is emulated.
-#[unsafe(naked)]
-extern "C" fn emulated_dummy(size: usize) -> usize {
-    std::arch::naked_asm!("push rdi", "pop rax", "ret")
-}
-
-/// The same, with a first instruction that is stepped.
-#[unsafe(naked)]
-extern "C" fn stepped_dummy(size: usize) -> usize {
-    std::arch::naked_asm!("mov rax, rdi", "ret")
 }

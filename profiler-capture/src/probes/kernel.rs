@@ -12,6 +12,7 @@ use profiler_common::event::Settings;
 
 use super::operands::OperandTable;
 use super::{Privileges, Slots, btf, preemption, syscall};
+use crate::arch::Hazards;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprofd.bpf.o");
 
@@ -90,6 +91,11 @@ impl Kernel {
             }
         }
     }
+}
+
+/// Finds out which ways of probing are unsafe on the running kernel.
+pub fn hazards() -> Hazards {
+    Hazards::detect(btf::mentions)
 }
 
 fn refused(program: &str) -> String {

@@ -2,7 +2,6 @@
 
 mod btf;
 mod costs;
-mod hazards;
 mod kernel;
 mod link;
 mod operands;
@@ -17,8 +16,7 @@ mod uninterrupted;
 
 pub use btf::VMLINUX;
 pub use costs::{Costs, WorkDone};
-pub use hazards::hazards;
-pub use kernel::{Kernel, Ring};
+pub use kernel::{Kernel, Ring, hazards};
 pub use link::{Link, LinkKind, Linker};
 pub use perf::UPROBE_TYPE;
 pub use privileges::Privileges;

@@ -6,11 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::{Context, Result, ensure};
 use gimli::{
     BaseAddresses, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
-    LittleEndian, UnwindContext, UnwindSection, UnwindTableRow,
+    LittleEndian, UnwindContext, UnwindSection,
 };
 use rustc_hash::FxHashMap;
 
 use super::quota::{Quota, Share};
+use crate::arch::unwind::Rule;
 use profiler_profile::elf::ElfFile;
 
 /// These bound how long one file can hold up the event thread.
@@ -20,7 +21,7 @@ const MAX_COMMON_ENTRIES: usize = 65_536;
 
 static IN_USE: Quota = Quota::new();
 
-pub type UnwindEntry<'a> = FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>;
+type UnwindEntry<'a> = FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>;
 
 #[derive(Default)]
 pub struct UnwindTable {
@@ -45,7 +46,7 @@ impl UnwindTable {
         Ok(table)
     }
 
-    pub fn section(&self) -> EhFrame<EndianSlice<'_, LittleEndian>> {
+    fn section(&self) -> EhFrame<EndianSlice<'_, LittleEndian>> {
         EhFrame::new(&self.eh_frame, LittleEndian)
     }
 
@@ -92,12 +93,16 @@ impl UnwindTable {
         Some(entry.initial_address()..entry.end_address())
     }
 
-    /// Where the caller's registers are, at `vaddr`.
-    pub fn row<'a>(&'a self, entry: &UnwindEntry<'a>, vaddr: u64) -> Option<UnwindTableRow<usize>> {
-        let mut scratch = UnwindContext::new();
-        entry
-            .unwind_info_for_address(&self.section(), &self.bases, &mut scratch, vaddr)
-            .ok()
-            .cloned()
+    /// How to find the caller of the code at `vaddr`.
+    pub(crate) fn rule(&self, entry: &UnwindEntry<'_>, vaddr: u64) -> Option<Rule> {
+        if entry.is_signal_trampoline() && entry.contains(vaddr) {
+            return Some(Rule::Signal);
+        }
+        let (section, mut context) = (self.section(), UnwindContext::new());
+        let row = entry.unwind_info_for_address(&section, &self.bases, &mut context, vaddr).ok()?;
+        Rule::from_row(row, |expression| {
+            let mut operations = expression.get(&section).ok()?.operations(entry.cie().encoding());
+            std::iter::from_fn(|| operations.next().transpose()).take(3).map(Result::ok).collect()
+        })
     }
 }

@@ -21,7 +21,7 @@ use procfs::FromRead;
 use procfs::process::StatFlags;
 use rustc_hash::FxHashSet;
 
-pub use eh_frame::{UnwindEntry, UnwindTable};
+pub use eh_frame::UnwindTable;
 pub use files::{Files, MappedFile};
 pub use moved_code::Executable;
 

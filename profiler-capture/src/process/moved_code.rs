@@ -4,8 +4,7 @@
 use std::sync::Arc;
 
 use super::{MappedFile, Mapping};
-
-const PAGE_BYTES: u64 = 4096;
+use crate::arch::PAGE_BYTES;
 
 /// A process's executable, and where it was loaded.
 #[derive(Clone)]

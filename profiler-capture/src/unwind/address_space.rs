@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::x86_64::Rule;
+use crate::arch::unwind::Rule;
 use crate::process::{MappedFile, Mapping};
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{Location, Module, Segment, Truncation};
@@ -252,7 +252,7 @@ impl AddressSpace {
                 self.long_entries_bytes += bytes;
                 (self.long_entries_bytes <= LONG_ENTRIES_BYTES).then_some(())?;
             }
-            Rule::at(table, &entry, vaddr)
+            table.rule(&entry, vaddr)
         });
         let location = *self.location_ids.entry((region.module, offset)).or_insert_with(|| {
             let location = self.locations.len() as u32;

@@ -4,35 +4,18 @@
 //! and one read of the copy.
 
 mod address_space;
-mod x86_64;
 
 use profiler_common::event::Registers;
 
 pub use address_space::{AddressSpace, Code, LoadedModule, Unloading};
-use x86_64::{Cursor, Rule, Step};
 
+use crate::arch::PAGE_BYTES;
+pub use crate::arch::StackCopy;
+use crate::arch::unwind::{Cursor, Rule, Step, prefetch};
 use profiler_profile::snapshot::Truncation;
 
 /// The deepest stack that is kept whole.
-pub const MAX_FRAMES: usize = 4096;
-
-/// A copy of part of a thread's stack.
-#[derive(Clone, Copy)]
-pub struct StackCopy<'a> {
-    /// The address of the first byte.
-    pub base: u64,
-    pub bytes: &'a [u8],
-}
-
-impl StackCopy<'_> {
-    fn bytes_at(&self, address: u64) -> Option<&[u8; 8]> {
-        self.bytes.get(address.wrapping_sub(self.base) as usize..)?.first_chunk()
-    }
-
-    fn word(&self, address: u64) -> Option<u64> {
-        self.bytes_at(address).copied().map(u64::from_le_bytes)
-    }
-}
+const MAX_FRAMES: usize = 4096;
 
 /// Replaces `locations` with the stack's, leaf first, and tells why it stopped short, if it did.
 pub fn unwind(
@@ -45,20 +28,20 @@ pub fn unwind(
     locations.clear();
     // One cache miss for each frame, one after the other, would be most of the time.
     for sp in space.last_frames.drain(..) {
-        x86_64::prefetch(
-            stack.bytes.as_ptr().wrapping_add(sp.wrapping_sub(stack.base + 8) as usize),
-        );
+        prefetch(stack, sp);
     }
     // A return address is past its call, perhaps already in the next function.
     let mut pc = registers.ip.wrapping_sub(1);
     loop {
         // The kernel's trampoline starts a page, so the byte before it is another mapping's.
-        if pc % 4096 == 4095 && matches!(space.code_at(pc.wrapping_add(1)), Code::Probe) {
+        if pc % PAGE_BYTES == PAGE_BYTES - 1
+            && matches!(space.code_at(pc.wrapping_add(1)), Code::Probe)
+        {
             return Some(Truncation::UnknownCode);
         }
         let site = match space.site(pc, registers.sp) {
             Ok(site) => site,
-            Err(cut) => return Some(cut),
+            Err(truncation) => return Some(truncation),
         };
         locations.push(site.location);
         space.last_frames.push(registers.sp);

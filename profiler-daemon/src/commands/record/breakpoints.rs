@@ -7,11 +7,10 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use profiler_capture::arch::ptrace::BREAKPOINT;
 use profiler_capture::engine::ProbedFile;
 use profiler_capture::process::{self, Executable, Mapping};
 use profiler_profile::elf::Section;
-
-const BREAKPOINT: u8 = 0xcc;
 
 /// A breakpoint is ours if the code for this far on both sides of it is that of a probed place.
 const CONTEXT_BYTES: u64 = 32;

@@ -1,8 +1,7 @@
 //! Follows the dynamic loader's system calls, to hold a process when it has mapped a library and
 //! before any of that library has run.
 
-use nix::sys::ptrace;
-use nix::unistd::Pid;
+use profiler_capture::arch::ptrace;
 
 pub enum Progress {
     Loading,
@@ -21,8 +20,6 @@ pub enum Progress {
 
 /// What glibc's and musl's loaders call until every library is mapped.
 const LOADER_CALLS: &[libc::c_long] = &[
-    libc::SYS_access,
-    libc::SYS_arch_prctl,
     libc::SYS_brk,
     libc::SYS_close,
     libc::SYS_execve,
@@ -40,22 +37,15 @@ const LOADER_CALLS: &[libc::c_long] = &[
     libc::SYS_mremap,
     libc::SYS_munmap,
     libc::SYS_newfstatat,
-    libc::SYS_open,
     libc::SYS_openat,
     libc::SYS_pread64,
     libc::SYS_read,
-    libc::SYS_readlink,
     libc::SYS_readlinkat,
     libc::SYS_set_tid_address,
-    libc::SYS_stat,
     libc::SYS_statx,
     libc::SYS_uname,
     // The loader's warnings, such as for a preload that is missing.
     libc::SYS_writev,
-    // The kernel's own, for probes. They return as -1.
-    335,
-    336,
-    -1,
 ];
 
 /// Enough for a thousand libraries on a long search path. It bounds the cost for a program whose
@@ -68,29 +58,25 @@ pub const FEW_STOPS: u32 = 4000;
 /// Reads the system call at which `thread` has stopped. glibc's loader goes on to
 /// `set_robust_list` once it has mapped everything.
 pub fn progress(thread: u32) -> Progress {
-    let Ok(registers) = ptrace::getregs(Pid::from_raw(thread as i32)) else {
+    let Some((call, [request, tracee, protection], has_returned)) = ptrace::system_call(thread)
+    else {
         return Progress::Done;
     };
-    let call = registers.orig_rax as libc::c_long;
-    let has_returned = registers.rax as i64 != -i64::from(libc::ENOSYS);
-    match call {
-        libc::SYS_mmap if has_returned && registers.rdx & libc::PROT_EXEC as u64 != 0 => {
-            Progress::Mapped
-        }
-        libc::SYS_mprotect if has_returned && registers.rdx == libc::PROT_READ as u64 => {
-            Progress::Protected
-        }
-        libc::SYS_mprotect if has_returned && registers.rdx & libc::PROT_EXEC as u64 != 0 => {
-            Progress::Remapped
-        }
-        libc::SYS_munmap if has_returned => Progress::Unmapped,
-        libc::SYS_mremap if has_returned => Progress::Remapped,
-        libc::SYS_ptrace if !has_returned => match registers.rdi as u32 {
+    let is_executable = protection & libc::PROT_EXEC as u64 != 0;
+    match (call, has_returned) {
+        (libc::SYS_mmap, true) if is_executable => Progress::Mapped,
+        (libc::SYS_mprotect, true) if protection == libc::PROT_READ as u64 => Progress::Protected,
+        (libc::SYS_mprotect, true) if is_executable => Progress::Remapped,
+        (libc::SYS_munmap, true) => Progress::Unmapped,
+        (libc::SYS_mremap, true) => Progress::Remapped,
+        (libc::SYS_ptrace, false) => match request as u32 {
             libc::PTRACE_TRACEME => Progress::Tracing(thread),
-            libc::PTRACE_ATTACH | libc::PTRACE_SEIZE => Progress::Tracing(registers.rsi as u32),
+            libc::PTRACE_ATTACH | libc::PTRACE_SEIZE => Progress::Tracing(tracee as u32),
             _ => Progress::Done,
         },
-        _ if LOADER_CALLS.contains(&call) => Progress::Loading,
+        _ if LOADER_CALLS.contains(&call) || ptrace::LOADER_CALLS.contains(&call) => {
+            Progress::Loading
+        }
         _ => Progress::Done,
     }
 }

@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
 
+pub use profiler_capture::arch::ptrace::retry_breakpoint;
+
 /// Why a thread needs attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
@@ -120,16 +122,6 @@ pub fn interrupt(thread: u32) -> Option<Stop> {
         }
     }
     None
-}
-
-/// Runs a thread that has stopped at a breakpoint from that address again, if `has_restored` the
-/// instruction there.
-pub fn retry_breakpoint(thread: u32, has_restored: impl FnOnce(u64) -> bool) -> bool {
-    let thread = Pid::from_raw(thread as i32);
-    ptrace::getregs(thread).is_ok_and(|mut registers| {
-        registers.rip = registers.rip.wrapping_sub(1);
-        has_restored(registers.rip) && ptrace::setregs(thread, registers).is_ok()
-    })
 }
 
 /// Whether a child runs in its parent's memory, as after `vfork`.

@@ -3,11 +3,10 @@
 //! The kernel emulates a few instructions and single-steps the rest, at a second trap that can
 //! cost twenty times the first under a hypervisor.
 
-use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
-    OpAccess, Register,
-};
+use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use profiler_common::probe::Signature;
+
+use super::{decoder, is_call, is_write};
 
 const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
@@ -46,7 +45,7 @@ fn places(function: &[u8], signature: Signature) -> Vec<Place> {
         .filter_map(|&position| ARGUMENTS.get(usize::from(position)).copied())
         .chain([Register::RSP])
         .collect();
-    let instructions = || Decoder::new(64, function, DecoderOptions::NONE).into_iter();
+    let instructions = || decoder(function).into_iter();
     // From here on, an instruction may be in a loop.
     let first_join = instructions()
         .map(|instruction| instruction.near_branch_target())
@@ -67,10 +66,9 @@ fn places(function: &[u8], signature: Signature) -> Vec<Place> {
             pushed += 1;
             continue;
         }
-        let overwrites = info.info(&instruction).used_registers().iter().any(|used| {
-            !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
-                && needed.contains(&used.register().full_register())
-        });
+        let mut used = info.info(&instruction).used_registers().iter();
+        let overwrites =
+            used.any(|it| is_write(it.access()) && needed.contains(&it.register().full_register()));
         if overwrites || instruction.flow_control() != FlowControl::Next {
             break;
         }
@@ -78,17 +76,9 @@ fn places(function: &[u8], signature: Signature) -> Vec<Place> {
     places
 }
 
-pub fn starts_with_call(code: &[u8]) -> bool {
-    is_call(&Decoder::new(64, code, DecoderOptions::NONE).decode())
-}
-
-fn is_call(instruction: &Instruction) -> bool {
-    matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall)
-}
-
 /// Whether a probe at the start of `code` costs a single step.
 pub fn is_stepped(code: &[u8]) -> bool {
-    !is_emulated(&Decoder::new(64, code, DecoderOptions::NONE).decode())
+    !is_emulated(&decoder(code).decode())
 }
 
 /// As `branch_setup_xol_ops` and `push_setup_xol_ops` of `arch/x86/kernel/uprobes.c` decide.
@@ -123,7 +113,6 @@ mod tests {
         let (call, nop) = (&[0xe8, 0, 1, 0, 0], &[0x0f, 0x1f, 0x44, 0, 0]);
         assert_eq!(offset(&[ENDBR64, call, RET]), 0);
         assert_eq!(offset(&[nop, TEST_RDI, RET]), 5);
-        assert!(starts_with_call(call) && !starts_with_call(nop));
     }
 
     #[test]

@@ -86,9 +86,6 @@ const SYSTEM: [(&str, Signature); 6] = [
     ("ptrace", signature(role::TRACE, NO, NO, 0)),
 ];
 
-pub(super) const EXIT: Signature = signature(role::EXIT, NO, NO, NO);
-pub(super) const EXIT_WITH_ARGUMENT: Signature = signature(role::EXIT, NO, NO, 0);
-
 static BUILT_IN: LazyLock<FxHashMap<Vec<u8>, (Family, Signature)>> = LazyLock::new(|| {
     let rows = |text: &'static str| {
         text.split_whitespace().map(|row| row.parse::<FunctionSpec>().expect("a valid row"))

@@ -5,8 +5,7 @@ use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use gimli::{CfaRule, Operation, Reader, RegisterRule, UnwindExpression, UnwindTableRow, X86_64};
 use profiler_common::event::Registers;
 
-use super::StackCopy;
-use crate::process::{UnwindEntry, UnwindTable};
+use crate::arch::StackCopy;
 
 /// What DWARF's call frame information comes to at one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +59,7 @@ enum Register {
 }
 
 impl Register {
+    #[inline]
     fn value(self, stack: StackCopy<'_>) -> Option<u64> {
         match self {
             Self::Holds(value) => Some(value),
@@ -86,17 +86,6 @@ const FRAME_POINTER: Rule =
     Rule::Frame { base: Base::Bp, offset: 16, bp: Saved::AtCallerSp(-16), bx: Saved::Unchanged };
 
 impl Rule {
-    pub(super) fn at(table: &UnwindTable, entry: &UnwindEntry, vaddr: u64) -> Option<Self> {
-        if entry.is_signal_trampoline() && entry.contains(vaddr) {
-            return Some(Self::Signal);
-        }
-        Self::from_row(&table.row(entry, vaddr)?, |expression| {
-            let expression = expression.get(&table.section()).ok()?;
-            let mut operations = expression.operations(entry.cie().encoding());
-            std::iter::from_fn(|| operations.next().transpose()).take(3).map(Result::ok).collect()
-        })
-    }
-
     /// Moves `registers` to the caller. They are left as they were when it cannot.
     #[inline]
     pub fn step(self, registers: &mut Cursor, stack: StackCopy<'_>) -> Step {
@@ -178,10 +167,12 @@ impl Rule {
     }
 }
 
+/// Starts to load the return address of the frame whose caller has the stack pointer `sp`.
 #[inline]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch(stack: StackCopy<'_>, sp: u64) {
+    let offset = sp.wrapping_sub(stack.base).wrapping_sub(8) as usize;
     // SAFETY: a prefetch is a hint, and never faults.
-    unsafe { _mm_prefetch(address.cast(), _MM_HINT_T0) };
+    unsafe { _mm_prefetch(stack.bytes.as_ptr().wrapping_add(offset).cast(), _MM_HINT_T0) };
 }
 
 /// When a handler has returned, `sp` points at a `ucontext_t`.

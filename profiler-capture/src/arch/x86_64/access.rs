@@ -1,10 +1,18 @@
 //! Decodes basic blocks, and recovers their addresses from the registers at one instruction.
 
 use iced_x86::{
-    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfo, InstructionInfoFactory,
-    Mnemonic, OpAccess, OpKind, Register,
+    FlowControl, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
+    Register,
 };
 use profiler_common::event::SavedRegisters;
+
+use super::{decoder, is_write};
+
+/// The values of the general registers, indexed by their numbers in an instruction's encoding.
+pub type GeneralRegisters = [u64; 16];
+
+/// A set of general registers, with a bit for each number.
+pub type RegisterSet = u16;
 
 /// A longer run of instructions is split, which bounds the work for one tick.
 const MAX_BLOCK: usize = 64;
@@ -13,8 +21,7 @@ const MAX_BLOCK: usize = 64;
 /// the time of an ordinary instruction.
 const STRING_WORDS: u8 = 2;
 
-/// In the order of their numbers.
-pub fn general_registers(r: &SavedRegisters) -> [u64; 16] {
+pub fn general_registers(r: &SavedRegisters) -> GeneralRegisters {
     [
         r.ax, r.cx, r.dx, r.bx, r.sp, r.bp, r.si, r.di, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13,
         r.r14, r.r15,
@@ -33,13 +40,13 @@ pub struct Outline {
     /// The offsets at which the function's basic blocks start, in order, and then its length.
     pub starts: Vec<u32>,
     /// A bit for each register that some memory operand is based on.
-    pub pointers: u16,
+    pub pointers: RegisterSet,
 }
 
 pub fn outline(function: &[u8]) -> Outline {
     let mut starts = vec![0, function.len() as u32];
     let (mut run, mut pointers) = (0, 0);
-    for instruction in Decoder::new(64, function, DecoderOptions::NONE) {
+    for instruction in decoder(function) {
         pointers |= number(instruction.memory_base()).map_or(0, |register| 1 << register);
         run += 1;
         if instruction.flow_control() != FlowControl::Next || run == MAX_BLOCK {
@@ -121,16 +128,14 @@ struct Step {
     offset: u16,
     accesses: [Option<Access>; 2],
     loads: bool,
-    /// A bit for each register.
-    writes: u16,
+    writes: RegisterSet,
     effect: Effect,
 }
 
 impl Step {
     fn new(instruction: &Instruction, info: &InstructionInfo) -> Self {
-        let is_written = |access| !matches!(access, OpAccess::Read | OpAccess::CondRead);
         let writes = (info.used_registers().iter())
-            .filter(|used| is_written(used.access()))
+            .filter(|used| is_write(used.access()))
             .filter_map(|used| number(used.register().full_register()))
             .fold(0, |mask, register| mask | 1 << register);
         // The stack, globals and thread-local data are not the heap.
@@ -146,16 +151,10 @@ impl Step {
                 true => STRING_WORDS,
                 false => (used.memory_size().size() / 8).clamp(1, 8) as u8,
             };
-            Some(Access {
-                address: Sum::of_operand(
-                    used.base(),
-                    used.index(),
-                    used.scale(),
-                    used.displacement(),
-                )?,
-                times: if used.access() == OpAccess::ReadWrite { 2 } else { 1 },
-                words,
-            })
+            let address =
+                Sum::of_operand(used.base(), used.index(), used.scale(), used.displacement())?;
+            let times = if used.access() == OpAccess::ReadWrite { 2 } else { 1 };
+            Some(Access { address, times, words })
         });
         let effect = effect(instruction).unwrap_or(Effect::Unknown);
         Self { offset: instruction.ip() as u16, accesses, loads, writes, effect }
@@ -234,12 +233,8 @@ pub struct BasicBlock(Vec<Step>);
 impl BasicBlock {
     pub fn decode(code: &[u8]) -> Self {
         let mut factory = InstructionInfoFactory::new();
-        let instructions = Decoder::new(64, code, DecoderOptions::NONE).into_iter().take(MAX_BLOCK);
-        Self(
-            instructions
-                .map(|instruction| Step::new(&instruction, factory.info(&instruction)))
-                .collect(),
-        )
+        let step = |instruction| Step::new(&instruction, factory.info(&instruction));
+        Self(decoder(code).into_iter().take(MAX_BLOCK).map(step).collect())
     }
 
     /// Its instructions.
@@ -261,7 +256,7 @@ impl BasicBlock {
     pub fn for_each_access(
         &self,
         position: usize,
-        registers: &[u64; 16],
+        registers: &GeneralRegisters,
         mut visit: impl FnMut(u64, u32, u32),
     ) {
         let mut visit_step = |step: &Step, known: &Known| {

@@ -1,0 +1,30 @@
+//! Everything that depends on the processor architecture.
+//!
+//! Each architecture has a submodule with the same items. This module imports no other module of
+//! the crate, so any of them can use it.
+
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+#[cfg(target_arch = "x86_64")]
+pub use x86_64::*;
+
+/// A copy of part of a thread's stack.
+#[derive(Clone, Copy)]
+pub struct StackCopy<'a> {
+    /// The address of the first byte.
+    pub base: u64,
+    pub bytes: &'a [u8],
+}
+
+impl StackCopy<'_> {
+    #[inline]
+    fn bytes_at(&self, address: u64) -> Option<&[u8; 8]> {
+        self.bytes.get(address.wrapping_sub(self.base) as usize..)?.first_chunk()
+    }
+
+    #[inline]
+    fn word(&self, address: u64) -> Option<u64> {
+        self.bytes_at(address).copied().map(u64::from_le_bytes)
+    }
+}

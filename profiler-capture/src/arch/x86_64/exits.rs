@@ -1,0 +1,184 @@
+//! Follows a function's jumps, to find every way in which it returns.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register,
+};
+use profiler_common::probe::{NO_ARGUMENT, Signature, role};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{MAX_INSTRUCTION_BYTES, is_call, is_write};
+use profiler_profile::elf::{ElfFile, Import};
+
+/// For all functions of a file.
+const MAX_INSTRUCTIONS: u32 = 300_000;
+const MAX_EXITS: usize = 1024;
+
+/// A function that does more than this before it calls the allocator is no mere wrapper.
+const MAX_WRAPPER_INSTRUCTIONS: usize = 200;
+
+/// A `ret`, at which the result is in the return register.
+const EXIT: Signature =
+    Signature { role: role::EXIT, size: NO_ARGUMENT, count: NO_ARGUMENT, pointer: NO_ARGUMENT };
+
+/// A tail call whose first argument will be the result.
+const EXIT_WITH_ARGUMENT: Signature = Signature { pointer: 0, ..EXIT };
+
+/// What is known of a function by its name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Allocator,
+    /// It returns its first argument, as `memset` does, to which `calloc` may jump.
+    ReturnsArgument,
+    Other,
+}
+
+pub struct Code<'a> {
+    pub elf: &'a ElfFile,
+    /// Gives the bounds of the function around an address, if the unwind table has them.
+    pub function_at: &'a dyn Fn(u64) -> Option<Range<u64>>,
+    pub imports: FxHashMap<u64, Import<Kind>>,
+    /// By address.
+    pub kinds: FxHashMap<u64, Kind>,
+    /// How many instructions the searches for exits have visited so far.
+    pub visited: u32,
+}
+
+/// Where a call or a jump goes, with its address if it is in this file.
+type Target = (Kind, Option<u64>);
+
+impl Code<'_> {
+    fn instruction(&self, vaddr: u64) -> Instruction {
+        let bytes = self.elf.code(vaddr, MAX_INSTRUCTION_BYTES).unwrap_or_default();
+        Decoder::with_ip(64, &bytes, vaddr, DecoderOptions::NONE).decode()
+    }
+
+    fn target(&self, branch: &Instruction) -> Target {
+        let kind_at = |vaddr| self.kinds.get(&vaddr).copied().unwrap_or(Kind::Other);
+        let through_table = |jump: &Instruction| {
+            let slot = jump.is_ip_rel_memory_operand().then(|| jump.ip_rel_memory_address());
+            match slot.and_then(|slot| self.imports.get(&slot)) {
+                Some(&Import::Named(kind, own)) => (kind, own),
+                Some(&Import::Resolved(resolver)) => (kind_at(resolver), None),
+                None => (Kind::Other, None),
+            }
+        };
+        let vaddr = branch.near_branch_target();
+        if vaddr == 0 {
+            return through_table(branch);
+        }
+        let mut first = self.instruction(vaddr);
+        if first.mnemonic() == Mnemonic::Endbr64 {
+            first = self.instruction(first.next_ip());
+        }
+        let is_stub =
+            first.flow_control() == FlowControl::IndirectBranch && first.is_ip_rel_memory_operand();
+        if is_stub { through_table(&first) } else { (kind_at(vaddr), Some(vaddr)) }
+    }
+
+    /// Whether the next instruction is another function's, so that the call never returns.
+    fn is_last(&self, call: &Instruction) -> bool {
+        (self.function_at)(call.ip()).is_some_and(|function| function.end <= call.next_ip())
+    }
+
+    /// Adds the `ret` instructions by which the function at `entry` can return, also those of the
+    /// functions that it jumps to. Tells whether those are surely all.
+    pub fn add_exits(&mut self, entry: u64, exits: &mut BTreeMap<u64, Signature>) -> bool {
+        let (mut pending, mut seen, mut is_complete) = (vec![entry], FxHashSet::default(), true);
+        while let Some(vaddr) = pending.pop() {
+            self.visited += 1;
+            if exits.len() >= MAX_EXITS || self.visited > MAX_INSTRUCTIONS {
+                return false;
+            }
+            if !seen.insert(vaddr) {
+                continue;
+            }
+            let instruction = self.instruction(vaddr);
+            let flow = instruction.flow_control();
+            if flow == FlowControl::Return {
+                exits.insert(vaddr, EXIT);
+            } else if is_jump(flow) {
+                match self.target(&instruction) {
+                    (Kind::ReturnsArgument, _) if falls_through(flow) => is_complete = false,
+                    (Kind::ReturnsArgument, _) => _ = exits.insert(vaddr, EXIT_WITH_ARGUMENT),
+                    (_, Some(target)) => pending.push(target),
+                    // That allocator function has its own probes, which take the result.
+                    (Kind::Allocator, None) => {}
+                    (Kind::Other, None) => is_complete = false,
+                }
+            }
+            // Inside a function with an unwind entry everything is code, also what only a table
+            // of jumps leads to.
+            let is_described = || (self.function_at)(vaddr).is_some();
+            if !instruction.is_invalid()
+                && !self.is_last(&instruction)
+                && (falls_through(flow) || is_described())
+            {
+                pending.push(instruction.next_ip());
+            }
+        }
+        is_complete
+    }
+
+    /// Whether the function at `entry` leaves all its work to other allocator functions, and calls
+    /// them itself. One that frees may also return having done nothing, as for a null pointer.
+    pub fn only_forwards(&self, entry: u64, may_do_nothing: bool) -> bool {
+        let own = (self.function_at)(entry);
+        let (mut pending, mut seen, mut forwards) =
+            (vec![(entry, false)], FxHashSet::default(), false);
+        while let Some((vaddr, mut has_worked)) = pending.pop() {
+            if !seen.insert((vaddr, has_worked)) {
+                continue;
+            }
+            let instruction = self.instruction(vaddr);
+            let flow = instruction.flow_control();
+            let is_call = is_call(&instruction);
+            if seen.len() > MAX_WRAPPER_INSTRUCTIONS
+                || (flow == FlowControl::Return && (has_worked || !may_do_nothing))
+            {
+                return false;
+            }
+            has_worked |= is_call || stores(&instruction);
+            // The start of a hardware transaction branches too, to its fallback.
+            if is_call || is_jump(flow) || flow == FlowControl::XbeginXabortXend {
+                let (kind, target) = self.target(&instruction);
+                if kind == Kind::Allocator && target != Some(entry) {
+                    // After a jump into another function, that one's frame would be the leaf.
+                    if is_call && own.as_ref().is_some_and(|own| !own.contains(&vaddr)) {
+                        return false;
+                    }
+                    forwards = true;
+                    if is_call {
+                        continue;
+                    }
+                } else if !is_call {
+                    let Some(target) = target else { return false };
+                    pending.push((target, has_worked));
+                }
+            }
+            if falls_through(flow) && !self.is_last(&instruction) {
+                pending.push((instruction.next_ip(), has_worked));
+            }
+        }
+        forwards
+    }
+}
+
+fn is_jump(flow: FlowControl) -> bool {
+    use FlowControl::{ConditionalBranch, IndirectBranch, UnconditionalBranch};
+    matches!(flow, UnconditionalBranch | ConditionalBranch | IndirectBranch)
+}
+
+fn falls_through(flow: FlowControl) -> bool {
+    use FlowControl::{Call, ConditionalBranch, IndirectCall, Next};
+    matches!(flow, Next | ConditionalBranch | Call | IndirectCall)
+}
+
+/// Whether it writes memory other than the stack.
+fn stores(instruction: &Instruction) -> bool {
+    let mut factory = InstructionInfoFactory::new();
+    let mut memory = factory.info(instruction).used_memory().iter();
+    memory.any(|used| used.base() != Register::RSP && is_write(used.access()))
+}

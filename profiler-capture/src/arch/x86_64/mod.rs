@@ -1,0 +1,50 @@
+//! x86-64: its registers, its instructions, and how Linux probes them.
+
+pub(crate) mod access;
+pub(crate) mod exits;
+mod hazards;
+pub(crate) mod placement;
+pub mod ptrace;
+pub(crate) mod unwind;
+pub(crate) mod usdt;
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, OpAccess};
+
+pub use hazards::Hazards;
+
+pub(crate) const PAGE_BYTES: u64 = 4096;
+pub(crate) const MAX_INSTRUCTION_BYTES: u64 = 15;
+
+/// The structures and members that lead from the kernel's `task_struct` to the thread pointer.
+pub(crate) const THREAD_POINTER_PATH: &[(&str, &str)] =
+    &[("task_struct", "thread"), ("thread_struct", "fsbase")];
+
+/// Other tools put the architecture into the names of their symbols and programs.
+pub(crate) const LIBUNWIND_STEP: &[u8] = b"_ULx86_64_step";
+pub(crate) const VALGRIND_SUFFIX: &str = "-amd64-linux";
+pub(crate) const QEMU_USER: &str = "qemu-x86_64";
+
+/// Returns its argument. The kernel emulates the first instruction, so a probe there costs one trap.
+#[unsafe(naked)]
+pub(crate) extern "C" fn emulated_dummy(size: usize) -> usize {
+    std::arch::naked_asm!("push rdi", "pop rax", "ret")
+}
+
+/// Returns its argument. The kernel single-steps the first instruction.
+#[unsafe(naked)]
+pub(crate) extern "C" fn stepped_dummy(size: usize) -> usize {
+    std::arch::naked_asm!("mov rax, rdi", "ret")
+}
+
+/// The addresses of the decoded instructions are their offsets in `code`.
+fn decoder(code: &[u8]) -> Decoder<'_> {
+    Decoder::new(64, code, DecoderOptions::NONE)
+}
+
+fn is_call(instruction: &Instruction) -> bool {
+    matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall)
+}
+
+fn is_write(access: OpAccess) -> bool {
+    !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
+}
