@@ -1,19 +1,17 @@
 //! Puts probes on a file for one process, by the best kind of link that the kernel has.
 
 use std::ffi::CString;
-use std::num::NonZeroU32;
-use std::os::fd::{AsFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use aya_obj::generated::BPF_F_UPROBE_MULTI_RETURN;
 use profiler_common::probe::Cookie;
 
 use super::operands::OperandTable;
 use super::perf::UprobeSource;
-use super::syscall::{
-    self, MultiLink, Probe, RETURN_PROBE, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION,
-};
+use super::syscall::{self, Probe, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION};
 use super::{Kernel, uninterrupted};
 use crate::allocators::ProbeSite;
 use crate::process::MappedFile;
@@ -44,14 +42,13 @@ impl Drop for Link {
     }
 }
 
-enum Programs {
-    Session { entry: OwnedFd, both: OwnedFd },
-    Multi { entry: OwnedFd, exit: OwnedFd },
-    Perf { entry: OwnedFd, exit: OwnedFd, source: UprobeSource },
-}
-
 pub struct Linker {
-    programs: Programs,
+    kind: LinkKind,
+    entry_program: OwnedFd,
+    /// With session links, this program also handles the entries of the functions that it probes.
+    return_program: OwnedFd,
+    /// Only perf links need this.
+    uprobe_source: Option<UprobeSource>,
     operands: Arc<OperandTable>,
 }
 
@@ -68,48 +65,37 @@ impl LinkKind {
 impl Linker {
     /// Loads the programs for `kind`, or for the best kind that the kernel has.
     pub fn new(kernel: &Kernel, kind: Option<LinkKind>) -> Result<Self> {
-        let kind = match kind {
-            Some(kind) => {
-                ensure!(supports(kernel, kind), "this kernel lacks such links; leave out --links");
-                kind
-            }
-            None => [LinkKind::Session, LinkKind::Multi]
-                .into_iter()
-                .find(|&kind| supports(kernel, kind))
-                .unwrap_or(LinkKind::Perf),
+        let is_supported = |&kind: &LinkKind| supports(kernel, kind);
+        ensure!(kind.iter().all(is_supported), "this kernel lacks such links; leave out --links");
+        let best = || [LinkKind::Session, LinkKind::Multi].into_iter().find(is_supported);
+        let kind = kind.or_else(best).unwrap_or(LinkKind::Perf);
+        let (entry_type, return_name, return_type) = match kind {
+            LinkKind::Session => (TRACE_UPROBE_MULTI, "on_session", TRACE_UPROBE_SESSION),
+            LinkKind::Multi => (TRACE_UPROBE_MULTI, "on_return", TRACE_UPROBE_MULTI),
+            LinkKind::Perf => (0, "on_perf_return", 0),
         };
-        let programs = match kind {
-            LinkKind::Session => Programs::Session {
-                entry: kernel.load_program("on_entry", TRACE_UPROBE_MULTI)?,
-                both: kernel.load_program("on_session", TRACE_UPROBE_SESSION)?,
-            },
-            LinkKind::Multi => Programs::Multi {
-                entry: kernel.load_program("on_entry", TRACE_UPROBE_MULTI)?,
-                exit: kernel.load_program("on_return", TRACE_UPROBE_MULTI)?,
-            },
-            LinkKind::Perf => Programs::Perf {
-                entry: kernel.load_program("on_entry", 0)?,
-                exit: kernel.load_program("on_perf_return", 0)?,
-                source: UprobeSource::find()?,
-            },
-        };
-        Ok(Self { programs, operands: Arc::clone(&kernel.operands) })
+        Self::load(kernel, kind, [("on_entry", entry_type), (return_name, return_type)])
     }
 
     /// A linker whose probes trap and do nothing, to measure the traps alone.
     pub fn empty(kernel: &Kernel) -> Result<Self> {
         ensure!(supports(kernel, LinkKind::Multi), "empty probes need Linux 6.6 or later");
-        let load = || kernel.load_program("on_nothing", TRACE_UPROBE_MULTI);
-        let programs = Programs::Multi { entry: load()?, exit: load()? };
-        Ok(Self { programs, operands: Arc::clone(&kernel.operands) })
+        Self::load(kernel, LinkKind::Multi, [("on_nothing", TRACE_UPROBE_MULTI); 2])
+    }
+
+    /// Takes the name and the attach type of the entry program and of the return program.
+    fn load(kernel: &Kernel, kind: LinkKind, [entry, exit]: [(&str, u32); 2]) -> Result<Self> {
+        Ok(Self {
+            kind,
+            entry_program: kernel.load_program(entry.0, entry.1)?,
+            return_program: kernel.load_program(exit.0, exit.1)?,
+            uprobe_source: (kind == LinkKind::Perf).then(UprobeSource::find).transpose()?,
+            operands: Arc::clone(&kernel.operands),
+        })
     }
 
     pub fn kind(&self) -> LinkKind {
-        match self.programs {
-            Programs::Session { .. } => LinkKind::Session,
-            Programs::Multi { .. } => LinkKind::Multi,
-            Programs::Perf { .. } => LinkKind::Perf,
-        }
+        self.kind
     }
 
     /// Probes `sites` of `file` in process `pid` alone, with hits charged to `slot`.
@@ -120,7 +106,7 @@ impl Linker {
         pid: u32,
         slot: u32,
     ) -> Result<Vec<Link>> {
-        let pid = NonZeroU32::new(pid).context("0 is no process")?;
+        ensure!(pid != 0, "0 is not a process id");
         let probe = |site: &ProbeSite| {
             let mut signature = site.signature;
             if let Some(operands) = site.operands {
@@ -129,52 +115,49 @@ impl Linker {
             let cookie = bytemuck::cast(Cookie { slot: slot as u16, flags: site.flags, signature });
             anyhow::Ok(Probe { offset: site.file_offset, semaphore: site.semaphore, cookie })
         };
-        let entries = sites.iter().map(probe).collect::<Result<Vec<_>>>()?;
-        let returns = sites.iter().filter(|site| site.needs_return_probe());
-        let returns = returns.map(probe).collect::<Result<Vec<_>>>()?;
-
+        let probes = sites.iter().map(probe).collect::<Result<Vec<_>>>()?;
+        let mut probes = Vec::from_iter(sites.iter().zip(probes));
         let path = CString::new(file.descriptor_path().into_os_string().into_vec())?;
-        let multi = |program: &OwnedFd, attach_type, flags, probes: &[Probe]| {
-            let (program, pid) = (program.as_fd(), pid.get() as i32);
-            let link = MultiLink { program, attach_type, flags, path: &path, probes, pid };
-            (!probes.is_empty()).then(|| anyhow::Ok(Link::from(link.create()?)))
-        };
-        // Returns first: an entry that is seen must have its return seen.
-        match &self.programs {
-            // In any other process that traps there, the kernel answers for a session link that it
-            // wants a return probe: see `uprobe_prog_run`. So only such sites get one as can bear it.
-            Programs::Session { entry, both } => {
-                let others = sites.iter().zip(entries).filter(|it| !it.0.needs_return_probe());
-                [
-                    multi(entry, TRACE_UPROBE_MULTI, 0, &Vec::from_iter(others.map(|it| it.1))),
-                    multi(both, TRACE_UPROBE_SESSION, 0, &returns),
-                ]
-                .into_iter()
-                .flatten()
-                .collect()
-            }
-            Programs::Multi { entry, exit } => [
-                multi(exit, TRACE_UPROBE_MULTI, RETURN_PROBE, &returns),
-                multi(entry, TRACE_UPROBE_MULTI, 0, &entries),
-            ]
-            .into_iter()
-            .flatten()
-            .collect(),
-            Programs::Perf { entry, exit, source } => {
-                // Each takes long to close, so the busiest functions come first.
-                let mut sites = Vec::from_iter(sites.iter().zip(entries));
-                sites.sort_by_key(|(site, _)| !site.is_busiest());
-                let mut links = Vec::new();
-                for (site, probe) in sites {
-                    let returns = site.needs_return_probe().then_some((exit, true));
-                    for (program, is_return) in returns.into_iter().chain([(entry, false)]) {
-                        let event = source.open(&path, probe, is_return, pid.get())?;
-                        links.push(syscall::link_to_event(program, &event, probe.cookie)?.into());
-                    }
+        let (entry, exit, mut links) = (&self.entry_program, &self.return_program, Vec::new());
+
+        // A return probe is always set before its entry probe, so that no call is seen to start
+        // and never to end.
+        if let Some(source) = self.uprobe_source {
+            // Each of these links is slow to close, so the busiest functions come first.
+            probes.sort_by_key(|(site, _)| !site.is_busiest());
+            for (site, probe) in probes {
+                let returns = site.needs_return_probe().then_some((exit, true));
+                for (program, is_return) in returns.into_iter().chain([(entry, false)]) {
+                    let event = source.open(&path, probe, is_return, pid)?;
+                    links.push(syscall::link_to_event(program, &event, probe.cookie)?.into());
                 }
-                Ok(links)
             }
+            return Ok(links);
         }
+        let mut link = |program, attach_type, flags, wants: fn(&ProbeSite) -> bool| {
+            let wanted = Vec::from_iter(probes.iter().filter(|it| wants(it.0)).map(|it| it.1));
+            if !wanted.is_empty() {
+                let link = syscall::link_uprobes(program, attach_type, flags, &path, &wanted, pid);
+                links.push(link?.into());
+            }
+            anyhow::Ok(())
+        };
+        if self.kind == LinkKind::Session {
+            // When any other process traps at a site with a session link, the kernel installs a
+            // return probe in that process too: see `uprobe_prog_run`. So only the sites that can
+            // safely have a return probe get a session link.
+            link(entry, TRACE_UPROBE_MULTI, 0, |site| !site.needs_return_probe())?;
+            link(exit, TRACE_UPROBE_SESSION, 0, ProbeSite::needs_return_probe)?;
+        } else {
+            link(
+                exit,
+                TRACE_UPROBE_MULTI,
+                BPF_F_UPROBE_MULTI_RETURN,
+                ProbeSite::needs_return_probe,
+            )?;
+            link(entry, TRACE_UPROBE_MULTI, 0, |_| true)?;
+        }
+        Ok(links)
     }
 }
 
@@ -187,12 +170,10 @@ fn supports(kernel: &Kernel, kind: LinkKind) -> bool {
     };
     let Ok(program) = kernel.load_program("on_nothing", attach_type) else { return false };
     let error_for = |pid| {
-        let program = program.as_fd();
-        let probes = &[Probe::default()];
-        let link = MultiLink { program, attach_type, flags: 0, path: c"/", probes, pid };
-        link.create().err().and_then(|error| error.raw_os_error())
+        let link = syscall::link_uprobes(&program, attach_type, 0, c"/", &[Probe::default()], pid);
+        link.err()?.raw_os_error()
     };
     // The first multi links matched one thread of a process and missed the others. The fix,
     // commit 46ba0e49b642, came with a check for negative pids.
-    error_for(std::process::id() as i32) == Some(libc::EBADF) && error_for(-1) == Some(libc::EINVAL)
+    error_for(std::process::id()) == Some(libc::EBADF) && error_for(u32::MAX) == Some(libc::EINVAL)
 }

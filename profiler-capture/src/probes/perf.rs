@@ -1,14 +1,13 @@
 //! Perf events: the carrier of probes before Linux 6.6, of ticks, and of the side band.
 
 use std::ffi::CStr;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
 
-use super::syscall::Probe;
-use super::uninterrupted;
+use super::syscall::{Probe, new_descriptor};
 
 pub const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
 
@@ -30,16 +29,7 @@ impl UprobeSource {
         attributes.config = probe.semaphore << 32 | u64::from(is_return);
         attributes.uprobe_path = path.as_ptr() as u64;
         attributes.probe_offset = probe.offset;
-        let (address, flags) =
-            (&raw const attributes as usize, perf::PERF_FLAG_FD_CLOEXEC as usize);
-        let (any_cpu, no_group) = (usize::MAX, usize::MAX);
-        let arguments = [address, pid as usize, any_cpu, no_group, flags];
-        // SAFETY: the attributes are valid, and give their own size. The descriptor is new and has
-        // no other owner.
-        unsafe {
-            let event = uninterrupted::syscall(libc::SYS_perf_event_open, arguments)?;
-            Ok(OwnedFd::from_raw_fd(event as i32))
-        }
+        open_event(&mut attributes, pid, -1)
     }
 }
 
@@ -49,11 +39,9 @@ pub fn event_of_type(type_: u32) -> perf_event_attr {
 
 /// Opens a perf event on one thread. `cpu` is -1 for all.
 pub fn open_event(attributes: &mut perf_event_attr, thread: u32, cpu: i32) -> io::Result<OwnedFd> {
-    let (thread, flags) = (thread as i32, perf::PERF_FLAG_FD_CLOEXEC.into());
+    let sets_probes = attributes.type_ != perf::PERF_TYPE_SOFTWARE;
+    let (no_group, flags) = (usize::MAX, perf::PERF_FLAG_FD_CLOEXEC as usize);
+    let arguments = [&raw mut *attributes as usize, thread as usize, cpu as usize, no_group, flags];
     // SAFETY: the attributes are valid, and give their own size.
-    match unsafe { perf_event_open_sys::perf_event_open(attributes, thread, cpu, -1, flags) } {
-        ..0 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new and has no other owner.
-        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-    }
+    unsafe { new_descriptor(libc::SYS_perf_event_open, arguments, sets_probes) }
 }

@@ -8,14 +8,17 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
+use byteorder::NativeEndian;
+use linux_perf_event_reader::{self as reader, EventRecord, Mmap2FileId, RecordParseInfo};
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mmap_page};
+use perf_event_open_sys::ioctls::SET_OUTPUT;
 
 use super::perf::{event_of_type, open_event};
+use crate::arch::PAGE_BYTES;
 use crate::process::{self, Mapping};
 
-const PAGE_BYTES: usize = 4096;
-const BUFFER_BYTES: usize = 128 << 10;
+const BUFFER_BYTES: u64 = 128 << 10;
 
 /// The kernel needs a descriptor for each thread on each CPU. Threads past this many descriptors
 /// go unwatched, unless a watched one starts them.
@@ -44,6 +47,7 @@ pub enum Record {
 /// One buffer for each CPU, shared by all watched processes.
 pub struct Sideband {
     buffers: Vec<Buffer>,
+    layout: RecordParseInfo,
 }
 
 struct Buffer {
@@ -55,7 +59,7 @@ struct Buffer {
 /// A process's records come for as long as this lives.
 #[derive(Default)]
 pub struct Subscription {
-    events: Vec<OwnedFd>,
+    _events: Vec<OwnedFd>,
     /// Whether every thread is watched.
     pub is_complete: bool,
 }
@@ -64,15 +68,16 @@ impl Sideband {
     pub fn new() -> Result<Self> {
         let cpus =
             aya::util::online_cpus().map_err(|(path, error)| anyhow::anyhow!("{path}: {error}"))?;
+        let bytes = (PAGE_BYTES + BUFFER_BYTES) as usize;
         let buffers = cpus.into_iter().map(|cpu| {
             let owner = open_event(&mut dummy_event(), std::process::id(), cpu as i32)?;
-            let memory = MmapOptions::new().len(PAGE_BYTES + BUFFER_BYTES).map_raw(&owner)?;
+            let memory = MmapOptions::new().len(bytes).map_raw(&owner)?;
             Ok(Buffer { cpu: cpu as i32, owner, memory })
         });
         let buffers = buffers.collect::<io::Result<_>>().context(
             "cannot open perf events; memprofd needs CONFIG_PERF_EVENTS and root, and no seccomp filter that forbids them",
         )?;
-        Ok(Self { buffers })
+        Ok(Self { buffers, layout: record_layout()? })
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = &OwnedFd> {
@@ -91,40 +96,24 @@ impl Sideband {
         let threads = process::threads(pid);
         let watched = threads.len().min((MAX_DESCRIPTORS / self.buffers.len()).max(1));
         let mut events = Vec::new();
-        for (&thread, buffer) in threads[..watched]
-            .iter()
-            .flat_map(|thread| self.buffers.iter().map(move |buffer| (thread, buffer)))
-        {
-            // A thread may have exited since it was listed.
-            let Ok(event) = open_event(&mut attributes, thread, buffer.cpu) else { continue };
-            // SAFETY: both descriptors are perf events.
-            if unsafe {
-                perf_event_open_sys::ioctls::SET_OUTPUT(event.as_raw_fd(), buffer.owner.as_raw_fd())
-            } == 0
-            {
-                events.push(event);
-            }
+        for &thread in &threads[..watched] {
+            // This can fail, since a thread may have exited after it was listed.
+            events.extend(self.buffers.iter().filter_map(|Buffer { cpu, owner, .. }| {
+                let event = open_event(&mut attributes, thread, *cpu).ok()?;
+                // SAFETY: both descriptors are perf events.
+                (unsafe { SET_OUTPUT(event.as_raw_fd(), owner.as_raw_fd()) } == 0).then_some(event)
+            }));
         }
-        let mut subscription = Subscription { events, is_complete: false };
-        // A thread that started meanwhile may have come from one that was not yet watched.
-        subscription.is_complete = subscription.events.len() == threads.len() * self.buffers.len()
-            && process::threads(pid) == threads;
-        subscription
+        // A thread that started meanwhile may be the child of one that was not watched yet.
+        let is_complete =
+            events.len() == threads.len() * self.buffers.len() && process::threads(pid) == threads;
+        Subscription { _events: events, is_complete }
     }
 
     /// The records that have come since the last call, each with its time, oldest first.
     pub fn read(&mut self) -> Vec<(u64, Record)> {
-        let mut records = Vec::new();
-        for buffer in &mut self.buffers {
-            let bytes = buffer.take();
-            let mut rest = bytes.as_slice();
-            while let Some(&[.., low, high]) = rest.first_chunk::<8>() {
-                let size = usize::from(u16::from_le_bytes([low, high])).max(8);
-                let Some((record, after)) = rest.split_at_checked(size) else { break };
-                records.extend(parse(record));
-                rest = after;
-            }
-        }
+        let unread = self.buffers.iter_mut().map(Buffer::take);
+        let mut records = Vec::from_iter(unread.flat_map(|bytes| parse_all(&bytes, self.layout)));
         records.sort_by_key(|&(time, _)| time);
         records
     }
@@ -142,47 +131,58 @@ impl Buffer {
             )
         };
         let end = head.load(Ordering::Acquire);
-        let byte_at = |position: u64| {
-            // SAFETY: it is in the data area, and the kernel leaves unread bytes alone.
-            unsafe {
-                self.memory.as_ptr().add(PAGE_BYTES + position as usize % BUFFER_BYTES).read()
-            }
-        };
+        let data = self.memory.as_ptr().wrapping_add(PAGE_BYTES as usize);
+        // SAFETY: the byte is in the data area, and the kernel leaves unread bytes alone.
+        let byte_at = |position| unsafe { data.add((position % BUFFER_BYTES) as usize).read() };
         let bytes = (tail.load(Ordering::Relaxed)..end).map(byte_at).collect();
         tail.store(end, Ordering::Release);
         bytes
     }
 }
 
-/// The layouts are in `include/uapi/linux/perf_event.h`. Each record ends with its time.
-fn parse(record: &[u8]) -> Option<(u64, Record)> {
-    let u32_at = |at: usize| Some(u32::from_le_bytes(*record.get(at..)?.first_chunk()?));
-    let u64_at = |at: usize| Some(u64::from_le_bytes(*record.get(at..)?.first_chunk()?));
-    let (kind, misc, pid) = (u32_at(0)?, u32_at(4)? & 0xffff, u32_at(8)?);
-    let parsed = match kind {
-        perf::PERF_RECORD_MMAP2 => {
-            let path = record.get(72..)?.split(|&byte| byte == 0).next()?;
-            let start = u64_at(16)?;
-            let mapping = Mapping {
-                start,
-                end: start + u64_at(24)?,
-                file_offset: u64_at(32)?,
-                inode: u64_at(48)?,
-                path: process::without_deleted_mark(path),
-            };
-            Record::Mapped { pid, mapping }
+/// Tells the parser which fields the records of a [`dummy_event`] end with.
+fn record_layout() -> io::Result<RecordParseInfo> {
+    // SAFETY: the attributes are zeroed integers without padding.
+    let bytes: [u8; size_of::<perf_event_attr>()] = unsafe { std::mem::transmute(dummy_event()) };
+    let (attributes, _) = reader::PerfEventAttr::parse::<_, NativeEndian>(&bytes[..])?;
+    Ok(RecordParseInfo::new(&attributes, reader::Endianness::NATIVE))
+}
+
+fn parse_all(mut bytes: &[u8], layout: RecordParseInfo) -> Vec<(u64, Record)> {
+    let mut records = Vec::new();
+    while let Ok(header) = reader::PerfEventHeader::parse::<_, NativeEndian>(&mut bytes)
+        && let Some(body) = bytes.split_off(..usize::from(header.size).saturating_sub(8))
+    {
+        // We need no other flag. We never ask for build ids, and if a record claimed to have one,
+        // the parser would take its device number for a length and panic.
+        let misc = header.misc & perf::PERF_RECORD_MISC_COMM_EXEC as u16;
+        let raw = reader::RawEventRecord::new(
+            reader::RecordType(header.type_),
+            misc,
+            body.into(),
+            layout,
+        );
+        records.extend(raw.timestamp().zip(raw.parse().ok().and_then(convert)));
+    }
+    records
+}
+
+fn convert(record: EventRecord<'_>) -> Option<Record> {
+    Some(match record {
+        EventRecord::Mmap2(it) => {
+            let Mmap2FileId::InodeAndVersion(file) = it.file_id else { return None };
+            let (start, end) = (it.address, it.address.checked_add(it.length)?);
+            let path = process::without_deleted_mark(&it.path.as_slice());
+            let mapping =
+                Mapping { start, end, file_offset: it.page_offset, inode: file.inode, path };
+            Record::Mapped { pid: it.pid as u32, mapping }
         }
-        perf::PERF_RECORD_COMM if misc & perf::PERF_RECORD_MISC_COMM_EXEC != 0 => {
-            Record::Execed { pid }
-        }
-        perf::PERF_RECORD_FORK if pid != u32_at(12)? => {
-            Record::Forked { parent: u32_at(12)?, child: pid }
-        }
-        perf::PERF_RECORD_FORK => Record::ThreadStarted { pid },
-        perf::PERF_RECORD_LOST => Record::Lost,
+        EventRecord::Comm(it) if it.is_execve => Record::Execed { pid: it.pid as u32 },
+        EventRecord::Fork(it) if it.pid == it.ppid => Record::ThreadStarted { pid: it.pid as u32 },
+        EventRecord::Fork(it) => Record::Forked { parent: it.ppid as u32, child: it.pid as u32 },
+        EventRecord::Lost(_) => Record::Lost,
         _ => return None,
-    };
-    Some((u64::from_le_bytes(*record.last_chunk()?), parsed))
+    })
 }
 
 /// An event that counts nothing, and stamps its records with the ring's clock.
@@ -197,4 +197,61 @@ fn dummy_event() -> perf_event_attr {
     attributes.set_watermark(1);
     attributes.wakeup_watermark = 1;
     attributes
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+
+    use super::*;
+
+    /// Lays a record out as `include/uapi/linux/perf_event.h` describes.
+    fn record(kind: u32, misc: u32, words: &[u64], text: &[u8], time: u64) -> Vec<u8> {
+        let mut body = [bytemuck::cast_slice(words), text].concat();
+        body.resize(body.len().next_multiple_of(8), 0);
+        let header = u64::from(kind) | u64::from(misc) << 32 | (body.len() as u64 + 16) << 48;
+        [&header.to_le_bytes()[..], &body, &time.to_le_bytes()].concat()
+    }
+
+    fn pair(first: u64, second: u64) -> u64 {
+        first | second << 32
+    }
+
+    fn parse(bytes: &[u8]) -> Vec<(u64, Record)> {
+        parse_all(bytes, record_layout().unwrap())
+    }
+
+    #[test]
+    fn a_mapping_keeps_its_inode_and_the_bytes_of_its_path() {
+        let words = [pair(7, 8), 0x1000, 0x2000, 0x5000, pair(254, 1), 77, 3, pair(5, 2)];
+        for misc in [0, perf::PERF_RECORD_MISC_MMAP_BUILD_ID] {
+            let bytes = record(perf::PERF_RECORD_MMAP2, misc, &words, b"/\xff.so (deleted)\0", 9);
+            let path = OsStr::from_bytes(b"/\xff.so").into();
+            let mapping =
+                Mapping { start: 0x1000, end: 0x3000, file_offset: 0x5000, inode: 77, path };
+            assert_eq!(parse(&bytes), [(9, Record::Mapped { pid: 7, mapping })]);
+            (0..bytes.len()).for_each(|len| assert_eq!(parse(&bytes[..len]), []));
+        }
+    }
+
+    #[test]
+    fn execs_forks_threads_and_losses_have_their_times_and_other_records_are_skipped() {
+        let exec = perf::PERF_RECORD_MISC_COMM_EXEC;
+        let bytes = [
+            record(perf::PERF_RECORD_COMM, 0, &[pair(7, 8)], b"renamed\0", 1),
+            record(perf::PERF_RECORD_COMM, exec, &[pair(7, 7)], b"sh\0", 2),
+            record(perf::PERF_RECORD_FORK, 0, &[pair(9, 7), pair(9, 8), 0], b"", 3),
+            record(perf::PERF_RECORD_FORK, 0, &[pair(7, 7), pair(10, 8), 0], b"", 4),
+            record(perf::PERF_RECORD_EXIT, 0, &[pair(9, 7), pair(9, 8), 0], b"", 5),
+            record(perf::PERF_RECORD_LOST, 0, &[1, 40], b"", 6),
+        ];
+        let expected = [
+            (2, Record::Execed { pid: 7 }),
+            (3, Record::Forked { parent: 7, child: 9 }),
+            (4, Record::ThreadStarted { pid: 7 }),
+            (6, Record::Lost),
+        ];
+        assert_eq!(parse(&bytes.concat()), expected);
+    }
 }

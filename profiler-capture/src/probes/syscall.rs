@@ -1,163 +1,150 @@
-//! Loads and links programs. aya 0.14 has no uprobe_multi links, and all kinds go one way.
+//! The `bpf` system calls that load and link programs. aya 0.14 has no uprobe_multi links, so every
+//! kind of link is made here.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_long};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use aya_obj::generated::{
-    BPF_F_UPROBE_MULTI_RETURN, bpf_attach_type, bpf_cmd, bpf_insn, bpf_map_type, bpf_prog_type,
+    bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_map_type, bpf_prog_type,
 };
+use nix::errno::Errno;
 
 use super::uninterrupted;
 
-pub const PERF_EVENT: u32 = bpf_attach_type::BPF_PERF_EVENT as u32;
 pub const TRACE_UPROBE_MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 /// Newer than aya's bindings.
 pub const TRACE_UPROBE_SESSION: u32 = 57;
-pub const RETURN_PROBE: u32 = BPF_F_UPROBE_MULTI_RETURN;
 
-/// The leading fields of `union bpf_attr` for `BPF_PROG_LOAD`.
-#[derive(Default)]
-#[repr(C)]
-struct ProgramLoad {
-    program_type: u32,
-    instruction_count: u32,
-    instructions: u64,
-    license: u64,
-    log_level: u32,
-    log_size: u32,
-    log: u64,
-    kernel_version: u32,
-    flags: u32,
-    name: [u8; 16],
-    interface: u32,
-    attach_type: u32,
+#[derive(Clone, Copy, Default)]
+pub struct Probe {
+    pub offset: u64,
+    /// The file offset of a USDT semaphore, which the kernel raises while the probe is set, or 0.
+    pub semaphore: u64,
+    pub cookie: u64,
 }
 
-/// `union bpf_attr` for `BPF_LINK_CREATE` of a uprobe_multi link.
-#[derive(Default)]
-#[repr(C)]
-struct LinkCreate {
-    program: i32,
-    target: u32,
-    attach_type: u32,
-    link_flags: u32,
-    path: u64,
-    offsets: u64,
-    semaphores: u64,
-    cookies: u64,
-    count: u32,
-    flags: u32,
-    pid: i32,
-    padding: u32,
-}
-
-/// `union bpf_attr` for `BPF_LINK_CREATE` of a link to a perf event.
-#[repr(C)]
-struct PerfLinkCreate {
-    program: i32,
-    event: i32,
-    attach_type: u32,
-    link_flags: u32,
-    cookie: u64,
-}
-
-/// The link keeps the event open.
+/// Runs `program` each time a perf event fires. The link keeps the event open.
 pub fn link_to_event(program: &OwnedFd, event: &OwnedFd, cookie: u64) -> io::Result<OwnedFd> {
-    let (program, event) = (program.as_raw_fd(), event.as_raw_fd());
-    let request = PerfLinkCreate { program, event, attach_type: PERF_EVENT, link_flags: 0, cookie };
     // SAFETY: the request holds no pointers.
-    unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &request) }
+    unsafe {
+        bpf(bpf_cmd::BPF_LINK_CREATE, false, |request| {
+            let link = &mut request.link_create;
+            link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+            link.__bindgen_anon_2.target_fd = event.as_raw_fd() as u32;
+            link.attach_type = bpf_attach_type::BPF_PERF_EVENT as u32;
+            link.__bindgen_anon_3.perf_event.bpf_cookie = cookie;
+        })
+    }
+}
+
+/// Sets `probes` on the file at `path` in one process, with a single multi or session link.
+pub fn link_uprobes(
+    program: &OwnedFd,
+    attach_type: u32,
+    flags: u32,
+    path: &CStr,
+    probes: &[Probe],
+    pid: u32,
+) -> io::Result<OwnedFd> {
+    // The kernel takes pid 0 to mean every process.
+    assert_ne!(pid, 0);
+    let (offsets, semaphores, cookies): (Vec<u64>, Vec<u64>, Vec<u64>) =
+        probes.iter().map(|it| (it.offset, it.semaphore, it.cookie)).collect();
+    // SAFETY: the request's pointers outlive the call, and the arrays have `cnt` items.
+    unsafe {
+        bpf(bpf_cmd::BPF_LINK_CREATE, true, |request| {
+            request.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+            request.link_create.attach_type = attach_type;
+            let multi = &mut request.link_create.__bindgen_anon_3.uprobe_multi;
+            multi.path = path.as_ptr() as u64;
+            multi.offsets = offsets.as_ptr() as u64;
+            multi.ref_ctr_offsets = semaphores.as_ptr() as u64;
+            multi.cookies = cookies.as_ptr() as u64;
+            (multi.cnt, multi.flags, multi.pid) = (probes.len() as u32, flags, pid);
+        })
+    }
 }
 
 pub fn empty_program_array() -> io::Result<OwnedFd> {
-    let (key_bytes, value_bytes, entries) = (4, 4, 1);
-    let request = [bpf_map_type::BPF_MAP_TYPE_PROG_ARRAY as u32, key_bytes, value_bytes, entries];
-    // SAFETY: these are the leading fields of the request, and none is a pointer.
-    unsafe { bpf(bpf_cmd::BPF_MAP_CREATE, &request) }
+    // SAFETY: the request holds no pointers.
+    unsafe {
+        bpf(bpf_cmd::BPF_MAP_CREATE, false, |request| {
+            let map = &mut request.__bindgen_anon_1;
+            map.map_type = bpf_map_type::BPF_MAP_TYPE_PROG_ARRAY as u32;
+            (map.key_size, map.value_size, map.max_entries) = (4, 4, 1);
+        })
+    }
 }
 
 pub fn load_program(
     name: &str,
     kind: bpf_prog_type,
-    instructions: &[bpf_insn],
+    code: &[bpf_insn],
     license: &CStr,
     attach_type: u32,
 ) -> io::Result<OwnedFd> {
-    let mut request = ProgramLoad {
-        program_type: kind as u32,
-        instruction_count: instructions.len() as u32,
-        instructions: instructions.as_ptr() as u64,
-        license: license.as_ptr() as u64,
-        attach_type,
-        ..ProgramLoad::default()
-    };
-    request.name.iter_mut().zip(name.bytes().take(15)).for_each(|(to, from)| *to = from);
     // SAFETY: the request's pointers outlive the call.
-    unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &request) }.inspect_err(|_| {
+    let load = |log: &mut [u8]| unsafe {
+        bpf(bpf_cmd::BPF_PROG_LOAD, false, |request| {
+            let program = &mut request.__bindgen_anon_3;
+            (program.prog_type, program.expected_attach_type) = (kind as u32, attach_type);
+            (program.insns, program.insn_cnt) = (code.as_ptr() as u64, code.len() as u32);
+            program.license = license.as_ptr() as u64;
+            // The last byte of the name stays 0.
+            program.prog_name[..15].iter_mut().zip(name.bytes()).for_each(|(to, it)| *to = it as _);
+            if !log.is_empty() {
+                (program.log_level, program.log_size) = (1, log.len() as u32);
+                program.log_buf = log.as_mut_ptr() as u64;
+            }
+        })
+    };
+    load(&mut []).inspect_err(|_| {
         if log::log_enabled!(log::Level::Debug) {
+            // The load is repeated only to get the verifier's log.
             let mut text = vec![0u8; 64 << 10];
-            (request.log_level, request.log_size) = (1, text.len() as u32);
-            request.log = text.as_mut_ptr() as u64;
-            // SAFETY: as above. The load is repeated only for its log.
-            let _ = unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &request) };
+            let _ = load(&mut text);
             log::debug!("verifier: {}", String::from_utf8_lossy(&text).trim_end_matches('\0'));
         }
     })
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Probe {
-    pub offset: u64,
-    /// The file offset of a counter that the kernel raises in the process while it is probed, or 0.
-    pub semaphore: u64,
-    pub cookie: u64,
-}
-
-pub struct MultiLink<'a> {
-    pub program: BorrowedFd<'a>,
-    pub attach_type: u32,
-    pub flags: u32,
-    pub path: &'a CStr,
-    pub probes: &'a [Probe],
-    pub pid: i32,
-}
-
-impl MultiLink<'_> {
-    pub fn create(&self) -> io::Result<OwnedFd> {
-        // The kernel takes pid 0 to mean every process.
-        assert_ne!(self.pid, 0);
-        let (offsets, semaphores, cookies): (Vec<u64>, Vec<u64>, Vec<u64>) =
-            self.probes.iter().map(|it| (it.offset, it.semaphore, it.cookie)).collect();
-        let request = LinkCreate {
-            program: self.program.as_raw_fd(),
-            attach_type: self.attach_type,
-            path: self.path.as_ptr() as u64,
-            offsets: offsets.as_ptr() as u64,
-            semaphores: semaphores.as_ptr() as u64,
-            cookies: cookies.as_ptr() as u64,
-            count: offsets.len() as u32,
-            flags: self.flags,
-            pid: self.pid,
-            ..LinkCreate::default()
-        };
-        let (command, address) = (bpf_cmd::BPF_LINK_CREATE as usize, &raw const request as usize);
-        let arguments = [command, address, size_of_val(&request), 0, 0];
-        // SAFETY: the request's pointers outlive the call, and the arrays have `count` items. The
-        // descriptor is new and has no other owner.
-        unsafe {
-            Ok(OwnedFd::from_raw_fd(uninterrupted::syscall(libc::SYS_bpf, arguments)? as i32))
-        }
-    }
-}
-
+/// A kernel refuses a request unless every byte that it does not use is 0. An older one, whose
+/// `bpf_attr` is smaller, does so with `E2BIG`. Moving a value need not preserve its padding, so the
+/// request is zeroed and filled in place, one field at a time.
+///
 /// # Safety
-/// `request` must be valid for `command`, and the command must return a descriptor.
-unsafe fn bpf<T>(command: bpf_cmd, request: &T) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
-    match unsafe { libc::syscall(libc::SYS_bpf, command as u32, request, size_of::<T>()) } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new and has no other owner.
-        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) }),
+/// `fill` must make a valid request for `command`, and the command must return a descriptor.
+unsafe fn bpf(
+    command: bpf_cmd,
+    sets_probes: bool,
+    fill: impl FnOnce(&mut bpf_attr),
+) -> io::Result<OwnedFd> {
+    let mut request = MaybeUninit::<bpf_attr>::zeroed();
+    // SAFETY: zeros are a valid `bpf_attr`.
+    fill(unsafe { request.assume_init_mut() });
+    let arguments = [command as usize, request.as_mut_ptr() as usize, size_of::<bpf_attr>(), 0, 0];
+    // SAFETY: the caller guarantees the request.
+    unsafe { new_descriptor(libc::SYS_bpf, arguments, sets_probes) }
+}
+
+/// Makes a system call. One that sets probes must not be killed halfway: see [`uninterrupted`].
+///
+/// # Safety
+/// The arguments must be valid for the call, and the call must return a new descriptor.
+pub unsafe fn new_descriptor(
+    number: c_long,
+    arguments: [usize; 5],
+    sets_probes: bool,
+) -> io::Result<OwnedFd> {
+    let [a, b, c, d, e] = arguments;
+    // SAFETY: the caller guarantees the arguments, and a new descriptor has no other owner.
+    unsafe {
+        let descriptor = match sets_probes {
+            true => uninterrupted::syscall(number, arguments)?,
+            false => Errno::result(libc::syscall(number, a, b, c, d, e))?,
+        };
+        Ok(OwnedFd::from_raw_fd(descriptor as i32))
     }
 }
