@@ -4,7 +4,7 @@ use profiler_common::mib::{BlockLife, MemInfoBlock};
 
 use super::shadow::Shadow;
 use super::{ContextId, Moment};
-use profiler_profile::snapshot::{ContextStats, Uncertainty, scale_mib};
+use profiler_profile::snapshot::{ContextStats, scale_mib};
 
 const NS_PER_MS: u64 = 1_000_000;
 
@@ -31,6 +31,8 @@ pub(super) enum Fate {
 
 impl Block {
     pub fn new(size: u64, weight: f32, context: ContextId, at: Moment) -> Self {
+        // The weight may come from the target. This keeps the variances finite, and turns NaN into 0.
+        let weight = if weight > 0.0 { weight.min(u32::MAX as f32) } else { 0.0 };
         Self { size, weight, is_pooled: false, born_ns: at.ns, context, cpu: at.cpu, shadow: None }
     }
 
@@ -74,28 +76,21 @@ impl Block {
             mib.total_size = self.bytes();
             // For any unbiased weight, w(w - 1) estimates its variance without bias.
             let variance = |weight: f64| (weight * (weight - 1.0)).max(0.0);
-            let count_variance = variance(weight as f64);
             let bytes_variance = variance(self.weight.into()) * (self.size as f64).powi(2);
-            let live_bytes_variance = if fate == Fate::Live { bytes_variance } else { 0.0 };
-            let uncertainty = Uncertainty {
-                count_variance,
-                bytes_variance,
-                live_bytes_variance,
-                ..Uncertainty::default()
-            };
-            stats.uncertainty.get_or_insert_default().add(&uncertainty);
+            let uncertainty = stats.uncertainty.get_or_insert_default();
+            uncertainty.count_variance += variance(weight as f64);
+            uncertainty.bytes_variance += bytes_variance;
+            uncertainty.live_bytes_variance +=
+                if fate == Fate::Live { bytes_variance } else { 0.0 };
         }
         stats.mib.merge(&mib);
         stats.total_lifetime_us =
             stats.total_lifetime_us.saturating_add(lifetime_us.saturating_mul(weight));
         stats.sizes.record(self.size, weight);
         if fate == Fate::Censored {
-            let uncertainty = Uncertainty {
-                censored_count: weight,
-                censored_bytes: self.bytes(),
-                ..Uncertainty::default()
-            };
-            stats.uncertainty.get_or_insert_default().add(&uncertainty);
+            let uncertainty = stats.uncertainty.get_or_insert_default();
+            uncertainty.censored_count = uncertainty.censored_count.saturating_add(weight);
+            uncertainty.censored_bytes = uncertainty.censored_bytes.saturating_add(self.bytes());
             stats.evidence.unwatched_blocks += 1;
         } else {
             stats.lifetimes.record(lifetime_us, weight);
@@ -104,5 +99,37 @@ impl Block {
         if let Some(shadow) = &self.shadow {
             shadow.add_to(stats, byte_seconds, weight);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::heap::{AddressSource, Heap, SampledAddress};
+
+    #[test]
+    fn no_size_weight_or_access_count_overflows_the_statistics() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut heap = Heap::new(1000);
+        for step in 0..20_000 {
+            let mut number = || random.u64(..) >> random.u32(..64);
+            let (address, size, accesses) = (number() & !0xff, number(), number());
+            let weights = [f32::from_bits(random.u32(..)), f32::INFINITY, f32::NAN, 1.0];
+            let (weight, context) = (weights[random.usize(..4)], ContextId(random.u32(..3)));
+            let at = Moment { ns: random.u64(..1 << 50), cpu: random.u16(..) };
+            heap.advance(at.ns);
+            heap.allocate(address, size.min(!address), weight, context, at);
+            let source = AddressSource::Operand;
+            heap.tick(&[SampledAddress { address, source, accesses, busy_s: 1.0 }]);
+            match step % 1000 {
+                0 => heap.end_window(at.ns, 1e9),
+                1..500 => heap.free(address, at),
+                _ => {}
+            }
+        }
+        for it in heap.stats(1 << 50).map(|stats| stats.uncertainty()) {
+            assert!((it.count_variance + it.bytes_variance + it.live_bytes_variance).is_finite());
+        }
+        assert_eq!(heap.totals().sizes.sum, u64::MAX);
     }
 }

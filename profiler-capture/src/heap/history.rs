@@ -15,7 +15,8 @@ const MAX_READING_STEP_NS: u64 = 256_000_000_000;
 
 pub struct History {
     timeline: Timeline,
-    lives: FxHashMap<(u8, u8), u64>,
+    /// Counts of freed blocks, by size bucket and lifetime bucket.
+    size_lifetimes: FxHashMap<(u8, u8), u64>,
     /// By context, for those that ever had live bytes at a reading.
     readings: FxHashMap<usize, Vec<u64>>,
     reading_count: usize,
@@ -29,7 +30,7 @@ impl Default for History {
     fn default() -> Self {
         Self {
             timeline: Timeline { step_ns: FIRST_TIMELINE_STEP_NS, live_bytes: vec![0] },
-            lives: FxHashMap::default(),
+            size_lifetimes: FxHashMap::default(),
             readings: FxHashMap::default(),
             reading_count: 0,
             step_ns: FIRST_READING_STEP_NS,
@@ -59,6 +60,11 @@ impl History {
                 self.readings.entry(context).or_insert_with(|| vec![0; self.reading_count]);
             }
             while self.next_reading_ns <= ns {
+                if self.step_ns == MAX_READING_STEP_NS {
+                    // After a long gap, skip the readings that later ones would push out.
+                    let missed = (ns - self.next_reading_ns) / self.step_ns;
+                    self.next_reading_ns += missed.saturating_sub(READINGS as u64) * self.step_ns;
+                }
                 self.take_reading(&live);
             }
         }
@@ -66,18 +72,13 @@ impl History {
     }
 
     fn take_reading(&mut self, live: &FxHashMap<usize, u64>) {
-        if self.reading_count == READINGS {
-            let doubles = self.step_ns < MAX_READING_STEP_NS;
-            for readings in self.readings.values_mut() {
-                *readings = match doubles {
-                    true => readings.iter().copied().step_by(2).collect(),
-                    false => readings[1..].to_vec(),
-                };
-            }
-            (self.reading_count, self.step_ns) = match doubles {
-                true => (READINGS / 2, 2 * self.step_ns),
-                false => (READINGS - 1, self.step_ns),
-            };
+        if self.reading_count == READINGS && self.step_ns < MAX_READING_STEP_NS {
+            let halve = |all: &mut Vec<u64>| *all = all.iter().copied().step_by(2).collect();
+            self.readings.values_mut().for_each(halve);
+            (self.reading_count, self.step_ns) = (READINGS / 2, 2 * self.step_ns);
+        } else if self.reading_count == READINGS {
+            self.readings.values_mut().for_each(|all| _ = all.remove(0));
+            self.reading_count -= 1;
         }
         for (context, readings) in &mut self.readings {
             readings.push(live.get(context).copied().unwrap_or(0));
@@ -88,9 +89,12 @@ impl History {
 
     /// What was live is censored, so the readings start over.
     pub(super) fn restart(&mut self, ns: u64) {
-        self.readings = FxHashMap::default();
-        (self.reading_count, self.step_ns) = (0, FIRST_READING_STEP_NS);
-        (self.next_reading_ns, self.due_ns) = (ns, ns);
+        // A reading walks every context, so an event with an old time must not make one due again.
+        let ns = ns.max(self.next_reading_ns.saturating_sub(self.step_ns));
+        // The first reading is the empty one at `ns`.
+        (self.readings, self.reading_count) = (FxHashMap::default(), 1);
+        (self.step_ns, self.next_reading_ns) = (FIRST_READING_STEP_NS, ns + FIRST_READING_STEP_NS);
+        self.due_ns = self.due_ns.min(self.next_reading_ns);
     }
 
     #[inline]
@@ -103,7 +107,8 @@ impl History {
     #[inline]
     pub(super) fn note_life(&mut self, size: u64, lifetime_us: u64, weight: u32) {
         let cell = (Distribution::bucket_of(size), Distribution::bucket_of(lifetime_us));
-        *self.lives.entry(cell).or_default() += u64::from(weight);
+        let count = self.size_lifetimes.entry(cell).or_default();
+        *count = count.saturating_add(weight.into());
     }
 
     pub(super) fn readings_of(&self, context: usize) -> Vec<u64> {
@@ -115,8 +120,34 @@ impl History {
     }
 
     pub fn lives(&self) -> SizeLifetimeHistogram {
-        let mut lives = SizeLifetimeHistogram::default();
-        self.lives.iter().for_each(|(&(size, lifetime), &count)| lives.add(size, lifetime, count));
-        lives
+        let mut histogram = SizeLifetimeHistogram::default();
+        self.size_lifetimes.iter().for_each(|(cell, &count)| histogram.add(cell.0, cell.1, count));
+        histogram
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn restarts_at_old_times_do_not_repeat_the_readings() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let (mut history, now_ns, mut walks) = (History::default(), 1 << 62, 0);
+        for _ in 0..10_000 {
+            history.restart(random.u64(..now_ns));
+            history.advance(now_ns, 1, std::iter::once(1).inspect(|_| walks += 1));
+        }
+        assert!(walks < 10, "{walks}");
+    }
+
+    #[test]
+    fn a_long_gap_keeps_the_readings_on_their_grid() {
+        let [mut stepped, mut jumped] = [(); 2].map(|()| History::default());
+        let end_ns = 100_000 * 1_000_000_000;
+        (0..=end_ns).step_by(1_000_000_000).for_each(|ns| stepped.advance(ns, 7, [7].into_iter()));
+        jumped.advance(end_ns, 7, [7].into_iter());
+        let state = |it: History| (it.readings_of(0), it.step_ns, it.next_reading_ns);
+        assert_eq!(state(jumped), state(stepped));
     }
 }

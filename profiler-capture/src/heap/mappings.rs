@@ -1,6 +1,7 @@
 //! The anonymous memory that a program maps itself. Unlike a block, a mapping can end in parts.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::mem::take;
 
 use rustc_hash::FxHashMap;
@@ -12,6 +13,10 @@ use profiler_profile::snapshot::ContextStats;
 
 /// Further mappings are censored at once.
 const MAX_PIECES: usize = 1_000_000;
+
+/// The most `mremap` calls in progress, and the most pieces that one of them moves. Past either
+/// limit, which only made-up events are likely to reach, all live mappings are censored.
+const MAX_MOVING: usize = 1024;
 
 /// What is left of a mapping in one place.
 #[derive(Clone, Copy)]
@@ -28,6 +33,8 @@ pub struct Mappings {
     /// By number, each with the bytes that are left of it.
     live: FxHashMap<u64, (Block, u64)>,
     count: u64,
+    /// The time of the latest event that had one.
+    latest_ns: u64,
     /// By thread: what its `mremap` was given.
     moving: FxHashMap<u32, Vec<Piece>>,
     /// By context: the mappings that have ended in this window, and those of earlier ones.
@@ -41,9 +48,8 @@ impl Mappings {
         self.unmap(start, size, at);
         let (Some(context), Some(end)) = (context, end_of(start, size)) else { return };
         let block = Block::new(end - start, 1.0, context, at);
-        if self.pieces.len() >= MAX_PIECES {
-            let stats = self.ended.entry(context.index()).or_default();
-            return block.add_life_to(stats, at, Fate::Censored, 0);
+        if self.pieces.len().max(self.live.len()) >= MAX_PIECES {
+            return self.retire(&block, at, Fate::Censored);
         }
         self.count += 1;
         self.pieces.insert(start, Piece { start, end, mapping: self.count });
@@ -51,12 +57,16 @@ impl Mappings {
     }
 
     pub fn unmap(&mut self, start: u64, size: u64, at: Moment) {
-        self.cut_out(start, size).into_iter().for_each(|piece| self.end(piece, at));
+        self.latest_ns = at.ns;
+        self.remove_range(start, size).into_iter().for_each(|piece| self.end(piece, at));
     }
 
     /// Another thread may be handed the addresses before `mremap` returns.
     pub fn begin_move(&mut self, thread: u32, start: u64, size: u64) {
-        let pieces = self.cut_out(start, size);
+        let pieces = self.remove_range(start, size);
+        if pieces.len().max(self.moving.len()) > MAX_MOVING {
+            return self.censor(self.latest_ns);
+        }
         self.moving.insert(thread, pieces);
     }
 
@@ -90,40 +100,42 @@ impl Mappings {
         }
     }
 
-    fn cut_out(&mut self, start: u64, size: u64) -> Vec<Piece> {
+    fn remove_range(&mut self, start: u64, size: u64) -> Vec<Piece> {
         let Some(end) = end_of(start, size) else { return Vec::new() };
+        // Unmapping the middle of a piece makes two, so their number can grow without a new mapping.
+        if self.pieces.len() >= 2 * MAX_PIECES {
+            self.censor(self.latest_ns);
+        }
         let overlapping = self.pieces.range(..end).rev().map(|(_, &piece)| piece);
-        let mut cut: Vec<Piece> = overlapping.take_while(|piece| piece.end > start).collect();
-        for piece in &mut cut {
+        let mut removed: Vec<Piece> = overlapping.take_while(|piece| piece.end > start).collect();
+        for piece in &mut removed {
             self.pieces.remove(&piece.start);
             let rests = [Piece { end: start, ..*piece }, Piece { start: end, ..*piece }];
-            self.pieces
-                .extend(rests.into_iter().filter(|it| it.start < it.end).map(|it| (it.start, it)));
+            let rests = rests.into_iter().filter(|it| it.start < it.end);
+            self.pieces.extend(rests.map(|it| (it.start, it)));
             (piece.start, piece.end) = (piece.start.max(start), piece.end.min(end));
         }
-        cut
+        removed
     }
 
     fn end(&mut self, piece: Piece, at: Moment) {
-        let Some((block, left)) = self.live.get_mut(&piece.mapping) else { return };
-        *left -= piece.end - piece.start;
-        if *left == 0 {
-            block.add_life_to(
-                self.ended.entry(block.context.index()).or_default(),
-                at,
-                Fate::Freed,
-                0,
-            );
-            self.live.remove(&piece.mapping);
+        let Entry::Occupied(mut mapping) = self.live.entry(piece.mapping) else { return };
+        mapping.get_mut().1 -= piece.end - piece.start;
+        if mapping.get().1 == 0 {
+            let (block, _) = mapping.remove();
+            self.retire(&block, at, Fate::Freed);
         }
+    }
+
+    fn retire(&mut self, block: &Block, at: Moment, fate: Fate) {
+        block.add_life_to(self.ended.entry(block.context.index()).or_default(), at, fate, 0);
     }
 
     /// From `ns` on, unmappings may be missed.
     pub fn censor(&mut self, ns: u64) {
         (self.pieces, self.moving) = Default::default();
         for (block, _) in take(&mut self.live).into_values() {
-            let stats = self.ended.entry(block.context.index()).or_default();
-            block.add_life_to(stats, Moment { ns, cpu: 0 }, Fate::Censored, 0);
+            self.retire(&block, Moment { ns, cpu: 0 }, Fate::Censored);
         }
     }
 
@@ -138,14 +150,12 @@ impl Mappings {
     /// By context, with the live mappings as if unmapped at `now_ns`.
     pub fn stats(&self, now_ns: u64) -> BTreeMap<usize, ContextStats> {
         let mut all = self.earlier.clone();
-        self.ended
-            .iter()
-            .for_each(|(&context, stats)| all.entry(context).or_default().merge(stats));
+        self.ended.iter().for_each(|(&id, stats)| all.entry(id).or_default().merge(stats));
         for (block, left) in self.live.values() {
             let stats = all.entry(block.context.index()).or_default();
             block.add_life_to(stats, Moment { ns: now_ns, cpu: 0 }, Fate::Live, 0);
             stats.live_count += 1;
-            stats.live_bytes += left;
+            stats.live_bytes = stats.live_bytes.saturating_add(*left);
         }
         all
     }
@@ -182,6 +192,35 @@ mod tests {
         let stats = &mappings.stats(0)[&0];
         let censored = stats.uncertainty.as_ref().unwrap().censored_count;
         assert_eq!((stats.live_count, censored), (MAX_PIECES as u64, 2));
+    }
+
+    #[test]
+    fn moves_that_never_finish_overflow_nothing() {
+        let (mut mappings, context) = (Mappings::default(), Some(ContextId(0)));
+        for thread in 0..3 * MAX_MOVING as u32 {
+            mappings.map(0, 1 << 56, context, Moment::default());
+            mappings.begin_move(thread, 0, 1 << 56);
+            assert!(mappings.moving.len() <= MAX_MOVING + 1);
+        }
+        assert_eq!(mappings.stats(0)[&0].live_bytes, u64::MAX);
+    }
+
+    #[test]
+    fn any_ranges_in_any_order_are_accepted() {
+        let (mut random, mut mappings) = (fastrand::Rng::with_seed(6), Mappings::default());
+        for _ in 0..50_000 {
+            let mut number = || random.u64(..) >> random.u32(..64);
+            let (start, size, at) = (number() & !0xfff, number(), Moment { ns: number(), cpu: 0 });
+            let (thread, context) = (random.u32(..4), Some(ContextId(0)));
+            match random.u8(..6) {
+                0 => mappings.unmap(start, size, at),
+                1 => mappings.begin_move(thread, start, size),
+                2 => mappings.finish_move(thread, start * random.u64(..2), size, context, at),
+                3 => mappings.yield_to_block(start),
+                _ => mappings.map(start, size, context, at),
+            }
+        }
+        assert!(mappings.stats(0)[&0].mib.alloc_count > 0);
     }
 
     #[test]

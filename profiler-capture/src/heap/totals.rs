@@ -19,7 +19,8 @@ impl Default for Counted {
 
 impl Counted {
     pub(super) fn record(&mut self, value: u64, weight: u32) {
-        self.buckets[usize::from(Distribution::bucket_of(value))] += u64::from(weight);
+        let count = &mut self.buckets[usize::from(Distribution::bucket_of(value))];
+        *count = count.saturating_add(weight.into());
         self.sum = self.sum.saturating_add(value.saturating_mul(weight.into()));
     }
 
@@ -39,9 +40,8 @@ pub struct AllocationTotals {
 impl AllocationTotals {
     /// Combines each number with the other's.
     pub fn combine(&mut self, other: &Self, with: impl Fn(u64, u64) -> u64) {
-        for (own, other) in
-            [(&mut self.sizes, &other.sizes), (&mut self.lifetimes, &other.lifetimes)]
-        {
+        let pairs = [(&mut self.sizes, &other.sizes), (&mut self.lifetimes, &other.lifetimes)];
+        for (own, other) in pairs {
             own.sum = with(own.sum, other.sum);
             own.buckets = std::array::from_fn(|at| with(own.buckets[at], other.buckets[at]));
         }

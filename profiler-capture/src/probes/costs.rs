@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use profiler_common::probe::{NO_ARGUMENT, Signature, flag, role};
+use profiler_common::probe::flag;
 use profiler_common::slot::Work;
 
 use super::{Linker, Slots};
-use crate::allocators::ProbeSite;
+use crate::allocators::{FunctionSpec, ProbeSite};
 use crate::arch::{emulated_dummy, stepped_dummy};
 use crate::process::{self, MappedFile};
 
@@ -53,19 +53,14 @@ impl Costs {
         let file = MappedFile::read(File::open("/proc/self/exe")?)?;
         let mappings = process::executable_mappings(std::process::id())?;
         let dummies: [extern "C" fn(usize) -> usize; 2] = [emulated_dummy, stepped_dummy];
+        let FunctionSpec { function, signature } = "dummy:size=0".parse().expect("a valid spec");
+        // memprofd itself may run under a seccomp filter, which a return probe could trigger.
+        let flags = if avoids_return_probes { flag::BY_EXITS } else { 0 };
         let site = |dummy| {
             let address = dummy as usize as u64;
             let mapping = mappings.iter().find(|it| (it.start..it.end).contains(&address))?;
             let file_offset = address - mapping.start + mapping.file_offset;
-            let signature = Signature {
-                role: role::ALLOCATE,
-                size: 0,
-                count: NO_ARGUMENT,
-                pointer: NO_ARGUMENT,
-            };
-            // memprofd may have a seccomp filter too.
-            let flags = if avoids_return_probes { flag::BY_EXITS } else { 0 };
-            Some(ProbeSite::new("dummy", file_offset, signature, flags))
+            Some(ProbeSite::new(&function, file_offset, signature, flags))
         };
         let sites: Option<Vec<ProbeSite>> = dummies.into_iter().map(site).collect();
 
@@ -102,7 +97,7 @@ impl Costs {
     /// The time of the work between two readings, with `links` processes linked on the file.
     pub fn between(&self, earlier: WorkDone, later: WorkDone, links: u32) -> f64 {
         let [traps, steps, bytes, declined_returns] =
-            [0, 1, 2, 3].map(|at| (later.0[at] - earlier.0[at]) as f64);
+            [0, 1, 2, 3].map(|at| later.0[at].saturating_sub(earlier.0[at]) as f64);
         let traps = traps + if links > 1 { declined_returns } else { 0.0 };
         let trap_ns =
             self.trap_ns * (1.0 + SHARE_FOR_EACH_OTHER_LINK * f64::from(links.saturating_sub(1)));

@@ -62,3 +62,48 @@ pub fn unwind(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::sync::Arc;
+
+    use bytemuck::Zeroable;
+    use profiler_common::event::Tick;
+
+    use super::*;
+    use crate::access::Sampler;
+    use crate::process::{self, MappedFile};
+
+    #[test]
+    fn any_registers_and_stack_are_unwound_and_sampled() {
+        let (mut space, mut code) = (AddressSpace::new(0), Vec::new());
+        for mapping in process::executable_mappings(std::process::id()).unwrap() {
+            let Ok(file) = File::open(&mapping.path) else { continue };
+            code.push(mapping.start..mapping.end);
+            space.map(mapping, Some(Arc::new(MappedFile::read(file).unwrap())));
+        }
+        let (mut random, mut sampler) = (fastrand::Rng::with_seed(3), Sampler::default());
+        let (mut locations, mut deepest) = (Vec::new(), 0);
+        for _ in 0..3000 {
+            let base = [0, 1 << 40, u64::MAX - random.u64(..16), u64::MAX - 999][random.usize(..4)];
+            let mut word = || match random.u8(..5) {
+                0 => random.u64(..),
+                1 => base.wrapping_add(random.u64(..256) * 8),
+                _ => {
+                    let range = random.choice(&code).unwrap().clone();
+                    random.u64(range)
+                }
+            };
+            let words: [u64; 256] = std::array::from_fn(|_| word());
+            let registers = Registers { sp: base, ..bytemuck::cast([(); 4].map(|()| word())) };
+            let stack = StackCopy { base, bytes: bytemuck::bytes_of(&words) };
+            unwind(&mut space, registers, stack, &mut locations);
+            deepest = deepest.max(locations.len());
+
+            let user = bytemuck::cast([(); 21].map(|()| word()));
+            sampler.addresses(&Tick { period_ns: 1_000_000_000, user, ..Tick::zeroed() }, &space);
+        }
+        assert!(deepest > 3, "{deepest}");
+    }
+}
