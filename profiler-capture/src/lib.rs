@@ -1,6 +1,6 @@
 //! Everything between a live process and its snapshot.
 
-pub mod access;
+mod access;
 pub mod allocators;
 pub mod arch;
 pub mod engine;
@@ -8,4 +8,4 @@ pub mod governor;
 pub mod heap;
 pub mod probes;
 pub mod process;
-pub mod unwind;
+mod unwind;

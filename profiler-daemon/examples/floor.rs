@@ -5,7 +5,7 @@ use std::fs::File;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use memprofd::commands::record::launch::spawn_held;
+use memprofd::commands::record::launch::spawn_paused;
 use profiler_capture::allocators::{AllocatorRegistry, ProbeSite};
 use profiler_capture::probes::{Kernel, Linker};
 use profiler_capture::process::MappedFile;
@@ -24,7 +24,7 @@ fn main() -> Result<ExitCode> {
     let (kernel, _output) = Kernel::load(1 << 16)?;
     let linker = Linker::empty(&kernel)?;
     let mut links = Vec::new();
-    let status = spawn_held(command, |pid| {
+    let status = spawn_paused(command, |pid| {
         links = linker.link(&libc, &sites, pid, 0)?;
         Ok(())
     })?

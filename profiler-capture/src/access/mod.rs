@@ -1,7 +1,8 @@
-//! Turns a tick's registers into the addresses that the thread was working on.
+//! Turns the registers of a tick (a CPU-clock sample) into the addresses that the thread was
+//! accessing.
 //!
-//! A tick lands after the slow load, not on it. So the whole basic block is decoded, and each of
-//! its addresses that the registers still give is taken.
+//! The timer interrupt lands after a slow load, not on it. So we decode the whole basic block, and
+//! take every address in it that can still be computed from the registers.
 
 mod blocks;
 
@@ -10,31 +11,32 @@ use profiler_common::event::Tick;
 use crate::arch::access::{GeneralRegisters, RegisterSet, general_registers, system_call_buffer};
 use crate::heap::{AddressSource, SampledAddress};
 use crate::unwind::{AddressSpace, Code};
-use blocks::Blocks;
+use blocks::BlockCache;
 use profiler_profile::snapshot::FULL_RATE;
 
-/// What a thread typically runs in a second.
+/// How many instructions a thread typically runs in a second.
 const INSTRUCTIONS_PER_SECOND: f64 = 3e9;
 
-/// The same, where the tick follows a load and so is probably waiting for memory.
+/// The typical rate when the tick follows a load, so that the thread was probably waiting for
+/// memory.
 const STALLED_INSTRUCTIONS_PER_SECOND: f64 = 1e9;
 
-/// The most that a thread runs in a second. Tight loops were measured at 8e9.
+/// An upper bound on the rate. Tight loops were measured at 8e9.
 const MAX_INSTRUCTIONS_PER_SECOND: f64 = 1.5e10;
 
-/// The 8-byte words that the kernel copies in a second: typically, and at most.
+/// How many 8-byte words the kernel copies in a second: typically, and at most.
 const KERNEL_WORDS_PER_SECOND: (f64, f64) = (2e9, 5e9);
 
-/// The accesses a second to a block that a register points into, while no instruction nearby uses
-/// it: typically, and at most. They hide behind another block's cache miss, and were measured at
-/// 1.5e8.
+/// The assumed access rate, typically and at most, of a block that a register points into but no
+/// nearby instruction uses. Ticks miss such accesses when they overlap with a cache miss on another
+/// block. They were measured at 1.5e8 a second.
 const HIDDEN_ACCESSES_PER_SECOND: (f64, f64) = (3e7, 1e9);
 
 #[derive(Default)]
 pub struct Sampler {
-    /// Of the tick at hand.
+    /// The CPU time that the current tick represents.
     period_s: f64,
-    blocks: Blocks,
+    blocks: BlockCache,
     addresses: Vec<SampledAddress>,
 }
 
@@ -53,22 +55,19 @@ impl Sampler {
             Code::Other => None,
         };
         let (typical, most) = HIDDEN_ACCESSES_PER_SECOND;
-        // Code that was not decoded may do anything with its registers.
+        // Code that could not be decoded may access any register's target at the full rate.
         let busy_s = pointers.map_or(1.0, |_| most / FULL_RATE) * self.period_s;
         for (number, &address) in registers.iter().enumerate() {
             let is_used = pointers.is_some_and(|mask| mask >> number & 1 != 0);
             let accesses = if is_used { (typical * self.period_s) as u64 } else { 0 };
-            self.addresses.push(SampledAddress {
-                address,
-                source: AddressSource::Held,
-                accesses,
-                busy_s,
-            });
+            let source = AddressSource::Register;
+            self.addresses.push(SampledAddress { address, source, accesses, busy_s });
         }
         &self.addresses
     }
 
-    /// Returns the registers that the function uses as pointers, a bit for each.
+    /// Adds the memory operands of the basic block. Returns the registers that its function uses as
+    /// pointers, or `None` if the code could not be decoded.
     fn add_operands(
         &mut self,
         registers: &GeneralRegisters,
@@ -78,26 +77,22 @@ impl Sampler {
     ) -> Option<RegisterSet> {
         let loaded = &space.modules()[module as usize];
         let (block, position, pointers) = self.blocks.around(module, loaded, offset)?;
-        // LLVM counts one for a load or a store, but one for each 8 bytes of a call to libc.
-        let is_libc = loaded
-            .path()
-            .file_name()
-            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libc.so"));
-        let pace = match block.follows_load(position) {
+        // LLVM counts one access for each load or store, but one for every 8 bytes that a libc
+        // function such as `memcpy` touches.
+        let name = loaded.path().file_name().unwrap_or_default();
+        let is_libc = name.as_encoded_bytes().starts_with(b"libc.so");
+        let rate = match block.follows_load(position) {
             true => STALLED_INSTRUCTIONS_PER_SECOND,
             false => INSTRUCTIONS_PER_SECOND,
         };
         let instruction_s = self.period_s / block.len() as f64;
+        let word_busy_s = MAX_INSTRUCTIONS_PER_SECOND / FULL_RATE * instruction_s;
+        let source = AddressSource::Operand;
         block.for_each_access(position, registers, |address, times, words| {
             let counted = times * if is_libc { words } else { 1 };
-            self.addresses.push(SampledAddress {
-                address,
-                source: AddressSource::Operand,
-                accesses: (pace * instruction_s * f64::from(counted)) as u64,
-                busy_s: MAX_INSTRUCTIONS_PER_SECOND / FULL_RATE
-                    * instruction_s
-                    * f64::from(times * words),
-            });
+            let accesses = (rate * instruction_s * f64::from(counted)) as u64;
+            let busy_s = word_busy_s * f64::from(times * words);
+            self.addresses.push(SampledAddress { address, source, accesses, busy_s });
         });
         Some(pointers)
     }
@@ -105,12 +100,8 @@ impl Sampler {
     fn add_system_call(&mut self, tick: &Tick) {
         let (typical, most) = KERNEL_WORDS_PER_SECOND;
         let (words, busy_s) = ((typical * self.period_s) as u64, most / FULL_RATE * self.period_s);
-        let sampled = |address, accesses| SampledAddress {
-            address,
-            source: AddressSource::Kernel,
-            accesses,
-            busy_s,
-        };
+        let source = AddressSource::Kernel;
+        let sampled = |address, accesses| SampledAddress { address, source, accesses, busy_s };
         self.addresses.extend(tick.kernel_pointers.map(|address| sampled(address, words)));
         self.addresses.extend(system_call_buffer(&tick.user).map(|address| sampled(address, 0)));
     }

@@ -1,4 +1,4 @@
-//! Allocator functions as rows of data.
+//! Function specs: the names of allocator functions, and the meanings of their arguments.
 
 use std::str::FromStr;
 use std::sync::LazyLock;
@@ -7,42 +7,43 @@ use profiler_common::probe::{NO_ARGUMENT, Signature, role};
 use profiler_profile::snapshot::{operator_overloads, operators_new};
 use rustc_hash::FxHashMap;
 
-/// A function, and which of its arguments are what. Written `NAME:size=1,count=0`.
+/// A function and the positions of its arguments. It is written as `NAME:size=1,count=0`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FunctionSpec {
     pub function: String,
     pub signature: Signature,
 }
 
-/// The functions that make one allocator together. One of them alone is a chance likeness of names.
+/// A group of functions that together form one allocator. A file that has just one of the C
+/// functions probably uses the name for something else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Family {
     /// The C functions under one prefix.
     C(&'static str),
     /// C++'s operators.
     Operators,
-    /// What goes with any C library.
+    /// `mmap`, `dlopen` and the other functions that are probed in any C library.
     System,
-    /// What a sanitizer serves from its allocator without a call of `malloc`.
+    /// `strdup` and its like, which a sanitizer implements without calling `malloc`.
     StringCopies,
-    Users,
+    UserDefined,
 }
 
 impl Family {
-    /// Of a function's names, the one with the highest counts.
+    /// When a function has several names, the one whose family ranks highest is used.
     pub fn rank(self) -> u8 {
         match self {
             Self::Operators | Self::System | Self::StringCopies => 0,
             Self::C("") => 2,
             Self::C(_) => 1,
-            Self::Users => 3,
+            Self::UserDefined => 3,
         }
     }
 }
 
 pub(super) const PREFIXES: [&str; 5] = ["", "je_", "_rjem_", "tc_", "mi_"];
 
-/// Each also under every prefix.
+/// Each of these is also recognized with every prefix.
 const C: &str = "
     malloc:size=0  calloc:count=0,size=1  realloc:pointer=0,size=1  free:pointer=0
     reallocarray:pointer=0,count=1,size=2  posix_memalign:into=0,size=2  aligned_alloc:size=1
@@ -51,7 +52,7 @@ const C: &str = "
     mallocx:size=0  rallocx:pointer=0,size=1  xallocx:in_place=0,size=1  dallocx:pointer=0
     sdallocx:pointer=0";
 
-/// The rest of their operators' names are aliases of the standard ones.
+/// tcmalloc's other names for the C++ operators are aliases of the standard ones.
 const TCMALLOC: &str = "
     tc_malloc_skip_new_handler:size=0  tc_new:size=0  tc_new_nothrow:size=0  tc_new_aligned:size=0
     tc_new_aligned_nothrow:size=0  tc_delete:pointer=0  tc_delete_sized:pointer=0
@@ -87,19 +88,19 @@ const SYSTEM: [(&str, Signature); 6] = [
 ];
 
 static BUILT_IN: LazyLock<FxHashMap<Vec<u8>, (Family, Signature)>> = LazyLock::new(|| {
-    let rows = |text: &'static str| {
-        text.split_whitespace().map(|row| row.parse::<FunctionSpec>().expect("a valid row"))
+    let parse = |text: &'static str| {
+        text.split_whitespace().map(|spec| spec.parse::<FunctionSpec>().expect("a valid spec"))
     };
     let mut all = FxHashMap::default();
     let mut add =
         |name: String, family, signature| all.insert(name.into_bytes(), (family, signature));
     for (prefix, FunctionSpec { function, signature }) in
-        PREFIXES.iter().flat_map(|&it| rows(C).map(move |row| (it, row)))
+        PREFIXES.iter().flat_map(|&it| parse(C).map(move |spec| (it, spec)))
     {
         add(format!("{prefix}{function}"), Family::C(prefix), signature);
     }
     for (prefix, text) in [("tc_", TCMALLOC), ("mi_", MIMALLOC)] {
-        rows(text).for_each(|row| _ = add(row.function, Family::C(prefix), row.signature));
+        parse(text).for_each(|spec| _ = add(spec.function, Family::C(prefix), spec.signature));
     }
     for (name, signature) in SYSTEM {
         add(name.into(), Family::System, signature);
@@ -168,7 +169,7 @@ mod tests {
 
     #[test]
     fn the_role_follows_from_the_arguments() {
-        let read = |text: &str| text.parse::<FunctionSpec>().map(|row| row.signature);
+        let read = |text: &str| text.parse::<FunctionSpec>().map(|spec| spec.signature);
         assert_eq!(read("get: size = 1"), Ok(signature(role::ALLOCATE, 1, NO, NO)));
         assert_eq!(read("put:pointer=1"), Ok(signature(role::FREE, NO, NO, 1)));
         assert_eq!(read("grow:size=2,pointer=1"), Ok(signature(role::RESIZE, 2, NO, 1)));

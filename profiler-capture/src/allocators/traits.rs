@@ -1,10 +1,10 @@
-//! Tells from a file's symbols what its code does that probes could break.
+//! Recognizes programs that probes could break, from their symbols, file names and environment.
 
 use crate::arch;
 use profiler_profile::elf::ElfFile;
 
-/// Beginnings of the names of functions that move a program's code to huge pages: in Node.js,
-/// Intel's iodlr, ClickHouse and libhugetlbfs. BOLT and HHVM mark the code that they move.
+/// Prefixes of the functions that move a program's code to huge pages in Node.js, Intel's iodlr,
+/// ClickHouse and libhugetlbfs. The last is how BOLT and HHVM mark the code that they move.
 const CODE_MOVERS: [&[u8]; 6] = [
     b"_ZN4node25MapStaticCodeToLargePages",
     b"_ZN9largepage25MapStaticCodeToLargePages",
@@ -14,7 +14,8 @@ const CODE_MOVERS: [&[u8]; 6] = [
     b"__hot_start",
 ];
 
-/// What a wrapper around another allocator imports, or an allocator that walks the stack.
+/// Functions that are imported by a wrapper around another allocator, or by one that walks the
+/// stack.
 const CALLER_INSPECTORS: [&[u8]; 7] = [
     b"dlsym",
     b"dlvsym",
@@ -27,9 +28,9 @@ const CALLER_INSPECTORS: [&[u8]; 7] = [
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traits {
-    /// It has code that copies the executable's, whichever file it is.
+    /// The file, which may be a library, has code that copies the executable's code.
     pub moves_code: bool,
-    /// It has the runtime of a sanitizer with an allocator.
+    /// The file contains the runtime of a sanitizer that has its own allocator.
     pub is_sanitizer: bool,
     pub checks_leaks: bool,
     names_end_of_text: bool,
@@ -47,43 +48,36 @@ impl Traits {
         }
     }
 
-    /// For an executable with a `malloc` of its own. Stripping takes the names from a sanitizer that
-    /// GCC has linked in, but not its start-up hook or its messages.
+    /// Call this for an executable that has its own `malloc`. Stripping removes the symbols of a
+    /// sanitizer that GCC has linked in, but not its start-up hook or its messages.
     pub(super) fn look_for_stripped_sanitizer(&mut self, elf: &ElfFile) {
         if self.is_sanitizer || elf.section(".preinit_array").is_none() {
             return;
         }
         let constants =
             elf.section(".rodata").and_then(|it| elf.bytes(it).ok()).unwrap_or_default();
-        let says = |text: &[u8]| constants.windows(text.len()).any(|it| it == text);
-        self.is_sanitizer = says(b"/sanitizer_common/");
-        self.checks_leaks = self.is_sanitizer && says(b"LeakSanitizer");
+        let contains = |text: &[u8]| constants.windows(text.len()).any(|it| it == text);
+        self.is_sanitizer = contains(b"/sanitizer_common/");
+        self.checks_leaks = self.is_sanitizer && contains(b"LeakSanitizer");
     }
 
-    /// For an executable. A linker defines `etext` only for a program that asks where its code
-    /// ends, and apart from gprof there is little reason to ask but to copy it.
+    /// This applies to executables. A linker defines `etext` only for a program that asks where its
+    /// code ends. Apart from gprof, the usual reason to ask is to copy the code.
     pub fn may_copy_own_code(self) -> bool {
         self.moves_code || (self.names_end_of_text && !self.is_built_for_gprof)
     }
 }
 
-/// Whether a file's name is that of an allocator's own library.
+/// Whether this is the file name of a C library or of an allocator library.
 pub fn is_allocator_library(name: &str) -> bool {
-    [
-        "libjemalloc",
-        "libtcmalloc",
-        "libmimalloc",
-        "libc.so",
-        "libc.musl",
-        "ld-musl",
-        "libmemprofd_shim",
-    ]
-    .iter()
-    .any(|it| name.starts_with(it))
+    let allocators = ["libjemalloc", "libtcmalloc", "libmimalloc", "libmemprofd_shim"];
+    let c_libraries = ["libc.so", "libc.musl", "ld-musl"];
+    allocators.iter().chain(&c_libraries).any(|it| name.starts_with(it))
 }
 
-/// Whether a file's name is that of a Valgrind tool, QEMU's user mode, DynamoRIO or Pin. They read
-/// a program's code, breakpoints and all, and run a translation. Their symbols are often stripped.
+/// Whether this is the file name of a binary translator: a Valgrind tool, QEMU's user mode,
+/// DynamoRIO or Pin. They would translate our breakpoints along with the program's code. They are
+/// recognized by name because their symbols are often stripped.
 pub fn is_translator(name: &str) -> bool {
     let prefixes = [arch::QEMU_USER, "libdynamorio", "pinbin", "libpinvm"];
     name.ends_with(arch::VALGRIND_SUFFIX) || prefixes.iter().any(|it| name.starts_with(it))

@@ -1,4 +1,4 @@
-//! Finds USDT markers in `.note.stapsdt`, as `<sys/sdt.h>` writes them.
+//! Finds USDT probes in `.note.stapsdt`, as `<sys/sdt.h>` writes them.
 
 use std::cell::LazyCell;
 use std::hash::BuildHasher;
@@ -19,14 +19,14 @@ use profiler_profile::elf::ElfFile;
 use profiler_profile::snapshot::Safeguard;
 
 const NT_STAPSDT: u32 = 3;
-const MAX_MARKERS: usize = 256;
+const MAX_PROBES: usize = 256;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Note {
     name: &'static str,
     role: u8,
     vaddr: u64,
-    /// 0 for none.
+    /// The semaphore's address, or 0 if there is none.
     semaphore: u64,
     operands: Option<Operands>,
 }
@@ -40,22 +40,22 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, points: &mut ProbePoints) ->
         all
     });
     let address_of = |name: &str| variables.get(&FxBuildHasher.hash_one(name.as_bytes())).copied();
-    let may_be_mapped_anew = LazyCell::new(|| is_library(elf) || can_exec(elf));
+    let may_be_mapped_again = LazyCell::new(|| is_library(elf) || can_exec(elf));
     let base = elf.section(".stapsdt.base").map(|section| section.vaddr);
     for note in read_notes(&elf.bytes(section)?, base, address_of)? {
         let Note { name, role, vaddr, semaphore, operands } = note;
         let code = elf.code(vaddr, MAX_INSTRUCTION_BYTES).zip(elf.offset_of(vaddr));
-        let (code, offset) = code.context("a marker is not in the file's code")?;
+        let (code, offset) = code.context("a USDT probe is not in the file's code")?;
         let semaphore = match semaphore {
             0 => 0,
             vaddr => elf.data_offset_of(vaddr).context("a semaphore is not in the file's data")?,
         };
-        // When the file is mapped anew under a live link, the kernel raises the semaphore once, and
-        // perhaps in the wrong copy. It lowers it for each mapping of the probe, and then fails to
-        // remove the probe.
+        // If the file is mapped again while a link exists, the kernel raises the semaphore only
+        // once, and perhaps in the wrong mapping. It later lowers the semaphore once for each
+        // mapping of the probe, and then fails to remove the probe.
         let miscounts =
             semaphore != 0 && (elf.maps_twice(offset) || elf.maps_twice_as_data(semaphore));
-        if !hazards.allows_usdt_probe(&code, offset)? || (miscounts && *may_be_mapped_anew) {
+        if !hazards.allows_usdt_probe(&code, offset)? || (miscounts && *may_be_mapped_again) {
             points.safeguards.push(Safeguard::UnsafeMarkers);
             points.usdt_probes.clear();
             return Ok(());
@@ -68,14 +68,11 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, points: &mut ProbePoints) ->
             _ => &mut points.usdt_probes,
         };
         if list.iter().all(|known| known.file_offset != offset) {
-            list.push(ProbeSite {
-                semaphore,
-                operands,
-                ..ProbeSite::new(name, offset, signature, flags)
-            });
+            let site = ProbeSite::new(name, offset, signature, flags);
+            list.push(ProbeSite { semaphore, operands, ..site });
         }
     }
-    let has = |name| points.usdt_probes.iter().any(|marker| marker.function == name);
+    let has = |name| points.usdt_probes.iter().any(|probe| probe.function == name);
     ensure!(
         has("alloc") == has("free"),
         "it has only one of otel_memory:alloc and otel_memory:free"
@@ -87,25 +84,17 @@ fn is_library(elf: &ElfFile) -> bool {
     elf.section(".dynamic").is_some() && elf.section(".interp").is_none()
 }
 
-/// Whether it imports or has one of the `exec` functions, and so may run itself again.
+/// Whether the file imports or defines one of the `exec` functions, and so may run itself again.
 fn can_exec(elf: &ElfFile) -> bool {
-    const NAMES: [&[u8]; 9] = [
-        b"execl",
-        b"execle",
-        b"execlp",
-        b"execv",
-        b"execve",
-        b"execveat",
-        b"execvp",
-        b"execvpe",
-        b"fexecve",
-    ];
+    const SUFFIXES: [&[u8]; 8] = [b"l", b"le", b"lp", b"v", b"ve", b"veat", b"vp", b"vpe"];
+    let is_exec = |name: &[u8]| name.strip_prefix(b"exec").is_some_and(|it| SUFFIXES.contains(&it));
     let mut is_found = false;
-    let mut note = |name: &[u8]| is_found |= NAMES.contains(&name);
+    let mut note = |name: &[u8]| is_found |= is_exec(name) || name == b"fexecve";
     elf.imports(&mut note).is_err() || elf.for_each_symbol(|it| note(it.name)).is_err() || is_found
 }
 
-/// The markers that memprofd knows. `base` is where `.stapsdt.base` is now.
+/// Parses the notes of the USDT probes that memprofd knows. `base` is the address of
+/// `.stapsdt.base`, which shows whether the file was relocated after linking.
 pub fn read_notes(
     section: &[u8],
     base: Option<u64>,
@@ -117,7 +106,7 @@ pub fn read_notes(
         if note.name() != b"stapsdt" || note.n_type(LE) != NT_STAPSDT {
             continue;
         }
-        let (addresses, texts) = note.desc().split_at_checked(24).context("a note is cut short")?;
+        let (addresses, texts) = note.desc().split_at_checked(24).context("a note is truncated")?;
         let [vaddr, linked_base, semaphore]: [u64; 3] = bytemuck::pod_read_unaligned(addresses);
         let mut texts = texts.split(|&byte| byte == 0).map(String::from_utf8_lossy);
         let [provider, name, arguments] = [(); 3].map(|()| texts.next().unwrap_or_default());
@@ -128,11 +117,11 @@ pub fn read_notes(
             ("memprofd", "narrower") => ("narrower", role::SEMAPHORE, 0),
             _ => continue,
         };
-        // The linker has discarded its function.
+        // The linker has discarded the function that had this probe.
         if vaddr == 0 {
             continue;
         }
-        ensure!(found.len() < MAX_MARKERS, "it has more than {MAX_MARKERS} markers");
+        ensure!(found.len() < MAX_PROBES, "it has more than {MAX_PROBES} USDT probes");
         let moved = base.map_or(0, |base| base.wrapping_sub(linked_base));
         let vaddr = vaddr.wrapping_add(moved);
         let (mut operands, mut words) = (Operands::zeroed(), arguments.split_whitespace());
@@ -144,13 +133,8 @@ pub fn read_notes(
                 .with_context(|| format!("otel_memory:{name} has the argument {word:?}"))?;
         }
         let semaphore = if semaphore == 0 { 0 } else { semaphore.wrapping_add(moved) };
-        found.push(Note {
-            name,
-            role,
-            vaddr,
-            semaphore,
-            operands: (needed > 0).then_some(operands),
-        });
+        let operands = (needed > 0).then_some(operands);
+        found.push(Note { name, role, vaddr, semaphore, operands });
     }
     Ok(found)
 }

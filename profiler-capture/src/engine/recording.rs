@@ -111,7 +111,7 @@ impl Recording {
         }
         let Some(context) = context else { return };
         let &Allocation { address, size, weight, .. } = event;
-        self.mappings.yield_to_block(address);
+        self.mappings.forget_around(address);
         match event.header.kind {
             kind::POOLED => self.heap.allocate_pooled(address, size, weight as f32, context, at),
             kind::SAMPLE => {
@@ -195,7 +195,7 @@ impl Recording {
             unknown_frees: if coverage.is_whole() { self.heap.counts.unknown_frees } else { 0 },
             failed_allocations: self.heap.counts.failed_allocations,
             timeline: self.heap.history.timeline(),
-            lives: self.heap.history.lives(),
+            lives: self.heap.history.size_lifetimes(),
             history_step_ns: self.heap.history.step_ns,
             coverage,
             ticks,

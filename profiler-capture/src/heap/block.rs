@@ -1,4 +1,4 @@
-//! A live block, and what its life adds to its context.
+//! A live block, and what it adds to the statistics of its context.
 
 use profiler_common::mib::{BlockLife, MemInfoBlock};
 
@@ -10,7 +10,8 @@ const NS_PER_MS: u64 = 1_000_000;
 
 pub(super) struct Block {
     pub size: u64,
-    /// How many blocks it stands for. At least 0, and not always whole.
+    /// How many real blocks this sample represents. It is at least 0, and not always a whole
+    /// number.
     pub weight: f32,
     /// Whether it may lie inside a block of another allocator.
     pub is_pooled: bool,
@@ -23,7 +24,7 @@ pub(super) struct Block {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fate {
     Freed,
-    /// It counts as if freed now.
+    /// The block is still live, and is counted as if it were freed now.
     Live,
     /// Its free may have been missed.
     Censored,
@@ -36,7 +37,7 @@ impl Block {
         Self { size, weight, is_pooled: false, born_ns: at.ns, context, cpu: at.cpu, shadow: None }
     }
 
-    /// The bytes that it stands for.
+    /// The bytes that this sample represents.
     #[inline]
     pub fn bytes(&self) -> u64 {
         if self.weight == 1.0 {
@@ -46,7 +47,8 @@ impl Block {
         }
     }
 
-    /// The weight, rounded up or down by a chance that leaves sums unbiased.
+    /// The weight as a whole number. It is rounded at random so that sums are unbiased, and the
+    /// chance comes from the allocation time so that one block always gets the same count.
     #[inline]
     pub fn count(&self) -> u32 {
         if self.weight <= 1.0 {
@@ -68,7 +70,7 @@ impl Block {
             alloc_ms: self.born_ns / NS_PER_MS,
             dealloc_ms: end.ns.max(self.born_ns) / NS_PER_MS,
             alloc_cpu: self.cpu.into(),
-            // No CPU has freed it, so it has not migrated.
+            // A block that was not freed must not count as having migrated between CPUs.
             dealloc_cpu: if fate == Fate::Freed { end.cpu } else { self.cpu }.into(),
         });
         if self.weight != 1.0 {

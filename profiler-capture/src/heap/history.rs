@@ -1,4 +1,5 @@
-//! Readings of the live bytes over time, in bounded room: as they fill it, their step doubles.
+//! The live bytes over time, for the process and for each context. Memory use is bounded: when a
+//! series is full, it is thinned out and its step doubles.
 
 use rustc_hash::FxHashMap;
 
@@ -10,14 +11,14 @@ const FIRST_TIMELINE_STEP_NS: u64 = 1_000_000;
 const READINGS: usize = 32;
 const FIRST_READING_STEP_NS: u64 = 250_000_000;
 
-/// From here on the oldest reading is dropped instead, so that a late leak still shows.
+/// At this step the oldest reading is dropped instead, so that a leak that starts late still shows.
 const MAX_READING_STEP_NS: u64 = 256_000_000_000;
 
 pub struct History {
     timeline: Timeline,
     /// Counts of freed blocks, by size bucket and lifetime bucket.
     size_lifetimes: FxHashMap<(u8, u8), u64>,
-    /// By context, for those that ever had live bytes at a reading.
+    /// The readings of each context that had live bytes at any reading.
     readings: FxHashMap<usize, Vec<u64>>,
     reading_count: usize,
     pub step_ns: u64,
@@ -41,7 +42,8 @@ impl Default for History {
 }
 
 impl History {
-    /// Nothing has changed since before `due_ns`, so the given bytes held all along.
+    /// Takes the readings that are due up to `ns`. The heap has not changed since before `due_ns`,
+    /// so the given live bytes apply to all of them.
     pub(super) fn advance(&mut self, ns: u64, total: u64, by_context: impl Iterator<Item = u64>) {
         let Timeline { step_ns, live_bytes } = &mut self.timeline;
         while live_bytes.len() as u64 * *step_ns <= ns {
@@ -87,7 +89,7 @@ impl History {
         self.next_reading_ns += self.step_ns;
     }
 
-    /// What was live is censored, so the readings start over.
+    /// Starts the readings over, after the live blocks have been censored.
     pub(super) fn restart(&mut self, ns: u64) {
         // A reading walks every context, so an event with an old time must not make one due again.
         let ns = ns.max(self.next_reading_ns.saturating_sub(self.step_ns));
@@ -105,7 +107,7 @@ impl History {
     }
 
     #[inline]
-    pub(super) fn note_life(&mut self, size: u64, lifetime_us: u64, weight: u32) {
+    pub(super) fn record_lifetime(&mut self, size: u64, lifetime_us: u64, weight: u32) {
         let cell = (Distribution::bucket_of(size), Distribution::bucket_of(lifetime_us));
         let count = self.size_lifetimes.entry(cell).or_default();
         *count = count.saturating_add(weight.into());
@@ -119,7 +121,7 @@ impl History {
         self.timeline.clone()
     }
 
-    pub fn lives(&self) -> SizeLifetimeHistogram {
+    pub fn size_lifetimes(&self) -> SizeLifetimeHistogram {
         let mut histogram = SizeLifetimeHistogram::default();
         self.size_lifetimes.iter().for_each(|(cell, &count)| histogram.add(cell.0, cell.1, count));
         histogram

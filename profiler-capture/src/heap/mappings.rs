@@ -1,4 +1,5 @@
-//! The anonymous memory that a program maps itself. Unlike a block, a mapping can end in parts.
+//! The anonymous memory that a program maps itself. Unlike a block, a mapping can be released in
+//! parts.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -11,14 +12,14 @@ use super::{ContextId, Moment};
 use crate::arch::PAGE_BYTES;
 use profiler_profile::snapshot::ContextStats;
 
-/// Further mappings are censored at once.
+/// Past this many pieces or live mappings, a new mapping is censored at once.
 const MAX_PIECES: usize = 1_000_000;
 
 /// The most `mremap` calls in progress, and the most pieces that one of them moves. Past either
 /// limit, which only made-up events are likely to reach, all live mappings are censored.
 const MAX_MOVING: usize = 1024;
 
-/// What is left of a mapping in one place.
+/// A contiguous part of a mapping that is still mapped.
 #[derive(Clone, Copy)]
 struct Piece {
     start: u64,
@@ -28,22 +29,23 @@ struct Piece {
 
 #[derive(Default)]
 pub struct Mappings {
-    /// By start. Those of a mapping that was forgotten stay until they are unmapped.
+    /// Keyed by start address. The pieces of a forgotten mapping stay until they are unmapped.
     pieces: BTreeMap<u64, Piece>,
-    /// By number, each with the bytes that are left of it.
+    /// Each mapping with the bytes that are left of it, keyed by its serial number.
     live: FxHashMap<u64, (Block, u64)>,
     count: u64,
     /// The time of the latest event that had one.
     latest_ns: u64,
-    /// By thread: what its `mremap` was given.
+    /// The pieces that each thread's `mremap` is moving.
     moving: FxHashMap<u32, Vec<Piece>>,
-    /// By context: the mappings that have ended in this window, and those of earlier ones.
+    /// The statistics of each context's ended mappings, in this window and in the earlier ones.
     ended: BTreeMap<usize, ContextStats>,
     earlier: BTreeMap<usize, ContextStats>,
 }
 
 impl Mappings {
-    /// It replaces whatever was there. Without a context, it is none that is followed.
+    /// Adds a mapping in place of whatever it overlaps. Without a context, the new mapping is not
+    /// tracked.
     pub fn map(&mut self, start: u64, size: u64, context: Option<ContextId>, at: Moment) {
         self.unmap(start, size, at);
         let (Some(context), Some(end)) = (context, end_of(start, size)) else { return };
@@ -61,7 +63,8 @@ impl Mappings {
         self.remove_range(start, size).into_iter().for_each(|piece| self.end(piece, at));
     }
 
-    /// Another thread may be handed the addresses before `mremap` returns.
+    /// Takes the range out at the start of an `mremap`, because another thread may be given the
+    /// same addresses before the call returns.
     pub fn begin_move(&mut self, thread: u32, start: u64, size: u64) {
         let pieces = self.remove_range(start, size);
         if pieces.len().max(self.moving.len()) > MAX_MOVING {
@@ -70,7 +73,8 @@ impl Mappings {
         self.moving.insert(thread, pieces);
     }
 
-    /// `start` is 0 where it failed. Only memory that was followed is known to be anonymous.
+    /// Completes an `mremap`. `start` is 0 if the call failed. The new mapping is tracked only if
+    /// the old one was, since no other memory is known to be anonymous.
     pub fn finish_move(
         &mut self,
         thread: u32,
@@ -89,9 +93,10 @@ impl Mappings {
         self.map(start, size, context, at);
     }
 
-    /// A heap block is at `address`, so a mapping around it is an allocator's, and is forgotten.
+    /// Forgets the mapping around a heap block at `address`. That mapping belongs to an allocator,
+    /// and its bytes would be counted twice.
     #[inline]
-    pub fn yield_to_block(&mut self, address: u64) {
+    pub fn forget_around(&mut self, address: u64) {
         if let Some((_, &Piece { start, end, mapping })) = self.pieces.range(..=address).next_back()
             && address < end
         {
@@ -131,7 +136,7 @@ impl Mappings {
         block.add_life_to(self.ended.entry(block.context.index()).or_default(), at, fate, 0);
     }
 
-    /// From `ns` on, unmappings may be missed.
+    /// Censors all live mappings, because unmappings may be missed from `ns` on.
     pub fn censor(&mut self, ns: u64) {
         (self.pieces, self.moving) = Default::default();
         for (block, _) in take(&mut self.live).into_values() {
@@ -147,7 +152,7 @@ impl Mappings {
         }
     }
 
-    /// By context, with the live mappings as if unmapped at `now_ns`.
+    /// The statistics of each context. Live mappings count as if they were unmapped at `now_ns`.
     pub fn stats(&self, now_ns: u64) -> BTreeMap<usize, ContextStats> {
         let mut all = self.earlier.clone();
         self.ended.iter().for_each(|(&id, stats)| all.entry(id).or_default().merge(stats));
@@ -177,7 +182,7 @@ mod tests {
             (Mappings::default(), Some(ContextId(0)), Moment::default());
         mappings.map(PAGE_BYTES, 3 * PAGE_BYTES, context, at);
         mappings.unmap(2 * PAGE_BYTES, PAGE_BYTES, at);
-        mappings.yield_to_block(PAGE_BYTES + 16);
+        mappings.forget_around(PAGE_BYTES + 16);
         mappings.begin_move(1, 3 * PAGE_BYTES, PAGE_BYTES);
         mappings.finish_move(1, 9 * PAGE_BYTES, PAGE_BYTES, context, at);
         assert!(mappings.stats(0).is_empty() && mappings.pieces.is_empty());
@@ -216,7 +221,7 @@ mod tests {
                 0 => mappings.unmap(start, size, at),
                 1 => mappings.begin_move(thread, start, size),
                 2 => mappings.finish_move(thread, start * random.u64(..2), size, context, at),
-                3 => mappings.yield_to_block(start),
+                3 => mappings.forget_around(start),
                 _ => mappings.map(start, size, context, at),
             }
         }

@@ -8,7 +8,7 @@ use profiler_profile::snapshot::Capture;
 
 const INTERVAL: u64 = 4096;
 
-/// In how many of 400 sampled runs the count's margin holds the truth.
+/// Counts the runs, out of 400, in which the true count is within the reported margin.
 fn runs_within_margin(blocks: u64, sizes: RangeInclusive<u64>) -> usize {
     let mut capture = Capture::default();
     capture.coverage.sample_bytes = INTERVAL;

@@ -22,7 +22,7 @@ pub use history::History;
 pub use mappings::Mappings;
 pub use shadow::{AddressSource, SampledAddress};
 pub use stacks::{ContextId, Stacks};
-pub use totals::{AllocationTotals, Counted};
+pub use totals::{AllocationTotals, BucketCounts};
 
 use block::{Block, Fate};
 use profiler_profile::snapshot::ContextStats;
@@ -217,7 +217,7 @@ impl Heap {
             let offset = sampled.address - start;
             // A loop may hold only the end of its array.
             if offset < block.size
-                || (offset == block.size && sampled.source == AddressSource::Held)
+                || (offset == block.size && sampled.source == AddressSource::Register)
             {
                 block.shadow.get_or_insert_default().add(self.ticks, sampled, offset, block.size);
             }
@@ -258,7 +258,7 @@ impl Heap {
         block.add_life_to(&mut tally.stats, at, fate, self.tick_hz);
         if fate == Fate::Freed {
             self.window_totals.lifetimes.record(block.lifetime_us(at), block.count());
-            self.history.note_life(block.size, block.lifetime_us(at), block.count());
+            self.history.record_lifetime(block.size, block.lifetime_us(at), block.count());
         }
     }
 

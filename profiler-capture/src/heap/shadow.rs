@@ -1,26 +1,26 @@
-//! What ticks have shown of one live block. Only a block that was hit has a shadow, and only the
-//! granules that were hit have a counter.
+//! The sampled accesses of one live block. This shadow data is sparse: a block has none until a
+//! tick hits it, and only the granules that were hit have a counter.
 
 use profiler_profile::snapshot::{ContextStats, Histograms};
 
-/// One address of a tick.
+/// An address that a thread was using at a tick.
 #[derive(Clone, Copy, Debug)]
 pub struct SampledAddress {
     pub address: u64,
     pub source: AddressSource,
-    /// How many accesses it probably stands for.
+    /// The estimated number of accesses that this sample represents.
     pub accesses: u64,
-    /// For how long, at most, it stands for accesses at the full rate.
+    /// An upper bound on those accesses, as seconds of accessing memory at the full rate.
     pub busy_s: f64,
 }
 
-/// How a tick points to an address.
+/// How the address was derived from the tick.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AddressSource {
     /// An instruction nearby accesses it.
     Operand,
-    /// A register holds it. This counts only where nothing else of the tick is in the block.
-    Held,
+    /// A register holds it. This counts only if no other address of the tick is in the same block.
+    Register,
     /// A system call is working on it.
     Kernel,
 }
@@ -38,21 +38,21 @@ pub(super) struct Shadow {
 }
 
 impl Shadow {
-    /// Within a tick, [`AddressSource::Held`] comes last.
+    /// The addresses of a tick that come from [`AddressSource::Register`] must be added last.
     pub fn add(&mut self, tick: u64, sampled: &SampledAddress, offset: u64, size: u64) {
-        // A register says which block, but not where in it.
-        let is_placed = sampled.accesses > 0 && sampled.source != AddressSource::Held;
+        // A register identifies the block, but not the offset that is accessed.
+        let has_offset = sampled.accesses > 0 && sampled.source != AddressSource::Register;
         if self.last_tick != tick {
             self.last_tick = tick;
             self.ticks += 1;
-            self.operand_ticks += u64::from(is_placed);
+            self.operand_ticks += u64::from(has_offset);
             self.kernel_ticks += u64::from(sampled.source == AddressSource::Kernel);
-        } else if sampled.source == AddressSource::Held {
+        } else if sampled.source == AddressSource::Register {
             return;
         }
         self.busy_s += sampled.busy_s;
         self.accesses = self.accesses.saturating_add(sampled.accesses);
-        if is_placed {
+        if has_offset {
             self.histograms.add(offset, size, sampled.accesses);
         }
     }

@@ -144,8 +144,12 @@ fn a_register_counts_once_and_only_where_no_operand_does() {
     let mut heap = Heap::new(1000);
     heap.allocate(0x1000, 32, 1.0, A, ms(0));
     heap.allocate(0x2000, 32, 1.0, B, ms(0));
-    let held =
-        |address| SampledAddress { address, source: AddressSource::Held, accesses: 0, busy_s: 0.5 };
+    let held = |address| SampledAddress {
+        address,
+        source: AddressSource::Register,
+        accesses: 0,
+        busy_s: 0.5,
+    };
     heap.tick(&[operand(0x1000), held(0x1000), held(0x2020), held(0x2008)]);
     let busy: Vec<_> = heap.stats(0).map(|stats| stats.evidence.busy_s).collect();
     assert_eq!(busy, [0.001, 0.5]);

@@ -1,4 +1,4 @@
-//! A whole process's allocations so far, in totals that only grow.
+//! Monotonic counters of all the allocations of a process.
 
 use profiler_profile::snapshot::Distribution;
 
@@ -6,18 +6,18 @@ const BUCKETS: usize = Distribution::LAST_BUCKET as usize + 1;
 
 /// Counts of values in the buckets of a [`Distribution`], with their sum.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Counted {
+pub struct BucketCounts {
     pub buckets: [u64; BUCKETS],
     pub sum: u64,
 }
 
-impl Default for Counted {
+impl Default for BucketCounts {
     fn default() -> Self {
         Self { buckets: [0; BUCKETS], sum: 0 }
     }
 }
 
-impl Counted {
+impl BucketCounts {
     pub(super) fn record(&mut self, value: u64, weight: u32) {
         let count = &mut self.buckets[usize::from(Distribution::bucket_of(value))];
         *count = count.saturating_add(weight.into());
@@ -31,14 +31,14 @@ impl Counted {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct AllocationTotals {
-    /// Of every block, in bytes.
-    pub sizes: Counted,
-    /// Of the blocks that were seen freed, in microseconds.
-    pub lifetimes: Counted,
+    /// The sizes of all blocks, in bytes.
+    pub sizes: BucketCounts,
+    /// The lifetimes of the blocks whose free was seen, in microseconds.
+    pub lifetimes: BucketCounts,
 }
 
 impl AllocationTotals {
-    /// Combines each number with the other's.
+    /// Replaces each counter with `with(own, other)`.
     pub fn combine(&mut self, other: &Self, with: impl Fn(u64, u64) -> u64) {
         let pairs = [(&mut self.sizes, &other.sizes), (&mut self.lifetimes, &other.lifetimes)];
         for (own, other) in pairs {

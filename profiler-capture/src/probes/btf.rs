@@ -1,5 +1,6 @@
-//! Finds a field of a kernel structure in BTF. Rust's BPF target has no relocations for this,
-//! and aya's parser does not show members. The format is in `Documentation/bpf/btf.rst`.
+//! Finds the offsets of kernel structure members in BTF. Rust's BPF target has no CO-RE
+//! relocations, and aya's parser does not expose members. The format is described in
+//! `Documentation/bpf/btf.rst`.
 
 use anyhow::{Context, Result};
 

@@ -1,4 +1,4 @@
-//! Measures what probes cost on this machine, on two functions of our own.
+//! Measures what probes cost on this machine, by probing two dummy functions in memprofd itself.
 
 use std::fs::File;
 use std::hint::black_box;
@@ -18,13 +18,14 @@ use crate::process::{self, MappedFile};
 const ROUNDS: usize = 7;
 const CALLS: usize = 100;
 
-/// In a real program a trap also costs cache lines and branch history, which a loop does not show.
+/// In a real program a trap also evicts cache lines and branch history, which a tight loop hides.
 const MARGIN: f64 = 1.3;
 
-/// Every trap walks all links on its instruction, whichever process they name.
+/// A trap walks all the links on its instruction, including those of other processes. Each adds
+/// this fraction to its cost.
 const SHARE_FOR_EACH_OTHER_LINK: f64 = 0.03;
 
-/// Into ring memory that is in no cache.
+/// The cost of copying a stack into ring memory that is not cached.
 const COPY_NS_PER_BYTE: f64 = 0.15;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,9 +67,10 @@ impl Costs {
 
         let slot = slots.lease()?;
         slot.is_governed.store(1, Relaxed);
-        // No tracker has this number, so the events are read and dropped.
+        // No profiled process has this number, so the events are read and dropped.
         slot.process.store(u32::MAX.into(), Relaxed);
-        // Just above this frame, so that the copy is as small as a real one can be.
+        // The top of the stack is put just above this frame, so that the copy is as small as a real
+        // one can be.
         slot.main_stack_top.store(&raw const slot as u64, Relaxed);
         let sites = sites.context("cannot find memprofd's own code")?;
         let links = linker.link(&file, &sites, std::process::id(), slot.index).context(
@@ -80,7 +82,7 @@ impl Costs {
                 (0..CALLS).for_each(|_| _ = black_box(dummy(black_box(64))));
                 start.elapsed().as_nanos() as f64 / CALLS as f64
             });
-            // A low one, since a round can be preempted.
+            // Take one of the faster rounds, since a round can be preempted.
             rounds.sort_by(f64::total_cmp);
             rounds[ROUNDS / 3]
         });
@@ -89,12 +91,13 @@ impl Costs {
         Ok(Self { trap_ns: emulated / traps, single_step_ns: (stepped - emulated).max(0.0) })
     }
 
-    /// A timer's interrupt, which under a hypervisor takes several exits.
+    /// The cost of one tick. Under a hypervisor, a timer interrupt takes several VM exits.
     pub fn tick_ns(&self) -> f64 {
         (8.0 * self.trap_ns).max(10_000.0)
     }
 
-    /// The time of the work between two readings, with `links` processes linked on the file.
+    /// Estimates the nanoseconds that probes took between two readings, when `links` processes have
+    /// probes on the same file.
     pub fn between(&self, earlier: WorkDone, later: WorkDone, links: u32) -> f64 {
         let [traps, steps, bytes, declined_returns] =
             [0, 1, 2, 3].map(|at| later.0[at].saturating_sub(earlier.0[at]) as f64);

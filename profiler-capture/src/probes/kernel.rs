@@ -16,9 +16,9 @@ use crate::arch::Hazards;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/memprofd.bpf.o");
 
-/// The maps, and the programs ready to be loaded.
+/// The BPF maps, and the programs that are ready to be loaded.
 pub struct Kernel {
-    /// Relocated against the maps that aya made.
+    /// The object, relocated against the maps that aya created.
     relocated: aya_obj::Object,
     pub slots: Arc<Slots>,
     pub(super) operands: Arc<OperandTable>,
@@ -26,7 +26,7 @@ pub struct Kernel {
     _maps: Vec<OwnedFd>,
 }
 
-/// What the kernel programs write to.
+/// The ring buffer that the BPF programs write their events to.
 pub type Ring = RingBuf<MapData>;
 
 impl Kernel {
@@ -79,12 +79,12 @@ impl Kernel {
                 .with_context(|| refused(name))
         };
         match program.section {
-            // It runs in an interrupt, which nothing preempts.
+            // This program runs in an interrupt and cannot be preempted, so it needs no workaround.
             aya_obj::ProgramSection::PerfEvent => {
                 load(bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT, code)
             }
             _ => {
-                // Programs of different attach types cannot share one.
+                // Programs with different attach types cannot share a program array.
                 let programs = syscall::empty_program_array().with_context(|| refused(name))?;
                 let code = preemption::on_threads_stack(code, programs.as_fd());
                 load(bpf_prog_type::BPF_PROG_TYPE_KPROBE, &code)

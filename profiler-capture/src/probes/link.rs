@@ -1,4 +1,4 @@
-//! Puts probes on a file for one process, by the best kind of link that the kernel has.
+//! Sets probes on a file for one process, with the best kind of BPF link that the kernel has.
 
 use std::ffi::CString;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
@@ -26,7 +26,7 @@ pub enum LinkKind {
     Perf,
 }
 
-/// Removes its probes when dropped, which waits for the kernel for up to a tenth of a second.
+/// Dropping a link removes its probes, which can block in the kernel for a tenth of a second.
 pub struct Link(RawFd);
 
 impl From<OwnedFd> for Link {
@@ -98,7 +98,7 @@ impl Linker {
         self.kind
     }
 
-    /// Probes `sites` of `file` in process `pid` alone, with hits charged to `slot`.
+    /// Probes `sites` of `file` in process `pid` only. The hits are accounted to `slot`.
     pub fn link(
         &self,
         file: &MappedFile,
@@ -161,7 +161,7 @@ impl Linker {
     }
 }
 
-/// Asks for links that cannot be made, and tells from the errors how far the kernel got.
+/// Detects support by asking for invalid links. The errors show how far the kernel got.
 fn supports(kernel: &Kernel, kind: LinkKind) -> bool {
     let attach_type = match kind {
         LinkKind::Session => TRACE_UPROBE_SESSION,
@@ -173,7 +173,7 @@ fn supports(kernel: &Kernel, kind: LinkKind) -> bool {
         let link = syscall::link_uprobes(&program, attach_type, 0, c"/", &[Probe::default()], pid);
         link.err()?.raw_os_error()
     };
-    // The first multi links matched one thread of a process and missed the others. The fix,
-    // commit 46ba0e49b642, came with a check for negative pids.
+    // The first kernels with multi links matched only one thread of a process. The fix, commit
+    // 46ba0e49b642, came together with a check for negative pids, which is what we look for.
     error_for(std::process::id()) == Some(libc::EBADF) && error_for(u32::MAX) == Some(libc::EINVAL)
 }

@@ -8,7 +8,7 @@ mod operands;
 mod perf;
 mod preemption;
 mod privileges;
-pub mod sideband;
+pub(crate) mod sideband;
 mod slots;
 mod syscall;
 mod ticks;

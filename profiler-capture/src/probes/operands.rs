@@ -1,4 +1,4 @@
-//! Numbers the sets of operands that markers have, since a cookie has no room for them.
+//! Stores the operands of USDT probes in a BPF map. A link's cookie has room only for their index.
 
 use std::sync::Mutex;
 
@@ -8,7 +8,7 @@ use profiler_common::probe::{MAX_OPERAND_SETS, Operands};
 
 type Bytes = [u8; size_of::<Operands>()];
 
-/// The kernel's map, and what has been put into it.
+/// The BPF map, and a copy of its entries.
 pub struct OperandTable(Mutex<(Array<MapData, Bytes>, Vec<Operands>)>);
 
 impl OperandTable {
@@ -24,7 +24,7 @@ impl OperandTable {
         let number = known.len() as u32;
         ensure!(
             number < MAX_OPERAND_SETS,
-            "markers have had {MAX_OPERAND_SETS} kinds of arguments"
+            "USDT probes have used all {MAX_OPERAND_SETS} argument layouts"
         );
         map.set(number, bytemuck::cast::<_, Bytes>(operands), 0)?;
         known.push(operands);

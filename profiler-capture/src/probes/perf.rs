@@ -1,4 +1,4 @@
-//! Perf events: the carrier of probes before Linux 6.6, of ticks, and of the side band.
+//! Opens perf events. They carry ticks, side-band records and, before Linux 6.6, the probes.
 
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
@@ -11,7 +11,7 @@ use super::syscall::{Probe, new_descriptor};
 
 pub const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
 
-/// The number by which this kernel knows uprobe events.
+/// The perf event type that this kernel has assigned to uprobes.
 #[derive(Clone, Copy)]
 pub struct UprobeSource(u32);
 
@@ -23,7 +23,7 @@ impl UprobeSource {
         Ok(Self(number.trim().parse()?))
     }
 
-    /// A probe that fires for every thread in the memory of `pid`.
+    /// Opens a probe that fires for every thread that shares the address space of `pid`.
     pub fn open(self, path: &CStr, probe: Probe, is_return: bool, pid: u32) -> io::Result<OwnedFd> {
         let mut attributes = event_of_type(self.0);
         attributes.config = probe.semaphore << 32 | u64::from(is_return);
@@ -37,7 +37,7 @@ pub fn event_of_type(type_: u32) -> perf_event_attr {
     perf_event_attr { type_, size: size_of::<perf_event_attr>() as u32, ..Default::default() }
 }
 
-/// Opens a perf event on one thread. `cpu` is -1 for all.
+/// Opens a perf event on one thread. `cpu` is -1 for any CPU.
 pub fn open_event(attributes: &mut perf_event_attr, thread: u32, cpu: i32) -> io::Result<OwnedFd> {
     let sets_probes = attributes.type_ != perf::PERF_TYPE_SOFTWARE;
     let (no_group, flags) = (usize::MAX, perf::PERF_FLAG_FD_CLOEXEC as usize);

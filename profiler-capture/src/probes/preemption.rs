@@ -19,8 +19,8 @@ const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
 const TAIL_CALL_HELPER: i32 = 12;
 
-/// `program`, after a tail call into the empty array `programs`. The call is made only for a probe
-/// at address 0, which never happens, but which the verifier cannot rule out and remove.
+/// Prepends to `program` a tail call into the empty array `programs`. The call is made only for a
+/// probe at address 0. That never happens, but the verifier cannot prove it and so keeps the call.
 pub fn on_threads_stack(program: &[bpf_insn], programs: BorrowedFd<'_>) -> Vec<bpf_insn> {
     let instruction = |code, destination, source, off, imm| bpf_insn {
         code,

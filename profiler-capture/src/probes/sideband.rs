@@ -1,7 +1,7 @@
-//! The kernel's timestamped records of a watched process's mappings, forks and execs.
+//! Perf side-band records: the timestamped mappings, forks and execs of the watched processes.
 //!
-//! Unwinding runs behind the process, when `/proc/PID/maps` may be stale or gone. With these
-//! records each stack is read against the mappings of its own moment.
+//! A stack is unwound some time after it was copied, when `/proc/PID/maps` may have changed or be
+//! gone. These records let us unwind each stack against the mappings that it was copied under.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -20,8 +20,8 @@ use crate::process::{self, Mapping};
 
 const BUFFER_BYTES: u64 = 128 << 10;
 
-/// The kernel needs a descriptor for each thread on each CPU. Threads past this many descriptors
-/// go unwatched, unless a watched one starts them.
+/// The kernel needs a descriptor for each thread on each CPU. Threads beyond this many descriptors
+/// are not watched. A thread that a watched one starts later inherits its events, and needs none.
 const MAX_DESCRIPTORS: usize = 256;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -56,7 +56,7 @@ struct Buffer {
     memory: MmapRaw,
 }
 
-/// A process's records come for as long as this lives.
+/// A process's records are delivered until this is dropped.
 #[derive(Default)]
 pub struct Subscription {
     _events: Vec<OwnedFd>,
@@ -120,7 +120,7 @@ impl Sideband {
 }
 
 impl Buffer {
-    /// Copies the unread bytes out, and gives their room back.
+    /// Copies the unread bytes out, and lets the kernel reuse their space.
     fn take(&mut self) -> Vec<u8> {
         let page = self.memory.as_mut_ptr().cast::<perf_event_mmap_page>();
         // SAFETY: the mapping starts with this page, whose two positions are aligned words.
@@ -185,7 +185,7 @@ fn convert(record: EventRecord<'_>) -> Option<Record> {
     })
 }
 
-/// An event that counts nothing, and stamps its records with the ring's clock.
+/// An event that counts nothing. It stamps its records with the same clock as the BPF programs use.
 fn dummy_event() -> perf_event_attr {
     let mut attributes = event_of_type(perf::PERF_TYPE_SOFTWARE);
     attributes.config = perf::PERF_COUNT_SW_DUMMY.into();

@@ -1,4 +1,4 @@
-//! Samples each thread of a process on its own CPU clock.
+//! Ticks: timer samples of each thread of a process, on the thread's own CPU clock.
 
 use std::os::fd::OwnedFd;
 
@@ -29,8 +29,9 @@ impl Ticker {
             if fresh.is_empty() {
                 break;
             }
-            // A thread that started meanwhile may or may not have inherited a timer, so all start
-            // over. In the end it gets one anyway: a second timer errs away from cold.
+            // A thread that started meanwhile may or may not have inherited a timer, so we start
+            // over. After a few attempts it gets a timer regardless. A second timer only overcounts
+            // accesses, and so cannot make memory look cold.
             if (1..ATTEMPTS).contains(&attempt) {
                 links.clear();
                 timed.clear();
@@ -47,14 +48,14 @@ impl Ticker {
         Ok(links)
     }
 
-    /// `None` when the thread has exited.
+    /// Starts a timer on one thread. Returns `None` if the thread has exited.
     fn time(&self, thread: u32, hz: u32) -> std::io::Result<Option<Link>> {
         let mut attributes = cpu_clock();
         attributes.sample_period = 1_000_000_000 / u64::from(hz);
         attributes.set_inherit(1);
         attributes.set_inherit_thread(1);
-        // A thread that is cloned before the program is linked would inherit a timer without it.
-        // It then shows up as fresh.
+        // A thread that is cloned before the program is linked inherits a timer without the
+        // program. The next attempt in `start` finds that thread.
         match open_event(&mut attributes, thread, -1) {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
             event => syscall::link_to_event(&self.program, &event?, 0).map(|it| Some(it.into())),

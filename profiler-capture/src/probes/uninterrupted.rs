@@ -1,8 +1,10 @@
-//! Makes the system calls that set and remove probes in a process of their own, which outlives a kill.
+//! Makes the system calls that set and remove probes in a child process, which survives if memprofd
+//! is killed.
 //!
-//! The kernel cannot write to a target's code for a thread that has `SIGKILL` pending: see
-//! `__get_user_pages`. A call that is killed halfway thus leaves its breakpoints in for good, and logs
-//! "failed to unregister, leaking uprobe". The links that an exit closes are not affected.
+//! The kernel cannot write to a target's code on behalf of a thread that has `SIGKILL` pending: see
+//! `__get_user_pages`. So a call that is killed halfway leaves its breakpoints in the target for
+//! good, and logs "failed to unregister, leaking uprobe". Links that are closed by an exit are not
+//! affected.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_long, c_void};
@@ -26,7 +28,7 @@ struct Call {
     outcome: Option<Result<c_long, Errno>>,
 }
 
-/// The processor time of the calls that were made for this thread.
+/// The CPU time that child processes have spent on this thread's calls.
 pub fn cpu_time() -> Duration {
     CPU_TIME.get()
 }
@@ -43,7 +45,7 @@ pub unsafe fn syscall(number: c_long, arguments: [usize; 5]) -> io::Result<c_lon
     unsafe {
         let top = stack.as_mut_ptr_range().end.cast();
         match libc::clone(in_child, top, flags, (&raw mut call).cast()) {
-            // At a limit on processes, the small risk is better than probes that stay on.
+            // If no process can be created, take the small risk rather than leave the probes on.
             -1 => call.make(),
             child => reap(child),
         }
@@ -55,7 +57,7 @@ pub unsafe fn syscall(number: c_long, arguments: [usize; 5]) -> io::Result<c_lon
 extern "C" fn in_child(call: *mut c_void) -> c_int {
     // SAFETY: the pointer is the parent's `Call`, whose arguments are valid.
     unsafe {
-        // A shell or `timeout` kills the whole group.
+        // Leave the process group, since a shell or `timeout` kills all of it.
         libc::setpgid(0, 0);
         (*call.cast::<Call>()).make();
     }
@@ -65,7 +67,7 @@ extern "C" fn in_child(call: *mut c_void) -> c_int {
 impl Call {
     unsafe fn make(&mut self) {
         let [a, b, c, d, e] = self.arguments;
-        // SAFETY: the promise of whoever asked for the call.
+        // SAFETY: the caller of `syscall` guarantees the arguments.
         self.outcome = Some(Errno::result(unsafe { libc::syscall(self.number, a, b, c, d, e) }));
     }
 }

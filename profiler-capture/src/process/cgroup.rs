@@ -1,8 +1,9 @@
-//! What a process's control group says of it.
+//! Finds a process's control group.
 
 use super::proc_path;
 
-/// The path in the unified tree, or else in systemd's own. Empty once the process has gone.
+/// The path in the unified hierarchy, or else in that of systemd or of the memory controller. It is
+/// empty once the process has exited.
 pub fn of(pid: u32) -> String {
     let lines = std::fs::read(proc_path(pid, "cgroup")).unwrap_or_default();
     path_in(&String::from_utf8_lossy(&lines)).to_owned()

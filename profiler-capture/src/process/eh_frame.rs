@@ -10,14 +10,14 @@ use gimli::{
 };
 use rustc_hash::FxHashMap;
 
-use super::quota::{Quota, Share};
+use super::quota::{Quota, Reservation};
 use crate::arch::unwind::Rule;
 use profiler_profile::elf::ElfFile;
 
-/// These bound how long one file can hold up the event thread.
-const MAX_TABLE: u64 = 64 << 20;
-const MAX_ENTRY: usize = 64 << 10;
-const MAX_COMMON_ENTRIES: usize = 65_536;
+/// These limits bound how long one file can delay the processing of events.
+const MAX_TABLE_BYTES: u64 = 64 << 20;
+const MAX_ENTRY_BYTES: usize = 64 << 10;
+const MAX_CIES: usize = 65_536;
 
 static IN_USE: Quota = Quota::new();
 
@@ -27,16 +27,17 @@ type UnwindEntry<'a> = FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>;
 pub struct UnwindTable {
     eh_frame: Vec<u8>,
     bases: BaseAddresses,
-    /// Each function's address with the offset of its entry, in order.
+    /// Each function's address with the offset of its entry, sorted by address.
     index: Vec<(u64, u32)>,
-    _memory: Option<Share>,
+    _memory: Option<Reservation>,
 }
 
 impl UnwindTable {
     pub fn read(elf: &ElfFile) -> Result<Self> {
         let section = elf.eh_frame.context("it has no .eh_frame")?;
-        ensure!(section.size <= MAX_TABLE, "its .eh_frame is too large");
-        // The index is seldom more than half as large, and never twice.
+        ensure!(section.size <= MAX_TABLE_BYTES, "its .eh_frame is too large");
+        // Only the section is charged. The index is seldom more than half its size, and never
+        // twice.
         let memory = IN_USE.take(elf.file.metadata()?.uid(), section.size);
         let _memory = Some(memory.context("its owner's unwind tables have used up their memory")?);
         let bases = BaseAddresses::default().set_eh_frame(section.vaddr);
@@ -50,25 +51,26 @@ impl UnwindTable {
         EhFrame::new(&self.eh_frame, LittleEndian)
     }
 
-    /// The linker's own index, `.eh_frame_hdr`, will not do. Static programs often lack it, and
-    /// lld lists an empty function in place of the real one that starts at the same address.
+    /// Builds the index. The linker's index, `.eh_frame_hdr`, is not reliable: static programs
+    /// often lack it, and lld lists an empty function in place of a real one at the same address.
     fn scan(&self) -> Result<Vec<(u64, u32)>> {
         let section = self.section();
         let mut entries = section.entries(&self.bases);
         let mut common = FxHashMap::default();
         let mut index = Vec::new();
         while let Some(entry) = entries.next()? {
-            ensure!(common.len() <= MAX_COMMON_ENTRIES, "its .eh_frame has too many CIEs");
+            ensure!(common.len() <= MAX_CIES, "its .eh_frame has too many CIEs");
             match entry {
                 CieOrFde::Cie(entry) => drop(common.insert(entry.offset(), entry)),
                 CieOrFde::Fde(partial) => {
                     let entry = partial.parse(|_, _, at| match common.get(&at.0) {
                         Some(known) => Ok(known.clone()),
-                        // Linkers put it first. Any other could be parsed again for each entry.
+                        // Linkers put a CIE before its FDEs. Any other CIE would be parsed again
+                        // for each FDE, so it is refused.
                         None => Err(gimli::Error::NotCieId(at.0 as u64)),
                     })?;
                     if entry.len() > 0
-                        && entry.entry_len().max(entry.cie().entry_len()) <= MAX_ENTRY
+                        && entry.entry_len().max(entry.cie().entry_len()) <= MAX_ENTRY_BYTES
                     {
                         index.push((entry.initial_address(), entry.offset() as u32));
                     }
@@ -81,13 +83,13 @@ impl UnwindTable {
     }
 
     /// The last entry that starts at or before `vaddr`.
-    pub fn entry(&self, vaddr: u64) -> Option<UnwindEntry<'_>> {
+    pub(crate) fn entry(&self, vaddr: u64) -> Option<UnwindEntry<'_>> {
         let after = self.index.partition_point(|&(function, _)| function <= vaddr);
         let offset = EhFrameOffset(self.index[after.checked_sub(1)?].1 as usize);
         self.section().fde_from_offset(&self.bases, offset, EhFrame::cie_from_offset).ok()
     }
 
-    /// The addresses of the function around `vaddr`. Stripped files have these too.
+    /// The address range of the function around `vaddr`. This works for stripped files too.
     pub fn function(&self, vaddr: u64) -> Option<Range<u64>> {
         let entry = self.entry(vaddr).filter(|entry| entry.contains(vaddr))?;
         Some(entry.initial_address()..entry.end_address())

@@ -15,10 +15,9 @@ use std::time::Duration;
 use std::{ffi::OsStr, io};
 
 use anyhow::{Context, Result, bail, ensure};
-
 use nix::time::{ClockId, clock_gettime};
 use procfs::FromRead;
-use procfs::process::StatFlags;
+use procfs::process::{Stat, StatFlags, StatM};
 use rustc_hash::FxHashSet;
 
 pub use eh_frame::UnwindTable;
@@ -39,14 +38,14 @@ pub struct Mapping {
     pub path: PathBuf,
 }
 
-/// What is read once, when a process image is first seen.
+/// The facts that are read once for each program that a process runs.
 pub struct ProcessImage {
     pub info: ProcessInfo,
     pub main_stack_top: u64,
     /// The lowest address of the executable's code.
     pub code_start: u64,
     pub exe: FileId,
-    /// Held, so that the image's files can be found after it has gone.
+    /// The root directory is kept open, so that the process's files can be found after it exits.
     pub root: File,
 }
 
@@ -64,8 +63,8 @@ impl ProcessImage {
     }
 }
 
-/// All but the boot and the count of execs.
-pub fn describe(stat: &procfs::process::Stat) -> Result<ProcessInfo> {
+/// Fills in everything except the boot id and the count of execs.
+pub fn describe(stat: &Stat) -> Result<ProcessInfo> {
     let pid = stat.pid as u32;
     ensure!(stat.state != 'Z', "process {pid} has exited");
     let exe = match fs::read_link(proc_path(pid, "exe")) {
@@ -80,7 +79,8 @@ pub fn describe(stat: &procfs::process::Stat) -> Result<ProcessInfo> {
         start_ticks: stat.starttime,
         exe: without_deleted_mark(exe.as_os_str().as_bytes()),
         comm: stat.comm.clone(),
-        // The effective one. The owner of `/proc/PID` is root once a process has changed its user.
+        // This is the effective uid. The owner of `/proc/PID` would not do, since that is root once
+        // a process has changed its user.
         uid: status.numbers("Uid:").nth(1).with_context(|| denied(pid))?,
         inner_pid: status.numbers("NSpid:").last().unwrap_or(pid),
         cgroup: cgroup::of(pid),
@@ -96,7 +96,7 @@ fn denied(pid: u32) -> String {
     format!("cannot inspect process {pid}; run memprofd as root")
 }
 
-/// Whether a pid means the same process to `pid` as to us.
+/// Whether the process is in memprofd's PID namespace.
 pub fn shares_pid_namespace(pid: u32) -> bool {
     let namespace = |pid| fs::read_link(proc_path(pid, "ns/pid")).ok();
     namespace(pid) == namespace(std::process::id())
@@ -106,22 +106,22 @@ pub fn proc_path(pid: u32, entry: &str) -> PathBuf {
     format!("/proc/{pid}/{entry}").into()
 }
 
-/// The link to the very file that `mapping` maps.
+/// The link in `/proc` to the mapped file. It works even if the file was deleted or replaced.
 pub fn map_files_path(pid: u32, mapping: &Mapping) -> PathBuf {
     proc_path(pid, &format!("map_files/{:x}-{:x}", mapping.start, mapping.end))
 }
 
-pub fn stat(pid: u32) -> Result<procfs::process::Stat> {
-    procfs::process::Stat::from_file(proc_path(pid, "stat")).map_err(|_| no_such(pid))
+pub fn stat(pid: u32) -> Result<Stat> {
+    Stat::from_file(proc_path(pid, "stat")).map_err(|_| no_such(pid))
 }
 
-/// Whether it still runs the image that it got from its parent.
-pub fn is_forked_image(stat: &procfs::process::Stat) -> bool {
+/// Whether the process has not called `exec` since it was forked.
+pub fn is_forked_image(stat: &Stat) -> bool {
     stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0
 }
 
-/// At most how long ago the process's program started. The kernel keeps the time of a fork, and not
-/// that of an exec.
+/// An upper bound on how long ago the process's program started. The kernel records the time of a
+/// fork, but not that of an exec.
 pub fn image_age(pid: u32) -> Result<Duration> {
     let mut first = stat(pid)?;
     while is_forked_image(&first)
@@ -134,12 +134,12 @@ pub fn image_age(pid: u32) -> Result<Duration> {
     Ok(Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?).saturating_sub(start))
 }
 
-/// The variables that it was started with, each ended by a 0.
+/// The environment that the process started with. Each variable ends with a NUL byte.
 pub fn environment(pid: u32) -> Vec<u8> {
     fs::read(proc_path(pid, "environ")).unwrap_or_default()
 }
 
-/// How much code it maps beside its executable's.
+/// The size of the code that the process maps, apart from its executable's.
 pub fn library_kib(pid: u32) -> Option<u32> {
     Status::read(pid).numbers("VmLib:").next()
 }
@@ -148,7 +148,7 @@ fn no_such(pid: u32) -> anyhow::Error {
     anyhow::anyhow!("there is no process {pid}; `ps -e` lists the running ones")
 }
 
-/// A descriptor that becomes readable when the process exits, and never means another process.
+/// Opens a pidfd. It becomes readable when the process exits, and is safe from the reuse of pids.
 pub fn open_pidfd(pid: u32) -> Result<OwnedFd> {
     // SAFETY: the call takes no pointers.
     let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
@@ -186,7 +186,7 @@ impl Status {
     }
 }
 
-/// Resident bytes. 0 once the process has gone.
+/// A process's resident memory in bytes. Both numbers are 0 once it has exited.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Memory {
     pub resident: u64,
@@ -194,14 +194,9 @@ pub struct Memory {
 }
 
 pub fn memory(pid: u32) -> Memory {
-    let pages = procfs::process::StatM::from_file(proc_path(pid, "statm"));
-    pages.map_or_else(
-        |_| Memory::default(),
-        |pages| Memory {
-            resident: pages.resident * procfs::page_size(),
-            anonymous: pages.resident.saturating_sub(pages.shared) * procfs::page_size(),
-        },
-    )
+    let Ok(pages) = StatM::from_file(proc_path(pid, "statm")) else { return Memory::default() };
+    let anonymous = pages.resident.saturating_sub(pages.shared) * procfs::page_size();
+    Memory { resident: pages.resident * procfs::page_size(), anonymous }
 }
 
 /// The ids of all processes in our PID namespace.
@@ -209,7 +204,7 @@ pub fn all() -> Vec<u32> {
     numbers_in(Path::new("/proc"))
 }
 
-/// The ids of a process's threads, oldest first. Empty once it has gone.
+/// The ids of a process's threads, oldest first. The list is empty once it has exited.
 pub fn threads(pid: u32) -> Vec<u32> {
     numbers_in(&proc_path(pid, "task"))
 }
@@ -234,20 +229,19 @@ pub fn executable_mappings(pid: u32) -> io::Result<Vec<Mapping>> {
     mappings(pid, 'x')
 }
 
-/// Those that have a letter of `rwx`.
+/// The mappings that have a permission: `r`, `w` or `x`.
 pub fn mappings(pid: u32, permission: char) -> io::Result<Vec<Mapping>> {
     // Read as bytes: the `procfs` crate rejects the whole file for one path that is not UTF-8.
     let maps = fs::read(proc_path(pid, "maps"))?;
-    Ok(maps
-        .split(|&byte| byte == b'\n')
-        .filter_map(|line| parse_mapping(line, Some(permission)))
-        .collect())
+    let lines = maps.split(|&byte| byte == b'\n');
+    Ok(lines.filter_map(|line| parse_mapping(line, Some(permission))).collect())
 }
 
-/// The low halves of the inode numbers of all that it maps. Empty once it has gone.
+/// The low 32 bits of the inode numbers of all mapped files. The set is empty once the process has
+/// exited.
 pub fn mapped_inodes(pid: u32) -> FxHashSet<u32> {
     let read = |entry: String| fs::read(proc_path(pid, &entry)).ok().filter(|it| !it.is_empty());
-    // A main thread that has exited shows none.
+    // If the main thread has exited, its `maps` is empty, so ask another thread.
     let of_any_thread = || threads(pid).into_iter().find_map(|it| read(format!("task/{it}/maps")));
     let maps = read("maps".into()).or_else(of_any_thread).unwrap_or_default();
     let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(line, None));
@@ -271,12 +265,12 @@ fn parse_mapping(line: &[u8], permission: Option<char>) -> Option<Mapping> {
     })
 }
 
-/// A path as the kernel prints it, less the mark that it adds once the file is unlinked.
-pub fn without_deleted_mark(path: &[u8]) -> PathBuf {
+/// Removes the suffix that the kernel adds to the path of an unlinked file.
+pub(crate) fn without_deleted_mark(path: &[u8]) -> PathBuf {
     OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into()
 }
 
-/// Opens a name without opening what it names, which could block or have effects.
+/// Opens with `O_PATH`, because really opening a FIFO or a device could block or have side effects.
 fn open_path(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)
 }

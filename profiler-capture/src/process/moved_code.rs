@@ -1,5 +1,4 @@
-//! Recognizes an executable's code where the program has put a copy in its place, as programs do
-//! to get huge pages.
+//! Recognizes where a program has replaced its own code with a copy, as some do to get huge pages.
 
 use std::sync::Arc;
 
@@ -10,7 +9,7 @@ use crate::arch::PAGE_BYTES;
 #[derive(Clone)]
 pub struct Executable {
     pub file: Arc<MappedFile>,
-    /// What to add to one of the file's addresses.
+    /// The load bias: what to add to an address in the file to get the address in the process.
     bias: u64,
 }
 
@@ -21,7 +20,8 @@ impl Executable {
         Self { bias: code_start.wrapping_sub(lowest.unwrap_or(0)), file }
     }
 
-    /// If `mapping` has taken the place of some of its code: that part, as if it mapped the file.
+    /// If `mapping` has replaced some of the executable's code, returns that part of it, with the
+    /// file offset of the original code.
     pub fn code_replaced_by(&self, mapping: &Mapping) -> Option<Mapping> {
         if self.file.id.may_be_inode(mapping.inode) {
             return None;

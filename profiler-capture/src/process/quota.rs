@@ -1,18 +1,18 @@
-//! Shares out the memory for unwind tables by their files' owners, so that one user's files cannot
-//! take the room of another's, nor all users' that of the system's libraries.
+//! Limits the memory for unwind tables by the owners of their files. One user's files cannot crowd
+//! out another's, and all users together cannot crowd out the system's libraries.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-const FOR_ROOT: u64 = 512 << 20;
-const FOR_ONE_USER: u64 = 192 << 20;
-const FOR_ALL_USERS: u64 = 512 << 20;
+const MAX_FOR_ROOT: u64 = 512 << 20;
+const MAX_FOR_ONE_USER: u64 = 192 << 20;
+const MAX_FOR_ALL_USERS: u64 = 512 << 20;
 
 /// The bytes in use, by owner.
 pub struct Quota(Mutex<BTreeMap<u32, u64>>);
 
-/// Given back when it is dropped.
-pub struct Share {
+/// Its bytes return to the quota when it is dropped.
+pub struct Reservation {
     quota: &'static Quota,
     owner: u32,
     bytes: u64,
@@ -23,22 +23,22 @@ impl Quota {
         Self(Mutex::new(BTreeMap::new()))
     }
 
-    pub fn take(&'static self, owner: u32, bytes: u64) -> Option<Share> {
+    pub fn take(&'static self, owner: u32, bytes: u64) -> Option<Reservation> {
         let mut used = self.0.lock().unwrap();
         let by_users: u64 = used.range(1..).map(|(_, bytes)| bytes).sum();
         let own = used.get(&owner).unwrap_or(&0) + bytes;
         let fits = match owner {
-            0 => own <= FOR_ROOT,
-            _ => own <= FOR_ONE_USER && by_users + bytes <= FOR_ALL_USERS,
+            0 => own <= MAX_FOR_ROOT,
+            _ => own <= MAX_FOR_ONE_USER && by_users + bytes <= MAX_FOR_ALL_USERS,
         };
         fits.then(|| {
             used.insert(owner, own);
-            Share { quota: self, owner, bytes }
+            Reservation { quota: self, owner, bytes }
         })
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         let mut used = self.quota.0.lock().unwrap();
         *used.entry(self.owner).or_default() -= self.bytes;

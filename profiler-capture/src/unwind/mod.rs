@@ -14,10 +14,11 @@ pub use crate::arch::StackCopy;
 use crate::arch::unwind::{Cursor, Rule, Step, prefetch};
 use profiler_profile::snapshot::Truncation;
 
-/// The deepest stack that is kept whole.
+/// A deeper stack is truncated.
 const MAX_FRAMES: usize = 4096;
 
-/// Replaces `locations` with the stack's, leaf first, and tells why it stopped short, if it did.
+/// Fills `locations` with the stack's call sites, leaf first. Returns the reason if the stack is
+/// truncated.
 pub fn unwind(
     space: &mut AddressSpace,
     registers: Registers,
@@ -26,14 +27,16 @@ pub fn unwind(
 ) -> Option<Truncation> {
     let mut registers = Cursor::from(registers);
     locations.clear();
-    // One cache miss for each frame, one after the other, would be most of the time.
+    // The frames are probably where the last stack had them. Without prefetching, one cache miss
+    // after another would take most of the time.
     for sp in space.last_frames.drain(..) {
         prefetch(stack, sp);
     }
-    // A return address is past its call, perhaps already in the next function.
+    // A return address points after its call, and may already be in the next function.
     let mut pc = registers.ip.wrapping_sub(1);
     loop {
-        // The kernel's trampoline starts a page, so the byte before it is another mapping's.
+        // The kernel's return-probe trampoline is at the start of a page, so the byte before it
+        // belongs to another mapping.
         if pc % PAGE_BYTES == PAGE_BYTES - 1
             && matches!(space.code_at(pc.wrapping_add(1)), Code::Probe)
         {

@@ -32,7 +32,7 @@ pub struct Arguments {
     engine: EngineOptions,
 }
 
-/// Fails where a finding is a problem.
+/// The exit status is 1 if any finding is a problem.
 pub fn run(
     Arguments { target, debug_dir, format, destination, engine }: Arguments,
 ) -> Result<ExitCode> {
@@ -51,12 +51,12 @@ pub fn run(
             return Ok(writeln!(out, "{report}")?);
         }
         doctor::write_text("This host", &of_host, destination.palette(), out)?;
-        if let Some((program, points)) = program.as_ref().zip(of_program.as_ref()) {
+        if let Some((program, findings)) = program.as_ref().zip(of_program.as_ref()) {
             writeln!(out)?;
-            doctor::write_text(&program.title, points, destination.palette(), out)?;
+            doctor::write_text(&program.title, findings, destination.palette(), out)?;
         }
         Ok(())
     })?;
-    let mut points = of_host.iter().chain(of_program.iter().flatten());
-    Ok(ExitCode::from(u8::from(points.any(|it| it.verdict == Verdict::Problem))))
+    let mut findings = of_host.iter().chain(of_program.iter().flatten());
+    Ok(ExitCode::from(u8::from(findings.any(|it| it.verdict == Verdict::Problem))))
 }

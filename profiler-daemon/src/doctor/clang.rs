@@ -12,7 +12,8 @@ use profiler_profile::terminal::wording::counted;
 const TOPIC: &str = "clang";
 const DEBUG_INFO_CURE: &str = "build with -g, or with -gmlt -fdebug-info-for-profiling";
 
-/// What keeps a call from matching, with its cure. The first that applies counts.
+/// A reason why a call cannot be matched: its test, its description and its fix. Each call is
+/// reported under the first obstacle that applies.
 type Obstacle = (fn(&Site) -> bool, &'static str, &'static str);
 
 const OBSTACLES: [Obstacle; 4] = [
@@ -48,23 +49,23 @@ pub fn examine(binary: &Path, debug_dirs: &[PathBuf], has_debug_info: bool) -> V
         Err(error) => return warning(format!("{error:#}"), "name a copy of the binary"),
     };
     let all = format!("{} of operator new", counted(calls.len() as u64, "call"));
-    let mut points = Vec::new();
+    let mut findings = Vec::new();
     for (applies, cause, cure) in OBSTACLES {
-        let hindered = Vec::from_iter(calls.extract_if(.., |site| applies(site)));
-        if let Some(example) = hindered.first() {
+        let affected = Vec::from_iter(calls.extract_if(.., |site| applies(site)));
+        if let Some(example) = affected.first() {
             let example = if calls.is_empty() {
                 String::new()
             } else {
                 format!(", as in {}", example.place())
             };
-            let detail = format!("{} of {all}: {cause}{example}", hindered.len());
-            points.push(Finding::warning(TOPIC, detail, cure));
+            let detail = format!("{} of {all}: {cause}{example}", affected.len());
+            findings.push(Finding::warning(TOPIC, detail, cure));
         }
     }
     if !calls.is_empty() {
-        points.insert(0, Finding::ok(TOPIC, format!("it can match {} of {all}", calls.len())));
+        findings.insert(0, Finding::ok(TOPIC, format!("it can match {} of {all}", calls.len())));
     }
-    points
+    findings
 }
 
 fn calls_to_new(binary: &Path, debug_dirs: &[PathBuf]) -> Result<Vec<Site>> {

@@ -1,4 +1,4 @@
-//! `memprofd doctor`: whether this host and a program can be profiled, and the cure where not.
+//! `memprofd doctor`: checks whether this host and a program can be profiled, and says what to fix.
 
 mod allocator;
 mod clang;
@@ -19,19 +19,19 @@ pub use program::Program;
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Ok,
-    /// Profiling works, with less to show or at a higher cost.
+    /// Profiling works, but shows less or costs more.
     Warning,
     /// Profiling does not work.
     Problem,
 }
 
-/// Scripts depend on these names, and on the topics.
+/// The result of one check. Scripts depend on the field names and on the topics.
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub topic: &'static str,
     pub verdict: Verdict,
     pub detail: String,
-    /// Only what is in order has none.
+    /// How to fix it. This is `None` only when the verdict is `Ok`.
     pub cure: Option<String>,
 }
 
@@ -51,12 +51,12 @@ impl Finding {
 
 pub fn write_text(
     title: &str,
-    points: &[Finding],
+    findings: &[Finding],
     palette: Palette,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     writeln!(out, "{}", palette.paint(HEADING, escaped(title)))?;
-    for Finding { topic, verdict, detail, cure } in points {
+    for Finding { topic, verdict, detail, cure } in findings {
         let verdict = match verdict {
             Verdict::Ok => palette.paint(GOOD, "ok     "),
             Verdict::Warning => palette.paint(WARNING, "warning"),

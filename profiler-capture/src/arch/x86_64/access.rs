@@ -1,4 +1,5 @@
-//! Decodes basic blocks, and recovers their addresses from the registers at one instruction.
+//! Decodes basic blocks, and computes the addresses that a block accesses from the registers at one
+//! of its instructions.
 
 use iced_x86::{
     FlowControl, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
@@ -15,10 +16,10 @@ pub type GeneralRegisters = [u64; 16];
 pub type RegisterSet = u16;
 
 /// A longer run of instructions is split, which bounds the work for one tick.
-const MAX_BLOCK: usize = 64;
+const MAX_BLOCK_INSTRUCTIONS: usize = 64;
 
-/// One round of `rep movs` or `rep stos` stands for this many words: they move more than one in
-/// the time of an ordinary instruction.
+/// One iteration of `rep movs` or `rep stos` counts as this many words, because they move more than
+/// one word in the time of an ordinary instruction.
 const STRING_WORDS: u8 = 2;
 
 pub fn general_registers(r: &SavedRegisters) -> GeneralRegisters {
@@ -28,7 +29,8 @@ pub fn general_registers(r: &SavedRegisters) -> GeneralRegisters {
     ]
 }
 
-/// The buffer that a system call was given to fill or to send. A device may do that unseen.
+/// The buffer that a system call was given to fill or to send. A device may access it by DMA, which
+/// no tick would show.
 pub fn system_call_buffer(registers: &SavedRegisters) -> Option<u64> {
     use libc::{SYS_pread64, SYS_pwrite64, SYS_read, SYS_recvfrom, SYS_sendto, SYS_write};
     [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_recvfrom, SYS_sendto]
@@ -36,20 +38,20 @@ pub fn system_call_buffer(registers: &SavedRegisters) -> Option<u64> {
         .then_some(registers.si)
 }
 
-pub struct Outline {
+pub struct FunctionLayout {
     /// The offsets at which the function's basic blocks start, in order, and then its length.
     pub starts: Vec<u32>,
-    /// A bit for each register that some memory operand is based on.
+    /// The registers that are the base of some memory operand.
     pub pointers: RegisterSet,
 }
 
-pub fn outline(function: &[u8]) -> Outline {
+pub fn function_layout(function: &[u8]) -> FunctionLayout {
     let mut starts = vec![0, function.len() as u32];
     let (mut run, mut pointers) = (0, 0);
     for instruction in decoder(function) {
         pointers |= number(instruction.memory_base()).map_or(0, |register| 1 << register);
         run += 1;
-        if instruction.flow_control() != FlowControl::Next || run == MAX_BLOCK {
+        if instruction.flow_control() != FlowControl::Next || run == MAX_BLOCK_INSTRUCTIONS {
             starts.push(instruction.next_ip() as u32);
             run = 0;
         }
@@ -60,7 +62,7 @@ pub fn outline(function: &[u8]) -> Outline {
     starts.sort_unstable();
     starts.dedup();
     starts.shrink_to_fit();
-    Outline { starts, pointers }
+    FunctionLayout { starts, pointers }
 }
 
 /// The general registers, where their values are known.
@@ -104,7 +106,7 @@ fn number(register: Register) -> Option<u8> {
 #[derive(Clone, Copy)]
 struct Access {
     address: Sum,
-    /// 2 for a read and a write.
+    /// This is 2 for a read-modify-write, and otherwise 1.
     times: u8,
     words: u8,
 }
@@ -117,8 +119,9 @@ enum Effect {
         to: Sum,
         mask: u64,
     },
-    /// As `node = node->next`. The old value is gone, and the next node stands in for it.
-    Follows {
+    /// A load such as `node = node->next`. The old value is lost, so the next node is counted
+    /// instead.
+    Dereferences {
         register: u8,
     },
 }
@@ -178,7 +181,7 @@ impl Step {
         let after = *known;
         self.forget_written(known);
         match self.effect {
-            Effect::Follows { register } => {
+            Effect::Dereferences { register } => {
                 known[usize::from(register)] = after[usize::from(register)]
             }
             Effect::Sets { register, to: to @ Sum { base: Some(base), .. }, mask } => {
@@ -192,7 +195,7 @@ impl Step {
     }
 }
 
-/// The arithmetic that loops do on their pointers and indices.
+/// Models the arithmetic that loops do on their pointers and indices. `None` for anything else.
 fn effect(instruction: &Instruction) -> Option<Effect> {
     let register = number(instruction.op0_register())?;
     let source = number(instruction.op1_register());
@@ -211,7 +214,7 @@ fn effect(instruction: &Instruction) -> Option<Effect> {
                 && instruction.op0_register().is_gpr64()
                 && number(instruction.memory_base()) == Some(register) =>
         {
-            return Some(Effect::Follows { register });
+            return Some(Effect::Dereferences { register });
         }
         (Mnemonic::Inc, ..) => plus(1),
         (Mnemonic::Dec, ..) => plus(-1),
@@ -234,15 +237,15 @@ impl BasicBlock {
     pub fn decode(code: &[u8]) -> Self {
         let mut factory = InstructionInfoFactory::new();
         let step = |instruction| Step::new(&instruction, factory.info(&instruction));
-        Self(decoder(code).into_iter().take(MAX_BLOCK).map(step).collect())
+        Self(decoder(code).into_iter().take(MAX_BLOCK_INSTRUCTIONS).map(step).collect())
     }
 
-    /// Its instructions.
+    /// The number of instructions.
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
-    /// `None` where no instruction starts at this byte.
+    /// The index of the instruction that starts at this byte of the block, if there is one.
     pub fn position_of(&self, offset: u64) -> Option<usize> {
         self.0.iter().position(|step| u64::from(step.offset) == offset)
     }
@@ -251,8 +254,8 @@ impl BasicBlock {
         self.0[..position].last().is_some_and(|step| step.loads)
     }
 
-    /// Gives each address that can be recovered, with how often it is accessed and how many words
-    /// wide. `registers` are those just before the instruction at `position`.
+    /// Calls `visit` with each address that can be computed, the number of accesses, and their
+    /// width in words. `registers` holds the values just before the instruction at `position`.
     pub fn for_each_access(
         &self,
         position: usize,
@@ -324,7 +327,7 @@ mod tests {
     }
 
     #[test]
-    fn in_a_list_the_next_node_stands_in() {
+    fn in_a_list_the_next_node_substitutes_for_the_current_one() {
         assert_eq!(
             accesses(&[LOAD_RAX_FROM_RAX, ADD_RDI_16], 1, &[(RAX, 0x2000)]),
             [(0x2000, 1, 1)]
@@ -347,6 +350,6 @@ mod tests {
     fn blocks_end_at_branches_and_at_their_targets() {
         let jump_back_to_the_load: &[u8] = &[0x75, 0xf6];
         let code = [ADD_RDI_16, LOAD_RAX_FROM_RDI_8, ADD_RDI_16, jump_back_to_the_load, &[0xc3]];
-        assert_eq!(outline(&code.concat()).starts, [0, 4, 14, 15]);
+        assert_eq!(function_layout(&code.concat()).starts, [0, 4, 14, 15]);
     }
 }

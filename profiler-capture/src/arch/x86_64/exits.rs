@@ -1,4 +1,4 @@
-//! Follows a function's jumps, to find every way in which it returns.
+//! Follows a function's control flow, to find its exits and to tell whether it is only a wrapper.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,11 +12,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{MAX_INSTRUCTION_BYTES, is_call, is_write};
 use profiler_profile::elf::{ElfFile, Import};
 
-/// For all functions of a file.
+/// These limits apply to all the functions of a file together.
 const MAX_INSTRUCTIONS: u32 = 300_000;
 const MAX_EXITS: usize = 1024;
 
-/// A function that does more than this before it calls the allocator is no mere wrapper.
+/// A function with more instructions than this before it calls the allocator is not a wrapper.
 const MAX_WRAPPER_INSTRUCTIONS: usize = 200;
 
 /// A `ret`, at which the result is in the return register.
@@ -26,11 +26,11 @@ const EXIT: Signature =
 /// A tail call whose first argument will be the result.
 const EXIT_WITH_ARGUMENT: Signature = Signature { pointer: 0, ..EXIT };
 
-/// What is known of a function by its name.
+/// What a function's name tells about it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Allocator,
-    /// It returns its first argument, as `memset` does, to which `calloc` may jump.
+    /// It returns its first argument. `memset` does, and `calloc` may end with a tail call to it.
     ReturnsArgument,
     Other,
 }
@@ -40,13 +40,13 @@ pub struct Code<'a> {
     /// Gives the bounds of the function around an address, if the unwind table has them.
     pub function_at: &'a dyn Fn(u64) -> Option<Range<u64>>,
     pub imports: FxHashMap<u64, Import<Kind>>,
-    /// By address.
+    /// The kinds of this file's own functions, by address.
     pub kinds: FxHashMap<u64, Kind>,
     /// How many instructions the searches for exits have visited so far.
     pub visited: u32,
 }
 
-/// Where a call or a jump goes, with its address if it is in this file.
+/// The kind of function that a call or a jump leads to, and its address if it is in this file.
 type Target = (Kind, Option<u64>);
 
 impl Code<'_> {
@@ -78,13 +78,13 @@ impl Code<'_> {
         if is_stub { through_table(&first) } else { (kind_at(vaddr), Some(vaddr)) }
     }
 
-    /// Whether the next instruction is another function's, so that the call never returns.
+    /// Whether the instruction is the last of its function. A call in that position never returns.
     fn is_last(&self, call: &Instruction) -> bool {
         (self.function_at)(call.ip()).is_some_and(|function| function.end <= call.next_ip())
     }
 
-    /// Adds the `ret` instructions by which the function at `entry` can return, also those of the
-    /// functions that it jumps to. Tells whether those are surely all.
+    /// Adds the instructions by which the function at `entry` can return, including those of the
+    /// functions that it tail-calls. Returns whether the list is known to be complete.
     pub fn add_exits(&mut self, entry: u64, exits: &mut BTreeMap<u64, Signature>) -> bool {
         let (mut pending, mut seen, mut is_complete) = (vec![entry], FxHashSet::default(), true);
         while let Some(vaddr) = pending.pop() {
@@ -109,8 +109,8 @@ impl Code<'_> {
                     (Kind::Other, None) => is_complete = false,
                 }
             }
-            // Inside a function with an unwind entry everything is code, also what only a table
-            // of jumps leads to.
+            // A function that has an unwind entry contains only code. So the search continues past
+            // a jump there, and finds the code that only a jump table leads to.
             let is_described = || (self.function_at)(vaddr).is_some();
             if !instruction.is_invalid()
                 && !self.is_last(&instruction)
@@ -122,8 +122,9 @@ impl Code<'_> {
         is_complete
     }
 
-    /// Whether the function at `entry` leaves all its work to other allocator functions, and calls
-    /// them itself. One that frees may also return having done nothing, as for a null pointer.
+    /// Whether the function at `entry` is a wrapper that leaves all its work to other allocator
+    /// functions, and calls them directly. With `may_do_nothing` it may also return without any
+    /// effect, as `free` does for a null pointer.
     pub fn only_forwards(&self, entry: u64, may_do_nothing: bool) -> bool {
         let own = (self.function_at)(entry);
         let (mut pending, mut seen, mut forwards) =
@@ -176,7 +177,7 @@ fn falls_through(flow: FlowControl) -> bool {
     matches!(flow, Next | ConditionalBranch | Call | IndirectCall)
 }
 
-/// Whether it writes memory other than the stack.
+/// Whether the instruction writes to memory other than the stack.
 fn stores(instruction: &Instruction) -> bool {
     let mut factory = InstructionInfoFactory::new();
     let mut memory = factory.info(instruction).used_memory().iter();

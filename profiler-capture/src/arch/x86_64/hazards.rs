@@ -1,6 +1,7 @@
-//! Finds out which ways of probing this kernel makes dangerous for a target.
+//! Finds out which ways of probing are dangerous for a target on this kernel.
 //!
-//! A process can get a seccomp filter or a shadow stack at any time, so each answer holds for all.
+//! A process can install a seccomp filter or a shadow stack at any time, so we assume that every
+//! process has both.
 
 use std::fs;
 
@@ -40,9 +41,11 @@ impl Hazards {
         let has_shadow_stacks = processors.contains(" user_shstk");
         // Distributions backport this system call, so the version alone does not tell.
         let returns_by_system_call = version >= (6, 11) || kernel_has("sys_uretprobe");
-        // The kernel answers the call with `SIGILL`, since it does not come from a probe.
+        // If the call is exempt from seccomp, it reaches the kernel, which raises `SIGILL` because
+        // it does not come from a probe.
         let is_exempt = || outcome_in_child(SYS_URETPROBE, true) == Some(ILLEGAL);
-        // Kernels that rewrite a 5-byte nop answer ENXIO, and those that take a 10-byte one EPROTO.
+        // Kernels that rewrite a 5-byte nop fail this call with ENXIO. Those that accept a 10-byte
+        // nop fail it with EPROTO.
         let uprobe_call = outcome_in_child(SYS_UPROBE, false);
         Self {
             return_probes: (returns_by_system_call && !is_exempt())
@@ -73,8 +76,8 @@ impl Hazards {
     }
 }
 
-/// Makes a system call in a child, and gives its errno or [`ILLEGAL`]. With `is_filtered`, the child
-/// has a seccomp filter that fails the call.
+/// Makes a system call in a child, and returns its errno or [`ILLEGAL`]. With `is_filtered`, the
+/// child has a seccomp filter that fails the call.
 fn outcome_in_child(call: libc::c_long, is_filtered: bool) -> Option<i32> {
     extern "C" fn exit_as_illegal(_signal: i32) {
         // SAFETY: the call takes no pointers.

@@ -1,7 +1,7 @@
 //! Chooses the instruction of a function that is cheapest to probe.
 //!
-//! The kernel emulates a few instructions and single-steps the rest, at a second trap that can
-//! cost twenty times the first under a hypervisor.
+//! The kernel emulates a few instructions and single-steps the rest. A single step takes a second
+//! trap, which under a hypervisor can cost twenty times as much as the first.
 
 use iced_x86::{Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use profiler_common::probe::Signature;
@@ -11,56 +11,58 @@ use super::{decoder, is_call, is_write};
 const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 
-/// An instruction that runs exactly once a call, with the arguments as they were at entry.
+/// An instruction that runs exactly once in each call, while the arguments still have their values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Place {
-    /// In the function.
+pub struct Position {
+    /// The distance in bytes from the start of the function.
     pub offset: u64,
     /// How many words the function has pushed by then.
     pub pushed: u8,
     is_emulated: bool,
 }
 
-/// The first emulated instruction at which the return address is still on top of the stack, as a
-/// return probe needs. Without one, the first that will do at all.
-pub fn usual(function: &[u8], signature: Signature) -> Place {
-    cheapest(places(function, signature).into_iter().filter(|it| it.pushed == 0))
+/// Picks among the instructions at which the return address is still on top of the stack, which a
+/// return probe requires. It takes the first that is emulated, or else the first of them all.
+pub fn preferred(function: &[u8], signature: Signature) -> Position {
+    cheapest(candidates(function, signature).into_iter().filter(|it| it.pushed == 0))
         .unwrap_or_default()
 }
 
-/// A place other than the usual one, if there is any. A return probe that is linked for one process
-/// also fires in every other that traps at the same instruction.
-pub fn clear_of_return_probes(function: &[u8], signature: Signature) -> Place {
-    let usual = usual(function, signature);
-    cheapest(places(function, signature).into_iter().filter(|&it| it != usual)).unwrap_or(usual)
+/// Picks a position other than the preferred one, if there is any. A return probe that is linked
+/// for one process also fires in every other process that traps at the same instruction.
+pub fn avoiding_return_probes(function: &[u8], signature: Signature) -> Position {
+    let preferred = preferred(function, signature);
+    cheapest(candidates(function, signature).into_iter().filter(|&it| it != preferred))
+        .unwrap_or(preferred)
 }
 
-fn cheapest(places: impl Iterator<Item = Place>) -> Option<Place> {
-    places.min_by_key(|place| !place.is_emulated)
+fn cheapest(candidates: impl Iterator<Item = Position>) -> Option<Position> {
+    candidates.min_by_key(|position| !position.is_emulated)
 }
 
-fn places(function: &[u8], signature: Signature) -> Vec<Place> {
+fn candidates(function: &[u8], signature: Signature) -> Vec<Position> {
     let needed: Vec<Register> = [signature.size, signature.count, signature.pointer]
         .iter()
         .filter_map(|&position| ARGUMENTS.get(usize::from(position)).copied())
         .chain([Register::RSP])
         .collect();
     let instructions = || decoder(function).into_iter();
-    // From here on, an instruction may be in a loop.
+    // Instructions from the first branch target on may be inside a loop.
     let first_join = instructions()
         .map(|instruction| instruction.near_branch_target())
         .filter(|&target| target != 0)
         .min()
         .unwrap_or(u64::MAX);
 
-    let (mut info, mut places, mut pushed) = (InstructionInfoFactory::new(), Vec::new(), 0);
+    let (mut info, mut candidates, mut pushed) = (InstructionInfoFactory::new(), Vec::new(), 0);
     for instruction in instructions().take_while(|instruction| instruction.ip() < first_join) {
-        // Some kernels mishandle a call beside a shadow stack, and rewrite or refuse a long nop.
+        // Some kernels mishandle a probed call when the thread has a shadow stack, and some rewrite
+        // or refuse a long nop.
         let is_long_nop = instruction.mnemonic() == Mnemonic::Nop && instruction.len() > 1;
-        // A `ret` may get a probe of its own, as an exit.
+        // A `ret` is left out too, because it may get an exit probe.
         if !is_call(&instruction) && !is_long_nop && instruction.mnemonic() != Mnemonic::Ret {
             let is_emulated = is_emulated(&instruction);
-            places.push(Place { offset: instruction.ip(), pushed, is_emulated });
+            candidates.push(Position { offset: instruction.ip(), pushed, is_emulated });
         }
         if instruction.code() == Code::Push_r64 && pushed < u8::MAX {
             pushed += 1;
@@ -73,7 +75,7 @@ fn places(function: &[u8], signature: Signature) -> Vec<Place> {
             break;
         }
     }
-    places
+    candidates
 }
 
 /// Whether a probe at the start of `code` costs a single step.
@@ -81,7 +83,7 @@ pub fn is_stepped(code: &[u8]) -> bool {
     !is_emulated(&decoder(code).decode())
 }
 
-/// As `branch_setup_xol_ops` and `push_setup_xol_ops` of `arch/x86/kernel/uprobes.c` decide.
+/// Mirrors `branch_setup_xol_ops` and `push_setup_xol_ops` in `arch/x86/kernel/uprobes.c`.
 fn is_emulated(instruction: &Instruction) -> bool {
     instruction.is_jcc_short_or_near()
         || instruction.is_jmp_short_or_near()
@@ -105,7 +107,7 @@ mod tests {
         Signature { role: role::FREE, size: NO_ARGUMENT, count: NO_ARGUMENT, pointer: 0 };
 
     fn offset(parts: &[&[u8]]) -> u64 {
-        usual(&parts.concat(), FREE).offset
+        preferred(&parts.concat(), FREE).offset
     }
 
     #[test]
@@ -116,10 +118,10 @@ mod tests {
     }
 
     #[test]
-    fn the_place_clear_of_return_probes_is_another_and_knows_its_pushes() {
+    fn the_position_that_avoids_return_probes_differs_and_knows_its_pushes() {
         let clear = |parts: &[&[u8]]| {
-            let place = clear_of_return_probes(&parts.concat(), FREE);
-            (place.offset, place.pushed)
+            let position = avoiding_return_probes(&parts.concat(), FREE);
+            (position.offset, position.pushed)
         };
         assert_eq!(clear(&[PUSH_RBX, TEST_RDI, PUSH_RBX, RET]), (4, 1));
         assert_eq!(clear(&[TEST_RDI, &[0x74, 0x01], PUSH_RBX, RET]), (0, 0));

@@ -7,7 +7,7 @@ use profiler_common::event::Registers;
 
 use crate::arch::StackCopy;
 
-/// What DWARF's call frame information comes to at one address.
+/// How to find the caller at one address, in a compact form of DWARF's call frame information.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
     Frame {
@@ -23,14 +23,14 @@ pub enum Rule {
     Unknown,
 }
 
-/// What the caller's stack pointer is found from.
+/// The register from which the caller's stack pointer (the CFA) is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Base {
     Sp,
     Bp,
-    /// The loader's lazy binding uses this.
+    /// The dynamic loader's trampoline for lazy binding uses this.
     Bx,
-    /// It is stored at an offset from `rbp`, as in GCC's frames that realign the stack.
+    /// The CFA is stored at an offset from `rbp`, as in GCC's frames that realign the stack.
     StoredAtBp,
 }
 
@@ -86,7 +86,7 @@ const FRAME_POINTER: Rule =
     Rule::Frame { base: Base::Bp, offset: 16, bp: Saved::AtCallerSp(-16), bx: Saved::Unchanged };
 
 impl Rule {
-    /// Moves `registers` to the caller. They are left as they were when it cannot.
+    /// Moves `registers` to the caller's frame, or leaves them unchanged if that fails.
     #[inline]
     pub fn step(self, registers: &mut Cursor, stack: StackCopy<'_>) -> Step {
         let (caller, step) = match self {
@@ -122,14 +122,15 @@ impl Rule {
                 Saved::AtCallerSp(at) => Some(sp.wrapping_add_signed(at.into())),
                 Saved::AtBp(at) => from(callee.bp, at.into()),
             };
-            // In an epilogue it has been popped, and its place is below the copy.
+            // In an epilogue the register has been popped already, and its slot is below the copy.
             address.filter(|&at| stack.bytes_at(at).is_some()).map_or(current, Register::SavedAt)
         };
         let ip = stack.word(sp.wrapping_sub(8))?;
         Some(Cursor { ip, sp, bp: restore(bp, callee.bp), bx: restore(bx, callee.bx) })
     }
 
-    /// `None` for a row that uses more of DWARF than compilers do at a call.
+    /// Converts a row of the DWARF table. Returns `None` for forms that compilers do not use at a
+    /// call.
     pub fn from_row<R: Reader<Offset = usize>>(
         row: &UnwindTableRow<usize>,
         operations: impl Fn(&UnwindExpression<usize>) -> Option<Vec<Operation<R>>>,
@@ -175,7 +176,8 @@ pub fn prefetch(stack: StackCopy<'_>, sp: u64) {
     unsafe { _mm_prefetch(stack.bytes.as_ptr().wrapping_add(offset).cast(), _MM_HINT_T0) };
 }
 
-/// When a handler has returned, `sp` points at a `ucontext_t`.
+/// Reads the registers that a signal interrupted. In the signal frame, `sp` points at a
+/// `ucontext_t`.
 fn interrupted(sp: u64, stack: StackCopy<'_>) -> Option<Registers> {
     let registers = sp.wrapping_add(std::mem::offset_of!(libc::ucontext_t, uc_mcontext) as u64);
     let read = |index: libc::c_int| stack.word(registers.wrapping_add(8 * index as u64));

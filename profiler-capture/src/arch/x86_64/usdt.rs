@@ -11,7 +11,8 @@ const REGISTERS: &str = "
     rdx,edx,dx,dl  rsi,esi,si,sil  rdi,edi,di,dil  -  rip  -  -  rsp,esp,sp,spl";
 const IP: u8 = 16;
 
-/// Reads `SIZE@OPERAND` in AT&T syntax. `distance_to` is from the marker to a symbol.
+/// Parses `SIZE@OPERAND` in AT&T syntax. `distance_to` gives a symbol's address relative to the
+/// probe.
 pub fn operand(text: &str, distance_to: impl Fn(&str) -> Option<u64>) -> Result<Operand> {
     let (size, text) = text.split_once('@').unwrap_or(("8", text));
     let bytes = size.parse::<i32>()?.unsigned_abs();

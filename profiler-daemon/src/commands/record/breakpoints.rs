@@ -1,7 +1,7 @@
-//! Takes breakpoints out of a copy that a process has made of its own probed code.
+//! Removes breakpoints from a copy that a process has made of its own probed code.
 //!
-//! The kernel knows a probe only in the file's own mapping, and sends `SIGTRAP` for one in a copy.
-//! This is the only place where memprofd writes into a process.
+//! The kernel recognizes a probe only in a mapping of the file itself, and sends `SIGTRAP` for a
+//! breakpoint in a copy. This is the only place where memprofd writes into a process.
 
 use std::fs::File;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use profiler_capture::engine::ProbedFile;
 use profiler_capture::process::{self, Executable, Mapping};
 use profiler_profile::elf::Section;
 
-/// A breakpoint is ours if the code for this far on both sides of it is that of a probed place.
+/// A breakpoint is ours if this many bytes on each side of it match the code around a probe.
 const CONTEXT_BYTES: u64 = 32;
 
 struct Memory {
@@ -21,8 +21,8 @@ struct Memory {
     code: Vec<Mapping>,
 }
 
-/// Tells whether the trap at `address` was a copied breakpoint, which is now gone with all others
-/// in that copy.
+/// If the trap at `address` came from a copy of one of our breakpoints, removes all of them from
+/// that copy. Returns whether it did.
 pub fn restore_at_trap(pid: u32, files: &[ProbedFile], address: u64) -> bool {
     let Some(memory) = Memory::open(pid) else { return false };
     files.iter().any(|file| {
@@ -32,8 +32,8 @@ pub fn restore_at_trap(pid: u32, files: &[ProbedFile], address: u64) -> bool {
     })
 }
 
-/// Tells whether the executable is probed, and its code has been replaced by a copy, which is now
-/// free of breakpoints.
+/// If the executable is probed and a copy has replaced its code, removes the breakpoints from that
+/// copy. Returns whether it did.
 pub fn restore_in_place(pid: u32, files: &[ProbedFile], executable: &Executable) -> bool {
     let Some(file) = files.iter().find(|it| it.file.id == executable.file.id) else { return false };
     let Some(memory) = Memory::open(pid) else { return false };
@@ -47,8 +47,8 @@ impl Memory {
         Some(Self { pid, file: file.ok()?, code: process::executable_mappings(pid).ok()? })
     }
 
-    /// `shift` leads from an offset in the file to an address in the copy. Tells whether every
-    /// write succeeded.
+    /// `shift` is what to add to a file offset to get the address in the copy. Returns whether
+    /// every write succeeded.
     fn restore_all(&self, probed: &ProbedFile, shift: u64) -> bool {
         let restore = |&offset: &u64| {
             let address = offset.wrapping_add(shift);
@@ -59,12 +59,12 @@ impl Memory {
     }
 
     fn write(&self, address: u64, byte: u8) -> Option<()> {
-        // The kernel lets no tracer write to a shared mapping that is read-only.
+        // A tracer cannot write to a read-only shared mapping, so fall back on the file behind it.
         self.file.write_all_at(&[byte], address).ok().or_else(|| {
             let mapping = self.mapping_at(address)?;
             let entry = process::map_files_path(self.pid, mapping);
             let name = std::fs::read_link(&entry).ok()?;
-            // Any other file is not the process's alone.
+            // Write only to anonymous files, since other processes may use any other file.
             let name = name.to_str()?.strip_suffix(" (deleted)")?;
             (name == "/dev/zero" || name.starts_with("/memfd:")).then_some(())?;
             let shared = File::options().write(true).open(entry).ok()?;

@@ -10,7 +10,10 @@ use anyhow::{Context, Result, bail};
 
 /// Calls `prepare` with the child's pid before the child runs `command`. If that fails, or if we
 /// die first, the command is not run.
-pub fn spawn_held(mut command: Command, prepare: impl FnOnce(u32) -> Result<()>) -> Result<Child> {
+pub fn spawn_paused(
+    mut command: Command,
+    prepare: impl FnOnce(u32) -> Result<()>,
+) -> Result<Child> {
     let program = command.get_program().to_owned();
     let (mut pid_reader, mut pid_writer) = io::pipe()?;
     let (mut go_reader, mut go_writer) = io::pipe()?;

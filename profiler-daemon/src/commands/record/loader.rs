@@ -1,24 +1,26 @@
-//! Follows the dynamic loader's system calls, to hold a process when it has mapped a library and
-//! before any of that library has run.
+//! Follows the dynamic loader's system calls, so that a process is in a ptrace stop after it has
+//! mapped a library and before any code of that library runs.
 
 use profiler_capture::arch::ptrace;
 
 pub enum Progress {
     Loading,
-    /// It has just mapped code.
+    /// The thread has just mapped code.
     Mapped,
-    /// It has just made memory read-only.
+    /// The thread has just made memory read-only.
     Protected,
-    /// It has just moved memory or made it executable, as for a copy of its code.
+    /// The thread has just moved memory or made it executable, perhaps for a copy of its code.
     Remapped,
-    /// It has just unmapped memory, perhaps a library.
+    /// The thread has just unmapped memory, perhaps a library.
     Unmapped,
-    /// It is about to trace this thread, or to ask for a tracer of its own.
+    /// The thread is about to call `ptrace` so that the given thread, which may be itself, is
+    /// traced.
     Tracing(u32),
     Done,
 }
 
-/// What glibc's and musl's loaders call until every library is mapped.
+/// The system calls that the loaders of glibc and musl make until every library is mapped, apart
+/// from those in [`ptrace::LOADER_CALLS`].
 const LOADER_CALLS: &[libc::c_long] = &[
     libc::SYS_brk,
     libc::SYS_close,
@@ -44,19 +46,20 @@ const LOADER_CALLS: &[libc::c_long] = &[
     libc::SYS_set_tid_address,
     libc::SYS_statx,
     libc::SYS_uname,
-    // The loader's warnings, such as for a preload that is missing.
+    // The loader prints warnings, such as for a missing preload.
     libc::SYS_writev,
 ];
 
-/// Enough for a thousand libraries on a long search path. It bounds the cost for a program whose
-/// own calls are all among the loader's.
+/// The most ptrace stops after an exec, which is enough for a thousand libraries on a long search
+/// path. It bounds the cost for a program that makes only the same system calls as the loader.
 pub const MAX_STOPS: u32 = 100_000;
 
-/// Where no call marks the end, as after `dlopen`. The program's own calls may use these up.
+/// The limit when no system call marks the end of loading, as after `dlopen`. It is lower because
+/// the program's own calls may use it up.
 pub const FEW_STOPS: u32 = 4000;
 
-/// Reads the system call at which `thread` has stopped. glibc's loader goes on to
-/// `set_robust_list` once it has mapped everything.
+/// Classifies the system call at which `thread` has stopped. Any call that a loader does not make
+/// ends the loading: glibc calls `set_robust_list` once it has mapped everything.
 pub fn progress(thread: u32) -> Progress {
     let Some((call, [request, tracee, protection], has_returned)) = ptrace::system_call(thread)
     else {

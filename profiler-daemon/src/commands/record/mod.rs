@@ -77,7 +77,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         );
     }
     let writer = Writer::start(&arguments.output)?;
-    let root = launch::spawn_held(command, tracer::seize)?.id();
+    let root = launch::spawn_paused(command, tracer::seize)?.id();
     signals::forward_to(root)?;
     let (status, last) = Tree::new(&engine, &writer, method, root).follow()?;
     signals::restore()?;

@@ -1,4 +1,4 @@
-//! Passes the signals that would end `record` on to its command, whose exit then ends it.
+//! Forwards termination signals to the recorded command. `record` then ends when the command does.
 
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
@@ -12,7 +12,7 @@ pub fn forward_to(pid: u32) -> Result<()> {
     install(SigHandler::SigAction(forward))
 }
 
-/// Once the command has been reaped, its pid may name another process.
+/// Stops forwarding, because the pid may be reused once the command has been reaped.
 pub fn restore() -> Result<()> {
     install(SigHandler::SigDfl)
 }
@@ -30,7 +30,7 @@ extern "C" fn forward(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c_v
     let errno = nix::errno::Errno::last();
     // SAFETY: the kernel passes valid information, and `kill` takes no pointers.
     unsafe {
-        // What the terminal sends has reached the command already.
+        // A signal from the terminal has reached the command already.
         if (*info).si_code != libc::SI_KERNEL {
             libc::kill(COMMAND.load(Relaxed), signal);
         }

@@ -1,6 +1,6 @@
-//! The `ptrace` calls that hold a command's processes at fork and exec.
+//! The `ptrace` calls that stop a command's processes at fork and exec.
 //!
-//! No tracee depends on its tracer, so when memprofd dies the kernel lets each run on unharmed.
+//! No tracee depends on its tracer. If memprofd dies, the kernel lets each one continue unharmed.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ pub use profiler_capture::arch::ptrace::retry_breakpoint;
 /// Why a thread needs attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
-    /// With its status as a shell would give it.
+    /// The thread has ended, with this exit status as a shell would report it.
     Ended(u8),
     Execed,
     /// It is about to end, and its memory is still there.
@@ -38,23 +38,24 @@ pub fn seize(pid: u32) -> Result<()> {
         | Options::PTRACE_O_TRACECLONE
         | Options::PTRACE_O_TRACESYSGOOD;
     ptrace::seize(Pid::from_raw(pid as i32), options).context(
-        "cannot hold the command with ptrace; leave any debugger and allow ptrace, or use `memprofd attach`",
+        "cannot trace the command with ptrace; leave any debugger and allow ptrace, or use `memprofd attach`",
     )
 }
 
 /// Waits for the next thread that needs attention.
 pub fn wait() -> io::Result<(u32, Stop)> {
-    // Only looked at: were a stop collected and we then killed, its signal would be lost.
+    // Only peek at the stop. If we consumed it and were then killed, its signal would be lost.
     let info = wait_for(libc::P_ALL, 0, libc::WNOWAIT)?;
     let (thread, stop) = read_stop(&info);
     if matches!(stop, Stop::Ended(_) | Stop::Execed) {
-        // After an exec by another thread than the first, the kernel takes no request until then.
+        // These must be consumed. When a thread other than the first has called `exec`, the kernel
+        // refuses ptrace requests until then.
         wait_for(libc::P_PID, thread, libc::WNOHANG)?;
     }
     Ok((thread, stop))
 }
 
-/// The thread is 0 where none has stopped.
+/// The thread id is 0 if no thread has stopped.
 fn read_stop(info: &libc::siginfo_t) -> (u32, Stop) {
     // SAFETY: `waitid` has filled these fields.
     let (thread, status) = unsafe { (info.si_pid() as u32, info.si_status()) };
@@ -84,8 +85,8 @@ fn wait_for(kind: libc::idtype_t, id: u32, flags: i32) -> io::Result<libc::sigin
     }
 }
 
-/// Lets a thread go on from `stop` as if it were not traced; with `to_syscall`, as far as its next
-/// system call.
+/// Resumes a thread from `stop` as if it were not traced. With `to_syscall`, it stops again at its
+/// next system call.
 pub fn proceed(thread: u32, stop: Stop, to_syscall: bool) {
     let request = match stop {
         Stop::Ended(_) => return,
@@ -101,7 +102,7 @@ pub fn detach(thread: u32, stop: Stop) {
     restart(thread, stop, libc::PTRACE_DETACH);
 }
 
-/// Passes on the signal that the thread stopped for.
+/// Resumes a thread, and delivers the signal that it stopped for, if any.
 fn restart(thread: u32, stop: Stop, request: libc::c_uint) {
     let signal = if let Stop::Signal(signal) = stop { signal } else { 0 };
     // nix cannot pass real-time signals. A failure means that the thread has been killed.
@@ -109,8 +110,8 @@ fn restart(thread: u32, stop: Stop, request: libc::c_uint) {
     unsafe { libc::ptrace(request, thread, 0usize, signal as usize) };
 }
 
-/// Stops a thread that may be running. `None` where it is not ours, is ending, or does not stop
-/// soon, as when it waits for the child of a `vfork`.
+/// Stops a thread that may be running. Returns `None` if we do not trace it, if it is ending, or if
+/// it does not stop soon, as when it waits for the child of a `vfork`.
 pub fn interrupt(thread: u32) -> Option<Stop> {
     ptrace::interrupt(Pid::from_raw(thread as i32)).ok()?;
     let deadline = Instant::now() + Duration::from_secs(2);

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use nix::unistd::{User, getgrouplist, setgid, setgroups, setuid};
 
-/// `name` may be a number.
+/// `name` is a user name or a numeric id.
 pub fn become_user(command: &mut Command, name: &str) -> Result<()> {
     let by_number = name.parse::<u32>().ok().map(|uid| User::from_uid(uid.into()));
     let user = by_number.unwrap_or_else(|| User::from_name(name))?;

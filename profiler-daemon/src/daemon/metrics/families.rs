@@ -9,7 +9,7 @@ use prometheus::proto::{
 
 use super::{Board, Labels, Process, top_sites};
 use profiler_capture::governor::State;
-use profiler_capture::heap::Counted;
+use profiler_capture::heap::BucketCounts;
 use profiler_profile::snapshot::Distribution;
 
 type Pairs<'a> = [(&'a str, &'a str)];
@@ -59,7 +59,7 @@ impl Families {
         name: &'static str,
         help: &str,
         labels: &Pairs,
-        values: &Counted,
+        values: &BucketCounts,
         step: u8,
         per_unit: f64,
     ) {
