@@ -4,6 +4,7 @@
 mod access;
 mod aggregate;
 pub mod allocators;
+pub mod arch;
 mod attachment;
 mod event;
 pub mod files;
@@ -21,6 +22,6 @@ pub mod wake;
 pub use aggregate::Summary;
 pub use event::{CaptureConfig, Role};
 pub use governor::{HostLimits, Policy, YOUNG};
-pub use heap::{AllocationTotals, Counted};
+pub use heap::{AllocationTotals, BucketCounts};
 pub use source::{SnapshotHandle, replay};
 pub use target::{ProbedFile, PtraceStop, START_TIME, Target, safeguards_of, start_time_left};

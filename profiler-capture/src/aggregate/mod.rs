@@ -14,7 +14,8 @@ pub use recording::Summary;
 use crate::access::Sampler;
 use crate::event::{Annotations, Body, Call, Event, Hit, Lost, Role, SOURCES, Start};
 use crate::heap::{ContextId, Stacks};
-use crate::unwind::{self, AddressSpace, StackCopy, Unloading};
+use crate::arch::StackCopy;
+use crate::unwind::{self, AddressSpace, Unloading};
 use frames::AllocatorFrames;
 use recording::Recording;
 

@@ -199,7 +199,7 @@ impl Recording {
             _ => self.heap.commit_resize(header.thread, at),
         }
         let Some(context) = context else { return };
-        self.mappings.yield_to_block(address);
+        self.mappings.forget_around(address);
         match call {
             Call::AllocatePooled => {
                 self.heap.allocate_pooled(address, size, weight as f32, context, at);
@@ -265,7 +265,7 @@ impl Recording {
             unknown_frees: if coverage.is_whole() { self.heap.counts.unknown_frees } else { 0 },
             failed_allocations: self.heap.counts.failed_allocations,
             timeline: self.heap.history.timeline(),
-            lives: self.heap.history.lives(),
+            lives: self.heap.history.size_lifetimes(),
             history_step_ns: self.heap.history.step_ns,
             coverage,
             ticks,

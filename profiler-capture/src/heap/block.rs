@@ -1,16 +1,17 @@
-//! A live block, and what its life adds to its context.
+//! A live block, and what it adds to the statistics of its context.
 
 use profiler_common::mib::{BlockLife, MemInfoBlock};
 
 use super::shadow::Shadow;
 use super::{ContextId, Moment};
-use profiler_profile::snapshot::{ContextStats, Uncertainty, scale_mib};
+use profiler_profile::snapshot::{ContextStats, scale_mib};
 
 const NS_PER_MS: u64 = 1_000_000;
 
 pub(super) struct Block {
     pub size: u64,
-    /// How many blocks it stands for. At least 0, and not always whole.
+    /// How many real blocks this sample represents. It is at least 0, and not always a whole
+    /// number.
     pub weight: f32,
     /// Whether it may lie inside a block of another allocator.
     pub is_pooled: bool,
@@ -23,7 +24,7 @@ pub(super) struct Block {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fate {
     Freed,
-    /// It counts as if freed now.
+    /// The block is still live, and is counted as if it were freed now.
     Live,
     /// Its free may have been missed.
     Censored,
@@ -31,10 +32,12 @@ pub(super) enum Fate {
 
 impl Block {
     pub fn new(size: u64, weight: f32, context: ContextId, at: Moment) -> Self {
+        // The weight may come from the target. This keeps the variances finite, and turns NaN into 0.
+        let weight = if weight > 0.0 { weight.min(u32::MAX as f32) } else { 0.0 };
         Self { size, weight, is_pooled: false, born_ns: at.ns, context, cpu: at.cpu, shadow: None }
     }
 
-    /// The bytes that it stands for.
+    /// The bytes that this sample represents.
     #[inline]
     pub fn bytes(&self) -> u64 {
         if self.weight == 1.0 {
@@ -44,7 +47,8 @@ impl Block {
         }
     }
 
-    /// The weight, rounded up or down by a chance that leaves sums unbiased.
+    /// The weight as a whole number. It is rounded at random so that sums are unbiased, and the
+    /// chance comes from the allocation time so that one block always gets the same count.
     #[inline]
     pub fn count(&self) -> u32 {
         if self.weight <= 1.0 {
@@ -66,7 +70,7 @@ impl Block {
             alloc_ms: self.born_ns / NS_PER_MS,
             dealloc_ms: end.ns.max(self.born_ns) / NS_PER_MS,
             alloc_cpu: self.cpu.into(),
-            // No CPU has freed it, so it has not migrated.
+            // A block that was not freed must not count as having migrated between CPUs.
             dealloc_cpu: if fate == Fate::Freed { end.cpu } else { self.cpu }.into(),
         });
         if self.weight != 1.0 {
@@ -74,28 +78,21 @@ impl Block {
             mib.total_size = self.bytes();
             // For any unbiased weight, w(w - 1) estimates its variance without bias.
             let variance = |weight: f64| (weight * (weight - 1.0)).max(0.0);
-            let count_variance = variance(weight as f64);
             let bytes_variance = variance(self.weight.into()) * (self.size as f64).powi(2);
-            let live_bytes_variance = if fate == Fate::Live { bytes_variance } else { 0.0 };
-            let uncertainty = Uncertainty {
-                count_variance,
-                bytes_variance,
-                live_bytes_variance,
-                ..Uncertainty::default()
-            };
-            stats.uncertainty.get_or_insert_default().add(&uncertainty);
+            let uncertainty = stats.uncertainty.get_or_insert_default();
+            uncertainty.count_variance += variance(weight as f64);
+            uncertainty.bytes_variance += bytes_variance;
+            uncertainty.live_bytes_variance +=
+                if fate == Fate::Live { bytes_variance } else { 0.0 };
         }
         stats.mib.merge(&mib);
         stats.total_lifetime_us =
             stats.total_lifetime_us.saturating_add(lifetime_us.saturating_mul(weight));
         stats.sizes.record(self.size, weight);
         if fate == Fate::Censored {
-            let uncertainty = Uncertainty {
-                censored_count: weight,
-                censored_bytes: self.bytes(),
-                ..Uncertainty::default()
-            };
-            stats.uncertainty.get_or_insert_default().add(&uncertainty);
+            let uncertainty = stats.uncertainty.get_or_insert_default();
+            uncertainty.censored_count = uncertainty.censored_count.saturating_add(weight);
+            uncertainty.censored_bytes = uncertainty.censored_bytes.saturating_add(self.bytes());
             stats.evidence.unwatched_blocks += 1;
         } else {
             stats.lifetimes.record(lifetime_us, weight);
@@ -104,5 +101,37 @@ impl Block {
         if let Some(shadow) = &self.shadow {
             shadow.add_to(stats, byte_seconds, weight);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::heap::{AddressSource, Heap, SampledAddress};
+
+    #[test]
+    fn no_size_weight_or_access_count_overflows_the_statistics() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut heap = Heap::new(1000);
+        for step in 0..20_000 {
+            let mut number = || random.u64(..) >> random.u32(..64);
+            let (address, size, accesses) = (number() & !0xff, number(), number());
+            let weights = [f32::from_bits(random.u32(..)), f32::INFINITY, f32::NAN, 1.0];
+            let (weight, context) = (weights[random.usize(..4)], ContextId(random.u32(..3)));
+            let at = Moment { ns: random.u64(..1 << 50), cpu: random.u16(..) };
+            heap.advance(at.ns);
+            heap.allocate(address, size.min(!address), weight, context, at);
+            let source = AddressSource::Operand;
+            heap.tick(&[SampledAddress { address, source, accesses, busy_s: 1.0 }]);
+            match step % 1000 {
+                0 => heap.end_window(at.ns, 1e9),
+                1..500 => heap.free(address, at),
+                _ => {}
+            }
+        }
+        for it in heap.stats(1 << 50).map(|stats| stats.uncertainty()) {
+            assert!((it.count_variance + it.bytes_variance + it.live_bytes_variance).is_finite());
+        }
+        assert_eq!(heap.totals().sizes.sum, u64::MAX);
     }
 }

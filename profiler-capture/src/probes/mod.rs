@@ -2,14 +2,13 @@
 
 mod btf;
 mod costs;
-mod hazards;
 mod kernel;
 mod link;
 mod operands;
 mod perf;
 mod preemption;
 mod privileges;
-pub mod sideband;
+pub(crate) mod sideband;
 mod slots;
 mod syscall;
 mod ticks;
@@ -17,8 +16,7 @@ mod uninterrupted;
 
 pub use btf::VMLINUX;
 pub use costs::{Costs, WorkDone};
-pub use hazards::hazards;
-pub use kernel::{Kernel, Ring};
+pub use kernel::{Kernel, Ring, hazards};
 pub use link::{Link, LinkKind, Linker};
 pub use perf::UPROBE_TYPE;
 pub use privileges::Privileges;

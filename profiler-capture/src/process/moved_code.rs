@@ -1,17 +1,15 @@
-//! Recognizes an executable's code where the program has put a copy in its place, as programs do
-//! to get huge pages.
+//! Recognizes where a program has replaced its own code with a copy, as some do to get huge pages.
 
 use std::sync::Arc;
 
 use super::{MappedFile, Mapping};
-
-const PAGE_BYTES: u64 = 4096;
+use crate::arch::PAGE_BYTES;
 
 /// A process's executable, and where it was loaded.
 #[derive(Clone)]
 pub struct Executable {
     pub file: Arc<MappedFile>,
-    /// What to add to one of the file's addresses.
+    /// The load bias: what to add to an address in the file to get the address in the process.
     bias: u64,
 }
 
@@ -22,7 +20,8 @@ impl Executable {
         Self { bias: code_start.wrapping_sub(lowest.unwrap_or(0)), file }
     }
 
-    /// If `mapping` has taken the place of some of its code: that part, as if it mapped the file.
+    /// If `mapping` has replaced some of the executable's code, returns that part of it, with the
+    /// file offset of the original code.
     pub fn code_replaced_by(&self, mapping: &Mapping) -> Option<Mapping> {
         if self.file.id.may_be_inode(mapping.inode) {
             return None;

@@ -4,37 +4,21 @@
 //! and one read of the copy.
 
 mod address_space;
-mod x86_64;
 
 use profiler_common::event::Registers;
 
 pub use address_space::{AddressSpace, Code, LoadedModule, Unloading};
-use x86_64::{Cursor, Rule, Step};
 
+use crate::arch::PAGE_BYTES;
+pub use crate::arch::StackCopy;
+use crate::arch::unwind::{Cursor, Rule, Step, prefetch};
 use profiler_profile::snapshot::Truncation;
 
-/// The deepest stack that is kept whole.
-pub const MAX_FRAMES: usize = 4096;
+/// A deeper stack is truncated.
+const MAX_FRAMES: usize = 4096;
 
-/// A copy of part of a thread's stack.
-#[derive(Clone, Copy)]
-pub struct StackCopy<'a> {
-    /// The address of the first byte.
-    pub base: u64,
-    pub bytes: &'a [u8],
-}
-
-impl StackCopy<'_> {
-    fn bytes_at(&self, address: u64) -> Option<&[u8; 8]> {
-        self.bytes.get(address.wrapping_sub(self.base) as usize..)?.first_chunk()
-    }
-
-    fn word(&self, address: u64) -> Option<u64> {
-        self.bytes_at(address).copied().map(u64::from_le_bytes)
-    }
-}
-
-/// Replaces `locations` with the stack's, leaf first, and tells why it stopped short, if it did.
+/// Fills `locations` with the stack's call sites, leaf first. Returns the reason if the stack is
+/// truncated.
 pub fn unwind(
     space: &mut AddressSpace,
     registers: Registers,
@@ -43,22 +27,24 @@ pub fn unwind(
 ) -> Option<Truncation> {
     let mut registers = Cursor::from(registers);
     locations.clear();
-    // One cache miss for each frame, one after the other, would be most of the time.
+    // The frames are probably where the last stack had them. Without prefetching, one cache miss
+    // after another would take most of the time.
     for sp in space.last_frames.drain(..) {
-        x86_64::prefetch(
-            stack.bytes.as_ptr().wrapping_add(sp.wrapping_sub(stack.base + 8) as usize),
-        );
+        prefetch(stack, sp);
     }
-    // A return address is past its call, perhaps already in the next function.
+    // A return address points after its call, and may already be in the next function.
     let mut pc = registers.ip.wrapping_sub(1);
     loop {
-        // The kernel's trampoline starts a page, so the byte before it is another mapping's.
-        if pc % 4096 == 4095 && matches!(space.code_at(pc.wrapping_add(1)), Code::Probe) {
+        // The kernel's return-probe trampoline is at the start of a page, so the byte before it
+        // belongs to another mapping.
+        if pc % PAGE_BYTES == PAGE_BYTES - 1
+            && matches!(space.code_at(pc.wrapping_add(1)), Code::Probe)
+        {
             return Some(Truncation::UnknownCode);
         }
         let site = match space.site(pc, registers.sp) {
             Ok(site) => site,
-            Err(cut) => return Some(cut),
+            Err(truncation) => return Some(truncation),
         };
         locations.push(site.location);
         space.last_frames.push(registers.sp);
@@ -77,5 +63,50 @@ pub fn unwind(
         if locations.len() == MAX_FRAMES {
             return Some(Truncation::TooManyFrames);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::sync::Arc;
+
+    use bytemuck::Zeroable;
+    use profiler_common::event::Tick;
+
+    use super::*;
+    use crate::access::Sampler;
+    use crate::process::{self, MappedFile};
+
+    #[test]
+    fn any_registers_and_stack_are_unwound_and_sampled() {
+        let (mut space, mut code) = (AddressSpace::new(0), Vec::new());
+        for mapping in process::executable_mappings(std::process::id()).unwrap() {
+            let Ok(file) = File::open(&mapping.path) else { continue };
+            code.push(mapping.start..mapping.end);
+            space.map(mapping, Some(Arc::new(MappedFile::read(file).unwrap())));
+        }
+        let (mut random, mut sampler) = (fastrand::Rng::with_seed(3), Sampler::default());
+        let (mut locations, mut deepest) = (Vec::new(), 0);
+        for _ in 0..3000 {
+            let base = [0, 1 << 40, u64::MAX - random.u64(..16), u64::MAX - 999][random.usize(..4)];
+            let mut word = || match random.u8(..5) {
+                0 => random.u64(..),
+                1 => base.wrapping_add(random.u64(..256) * 8),
+                _ => {
+                    let range = random.choice(&code).unwrap().clone();
+                    random.u64(range)
+                }
+            };
+            let words: [u64; 256] = std::array::from_fn(|_| word());
+            let registers = Registers { sp: base, ..bytemuck::cast([(); 4].map(|()| word())) };
+            let stack = StackCopy { base, bytes: bytemuck::bytes_of(&words) };
+            unwind(&mut space, registers, stack, &mut locations);
+            deepest = deepest.max(locations.len());
+
+            let user = bytemuck::cast([(); 21].map(|()| word()));
+            sampler.addresses(&Tick { period_ns: 1_000_000_000, user, ..Tick::zeroed() }, &space);
+        }
+        assert!(deepest > 3, "{deepest}");
     }
 }

@@ -1,28 +1,27 @@
-//! Follows the dynamic loader's system calls, to hold a process when it has mapped a library and
-//! before any of that library has run.
+//! Follows the dynamic loader's system calls, so that a process is in a ptrace stop after it has
+//! mapped a library and before any code of that library runs.
 
-use nix::sys::ptrace;
-use nix::unistd::Pid;
+use profiler_capture::arch::ptrace;
 
 pub enum Progress {
     Loading,
-    /// It has just mapped code.
+    /// The thread has just mapped code.
     Mapped,
-    /// It has just made memory read-only.
+    /// The thread has just made memory read-only.
     Protected,
-    /// It has just moved memory or made it executable, as for a copy of its code.
+    /// The thread has just moved memory or made it executable, perhaps for a copy of its code.
     Remapped,
-    /// It has just unmapped memory, perhaps a library.
+    /// The thread has just unmapped memory, perhaps a library.
     Unmapped,
-    /// It is about to trace this thread, or to ask for a tracer of its own.
+    /// The thread is about to call `ptrace` so that the given thread, which may be itself, is
+    /// traced.
     Tracing(u32),
     Done,
 }
 
-/// What glibc's and musl's loaders call until every library is mapped.
+/// The system calls that the loaders of glibc and musl make until every library is mapped, apart
+/// from those in [`ptrace::LOADER_CALLS`].
 const LOADER_CALLS: &[libc::c_long] = &[
-    libc::SYS_access,
-    libc::SYS_arch_prctl,
     libc::SYS_brk,
     libc::SYS_close,
     libc::SYS_execve,
@@ -40,57 +39,47 @@ const LOADER_CALLS: &[libc::c_long] = &[
     libc::SYS_mremap,
     libc::SYS_munmap,
     libc::SYS_newfstatat,
-    libc::SYS_open,
     libc::SYS_openat,
     libc::SYS_pread64,
     libc::SYS_read,
-    libc::SYS_readlink,
     libc::SYS_readlinkat,
     libc::SYS_set_tid_address,
-    libc::SYS_stat,
     libc::SYS_statx,
     libc::SYS_uname,
-    // The loader's warnings, such as for a preload that is missing.
+    // The loader prints warnings, such as for a missing preload.
     libc::SYS_writev,
-    // The kernel's own, for probes. They return as -1.
-    335,
-    336,
-    -1,
 ];
 
-/// Enough for a thousand libraries on a long search path. It bounds the cost for a program whose
-/// own calls are all among the loader's.
+/// The most ptrace stops after an exec, which is enough for a thousand libraries on a long search
+/// path. It bounds the cost for a program that makes only the same system calls as the loader.
 pub const MAX_STOPS: u32 = 100_000;
 
-/// Where no call marks the end, as after `dlopen`. The program's own calls may use these up.
+/// The limit when no system call marks the end of loading, as after `dlopen`. It is lower because
+/// the program's own calls may use it up.
 pub const FEW_STOPS: u32 = 4000;
 
-/// Reads the system call at which `thread` has stopped. glibc's loader goes on to
-/// `set_robust_list` once it has mapped everything.
+/// Classifies the system call at which `thread` has stopped. Any call that a loader does not make
+/// ends the loading: glibc calls `set_robust_list` once it has mapped everything.
 pub fn progress(thread: u32) -> Progress {
-    let Ok(registers) = ptrace::getregs(Pid::from_raw(thread as i32)) else {
+    let Some((call, [request, tracee, protection], has_returned)) = ptrace::system_call(thread)
+    else {
         return Progress::Done;
     };
-    let call = registers.orig_rax as libc::c_long;
-    let has_returned = registers.rax as i64 != -i64::from(libc::ENOSYS);
-    match call {
-        libc::SYS_mmap if has_returned && registers.rdx & libc::PROT_EXEC as u64 != 0 => {
-            Progress::Mapped
-        }
-        libc::SYS_mprotect if has_returned && registers.rdx == libc::PROT_READ as u64 => {
-            Progress::Protected
-        }
-        libc::SYS_mprotect if has_returned && registers.rdx & libc::PROT_EXEC as u64 != 0 => {
-            Progress::Remapped
-        }
-        libc::SYS_munmap if has_returned => Progress::Unmapped,
-        libc::SYS_mremap if has_returned => Progress::Remapped,
-        libc::SYS_ptrace if !has_returned => match registers.rdi as u32 {
+    let is_executable = protection & libc::PROT_EXEC as u64 != 0;
+    match (call, has_returned) {
+        (libc::SYS_mmap, true) if is_executable => Progress::Mapped,
+        (libc::SYS_mprotect, true) if protection == libc::PROT_READ as u64 => Progress::Protected,
+        (libc::SYS_mprotect, true) if is_executable => Progress::Remapped,
+        (libc::SYS_munmap, true) => Progress::Unmapped,
+        (libc::SYS_mremap, true) => Progress::Remapped,
+        (libc::SYS_ptrace, false) => match request as u32 {
             libc::PTRACE_TRACEME => Progress::Tracing(thread),
-            libc::PTRACE_ATTACH | libc::PTRACE_SEIZE => Progress::Tracing(registers.rsi as u32),
+            libc::PTRACE_ATTACH | libc::PTRACE_SEIZE => Progress::Tracing(tracee as u32),
             _ => Progress::Done,
         },
-        _ if LOADER_CALLS.contains(&call) => Progress::Loading,
+        _ if LOADER_CALLS.contains(&call) || ptrace::LOADER_CALLS.contains(&call) => {
+            Progress::Loading
+        }
         _ => Progress::Done,
     }
 }

@@ -81,7 +81,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         );
     }
     let writer = Writer::start(&arguments.output)?;
-    let root = launch::spawn_held(command, tracer::seize)?.id();
+    let root = launch::spawn_paused(command, tracer::seize)?.id();
     signals::forward_to(root)?;
     let mut tree = Tree::new(&writer, waker.clone(), config, root);
     // The kernel tells a tracer of each stop with this signal.

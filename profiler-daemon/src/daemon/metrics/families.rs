@@ -8,7 +8,7 @@ use prometheus::proto::{
 };
 
 use super::{Labels, Process, Registry, top_sites};
-use profiler_capture::Counted;
+use profiler_capture::BucketCounts;
 use profiler_capture::session::ProbeState;
 use profiler_profile::snapshot::Distribution;
 
@@ -60,7 +60,7 @@ impl Families {
         name: &'static str,
         help: &str,
         labels: &Pairs,
-        values: &Counted,
+        values: &BucketCounts,
         step: u8,
         per_unit: f64,
     ) {
