@@ -5,8 +5,10 @@ use clap::Parser;
 use memprofd::commands::Cli;
 
 fn main() -> ExitCode {
-    // aya warns of things that are ours to judge, such as BTF that the kernel does not need.
-    let filter = env_logger::Env::new().filter_or("MEMPROFD_LOG", "error,memprofd=info");
+    // Other crates log only errors, because aya warns of harmless things such as unused BTF.
+    // A name matches as a prefix, so `profiler` covers all of our library crates.
+    let default = "error,memprofd=info,profiler=info";
+    let filter = env_logger::Env::new().filter_or("MEMPROFD_LOG", default);
     let is_journal = stderr_is_journal();
     env_logger::Builder::from_env(filter)
         .format(move |out, record| match is_journal {

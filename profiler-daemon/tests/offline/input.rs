@@ -31,6 +31,15 @@ fn a_folder_gives_the_latest_snapshot_of_each_process_and_not_the_files_made_fro
 }
 
 #[test]
+fn files_that_a_directory_leaves_out_are_logged() {
+    let shop = Workshop::new();
+    shop.store("out/app.snapshot", &made_up::app(41));
+    shop.write("out/other.profdata", b"");
+    let stderr = shop.memprofd("report out").stderr;
+    assert!(stderr.contains("out/other.profdata"), "{stderr}");
+}
+
+#[test]
 fn an_indexed_file_says_what_it_lacks_also_once_it_is_stored() {
     let shop = Workshop::new();
     write_profile(&shop.path("out"), &made_up::app(41), RawVersion::V4).unwrap();

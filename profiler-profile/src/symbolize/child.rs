@@ -63,7 +63,7 @@ impl Worker {
             command.arg("--debug-dir").arg(std::path::absolute(folder)?);
         }
         // In a group of its own, Ctrl-C does not take the names from the last profile.
-        command.process_group(0).env("MEMPROFD_LOG", "memprofd=warn").env("RUST_BACKTRACE", "0");
+        command.process_group(0).env("MEMPROFD_LOG", "profiler=warn").env("RUST_BACKTRACE", "0");
         command.stdin(OwnedFd::from(theirs));
         let child = command.stdout(answer.try_clone()?).stderr(complaints.try_clone()?).spawn()?;
         Ok(Self { child, socket, answer, complaints })
