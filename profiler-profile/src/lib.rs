@@ -1,11 +1,12 @@
 //! What a profile is, and everything that is made from one. Nothing here needs root.
 
+mod arch;
 pub mod cgroup;
 pub mod elf;
 pub mod export;
 pub mod file;
 pub mod import;
-pub mod llvm_frames;
+mod llvm_frames;
 pub mod matching;
 pub mod merge;
 pub mod os;

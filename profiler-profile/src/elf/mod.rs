@@ -15,6 +15,7 @@ use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, 
 use object::{LittleEndian as LE, ReadCache, ReadRef};
 use rustc_hash::FxHashMap;
 
+use crate::arch::{self, PAGE_BYTES};
 use crate::file::reopen;
 use crate::snapshot::Segment;
 
@@ -69,7 +70,7 @@ impl ElfFile {
     pub fn read(file: File) -> Result<Self> {
         let data = &ReadCache::new(&file);
         let header = Header::parse(data)?;
-        ensure!(header.e_machine(LE) == elf::EM_X86_64, "it is not x86-64 code");
+        ensure!(header.e_machine(LE) == arch::ELF_MACHINE, "it is not {} code", arch::NAME);
         ensure!(header.phnum(LE, data)? <= MAX_SEGMENTS, "it has over {MAX_SEGMENTS} segments");
 
         let (mut build_id, mut segments, mut data_segments) = (vec![], vec![], vec![]);
@@ -112,7 +113,7 @@ impl ElfFile {
     pub fn open_linked(path: &Path) -> Result<Self> {
         ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
         let elf = Self::read(File::open(path)?)
-            .context("it is no x86-64 ELF file; for a script, name its interpreter")?;
+            .context(format!("it is no {} ELF file; for a script, name its interpreter", arch::NAME))?;
         ensure!(!elf.segments.is_empty(), "it is not a linked program or shared object");
         Ok(elf)
     }
@@ -170,8 +171,8 @@ impl ElfFile {
             for entry in self.bytes(table)?.chunks_exact(24) {
                 let [word, info, addend]: [u64; 3] = bytemuck::pod_read_unaligned(entry);
                 let import = match (info as u32, symbols.get((info >> 32) as usize)) {
-                    (elf::R_X86_64_IRELATIVE, _) => Import::Resolved(addend),
-                    (elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT, Some(&(class, own))) => {
+                    (arch::RELOC_IRELATIVE, _) => Import::Resolved(addend),
+                    (arch::RELOC_JUMP_SLOT | arch::RELOC_GLOB_DAT, Some(&(class, own))) => {
                         Import::Named(class, own)
                     }
                     _ => continue,
@@ -242,7 +243,8 @@ impl ElfFile {
 }
 
 fn has_page_of(segment: &Range<u64>, offset: u64) -> bool {
-    !segment.is_empty() && (segment.start >> 12..=(segment.end - 1) >> 12).contains(&(offset >> 12))
+    let page = |offset| offset / PAGE_BYTES;
+    !segment.is_empty() && (page(segment.start)..=page(segment.end - 1)).contains(&page(offset))
 }
 
 /// The file offset of `vaddr`, and how much of its segment follows.

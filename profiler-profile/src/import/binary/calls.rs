@@ -9,7 +9,7 @@ use profiler_memprof::hash;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Binary;
-use super::x86_64::{self, Target};
+use crate::arch::{self, Target};
 use crate::snapshot::{Frame, is_operator_new};
 use crate::symbolize::Symbolizer;
 
@@ -72,7 +72,7 @@ impl Binary {
             functions.extend(guids);
             let body = code.bytes(start, function.size);
             let mut hints = None;
-            for exit in x86_64::exits(body, start) {
+            for exit in arch::exits(body, start) {
                 let callee = *callees.entry(exit.target).or_insert_with(|| code.name(exit.target));
                 let Some(offset) = self.elf.offset_of(exit.last_byte) else { continue };
                 if !takes_all && !callee.is_some_and(is_operator_new) {
@@ -80,7 +80,7 @@ impl Binary {
                 }
                 let hint = callee.and_then(hint_position).and_then(|position| {
                     let known =
-                        hints.get_or_insert_with(|| x86_64::constant_arguments(body, start));
+                        hints.get_or_insert_with(|| arch::constant_arguments(body, start));
                     known.get(&exit.last_byte)?[position]
                 });
                 offsets.push(offset);
@@ -174,7 +174,7 @@ impl<'a> Code<'a> {
         let slot = match target {
             Target::Code(address) => match self.functions.get(&address) {
                 Some(function) => return function.name(),
-                None => x86_64::slot_of_stub(self.bytes(address, u64::MAX), address)?,
+                None => arch::slot_of_stub(self.bytes(address, u64::MAX), address)?,
             },
             Target::Slot(slot) => slot,
             Target::Unknown => return None,

@@ -1,7 +1,6 @@
 //! A binary that someone named, for the frames of LLVM's files.
 
 mod calls;
-mod x86_64;
 
 use std::path::Path;
 
