@@ -50,7 +50,8 @@ fn of_safeguard(safeguard: Safeguard) -> Finding {
         Safeguard::RecordsStacks
         | Safeguard::Sanitizer
         | Safeguard::LeakChecker
-        | Safeguard::Debugger => {
+        | Safeguard::Debugger
+        | Safeguard::Unknown => {
             Finding::warning(TOPIC, detail, "profile a run without the other tool")
         }
     }

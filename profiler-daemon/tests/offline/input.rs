@@ -99,7 +99,7 @@ fn the_binary_names_the_frames_of_llvms_files() {
         }
         let nameless = &imported_context(&shop, "indexed", 1001)["frames"][0];
         assert_eq!(nameless["function"], "0x09cbfdc6fdfe8cfc+0:39");
-        assert_eq!(nameless["line"], Value::Null);
+        assert_eq!(nameless.get("line"), Some(&Value::Null));
     }
 }
 

@@ -8,6 +8,7 @@ mod debug_forms;
 mod diff;
 mod files;
 mod input;
+mod later_release;
 mod limits;
 mod made_up;
 mod match_command;

@@ -22,7 +22,9 @@ fn printed(command: &mut Command) -> String {
 fn assert_holds_all_of(now: &Value, then: &Value) {
     match (now, then) {
         (_, Value::Object(then)) => {
-            then.iter().for_each(|(name, then)| assert_holds_all_of(&now[name], then))
+            for (name, then) in then {
+                assert_holds_all_of(now.get(name).unwrap_or_else(|| panic!("no {name}")), then);
+            }
         }
         (Value::Array(now), Value::Array(then)) if now.len() == then.len() => {
             now.iter().zip(then).for_each(|(now, then)| assert_holds_all_of(now, then));

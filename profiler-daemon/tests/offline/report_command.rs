@@ -155,7 +155,8 @@ fn llvms_files_are_reported_and_compared_without_zeros_for_what_they_lack() {
             (&json!("imported"), Some(&Value::Null))
         );
         let largest = &process["contexts"][0];
-        assert!(largest["alloc_bytes"].as_u64() > Some(0) && largest["live_bytes"].is_null());
+        assert!(largest["alloc_bytes"].as_u64() > Some(0));
+        assert_eq!(largest.get("live_bytes"), Some(&Value::Null));
 
         let text = shelf.text(&command);
         assert_has(&text, &["MemProf file", "do not tell what is live", "app.cc:"]);

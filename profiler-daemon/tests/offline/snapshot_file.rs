@@ -37,6 +37,7 @@ fn every_field_survives_a_round_trip() {
         ring_full_frees: 2,
         ring_full_stacks: 3,
         unpaired_calls: 4,
+        unknown: 11,
     };
     let stats = &mut snapshot.contexts[0].stats;
     Field::ALL.iter().for_each(|&field| stats.mib.set(field, u64::MAX - field as u64));
@@ -50,6 +51,7 @@ fn every_field_survives_a_round_trip() {
         (Ending::Execed, Truncation::UnknownCode),
         (Ending::Execed, Truncation::RingFull),
         (Ending::Execed, Truncation::TooManyContexts),
+        (Ending::Unknown, Truncation::Unknown),
     ] {
         (snapshot.capture.ending, snapshot.contexts[0].cut) = (ending, Some(cut));
         assert_eq!(Snapshot::read_from(&*encode(&snapshot)).unwrap(), snapshot);

@@ -112,8 +112,10 @@ impl ElfFile {
     /// A program or shared object that someone has named.
     pub fn open_linked(path: &Path) -> Result<Self> {
         ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
-        let elf = Self::read(File::open(path)?)
-            .context(format!("it is no {} ELF file; for a script, name its interpreter", arch::NAME))?;
+        let elf = Self::read(File::open(path)?).context(format!(
+            "it is no {} ELF file; for a script, name its interpreter",
+            arch::NAME
+        ))?;
         ensure!(!elf.segments.is_empty(), "it is not a linked program or shared object");
         Ok(elf)
     }

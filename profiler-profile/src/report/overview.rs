@@ -92,6 +92,7 @@ fn how_taken(Snapshot { capture, origin, .. }: &Snapshot) -> String {
         Ending::Detached => "until the detach",
         Ending::Exited => "until its exit",
         Ending::Execed => "until its exec",
+        Ending::Unknown => "until an ending that this release does not know",
     };
     let started = UNIX_EPOCH + Duration::from_nanos(capture.started_unix_ns);
     let started = humantime::format_rfc3339_seconds(started);
@@ -159,7 +160,7 @@ pub fn exactness(snapshot: &Snapshot) -> String {
         parts.push(format!(
             "{} lost ({})",
             counted(losses.total(), "event"),
-            causes(losses.by_cause())
+            causes(losses.reported())
         ));
     }
     if coverage.unprobed_ns > 0 {

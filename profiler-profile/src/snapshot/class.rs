@@ -2,7 +2,7 @@
 
 use profiler_memprof::class::{self as llvm, Thresholds};
 
-use super::{Capture, ContextStats, Ending, Evidence};
+use super::{Capture, ContextStats, Evidence};
 
 /// The highest rate of ticks that can be asked for.
 pub const MAX_TICK_HZ: u32 = 20_000;
@@ -96,12 +96,8 @@ impl ContextStats {
         }
         let missing_ms = (u128::from(rule.lifetime_ms) * u128::from(count))
             .saturating_sub(self.mib.total_lifetime.into());
-        let has_ended = matches!(capture.ending, Ending::Exited | Ending::Execed);
-        let may_live_on = self.uncertainty().censored_count.saturating_add(if has_ended {
-            0
-        } else {
-            self.live_count
-        });
+        let live_count = if capture.ending.is_final() { 0 } else { self.live_count };
+        let may_live_on = self.uncertainty().censored_count.saturating_add(live_count);
         let is_short_lived = missing_ms > 0 && may_live_on.saturating_mul(2) < count;
         if is_short_lived || self.is_denser_than(rule.density) {
             return Class::NotCold;
@@ -136,6 +132,7 @@ mod tests {
     use profiler_common::mib::{BlockLife, MemInfoBlock};
 
     use super::*;
+    use crate::snapshot::Ending;
 
     fn live_block(size: u64, seconds: u64, accesses: u64, hz: u32) -> ContextStats {
         let life = BlockLife { size, accesses, dealloc_ms: seconds * 1000, ..BlockLife::default() };

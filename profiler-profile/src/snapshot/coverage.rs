@@ -1,5 +1,7 @@
 //! How much of a process a profile has seen, and so what its numbers are.
 
+use strum::IntoStaticStr;
+
 use super::Snapshot;
 
 /// Also the stored form: a tag is never reused.
@@ -27,7 +29,8 @@ pub struct Coverage {
 }
 
 /// What the probes are on. Also the stored form: a number is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Source {
     /// The allocator's functions.
     Allocator = 0,
@@ -40,15 +43,16 @@ pub enum Source {
 impl Source {
     /// The stable name in reports.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Allocator => "allocator",
-            Self::Shim => "shim",
-            Self::Usdt => "usdt",
-        }
+        self.into()
     }
 }
 
 impl Coverage {
+    /// The source's name in reports. Prost's `source()` would call an unknown one the allocator.
+    pub(crate) fn source_name(&self) -> &'static str {
+        Source::try_from(self.source).map_or("unknown", Source::name)
+    }
+
     pub fn is_whole(&self) -> bool {
         self.unprobed_ns == 0 && self.sample_bytes == 0
     }

@@ -1,5 +1,6 @@
 //! Adds up the snapshots of several processes.
 
+use std::cmp::max_by_key;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -50,12 +51,14 @@ impl Merger {
                     .for_each(|(size, lifetime, count)| all.lives.add(size, lifetime, count));
                 all.safeguards.extend(one.safeguards);
                 all.from_start &= one.from_start;
-                if !matches!(one.ending, Ending::Exited | Ending::Execed) {
+                if !one.ending.is_final() {
                     all.ending = Ending::Running;
                 }
                 all.coverage.sample_bytes =
                     all.coverage.sample_bytes.max(one.coverage.sample_bytes);
-                all.coverage.source = all.coverage.source.max(one.coverage.source);
+                // Compared as unsigned, so that any unknown source wins over the known ones.
+                all.coverage.source =
+                    max_by_key(all.coverage.source, one.coverage.source, |&it| it as u32);
                 all.coverage.lacks_mappings |= one.coverage.lacks_mappings;
                 all.coverage.is_understated |= one.coverage.is_understated;
                 all.ticks.hz = all.ticks.hz.max(one.ticks.hz);

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use strum::{FromRepr, IntoStaticStr};
+
 use super::{ColdRule, ContextStats, Coverage, Origin, Safeguard, SizeLifetimeHistogram, Timeline};
 
 /// Everything known of one process's heap, cumulative since the attach.
@@ -80,16 +82,20 @@ pub struct Ticks {
     pub brief_threads: u64,
 }
 
-/// Why a snapshot was taken.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// Why a snapshot was taken. Files store the numbers, so a number is never reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromRepr, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+#[repr(u32)]
 pub enum Ending {
     /// The process is still being profiled.
     #[default]
-    Running,
-    Detached,
-    Exited,
+    Running = 0,
+    Detached = 1,
+    Exited = 2,
     /// The process replaced its image.
-    Execed,
+    Execed = 3,
+    /// An ending that a later release added.
+    Unknown = u32::MAX,
 }
 
 /// Events that are missing from the profile in whole or in part, by cause.
@@ -113,10 +119,14 @@ pub struct Losses {
     /// Blocks that were not followed, because too many were live.
     #[prost(uint64, tag = "6")]
     pub too_many_blocks: u64,
+    /// The sum of the causes that a later release added. The causes above have consecutive tags in
+    /// the order of [`Self::by_cause`], and a reader counts every higher tag here.
+    #[prost(uint64, tag = "1000")]
+    pub unknown: u64,
 }
 
 impl Losses {
-    /// Each count with its stable name.
+    /// The count of each cause that this release knows, with its stable name.
     pub fn by_cause(&self) -> [(&'static str, u64); 6] {
         [
             ("ring_full_allocations", self.ring_full_allocations),
@@ -137,11 +147,17 @@ impl Losses {
             unpaired_calls: with(self.unpaired_calls, other.unpaired_calls),
             late_probes: with(self.late_probes, other.late_probes),
             too_many_blocks: with(self.too_many_blocks, other.too_many_blocks),
+            unknown: with(self.unknown, other.unknown),
         }
     }
 
+    /// [`Self::by_cause`], followed by the unknown causes if there are any.
+    pub(crate) fn reported(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.by_cause().into_iter().chain((self.unknown > 0).then_some(("unknown", self.unknown)))
+    }
+
     pub fn total(&self) -> u64 {
-        self.by_cause().iter().fold(0, |sum, &(_, count)| sum.saturating_add(count))
+        self.reported().fold(0, |sum, (_, count)| sum.saturating_add(count))
     }
 }
 
@@ -220,33 +236,30 @@ pub struct Context {
     pub stats: ContextStats,
 }
 
-/// Why a stack is not whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+/// Why a stack is truncated. Files store the numbers, so a number is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, FromRepr, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+#[repr(u32)]
 pub enum Truncation {
     /// The stack is larger than the part that is copied.
-    StackTooLarge,
-    TooManyFrames,
+    StackTooLarge = 0,
+    TooManyFrames = 1,
     /// A frame has no usable unwind information.
-    NoUnwindInfo,
+    NoUnwindInfo = 2,
     /// A return address lies in no executable mapping.
-    UnknownCode,
+    UnknownCode = 3,
     /// The ring was nearly full, so only the leaf was sent.
-    RingFull,
+    RingFull = 4,
     /// The process has reached the limit on distinct stacks.
-    TooManyContexts,
+    TooManyContexts = 5,
+    /// A cause that a later release added.
+    Unknown = u32::MAX,
 }
 
 impl Truncation {
     /// The stable name in reports.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::StackTooLarge => "stack_too_large",
-            Self::TooManyFrames => "too_many_frames",
-            Self::NoUnwindInfo => "no_unwind_info",
-            Self::UnknownCode => "unknown_code",
-            Self::RingFull => "ring_full",
-            Self::TooManyContexts => "too_many_contexts",
-        }
+        self.into()
     }
 }
 
@@ -271,11 +284,11 @@ impl Capture {
 impl Ending {
     /// The stable name in reports.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Running => "running",
-            Self::Detached => "detached",
-            Self::Exited => "exited",
-            Self::Execed => "execed",
-        }
+        self.into()
+    }
+
+    /// Whether the program image is known to be gone, so that its live blocks cannot age further.
+    pub(crate) fn is_final(self) -> bool {
+        matches!(self, Self::Exited | Self::Execed)
     }
 }

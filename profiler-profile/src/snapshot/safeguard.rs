@@ -1,6 +1,9 @@
 //! The ways in which memprofd holds back, so as not to harm a process.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+use strum::{EnumString, IntoStaticStr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Safeguard {
     CopiesCode,
     CodeMoved,
@@ -12,40 +15,18 @@ pub enum Safeguard {
     Sanitizer,
     LeakChecker,
     Debugger,
+    /// A safeguard that a later release added.
+    Unknown,
 }
 
 impl Safeguard {
-    const ALL: [Self; 10] = [
-        Self::CopiesCode,
-        Self::CodeMoved,
-        Self::ShadowStack,
-        Self::Translator,
-        Self::Plugin,
-        Self::UnsafeMarkers,
-        Self::RecordsStacks,
-        Self::Sanitizer,
-        Self::LeakChecker,
-        Self::Debugger,
-    ];
-
     /// The stable name, in reports and in the snapshot file.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::CopiesCode => "copies_code",
-            Self::CodeMoved => "code_moved",
-            Self::ShadowStack => "shadow_stack",
-            Self::Translator => "translator",
-            Self::Plugin => "plugin",
-            Self::UnsafeMarkers => "unsafe_markers",
-            Self::RecordsStacks => "records_stacks",
-            Self::Sanitizer => "sanitizer",
-            Self::LeakChecker => "leak_checker",
-            Self::Debugger => "debugger",
-        }
+        self.into()
     }
 
     pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|it| it.name() == name)
+        name.parse().ok()
     }
 
     pub fn forbids_probes(self) -> bool {
@@ -92,6 +73,7 @@ impl Safeguard {
                  process's children or its exec"
             }
             Self::Debugger => "a debugger or tracer took it over, so its profile ends there",
+            Self::Unknown => "a later release of memprofd held back; upgrade to see how and why",
         }
     }
 }

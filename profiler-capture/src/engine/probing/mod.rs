@@ -368,7 +368,7 @@ impl Probing {
             ring_full_stacks: lost.stacks.load(Relaxed),
             unpaired_calls: lost.unpaired_calls.load(Relaxed),
             late_probes: lost.late_probes.load(Relaxed),
-            too_many_blocks: 0,
+            ..Losses::default()
         };
         Lost { events, ticks: lost.ticks.load(Relaxed) }
     }

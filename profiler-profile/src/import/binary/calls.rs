@@ -79,8 +79,7 @@ impl Binary {
                     continue;
                 }
                 let hint = callee.and_then(hint_position).and_then(|position| {
-                    let known =
-                        hints.get_or_insert_with(|| arch::constant_arguments(body, start));
+                    let known = hints.get_or_insert_with(|| arch::constant_arguments(body, start));
                     known.get(&exit.last_byte)?[position]
                 });
                 offsets.push(offset);

@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::report::calls::Calls;
 use crate::report::overview::{self, Fact};
 use crate::report::{CUT_ROOT, Filter, Measure, NO_STACK, accesses, suspects};
-use crate::snapshot::{Ending, Timeline, Truncation, View};
+use crate::snapshot::{Timeline, Truncation, View};
 use crate::terminal::wording;
 
 const STRIP_CELLS: usize = 64;
@@ -180,8 +180,8 @@ impl Profile {
 
 /// What a running process holds, or what one that has ended held at its most.
 fn telling_measure(view: &View) -> Measure {
-    let has_ended = matches!(view.snapshot.capture.ending, Ending::Exited | Ending::Execed);
-    let measure = if has_ended { Measure::Peak } else { Measure::Live };
+    let measure =
+        if view.snapshot.capture.ending.is_final() { Measure::Peak } else { Measure::Live };
     let is_telling = measure.lack(view.snapshot).is_none() && measure.total(view.snapshot) > 0;
     if is_telling { measure } else { Measure::Allocated }
 }

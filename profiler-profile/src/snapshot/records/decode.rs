@@ -1,38 +1,43 @@
-//! From records to the model, checking every index and code on the way.
+//! Converts records to the model, and checks every index.
+//!
+//! A cause or kind that a later release added is read as "unknown". It must never make a profile
+//! look better than it is.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use profiler_common::mib::{Field, MemInfoBlock};
+use prost::DecodeError;
+use prost::encoding::{WireType, decode_key, decode_varint, skip_field};
 
 use super::*;
-use crate::snapshot::{self as model, Distribution, ReadError, Safeguard, Snapshot};
+use crate::snapshot::{
+    self as model, ColdRule, Distribution, Ending, Losses, ReadError, Safeguard, Snapshot,
+    Truncation,
+};
 
-type Result<T> = std::result::Result<T, ReadError>;
+type Result<T, E = ReadError> = std::result::Result<T, E>;
 
 /// The frames' copies of their names may take `name_bytes`.
 pub fn decode(
     records: impl Iterator<Item = Result<Record>>,
     mut name_bytes: usize,
 ) -> Result<Snapshot> {
-    let (mut info, mut taken, mut lost) = (None, None, None);
-    let (mut modules, mut names, mut locations, mut contexts) = (vec![], vec![], vec![], vec![]);
-    let mut mappings = Vec::new();
-    let mut origin = Origin::default();
+    let (mut info, mut taken, mut lost, mut origin) = (None, None, None, Origin::default());
+    let (mut modules, mut names, mut locations) = (vec![], vec![], vec![]);
+    let (mut contexts, mut mappings) = (vec![], vec![]);
     for record in records {
         match record?.kind {
             Some(Kind::Process(record)) => info = Some(process(record)),
-            Some(Kind::Capture(record)) => taken = Some(capture(record)?),
-            Some(Kind::Losses(record)) => lost = Some(record),
+            Some(Kind::Capture(record)) => taken = Some(capture(record)),
+            Some(Kind::Losses(record)) => lost = Some(losses(&record).map_err(ReadError::damaged)?),
             Some(Kind::Module(record)) => modules.push(module(record)),
             Some(Kind::Name(name)) => names.push(name),
+            Some(Kind::Location(Location { kind: 1.., .. })) => locations.push(Default::default()),
             Some(Kind::Location(record)) => {
-                name_bytes =
-                    name_bytes.checked_sub(bytes_of_names(&record, &names)).ok_or_else(|| {
-                        ReadError::damaged(
-                            "its frames repeat long names far more than a program's do",
-                        )
-                    })?;
+                let problem = "its frames repeat long names far more than a program's do";
+                let left = name_bytes.checked_sub(bytes_of_names(&record, &names));
+                name_bytes = left.ok_or_else(|| ReadError::damaged(problem))?;
                 locations.push(location(record, &modules, &names)?);
             }
             Some(Kind::Context(record)) => contexts.push(context(record, locations.len())?),
@@ -77,12 +82,13 @@ fn process(record: Process) -> model::ProcessInfo {
     model::ProcessInfo { boot_id, pid, start_ticks, exec_count, exe, comm, uid, inner_pid, cgroup }
 }
 
-fn capture(record: Capture) -> Result<model::Capture> {
-    Ok(model::Capture {
+fn capture(record: Capture) -> model::Capture {
+    let safeguard = |name: &String| Safeguard::named(name).unwrap_or(Safeguard::Unknown);
+    model::Capture {
         started_unix_ns: record.started_unix_ns,
         duration_ns: record.duration_ns,
         from_start: record.from_start,
-        ending: *look_up(&ENDINGS, record.ending, "ending")?,
+        ending: Ending::from_repr(record.ending).unwrap_or(Ending::Unknown),
         unknown_frees: record.unknown_frees,
         failed_allocations: record.failed_allocations,
         coverage: record.coverage,
@@ -91,12 +97,25 @@ fn capture(record: Capture) -> Result<model::Capture> {
         lives: record.lives,
         history_step_ns: record.history_step_ns,
         ticks: record.ticks,
-        safeguards: record.safeguards.iter().filter_map(|it| Safeguard::named(it)).collect(),
-        cold_rule: model::ColdRule {
-            lifetime_ms: record.cold_lifetime_ms,
-            density: record.cold_density,
-        },
-    })
+        safeguards: record.safeguards.iter().map(safeguard).collect(),
+        cold_rule: ColdRule { lifetime_ms: record.cold_lifetime_ms, density: record.cold_density },
+    }
+}
+
+fn losses(mut record: &[u8]) -> Result<Losses, DecodeError> {
+    let mut losses = Losses { unknown: 0, ..Losses::decode(record)? };
+    while !record.is_empty() {
+        let (tag, wire_type) = decode_key(&mut record)?;
+        // A field that is not a plain count still says that something was lost.
+        let count = match wire_type {
+            WireType::Varint => decode_varint(&mut record)?,
+            _ => skip_field(wire_type, tag, &mut record, Default::default()).map(|()| 1)?,
+        };
+        if tag as usize > losses.by_cause().len() {
+            losses.unknown = losses.unknown.saturating_add(count);
+        }
+    }
+    Ok(losses)
 }
 
 fn module(record: Module) -> model::Module {
@@ -144,7 +163,7 @@ fn context(record: Context, locations: usize) -> Result<model::Context> {
     }
     Ok(model::Context {
         stack: record.stack.into(),
-        cut: record.cut.map(|code| look_up(&CUTS, code, "cut cause").copied()).transpose()?,
+        cut: record.cut.map(|code| Truncation::from_repr(code).unwrap_or(Truncation::Unknown)),
         stats: model::ContextStats {
             mib,
             live_count: record.live_count,

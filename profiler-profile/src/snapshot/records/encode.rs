@@ -1,4 +1,6 @@
-//! From the model to records. Structs are taken apart whole, so that no new field is forgotten.
+//! Converts the model to records.
+//!
+//! The decoder names every field of the model, so a new field does not compile until it is stored.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -15,11 +17,11 @@ pub fn encode(snapshot: &Snapshot) -> impl Iterator<Item = Record> {
         let location = location(at, &mut names);
         std::mem::take(&mut names.unwritten).into_iter().chain([location])
     });
-    [process(&snapshot.process), capture(&snapshot.capture), Kind::Losses(snapshot.losses)]
+    let origin = Some(snapshot.origin.clone()).filter(|it| *it != Origin::default());
+    let losses = Kind::Losses(snapshot.losses.encode_to_vec());
+    [process(&snapshot.process), capture(&snapshot.capture), losses]
         .into_iter()
-        .chain(
-            (snapshot.origin != Origin::default()).then(|| Kind::Origin(snapshot.origin.clone())),
-        )
+        .chain(origin.map(Kind::Origin))
         .chain(snapshot.modules.iter().map(module))
         .chain(locations)
         .chain(snapshot.contexts.iter().map(context).map(Kind::Context))
@@ -43,69 +45,37 @@ impl<'a> Names<'a> {
     }
 }
 
-fn code<T: PartialEq>(table: &[T], value: T) -> u32 {
-    table.iter().position(|entry| *entry == value).expect("the table lists every variant") as u32
-}
-
 fn process(process: &model::ProcessInfo) -> Kind {
-    let model::ProcessInfo {
-        boot_id,
-        pid,
-        start_ticks,
-        exec_count,
-        exe,
-        comm,
-        uid,
-        inner_pid,
-        cgroup,
-    } = process.clone();
-    let exe = exe.as_os_str().as_bytes().to_vec();
     Kind::Process(Process {
-        boot_id,
-        pid,
-        start_ticks,
-        exec_count,
-        exe,
-        comm,
-        uid,
-        inner_pid,
-        cgroup,
+        boot_id: process.boot_id.clone(),
+        pid: process.pid,
+        start_ticks: process.start_ticks,
+        exec_count: process.exec_count,
+        exe: process.exe.as_os_str().as_bytes().to_vec(),
+        comm: process.comm.clone(),
+        uid: process.uid,
+        inner_pid: process.inner_pid,
+        cgroup: process.cgroup.clone(),
     })
 }
 
 fn capture(capture: &model::Capture) -> Kind {
-    let model::Capture {
-        started_unix_ns,
-        duration_ns,
-        from_start,
-        ending,
-        unknown_frees,
-        failed_allocations,
-        coverage,
-        resident_bytes,
-        timeline,
-        lives,
-        history_step_ns,
-        ticks,
-        cold_rule,
-        safeguards,
-    } = capture.clone();
     Kind::Capture(Capture {
-        started_unix_ns,
-        duration_ns,
-        from_start,
-        ending: code(&ENDINGS, ending),
-        unknown_frees,
-        failed_allocations,
-        coverage,
-        resident_bytes,
-        timeline,
-        lives,
-        history_step_ns,
-        ticks,
-        cold_lifetime_ms: cold_rule.lifetime_ms,
-        cold_density: cold_rule.density,
-        safeguards: safeguards.iter().map(|it| it.name().to_owned()).collect(),
+        started_unix_ns: capture.started_unix_ns,
+        duration_ns: capture.duration_ns,
+        from_start: capture.from_start,
+        ending: capture.ending as u32,
+        unknown_frees: capture.unknown_frees,
+        failed_allocations: capture.failed_allocations,
+        coverage: capture.coverage,
+        resident_bytes: capture.resident_bytes,
+        timeline: capture.timeline.clone(),
+        lives: capture.lives.clone(),
+        history_step_ns: capture.history_step_ns,
+        ticks: capture.ticks,
+        cold_lifetime_ms: capture.cold_rule.lifetime_ms,
+        cold_density: capture.cold_rule.density,
+        safeguards: capture.safeguards.iter().map(|it| it.name().to_owned()).collect(),
     })
 }
 
@@ -129,39 +99,26 @@ fn location<'a>(location: &'a model::Location, names: &mut Names<'a>) -> Kind {
             },
         ),
     });
-    Kind::Location(Location { module, offset, frames: frames.collect() })
+    Kind::Location(Location { module, offset, frames: frames.collect(), kind: 0 })
 }
 
 fn context(context: &model::Context) -> Context {
-    let model::Context { stack, cut, stats } = context;
-    let model::ContextStats {
-        ref mib,
-        live_count,
-        live_bytes,
-        peak_bytes,
-        total_lifetime_us,
-        ref sizes,
-        ref lifetimes,
-        evidence,
-        ref histograms,
-        ref uncertainty,
-        ref history,
-    } = *stats;
+    let stats = &context.stats;
     Context {
-        stack: stack.to_vec(),
-        cut: cut.map(|cut| code(&CUTS, cut)),
-        mib: Field::ALL.iter().map(|&field| mib.get(field)).collect(),
-        live_count,
-        live_bytes,
-        peak_bytes,
-        total_lifetime_us,
-        sizes: buckets(sizes),
-        lifetimes: buckets(lifetimes),
-        evidence,
-        fine_histogram: histograms.fine.clone(),
-        coarse_histogram: histograms.coarse.clone(),
-        uncertainty: uncertainty.clone(),
-        history: history.clone(),
+        stack: context.stack.to_vec(),
+        cut: context.cut.map(|cause| cause as u32),
+        mib: Field::ALL.iter().map(|&field| stats.mib.get(field)).collect(),
+        live_count: stats.live_count,
+        live_bytes: stats.live_bytes,
+        peak_bytes: stats.peak_bytes,
+        total_lifetime_us: stats.total_lifetime_us,
+        sizes: buckets(&stats.sizes),
+        lifetimes: buckets(&stats.lifetimes),
+        evidence: stats.evidence,
+        fine_histogram: stats.histograms.fine.clone(),
+        coarse_histogram: stats.histograms.coarse.clone(),
+        uncertainty: stats.uncertainty.clone(),
+        history: stats.history.clone(),
     }
 }
 

@@ -11,24 +11,9 @@ pub use decode::{decode, decode_context};
 pub use encode::encode;
 use prost::{Message, Oneof};
 
-use super::model::{Losses, Segment};
 use super::{
-    Coverage, Ending, Evidence, Origin, SizeLifetimeHistogram, Ticks, Timeline, Truncation,
-    Uncertainty,
+    Coverage, Evidence, Origin, Segment, SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
 };
-
-/// An ending is stored as its position here.
-const ENDINGS: [Ending; 4] = [Ending::Running, Ending::Detached, Ending::Exited, Ending::Execed];
-
-/// A cut is stored as its position here.
-const CUTS: [Truncation; 6] = [
-    Truncation::StackTooLarge,
-    Truncation::TooManyFrames,
-    Truncation::NoUnwindInfo,
-    Truncation::UnknownCode,
-    Truncation::RingFull,
-    Truncation::TooManyContexts,
-];
 
 #[derive(Message)]
 pub struct Record {
@@ -43,8 +28,9 @@ enum Kind {
     Process(Process),
     #[prost(message, tag = "2")]
     Capture(Capture),
-    #[prost(message, tag = "3")]
-    Losses(Losses),
+    /// An encoded [`Losses`](super::Losses). Prost would drop the causes that it does not know.
+    #[prost(bytes, tag = "3")]
+    Losses(Vec<u8>),
     #[prost(message, tag = "4")]
     Module(Module),
     /// A function or file name, stored once.
@@ -69,16 +55,8 @@ pub fn is_context(record: &[u8]) -> bool {
 impl Record {
     /// Whether it is one of the tables, which follow the records about the whole snapshot.
     pub fn is_in_table(&self) -> bool {
-        matches!(
-            self.kind,
-            Some(
-                Kind::Module(_)
-                    | Kind::Name(_)
-                    | Kind::Location(_)
-                    | Kind::Context(_)
-                    | Kind::Mapping(_)
-            )
-        )
+        use Kind::{Context, Location, Mapping, Module, Name};
+        matches!(self.kind, Some(Module(_) | Name(_) | Location(_) | Context(_) | Mapping(_)))
     }
 }
 
@@ -134,7 +112,7 @@ struct Capture {
     lives: SizeLifetimeHistogram,
     #[prost(uint64, tag = "14")]
     history_step_ns: u64,
-    /// By name. One that a later release added is skipped.
+    /// The name of each safeguard.
     #[prost(string, repeated, tag = "15")]
     safeguards: Vec<String>,
 }
@@ -159,6 +137,9 @@ struct Location {
     offset: u64,
     #[prost(message, repeated, tag = "3")]
     frames: Vec<Frame>,
+    /// 0 for native code. A later release may add kinds that give the other fields other meanings.
+    #[prost(uint32, tag = "4")]
+    kind: u32,
 }
 
 #[derive(Message)]
