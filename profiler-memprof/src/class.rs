@@ -3,6 +3,12 @@
 use crate::MemInfoBlock;
 use crate::wire::mib::with_stored_count;
 
+/// LLVM's default for [`Thresholds::cold_density`], in double precision so that it prints exactly.
+pub const COLD_DENSITY: f64 = 0.05;
+
+/// LLVM's default for [`Thresholds::cold_lifetime_secs`].
+pub const COLD_LIFETIME_SECS: u32 = 200;
+
 /// The hint that a context earns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
@@ -38,8 +44,8 @@ pub struct Thresholds {
 impl Default for Thresholds {
     fn default() -> Self {
         Self {
-            cold_density: 0.05,
-            cold_lifetime_secs: 200,
+            cold_density: COLD_DENSITY as f32,
+            cold_lifetime_secs: COLD_LIFETIME_SECS,
             hot_density: 1000,
             use_hot_hints: false,
         }

@@ -58,7 +58,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         out.write_all(text.as_bytes())
     })?;
     systemctl(&["daemon-reload"])?;
-    eprintln!("memprofd: wrote {}\nnext: systemctl restart '{unit}'", file.display());
+    let unit = shlex::try_quote(&unit)?;
+    eprintln!("memprofd: wrote {}\nnext: systemctl restart {unit}", file.display());
     Ok(())
 }
 

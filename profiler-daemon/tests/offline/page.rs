@@ -1,6 +1,6 @@
 //! The HTML report in real Chromium, with real clicks and keys.
 
-use profiler_profile::snapshot::Snapshot;
+use profiler_profile::snapshot::{Snapshot, Truncation};
 use serde_json::{Value, json};
 
 use crate::browser::Browser;
@@ -147,6 +147,16 @@ fn the_table_sorts_and_opens_a_stack_with_its_lines_and_accesses() {
         &page.text("#lives"),
         &["1,024 blocks of 1.0 KiB to under 2.0 KiB, freed after 2 µs to under 4 µs"],
     );
+}
+
+#[test]
+fn a_site_is_outside_the_standard_library_unless_the_whole_stack_is_inside() {
+    let mut snapshot = made_up::service(41);
+    snapshot.locations[3].frames[0].function = "_ZSt4growv".into();
+    snapshot.contexts.truncate(2);
+    snapshot.contexts[0].stack = [3].into();
+    snapshot.contexts[0].cut = Some(Truncation::NoUnwindInfo);
+    assert_eq!(Page::of(&[("app", &snapshot)], "report .").sites(), ["serve", "std::grow()"]);
 }
 
 #[test]

@@ -84,7 +84,7 @@ impl Call {
 
     /// Inlined callees first.
     pub fn all_at(view: &View, place: &Place) -> impl Iterator<Item = Self> {
-        (0..place.frames.len().max(1)).map(move |index| Self::new(view, place, index))
+        place.frame_indices().map(move |index| Self::new(view, place, index))
     }
 
     /// Leaf first.
@@ -164,10 +164,25 @@ impl Calls {
         &self.all[index as usize]
     }
 
-    /// The innermost call outside the standard library, or else the leaf.
+    /// The call that is the site of a stack, which is given leaf first.
     pub fn site(&self, stack: &[u32]) -> Option<u32> {
-        stack.iter().find(|&&call| !self.get(call).is_standard).or(stack.first()).copied()
+        self.site_depth(stack).map(|depth| stack[depth])
     }
+
+    /// The position of the site in its stack.
+    pub(super) fn site_depth(&self, stack: &[u32]) -> Option<usize> {
+        find_site(0..stack.len(), |&depth| self.get(stack[depth]).is_standard)
+    }
+}
+
+/// Chooses a stack's site, the frame that a person would look at. `frames` begin with the leaf.
+///
+/// The site is the innermost frame outside the standard library, or the leaf if there is none.
+pub fn find_site<T>(
+    mut frames: impl Iterator<Item = T> + Clone,
+    is_standard: impl Fn(&T) -> bool,
+) -> Option<T> {
+    frames.clone().find(|frame| !is_standard(frame)).or_else(|| frames.next())
 }
 
 pub fn is_standard(frame: &Frame) -> bool {

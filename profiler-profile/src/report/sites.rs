@@ -1,10 +1,10 @@
-//! Allocation sites: contexts grouped by their innermost frame outside the standard library.
+//! Allocation sites: contexts grouped by the frame that [`find_site`] chooses.
 
 use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
-use super::calls::{Call, is_standard};
+use super::calls::{Call, find_site, is_standard};
 use super::measure::{Amounts, Measure};
 use crate::snapshot::{Frame, MergedContext, View};
 
@@ -78,13 +78,11 @@ fn describe(view: &View, frame: Option<FrameIndex>) -> String {
     }
 }
 
-/// The leaf stands in where the whole stack is in the standard library.
 fn site_frame(view: &View, context: &MergedContext) -> Option<FrameIndex> {
-    let own = view.stack(context).find_map(|place| match view.places[place].frames {
-        [] => Some((place, 0)),
-        frames => Some((place, frames.iter().position(|frame| !is_standard(frame))?)),
-    });
-    own.or_else(|| Some((view.stack(context).next()?, 0)))
+    let frames_at = |place: usize| view.places[place].frame_indices().map(move |it| (place, it));
+    find_site(view.stack(context).flat_map(frames_at), |&(place, index)| {
+        view.places[place].frames.get(index).is_some_and(is_standard)
+    })
 }
 
 /// The largest first.

@@ -22,7 +22,10 @@ pub struct ColdRule {
 
 impl Default for ColdRule {
     fn default() -> Self {
-        Self { lifetime_ms: 200_000, density: 0.05 }
+        Self {
+            lifetime_ms: u64::from(llvm::COLD_LIFETIME_SECS) * 1000,
+            density: llvm::COLD_DENSITY,
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::hash::Hasher;
+use std::ops::Range;
 
 use hashbrown::hash_table::{Entry, HashTable};
 use rustc_hash::{FxHashMap, FxHasher};
@@ -111,6 +112,11 @@ impl Place<'_> {
     /// Whether DWARF describes this place.
     pub fn has_source(&self) -> bool {
         !self.frames.is_empty() && self.frames.iter().all(|frame| frame.source.is_some())
+    }
+
+    /// A place that is not symbolized counts as one frame.
+    pub(crate) fn frame_indices(&self) -> Range<usize> {
+        0..self.frames.len().max(1)
     }
 
     pub fn is_inline(&self, frame_index: usize) -> bool {

@@ -61,13 +61,10 @@ pub fn shell_word(path: &Path) -> String {
     if raw.starts_with(b"-") {
         raw.splice(..0, *b"./");
     }
-    match str::from_utf8(&raw) {
-        Ok(text) if raw.iter().all(|c| c.is_ascii_alphanumeric() || b"/._+-".contains(c)) => {
-            text.to_owned()
-        }
-        Ok(text) if escaped(text) == text => format!("'{}'", text.replace('\'', r"'\''")),
-        _ => format!("$'{}'", raw.escape_ascii()),
-    }
+    // shlex would pass control characters and invalid UTF-8 to the terminal, so those are escaped.
+    let printable = str::from_utf8(&raw).ok().filter(|text| escaped(text) == *text);
+    let quoted = printable.and_then(|text| shlex::try_quote(text).ok());
+    quoted.map_or_else(|| format!("$'{}'", raw.escape_ascii()), String::from)
 }
 
 /// A source path without the `bin/../lib` detours that compilers record.

@@ -27,6 +27,8 @@ pub struct Profile {
     stacks: Vec<u32>,
     /// For each context, its number among those given, since they are sorted by their stacks.
     order: Vec<u32>,
+    /// For each context: how far its site is from the leaf.
+    site_depths: Vec<usize>,
     /// For each context: texts of what is known of it.
     notes: Vec<Vec<u32>>,
     classes: Vec<&'static str>,
@@ -136,6 +138,7 @@ impl Profile {
 
         let mut sorted = Vec::new();
         for (index, (mut stack, cut)) in stacks.enumerate() {
+            self.site_depths.push(calls.site_depth(&stack).unwrap_or(0));
             self.notes.push(Vec::new());
             self.add_notes(index, cut.map(|cut| format!("the stack is cut: {}", cut.name())));
             if stack.is_empty() {

@@ -19,6 +19,7 @@ import { bytes, number } from "./wording.js";
  * @property {[number, number, number, number][]} frames
  * @property {number[]} stacks
  * @property {number[]} order
+ * @property {number[]} site_depths
  * @property {number[][]} notes
  * @property {string[]} classes
  * @property {[number, number[], string][]} strips
@@ -61,15 +62,11 @@ export class Profile {
   }
 
   /**
-   * Where in its stack a context's innermost frame of the program's own is, or else its leaf.
+   * The index of a context's site in its stack, which begins at the root.
    * @param {number} context
    */
   siteDepth(context) {
-    const stack = this.stacks[context];
-    for (let depth = stack.length - 1; depth >= 0; depth--) {
-      if (!this.frames[stack[depth]].isStandard) return depth;
-    }
-    return stack.length - 1;
+    return this.stacks[context].length - 1 - this.data.site_depths[context];
   }
 
   /** @param {number} context */
