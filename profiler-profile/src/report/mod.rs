@@ -7,6 +7,7 @@ mod filter;
 mod folded;
 mod html;
 mod json;
+mod json_stream;
 mod measure;
 mod overview;
 mod profiles;

@@ -17,21 +17,20 @@ pub struct Totals {
 
 impl Totals {
     pub fn of(snapshot: &Snapshot) -> Self {
-        let mut totals = Self::default();
-        snapshot.contexts.iter().for_each(|context| totals.add(&context.stats));
-        totals
+        snapshot.contexts.iter().fold(Self::default(), |sum, context| sum.plus(&context.stats))
     }
 
-    pub fn add(&mut self, stats: &ContextStats) {
-        self.alloc_count = self.alloc_count.saturating_add(stats.mib.alloc_count);
-        self.alloc_bytes = self.alloc_bytes.saturating_add(stats.mib.total_size);
-        self.live_count = self.live_count.saturating_add(stats.live_count);
-        self.live_bytes = self.live_bytes.saturating_add(stats.live_bytes);
-        self.peak_bytes = self.peak_bytes.saturating_add(stats.peak_bytes);
-        self.censored_count =
-            self.censored_count.saturating_add(stats.uncertainty().censored_count);
-        self.censored_bytes =
-            self.censored_bytes.saturating_add(stats.uncertainty().censored_bytes);
+    pub fn plus(self, stats: &ContextStats) -> Self {
+        let uncertainty = stats.uncertainty();
+        Self {
+            alloc_count: self.alloc_count.saturating_add(stats.mib.alloc_count),
+            alloc_bytes: self.alloc_bytes.saturating_add(stats.mib.total_size),
+            live_count: self.live_count.saturating_add(stats.live_count),
+            live_bytes: self.live_bytes.saturating_add(stats.live_bytes),
+            peak_bytes: self.peak_bytes.saturating_add(stats.peak_bytes),
+            censored_count: self.censored_count.saturating_add(uncertainty.censored_count),
+            censored_bytes: self.censored_bytes.saturating_add(uncertainty.censored_bytes),
+        }
     }
 }
 
