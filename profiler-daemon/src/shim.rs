@@ -34,10 +34,7 @@ pub fn store(folder: &Path) -> Result<PathBuf> {
                 fs::create_dir_all(folder)?;
                 fs::set_permissions(folder, Permissions::from_mode(0o755))?;
             }
-            write_atomically(&path, |out| {
-                out.get_ref().set_permissions(Permissions::from_mode(0o644))?;
-                out.write_all(LIBRARY)
-            })
+            write_world_readable(&path, LIBRARY)
         };
         store().with_context(|| {
             format!("cannot store the shim in {folder:?}; use sudo, or another --shim-dir")
@@ -46,6 +43,13 @@ pub fn store(folder: &Path) -> Result<PathBuf> {
     let is_loadable = !statvfs(&path)?.flags().contains(FsFlags::ST_NOEXEC);
     ensure!(is_loadable, "{folder:?} is mounted noexec; choose another --shim-dir");
     Ok(path)
+}
+
+pub(crate) fn write_world_readable(path: &Path, contents: &[u8]) -> Result<()> {
+    write_atomically(path, |out| {
+        out.get_ref().set_permissions(Permissions::from_mode(0o644))?;
+        out.write_all(contents)
+    })
 }
 
 /// A value for `LD_PRELOAD`. The shim must come before any allocator.

@@ -8,7 +8,7 @@ use profiler_memprof::{indexed, raw};
 
 use crate::import::{Binary, Kind, Source};
 use crate::snapshot::{ContextStats, Snapshot};
-use crate::terminal::wording::escaped;
+use crate::terminal::wording;
 
 pub fn verify(file: &Path, binary: Option<&Binary>) -> Result<Sound> {
     let source = Source::at(file)?;
@@ -17,10 +17,8 @@ pub fn verify(file: &Path, binary: Option<&Binary>) -> Result<Sound> {
         let (mut sound, build_ids): (_, Vec<_>) = match source.kind {
             Kind::Snapshot => {
                 let snapshot = Snapshot::read_from(bytes.as_slice())?;
-                (
-                    verify_snapshot(&snapshot)?,
-                    snapshot.modules.into_iter().map(|it| it.build_id).collect(),
-                )
+                let sound = verify_snapshot(&snapshot)?;
+                (sound, snapshot.modules.into_iter().map(|it| it.build_id).collect())
             }
             Kind::Raw => {
                 let sound = raw::verify(&bytes)?;
@@ -44,7 +42,7 @@ pub fn verify(file: &Path, binary: Option<&Binary>) -> Result<Sound> {
         }
         anyhow::Ok(sound)
     };
-    check().with_context(|| format!("{} is bad", escaped(&file.to_string_lossy())))
+    check().with_context(|| format!("{} is bad", wording::path(file)))
 }
 
 /// Reading it has checked the checksum and every index.

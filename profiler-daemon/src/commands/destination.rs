@@ -1,9 +1,9 @@
 //! Where a report goes, and whether in colour.
 
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::ColorChoice;
 
 use profiler_profile::terminal::palette::Palette;
@@ -21,8 +21,11 @@ pub struct Destination {
 }
 
 impl Destination {
-    pub fn is_terminal(&self) -> bool {
-        self.output.is_none() && std::io::IsTerminal::is_terminal(&std::io::stdout())
+    /// For the formats that are not text.
+    pub fn refuse_terminal(&self) -> Result<()> {
+        let is_terminal = self.output.is_none() && std::io::stdout().is_terminal();
+        ensure!(!is_terminal, "this format is not for a terminal; name a file with -o");
+        Ok(())
     }
 
     pub fn palette(&self) -> Palette {

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::destination::Destination;
 use super::report::SelectionOptions;
@@ -40,12 +40,10 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let Arguments { old, new, format, sort, fail_above, limit, destination, selection } = arguments;
-    ensure!(
-        format != Format::Html || !destination.is_terminal(),
-        "this format is not for a terminal; name a file with -o"
-    );
-    let selection = selection.get();
-    let diff = Diff::new([&old, &new], &selection, sort)?;
+    if format == Format::Html {
+        destination.refuse_terminal()?;
+    }
+    let diff = Diff::new([&old, &new], &selection.into(), sort)?;
     destination.write(|out| Ok(diff.write(format, limit.get(), destination.palette(), out)?))?;
 
     let Some(allowed) = fail_above else { return Ok(ExitCode::SUCCESS) };

@@ -14,12 +14,8 @@ pub struct CompletionArguments {
 }
 
 pub fn completions(arguments: CompletionArguments) {
-    clap_complete::generate(
-        arguments.shell,
-        &mut Cli::command(),
-        "memprofd",
-        &mut super::standard_output(),
-    );
+    let out = &mut super::standard_output();
+    clap_complete::generate(arguments.shell, &mut Cli::command(), "memprofd", out);
 }
 
 #[derive(clap::Args)]
@@ -35,10 +31,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     let mut out = super::standard_output();
     writeln!(out, "# Command line\n\n<!-- Made by `memprofd manual`. -->\n")?;
-    writeln!(
-        out,
-        "memprofd's own words go to the standard error. `MEMPROFD_LOG=debug` shows more of them."
-    )?;
+    writeln!(out, "memprofd logs to standard error. Set `MEMPROFD_LOG=debug` for more detail.")?;
     all.build();
     for command in all.get_subcommands_mut().filter(|command| !command.is_hide_set()) {
         let help = command.render_help().to_string();

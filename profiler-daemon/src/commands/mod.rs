@@ -75,29 +75,25 @@ enum Command {
 impl Cli {
     pub fn run(self) -> Result<ExitCode> {
         match self.command {
-            Command::Record(arguments) => record::run(arguments),
-            Command::Attach(arguments) => attach::run(arguments).map(|()| ExitCode::SUCCESS),
-            Command::Daemon(arguments) => daemon::run(*arguments).map(|()| ExitCode::SUCCESS),
-            Command::Status(arguments) => daemon::status(arguments).map(|()| ExitCode::SUCCESS),
-            Command::Snapshot(arguments) => daemon::snapshot(arguments).map(|()| ExitCode::SUCCESS),
-            Command::Top(arguments) => top::run(arguments).map(|()| ExitCode::SUCCESS),
-            Command::Report(arguments) => report::run(arguments).map(|()| ExitCode::SUCCESS),
-            Command::Shim(arguments) => shim::run(arguments).map(|()| ExitCode::SUCCESS),
-            Command::Doctor(arguments) => doctor::run(arguments),
-            Command::Diff(arguments) => diff::run(arguments),
-            Command::Symbolize(arguments) => symbolize::run(arguments),
-            Command::Merge(arguments) => merge::run(arguments).map(|()| ExitCode::SUCCESS),
-            Command::Verify(arguments) => verify::run(arguments),
-            Command::Match(arguments) => matching::run(arguments).map(|()| ExitCode::SUCCESS),
-            Command::Completions(arguments) => {
-                manual::completions(arguments);
-                Ok(ExitCode::SUCCESS)
-            }
-            Command::Manual(arguments) => manual::run(arguments).map(|()| ExitCode::SUCCESS),
-            Command::SymbolizeWorker(options) => {
-                profiler_profile::symbolize::serve(&options).map(|()| ExitCode::SUCCESS)
-            }
+            Command::Record(arguments) => return record::run(arguments),
+            Command::Attach(arguments) => attach::run(arguments)?,
+            Command::Daemon(arguments) => daemon::run(*arguments)?,
+            Command::Status(arguments) => daemon::status(arguments)?,
+            Command::Snapshot(arguments) => daemon::snapshot(arguments)?,
+            Command::Top(arguments) => top::run(arguments)?,
+            Command::Report(arguments) => report::run(arguments)?,
+            Command::Shim(arguments) => shim::run(arguments)?,
+            Command::Doctor(arguments) => return doctor::run(arguments),
+            Command::Diff(arguments) => return diff::run(arguments),
+            Command::Symbolize(arguments) => return symbolize::run(arguments),
+            Command::Merge(arguments) => merge::run(arguments)?,
+            Command::Verify(arguments) => return verify::run(arguments),
+            Command::Match(arguments) => matching::run(arguments)?,
+            Command::Completions(arguments) => manual::completions(arguments),
+            Command::Manual(arguments) => manual::run(arguments)?,
+            Command::SymbolizeWorker(options) => profiler_profile::symbolize::serve(&options)?,
         }
+        Ok(ExitCode::SUCCESS)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::destination::Destination;
 use super::options::ColdOptions;
@@ -41,25 +41,18 @@ pub struct SelectionOptions {
     cold: ColdOptions,
 }
 
-impl SelectionOptions {
-    pub fn get(&self) -> Selection {
-        let cold = self.cold;
-        Selection {
-            input: self.input.clone(),
-            filter: self.filter.clone(),
-            cold_rule: Some(Box::new(move |rule| cold.over(rule))),
-        }
+impl From<SelectionOptions> for Selection {
+    fn from(SelectionOptions { input, filter, cold }: SelectionOptions) -> Self {
+        Self { input, filter, cold_rule: Some(Box::new(move |rule| cold.over(rule))) }
     }
 }
 
-pub fn run(
-    Arguments { path, format, sort, limit, destination, selection }: Arguments,
-) -> Result<()> {
-    ensure!(
-        !(matches!(format, Format::Html | Format::Pprof) && destination.is_terminal()),
-        "this format is not for a terminal; name a file with -o"
-    );
+pub fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { path, format, sort, limit, destination, selection } = arguments;
+    if matches!(format, Format::Html | Format::Pprof) {
+        destination.refuse_terminal()?;
+    }
     let options =
         Options { format, sort, limit: limit.map(Into::into), palette: destination.palette() };
-    destination.write(|out| report::run(&path, &selection.get(), &options, out))
+    destination.write(|out| report::run(&path, &selection.into(), &options, out))
 }

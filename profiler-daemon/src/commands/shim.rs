@@ -1,8 +1,7 @@
 //! `memprofd shim`
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -10,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::options::ShimOptions;
 use crate::shim;
-use profiler_profile::export::write_atomically;
 
 const UNITS: &str = "/etc/systemd/system";
 
@@ -53,10 +51,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     shim::store(folder)?;
     fs::create_dir_all(file.with_file_name(""))
         .with_context(|| format!("cannot write to {UNITS}; use sudo"))?;
-    write_atomically(&file, |out| {
-        out.get_ref().set_permissions(Permissions::from_mode(0o644))?;
-        out.write_all(text.as_bytes())
-    })?;
+    shim::write_world_readable(&file, text.as_bytes())?;
     systemctl(&["daemon-reload"])?;
     let unit = shlex::try_quote(&unit)?;
     eprintln!("memprofd: wrote {}\nnext: systemctl restart {unit}", file.display());
@@ -80,22 +75,15 @@ fn preloads_of(unit: &str) -> Result<String> {
     ensure!(property("LoadState")?.trim() == "loaded", "systemd has no service {unit}");
     let environment =
         shlex::split(&property("Environment")?).context("cannot read the service's environment")?;
-    Ok(environment
-        .iter()
-        .rev()
-        .find_map(|it| it.strip_prefix("LD_PRELOAD="))
-        .unwrap_or_default()
-        .to_owned())
+    let last = environment.iter().rev().find_map(|it| it.strip_prefix("LD_PRELOAD="));
+    Ok(last.unwrap_or_default().to_owned())
 }
 
 fn systemctl(arguments: &[&str]) -> Result<String> {
     let output =
         Command::new("systemctl").args(arguments).output().context("cannot run systemctl")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "systemctl failed: {}",
-        complaint.lines().next().unwrap_or_default()
-    );
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let reason = stderr.lines().next().unwrap_or_default();
+    ensure!(output.status.success(), "systemctl failed: {reason}");
     Ok(String::from_utf8(output.stdout)?)
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use profiler_memprof::verify::{Ids, Sound};
 
 use profiler_profile::import::{self, Binary};
-use profiler_profile::terminal::wording::{escaped, number};
+use profiler_profile::terminal::wording::{self, number};
 use profiler_profile::verify::verify;
 
 #[derive(clap::Args)]
@@ -26,7 +26,7 @@ pub fn run(Arguments { paths, binary }: Arguments) -> Result<ExitCode> {
     let (mut out, mut status) = (super::standard_output(), ExitCode::SUCCESS);
     for path in &paths {
         for file in import::files(path)? {
-            let name = escaped(&file.to_string_lossy());
+            let name = wording::path(&file);
             match verify(&file, binary.as_ref()) {
                 Ok(sound) => write(&name, &sound, &mut out)?,
                 Err(error) => {

@@ -68,7 +68,10 @@ pub fn write_profile_at(
     // The snapshot comes first and alone is synced: the other files can be made again from it.
     write_snapshot(&snapshot_file, snapshot)?;
     let view = View::new(snapshot);
-    let dropped_from_raw = write_atomically(&raw, |out| raw::write(&view, raw_version, out))?;
+    let dropped_from_raw = write_atomically(&raw, |out| {
+        let profile = raw_profile(&view);
+        profiler_memprof::raw::write(&profile, raw_version, out).map(|()| profile.dropped())
+    })?;
     let dropped_from_indexed = write_atomically(&indexed, |out| indexed::write(&view, out))?;
     write_atomically(&pprof, |out| {
         let mut writer = PprofWriter::new(out);

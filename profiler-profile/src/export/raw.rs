@@ -1,7 +1,5 @@
 //! The `.memprofraw` file: stacks of addresses, which `llvm-profdata` symbolizes for one binary.
 
-use std::io::{self, Write};
-
 use profiler_memprof::raw::{self, RawProfile};
 use rustc_hash::FxHashSet;
 
@@ -12,13 +10,6 @@ const MAX_BUILD_ID_BYTES: usize = 32;
 
 /// The format has a counter for each granule, hit or not. The largest contexts get them first.
 const MAX_COUNTERS: usize = 8 << 20;
-
-/// Returns how many contexts were dropped for an empty stack.
-pub fn write(view: &View, version: raw::Version, out: impl Write) -> io::Result<u64> {
-    let profile = raw_profile(view);
-    raw::write(&profile, version, out)?;
-    Ok(profile.dropped())
-}
 
 pub fn raw_profile(view: &View) -> RawProfile {
     let addresses: Vec<_> = view.places.iter().map(|place| address(view, place)).collect();

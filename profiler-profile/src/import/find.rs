@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::choose::each_process_once;
 use super::{Kind, Options, Source};
+use crate::file::file_name;
 use crate::snapshot::EXTENSION;
 
 /// The profiles at or under `paths`, in an order that does not depend on theirs.
@@ -100,7 +101,7 @@ fn is_named_snapshot(file: &Path) -> bool {
 
 /// LLVM's runtime writes `memprof.profraw.PID`.
 fn is_named_llvms(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let name = file_name(file);
     name.starts_with("memprof.profraw.")
         || name.ends_with(".memprofraw")
         || name.ends_with("profdata")

@@ -56,8 +56,8 @@ impl Source {
     }
 }
 
-pub(super) fn cannot_read(path: &Path) -> String {
-    format!("cannot read {}", crate::terminal::wording::escaped(&path.to_string_lossy()))
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", crate::terminal::wording::path(path))
 }
 
 fn first_bytes(path: &Path) -> Result<Vec<u8>> {

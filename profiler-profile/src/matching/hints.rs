@@ -11,11 +11,8 @@ pub fn write(build: &Build, out: &mut impl Write) -> io::Result<()> {
         return writeln!(out, "\nNo call to operator new passes a hint.");
     }
     let news = build.sites.iter().filter(|site| site.is_new).count();
-    writeln!(
-        out,
-        "\nHints in the binary, on {} of its {news} calls to operator new:",
-        hinted.len()
-    )?;
+    let count = hinted.len();
+    writeln!(out, "\nHints in the binary, on {count} of its {news} calls to operator new:")?;
     for site in hinted {
         let hint = match site.call.hint {
             Some(value) => format!("{value} ({})", meaning(value)),

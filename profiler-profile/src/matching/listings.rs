@@ -40,6 +40,12 @@ pub fn position(frame: &Frame) -> Position {
     (frame.guid, frame.line_offset, frame.column)
 }
 
+/// The frames of the call to the allocator: the inlined ones, and the real function that has them.
+pub fn leaf_call(frames: impl Iterator<Item = Frame>) -> impl Iterator<Item = Frame> {
+    let mut is_inside = true;
+    frames.take_while(move |frame| std::mem::replace(&mut is_inside, frame.is_inline))
+}
+
 impl Listings {
     pub fn new(file: &[u8], thresholds: &Thresholds) -> Result<Self, ReadError> {
         let mut listings = Self {
@@ -99,12 +105,8 @@ impl Listings {
 
     /// The functions that hold a context's call to the allocator, inlined or not.
     pub fn allocating_functions(&self) -> FxHashSet<u64> {
-        let mut functions = FxHashSet::default();
-        for context in self.profile.contexts() {
-            let inlined = context.frames().take_while(|frame| frame.is_inline).count();
-            functions.extend(context.frames().take(inlined + 1).map(|frame| frame.guid));
-        }
-        functions
+        let calls = self.profile.contexts().flat_map(|context| leaf_call(context.frames()));
+        calls.map(|frame| frame.guid).collect()
     }
 
     /// The contexts of a call with this inline chain, and how many of its frames they match.

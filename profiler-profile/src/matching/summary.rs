@@ -7,8 +7,8 @@ use std::io::{self, Write};
 use profiler_memprof::class::Class;
 use rustc_hash::FxHashSet;
 
-use super::Listings;
 use super::build::{Build, Site};
+use super::listings::{Listings, leaf_call};
 use super::traps::{Clues, Trap, example};
 use crate::terminal::wording::{bytes, number};
 
@@ -49,8 +49,7 @@ pub fn write(
             cold.add(size, is_matched);
         }
         if !is_matched {
-            let inlined = context.frames().take_while(|frame| frame.is_inline).count();
-            let (trap, site) = clues.trap(&Vec::from_iter(context.frames().take(inlined + 1)));
+            let (trap, site) = clues.trap(&Vec::from_iter(leaf_call(context.frames())));
             traps.entry(trap).or_default().add(size, site);
         }
     }
@@ -66,12 +65,8 @@ pub fn write(
     traps.sort_by_key(|(_, caught)| Reverse(caught.bytes));
     for (trap, caught) in traps {
         let (cause, cure) = trap.cause_and_cure();
-        writeln!(
-            out,
-            "\nNot matched: {} ({}): {cause}",
-            bytes(caught.bytes),
-            percent(caught.bytes, any.all)
-        )?;
+        let (size, share) = (bytes(caught.bytes), percent(caught.bytes, any.all));
+        writeln!(out, "\nNot matched: {size} ({share}): {cause}")?;
         if let Some((_, site)) = caught.largest {
             writeln!(out, "  largest: {}", example(site))?;
         }

@@ -137,8 +137,7 @@ fn process(snapshot: &Snapshot) -> impl Serialize {
         basis: snapshot.basis(),
         mode: capture.coverage.mode(),
         source: capture.coverage.source_name(),
-        mapped_bytes: (!capture.coverage.lacks_mappings)
-            .then(|| totals::sum(snapshot.mappings.iter().map(|it| it.stats.live_bytes))),
+        mapped_bytes: (!capture.coverage.lacks_mappings).then(|| totals::mapped_bytes(snapshot)),
         coverage: capture.coverage.share_of(capture.duration_ns),
         windows: capture.coverage.windows,
         sample_bytes: capture.coverage.sample_bytes,

@@ -9,12 +9,15 @@ use serde::Serialize;
 /// Unlike `serde_json::json!`, it allocates nothing and does not sort the members.
 macro_rules! object {
     ($($(#[$attribute:meta])* $name:ident: $value:expr),* $(,)?) => {{
+        // Each member's name is also the name of its type parameter.
         #[allow(non_camel_case_types)]
-        #[derive(serde::Serialize)]
-        struct Object<$($name),*> {
-            $($(#[$attribute])* $name: $name),*
+        mod fields {
+            #[derive(serde::Serialize)]
+            pub struct Object<$($name),*> {
+                $($(#[$attribute])* pub $name: $name),*
+            }
         }
-        Object { $($name: $value),* }
+        fields::Object { $($name: $value),* }
     }};
 }
 pub(super) use object;

@@ -2,13 +2,16 @@
 
 use std::ops::{AddAssign, Index};
 
+use strum::IntoStaticStr;
+
 use crate::snapshot::{Class, ContextStats, Distribution, Snapshot};
 use crate::terminal::wording::{bytes, counted, number};
 
 /// A block is short-lived in this bucket of lifetimes, which ends at 1,023 µs, or below.
 const SHORT_LIFE_BUCKET: u8 = 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Measure {
     /// Bytes that are not freed yet
     Live,
@@ -30,14 +33,7 @@ impl Measure {
 
     /// As on the command line.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Live => "live",
-            Self::Peak => "peak",
-            Self::Allocated => "allocated",
-            Self::Count => "count",
-            Self::ShortLived => "short-lived",
-            Self::Cold => "cold",
-        }
+        self.into()
     }
 
     /// Above a column.

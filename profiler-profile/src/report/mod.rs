@@ -29,6 +29,7 @@ pub use profiles::Selection;
 pub use sites::{SiteTotals, top_sites};
 pub use summary::{Digest, summary};
 pub use suspects::suspects;
+pub use totals::Margins;
 
 use crate::export::PprofWriter;
 use crate::terminal::palette::Palette;
@@ -73,7 +74,7 @@ pub fn run(
 ) -> Result<()> {
     let (filter, order) = (&selection.filter, options.sort.unwrap_or(Measure::Allocated));
     let profiles = Profiles::find(path, selection, order)?;
-    if let Some(why) = profiles.lack(order) {
+    if let Some(why) = profiles.unavailable.get(&order) {
         bail!("{why}");
     }
     match options.format {
@@ -94,14 +95,11 @@ pub fn run(
             page.finish()?;
         }
         Format::Pprof => {
-            let mut writer = match profiles.lack(Measure::Live) {
-                None => PprofWriter::new(out),
-                Some(_) => PprofWriter::without_live(out),
-            };
+            let has_live = !profiles.unavailable.contains_key(&Measure::Live);
+            let mut writer = PprofWriter::with_live(out, has_live);
             profiles.for_each(|view| writer.add(&view))?;
             writer.finish()?;
         }
     }
     Ok(())
 }
-pub use totals::Margins;

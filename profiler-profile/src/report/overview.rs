@@ -34,24 +34,18 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
         let resident = bytes(capture.resident_bytes);
         format!("{resident} resident; the live bytes that were seen are {live} of that")
     });
-    let mapped = totals::sum(snapshot.mappings.iter().map(|it| it.stats.live_bytes));
+    let mapped = totals::mapped_bytes(snapshot);
+    let mapped = (mapped > 0)
+        .then(|| format!("{} mapped by the program itself, apart from the heap", bytes(mapped)));
+    let heap = if snapshot.is_imported() { allocations(&totals) } else { heap(&totals) };
     let tally =
         |what, count| (count > 0).then(|| Fact::plain(format!("{what}: {}", number(count))));
     let facts = [
         Some(Fact::plain(how_taken(snapshot))),
         filter.note().map(Fact::warning),
-        Some(Fact::plain(if snapshot.is_imported() {
-            allocations(&totals)
-        } else {
-            heap(&totals)
-        })),
+        Some(Fact::plain(heap)),
         resident.map(Fact::plain),
-        (mapped > 0).then(|| {
-            Fact::plain(format!(
-                "{} mapped by the program itself, apart from the heap",
-                bytes(mapped)
-            ))
-        }),
+        mapped.map(Fact::plain),
         Some(Fact { text: exactness(snapshot), warns: !snapshot.is_exact() }),
         cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count).map(Fact::warning),
         tally("frees of blocks that were not seen allocated", capture.unknown_frees),
@@ -157,29 +151,20 @@ pub fn exactness(snapshot: &Snapshot) -> String {
     let Snapshot { losses, capture, .. } = snapshot;
     let (coverage, mut parts) = (capture.coverage, Vec::new());
     if losses.total() > 0 {
-        parts.push(format!(
-            "{} lost ({})",
-            counted(losses.total(), "event"),
-            causes(losses.reported())
-        ));
+        let events = counted(losses.total(), "event");
+        parts.push(format!("{events} lost ({})", causes(losses.reported())));
     }
     if coverage.unprobed_ns > 0 {
         let probed =
             percent(capture.duration_ns.saturating_sub(coverage.unprobed_ns), capture.duration_ns);
-        parts.push(format!(
-            "probed for {probed} of the time, in {}",
-            counted(coverage.windows, "window")
-        ));
+        let windows = counted(coverage.windows, "window");
+        parts.push(format!("probed for {probed} of the time, in {windows}"));
     }
     if coverage.sample_bytes > 0 {
         parts.push(format!("sampled about once in {}", bytes(coverage.sample_bytes)));
     }
-    let totals = Totals::of(snapshot);
-    if totals.censored_bytes > 0 {
-        parts.push(format!(
-            "{} censored, neither live nor known to be freed",
-            bytes(totals.censored_bytes)
-        ));
+    if let censored @ 1.. = Totals::of(snapshot).censored_bytes {
+        parts.push(format!("{} censored, neither live nor known to be freed", bytes(censored)));
     }
     let basis = if snapshot.basis() == "estimate" { "estimates" } else { "lower bounds" };
     format!("NOT EXACT, totals are {basis}: {}", parts.join("; "))

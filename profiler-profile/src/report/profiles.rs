@@ -1,6 +1,7 @@
 //! Chooses and reads the profiles that a report covers.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -24,19 +25,23 @@ pub struct Profiles<'a> {
     selection: &'a Selection,
     reader: Reader,
     found: Vec<Found>,
+    /// The measures that any of the profiles lacks. The largest such profile gives the reason.
+    pub unavailable: Unavailable,
 }
+
+/// For each measure that was not recorded, a sentence that says why.
+pub type Unavailable = BTreeMap<Measure, String>;
 
 struct Found {
     source: Source,
-    /// Kept where it is the only one, so that it is read once.
+    /// Kept if it is the only profile, so that it is read only once.
     snapshot: Option<Snapshot>,
     size: u64,
-    /// For each measure that it cannot tell, a sentence that says why.
-    lacks: Vec<(Measure, String)>,
+    unavailable: Unavailable,
 }
 
 impl<'a> Profiles<'a> {
-    /// Those at or under `path`, the largest by `order` first. A damaged one fails here.
+    /// Finds the profiles at or under `path`, largest first by `order`. A damaged one is an error.
     pub fn find(path: &Path, selection: &'a Selection, order: Measure) -> Result<Self> {
         let sources = import::find(&[path.to_owned()], &selection.input, None)?;
         let (mut reader, is_alone) = (Reader::new(&selection.input)?, sources.len() == 1);
@@ -45,30 +50,20 @@ impl<'a> Profiles<'a> {
             for source in sources {
                 let snapshot = selection.read(&mut reader, &source)?;
                 if selection.filter.admits(&snapshot.process) {
-                    let (size, lacks) = (order.total(&snapshot), lacks(&snapshot));
-                    found.push(Found {
-                        source,
-                        snapshot: is_alone.then_some(snapshot),
-                        size,
-                        lacks,
-                    });
+                    let (size, unavailable) = (order.total(&snapshot), unavailable(&snapshot));
+                    let snapshot = is_alone.then_some(snapshot);
+                    found.push(Found { source, snapshot, size, unavailable });
                 }
             }
             anyhow::Ok(())
         })?;
-        ensure!(
-            !found.is_empty(),
-            "no process in {} has that --pid or --comm",
-            wording::path(path)
-        );
+        let path = wording::path(path);
+        ensure!(!found.is_empty(), "no process in {path} has that --pid or --comm");
         found.sort_by_key(|it| Reverse(it.size));
-        Ok(Self { selection, reader, found })
-    }
-
-    /// Why one of them cannot tell this measure, if any cannot.
-    pub fn lack(&self, measure: Measure) -> Option<&str> {
-        let mut lacks = self.found.iter().flat_map(|it| &it.lacks);
-        lacks.find(|(lacking, _)| *lacking == measure).map(|(_, why)| why.as_str())
+        let mut unavailable = Unavailable::new();
+        unavailable
+            .extend(found.iter_mut().rev().flat_map(|it| std::mem::take(&mut it.unavailable)));
+        Ok(Self { selection, reader, found, unavailable })
     }
 
     pub fn for_each(mut self, mut visit: impl FnMut(View) -> std::io::Result<()>) -> Result<()> {
@@ -91,10 +86,10 @@ impl Selection {
     }
 }
 
-fn lacks(snapshot: &Snapshot) -> Vec<(Measure, String)> {
-    let lack = |measure: Measure| {
+fn unavailable(snapshot: &Snapshot) -> Unavailable {
+    let reason = |measure: Measure| {
         let (why, process) = (measure.lack(snapshot)?, overview::process(snapshot));
         Some((measure, format!("{process} does not tell its {}: {why}", measure.noun())))
     };
-    Measure::ALL.into_iter().filter_map(lack).collect()
+    Measure::ALL.into_iter().filter_map(reason).collect()
 }

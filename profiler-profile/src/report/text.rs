@@ -98,11 +98,8 @@ impl Report<'_> {
             let ContextStats { live_bytes, mib, .. } = context.stats();
             let (live, calls) = (bytes(*live_bytes), counted(mib.alloc_count, "call"));
             let site = sites::name(&view, context);
-            writeln!(
-                self.out,
-                "  {live:>10} still mapped, of {} in {calls}  {site}",
-                bytes(mib.total_size)
-            )
+            let all = bytes(mib.total_size);
+            writeln!(self.out, "  {live:>10} still mapped, of {all} in {calls}  {site}")
         })
     }
 

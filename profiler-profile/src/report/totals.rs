@@ -46,6 +46,11 @@ pub fn cut_stacks(snapshot: &Snapshot) -> BTreeMap<Truncation, u64> {
     counts
 }
 
+/// The anonymous memory that the program mapped itself and has not unmapped.
+pub fn mapped_bytes(snapshot: &Snapshot) -> u64 {
+    sum(snapshot.mappings.iter().map(|it| it.stats.live_bytes))
+}
+
 pub fn sum(counts: impl IntoIterator<Item = u64>) -> u64 {
     counts.into_iter().fold(0, u64::saturating_add)
 }

@@ -264,6 +264,13 @@ impl Truncation {
 }
 
 impl Snapshot {
+    /// A snapshot of nothing but these file offsets in one module, ready to be symbolized.
+    pub fn of_offsets(module: Module, offsets: impl IntoIterator<Item = u64>) -> Self {
+        let location = |offset| Location { module: Some(0), offset, frames: vec![] };
+        let locations = offsets.into_iter().map(location).collect();
+        Self { modules: vec![module], locations, ..Self::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.contexts.is_empty() && self.mappings.is_empty()
     }

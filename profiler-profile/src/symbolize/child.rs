@@ -90,12 +90,7 @@ impl Worker {
 }
 
 fn request(job: &Job) -> Result<File> {
-    let location = |&offset| Location { module: Some(0), offset, frames: vec![] };
-    let snapshot = Snapshot {
-        modules: vec![job.module.clone()],
-        locations: job.offsets.iter().map(location).collect(),
-        ..Snapshot::default()
-    };
+    let snapshot = Snapshot::of_offsets(job.module.clone(), job.offsets.iter().copied());
     let mut file = memory_file()?;
     snapshot.write_to(&file)?;
     file.rewind()?;
@@ -112,9 +107,6 @@ fn first_line(mut file: File) -> Option<String> {
     let mut lines =
         BufReader::new(file.take(MAX_COMPLAINT_BYTES)).split(b'\n').map_while(Result::ok);
     let line = lines.find(|line| !line.is_empty())?;
-    Some(
-        String::from_utf8_lossy(&line)
-            .trim_start_matches("memprofd: ")
-            .replace(char::is_control, ""),
-    )
+    let line = String::from_utf8_lossy(&line);
+    Some(line.trim_start_matches("memprofd: ").replace(char::is_control, ""))
 }

@@ -19,12 +19,13 @@ pub struct DebugInfo<'a> {
 
 impl<'a> DebugInfo<'a> {
     pub fn new(file: &Found, search: &'a Search<'a>) -> anyhow::Result<Self> {
-        let mut dwarf = sections::load(&file.elf)?;
+        let load = |file: &Found| sections::load(&file.elf, |id| Some(id.name()));
+        let mut dwarf = load(file)?;
         if let Some(link) = file.elf.supplement_link() {
             let supplement = search.supplement(file, link).with_context(|| {
                 format!("its supplement {:?} is missing", String::from_utf8_lossy(link.0))
             })?;
-            dwarf.set_sup(sections::load(&supplement.elf)?);
+            dwarf.set_sup(load(&supplement)?);
         }
         let dwarf = Arc::new(dwarf);
         Ok(Self {

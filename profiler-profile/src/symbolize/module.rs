@@ -13,7 +13,7 @@ pub fn symbolize(
     module: &Module,
     source: Option<&ModuleSource>,
     options: &WorkerOptions,
-    locations: Vec<&mut Location>,
+    locations: &mut [Location],
 ) -> anyhow::Result<()> {
     let search = Search::new(module, source.and_then(|it| it.root.clone()), options)?;
     let own = match source {

@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
+use crate::file::file_name;
+use crate::terminal::wording::escaped;
+
 const QUIET_FOR: Duration = Duration::from_secs(1);
 const REDRAW_EVERY: Duration = Duration::from_millis(200);
 const TEMPLATE: &str =
@@ -31,8 +34,7 @@ impl Progress {
     }
 
     pub(super) fn begin(&self, module: &Path) {
-        let name = module.file_name().unwrap_or_default().to_string_lossy();
-        self.0.set_message(crate::terminal::wording::escaped(&name));
+        self.0.set_message(escaped(&file_name(module)));
     }
 
     pub(super) fn advance(&self, locations: usize) {
@@ -42,6 +44,10 @@ impl Progress {
     /// Keeps the bar out of the way of a message.
     pub fn aside(&self, print: impl FnOnce()) {
         self.0.suspend(print);
+    }
+
+    pub(super) fn warn(&self, message: String) {
+        self.aside(|| log::warn!("{message}"));
     }
 
     /// Shows the bar once `work` has taken a second, if standard error is a terminal.

@@ -48,17 +48,10 @@ unsafe impl gimli::StableDeref for Bytes {}
 // SAFETY: a clone shares that `Arc`.
 unsafe impl gimli::CloneStableDeref for Bytes {}
 
-pub fn load(elf: &Elf) -> Result<Dwarf<Reader>> {
+/// `name_of` gives a section's name, which differs in a `.dwo` file.
+pub fn load(elf: &Elf, name_of: fn(SectionId) -> Option<&'static str>) -> Result<Dwarf<Reader>> {
     let parsed = elf.parse()?;
-    Dwarf::load(|id| {
-        section(elf, &parsed, Some(id.name()).filter(|_| NEEDED_SECTIONS.contains(&id)))
-    })
-}
-
-/// Of a `.dwo` file.
-pub fn load_split(elf: &Elf) -> Result<Dwarf<Reader>> {
-    let parsed = elf.parse()?;
-    Dwarf::load(|id| section(elf, &parsed, id.dwo_name().filter(|_| NEEDED_SECTIONS.contains(&id))))
+    Dwarf::load(|id| section(elf, &parsed, name_of(id).filter(|_| NEEDED_SECTIONS.contains(&id))))
 }
 
 /// Of a `.dwp` file: all of them, since its index points into each.

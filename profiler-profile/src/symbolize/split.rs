@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
-use gimli::{Dwarf, DwarfPackage};
+use gimli::{Dwarf, DwarfPackage, SectionId};
 
 use super::search::Search;
 use super::sections::{self, Reader};
@@ -45,7 +45,7 @@ impl<'a> SplitUnits<'a> {
     fn loose(&self, wanted: &SplitDwarfLoad<Reader>) -> Option<Dwarf<Reader>> {
         let folder = wanted.comp_dir.as_deref().unwrap_or_default();
         self.search.split_files(folder, wanted.path.as_ref()?).find_map(|found| {
-            let mut dwarf = sections::load_split(&found.elf).ok()?;
+            let mut dwarf = sections::load(&found.elf, SectionId::dwo_name).ok()?;
             dwarf.make_dwo(&wanted.parent);
             let unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
             (unit.dwo_id == Some(wanted.dwo_id)).then_some(dwarf)

@@ -104,17 +104,16 @@ impl Symbolizer {
         for (index, (module, locations)) in snapshot.modules.iter().zip(by_module).enumerate() {
             let count = locations.len();
             self.progress.begin(&module.path);
-            if let Err(error) =
-                self.symbolize_module(module, sources.get(index), locations, &mut left)
-            {
+            let source = sources.get(index);
+            if let Err(error) = self.symbolize_module(module, source, locations, &mut left) {
                 self.progress
-                    .aside(|| log::warn!("cannot start to symbolize {:?}: {error:#}", module.path));
+                    .warn(format!("cannot start to symbolize {:?}: {error:#}", module.path));
             }
             self.progress.advance(count);
         }
         if left.is_exceeded {
             let (pid, cause) = (snapshot.process.pid, "its files take too much time or memory");
-            self.progress.aside(|| log::warn!("frames of process {pid} lack names: {cause}"));
+            self.progress.warn(format!("frames of process {pid} lack names: {cause}"));
         }
         self.cache.shrink_to(self.settings.cache_bytes);
     }
@@ -173,9 +172,8 @@ impl Symbolizer {
                 }
             };
             if let Some(complaint) = complaint.filter(|_| !entry.has_warned) {
-                self.progress.aside(|| {
-                    log::warn!("frames of {:?} may lack names: {complaint}", module.path)
-                });
+                let path = &module.path;
+                self.progress.warn(format!("frames of {path:?} may lack names: {complaint}"));
                 entry.has_warned = true;
             }
         }

@@ -48,12 +48,7 @@ impl Drop for Room {
 impl Unloaded {
     /// `locations` are pairs of an index and an offset in the file.
     pub fn new(module: Module, source: ModuleSource, locations: &[(u32, u64)]) -> Arc<Self> {
-        let location = |&(_, offset)| Location { module: Some(0), offset, frames: Vec::new() };
-        let part = Snapshot {
-            modules: vec![module],
-            locations: locations.iter().map(location).collect(),
-            ..Snapshot::default()
-        };
+        let part = Snapshot::of_offsets(module, locations.iter().map(|&(_, offset)| offset));
         let state = Mutex::new(State { part, source: Some(source), room: None });
         Arc::new(Self { indices: locations.iter().map(|it| it.0).collect(), state })
     }

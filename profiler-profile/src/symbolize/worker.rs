@@ -46,7 +46,7 @@ pub fn serve(options: &WorkerOptions) -> Result<()> {
     let mut files = files.map(Arc::new);
     let source = files.next().map(|file| ModuleSource { file, root: files.next() });
     let module = snapshot.modules.first().context("the request has no module")?;
-    module::symbolize(module, source.as_ref(), options, snapshot.locations.iter_mut().collect())?;
+    module::symbolize(module, source.as_ref(), options, &mut snapshot.locations)?;
 
     // The parent will hold the answer, so a file must not make it as large as it likes.
     let bytes: usize = snapshot.locations.iter().map(|at| cache::bytes_of(&at.frames)).sum();

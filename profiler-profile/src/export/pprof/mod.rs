@@ -10,7 +10,7 @@ use messages::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueT
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use crate::snapshot::{Frame, Place, Segment, View};
+use crate::snapshot::{Capture, ContextStats, Frame, Place, Segment, View};
 use crate::symbolize::demangle;
 
 const SAMPLE_TYPES: [(&str, &str); 4] = [
@@ -40,15 +40,12 @@ pub struct PprofWriter<W: Write> {
 
 impl<W: Write> PprofWriter<W> {
     pub fn new(out: W) -> Self {
-        Self::with_measures(out, SAMPLE_TYPES.len())
+        Self::with_live(out, true)
     }
 
-    /// For profiles that do not tell what is live.
-    pub fn without_live(out: W) -> Self {
-        Self::with_measures(out, 2)
-    }
-
-    fn with_measures(out: W, measures: usize) -> Self {
+    /// Without `has_live`, the profile leaves out the two `inuse` sample types.
+    pub(crate) fn with_live(out: W, has_live: bool) -> Self {
+        let measures = if has_live { SAMPLE_TYPES.len() } else { 2 };
         let mut writer = Self {
             measures,
             out: GzEncoder::new(out, Compression::fast()),
@@ -81,13 +78,8 @@ impl<W: Write> PprofWriter<W> {
             [self.label("pid", &process.pid.to_string()), self.label("comm", &process.comm)];
         for contexts in view.contexts.chunks(BATCH) {
             for context in contexts {
-                let stats = context.stats();
-                let values = [
-                    stats.mib.alloc_count,
-                    stats.mib.total_size,
-                    stats.live_count,
-                    stats.live_bytes,
-                ];
+                let ContextStats { mib, live_count, live_bytes, .. } = context.stats();
+                let values = [mib.alloc_count, mib.total_size, *live_count, *live_bytes];
                 let cut = context.cut().map(|cut| self.label("cut", cut.name()));
                 self.unwritten.sample.push(Sample {
                     location_id: view.stack(context).map(|at| first_location + at as u64).collect(),
@@ -118,10 +110,8 @@ impl<W: Write> PprofWriter<W> {
         if !snapshot.is_exact() {
             let (pid, lost, basis) =
                 (snapshot.process.pid, snapshot.losses.total(), snapshot.basis());
-            let (mode, share) = (
-                snapshot.capture.coverage.mode(),
-                snapshot.capture.coverage.share_of(snapshot.capture.duration_ns),
-            );
+            let Capture { coverage, duration_ns, .. } = snapshot.capture;
+            let (mode, share) = (coverage.mode(), coverage.share_of(duration_ns));
             let comment = self.string(&format!("pid {pid} is not exact: {lost} events were lost; mode {mode}, coverage {share:.4}, basis {basis}"));
             self.unwritten.comment.push(comment);
         }
@@ -177,12 +167,8 @@ impl<W: Write> PprofWriter<W> {
         let (mapping_id, address) = mapped.unwrap_or((0, place.offset));
         let line = place.frames.iter().map(|frame| self.line(frame)).collect();
         self.location_count += 1;
-        self.unwritten.location.push(Location {
-            id: self.location_count,
-            mapping_id,
-            address,
-            line,
-        });
+        let id = self.location_count;
+        self.unwritten.location.push(Location { id, mapping_id, address, line });
     }
 
     fn line(&mut self, frame: &Frame) -> Line {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use calls::{Call, Calls};
 
 use crate::elf::ElfFile;
-use crate::snapshot::{Frame, Location, Module, Snapshot};
+use crate::snapshot::{Frame, Module, Snapshot};
 use crate::symbolize::{ModuleSource, Symbolizer};
 
 const MAX_IDS_NAMED: usize = 4;
@@ -66,12 +66,7 @@ impl Binary {
         offsets: impl Iterator<Item = u64>,
         symbolizer: &mut Symbolizer,
     ) -> Vec<Vec<Frame>> {
-        let location = |offset| Location { module: Some(0), offset, frames: vec![] };
-        let mut request = Snapshot {
-            modules: vec![self.module.clone()],
-            locations: offsets.map(location).collect(),
-            ..Snapshot::default()
-        };
+        let mut request = Snapshot::of_offsets(self.module.clone(), offsets);
         let source = ModuleSource { file: self.elf.file.clone(), root: None };
         symbolizer.symbolize(&mut request, &[source]);
         request.locations.into_iter().map(|location| location.frames).collect()

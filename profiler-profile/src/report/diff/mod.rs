@@ -14,7 +14,7 @@ use super::calls::Calls;
 use super::html::{Column, Page, Profile};
 use super::measure::Amounts;
 use super::overview::{self, Fact};
-use super::profiles::Profiles;
+use super::profiles::{Profiles, Unavailable};
 use super::{Measure, Selection};
 use crate::snapshot::Truncation;
 use crate::terminal::palette::Palette;
@@ -40,8 +40,8 @@ pub struct Diff {
     old: Side,
     new: Side,
     filter_note: Option<String>,
-    /// For each measure that either side cannot tell, why.
-    lacks: Vec<(Measure, String)>,
+    /// The measures that either side lacks.
+    unavailable: Unavailable,
     calls: Calls,
     /// What grew most comes first, and what shrank most last.
     changes: Vec<Change>,
@@ -97,21 +97,21 @@ impl Diff {
     pub fn new(paths: [&Path; 2], selection: &Selection, measure: Option<Measure>) -> Result<Self> {
         let [old, new] = paths.map(|path| Profiles::find(path, selection, Measure::Allocated));
         let (old, new) = (old?, new?);
-        let lack = |measure| old.lack(measure).or(new.lack(measure));
-        let usual = if lack(Measure::Live).is_none() { Measure::Live } else { Measure::Allocated };
-        let measure = measure.unwrap_or(usual);
-        if let Some(why) = lack(measure) {
+        let mut unavailable = new.unavailable.clone();
+        unavailable.extend(old.unavailable.clone());
+        let has_live = !unavailable.contains_key(&Measure::Live);
+        let measure = measure.unwrap_or(if has_live { Measure::Live } else { Measure::Allocated });
+        if let Some(why) = unavailable.get(&measure) {
             bail!("{why}");
         }
-        let lacks =
-            Measure::ALL.into_iter().filter_map(|it| Some((it, lack(it)?.to_owned()))).collect();
 
         let mut calls = Calls::default();
         let (old, old_stacks) = Side::read(paths[0], old, &mut calls)?;
         let (new, new_stacks) = Side::read(paths[1], new, &mut calls)?;
         let mut changes = matching::pair(old_stacks, new_stacks, &mut calls);
         changes.sort_by_key(|change| Reverse(change.growth(measure)));
-        Ok(Self { measure, old, new, filter_note: selection.filter.note(), lacks, calls, changes })
+        let filter_note = selection.filter.note();
+        Ok(Self { measure, old, new, filter_note, unavailable, calls, changes })
     }
 
     pub fn measure(&self) -> Measure {
@@ -150,7 +150,7 @@ impl Diff {
     }
 
     fn lack(&self, measure: Measure) -> Option<&str> {
-        self.lacks.iter().find(|(lacking, _)| *lacking == measure).map(|(_, why)| why.as_str())
+        self.unavailable.get(&measure).map(String::as_str)
     }
 
     fn known_measures(&self) -> impl Iterator<Item = Measure> {

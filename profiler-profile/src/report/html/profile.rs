@@ -107,12 +107,9 @@ impl Profile {
         profile.timeline = Some(capture.timeline.clone()).filter(|it| it.step_ns > 0);
         profile.lives = capture.lives.cells().collect();
         let is_windowed = capture.coverage.unprobed_ns > 0;
-        profile
-            .chart_notes
-            .extend(is_windowed.then_some("Nothing was seen while the probes were off."));
-        profile
-            .chart_notes
-            .extend(filter.note().map(|_| "Of the whole process, without the filter."));
+        let gaps = is_windowed.then_some("Nothing was seen while the probes were off.");
+        let unfiltered = filter.note().map(|_| "Of the whole process, without the filter.");
+        profile.chart_notes = gaps.into_iter().chain(unfiltered).collect();
         profile
     }
 
