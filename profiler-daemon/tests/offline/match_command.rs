@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::made_up;
 use crate::programs::Workshop;
-use crate::workbench::{RELEASES, assert_says, match_lines};
+use crate::shelf::assert_has;
+use crate::workbench::{RELEASES, match_lines};
 
 /// Builds `app`, and writes `app.profdata` of it, in which the contexts of `cold_sizes` are cold.
 fn profiled(arguments: &str, cold_sizes: &[u64]) -> Workshop {
@@ -39,7 +40,7 @@ fn ids_classes_and_sizes_are_clangs_however_the_operator_is_called() {
         let shop = profiled(&format!("app.cc library.cc {flags}"), &[1001, 1005]);
         let said = shop.memprofd("match app.profdata --binary app").stdout;
 
-        assert_says(&said, &["Matched 100.0% of the bytes", "7 of 7", "100.0% of the cold bytes"]);
+        assert_has(&said, &["Matched 100.0% of the bytes", "7 of 7", "100.0% of the cold bytes"]);
         assert_eq!(shop.memprofd("match app.snapshot --binary app").stdout, said);
         for release in RELEASES.into_iter().filter(|_| flags.is_empty()) {
             let clangs = shop.clang_matches(release, "app.profdata", "app.cc library.cc");
@@ -75,14 +76,14 @@ fn a_context_is_printed_for_each_depth_of_inlining_that_it_matches() {
     let lines = match_lines(&said);
     assert_eq!(lines, shop.clang_matches(22, "app.profdata", "chain.cc"));
     assert_eq!(without_frames(lines).len(), 1);
-    assert_says(&said, &["with 1 frames", "with 2 frames", "with 3 frames", "100.0%", "1 of 1"]);
+    assert_has(&said, &["with 1 frames", "with 2 frames", "with 3 frames", "100.0%", "1 of 1"]);
 }
 
 #[test]
 fn what_does_not_match_is_given_its_trap() {
     let shop = profiled("traps.cc", &[]);
     let said = shop.memprofd("match app.profdata --binary app --fail-below 34%").stdout;
-    assert_says(
+    assert_has(
         &said,
         &[
             "Matched 34.5% of the bytes",
@@ -105,7 +106,7 @@ fn what_does_not_match_is_given_its_trap() {
     ] {
         shop.run(&format!("clang++-22 -O2 {arguments} -o other"));
         let said = shop.memprofd("match app.profdata --binary other").stdout;
-        assert_says(&said, &["Matched 0.0%", trap]);
+        assert_has(&said, &["Matched 0.0%", trap]);
         assert!(shop.clang_matches(22, "app.profdata", arguments).is_empty(), "{arguments}");
     }
 }
@@ -117,7 +118,7 @@ fn a_stripped_binary_matches_with_its_debug_file() {
     shop.run("objcopy --only-keep-debug app debug/app.debug");
     shop.run("objcopy --strip-all app");
     let said = shop.memprofd("match app.profdata --binary app --debug-dir debug").stdout;
-    assert_says(&said, &["7 of 7"]);
+    assert_has(&said, &["7 of 7"]);
 }
 
 #[test]
@@ -145,6 +146,6 @@ fn the_hints_of_a_rebuilt_binary_are_listed() {
         ["_Z4makei.memprof.1", "_ZN7Factory5buildEv"].into()
     );
     assert_eq!(hints("  hint 128 (notcold): make(int) at "), ["_Z4makei"]);
-    assert_says(&said, &["7 of 7"]);
-    assert_says(&rebuild(""), &["No call to operator new passes a hint"]);
+    assert_has(&said, &["7 of 7"]);
+    assert_has(&rebuild(""), &["No call to operator new passes a hint"]);
 }

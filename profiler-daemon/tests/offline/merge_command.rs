@@ -11,7 +11,8 @@ use profiler_profile::snapshot::Snapshot;
 
 use crate::made_up::{self, at, frame};
 use crate::programs::Workshop;
-use crate::workbench::{RELEASES, assert_says};
+use crate::shelf::assert_has;
+use crate::workbench::RELEASES;
 
 /// The count and the bytes of each FullStackId, taken `times` times.
 fn totals(profile: &Profile, times: u64) -> BTreeMap<u64, [u64; 2]> {
@@ -188,7 +189,7 @@ fn a_process_counts_once_however_it_is_given() {
         assert_eq!(bytes(&shop.indexed("out.profdata")), blocks * 4096, "{inputs}");
     }
     let said = shop.refusal("merge sum.snapshot late.snapshot -o out.profdata").stderr;
-    assert_says(&said, &["process 41 would count twice"]);
+    assert_has(&said, &["process 41 would count twice"]);
 }
 
 #[test]
@@ -253,7 +254,7 @@ fn clang_keeps_a_folded_context_apart_from_a_cold_one_that_begins_like_it() {
 
     let said = shop.memprofd("merge app.snapshot --min-bytes 1M -o folded.profdata").stderr;
 
-    assert_says(&said, &["contexts that were folded: 6, into 6"]);
+    assert_has(&said, &["contexts that were folded: 6, into 6"]);
     for release in RELEASES {
         assert_eq!(shop.clang_matches(release, "folded.profdata", "app.cc").len(), 6);
         let code = shop.run(&format!(
@@ -261,10 +262,10 @@ fn clang_keeps_a_folded_context_apart_from_a_cold_one_that_begins_like_it() {
         ));
         // A context of each class in the metadata of `make`, and not one attribute for all.
         let code = String::from_utf8(code.stdout).unwrap();
-        assert_says(&code, &[", !\"cold\"", ", !\"notcold\""]);
+        assert_has(&code, &[", !\"cold\"", ", !\"notcold\""]);
         assert!(!code.contains("\"memprof\"=\"cold\""));
     }
-    assert_says(&shop.memprofd("verify folded.profdata").stdout, &["ok: "]);
+    assert_has(&shop.memprofd("verify folded.profdata").stdout, &["ok: "]);
 }
 
 #[test]
@@ -287,8 +288,8 @@ fn a_refusal_names_its_cause_and_keeps_the_earlier_output() {
         ("app.snapshot --format snapshot --max-depth 2", "need --format profdata or yaml"),
         ("app.snapshot --raw-version 5", "needs --format raw"),
     ] {
-        assert_says(&shop.refusal(&format!("merge {arguments} -o out")).stderr, &[cause]);
+        assert_has(&shop.refusal(&format!("merge {arguments} -o out")).stderr, &[cause]);
         assert_eq!(shop.read("out"), good);
     }
-    assert_says(&shop.refusal("merge out -o absent/out").stderr, &["cannot write \"absent/out\""]);
+    assert_has(&shop.refusal("merge out -o absent/out").stderr, &["cannot write \"absent/out\""]);
 }

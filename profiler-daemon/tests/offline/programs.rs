@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use object::{Object, ObjectSegment, ObjectSymbol, SegmentFlags};
 use profiler_profile::snapshot::{Context, Frame, Location, Module, Segment, Snapshot};
-use profiler_profile::symbolize::ModuleSource;
+use profiler_profile::symbolize::{ModuleSource, Symbolizer};
 use tempfile::TempDir;
 
 use crate::made_up;
-use crate::symbolizer::symbolize;
+use crate::symbolizer::{self, settings, symbolize};
 
 /// A temporary folder that holds a copy of the fixtures' sources.
 pub struct Workshop(TempDir);
@@ -124,11 +124,5 @@ pub fn address_of(path: &Path, function: &str) -> u64 {
 
 /// Symbolizes addresses of one module.
 pub fn frames_at(module: &Module, source: ModuleSource, addresses: &[u64]) -> Vec<Vec<Frame>> {
-    let mut snapshot = Snapshot {
-        modules: vec![module.clone()],
-        locations: addresses.iter().map(|&address| location(0, module, address)).collect(),
-        ..Snapshot::default()
-    };
-    symbolize(&mut snapshot, &[source]);
-    snapshot.locations.into_iter().map(|location| location.frames).collect()
+    symbolizer::frames_at(&mut Symbolizer::with(settings()), module, source, addresses)
 }

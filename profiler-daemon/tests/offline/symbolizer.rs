@@ -27,11 +27,8 @@ pub fn frames_at(
     source: ModuleSource,
     addresses: &[u64],
 ) -> Vec<Vec<Frame>> {
-    let mut snapshot = Snapshot {
-        modules: vec![module.clone()],
-        locations: addresses.iter().map(|&at| programs::location(0, module, at)).collect(),
-        ..Snapshot::default()
-    };
+    let offsets = addresses.iter().map(|&at| programs::location(0, module, at).offset);
+    let mut snapshot = Snapshot::of_offsets(module.clone(), offsets);
     symbolizer.symbolize(&mut snapshot, &[source]);
     snapshot.locations.into_iter().map(|location| location.frames).collect()
 }

@@ -83,8 +83,3 @@ pub fn match_lines(report: &str) -> Vec<String> {
     lines.sort();
     lines
 }
-
-#[track_caller]
-pub fn assert_says(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
-}

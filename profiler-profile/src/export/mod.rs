@@ -9,7 +9,7 @@ mod raw;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-pub use accesses::mib_for_llvm;
+pub(crate) use accesses::mib_for_llvm;
 pub use folder::{name as folder_name, write_atomically};
 pub use indexed::indexed_profile;
 pub use pprof::PprofWriter;

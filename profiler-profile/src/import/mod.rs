@@ -13,10 +13,11 @@ mod stats;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-pub use binary::{Binary, Call, Calls};
+pub use binary::Binary;
+pub(crate) use binary::{Call, Calls};
 pub use find::{files, find};
-pub use indexed::add_indexed;
-pub use raw::sum_of_raw;
+pub(crate) use indexed::add_indexed;
+pub(crate) use raw::sum_of_raw;
 pub use source::{Kind, Source};
 
 use crate::file::file_name;
@@ -68,22 +69,26 @@ impl Reader {
     }
 
     /// One or more raw files as one snapshot, whose frames are named once.
-    pub fn read_raw(&mut self, sources: &[&Source]) -> Result<Snapshot> {
+    pub(crate) fn read_raw(&mut self, sources: &[&Source]) -> Result<Snapshot> {
         raw::import(sources, &self.binaries, &mut self.symbolizer)
     }
 
-    pub fn progress(&self) -> crate::symbolize::Progress {
+    pub(crate) fn progress(&self) -> crate::symbolize::Progress {
         self.symbolizer.progress()
     }
 
     /// In the order of [`Options::binaries`].
-    pub fn binaries(&self) -> &[Binary] {
+    pub(crate) fn binaries(&self) -> &[Binary] {
         &self.binaries
     }
 
     /// The calls to `operator new` in one of the binaries, and all calls of the functions with
     /// wanted GUIDs.
-    pub fn calls(&mut self, binary: usize, is_wanted: impl Fn(u64) -> bool) -> Result<Calls> {
+    pub(crate) fn calls(
+        &mut self,
+        binary: usize,
+        is_wanted: impl Fn(u64) -> bool,
+    ) -> Result<Calls> {
         self.binaries[binary].calls(is_wanted, &mut self.symbolizer)
     }
 }

@@ -42,7 +42,7 @@ impl Build {
         Ok(build)
     }
 
-    pub fn matchable_news(&self) -> impl Iterator<Item = &Site> {
+    pub(crate) fn matchable_news(&self) -> impl Iterator<Item = &Site> {
         self.sites.iter().filter(|site| site.is_new && !site.chain.is_empty())
     }
 }

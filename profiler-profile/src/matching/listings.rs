@@ -104,13 +104,13 @@ impl Listings {
     }
 
     /// The functions that hold a context's call to the allocator, inlined or not.
-    pub fn allocating_functions(&self) -> FxHashSet<u64> {
+    pub(crate) fn allocating_functions(&self) -> FxHashSet<u64> {
         let calls = self.profile.contexts().flat_map(|context| leaf_call(context.frames()));
         calls.map(|frame| frame.guid).collect()
     }
 
     /// The contexts of a call with this inline chain, and how many of its frames they match.
-    pub fn matches(&self, chain: &[Frame]) -> (usize, impl Iterator<Item = &Listed>) {
+    pub(crate) fn matches(&self, chain: &[Frame]) -> (usize, impl Iterator<Item = &Listed>) {
         let listing = chain.last().and_then(|real| self.by_function.get(&real.guid));
         let mut positions = Vec::new();
         if let Some(Listing { by_leaf, calls, has_columns }) = listing {

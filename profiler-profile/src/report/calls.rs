@@ -43,7 +43,7 @@ pub enum Position {
 
 impl Position {
     /// Without its line or offset.
-    pub fn vague(&self) -> Self {
+    pub(crate) fn vague(&self) -> Self {
         match self {
             Self::Source { file, .. } => Self::Within(Some(file.clone())),
             Self::Code { module: file, .. } | Self::Within(file) => Self::Within(file.clone()),
@@ -53,7 +53,7 @@ impl Position {
 
 impl Call {
     /// A nameless place has one call, at index 0.
-    pub fn new(view: &View, place: &Place, index: usize) -> Self {
+    pub(crate) fn new(view: &View, place: &Place, index: usize) -> Self {
         let frame = place.frames.get(index);
         let position = match frame.and_then(|frame| frame.source.as_ref()) {
             Some(source) if source.line != 0 => Position::Source {
@@ -83,17 +83,17 @@ impl Call {
     }
 
     /// Inlined callees first.
-    pub fn all_at(view: &View, place: &Place) -> impl Iterator<Item = Self> {
+    pub(crate) fn all_at(view: &View, place: &Place) -> impl Iterator<Item = Self> {
         place.frame_indices().map(move |index| Self::new(view, place, index))
     }
 
     /// Leaf first.
-    pub fn stack(view: &View, context: &MergedContext) -> impl Iterator<Item = Self> {
+    pub(crate) fn stack(view: &View, context: &MergedContext) -> impl Iterator<Item = Self> {
         view.stack(context).flat_map(|place| Self::all_at(view, &view.places[place]))
     }
 
     /// Without folders, and with the position first, so that a narrow screen cuts the name.
-    pub fn brief(&self) -> String {
+    pub(crate) fn brief(&self) -> String {
         let position = self.position.to_string();
         let position = position.rsplit('/').next().unwrap_or_default();
         let function = self.function.as_deref().map(wording::shortened).unwrap_or_default();
@@ -136,7 +136,7 @@ pub struct Calls {
 
 impl Calls {
     /// For each of the view's contexts, indices into [`Self::all`], leaf first.
-    pub fn stacks(&mut self, view: &View) -> Vec<Vec<u32>> {
+    pub(crate) fn stacks(&mut self, view: &View) -> Vec<Vec<u32>> {
         // Only the places in use, since a filter may have left few.
         let mut by_place = vec![Vec::new(); view.places.len()];
         let stack = |context: &MergedContext| {
@@ -153,7 +153,7 @@ impl Calls {
         view.contexts.iter().map(stack).collect()
     }
 
-    pub fn intern(&mut self, call: Call) -> u32 {
+    pub(crate) fn intern(&mut self, call: Call) -> u32 {
         *self.indices.entry(call).or_insert_with_key(|call| {
             self.all.push(call.clone());
             self.all.len() as u32 - 1

@@ -23,12 +23,12 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn admits(&self, process: &ProcessInfo) -> bool {
+    pub(crate) fn admits(&self, process: &ProcessInfo) -> bool {
         (self.pids.is_empty() || self.pids.contains(&process.pid))
             && self.comm.as_ref().is_none_or(|comm| comm.is_match(&process.comm))
     }
 
-    pub fn drop_other_contexts(&self, snapshot: &mut Snapshot) {
+    pub(crate) fn drop_other_contexts(&self, snapshot: &mut Snapshot) {
         let Snapshot { modules, locations, contexts, mappings, .. } = snapshot;
         for (pattern, is_wanted) in [(&self.focus, true), (&self.ignore, false)] {
             let Some(pattern) = pattern else { continue };
@@ -40,7 +40,7 @@ impl Filter {
     }
 
     /// What a reader must know, since the totals are then not the process's.
-    pub fn note(&self) -> Option<String> {
+    pub(crate) fn note(&self) -> Option<String> {
         let parts = [("with", &self.focus), ("without", &self.ignore)].map(|(word, pattern)| {
             Some(format!("{word} /{}/", escaped(pattern.as_ref()?.as_str())))
         });

@@ -71,7 +71,7 @@ impl Measure {
     }
 
     /// Why the profile cannot tell this, if it cannot.
-    pub fn lack(self, snapshot: &Snapshot) -> Option<&'static str> {
+    pub(crate) fn lack(self, snapshot: &Snapshot) -> Option<&'static str> {
         match self {
             Self::Live | Self::Peak | Self::ShortLived if snapshot.is_imported() => {
                 Some("LLVM's files do not hold them")

@@ -82,12 +82,12 @@ impl Class {
 
 impl ContextStats {
     /// The estimated accesses per byte per second, as LLVM takes their mean.
-    pub fn density(&self) -> f64 {
+    pub(crate) fn density(&self) -> f64 {
         self.mib.total_lifetime_access_density as f64 / self.mib.alloc_count.max(1) as f64 / 100.0
     }
 
     /// Whether the estimate is firmly above `density`.
-    pub fn is_denser_than(&self, density: f64) -> bool {
+    pub(crate) fn is_denser_than(&self, density: f64) -> bool {
         self.evidence.operand_ticks >= ESTIMATE_TICKS && self.density() >= ESTIMATE_MARGIN * density
     }
 

@@ -26,7 +26,7 @@ impl Distribution {
         self.add_to_bucket(Self::bucket_of(value), count);
     }
 
-    pub fn add_to_bucket(&mut self, bucket: u8, count: u64) {
+    pub(crate) fn add_to_bucket(&mut self, bucket: u8, count: u64) {
         match self.buckets.binary_search_by_key(&bucket, |&(bucket, _)| bucket) {
             Ok(at) => self.buckets[at].1 = self.buckets[at].1.saturating_add(count),
             Err(at) => {
@@ -42,7 +42,7 @@ impl Distribution {
         }
     }
 
-    pub fn counts_mut(&mut self) -> impl Iterator<Item = &mut u64> {
+    pub(crate) fn counts_mut(&mut self) -> impl Iterator<Item = &mut u64> {
         self.buckets.iter_mut().map(|(_, count)| count)
     }
 

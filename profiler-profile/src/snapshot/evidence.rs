@@ -76,7 +76,7 @@ impl Evidence {
         self.unseen_s += other.unseen_s;
     }
 
-    pub fn is_measured(&self) -> bool {
+    pub(crate) fn is_measured(&self) -> bool {
         self.watched_blocks > 0 && self.tick_hz > 0
     }
 
@@ -84,7 +84,7 @@ impl Evidence {
     ///
     /// It bounds both the density of all the bytes together and LLVM's measure, the mean over the
     /// blocks, in which one small, short-lived block can outweigh the rest.
-    pub fn density_bound(&self) -> Option<f64> {
+    pub(crate) fn density_bound(&self) -> Option<f64> {
         self.is_measured().then(|| {
             let (hz, blocks) = (f64::from(self.tick_hz), self.watched_blocks as f64);
             let missed_s = poisson_limit(self.busy_s * hz) / hz - self.busy_s + self.unseen_s;

@@ -12,7 +12,7 @@ use super::{Context, Snapshot};
 /// The file name extension of a snapshot.
 pub const EXTENSION: &str = "snapshot";
 /// Raised only for a change that an older reader would misread. New fields and records are skipped.
-pub const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 
 pub const MAGIC: &[u8; 8] = b"MEMPROFD";
 
@@ -75,7 +75,7 @@ impl Snapshot {
     }
 
     /// Reads only what precedes the modules, and so cannot compare the checksum.
-    pub fn read_head(path: &Path) -> Result<Self, ReadError> {
+    pub(crate) fn read_head(path: &Path) -> Result<Self, ReadError> {
         let mut input = BufReader::new(File::open(path)?);
         read_header(&mut input)?;
         let records = std::iter::from_fn(|| next_record(&mut input).filter(|it| !it.is_in_table()));

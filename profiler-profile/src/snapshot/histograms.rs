@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::ContextStats;
 
-pub const GRANULE_BYTES: u64 = 8;
+const GRANULE_BYTES: u64 = 8;
 
 /// The largest block that has a counter for each granule.
-pub const MAX_FINE_BLOCK: u64 = 64 << 10;
+const MAX_FINE_BLOCK: u64 = 64 << 10;
 
 /// A larger block has a counter for each of this many equal parts.
-pub const COARSE_PARTS: u64 = 64;
+const COARSE_PARTS: u64 = 64;
 
 /// Estimated accesses by index. Only what was hit takes room.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl ContextStats {
             .then(|| dense(&self.histograms.fine, len))
     }
 
-    pub fn histogram_if_hit(&self) -> Option<Vec<u64>> {
+    pub(crate) fn histogram_if_hit(&self) -> Option<Vec<u64>> {
         (!self.histograms.fine.is_empty()).then(|| self.histogram())?
     }
 

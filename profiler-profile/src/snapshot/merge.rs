@@ -37,7 +37,7 @@ impl Merger {
     }
 
     /// Adds a snapshot with `more` of its contexts, which need never be in memory together.
-    pub fn add_with(&mut self, snapshot: Snapshot, more: impl Iterator<Item = Context>) {
+    pub(crate) fn add_with(&mut self, snapshot: Snapshot, more: impl Iterator<Item = Context>) {
         let Snapshot { process, capture, losses, origin, modules, locations, contexts, mappings } =
             snapshot;
         let sum = match &mut self.sum {
@@ -131,7 +131,7 @@ impl Merger {
         self.sum.as_mut()
     }
 
-    pub fn into_sum(self) -> Option<Snapshot> {
+    pub(crate) fn into_sum(self) -> Option<Snapshot> {
         self.sum
     }
 }

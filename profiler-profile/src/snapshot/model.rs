@@ -283,7 +283,7 @@ impl Snapshot {
 
 impl Capture {
     /// When the snapshot was taken, since the Unix epoch.
-    pub fn taken_unix_ns(&self) -> u64 {
+    pub(crate) fn taken_unix_ns(&self) -> u64 {
         self.started_unix_ns.saturating_add(self.duration_ns)
     }
 }

@@ -41,7 +41,7 @@ pub struct Image {
 }
 
 impl Origin {
-    pub fn add(&mut self, other: Self) {
+    pub(crate) fn add(&mut self, other: Self) {
         self.raw_files = self.raw_files.saturating_add(other.raw_files);
         self.indexed_files = self.indexed_files.saturating_add(other.indexed_files);
         self.lacks_size_range |= other.lacks_size_range;
@@ -59,7 +59,7 @@ impl Snapshot {
     }
 
     /// The recordings that it counts: those merged into it, or else itself.
-    pub fn recordings(&self) -> Vec<Recording> {
+    pub(crate) fn recordings(&self) -> Vec<Recording> {
         if self.origin != Origin::default() {
             return self.origin.recordings.clone();
         }

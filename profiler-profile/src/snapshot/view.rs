@@ -46,7 +46,7 @@ impl<'a> View<'a> {
     }
 
     /// With the program's own mappings in place of its heap.
-    pub fn of_mappings(snapshot: &'a Snapshot) -> Self {
+    pub(crate) fn of_mappings(snapshot: &'a Snapshot) -> Self {
         Self::of(snapshot, &snapshot.mappings)
     }
 
@@ -110,7 +110,7 @@ impl<'a> View<'a> {
 
 impl Place<'_> {
     /// Whether DWARF describes this place.
-    pub fn has_source(&self) -> bool {
+    pub(crate) fn has_source(&self) -> bool {
         !self.frames.is_empty() && self.frames.iter().all(|frame| frame.source.is_some())
     }
 
@@ -119,7 +119,7 @@ impl Place<'_> {
         0..self.frames.len().max(1)
     }
 
-    pub fn is_inline(&self, frame_index: usize) -> bool {
+    pub(crate) fn is_inline(&self, frame_index: usize) -> bool {
         frame_index + 1 < self.frames.len()
     }
 }
@@ -129,7 +129,7 @@ impl MergedContext<'_> {
         self.sum.as_deref().unwrap_or(&self.first.stats)
     }
 
-    pub fn cut(&self) -> Option<Truncation> {
+    pub(crate) fn cut(&self) -> Option<Truncation> {
         self.first.cut
     }
 

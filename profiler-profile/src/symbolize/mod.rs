@@ -26,7 +26,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 pub use cache::is_described;
-pub use demangle::demangle;
+pub(crate) use demangle::demangle;
 pub use perf_map::name_jit_frames;
 pub use profile::Profile;
 pub use progress::Progress;

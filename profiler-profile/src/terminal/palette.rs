@@ -5,7 +5,7 @@ use std::fmt::Display;
 use anstyle::{AnsiColor, Style};
 
 pub const HEADING: Style = Style::new().bold();
-pub const AMOUNT: Style = AnsiColor::Cyan.on_default().bold();
+pub(crate) const AMOUNT: Style = AnsiColor::Cyan.on_default().bold();
 pub const ASIDE: Style = Style::new().dimmed();
 pub const WARNING: Style = AnsiColor::Yellow.on_default().bold();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();

@@ -56,7 +56,7 @@ pub fn path(path: &Path) -> String {
 }
 
 /// A path as one argument of a shell command.
-pub fn shell_word(path: &Path) -> String {
+pub(crate) fn shell_word(path: &Path) -> String {
     let mut raw = path.as_os_str().as_bytes().to_vec();
     if raw.starts_with(b"-") {
         raw.splice(..0, *b"./");
@@ -68,7 +68,7 @@ pub fn shell_word(path: &Path) -> String {
 }
 
 /// A source path without the `bin/../lib` detours that compilers record.
-pub fn file(recorded: &str) -> String {
+pub(crate) fn file(recorded: &str) -> String {
     let mut parts = Vec::new();
     for part in recorded.split('/').filter(|&part| part != ".") {
         if part == ".." && parts.last().is_some_and(|last| !["", ".."].contains(last)) {

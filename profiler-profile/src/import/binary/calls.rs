@@ -42,11 +42,11 @@ struct Function<'a> {
 }
 
 impl Call {
-    pub fn is_to_new(&self) -> bool {
+    pub(crate) fn is_to_new(&self) -> bool {
         self.callee.as_deref().is_some_and(is_operator_new)
     }
 
-    pub fn takes_hint(&self) -> bool {
+    pub(crate) fn takes_hint(&self) -> bool {
         self.callee.as_deref().and_then(hint_position).is_some()
     }
 }

@@ -35,7 +35,7 @@ impl Binary {
     }
 
     /// The first of `binaries` that has one of a profile's build ids.
-    pub fn among<'a>(binaries: &'a [Self], build_ids: &[Vec<u8>]) -> Result<&'a Self> {
+    pub(crate) fn among<'a>(binaries: &'a [Self], build_ids: &[Vec<u8>]) -> Result<&'a Self> {
         let ids = || build_ids.iter().filter(|id| !id.is_empty());
         if let Some(binary) = binaries.iter().find(|binary| ids().any(|id| binary.has_id(id))) {
             return Ok(binary);
@@ -56,7 +56,7 @@ impl Binary {
         bail!("wrong build id: {given}, but the files that were profiled have {known}")
     }
 
-    pub fn has_id(&self, build_id: &[u8]) -> bool {
+    pub(crate) fn has_id(&self, build_id: &[u8]) -> bool {
         !build_id.is_empty() && self.module.build_id == build_id
     }
 
