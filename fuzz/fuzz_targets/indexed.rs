@@ -3,7 +3,7 @@
 
 use profiler_memprof::class::Thresholds;
 use profiler_memprof::indexed::{self, Format, Limits, Profile, Promoted, Version};
-use profiler_profile::matching::Listings;
+use profiler_profile::matching::RecordIndex;
 
 fn bytes(profile: &Profile) -> u64 {
     profile.contexts().map(|context| context.mib.total_size).fold(0, u64::saturating_add)
@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let Ok(profile) = indexed::read(file) else {
         return assert!(verdict.is_err());
     };
-    drop(Listings::new(file, &thresholds));
+    drop(RecordIndex::new(file, &thresholds));
 
     let mut promoted = Promoted::new(&profile);
     for fold in (Limits { max_depth: 3, min_bytes: 2000 }).folds(&profile) {

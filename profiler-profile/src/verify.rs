@@ -6,32 +6,32 @@ use anyhow::{Context, Result, bail};
 use profiler_memprof::verify::{Ids, Sound, impossibility};
 use profiler_memprof::{indexed, raw};
 
-use crate::import::{Binary, Kind, Source};
+use crate::import::{Binary, FileKind, ProfileFile};
 use crate::snapshot::{ContextStats, Snapshot};
 use crate::terminal::wording;
 
 pub fn verify(file: &Path, binary: Option<&Binary>) -> Result<Sound> {
-    let source = Source::at(file)?;
+    let source = ProfileFile::at(file)?;
     let bytes = source.bytes()?;
     let check = || {
         let (mut sound, build_ids): (_, Vec<_>) = match source.kind {
-            Kind::Snapshot => {
+            FileKind::Snapshot => {
                 let snapshot = Snapshot::read_from(bytes.as_slice())?;
                 let sound = verify_snapshot(&snapshot)?;
                 (sound, snapshot.modules.into_iter().map(|it| it.build_id).collect())
             }
-            Kind::Raw => {
+            FileKind::Raw => {
                 let sound = raw::verify(&bytes)?;
                 let segments = raw::dumps(&bytes).take(1).flatten().flat_map(|dump| dump.segments);
                 (sound, segments.map(|it| it.build_id).collect())
             }
-            Kind::Indexed => (
+            FileKind::Indexed => (
                 indexed::verify(&bytes)?,
                 indexed::Reader::new(&bytes)?.header().binary_ids.clone(),
             ),
         };
         match binary {
-            Some(_) if source.kind == Kind::Indexed && build_ids.is_empty() => {
+            Some(_) if source.kind == FileKind::Indexed && build_ids.is_empty() => {
                 sound.cautions.push("it has no build id to compare with the binary's".into());
             }
             Some(binary) => _ = Binary::among(std::slice::from_ref(binary), &build_ids)?,

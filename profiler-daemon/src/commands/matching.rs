@@ -8,8 +8,8 @@ use profiler_memprof::indexed::{self, Format};
 
 use super::options::ColdOptions;
 use crate::units;
-use profiler_profile::import::{self, Kind, Reader, Source};
-use profiler_profile::matching::{self, Listings};
+use profiler_profile::import::{self, FileKind, ProfileFile, Reader};
+use profiler_profile::matching::{self, RecordIndex};
 use profiler_profile::merge::{self, Inputs};
 use profiler_profile::snapshot::ColdRule;
 
@@ -36,7 +36,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let cold_rule = &|stored| arguments.cold.over(stored);
     // An indexed file is taken as clang would take it, and anything else as `merge` would write it.
     let (file, dropped_bytes, thresholds) = match &sources[..] {
-        [source @ Source { kind: Kind::Indexed, .. }] => {
+        [source @ ProfileFile { kind: FileKind::Indexed, .. }] => {
             (source.bytes()?, 0, cold_rule(ColdRule::default()).thresholds())
         }
         sources => {
@@ -47,10 +47,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
     };
     let thresholds = Thresholds { use_hot_hints: arguments.hot_hints, ..thresholds };
-    let listings = Listings::new(&file, &thresholds).with_context(|| sources[0].cannot_read())?;
+    let index = RecordIndex::new(&file, &thresholds).with_context(|| sources[0].cannot_read())?;
 
-    let share =
-        matching::run(&listings, dropped_bytes, &mut reader, &mut super::standard_output())?;
+    let share = matching::run(&index, dropped_bytes, &mut reader, &mut super::standard_output())?;
     let least = arguments.fail_below.unwrap_or(0.0);
     ensure!(share >= least, "less than {}% of the bytes match", (least * 1e4).round() / 100.0);
     Ok(())

@@ -13,7 +13,7 @@ use profiler_memprof::{Field, raw};
 use super::options::{ColdOptions, raw_version};
 use crate::units;
 use profiler_profile::export::RAW_EXTENSION;
-use profiler_profile::import::{self, Kind, Reader};
+use profiler_profile::import::{self, FileKind, Reader};
 use profiler_profile::merge::{self, Inputs};
 use profiler_profile::snapshot;
 use profiler_profile::terminal::wording::{bytes, number};
@@ -129,7 +129,7 @@ fn write_raw(inputs: Inputs, version: raw::Version, output: &Path) -> Result<usi
 impl IndexedOptions {
     fn write(&self, inputs: Inputs, format: Format, output: &Path) -> Result<usize> {
         let keeps_fields =
-            self.full_schema || inputs.sources.iter().all(|it| it.kind == Kind::Indexed);
+            self.full_schema || inputs.sources.iter().all(|it| it.kind == FileKind::Indexed);
         let sum = merge::to_indexed(inputs, self.limits())?;
         let (profile, contexts) = (&sum.profile, sum.profile.contexts().len());
         if profile.dropped() > 0 {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use profiler_profile::export::{self, RawVersion};
 use profiler_profile::import;
 use profiler_profile::snapshot::{EXTENSION, Snapshot};
-use profiler_profile::symbolize::{Symbolizer, is_described};
+use profiler_profile::symbolize::{Symbolizer, has_debug_info};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -50,7 +50,7 @@ pub fn run(Arguments { path, debug_dirs }: Arguments) -> Result<ExitCode> {
 fn rewrite(file: &Path, symbolizer: &mut Symbolizer) -> Result<Snapshot> {
     let mut snapshot = Snapshot::read(file).with_context(|| format!("cannot read {file:?}"))?;
     let described = |snapshot: &Snapshot| {
-        snapshot.locations.iter().filter(|location| is_described(&location.frames)).count()
+        snapshot.locations.iter().filter(|location| has_debug_info(&location.frames)).count()
     };
     let before = described(&snapshot);
     symbolizer.progress().shown_during(|| symbolizer.symbolize(&mut snapshot, &[]));
@@ -70,7 +70,7 @@ fn raw_version_beside(snapshot: &Path) -> RawVersion {
 
 fn modules_without_debug_info(snapshot: &Snapshot) -> impl Iterator<Item = String> {
     let modules = |described| -> BTreeSet<_> {
-        let alike = snapshot.locations.iter().filter(|at| is_described(&at.frames) == described);
+        let alike = snapshot.locations.iter().filter(|at| has_debug_info(&at.frames) == described);
         alike.filter_map(|location| location.module).collect()
     };
     (&modules(false) - &modules(true)).into_iter().map(|index| {

@@ -6,14 +6,14 @@ use anyhow::Result;
 
 use super::Finding;
 use profiler_profile::import::{Options, Reader};
-use profiler_profile::matching::{Build, Site};
+use profiler_profile::matching::{Build, CallSite};
 use profiler_profile::terminal::wording::counted;
 
 const TOPIC: &str = "clang";
 const DEBUG_INFO_CURE: &str = "build with -g, or with -gmlt -fdebug-info-for-profiling";
 
 /// What keeps a call from matching, with its cure. The first that applies counts.
-type Obstacle = (fn(&Site) -> bool, &'static str, &'static str);
+type Obstacle = (fn(&CallSite) -> bool, &'static str, &'static str);
 
 const OBSTACLES: [Obstacle; 4] = [
     (|site| site.chain.is_empty(), "no debug info, or only that of -gmlt", DEBUG_INFO_CURE),
@@ -67,7 +67,7 @@ pub fn examine(binary: &Path, debug_dirs: &[PathBuf], has_debug_info: bool) -> V
     points
 }
 
-fn calls_to_new(binary: &Path, debug_dirs: &[PathBuf]) -> Result<Vec<Site>> {
+fn calls_to_new(binary: &Path, debug_dirs: &[PathBuf]) -> Result<Vec<CallSite>> {
     let options = Options { binaries: vec![binary.to_owned()], debug_dirs: debug_dirs.to_owned() };
     let mut reader = Reader::new(&options)?;
     let mut build =

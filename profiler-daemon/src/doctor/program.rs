@@ -11,7 +11,7 @@ use profiler_capture::allocators::AllocatorRegistry;
 use profiler_capture::process::{self, Executable, Files, MappedFile, ProcessImage};
 use profiler_profile::elf::ElfFile;
 use profiler_profile::snapshot::{Location, Module, Snapshot};
-use profiler_profile::symbolize::{ModuleSource, Symbolizer, is_described};
+use profiler_profile::symbolize::{ModuleSource, Symbolizer, has_debug_info};
 
 /// How many places in a file are looked up, among its functions and again among its bytes.
 const SAMPLES: usize = 200;
@@ -112,7 +112,7 @@ impl Program {
             snapshot.locations.iter().filter(|it| !it.frames.is_empty())
         {
             let best = &mut details[module.unwrap_or(0) as usize];
-            *best = (*best).max(if is_described(frames) { Detail::Lines } else { Detail::Names });
+            *best = (*best).max(if has_debug_info(frames) { Detail::Lines } else { Detail::Names });
         }
         details
     }

@@ -9,9 +9,9 @@ use profiler_capture::process::MappedFile;
 /// Returns how many probes it found.
 fn examine(file: &std::path::Path) -> usize {
     let Ok(file) = MappedFile::read(File::open(file).unwrap()) else { return 0 };
-    let findings = AllocatorRegistry { avoids_return_probes: true, ..AllocatorRegistry::default() }
+    let points = AllocatorRegistry { avoids_return_probes: true, ..AllocatorRegistry::default() }
         .search(&file);
-    findings.sites.len() + findings.usdt_probes.len()
+    points.sites.len() + points.usdt_probes.len()
 }
 
 #[test]

@@ -7,47 +7,47 @@ use std::sync::Arc;
 use profiler_profile::snapshot::{Frame, Module};
 use profiler_profile::symbolize::{ModuleSource, Settings, Symbolizer};
 
-use crate::programs::{self, Workshop};
+use crate::programs::{self, BuildDir};
 use crate::symbolizer::{frames_at, settings};
 
 /// `./app`, and the frames at every byte of its functions when it is built with plain `-g`.
 struct Build {
-    shop: Workshop,
+    dir: BuildDir,
     addresses: Vec<u64>,
     plain: Vec<Vec<Frame>>,
 }
 
 impl Build {
     fn new(compiler: &str) -> Self {
-        let shop = Workshop::new();
-        shop.run(&format!("{compiler} -O2 -g app.cc library.cc -o app"));
-        let own = programs::functions(&shop.path("app")).into_iter();
+        let dir = BuildDir::new();
+        dir.run(&format!("{compiler} -O2 -g app.cc library.cc -o app"));
+        let own = programs::functions(&dir.path("app")).into_iter();
         let own = own.filter(|(name, _)| name.starts_with("_Z") || name == "main");
         let addresses = own.flat_map(|(_, addresses)| addresses).collect();
-        let mut build = Self { shop, addresses, plain: vec![] };
+        let mut build = Self { dir, addresses, plain: vec![] };
         build.plain = build.frames(&[]);
         assert!(build.plain.iter().any(|frames| frames.len() > 3), "the fixture has deep inlining");
         build
     }
 
     fn frames(&self, debug_dirs: &[&str]) -> Vec<Vec<Frame>> {
-        let app = self.shop.path("app");
-        let debug_dirs = debug_dirs.iter().map(|name| self.shop.path(name)).collect();
+        let app = self.dir.path("app");
+        let debug_dirs = debug_dirs.iter().map(|name| self.dir.path(name)).collect();
         let mut symbolizer = Symbolizer::with(Settings { debug_dirs, ..settings() });
         frames_at(&mut symbolizer, &programs::module(&app), programs::source(&app), &self.addresses)
     }
 
     /// As `/opt/app` of a target whose root is the folder `root`.
     fn frames_in_root(&self) -> Vec<Vec<Frame>> {
-        let app = self.shop.path("root/opt/app");
-        let root = Some(Arc::new(File::open(self.shop.path("root")).unwrap()));
+        let app = self.dir.path("root/opt/app");
+        let root = Some(Arc::new(File::open(self.dir.path("root")).unwrap()));
         let module = Module { path: "/opt/app".into(), ..programs::module(&app) };
         let source = ModuleSource { root, ..programs::source(&app) };
         frames_at(&mut Symbolizer::with(settings()), &module, source, &self.addresses)
     }
 
     fn run(&self, lines: &[&str]) {
-        lines.iter().for_each(|line| drop(self.shop.run(line)));
+        lines.iter().for_each(|line| drop(self.dir.run(line)));
     }
 
     #[track_caller]
@@ -80,7 +80,7 @@ fn compressed_files_are_found_under_any_name_in_a_debug_dir() {
         build.assert_plain(build.frames(&[format]));
     }
 
-    let id = hex::encode(programs::module(&build.shop.path("app")).build_id);
+    let id = hex::encode(programs::module(&build.dir.path("app")).build_id);
     let (first, rest) = id.split_at(2);
     build.run(&[&format!("install -D whole by-id/.build-id/{first}/{rest}.debug")]);
     build.assert_plain(build.frames(&["by-id"]));
@@ -129,10 +129,10 @@ fn split_files_are_looked_for_inside_the_root() {
         "clang++-22 app.o library.o -o root/opt/app",
         "mkfifo root/opt/app.dwp root/opt/app.dwo",
     ]);
-    symlink(build.shop.path("library.dwo"), build.shop.path("root/opt/library.dwo")).unwrap();
+    symlink(build.dir.path("library.dwo"), build.dir.path("root/opt/library.dwo")).unwrap();
     assert_symbols_alone(build.frames_in_root());
 
-    let inside = format!("root{}", build.shop.path("").display());
+    let inside = format!("root{}", build.dir.path("").display());
     build.run(&[&format!("install -D -t {inside} app.dwo library.dwo")]);
     build.assert_plain(build.frames_in_root());
 }
@@ -162,15 +162,15 @@ fn a_link_to_dwzs_file_starts_at_the_real_debug_file_inside_the_root() {
         "objcopy --only-keep-debug app root/store/files/app.debug",
         "ln -s /store/files/app.debug root/usr/lib/debug/.build-id/01/23456789.debug",
     ]);
-    symlink(build.shop.path("shared"), build.shop.path("root/store/shared")).unwrap();
+    symlink(build.dir.path("shared"), build.dir.path("root/store/shared")).unwrap();
     assert_symbols_alone(build.frames_in_root());
 
-    fs::rename(build.shop.path("shared"), build.shop.path("root/store/shared")).unwrap();
+    fs::rename(build.dir.path("shared"), build.dir.path("root/store/shared")).unwrap();
     build.assert_plain(build.frames_in_root());
 }
 
 #[test]
-fn mini_debug_info_names_functions() {
+fn mini_debug_info_gives_function_names() {
     let build = Build::new("clang++-22");
     build.run(&[
         "objcopy --only-keep-debug app mini",
@@ -178,9 +178,9 @@ fn mini_debug_info_names_functions() {
         "xz mini",
         "objcopy --strip-all --add-section .gnu_debugdata=mini.xz app",
     ]);
-    assert_eq!(programs::functions(&build.shop.path("app")), []);
+    assert_eq!(programs::functions(&build.dir.path("app")), []);
 
     let named =
-        |frames: &Vec<Frame>| vec![crate::made_up::symbol(&frames.last().unwrap().function)];
+        |frames: &Vec<Frame>| vec![crate::synthetic::symbol(&frames.last().unwrap().function)];
     assert_eq!(build.frames(&[]), Vec::from_iter(build.plain.iter().map(named)));
 }

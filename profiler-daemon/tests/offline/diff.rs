@@ -3,13 +3,13 @@
 use profiler_profile::snapshot::{Context, Snapshot};
 use serde_json::{Value, json};
 
-use crate::made_up;
-use crate::shelf::{Shelf, assert_has};
+use crate::profile_dir::{ProfileDir, assert_has};
+use crate::synthetic;
 
 /// The service, built again after an edit above all its functions, and run as another process.
 fn rebuilt() -> Snapshot {
-    let mut snapshot = made_up::service(99);
-    snapshot.modules[0] = made_up::module("/opt/new-app", &[0xcd; 20]);
+    let mut snapshot = synthetic::service(99);
+    snapshot.modules[0] = synthetic::module("/opt/new-app", &[0xcd; 20]);
     for location in &mut snapshot.locations {
         location.offset += 0x500;
         let source = location.frames[0].source.as_mut().unwrap();
@@ -21,7 +21,7 @@ fn rebuilt() -> Snapshot {
 
 /// The leaf's function and line, and the growth, of each context that changed.
 fn changes(old: &Snapshot, new: &Snapshot) -> Value {
-    let diff = Shelf::of(&[("old", old), ("new", new)]).json("diff old.snapshot new.snapshot");
+    let diff = ProfileDir::of(&[("old", old), ("new", new)]).json("diff old.snapshot new.snapshot");
     let change =
         |it: &Value| json!([it["frames"][0]["function"], it["frames"][0]["line"], it["growth"]]);
     diff["contexts"].as_array().unwrap().iter().map(change).collect()
@@ -30,25 +30,25 @@ fn changes(old: &Snapshot, new: &Snapshot) -> Value {
 /// One function, with a live block of each size at each line.
 fn calls_at(lines: &[(u32, u64)]) -> Snapshot {
     let location =
-        |&(line, _): &(u32, u64)| made_up::at(0, line.into(), &[made_up::frame("f", line)]);
-    let context = |(&(_, size), at): (&(u32, u64), u32)| made_up::context(&[at], 1, size);
+        |&(line, _): &(u32, u64)| synthetic::at(0, line.into(), &[synthetic::frame("f", line)]);
+    let context = |(&(_, size), at): (&(u32, u64), u32)| synthetic::context(&[at], 1, size);
     Snapshot {
         locations: lines.iter().map(location).collect(),
         contexts: lines.iter().zip(0..).map(context).collect::<Vec<Context>>(),
-        ..made_up::service(41)
+        ..synthetic::service(41)
     }
 }
 
 #[test]
 fn contexts_match_across_builds_and_show_the_new_lines() {
-    let (old, mut new) = (made_up::service(41), rebuilt());
+    let (old, mut new) = (synthetic::service(41), rebuilt());
     assert_eq!(changes(&old, &new), json!([]));
 
     new.contexts[1].stats.live_bytes += 3000;
     new.contexts.remove(0);
     assert_eq!(changes(&old, &new), json!([["remember", 140, 3000], ["archive", 30, -(8 << 20)]]));
     assert_has(
-        &Shelf::of(&[("old", &old), ("new", &new)]).text("diff old.snapshot new.snapshot"),
+        &ProfileDir::of(&[("old", &old), ("new", &new)]).text("diff old.snapshot new.snapshot"),
         &[
             "1 context grew in bytes still live\n  +2.9 KiB  from 10.0 MiB to 10.0 MiB\n      remember  app.cc:140",
             "-8.0 MiB  from 8.0 MiB to 0 B; only in the old profile\n      archive  app.cc:30",
@@ -69,35 +69,38 @@ fn calls_in_one_function_stay_apart_unless_their_lines_have_moved() {
 
 #[test]
 fn the_gate_fails_only_above_its_size_and_not_for_what_has_moved() {
-    let (old, mut new) = (made_up::service(41), rebuilt());
+    let (old, mut new) = (synthetic::service(41), rebuilt());
     new.locations[2].frames[0].function = "renamed".into();
     new.contexts[1].stats.live_bytes += 2048;
-    let shelf = Shelf::of(&[("old/a", &old), ("new/a", &new)]);
-    let status = |arguments| shelf.run(arguments).status.code().unwrap();
+    let dir = ProfileDir::of(&[("old/a", &old), ("new/a", &new)]);
+    let status = |arguments| dir.run(arguments).status.code().unwrap();
 
     assert_eq!(status("diff old new"), 0);
     assert_eq!(status("diff old new --fail-above 2KiB"), 0);
     assert_eq!(status("diff new old --fail-above 0"), 0);
     assert_eq!(status("diff old new --fail-above 0 --sort count"), 0);
     assert_eq!(status("diff old new --fail-above 0 --ignore remember"), 0);
-    let failed = shelf.run("diff old new --fail-above 2047");
+    let failed = dir.run("diff old new --fail-above 2047");
     assert_eq!(failed.status.code(), Some(3));
     assert_has(&String::from_utf8_lossy(&failed.stderr), &["bytes still live grew by 2.0 KiB"]);
     assert_has(&String::from_utf8_lossy(&failed.stdout), &["remember"]);
-    assert_has(&shelf.refusal("diff old missing --fail-above 1"), &["missing", "No such file"]);
+    assert_has(&dir.error_of("diff old missing --fail-above 1"), &["missing", "No such file"]);
 }
 
 #[test]
-fn processes_add_up_and_what_is_in_doubt_or_unmeasured_is_said() {
-    let mut lossy = made_up::app(43);
+fn processes_add_up_and_inexact_or_unmeasured_totals_are_flagged() {
+    let mut lossy = synthetic::app(43);
     lossy.losses.ring_full_frees = 5;
-    let shelf =
-        Shelf::of(&[("old/a", &made_up::app(41)), ("new/a", &made_up::app(42)), ("new/b", &lossy)]);
+    let dir = ProfileDir::of(&[
+        ("old/a", &synthetic::app(41)),
+        ("new/a", &synthetic::app(42)),
+        ("new/b", &lossy),
+    ]);
 
-    let diff = shelf.json("diff old new --sort count");
+    let diff = dir.json("diff old new --sort count");
     assert_eq!((&diff["growth"], &diff["measure"]), (&json!(12), &json!("alloc_count")));
     assert_eq!((&diff["old"]["exact"], &diff["new"]["exact"]), (&json!(true), &json!(false)));
     assert_eq!(diff["new"].get("cold_bytes"), Some(&Value::Null));
-    assert_has(&shelf.text("diff old new"), &["new: 2 profiles, 1 of them NOT EXACT"]);
-    assert_has(&shelf.refusal("diff old new --sort cold"), &["accesses were not sampled"]);
+    assert_has(&dir.text("diff old new"), &["new: 2 profiles, 1 of them NOT EXACT"]);
+    assert_has(&dir.error_of("diff old new --sort cold"), &["accesses were not sampled"]);
 }

@@ -4,8 +4,8 @@ use profiler_profile::snapshot::{Ending, Safeguard, Snapshot, Source, Truncation
 use prost::encoding::{bytes, uint64};
 use serde_json::{Value, json};
 
-use crate::made_up;
-use crate::shelf::{Shelf, assert_has};
+use crate::profile_dir::{ProfileDir, assert_has};
+use crate::synthetic;
 
 const CAPTURE: u32 = 2;
 const LOSSES: u32 = 3;
@@ -27,42 +27,42 @@ fn message(tag: u32, fields: &[Vec<u8>]) -> Vec<u8> {
 /// Stores an exact snapshot with four locations and no contexts, followed by `records`.
 ///
 /// A second capture or losses record replaces the first.
-fn stored_with(records: &[Vec<u8>]) -> Shelf {
-    let shelf = Shelf::of(&[("later", &Snapshot { contexts: vec![], ..made_up::app(41) })]);
-    let mut file = shelf.0.read("later.snapshot");
+fn stored_with(records: &[Vec<u8>]) -> ProfileDir {
+    let dir = ProfileDir::of(&[("later", &Snapshot { contexts: vec![], ..synthetic::app(41) })]);
+    let mut file = dir.0.read("later.snapshot");
     for record in records {
         prost::encode_length_delimiter(record.len(), &mut file).unwrap();
         file.extend(record);
     }
     let checksum = blake3::hash(&file[44..]);
     file[12..44].copy_from_slice(checksum.as_bytes());
-    shelf.0.write("later.snapshot", &file);
-    shelf
+    dir.0.write("later.snapshot", &file);
+    dir
 }
 
 /// Checks the reported process as it was stored, and again after each command that rewrites it.
-fn check_with_rewrites(shelf: &Shelf, check: impl Fn(&Value)) {
-    let process = |file| shelf.json(&format!("report {file}"))["processes"][0].clone();
+fn check_with_rewrites(dir: &ProfileDir, check: impl Fn(&Value)) {
+    let process = |file| dir.json(&format!("report {file}"))["processes"][0].clone();
     check(&process("later.snapshot"));
-    shelf.0.store("exact.snapshot", &made_up::process(7));
-    shelf.text("merge exact.snapshot later.snapshot -o sum.snapshot");
+    dir.0.store("exact.snapshot", &synthetic::process(7));
+    dir.text("merge exact.snapshot later.snapshot -o sum.snapshot");
     check(&process("sum.snapshot"));
-    shelf.text("symbolize later.snapshot");
+    dir.text("symbolize later.snapshot");
     check(&process("later.snapshot"));
 }
 
 #[test]
 fn an_unknown_loss_cause_is_counted_and_is_not_exact() {
     let causes = [number(2, 1), number(70, 20), number(71, 300), message(72, &[number(1, 9)])];
-    let shelf = stored_with(&[message(LOSSES, &causes)]);
-    check_with_rewrites(&shelf, |process| {
+    let dir = stored_with(&[message(LOSSES, &causes)]);
+    check_with_rewrites(&dir, |process| {
         assert_eq!([&process["exact"], &process["basis"]], [&json!(false), &json!("lower_bound")]);
         assert_eq!([&process["lost_events"], &process["losses"]["unknown"]], [322, 321]);
     });
-    assert_has(&shelf.text("report later.snapshot"), &["NOT EXACT", "frees 1, unknown 321)"]);
+    assert_has(&dir.text("report later.snapshot"), &["NOT EXACT", "frees 1, unknown 321)"]);
 
-    let shelf = stored_with(&[message(LOSSES, &[number(70, 1)])]);
-    check_with_rewrites(&shelf, |process| assert_eq!(process["exact"], false));
+    let dir = stored_with(&[message(LOSSES, &[number(70, 1)])]);
+    check_with_rewrites(&dir, |process| assert_eq!(process["exact"], false));
 
     let exact = &stored_with(&[]).json("report later.snapshot")["processes"][0];
     assert!(exact["exact"] == true && exact["losses"].get("unknown").is_none());
@@ -71,12 +71,12 @@ fn an_unknown_loss_cause_is_counted_and_is_not_exact() {
 #[test]
 fn an_unknown_truncation_is_still_a_truncated_stack() {
     let context = |code| message(CONTEXT, &[number(1, 2), number(2, code), number(3, 5)]);
-    let shelf = stored_with(&[context(60), context(61)]);
-    check_with_rewrites(&shelf, |process| {
+    let dir = stored_with(&[context(60), context(61)]);
+    check_with_rewrites(&dir, |process| {
         assert_eq!(process["contexts"][0]["cut"], "unknown");
         assert_eq!(process["cuts"], json!({"unknown": 10}));
     });
-    assert_has(&shelf.text("report later.snapshot"), &["the stack is cut: unknown"]);
+    assert_has(&dir.text("report later.snapshot"), &["the stack is cut: unknown"]);
 }
 
 #[test]
@@ -84,12 +84,12 @@ fn an_unknown_ending_source_and_safeguard_are_reported_as_unknown() {
     for source in [40, u64::MAX] {
         let (ending, coverage) = (number(4, 40), message(10, &[number(5, source)]));
         let safeguard = message(15, &[b"later".to_vec()]);
-        let shelf = stored_with(&[message(CAPTURE, &[ending, coverage, safeguard])]);
-        check_with_rewrites(&shelf, |process| {
+        let dir = stored_with(&[message(CAPTURE, &[ending, coverage, safeguard])]);
+        check_with_rewrites(&dir, |process| {
             assert_eq!([&process["source"], &process["safeguards"][0]["kind"]], ["unknown"; 2]);
             assert_ne!(process["ending"], "exited");
         });
-        assert_eq!(shelf.json("report later.snapshot")["processes"][0]["ending"], "unknown");
+        assert_eq!(dir.json("report later.snapshot")["processes"][0]["ending"], "unknown");
     }
 }
 

@@ -12,10 +12,10 @@ use profiler_capture::process::UnwindTable;
 use profiler_profile::elf::ElfFile;
 use profiler_profile::export::{indexed_profile, raw_profile};
 use profiler_profile::file::reopen;
-use profiler_profile::import::Source;
+use profiler_profile::import::ProfileFile;
 use profiler_profile::snapshot::{Context, Snapshot, View};
 
-use crate::made_up;
+use crate::synthetic;
 
 /// A sound library, with zeros after it up to a terabyte, and then changed.
 fn altered(change: impl FnOnce(&File, &FileHeader64<LE>, &[u8])) -> anyhow::Result<ElfFile> {
@@ -29,7 +29,7 @@ fn altered(change: impl FnOnce(&File, &FileHeader64<LE>, &[u8])) -> anyhow::Resu
 }
 
 #[test]
-fn the_counts_in_an_elf_header_size_nothing() {
+fn the_counts_in_an_elf_header_cannot_force_a_large_allocation() {
     let (e_phnum, e_shnum, sh_size) = (56, 60, 32);
     let sound = altered(|_, _, _| ()).unwrap();
     assert!(sound.eh_frame.is_some() && !sound.build_id.is_empty());
@@ -58,15 +58,15 @@ fn the_counts_in_an_elf_header_size_nothing() {
 
 #[test]
 fn an_unwind_table_without_functions_is_not_kept() {
-    let refusal = |table: &[u8]| {
+    let error_of = |table: &[u8]| {
         let mut elf = altered(|file, _, _| file.write_all_at(table, 1 << 30).unwrap()).unwrap();
         let section = elf.eh_frame.as_mut().unwrap();
         (section.file_offset, section.size) = (1 << 30, table.len() as u64);
         UnwindTable::read(&elf).err().unwrap().to_string()
     };
     let cie = [9, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1, 0x78, 16];
-    assert!(refusal(&cie.repeat(70_000)).contains("too many CIEs"));
-    assert!(refusal(&[0; 4096]).contains("no function"));
+    assert!(error_of(&cie.repeat(70_000)).contains("too many CIEs"));
+    assert!(error_of(&[0; 4096]).contains("no function"));
 }
 
 #[test]
@@ -85,15 +85,17 @@ fn a_lease_on_a_file_is_not_waited_for() {
 #[test]
 fn too_large_a_profile_is_refused_unread() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    made_up::app(1).write_to(file.as_file()).unwrap();
+    synthetic::app(1).write_to(file.as_file()).unwrap();
     file.as_file().set_len(1 << 40).unwrap();
-    assert!(format!("{:#}", Source::at(file.path()).unwrap_err()).contains("larger than 4 GiB"));
+    assert!(
+        format!("{:#}", ProfileFile::at(file.path()).unwrap_err()).contains("larger than 4 GiB")
+    );
 }
 
 #[test]
 fn a_long_name_cannot_be_repeated_without_end() {
-    let mut snapshot = made_up::app(1);
-    snapshot.locations[0].frames = vec![made_up::symbol(&"n".repeat(100_000))];
+    let mut snapshot = synthetic::app(1);
+    snapshot.locations[0].frames = vec![synthetic::symbol(&"n".repeat(100_000))];
     let mut file = Cursor::new(Vec::new());
     snapshot.write_to(&mut file).unwrap();
     let mut file = file.into_inner();
@@ -115,11 +117,11 @@ fn a_long_name_cannot_be_repeated_without_end() {
 }
 
 #[test]
-fn deep_inlining_in_deep_stacks_cuts_them_and_keeps_the_bytes() {
-    let mut snapshot = made_up::app(1);
-    snapshot.locations[0].frames = vec![made_up::frame("f", 2); 10_000];
+fn deep_inlining_in_deep_stacks_truncates_them_and_keeps_the_bytes() {
+    let mut snapshot = synthetic::app(1);
+    snapshot.locations[0].frames = vec![synthetic::frame("f", 2); 10_000];
     snapshot.contexts =
-        vec![Context { stack: vec![0; 4000].into(), cut: None, stats: made_up::blocks(3, 10) }];
+        vec![Context { stack: vec![0; 4000].into(), cut: None, stats: synthetic::blocks(3, 10) }];
     let (profile, _) = indexed_profile(&View::new(&snapshot));
     let kept = profile.contexts().map(|it| (it.frames().len(), it.mib.total_size));
     assert_eq!(Vec::from_iter(kept), [(32_000_000, 30)]);
@@ -127,10 +129,10 @@ fn deep_inlining_in_deep_stacks_cuts_them_and_keeps_the_bytes() {
 
 #[test]
 fn a_raw_file_has_histograms_for_its_largest_contexts() {
-    let mut snapshot = made_up::app(1);
-    snapshot.locations = (0..1100).map(|index| made_up::at(0, 0x1000 + index, &[])).collect();
+    let mut snapshot = synthetic::app(1);
+    snapshot.locations = (0..1100).map(|index| synthetic::at(0, 0x1000 + index, &[])).collect();
     let context = |index: u32| {
-        let mut stats = made_up::blocks(1 + u64::from(index < 1024), 64 << 10);
+        let mut stats = synthetic::blocks(1 + u64::from(index < 1024), 64 << 10);
         stats.evidence.watch(64 << 10, 1_000_000, 1000);
         stats.histograms.add(0, 64 << 10, 1);
         Context { stack: [index].into(), cut: None, stats }

@@ -6,21 +6,21 @@ use std::path::Path;
 use profiler_profile::export::{RawVersion, Written, write_profile};
 use profiler_profile::snapshot::Snapshot;
 
-use crate::programs::Workshop;
+use crate::programs::BuildDir;
 
 const RELEASES: [u32; 2] = [19, 22];
 /// The bytes of each context that `app.cc` allocates itself. Two calls of 1006 are one context.
 const APP_CONTEXTS: [u64; 6] = [1001, 1002, 1003, 1004, 1005, 2012];
 const LIBRARY_CONTEXT: u64 = 1007;
 
-fn write(shop: &Workshop, snapshot: &Snapshot) -> Written {
-    write_profile(&shop.path("out"), snapshot, RawVersion::V4).unwrap()
+fn write(dir: &BuildDir, snapshot: &Snapshot) -> Written {
+    write_profile(&dir.path("out"), snapshot, RawVersion::V4).unwrap()
 }
 
 /// The sizes of the contexts that clang matches in `source`. All must be "not cold".
-fn matched(shop: &Workshop, release: u32, profile: &Path, source: &str) -> Vec<u64> {
+fn matched(dir: &BuildDir, release: u32, profile: &Path, source: &str) -> Vec<u64> {
     let hot_hints = if release > 19 { "-mllvm -memprof-use-hot-hints" } else { "" };
-    let output = shop.run(&format!(
+    let output = dir.run(&format!(
         "clang++-{release} -O2 -g -c {source} -fmemory-profile-use={} {hot_hints} \
          -mllvm -memprof-print-match-info",
         profile.display()
@@ -38,29 +38,29 @@ fn matched(shop: &Workshop, release: u32, profile: &Path, source: &str) -> Vec<u
 }
 
 fn matched_from_raw(
-    shop: &Workshop,
+    dir: &BuildDir,
     release: u32,
     raw: &Path,
     binary: &str,
     source: &str,
 ) -> Vec<u64> {
     let raw = raw.display();
-    shop.run(&format!("llvm-profdata-{release} merge {raw} --profiled-binary {binary} -o merged"));
-    matched(shop, release, &shop.path("merged"), source)
+    dir.run(&format!("llvm-profdata-{release} merge {raw} --profiled-binary {binary} -o merged"));
+    matched(dir, release, &dir.path("merged"), source)
 }
 
 fn assert_every_new_matches(flags: &str) {
-    let shop = Workshop::new();
-    shop.run(&format!("clang++-22 -O2 -g -Wl,--build-id {flags} app.cc library.cc -o app"));
-    let written = write(&shop, &shop.profile());
+    let dir = BuildDir::new();
+    dir.run(&format!("clang++-22 -O2 -g -Wl,--build-id {flags} app.cc library.cc -o app"));
+    let written = write(&dir, &dir.profile());
 
     assert_eq!(
         (written.contexts, written.dropped_from_raw, written.dropped_from_indexed),
         (7, 0, 0)
     );
     for release in RELEASES {
-        assert_eq!(matched(&shop, release, &written.indexed, "app.cc"), APP_CONTEXTS, "{release}");
-        let from_raw = matched_from_raw(&shop, release, &written.raw, "app", "app.cc");
+        assert_eq!(matched(&dir, release, &written.indexed, "app.cc"), APP_CONTEXTS, "{release}");
+        let from_raw = matched_from_raw(&dir, release, &written.raw, "app", "app.cc");
         assert_eq!(from_raw, APP_CONTEXTS, "{release}, raw");
     }
 }
@@ -92,23 +92,21 @@ fn clang_matches_every_new_when_the_operator_has_debug_info() {
 
 #[test]
 fn the_indexed_file_matches_where_the_operator_was_inlined() {
-    let shop = Workshop::new();
-    shop.run("clang++-22 -O2 -g -flto -fuse-ld=lld own_new.cc app.cc library.cc -o app");
-    let snapshot = shop.profile();
+    let dir = BuildDir::new();
+    dir.run("clang++-22 -O2 -g -flto -fuse-ld=lld own_new.cc app.cc library.cc -o app");
+    let snapshot = dir.profile();
     let inlined = snapshot.locations.iter().flat_map(|at| at.frames.iter().rev().skip(1));
     assert!(inlined.into_iter().any(|frame| frame.function == "_Znwm"));
 
-    assert_eq!(matched(&shop, 22, &write(&shop, &snapshot).indexed, "app.cc"), APP_CONTEXTS);
+    assert_eq!(matched(&dir, 22, &write(&dir, &snapshot).indexed, "app.cc"), APP_CONTEXTS);
 }
 
 #[test]
 fn a_shared_object_can_be_the_profiled_binary_even_when_loaded_twice() {
-    let shop = Workshop::new();
-    shop.run(
-        "clang++-22 -O2 -g -fPIC -shared -fuse-ld=lld -Wl,--build-id library.cc -o libours.so",
-    );
-    shop.run("clang++-22 -O2 -g -no-pie -Wl,--build-id=none app.cc -L. -lours -o app");
-    let mut snapshot = shop.profile();
+    let dir = BuildDir::new();
+    dir.run("clang++-22 -O2 -g -fPIC -shared -fuse-ld=lld -Wl,--build-id library.cc -o libours.so");
+    dir.run("clang++-22 -O2 -g -no-pie -Wl,--build-id=none app.cc -L. -lours -o app");
+    let mut snapshot = dir.profile();
     // The same call again, through a second copy of the library.
     let mut again = snapshot.contexts.last().unwrap().clone();
     let mut call = snapshot.locations[again.stack[1] as usize].clone();
@@ -118,25 +116,25 @@ fn a_shared_object_can_be_the_profiled_binary_even_when_loaded_twice() {
     snapshot.locations.push(call);
     snapshot.contexts.push(again);
 
-    let written = write(&shop, &snapshot);
+    let written = write(&dir, &snapshot);
 
     for release in RELEASES {
-        let from_raw = matched_from_raw(&shop, release, &written.raw, "libours.so", "library.cc");
+        let from_raw = matched_from_raw(&dir, release, &written.raw, "libours.so", "library.cc");
         assert_eq!(from_raw, [2 * LIBRARY_CONTEXT]);
-        assert_eq!(matched(&shop, release, &written.indexed, "library.cc"), [2 * LIBRARY_CONTEXT]);
-        assert_eq!(matched(&shop, release, &written.indexed, "app.cc"), APP_CONTEXTS);
+        assert_eq!(matched(&dir, release, &written.indexed, "library.cc"), [2 * LIBRARY_CONTEXT]);
+        assert_eq!(matched(&dir, release, &written.indexed, "app.cc"), APP_CONTEXTS);
     }
 }
 
 #[test]
 fn clang_matches_the_news_of_a_gcc_build() {
-    let shop = Workshop::new();
-    shop.run("g++ -O2 -g app.cc library.cc -o app");
-    let written = write(&shop, &shop.profile());
+    let dir = BuildDir::new();
+    dir.run("g++ -O2 -g app.cc library.cc -o app");
+    let written = write(&dir, &dir.profile());
 
     for release in RELEASES {
         // 1003 is in an inlined static function, to which g++ gives no linkage name.
         let expected = [1001, 1002, 1004, 1005, 2012];
-        assert_eq!(matched(&shop, release, &written.indexed, "app.cc"), expected, "{release}");
+        assert_eq!(matched(&dir, release, &written.indexed, "app.cc"), expected, "{release}");
     }
 }

@@ -9,10 +9,10 @@ use profiler_memprof::{Field, raw};
 use profiler_profile::export::{RawVersion, write_profile};
 use profiler_profile::snapshot::Snapshot;
 
-use crate::made_up::{self, at, frame};
-use crate::programs::Workshop;
-use crate::shelf::assert_has;
-use crate::workbench::RELEASES;
+use crate::profile_dir::assert_has;
+use crate::programs::BuildDir;
+use crate::synthetic::{self, at, frame};
+use crate::tools::RELEASES;
 
 /// The count and the bytes of each FullStackId, taken `times` times.
 fn totals(profile: &Profile, times: u64) -> BTreeMap<u64, [u64; 2]> {
@@ -32,42 +32,42 @@ fn cold_bytes(profile: &Profile) -> u64 {
     cold.map(|context| context.mib.total_size).sum()
 }
 
-fn llvms_conversion(shop: &Workshop, release: u32, raw: &str) -> Profile {
-    shop.run(&format!(
+fn llvms_conversion(dir: &BuildDir, release: u32, raw: &str) -> Profile {
+    dir.run(&format!(
         "llvm-profdata-{release} merge {raw} --profiled-binary app --memprof-version=3 -o llvm.profdata"
     ));
-    shop.indexed("llvm.profdata")
+    dir.indexed("llvm.profdata")
 }
 
 #[test]
 fn every_run_of_an_instrumented_program_counts_in_every_format() {
     for release in RELEASES {
-        let shop = Workshop::new();
-        shop.run_instrumented(release, "app.cc library.cc", &["runs/a", "runs/b", "runs/c"]);
-        let one = llvms_conversion(&shop, release, "runs/a");
+        let dir = BuildDir::new();
+        dir.run_instrumented(release, "app.cc library.cc", &["runs/a", "runs/b", "runs/c"]);
+        let one = llvms_conversion(&dir, release, "runs/a");
         assert_eq!(one.contexts().len(), 7);
 
-        shop.memprofd("merge runs --binary app -o sum.profdata");
-        assert_eq!(totals(&shop.indexed("sum.profdata"), 1), totals(&one, 3));
+        dir.memprofd("merge runs --binary app -o sum.profdata");
+        assert_eq!(totals(&dir.indexed("sum.profdata"), 1), totals(&one, 3));
 
         // The runs were loaded at different addresses.
-        shop.memprofd("merge runs -o sum.memprofraw");
-        assert_eq!(totals(&llvms_conversion(&shop, release, "sum.memprofraw"), 1), totals(&one, 3));
+        dir.memprofd("merge runs -o sum.memprofraw");
+        assert_eq!(totals(&llvms_conversion(&dir, release, "sum.memprofraw"), 1), totals(&one, 3));
 
-        shop.memprofd("merge runs/a llvm.profdata --binary app -o mixed.snapshot");
-        shop.memprofd("merge mixed.snapshot sum.profdata runs/b --binary app -o mixed.profdata");
-        assert_eq!(totals(&shop.indexed("mixed.profdata"), 1), totals(&one, 8));
-        assert_eq!(shop.clang_matches(release, "mixed.profdata", "app.cc").len(), 6);
+        dir.memprofd("merge runs/a llvm.profdata --binary app -o mixed.snapshot");
+        dir.memprofd("merge mixed.snapshot sum.profdata runs/b --binary app -o mixed.profdata");
+        assert_eq!(totals(&dir.indexed("mixed.profdata"), 1), totals(&one, 8));
+        assert_eq!(dir.clang_matches(release, "mixed.profdata", "app.cc").len(), 6);
     }
 }
 
 #[test]
 fn every_indexed_version_and_yaml_hold_the_same() {
-    let shop = Workshop::new();
-    shop.run_instrumented(22, "app.cc library.cc", &["raw"]);
-    shop.memprofd("merge raw --binary app --full-schema -o first.profdata");
+    let dir = BuildDir::new();
+    dir.run_instrumented(22, "app.cc library.cc", &["raw"]);
+    dir.memprofd("merge raw --binary app --full-schema -o first.profdata");
     let shown = |file: &str| {
-        let yaml = shop.run(&format!("llvm-profdata-22 show --memory {file}")).stdout;
+        let yaml = dir.run(&format!("llvm-profdata-22 show --memory {file}")).stdout;
         let yaml = String::from_utf8(yaml).unwrap();
         let mut lines: Vec<_> =
             yaml.lines().filter(|it| !it.starts_with('#')).map(str::to_owned).collect();
@@ -77,48 +77,48 @@ fn every_indexed_version_and_yaml_hold_the_same() {
     let expected = shown("first.profdata");
     assert!(expected.iter().any(|line| line.contains("MaxSize") && line.ends_with("1006")));
 
-    shop.run("cp first.profdata next.profdata");
+    dir.run("cp first.profdata next.profdata");
     for (container, version) in [(13, 2), (12, 4), (12, 2), (13, 4), (13, 3), (12, 3)] {
-        shop.memprofd(&format!(
+        dir.memprofd(&format!(
             "merge next.profdata -o next.profdata --container-version {container} --memprof-version {version}"
         ));
-        let file = shop.read("next.profdata");
+        let file = dir.read("next.profdata");
         let header = indexed::Reader::new(&file).unwrap().header().clone();
         assert_eq!((header.container as u8, header.version as u8), (container, version));
         assert_eq!(shown("next.profdata"), expected);
     }
-    assert_eq!(shop.read("next.profdata"), shop.read("first.profdata"));
+    assert_eq!(dir.read("next.profdata"), dir.read("first.profdata"));
 
-    shop.memprofd("merge first.profdata -o text.yaml");
-    shop.run("llvm-profdata-22 merge text.yaml --memprof-full-schema -o back.profdata");
+    dir.memprofd("merge first.profdata -o text.yaml");
+    dir.run("llvm-profdata-22 merge text.yaml --memprof-full-schema -o back.profdata");
     assert_eq!(shown("back.profdata"), expected);
-    let piped = shop.memprofd("merge first.profdata --format yaml -o -").stdout;
-    assert_eq!(piped.as_bytes(), shop.read("text.yaml"));
+    let piped = dir.memprofd("merge first.profdata --format yaml -o -").stdout;
+    assert_eq!(piped.as_bytes(), dir.read("text.yaml"));
 }
 
 #[test]
 fn raw_versions_keep_their_histograms_where_they_can() {
-    let shop = Workshop::new();
-    shop.run_instrumented(22, "touched.cc -mllvm -memprof-histogram", &["raw"]);
+    let dir = BuildDir::new();
+    dir.run_instrumented(22, "touched.cc -mllvm -memprof-histogram", &["raw"]);
     let counters = |file: &str| -> Vec<Vec<u64>> {
-        raw::read(&shop.read(file)).unwrap().contexts().map(|it| it.histogram.to_vec()).collect()
+        raw::read(&dir.read(file)).unwrap().contexts().map(|it| it.histogram.to_vec()).collect()
     };
     assert!(counters("raw").iter().flatten().any(|&count| count == 100));
-    let expected = totals(&llvms_conversion(&shop, 22, "raw"), 1);
+    let expected = totals(&llvms_conversion(&dir, 22, "raw"), 1);
 
     for (version, release) in [(4, 19), (5, 22), (3, 19)] {
-        let said = shop.memprofd(&format!("merge raw --raw-version {version} -o out.memprofraw"));
-        assert_eq!(shop.read("out.memprofraw")[8], version);
-        assert_eq!(totals(&llvms_conversion(&shop, release, "out.memprofraw"), 1), expected);
+        let printed = dir.memprofd(&format!("merge raw --raw-version {version} -o out.memprofraw"));
+        assert_eq!(dir.read("out.memprofraw")[8], version);
+        assert_eq!(totals(&llvms_conversion(&dir, release, "out.memprofraw"), 1), expected);
         assert_eq!(counters("out.memprofraw") == counters("raw"), version > 3);
-        assert_eq!(said.stderr.contains("histograms are left out"), version == 3);
+        assert_eq!(printed.stderr.contains("histograms are left out"), version == 3);
     }
 }
 
 /// A process that has some of 64 contexts, with its locations in an order of its own.
 fn random_process(pid: u32, rng: &mut Rng) -> Snapshot {
     let mut snapshot =
-        Snapshot { modules: vec![made_up::module("/app", &[1])], ..made_up::process(pid) };
+        Snapshot { modules: vec![synthetic::module("/app", &[1])], ..synthetic::process(pid) };
     let mut lines = [2, 3, 4, 5];
     rng.shuffle(&mut lines);
     snapshot.locations =
@@ -126,8 +126,8 @@ fn random_process(pid: u32, rng: &mut Rng) -> Snapshot {
     for _ in 0..rng.usize(..30) {
         let stack: Vec<_> = (0..rng.usize(1..4)).map(|_| rng.u32(..4)).collect();
         let size = 1 << rng.u32(..30);
-        let mut context = made_up::context(&stack, rng.u64(1..9), size);
-        made_up::watch(&mut context.stats, size);
+        let mut context = synthetic::context(&stack, rng.u64(1..9), size);
+        synthetic::watch(&mut context.stats, size);
         snapshot.contexts.push(context);
     }
     snapshot
@@ -136,29 +136,29 @@ fn random_process(pid: u32, rng: &mut Rng) -> Snapshot {
 #[test]
 fn merging_commutes_and_associates() {
     for seed in 0..10 {
-        let (shop, rng) = (Workshop::new(), &mut Rng::with_seed(seed));
+        let (dir, rng) = (BuildDir::new(), &mut Rng::with_seed(seed));
         let (mut files, mut expected) = (Vec::new(), 0);
         for pid in 1..8 {
             let snapshot = random_process(pid, rng);
             expected += snapshot.contexts.iter().map(|it| it.stats.mib.total_size).sum::<u64>();
-            let written = write_profile(&shop.path("out"), &snapshot, RawVersion::V4).unwrap();
+            let written = write_profile(&dir.path("out"), &snapshot, RawVersion::V4).unwrap();
             let file = if rng.u8(..3) == 0 { written.indexed } else { written.snapshot };
             files.push(file.display().to_string());
         }
-        shop.memprofd(&format!("merge {} --full-schema -o whole", files.join(" ")));
-        assert_eq!(bytes(&shop.indexed("whole")), expected, "seed {seed}");
+        dir.memprofd(&format!("merge {} --full-schema -o whole", files.join(" ")));
+        assert_eq!(bytes(&dir.indexed("whole")), expected, "seed {seed}");
 
         rng.shuffle(&mut files);
-        shop.memprofd(&format!("merge {} --full-schema -o shuffled", files.join(" ")));
-        assert_eq!(shop.read("shuffled"), shop.read("whole"), "seed {seed}");
+        dir.memprofd(&format!("merge {} --full-schema -o shuffled", files.join(" ")));
+        assert_eq!(dir.read("shuffled"), dir.read("whole"), "seed {seed}");
 
         let (left, right) = files.split_at(rng.usize(1..files.len()));
-        shop.memprofd(&format!("merge {} -o left.snapshot", left.join(" ")));
-        shop.memprofd(&format!("merge {} -o right.profdata", right.join(" ")));
-        shop.memprofd("merge right.profdata left.snapshot -o stepwise");
+        dir.memprofd(&format!("merge {} -o left.snapshot", left.join(" ")));
+        dir.memprofd(&format!("merge {} -o right.profdata", right.join(" ")));
+        dir.memprofd("merge right.profdata left.snapshot -o stepwise");
         assert_eq!(
-            totals(&shop.indexed("stepwise"), 1),
-            totals(&shop.indexed("whole"), 1),
+            totals(&dir.indexed("stepwise"), 1),
+            totals(&dir.indexed("whole"), 1),
             "seed {seed}"
         );
     }
@@ -166,16 +166,16 @@ fn merging_commutes_and_associates() {
 
 #[test]
 fn a_process_counts_once_however_it_is_given() {
-    let shop = Workshop::new();
-    let mut later = made_up::app(41);
+    let dir = BuildDir::new();
+    let mut later = synthetic::app(41);
     later.capture.duration_ns += 1;
-    later.contexts[1] = made_up::context(&[0, 1, 2], 20, 4096);
-    let mut on_another_host = made_up::app(41);
+    later.contexts[1] = synthetic::context(&[0, 1, 2], 20, 4096);
+    let mut on_another_host = synthetic::app(41);
     on_another_host.process.boot_id = "other".into();
-    write_profile(&shop.path("early"), &made_up::app(41), RawVersion::V4).unwrap();
-    shop.store("late.snapshot", &later);
-    shop.store("other.snapshot", &on_another_host);
-    shop.memprofd("merge early other.snapshot -o sum.snapshot");
+    write_profile(&dir.path("early"), &synthetic::app(41), RawVersion::V4).unwrap();
+    dir.store("late.snapshot", &later);
+    dir.store("other.snapshot", &on_another_host);
+    dir.memprofd("merge early other.snapshot -o sum.snapshot");
 
     for (inputs, blocks) in [
         ("late.snapshot early late.snapshot", 20),
@@ -185,38 +185,38 @@ fn a_process_counts_once_however_it_is_given() {
         ("sum.snapshot late.snapshot other.snapshot", 30),
         (".", 30),
     ] {
-        shop.memprofd(&format!("merge {inputs} -o out.profdata"));
-        assert_eq!(bytes(&shop.indexed("out.profdata")), blocks * 4096, "{inputs}");
+        dir.memprofd(&format!("merge {inputs} -o out.profdata"));
+        assert_eq!(bytes(&dir.indexed("out.profdata")), blocks * 4096, "{inputs}");
     }
-    let said = shop.refusal("merge sum.snapshot late.snapshot -o out.profdata").stderr;
-    assert_has(&said, &["process 41 would count twice"]);
+    let printed = dir.error_of("merge sum.snapshot late.snapshot -o out.profdata").stderr;
+    assert_has(&printed, &["process 41 would count twice"]);
 }
 
 #[test]
 fn two_builds_at_one_path_stay_apart_without_build_ids() {
-    let shop = Workshop::new();
+    let dir = BuildDir::new();
     for (pid, function) in [(1, "old"), (2, "new")] {
         let snapshot = Snapshot {
-            modules: vec![made_up::module("/app", &[])],
+            modules: vec![synthetic::module("/app", &[])],
             locations: vec![at(0, 0x1000, &[frame(function, 2)])],
-            contexts: vec![made_up::context(&[0], 1, 8)],
-            ..made_up::process(pid)
+            contexts: vec![synthetic::context(&[0], 1, 8)],
+            ..synthetic::process(pid)
         };
-        shop.store(&format!("hosts/{pid}.snapshot"), &snapshot);
+        dir.store(&format!("hosts/{pid}.snapshot"), &snapshot);
     }
-    shop.memprofd("merge hosts -o out");
-    assert_eq!(shop.indexed("out").contexts().len(), 2);
+    dir.memprofd("merge hosts -o out");
+    assert_eq!(dir.indexed("out").contexts().len(), 2);
 }
 
 /// Twenty callers of one `new`, each with a block that is too small to prove cold alone.
 fn small_contexts(pid: u32) -> Snapshot {
     let mut snapshot =
-        Snapshot { modules: vec![made_up::module("/app", &[1])], ..made_up::process(pid) };
+        Snapshot { modules: vec![synthetic::module("/app", &[1])], ..synthetic::process(pid) };
     snapshot.locations =
         (0..=20).map(|line| at(0, 0x1000 + u64::from(line), &[frame("f", 2 + line)])).collect();
     for caller in 1..=20 {
-        let mut context = made_up::context(&[0, caller], 1, 300_000);
-        made_up::watch(&mut context.stats, 300_000);
+        let mut context = synthetic::context(&[0, caller], 1, 300_000);
+        synthetic::watch(&mut context.stats, 300_000);
         snapshot.contexts.push(context);
     }
     snapshot
@@ -224,12 +224,12 @@ fn small_contexts(pid: u32) -> Snapshot {
 
 #[test]
 fn evidence_is_pooled_over_processes_and_over_folded_contexts() {
-    let shop = Workshop::new();
+    let dir = BuildDir::new();
     let cold_after = |arguments: &str| {
-        shop.memprofd(&format!("merge {arguments} -o out.profdata"));
-        cold_bytes(&shop.indexed("out.profdata"))
+        dir.memprofd(&format!("merge {arguments} -o out.profdata"));
+        cold_bytes(&dir.indexed("out.profdata"))
     };
-    (1..=10).for_each(|pid| shop.store(&format!("fleet/{pid}.snapshot"), &small_contexts(pid)));
+    (1..=10).for_each(|pid| dir.store(&format!("fleet/{pid}.snapshot"), &small_contexts(pid)));
     assert_eq!(cold_after("fleet/1.snapshot"), 0);
     assert_eq!(cold_after("fleet"), 60_000_000);
     assert_eq!(cold_after("fleet/1.snapshot --min-bytes 1MB"), 6_000_000);
@@ -237,27 +237,27 @@ fn evidence_is_pooled_over_processes_and_over_folded_contexts() {
 
     let mut with_a_brief_one = small_contexts(1);
     with_a_brief_one.contexts[7].stats.mib.total_lifetime = 5;
-    shop.store("brief.snapshot", &with_a_brief_one);
+    dir.store("brief.snapshot", &with_a_brief_one);
     assert_eq!(cold_after("brief.snapshot --max-depth 1"), 0);
-    assert_eq!(bytes(&shop.indexed("out.profdata")), 6_000_000);
+    assert_eq!(bytes(&dir.indexed("out.profdata")), 6_000_000);
 }
 
 #[test]
 fn clang_keeps_a_folded_context_apart_from_a_cold_one_that_begins_like_it() {
-    let shop = Workshop::new();
-    shop.run("clang++-22 -O2 -g app.cc library.cc -o app");
-    let mut snapshot = shop.profile();
+    let dir = BuildDir::new();
+    dir.run("clang++-22 -O2 -g app.cc library.cc -o app");
+    let mut snapshot = dir.profile();
     let cold = snapshot.contexts.iter_mut().find(|it| it.stats.mib.total_size == 1001).unwrap();
-    cold.stats = made_up::blocks(1, 1 << 30);
-    made_up::watch(&mut cold.stats, 1 << 30);
-    shop.store("app.snapshot", &snapshot);
+    cold.stats = synthetic::blocks(1, 1 << 30);
+    synthetic::watch(&mut cold.stats, 1 << 30);
+    dir.store("app.snapshot", &snapshot);
 
-    let said = shop.memprofd("merge app.snapshot --min-bytes 1M -o folded.profdata").stderr;
+    let printed = dir.memprofd("merge app.snapshot --min-bytes 1M -o folded.profdata").stderr;
 
-    assert_has(&said, &["contexts that were folded: 6, into 6"]);
+    assert_has(&printed, &["contexts that were folded: 6, into 6"]);
     for release in RELEASES {
-        assert_eq!(shop.clang_matches(release, "folded.profdata", "app.cc").len(), 6);
-        let code = shop.run(&format!(
+        assert_eq!(dir.clang_matches(release, "folded.profdata", "app.cc").len(), 6);
+        let code = dir.run(&format!(
             "clang++-{release} -O2 -g -fmemory-profile-use=folded.profdata -S -emit-llvm app.cc -o -"
         ));
         // A context of each class in the metadata of `make`, and not one attribute for all.
@@ -265,21 +265,21 @@ fn clang_keeps_a_folded_context_apart_from_a_cold_one_that_begins_like_it() {
         assert_has(&code, &[", !\"cold\"", ", !\"notcold\""]);
         assert!(!code.contains("\"memprof\"=\"cold\""));
     }
-    assert_has(&shop.memprofd("verify folded.profdata").stdout, &["ok: "]);
+    assert_has(&dir.memprofd("verify folded.profdata").stdout, &["ok: "]);
 }
 
 #[test]
 fn a_refusal_names_its_cause_and_keeps_the_earlier_output() {
-    let shop = Workshop::new();
-    shop.store("app.snapshot", &made_up::app(41));
-    shop.memprofd("merge app.snapshot -o out");
-    let good = shop.read("out");
-    shop.write("cut.profdata", &good[..good.len() - 9]);
+    let dir = BuildDir::new();
+    dir.store("app.snapshot", &synthetic::app(41));
+    dir.memprofd("merge app.snapshot -o out");
+    let good = dir.read("out");
+    dir.write("cut.profdata", &good[..good.len() - 9]);
     let format =
         Format { schema: Schema::of(&[Field::AllocCount, Field::TotalSize]), ..Format::default() };
     let mut thin = Vec::new();
-    indexed::write(&shop.indexed("out"), &format, &mut thin).unwrap();
-    shop.write("thin.profdata", &thin);
+    indexed::write(&dir.indexed("out"), &format, &mut thin).unwrap();
+    dir.write("thin.profdata", &thin);
 
     for (arguments, cause) in [
         ("app.snapshot cut.profdata", "cannot read cut.profdata: at byte"),
@@ -288,8 +288,8 @@ fn a_refusal_names_its_cause_and_keeps_the_earlier_output() {
         ("app.snapshot --format snapshot --max-depth 2", "need --format profdata or yaml"),
         ("app.snapshot --raw-version 5", "needs --format raw"),
     ] {
-        assert_has(&shop.refusal(&format!("merge {arguments} -o out")).stderr, &[cause]);
-        assert_eq!(shop.read("out"), good);
+        assert_has(&dir.error_of(&format!("merge {arguments} -o out")).stderr, &[cause]);
+        assert_eq!(dir.read("out"), good);
     }
-    assert_has(&shop.refusal("merge out -o absent/out").stderr, &["cannot write \"absent/out\""]);
+    assert_has(&dir.error_of("merge out -o absent/out").stderr, &["cannot write \"absent/out\""]);
 }

@@ -4,8 +4,8 @@ use profiler_profile::snapshot::{Snapshot, Truncation};
 use serde_json::{Value, json};
 
 use crate::browser::Browser;
-use crate::made_up;
-use crate::shelf::{Shelf, assert_has};
+use crate::profile_dir::{ProfileDir, assert_has};
+use crate::synthetic;
 
 const BOXES: &str = "#flame [role=treeitem]";
 const SITES: &str = "#contexts .site button";
@@ -14,15 +14,15 @@ struct Page(Browser);
 
 impl Page {
     fn of(snapshots: &[(&str, &Snapshot)], command: &str) -> Self {
-        let shelf = Shelf::of(snapshots);
-        shelf.text(&format!("{command} --format html -o page.html"));
+        let dir = ProfileDir::of(snapshots);
+        dir.text(&format!("{command} --format html -o page.html"));
         let mut browser = Browser::start().unwrap();
-        browser.open(&shelf.path("page.html")).unwrap();
+        browser.open(&dir.path("page.html")).unwrap();
         Self(browser)
     }
 
     fn of_service() -> Self {
-        Self::of(&[("service", &made_up::service(41))], "report .")
+        Self::of(&[("service", &synthetic::service(41))], "report .")
     }
 
     fn evaluate(&mut self, script: &str) -> Value {
@@ -144,14 +144,14 @@ fn the_table_sorts_and_opens_a_stack_with_its_lines_and_accesses() {
 
     assert_eq!(page.texts("#timeline title")[1], "28.0 MiB at 1.7 min");
     assert_has(
-        &page.text("#lives"),
+        &page.text("#size-lifetimes"),
         &["1,024 blocks of 1.0 KiB to under 2.0 KiB, freed after 2 µs to under 4 µs"],
     );
 }
 
 #[test]
 fn a_site_is_outside_the_standard_library_unless_the_whole_stack_is_inside() {
-    let mut snapshot = made_up::service(41);
+    let mut snapshot = synthetic::service(41);
     snapshot.locations[3].frames[0].function = "_ZSt4growv".into();
     snapshot.contexts.truncate(2);
     snapshot.contexts[0].stack = [3].into();
@@ -188,12 +188,12 @@ fn the_keyboard_alone_works_it_and_it_is_light_or_dark() {
 #[test]
 fn names_from_a_target_stay_text_and_losses_are_shown_for_each_process() {
     let hostile = "</script><!--<img src=x onerror='document.title=1'>\"&amp;";
-    let mut snapshot = made_up::app(41);
+    let mut snapshot = synthetic::app(41);
     (snapshot.process.comm, snapshot.process.exe) = (hostile.into(), hostile.into());
     let frame = &mut snapshot.locations[1].frames[0];
     (frame.function, frame.source.as_mut().unwrap().file) = (hostile.into(), hostile.into());
     snapshot.losses.ring_full_frees = 1200;
-    let mut page = Page::of(&[("a", &snapshot), ("b", &made_up::process(42))], "report .");
+    let mut page = Page::of(&[("a", &snapshot), ("b", &synthetic::process(42))], "report .");
 
     page.click(SITES, "</script>");
     for selector in ["title", "h1", "#process", BOXES, ".detail li"] {
@@ -214,9 +214,9 @@ fn names_from_a_target_stay_text_and_losses_are_shown_for_each_process() {
 
 #[test]
 fn a_large_profile_is_drawn_in_a_bounded_number_of_elements() {
-    let mut snapshot = made_up::service(41);
+    let mut snapshot = synthetic::service(41);
     let stack = |bits: u32| Vec::from_iter((0..16).map(|bit| 2 + (bits >> bit & 1)).chain([0; 40]));
-    snapshot.contexts = (0..50_000).map(|bits| made_up::context(&stack(bits), 1, 1024)).collect();
+    snapshot.contexts = (0..50_000).map(|bits| synthetic::context(&stack(bits), 1, 1024)).collect();
     let mut page = Page::of(&[("large", &snapshot)], "report .");
 
     assert_eq!(page.text("#flame-status"), "48.8 MiB live (100.0%): all");
@@ -228,7 +228,7 @@ fn a_large_profile_is_drawn_in_a_bounded_number_of_elements() {
 
 #[test]
 fn a_diff_shows_growth_in_red_and_what_has_gone_in_blue() {
-    let (old, mut new) = (made_up::service(41), made_up::service(42));
+    let (old, mut new) = (synthetic::service(41), synthetic::service(42));
     new.contexts[1].stats.live_bytes += 2 << 20;
     new.contexts.remove(0);
     let mut page = Page::of(&[("old/a", &old), ("new/a", &new)], "diff old new");

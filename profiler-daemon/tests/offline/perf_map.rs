@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, chown, symlink};
 use std::path::PathBuf;
 
 use profiler_profile::snapshot::{Location, Snapshot};
-use profiler_profile::symbolize::name_jit_frames;
+use profiler_profile::symbolize::symbolize_jit_frames;
 use tempfile::TempDir;
 
 struct Root {
@@ -28,7 +28,7 @@ impl Root {
         let locations = addresses.iter().map(location).collect();
         let mut snapshot = Snapshot { locations, ..Snapshot::default() };
         snapshot.process.uid = self.uid;
-        name_jit_frames(&mut snapshot, &File::open(self.folder.path()).unwrap(), 7);
+        symbolize_jit_frames(&mut snapshot, &File::open(self.folder.path()).unwrap(), 7);
         let name = |at: Location| at.frames.into_iter().map(|frame| frame.function).collect();
         snapshot.locations.into_iter().map(name).collect()
     }
@@ -50,7 +50,7 @@ fn later_lines_win_and_bad_ones_are_skipped() {
 }
 
 #[test]
-fn one_wide_line_names_only_so_many_places() {
+fn one_wide_line_symbolizes_a_bounded_number_of_locations() {
     let root = Root::new();
     fs::write(&root.map, format!("0 ffffffff {}\n", "n".repeat(4000))).unwrap();
     let names = root.names(&Vec::from_iter(0..20_000));

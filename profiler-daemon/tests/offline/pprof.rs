@@ -7,8 +7,8 @@ use flate2::read::GzDecoder;
 use profiler_profile::export::{RawVersion, write_profile};
 use prost::encoding::decode_varint;
 
-use crate::made_up;
-use crate::shelf::Shelf;
+use crate::profile_dir::ProfileDir;
+use crate::synthetic;
 
 #[derive(Clone, Copy)]
 struct Message<'a>(&'a [u8]);
@@ -61,7 +61,7 @@ fn gunzip(file: impl Read) -> Vec<u8> {
 #[test]
 fn a_profile_has_four_measures_build_ids_and_inlined_lines() {
     let dir = tempfile::tempdir().unwrap();
-    let written = write_profile(dir.path(), &made_up::app(41), RawVersion::V4).unwrap();
+    let written = write_profile(dir.path(), &synthetic::app(41), RawVersion::V4).unwrap();
     let bytes = gunzip(File::open(written.pprof).unwrap());
     let profile = Message(&bytes);
 
@@ -87,8 +87,8 @@ fn a_profile_has_four_measures_build_ids_and_inlined_lines() {
 
 #[test]
 fn a_report_of_two_processes_is_one_profile_with_pid_labels() {
-    let shelf = Shelf::of(&[("a", &made_up::app(41)), ("b", &made_up::app(42))]);
-    let file = shelf.run("report . --format pprof").stdout;
+    let dir = ProfileDir::of(&[("a", &synthetic::app(41)), ("b", &synthetic::app(42))]);
+    let file = dir.run("report . --format pprof").stdout;
     let bytes = gunzip(&*file);
     let profile = Message(&bytes);
 

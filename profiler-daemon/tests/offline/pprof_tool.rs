@@ -5,8 +5,8 @@ use std::process::Command;
 
 use profiler_profile::export::{RawVersion, write_profile};
 
-use crate::made_up;
-use crate::shelf::{Shelf, assert_has};
+use crate::profile_dir::{ProfileDir, assert_has};
+use crate::synthetic;
 
 fn pprof(file: &Path, flags: &str) -> String {
     let mut go = Command::new("go");
@@ -28,7 +28,7 @@ fn flat_and_cumulative<'a>(top: &'a str, function: &str) -> [&'a str; 2] {
 #[test]
 fn it_shows_each_measure_with_our_numbers_and_lines() {
     let dir = tempfile::tempdir().unwrap();
-    let file = write_profile(dir.path(), &made_up::app(41), RawVersion::V4).unwrap().pprof;
+    let file = write_profile(dir.path(), &synthetic::app(41), RawVersion::V4).unwrap().pprof;
     for (flags, value) in [
         ("-unit=B", "40960B"),
         ("-unit=B -inuse_space", "4096B"),
@@ -48,11 +48,11 @@ fn it_shows_each_measure_with_our_numbers_and_lines() {
 
 #[test]
 fn it_tells_processes_apart_by_label_and_shows_that_one_is_not_exact() {
-    let mut lossy = made_up::app(42);
+    let mut lossy = synthetic::app(42);
     lossy.losses.ring_full_frees = 9;
-    let shelf = Shelf::of(&[("a", &made_up::app(41)), ("b", &lossy)]);
-    shelf.text("report . --format pprof -o both.pb.gz");
-    let top = |flags| pprof(&shelf.path("both.pb.gz"), &format!("-top -alloc_objects {flags}"));
+    let dir = ProfileDir::of(&[("a", &synthetic::app(41)), ("b", &lossy)]);
+    dir.text("report . --format pprof -o both.pb.gz");
+    let top = |flags| pprof(&dir.path("both.pb.gz"), &format!("-top -alloc_objects {flags}"));
 
     assert_eq!(flat_and_cumulative(&top("-cum"), "main")[1], "20");
     assert_eq!(flat_and_cumulative(&top("-tagfocus=pid=^42$"), "main")[1], "10");

@@ -10,13 +10,13 @@ use profiler_profile::snapshot::{Context, Frame, Location, Module, Segment, Snap
 use profiler_profile::symbolize::{ModuleSource, Symbolizer};
 use tempfile::TempDir;
 
-use crate::made_up;
 use crate::symbolizer::{self, settings, symbolize};
+use crate::synthetic;
 
 /// A temporary folder that holds a copy of the fixtures' sources.
-pub struct Workshop(TempDir);
+pub struct BuildDir(TempDir);
 
-impl Workshop {
+impl BuildDir {
     pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/offline/fixtures");
@@ -45,11 +45,11 @@ impl Workshop {
                 .env("LD_PRELOAD", self.path("stack_logger.so"))
                 .env("LD_LIBRARY_PATH", self.0.path()),
         );
-        let mut snapshot = made_up::process(41);
+        let mut snapshot = synthetic::process(41);
         for line in String::from_utf8(log.stdout).unwrap().lines() {
             let (size, callers) = line.split_once(' ').unwrap();
             let stack = callers.split(' ').map(|caller| add_location(&mut snapshot, caller));
-            let (stack, stats) = (stack.collect(), made_up::blocks(1, size.parse().unwrap()));
+            let (stack, stats) = (stack.collect(), synthetic::blocks(1, size.parse().unwrap()));
             snapshot.contexts.push(Context { stack, cut: None, stats });
         }
         let sources: Vec<_> = snapshot.modules.iter().map(|it| source(&it.path)).collect();
@@ -62,8 +62,8 @@ fn succeed(command: &mut Command) -> Output {
     let output = command.output().unwrap_or_else(|error| {
         panic!("this test needs {:?}, which cannot be run: {error}", command.get_program())
     });
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{command:?}: {}\n{complaint}", output.status);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{command:?}: {}\n{stderr}", output.status);
     output
 }
 

@@ -10,11 +10,11 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::made_up;
-use crate::shelf::{Shelf, assert_has};
+use crate::profile_dir::{ProfileDir, assert_has};
+use crate::synthetic;
 
-fn service() -> Shelf {
-    Shelf::of(&[("service", &made_up::service(41))])
+fn service() -> ProfileDir {
+    ProfileDir::of(&[("service", &synthetic::service(41))])
 }
 
 fn leaves(process: &Value) -> Vec<&str> {
@@ -24,7 +24,7 @@ fn leaves(process: &Value) -> Vec<&str> {
 
 #[test]
 fn each_measure_puts_its_own_leader_first() {
-    let shelf = service();
+    let dir = service();
     for (measure, leader, amount) in [
         ("live", "remember", "10.0 MiB"),
         ("peak", "burst", "20.0 MiB"),
@@ -34,8 +34,8 @@ fn each_measure_puts_its_own_leader_first() {
         ("cold", "archive", "8.0 MiB"),
     ] {
         let command = format!("report . --sort {measure} --limit 1");
-        assert_eq!(leaves(&shelf.json(&command)["processes"][0])[0], leader);
-        let text = shelf.text(&command);
+        assert_eq!(leaves(&dir.json(&command)["processes"][0])[0], leader);
+        let text = dir.text(&command);
         let site = text.lines().skip_while(|line| !line.starts_with("Top sites")).nth(2).unwrap();
         let ranking = text.split("\nMost ").nth(1).unwrap();
         assert_has(site, &[leader]);
@@ -46,29 +46,29 @@ fn each_measure_puts_its_own_leader_first() {
 
 #[test]
 fn a_young_block_that_is_still_live_is_not_short_lived() {
-    let mut snapshot = made_up::service(41);
+    let mut snapshot = synthetic::service(41);
     let scratch = &mut snapshot.contexts[5].stats;
     (scratch.live_count, scratch.live_bytes) = (24, 24 * 1024);
-    let report = Shelf::of(&[("a", &snapshot)]).json("report . --sort short-lived");
+    let report = ProfileDir::of(&[("a", &snapshot)]).json("report . --sort short-lived");
     assert_eq!(report["processes"][0]["contexts"][0]["short_lived_bytes"], 1000 * 1024);
 }
 
 #[test]
 fn what_was_not_measured_is_refused_and_not_ranked_as_zero() {
-    let shelf = Shelf::of(&[("app", &made_up::app(41))]);
+    let dir = ProfileDir::of(&[("app", &synthetic::app(41))]);
     assert_has(
-        &shelf.refusal("report . --sort cold"),
+        &dir.error_of("report . --sort cold"),
         &["its cold bytes", "accesses were not sampled"],
     );
 }
 
 #[test]
 fn filters_choose_processes_and_stacks_and_the_report_says_so() {
-    let mut other = made_up::app(42);
+    let mut other = synthetic::app(42);
     other.process.comm = "other".into();
-    let shelf = Shelf::of(&[("a", &made_up::service(41)), ("b", &other)]);
+    let dir = ProfileDir::of(&[("a", &synthetic::service(41)), ("b", &other)]);
     let only = |filter: &str| {
-        let report = shelf.json(&format!("report . {filter}"));
+        let report = dir.json(&format!("report . {filter}"));
         let [process] = &report["processes"].as_array().unwrap()[..] else { panic!("{report}") };
         process.clone()
     };
@@ -86,17 +86,17 @@ fn filters_choose_processes_and_stacks_and_the_report_says_so() {
     assert_eq!(only("--pid 42 --focus app.cc")["alloc_count"], 10);
     assert_eq!(only("--pid 42 --focus libstdc --ignore main")["alloc_count"], 2);
 
-    assert_has(&shelf.text("report . --focus burst"), &["filtered: only stacks with /burst/"]);
-    assert_has(&shelf.refusal("report . --pid 7"), &["no process in . has that --pid"]);
+    assert_has(&dir.text("report . --focus burst"), &["filtered: only stacks with /burst/"]);
+    assert_has(&dir.error_of("report . --pid 7"), &["no process in . has that --pid"]);
 }
 
 #[test]
 fn folded_stacks_run_from_the_root_and_keep_their_separators() {
-    let mut snapshot = made_up::app(41);
+    let mut snapshot = synthetic::app(41);
     snapshot.locations[2].frames[0].function = "<[u8; 4]>\nmain".into();
-    let shelf = Shelf::of(&[("app", &snapshot)]);
+    let dir = ProfileDir::of(&[("app", &snapshot)]);
     assert_eq!(
-        shelf.text("report . --format folded --sort count"),
+        dir.text("report . --format folded --sort count"),
         "app (pid 41);(stack is cut);libstdc++.so.6+0x1abc 2\n\
          app (pid 41);<[u8, 4]>\\nmain;grow();make(int) 10\n"
     );
@@ -104,10 +104,10 @@ fn folded_stacks_run_from_the_root_and_keep_their_separators() {
 
 #[test]
 fn colour_is_for_a_terminal_alone() {
-    let shelf = service();
+    let dir = service();
     let on_terminal = |environment: &[(&str, &str)]| {
         let terminal = nix::pty::openpty(None, None).unwrap();
-        let mut command = shelf.command("report .");
+        let mut command = dir.command("report .");
         let mut child =
             command.envs(environment.iter().copied()).stdout(terminal.slave).spawn().unwrap();
         drop(command);
@@ -118,16 +118,16 @@ fn colour_is_for_a_terminal_alone() {
     };
     assert!(on_terminal(&[("TERM", "xterm")]).contains("\x1b[1m"));
     assert!(!on_terminal(&[("TERM", "xterm"), ("NO_COLOR", "1")]).contains('\x1b'));
-    assert!(!shelf.text("report .").contains('\x1b'));
-    assert!(shelf.text("report . --color always").contains("\x1b[1m"));
+    assert!(!dir.text("report .").contains('\x1b'));
+    assert!(dir.text("report . --color always").contains("\x1b[1m"));
 }
 
 #[test]
 fn a_closed_pipe_ends_it_quietly_and_a_full_disk_does_not() {
-    let shelf = service();
+    let dir = service();
     let into = |out: Stdio, mut command: Command| command.stdout(out).output().unwrap();
     for format in ["text", "json", "html", "folded", "pprof"] {
-        let command = || shelf.command(&format!("report . --format {format}"));
+        let command = || dir.command(&format!("report . --format {format}"));
         // A socket, since another test's child could hold a pipe's reader open for a moment.
         let (reader, writer) = UnixStream::pair().unwrap();
         reader.shutdown(Shutdown::Both).unwrap();
@@ -143,13 +143,13 @@ fn a_closed_pipe_ends_it_quietly_and_a_full_disk_does_not() {
 
 #[test]
 fn llvms_files_are_reported_and_compared_without_zeros_for_what_they_lack() {
-    let shelf = Shelf::of(&[]);
-    shelf.0.run_instrumented(22, "app.cc library.cc", &["run.memprofraw"]);
-    shelf.0.run("llvm-profdata-22 merge run.memprofraw --profiled-binary app -o run.profdata");
+    let dir = ProfileDir::of(&[]);
+    dir.0.run_instrumented(22, "app.cc library.cc", &["run.memprofraw"]);
+    dir.0.run("llvm-profdata-22 merge run.memprofraw --profiled-binary app -o run.profdata");
 
     for file in ["run.memprofraw", "run.profdata"] {
         let command = format!("report {file} --binary app --focus ^main$");
-        let process = &shelf.json(&command)["processes"][0];
+        let process = &dir.json(&command)["processes"][0];
         assert_eq!(
             (&process["basis"], process.get("pid")),
             (&json!("imported"), Some(&Value::Null))
@@ -158,21 +158,21 @@ fn llvms_files_are_reported_and_compared_without_zeros_for_what_they_lack() {
         assert!(largest["alloc_bytes"].as_u64() > Some(0));
         assert_eq!(largest.get("live_bytes"), Some(&Value::Null));
 
-        let text = shelf.text(&command);
+        let text = dir.text(&command);
         assert_has(&text, &["MemProf file", "do not tell what is live", "app.cc:"]);
         assert!(!text.contains(" live\n") && !text.contains("at peak"), "{text}");
-        assert_has(&shelf.refusal(&format!("{command} --sort peak")), &["do not hold them"]);
+        assert_has(&dir.error_of(&format!("{command} --sort peak")), &["do not hold them"]);
     }
-    let diff = shelf.json("diff run.memprofraw run.profdata --binary app --focus ^main$");
+    let diff = dir.json("diff run.memprofraw run.profdata --binary app --focus ^main$");
     assert_eq!((&diff["measure"], &diff["growth"]), (&json!("alloc_bytes"), &json!(0)));
-    assert_has(&shelf.refusal("report run.memprofraw"), &["--binary must name the program"]);
+    assert_has(&dir.error_of("report run.memprofraw"), &["--binary must name the program"]);
 }
 
 #[test]
 fn the_standard_library_does_not_push_the_programs_own_line_out_of_sight() {
-    let mut snapshot = made_up::app(41);
-    snapshot.locations[1].frames = vec![made_up::frame("_ZNSt6vectorIcSaIcEE7reserveEm", 4); 40];
-    let text = Shelf::of(&[("app", &snapshot)]).text("report .");
+    let mut snapshot = synthetic::app(41);
+    snapshot.locations[1].frames = vec![synthetic::frame("_ZNSt6vectorIcSaIcEE7reserveEm", 4); 40];
+    let text = ProfileDir::of(&[("app", &snapshot)]).text("report .");
     assert_has(
         &text,
         &["… 39 frames of the standard library\n      std::vector<", "4\n      main  app.cc:20"],

@@ -8,8 +8,8 @@ use profiler_profile::report::{self, Digest, Format, Options, Selection};
 use profiler_profile::snapshot::Snapshot;
 use serde_json::{Value, json};
 
-use crate::made_up;
-use crate::shelf::assert_has;
+use crate::profile_dir::assert_has;
+use crate::synthetic;
 
 fn report(path: &Path, format: Format) -> String {
     let mut out = Vec::new();
@@ -42,7 +42,8 @@ fn assert_members(object: &Value, wanted: Value) {
 
 #[test]
 fn json_keeps_its_contract() {
-    let report: Value = serde_json::from_str(&report_of(&made_up::app(41), Format::Json)).unwrap();
+    let report: Value =
+        serde_json::from_str(&report_of(&synthetic::app(41), Format::Json)).unwrap();
 
     assert_eq!(report["version"], 1);
     let process = &report["processes"][0];
@@ -68,9 +69,9 @@ fn json_keeps_its_contract() {
 fn a_folder_gives_the_latest_snapshot_of_each_image_largest_first() {
     let dir = tempfile::tempdir().unwrap();
     let snapshot = |pid, exec_count, duration_ns, size| {
-        let mut snapshot = made_up::app(pid);
+        let mut snapshot = synthetic::app(pid);
         (snapshot.process.exec_count, snapshot.capture.duration_ns) = (exec_count, duration_ns);
-        snapshot.contexts = vec![made_up::context(&[2], 1, size)];
+        snapshot.contexts = vec![synthetic::context(&[2], 1, size)];
         snapshot
     };
     for (folder, snapshot) in [
@@ -93,23 +94,23 @@ fn a_folder_gives_the_latest_snapshot_of_each_image_largest_first() {
 #[test]
 fn what_cannot_be_reported_is_named_before_any_output() {
     let dir = tempfile::tempdir().unwrap();
-    let refusal = |path: &Path| {
+    let error_of = |path: &Path| {
         let mut out = Vec::new();
         let error =
             report::run(path, &Selection::default(), &Options::default(), &mut out).unwrap_err();
         assert!(out.is_empty());
         format!("{error:#}")
     };
-    assert_has(&refusal(dir.path()), &["no *.snapshot file"]);
-    assert_has(&refusal(&dir.path().join("missing")), &["missing", "No such file"]);
+    assert_has(&error_of(dir.path()), &["no *.snapshot file"]);
+    assert_has(&error_of(&dir.path().join("missing")), &["missing", "No such file"]);
     fs::write(dir.path().join("bad.snapshot"), "plain text").unwrap();
-    assert_has(&refusal(dir.path()), &["bad.snapshot", "not a memprofd snapshot"]);
+    assert_has(&error_of(dir.path()), &["bad.snapshot", "not a memprofd snapshot"]);
 }
 
 #[test]
 fn text_tells_how_it_was_taken_and_where_the_bytes_went() {
     assert_has(
-        &report_of(&made_up::app(41), Format::Text),
+        &report_of(&synthetic::app(41), Format::Text),
         &[
             "app (pid 41): /usr/bin/app",
             "traced for 5.0 min from its start at 2023-11-14T22:13:20Z until its exit",
@@ -124,7 +125,7 @@ fn text_tells_how_it_was_taken_and_where_the_bytes_went() {
 
 #[test]
 fn a_profile_with_losses_is_never_called_exact() {
-    let mut snapshot = made_up::app(41);
+    let mut snapshot = synthetic::app(41);
     snapshot.losses.ring_full_frees = 1200;
     let verdict = ["NOT EXACT, totals are lower bounds: 1,200 events lost (ring_full_frees 1,200)"];
     assert_has(&report_of(&snapshot, Format::Text), &verdict);
@@ -135,7 +136,7 @@ fn a_profile_with_losses_is_never_called_exact() {
 #[test]
 fn control_characters_from_a_target_do_not_reach_the_terminal() {
     let hostile = "x\x1b[2J\r\u{9b}\u{202e}";
-    let mut snapshot = made_up::app(41);
+    let mut snapshot = synthetic::app(41);
     (snapshot.process.comm, snapshot.process.exe) = (hostile.into(), hostile.into());
     snapshot.modules[0].path = hostile.into();
     let frame = &mut snapshot.locations[1].frames[0];
@@ -149,7 +150,7 @@ fn control_characters_from_a_target_do_not_reach_the_terminal() {
 
 #[test]
 fn the_summary_names_the_programs_own_site_its_files_and_the_next_command() {
-    let mut snapshot = made_up::app(41);
+    let mut snapshot = synthetic::app(41);
     snapshot.locations[1].frames[0].function = "_ZNSt6vectorIcSaIcEE7reserveEm".into();
     assert_has(
         &summary_of(&[snapshot]),
@@ -165,7 +166,7 @@ fn the_summary_names_the_programs_own_site_its_files_and_the_next_command() {
 
 #[test]
 fn the_summary_says_what_would_fill_an_empty_profdata() {
-    let mut snapshot = made_up::app(41);
+    let mut snapshot = synthetic::app(41);
     assert!(!summary_of(std::slice::from_ref(&snapshot)).contains("is empty"));
     snapshot.locations.iter_mut().flat_map(|at| &mut at.frames).for_each(|it| it.source = None);
     assert_has(&summary_of(&[snapshot]), &["the .profdata is empty", "build with -g"]);
@@ -173,8 +174,8 @@ fn the_summary_says_what_would_fill_an_empty_profdata() {
 
 #[test]
 fn the_summary_of_many_processes_stays_short_and_hides_no_loss() {
-    let mut snapshots: Vec<_> = (1..=50).map(made_up::app).collect();
-    snapshots[40].contexts.push(made_up::context(&[2], 1, 1 << 30));
+    let mut snapshots: Vec<_> = (1..=50).map(synthetic::app).collect();
+    snapshots[40].contexts.push(synthetic::context(&[2], 1, 1 << 30));
     snapshots[49].losses.unpaired_calls = 7;
 
     let summary = summary_of(&snapshots);

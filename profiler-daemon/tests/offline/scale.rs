@@ -7,7 +7,7 @@ use profiler_profile::export::{RawVersion, write_profile};
 use profiler_profile::report::Digest;
 use profiler_profile::snapshot::Snapshot;
 
-use crate::made_up;
+use crate::synthetic;
 
 const ALONE: &str = "MEMPROFD_TEST_ALONE";
 const MAX_RESIDENT_KIB: u64 = 120 << 10;
@@ -16,14 +16,14 @@ fn compiler_sized() -> Snapshot {
     let mut random = fastrand::Rng::with_seed(1);
     let location = |index: u64| {
         let name = format!("_ZN4llvm12SelectionDAG8getNode{:05}EjRKNS_5SDLocENS_3EVTE", index / 3);
-        made_up::at(0, 0x1000 + 16 * index, &[made_up::symbol(&name)])
+        synthetic::at(0, 0x1000 + 16 * index, &[synthetic::symbol(&name)])
     };
-    let context = |_| made_up::context(&[(); 100].map(|()| random.u32(..30_000)), 3, 64);
+    let context = |_| synthetic::context(&[(); 100].map(|()| random.u32(..30_000)), 3, 64);
     Snapshot {
-        modules: vec![made_up::module("/lib/libLLVM.so", &[1; 20])],
+        modules: vec![synthetic::module("/lib/libLLVM.so", &[1; 20])],
         locations: (0..30_000).map(location).collect(),
         contexts: (0..50_000).map(context).collect(),
-        ..made_up::process(41)
+        ..synthetic::process(41)
     }
 }
 
@@ -35,9 +35,9 @@ fn a_large_profile_is_written_in_bounded_memory() {
         let mut alone = Command::new(std::env::current_exe().unwrap());
         let output =
             alone.args(["--exact", "--nocapture", &name]).env(ALONE, "1").output().unwrap();
-        let said = String::from_utf8_lossy(&output.stdout);
-        println!("{said}{}", String::from_utf8_lossy(&output.stderr));
-        assert!(output.status.success() && said.contains("1 passed"));
+        let printed = String::from_utf8_lossy(&output.stdout);
+        println!("{printed}{}", String::from_utf8_lossy(&output.stderr));
+        assert!(output.status.success() && printed.contains("1 passed"));
         return;
     }
     let (dir, snapshot) = (tempfile::tempdir().unwrap(), compiler_sized());

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use profiler_common::mib::Field;
 use profiler_profile::snapshot::{Ending, Location, Losses, Snapshot, Truncation};
 
-use crate::made_up;
+use crate::synthetic;
 
 const CHECKSUM: std::ops::Range<usize> = 12..44;
 
@@ -17,13 +17,13 @@ fn encode(snapshot: &Snapshot) -> Vec<u8> {
     file.into_inner()
 }
 
-fn refusal(file: &[u8]) -> String {
+fn error_of(file: &[u8]) -> String {
     Snapshot::read_from(file).unwrap_err().to_string()
 }
 
 #[test]
 fn every_field_survives_a_round_trip() {
-    let mut snapshot = made_up::app(41);
+    let mut snapshot = synthetic::app(41);
     snapshot.process.exe = OsStr::from_bytes(b"/bin/\xff\xfe").into();
     snapshot.process.exec_count = 2;
     snapshot.modules[0].path = OsStr::from_bytes(b"/lib/\x80.so").into();
@@ -59,34 +59,34 @@ fn every_field_survives_a_round_trip() {
 }
 
 #[test]
-fn any_cut_or_altered_byte_is_refused() {
-    let file = encode(&made_up::app(41));
+fn any_truncation_or_altered_byte_is_refused() {
+    let file = encode(&synthetic::app(41));
     for at in 0..file.len() {
         let mut altered = file.clone();
         altered[at] ^= 0x10;
-        let (when_cut, when_altered) = match at {
+        let (when_truncated, when_altered) = match at {
             0..8 => ("not a memprofd snapshot", "not a memprofd snapshot"),
             8..12 => ("cut short", "upgrade memprofd"),
             12..44 => ("cut short", "checksum"),
             _ => ("checksum", "checksum"),
         };
-        assert!(refusal(&file[..at]).contains(when_cut), "cut at {at}");
-        assert!(refusal(&altered).contains(when_altered), "altered at {at}");
+        assert!(error_of(&file[..at]).contains(when_truncated), "cut at {at}");
+        assert!(error_of(&altered).contains(when_altered), "altered at {at}");
     }
 }
 
 #[test]
 fn an_index_out_of_range_is_refused() {
-    let mut snapshot = made_up::app(41);
+    let mut snapshot = synthetic::app(41);
     snapshot.contexts[0].stack = [0, 4].into();
-    assert!(refusal(&encode(&snapshot)).contains("location 4"));
+    assert!(error_of(&encode(&snapshot)).contains("location 4"));
     snapshot.locations[0].module = Some(2);
-    assert!(refusal(&encode(&snapshot)).contains("module 2"));
+    assert!(error_of(&encode(&snapshot)).contains("module 2"));
 }
 
 #[test]
 fn a_record_of_a_later_release_is_skipped() {
-    let snapshot = made_up::app(41);
+    let snapshot = synthetic::app(41);
     let mut file = encode(&snapshot);
     // Three bytes: field 100 with the value 1.
     file.extend([3, 0xa0, 0x06, 1]);

@@ -8,35 +8,35 @@ use std::time::{Duration, Instant};
 
 use profiler_profile::export::{RawVersion, Written, write_profile};
 
-use crate::programs::Workshop;
+use crate::programs::BuildDir;
 
 const MEMPROFD: &str = env!("CARGO_BIN_EXE_memprofd");
 
 /// One run, recorded with the debug info and without it. That is left in `debug/` alone.
 struct Recordings {
-    shop: Workshop,
+    dir: BuildDir,
     whole: Written,
     stripped: Written,
 }
 
 impl Recordings {
     fn new(strip: &str) -> Self {
-        let shop = Workshop::new();
-        shop.run("g++ -O2 -g app.cc library.cc -o app");
-        let record = |to| write_profile(&shop.path(to), &shop.profile(), RawVersion::V3).unwrap();
+        let dir = BuildDir::new();
+        dir.run("g++ -O2 -g app.cc library.cc -o app");
+        let record = |to| write_profile(&dir.path(to), &dir.profile(), RawVersion::V3).unwrap();
         let whole = record("whole");
-        shop.run("mkdir debug");
-        shop.run("objcopy --only-keep-debug app debug/app.debug");
-        shop.run(&format!("objcopy {strip} app"));
+        dir.run("mkdir debug");
+        dir.run("objcopy --only-keep-debug app debug/app.debug");
+        dir.run(&format!("objcopy {strip} app"));
         let stripped = record("out");
         assert_ne!(read(&whole.indexed), read(&stripped.indexed));
-        shop.run("mv app gone");
-        Self { shop, whole, stripped }
+        dir.run("mv app gone");
+        Self { dir, whole, stripped }
     }
 
     fn symbolize(&self, arguments: &[&str]) -> Output {
         let mut command = Command::new(MEMPROFD);
-        command.env_clear().current_dir(self.shop.path(""));
+        command.env_clear().current_dir(self.dir.path(""));
         command.arg("symbolize").args(arguments).output().unwrap()
     }
 
@@ -45,7 +45,7 @@ impl Recordings {
     }
 
     #[track_caller]
-    fn assert_caught_up(&self, output: Output) {
+    fn assert_fully_symbolized(&self, output: Output) {
         assert!(output.status.success(), "{output:?}");
         for (ours, whole) in self.stripped.files().into_iter().zip(self.whole.files()) {
             assert!(read(ours) == read(whole), "{ours:?} differs: {output:?}");
@@ -61,31 +61,31 @@ fn read(path: &Path) -> Vec<u8> {
 fn debug_files_alone_give_the_files_of_a_recording_that_had_them() {
     let recordings = Recordings::new("--strip-all");
     fs::remove_file(&recordings.stripped.pprof).unwrap();
-    recordings.assert_caught_up(recordings.symbolize(&["out", "--debug-dir", "debug"]));
-    recordings.assert_caught_up(recordings.symbolize(&["out"]));
+    recordings.assert_fully_symbolized(recordings.symbolize(&["out", "--debug-dir", "debug"]));
+    recordings.assert_fully_symbolized(recordings.symbolize(&["out"]));
 }
 
 #[test]
 fn the_recorded_path_counts_only_with_the_same_build_id() {
     let recordings = Recordings::new("--strip-debug");
     let before = Recordings::contents(&recordings.stripped);
-    recordings.shop.run("g++ -O1 -g app.cc library.cc -o app");
+    recordings.dir.run("g++ -O1 -g app.cc library.cc -o app");
 
     let output = recordings.symbolize(&["out"]);
 
     assert!(Recordings::contents(&recordings.stripped) == before, "names were lost or made up");
-    let lacking = format!("no debug info for {:?}, build id ", recordings.shop.path("app"));
+    let lacking = format!("no debug info for {:?}, build id ", recordings.dir.path("app"));
     assert!(String::from_utf8_lossy(&output.stderr).contains(&lacking), "{output:?}");
 
-    recordings.shop.run("cp debug/app.debug app");
+    recordings.dir.run("cp debug/app.debug app");
     let file = recordings.stripped.snapshot.to_str().unwrap();
-    recordings.assert_caught_up(recordings.symbolize(&[file]));
+    recordings.assert_fully_symbolized(recordings.symbolize(&[file]));
 }
 
 #[test]
 fn bad_input_is_named_and_spoils_no_other_snapshot() {
     let recordings = Recordings::new("--strip-all");
-    fs::write(recordings.shop.path("out/a.snapshot"), "noise").unwrap();
+    fs::write(recordings.dir.path("out/a.snapshot"), "noise").unwrap();
     for (arguments, cause) in [
         (&["debug"][..], "no *.snapshot file"),
         (&["out", "--debug-dir", "typo"], "cannot list --debug-dir \"typo\""),
@@ -102,11 +102,11 @@ fn bad_input_is_named_and_spoils_no_other_snapshot() {
 struct Server(Child);
 
 impl Server {
-    fn start(shop: &Workshop) -> Self {
+    fn start(dir: &BuildDir) -> Self {
         let script = "ip link set lo up && echo up && exec debuginfod -p 8002 -d :memory: -F debug";
         let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "--net", "sh", "-c", script]).current_dir(shop.path(""));
-        command.env_clear().env("PATH", "/usr/sbin:/usr/bin").env("HOME", shop.path(""));
+        command.args(["--map-root-user", "--net", "sh", "-c", script]).current_dir(dir.path(""));
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin").env("HOME", dir.path(""));
         let mut server =
             Self(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
         let mut line = String::new();
@@ -149,16 +149,16 @@ impl Drop for Server {
 #[test]
 fn debuginfod_is_asked_only_when_its_variable_is_set() {
     let recordings = Recordings::new("--strip-all");
-    let shop = &recordings.shop;
-    let mut server = Server::start(shop);
-    server.wait_until_it_serves(&shop.path("gone"));
+    let dir = &recordings.dir;
+    let mut server = Server::start(dir);
+    server.wait_until_it_serves(&dir.path("gone"));
     let symbolize = || {
-        let mut command = server.client(MEMPROFD, &shop.path("cache"));
-        command.arg("symbolize").arg(shop.path("out"));
+        let mut command = server.client(MEMPROFD, &dir.path("cache"));
+        command.arg("symbolize").arg(dir.path("out"));
         command
     };
 
     assert!(symbolize().env_remove("DEBUGINFOD_URLS").output().unwrap().status.success());
-    assert!(!shop.path("cache").exists());
-    recordings.assert_caught_up(symbolize().output().unwrap());
+    assert!(!dir.path("cache").exists());
+    recordings.assert_fully_symbolized(symbolize().output().unwrap());
 }

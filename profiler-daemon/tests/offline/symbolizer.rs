@@ -8,7 +8,7 @@ use object::{Object, ObjectSection};
 use profiler_profile::snapshot::{Frame, Module, Snapshot};
 use profiler_profile::symbolize::{ModuleSource, Settings, Symbolizer};
 
-use crate::programs::{self, Workshop};
+use crate::programs::{self, BuildDir};
 
 /// Whatever the environment says, no server is asked.
 pub fn settings() -> Settings {
@@ -41,22 +41,22 @@ enum Known {
 }
 
 struct App {
-    shop: Workshop,
+    dir: BuildDir,
     module: Module,
     main: u64,
 }
 
 impl App {
     fn new() -> Self {
-        let shop = Workshop::new();
-        shop.run("clang++-22 -O2 -g app.cc library.cc -o app");
-        let app = shop.path("app");
-        Self { module: programs::module(&app), main: programs::address_of(&app, "main"), shop }
+        let dir = BuildDir::new();
+        dir.run("clang++-22 -O2 -g app.cc library.cc -o app");
+        let app = dir.path("app");
+        Self { module: programs::module(&app), main: programs::address_of(&app, "main"), dir }
     }
 
     /// What is known of the byte at `inside` in `main`, when the module is read from `file`.
     fn ask(&self, symbolizer: &mut Symbolizer, file: &str, inside: u64) -> Known {
-        let source = programs::source(&self.shop.path(file));
+        let source = programs::source(&self.dir.path(file));
         let frames = frames_at(symbolizer, &self.module, source, &[self.main + inside]).remove(0);
         let Some(frame) = frames.last() else { return Known::Nothing };
         assert_eq!(frame.function, "main");
@@ -74,48 +74,48 @@ fn a_child_is_started_only_for_new_offsets() {
     }
     assert!((1 << 20..100 << 20).contains(&symbolizer.peak_child_rss_bytes()));
     let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
-    assert!(!open.flat_map(|it| fs::read_link(it.path())).any(|it| it == app.shop.path("app")));
+    assert!(!open.flat_map(|it| fs::read_link(it.path())).any(|it| it == app.dir.path("app")));
 
-    let mut forgetful = Symbolizer::with(Settings { cache_bytes: 100, ..settings() });
+    let mut uncached = Symbolizer::with(Settings { cache_bytes: 100, ..settings() });
     for children in [1, 2] {
-        assert_eq!(app.ask(&mut forgetful, "app", 0), Known::Source);
-        assert_eq!(forgetful.children_started(), children);
+        assert_eq!(app.ask(&mut uncached, "app", 0), Known::Source);
+        assert_eq!(uncached.children_started(), children);
     }
 }
 
 #[test]
 fn debug_info_that_appears_later_is_picked_up() {
     let app = App::new();
-    app.shop.run("objcopy --only-keep-debug app later");
-    app.shop.run("objcopy --strip-debug --add-gnu-debuglink=later app");
-    app.shop.run("mv later hidden");
-    let mut patient = Symbolizer::with(settings());
-    let mut eager = Symbolizer::with(Settings { retry_after: Duration::ZERO, ..settings() });
-    assert_eq!(app.ask(&mut patient, "app", 0), Known::Name);
-    assert_eq!(app.ask(&mut eager, "app", 0), Known::Name);
+    app.dir.run("objcopy --only-keep-debug app later");
+    app.dir.run("objcopy --strip-debug --add-gnu-debuglink=later app");
+    app.dir.run("mv later hidden");
+    let mut cached = Symbolizer::with(settings());
+    let mut retrying = Symbolizer::with(Settings { retry_after: Duration::ZERO, ..settings() });
+    assert_eq!(app.ask(&mut cached, "app", 0), Known::Name);
+    assert_eq!(app.ask(&mut retrying, "app", 0), Known::Name);
 
-    app.shop.run("mv hidden later");
+    app.dir.run("mv hidden later");
 
-    assert_eq!(app.ask(&mut patient, "app", 0), Known::Name);
-    assert_eq!(app.ask(&mut eager, "app", 0), Known::Source);
-    assert_eq!(app.ask(&mut eager, "app", 0), Known::Source);
-    assert_eq!((patient.children_started(), eager.children_started()), (1, 2));
+    assert_eq!(app.ask(&mut cached, "app", 0), Known::Name);
+    assert_eq!(app.ask(&mut retrying, "app", 0), Known::Source);
+    assert_eq!(app.ask(&mut retrying, "app", 0), Known::Source);
+    assert_eq!((cached.children_started(), retrying.children_started()), (1, 2));
 }
 
 #[test]
-fn a_file_that_was_overwritten_lends_no_names() {
+fn a_file_that_was_overwritten_gives_no_names() {
     let app = App::new();
-    app.shop.run("clang++-22 -O2 -g -Wl,--build-id=0x0123456789 app.cc library.cc -o app");
+    app.dir.run("clang++-22 -O2 -g -Wl,--build-id=0x0123456789 app.cc library.cc -o app");
     assert_eq!(app.ask(&mut Symbolizer::with(settings()), "app", 0), Known::Nothing);
 }
 
 #[test]
 fn debug_info_past_the_memory_limit_leaves_the_symbol_table() {
     let app = App::new();
-    app.shop.run("objcopy --dump-section .debug_str=strings app");
-    File::options().write(true).open(app.shop.path("strings")).unwrap().set_len(40 << 20).unwrap();
-    app.shop.run("objcopy --update-section .debug_str=strings app large");
-    app.shop.run("objcopy --compress-debug-sections=zstd large");
+    app.dir.run("objcopy --dump-section .debug_str=strings app");
+    File::options().write(true).open(app.dir.path("strings")).unwrap().set_len(40 << 20).unwrap();
+    app.dir.run("objcopy --update-section .debug_str=strings app large");
+    app.dir.run("objcopy --compress-debug-sections=zstd large");
 
     assert_eq!(app.ask(&mut Symbolizer::with(settings()), "large", 0), Known::Source);
     let mut tight = Symbolizer::with(Settings { memory_bytes: 32 << 20, ..settings() });
@@ -124,7 +124,7 @@ fn debug_info_past_the_memory_limit_leaves_the_symbol_table() {
 }
 
 #[test]
-fn a_snapshot_that_has_had_its_time_starts_no_child() {
+fn a_snapshot_past_its_deadline_starts_no_child() {
     let mut symbolizer = Symbolizer::with(Settings { time: Duration::ZERO, ..settings() });
     assert_eq!(App::new().ask(&mut symbolizer, "app", 0), Known::Nothing);
     assert_eq!(symbolizer.children_started(), 0);
@@ -135,9 +135,9 @@ fn a_child_that_hangs_or_crashes_is_not_started_again() {
     let app = App::new();
     for (name, act) in [("hangs", "exec sleep 600"), ("crashes", "kill -BUS $$")] {
         // Written by another process, so that no thread of ours forks with it open for writing.
-        fs::write(app.shop.path("script"), format!("#!/bin/sh\n{act}\n")).unwrap();
-        app.shop.run(&format!("cp script {name}"));
-        let program = app.shop.path(name);
+        fs::write(app.dir.path("script"), format!("#!/bin/sh\n{act}\n")).unwrap();
+        app.dir.run(&format!("cp script {name}"));
+        let program = app.dir.path(name);
         fs::set_permissions(&program, fs::Permissions::from_mode(0o700)).unwrap();
         let time = Duration::from_millis(100);
         let mut symbolizer = Symbolizer::with(Settings { program, time, ..settings() });
@@ -151,7 +151,7 @@ fn a_child_that_hangs_or_crashes_is_not_started_again() {
 #[test]
 fn a_damaged_file_costs_only_its_own_names() {
     let app = App::new();
-    let whole = fs::read(app.shop.path("app")).unwrap();
+    let whole = fs::read(app.dir.path("app")).unwrap();
     let elf = object::File::parse(&*whole).unwrap();
     let mut parts = vec![0..0x400, whole.len() - 64 * elf.sections().count()..whole.len()];
     for name in [".debug_info", ".debug_abbrev", ".debug_line", ".debug_addr", ".symtab"] {
@@ -159,10 +159,10 @@ fn a_damaged_file_costs_only_its_own_names() {
         parts.push(start as usize..(start + size) as usize);
     }
     let addresses: Vec<_> =
-        programs::functions(&app.shop.path("app")).into_iter().flat_map(|it| it.1).collect();
+        programs::functions(&app.dir.path("app")).into_iter().flat_map(|it| it.1).collect();
     let mut symbolizer = Symbolizer::with(settings());
     let mut read = |file: &str| {
-        frames_at(&mut symbolizer, &app.module, programs::source(&app.shop.path(file)), &addresses)
+        frames_at(&mut symbolizer, &app.module, programs::source(&app.dir.path(file)), &addresses)
     };
     let truth = read("app");
 
@@ -173,11 +173,11 @@ fn a_damaged_file_costs_only_its_own_names() {
             Some(part) => (0..16).for_each(|_| bytes[random.usize(part.clone())] = random.u8(..)),
             None => bytes.truncate(random.usize(..whole.len())),
         }
-        fs::write(app.shop.path(&format!("damaged-{seed}")), bytes).unwrap();
+        fs::write(app.dir.path(&format!("damaged-{seed}")), bytes).unwrap();
         changed += usize::from(read(&format!("damaged-{seed}")) != truth);
     }
 
     assert!(changed > 48, "only {changed} kinds of damage reached the parsers");
-    app.shop.run("cp app sound");
+    app.dir.run("cp app sound");
     assert_eq!(read("sound"), truth);
 }

@@ -5,14 +5,14 @@ use std::fs;
 use profiler_profile::snapshot::{Frame, Snapshot, SourcePosition};
 use serde_json::Value;
 
-use crate::programs::{self, Workshop};
+use crate::programs::{self, BuildDir};
 use crate::symbolizer::symbolize;
 
 /// LLVM's frames for each address. Empty where it has no debug info.
-fn llvm_frames(shop: &Workshop, addresses: &[u64], from_gcc: bool) -> Vec<Vec<Frame>> {
+fn llvm_frames(dir: &BuildDir, addresses: &[u64], from_gcc: bool) -> Vec<Vec<Frame>> {
     let list: Vec<_> = addresses.iter().map(|address| format!("{address:#x}")).collect();
     let options = "--verbose --no-demangle --output-style=JSON --obj=app";
-    let output = shop.run(&format!("llvm-symbolizer-22 {options} {}", list.join(" ")));
+    let output = dir.run(&format!("llvm-symbolizer-22 {options} {}", list.join(" ")));
     let frame = |frame: &Value| {
         let number = |name: &str| frame[name].as_u64().unwrap() as u32;
         let file = frame["FileName"].as_str().unwrap().to_owned();
@@ -27,9 +27,9 @@ fn llvm_frames(shop: &Workshop, addresses: &[u64], from_gcc: bool) -> Vec<Vec<Fr
 
 /// Compares every byte of the fixture's own functions.
 fn assert_frames_equal_llvms(compiler: &str) {
-    let shop = Workshop::new();
-    shop.run(&format!("{compiler} -O2 -g app.cc library.cc -o app"));
-    let app = shop.path("app");
+    let dir = BuildDir::new();
+    dir.run(&format!("{compiler} -O2 -g app.cc library.cc -o app"));
+    let app = dir.path("app");
     let own = programs::functions(&app).into_iter();
     let own = own.filter(|(name, _)| name.starts_with("_Z") || name == "main");
     let addresses: Vec<_> = own.flat_map(|(_, addresses)| addresses).collect();
@@ -40,7 +40,7 @@ fn assert_frames_equal_llvms(compiler: &str) {
     for frame in ours.iter_mut().flatten() {
         frame.function.truncate(frame.function.find('.').unwrap_or(usize::MAX));
     }
-    let theirs = llvm_frames(&shop, &addresses, compiler.starts_with("g++"));
+    let theirs = llvm_frames(&dir, &addresses, compiler.starts_with("g++"));
     assert_eq!(ours.len(), theirs.len());
     for ((ours, theirs), address) in ours.iter().zip(&theirs).zip(addresses) {
         assert_eq!(ours, theirs, "{compiler} at {address:#x}");
@@ -67,9 +67,9 @@ fn frames_of_lto_builds_equal_llvms() {
 
 #[test]
 fn without_dwarf_only_addresses_inside_a_sized_symbol_are_named() {
-    let shop = Workshop::new();
-    shop.run("clang++-22 -O2 app.cc library.cc -o app");
-    let app = shop.path("app");
+    let dir = BuildDir::new();
+    dir.run("clang++-22 -O2 app.cc library.cc -o app");
+    let app = dir.path("app");
     let functions = programs::functions(&app);
     let module = programs::module(&app);
     let text = module.segments[0];
@@ -79,24 +79,24 @@ fn without_dwarf_only_addresses_inside_a_sized_symbol_are_named() {
 
     for (address, frames) in addresses.iter().zip(found) {
         let covering = functions.iter().find(|(_, range)| range.contains(address));
-        let expected = covering.map(|(name, _)| crate::made_up::symbol(name));
+        let expected = covering.map(|(name, _)| crate::synthetic::symbol(name));
         assert_eq!(frames, Vec::from_iter(expected), "at {address:#x}");
     }
 }
 
 #[test]
 fn a_bad_file_costs_only_its_own_names() {
-    let shop = Workshop::new();
-    shop.run("clang++-22 -O2 -g app.cc library.cc -o app");
-    let whole = fs::read(shop.path("app")).unwrap();
-    fs::write(shop.path("empty"), b"").unwrap();
-    fs::write(shop.path("cut"), &whole[..whole.len() / 2]).unwrap();
-    fs::write(shop.path("noise"), [0x5a; 999]).unwrap();
-    shop.run("objcopy --update-section .debug_info=noise app bad-dwarf");
-    let module = programs::module(&shop.path("app"));
-    let main = programs::address_of(&shop.path("app"), "main");
+    let dir = BuildDir::new();
+    dir.run("clang++-22 -O2 -g app.cc library.cc -o app");
+    let whole = fs::read(dir.path("app")).unwrap();
+    fs::write(dir.path("empty"), b"").unwrap();
+    fs::write(dir.path("cut"), &whole[..whole.len() / 2]).unwrap();
+    fs::write(dir.path("noise"), [0x5a; 999]).unwrap();
+    dir.run("objcopy --update-section .debug_info=noise app bad-dwarf");
+    let module = programs::module(&dir.path("app"));
+    let main = programs::address_of(&dir.path("app"), "main");
     let sources =
-        ["empty", "cut", "noise", "bad-dwarf", "app"].map(|it| programs::source(&shop.path(it)));
+        ["empty", "cut", "noise", "bad-dwarf", "app"].map(|it| programs::source(&dir.path(it)));
     let mut snapshot = Snapshot {
         modules: vec![module.clone(); sources.len()],
         locations: (0..sources.len())
@@ -104,7 +104,7 @@ fn a_bad_file_costs_only_its_own_names() {
             .collect(),
         ..Snapshot::default()
     };
-    fs::remove_file(shop.path("app")).unwrap();
+    fs::remove_file(dir.path("app")).unwrap();
 
     symbolize(&mut snapshot, &sources);
 

@@ -2,7 +2,7 @@
 
 use profiler_profile::snapshot::{Context, Location, Snapshot, Truncation, View};
 
-use crate::made_up::{at, context, frame, module, symbol};
+use crate::synthetic::{at, context, frame, module, symbol};
 
 /// Each merged context's function names and allocation count.
 fn merged(locations: Vec<Location>, contexts: Vec<Context>) -> Vec<(String, u64)> {
@@ -30,7 +30,7 @@ fn real_and_inlined_operators_leave_the_same_leaf() {
 }
 
 #[test]
-fn only_leading_global_operators_are_cut() {
+fn only_leading_global_operators_are_removed() {
     let locations = vec![at(0, 1, &[frame("_ZN4NodenwEm", 1)]), at(0, 2, &[frame("_Znwm", 2)])];
     let contexts = vec![context(&[1, 0, 1], 1, 8)];
     assert_eq!(merged(locations, contexts), [("_ZN4NodenwEm _Znwm".into(), 1)]);
@@ -45,7 +45,7 @@ fn frames_without_source_are_alike_only_at_one_offset_of_one_module() {
 }
 
 #[test]
-fn a_cut_stack_stays_apart_from_a_whole_one() {
+fn a_truncated_stack_stays_apart_from_a_whole_one() {
     let cut = Context { cut: Some(Truncation::RingFull), ..context(&[0], 2, 8) };
     let contexts = vec![context(&[0], 1, 8), cut];
     assert_eq!(

@@ -137,9 +137,9 @@ impl ElfFile {
     }
 
     /// Up to `most` bytes of the code from `vaddr` on.
-    pub fn code(&self, vaddr: u64, most: u64) -> Option<Vec<u8>> {
+    pub fn code(&self, vaddr: u64, max_bytes: u64) -> Option<Vec<u8>> {
         let (file_offset, left) = locate(&self.segments, vaddr)?;
-        self.bytes(Section { file_offset, vaddr, size: left.min(most) }).ok()
+        self.bytes(Section { file_offset, vaddr, size: left.min(max_bytes) }).ok()
     }
 
     /// Visits the definitions in both symbol tables.

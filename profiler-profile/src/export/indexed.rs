@@ -11,8 +11,8 @@ use crate::llvm_frames::llvm_frames;
 use crate::snapshot::View;
 
 /// Inlining may make this many frames of a call on average, and any profile may have the second many.
-const FRAMES_FOR_A_CALL: usize = 8;
-const FRAMES_IN_ANY_PROFILE: usize = 32_000_000;
+const MAX_FRAMES_PER_CALL: usize = 8;
+const MIN_FRAME_BUDGET: usize = 32_000_000;
 
 /// Returns how many contexts were dropped for an empty stack.
 pub fn write(view: &View, out: impl Write) -> io::Result<u64> {
@@ -26,7 +26,7 @@ pub fn indexed_profile(view: &View) -> (Profile, Vec<Option<usize>>) {
     let frames: Vec<_> = view.places.iter().map(|place| llvm_frames(place.frames)).collect();
     let mut profile = Profile::default();
     profile.binary_ids = build_ids(view);
-    let depth = affordable_depth(view, &frames);
+    let depth = max_depth(view, &frames);
     let stack = |context| view.stack(context).flat_map(|place| &frames[place]).take(depth).copied();
     let mibs = mibs_for_llvm(view, |context| hash::full_stack_id(stack(context)));
     let contexts = view.contexts.iter().zip(mibs);
@@ -35,15 +35,15 @@ pub fn indexed_profile(view: &View) -> (Profile, Vec<Option<usize>>) {
     (profile, indices)
 }
 
-fn affordable_depth(view: &View, frames_at: &[Vec<Frame>]) -> usize {
+fn max_depth(view: &View, frames_at: &[Vec<Frame>]) -> usize {
     let places = view.contexts.iter().flat_map(|context| view.stack(context));
     let (calls, frames) =
         places.fold((0, 0), |(calls, frames), at| (calls + 1, frames + frames_at[at].len()));
-    let most = FRAMES_IN_ANY_PROFILE.max(FRAMES_FOR_A_CALL * calls);
-    if frames <= most {
+    let budget = MIN_FRAME_BUDGET.max(MAX_FRAMES_PER_CALL * calls);
+    if frames <= budget {
         return usize::MAX;
     }
-    let depth = (most / view.contexts.len()).max(1);
+    let depth = (budget / view.contexts.len()).max(1);
     log::warn!("inlining makes {frames} frames, so the indexed profile cuts its stacks at {depth}");
     depth
 }

@@ -5,28 +5,28 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 
-use super::{Kind, Source};
-use crate::snapshot::{Image, Origin, Recording, Snapshot};
+use super::{FileKind, ProfileFile};
+use crate::snapshot::{ImageId, Provenance, RecordingId, Snapshot};
 
 /// When each image was last recorded, and in which file.
-type Latest = BTreeMap<Image, (u64, Source)>;
+type Latest = BTreeMap<ImageId, (u64, ProfileFile)>;
 
 /// A snapshot that `merge` wrote.
 struct Sum {
-    source: Source,
-    recordings: Vec<Recording>,
+    source: ProfileFile,
+    recordings: Vec<RecordingId>,
     is_imported: bool,
 }
 
 /// Sums come first, then recordings in the order of their processes, then LLVM's files.
-pub fn each_process_once(sources: Vec<Source>) -> Result<Vec<Source>> {
+pub fn each_process_once(sources: Vec<ProfileFile>) -> Result<Vec<ProfileFile>> {
     let (snapshots, llvms): (Vec<_>, Vec<_>) =
-        sources.into_iter().partition(|source| source.kind == Kind::Snapshot);
+        sources.into_iter().partition(|source| source.kind == FileKind::Snapshot);
     let (mut single, mut sums) = (Latest::new(), Vec::new());
     for source in snapshots {
         let head = Snapshot::read_head(&source.path).with_context(|| source.cannot_read())?;
         let recordings = head.recordings();
-        if head.origin != Origin::default() {
+        if head.origin != Provenance::default() {
             sums.push(Sum { source, recordings, is_imported: head.is_imported() });
         } else {
             note(&mut single, recordings, &source);
@@ -39,11 +39,11 @@ pub fn each_process_once(sources: Vec<Source>) -> Result<Vec<Source>> {
     });
     let (mut chosen, mut summed) = (Vec::new(), Latest::new());
     for Sum { source, recordings, is_imported } in sums {
-        let is_known = |it: &Recording| has_since(&single, it) || has_since(&summed, it);
+        let is_known = |it: &RecordingId| has_since(&single, it) || has_since(&summed, it);
         if !is_imported && recordings.iter().all(is_known) {
             continue;
         }
-        for Recording { image, taken_unix_ns } in &recordings {
+        for RecordingId { image, taken_unix_ns } in &recordings {
             let later = single.remove(image).filter(|(taken, _)| taken > taken_unix_ns);
             if let Some((_, other)) = later.as_ref().or(summed.get(image)) {
                 bail!(
@@ -62,11 +62,11 @@ pub fn each_process_once(sources: Vec<Source>) -> Result<Vec<Source>> {
     Ok(chosen)
 }
 
-fn has_since(latest: &Latest, recording: &Recording) -> bool {
+fn has_since(latest: &Latest, recording: &RecordingId) -> bool {
     latest.get(&recording.image).is_some_and(|&(taken, _)| taken >= recording.taken_unix_ns)
 }
 
-fn note(latest: &mut Latest, recordings: Vec<Recording>, source: &Source) {
+fn note(latest: &mut Latest, recordings: Vec<RecordingId>, source: &ProfileFile) {
     for recording in recordings {
         if !has_since(latest, &recording) {
             latest.insert(recording.image, (recording.taken_unix_ns, source.clone()));

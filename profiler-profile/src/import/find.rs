@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::choose::each_process_once;
-use super::{Kind, Options, Source};
+use super::{FileKind, Options, ProfileFile};
 use crate::file::file_name;
 use crate::snapshot::EXTENSION;
 
@@ -16,19 +16,23 @@ use crate::snapshot::EXTENSION;
 ///
 /// Nothing counts twice: a file that is named twice, an earlier snapshot of a process, or a file
 /// that was made from a snapshot beside it. No folder gives the file at `except`.
-pub fn find(paths: &[PathBuf], options: &Options, except: Option<&Path>) -> Result<Vec<Source>> {
+pub fn find(
+    paths: &[PathBuf],
+    options: &Options,
+    except: Option<&Path>,
+) -> Result<Vec<ProfileFile>> {
     let mut sources = Vec::new();
     for path in paths {
         match path.is_dir() {
             true => sources.extend(in_folder(path, options, except.and_then(identity))?),
-            false => sources.push(Source::at(path)?),
+            false => sources.push(ProfileFile::at(path)?),
         }
     }
     sources.sort();
     let mut seen = BTreeSet::new();
     sources.retain(|source| {
         let snapshot = identity(&source.path.with_extension(EXTENSION));
-        let is_derived = source.kind != Kind::Snapshot && seen.contains(&snapshot);
+        let is_derived = source.kind != FileKind::Snapshot && seen.contains(&snapshot);
         !is_derived && identity(&source.path).is_none_or(|file| seen.insert(Some(file)))
     });
     each_process_once(sources)
@@ -50,7 +54,11 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// A folder gives one kind of file, since the others are usually made from those.
-fn in_folder(folder: &Path, options: &Options, except: Option<(u64, u64)>) -> Result<Vec<Source>> {
+fn in_folder(
+    folder: &Path,
+    options: &Options,
+    except: Option<(u64, u64)>,
+) -> Result<Vec<ProfileFile>> {
     let mut files = files_under(folder)?;
     files.retain(|file| except.is_none() || identity(file) != except);
     let (snapshots, mut others): (Vec<_>, Vec<_>) =
@@ -58,17 +66,18 @@ fn in_folder(folder: &Path, options: &Options, except: Option<(u64, u64)>) -> Re
     if !snapshots.is_empty() {
         others.retain(|file| is_named_llvms(file) && !file.with_extension(EXTENSION).exists());
         note_left_out(others.iter(), "snapshots");
-        return snapshots.iter().map(|path| Source::at(path)).collect();
+        return snapshots.iter().map(|path| ProfileFile::at(path)).collect();
     }
 
     let mut sources = Vec::new();
     for file in others {
         if is_llvms(&file)? {
-            sources.push(Source::at(&file)?);
+            sources.push(ProfileFile::at(&file)?);
         }
     }
     ensure!(!sources.is_empty(), no_profile(folder));
-    let (raw, indexed): (Vec<_>, Vec<_>) = sources.into_iter().partition(|it| it.kind == Kind::Raw);
+    let (raw, indexed): (Vec<_>, Vec<_>) =
+        sources.into_iter().partition(|it| it.kind == FileKind::Raw);
     let takes_raw = indexed.is_empty() || !(raw.is_empty() || options.binaries.is_empty());
     let (taken, left, kind) =
         if takes_raw { (raw, indexed, "raw files") } else { (indexed, raw, "indexed files") };
@@ -109,7 +118,8 @@ fn is_named_llvms(file: &Path) -> bool {
 
 /// A name is enough, so that a damaged profile is reported and not passed over.
 fn is_llvms(file: &Path) -> Result<bool> {
-    Ok(is_named_llvms(file) || matches!(Source::kind_at(file)?, Some(Kind::Raw | Kind::Indexed)))
+    Ok(is_named_llvms(file)
+        || matches!(ProfileFile::kind_at(file)?, Some(FileKind::Raw | FileKind::Indexed)))
 }
 
 fn identity(file: &Path) -> Option<(u64, u64)> {

@@ -9,8 +9,8 @@ use profiler_memprof::{Field, Frame as LlvmFrame};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Binary, stats};
-use crate::llvm_frames::{llvm_frames, nameless_frame};
-use crate::snapshot::{Context, Frame, Location, Module, Origin, Snapshot};
+use crate::llvm_frames::{llvm_frames, unsymbolized_frame};
+use crate::snapshot::{Context, Frame, Location, Module, Provenance, Snapshot};
 use crate::symbolize::Symbolizer;
 
 pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> Result<Snapshot> {
@@ -18,7 +18,7 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
     let schema = add_indexed(&fs::read(path)?, &mut profile)?.header().schema.clone();
     let has = |field| schema.fields().any(|stored| stored == field);
     let lacks_size_range = !has(Field::MinSize) || !has(Field::MaxSize);
-    let origin = Origin { indexed_files: 1, lacks_size_range, ..Origin::default() };
+    let origin = Provenance { indexed_files: 1, lacks_size_range, ..Provenance::default() };
     let mut snapshot = super::imported(path, binaries.first(), origin);
     let module = |id: &Vec<u8>| match binaries.iter().find(|binary| binary.has_id(id)) {
         Some(binary) => binary.module.clone(),
@@ -32,7 +32,7 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
 
     let names = names(&profile, binaries, symbolizer)?;
     let name = |&frame: &LlvmFrame| {
-        names.get(&position(frame)).cloned().unwrap_or_else(|| nameless_frame(frame))
+        names.get(&position(frame)).cloned().unwrap_or_else(|| unsymbolized_frame(frame))
     };
     let mut indices = FxHashMap::<Vec<LlvmFrame>, u32>::default();
     for context in profile.contexts() {

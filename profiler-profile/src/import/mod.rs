@@ -6,26 +6,26 @@ mod binary;
 mod choose;
 mod find;
 mod indexed;
+mod profile_file;
 mod raw;
-mod source;
 mod stats;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 pub use binary::Binary;
-pub(crate) use binary::{Call, Calls};
+pub(crate) use binary::{MachineCall, MachineCalls};
 pub use find::{files, find};
 pub(crate) use indexed::add_indexed;
+pub use profile_file::{FileKind, ProfileFile};
 pub(crate) use raw::sum_of_raw;
-pub use source::{Kind, Source};
 
 use crate::file::file_name;
-use crate::snapshot::{Capture, Ending, Origin, ProcessInfo, Snapshot};
+use crate::snapshot::{Capture, Ending, ProcessInfo, Provenance, Snapshot};
 use crate::symbolize::{Settings, Symbolizer};
 
 /// A command that someone waits for can be interrupted, so it needs no deadline to speak of.
-const SYMBOLIZING_TIME: std::time::Duration = std::time::Duration::from_secs(3600);
+const SYMBOLIZE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "input")]
@@ -48,7 +48,7 @@ impl Reader {
     pub fn new(options: &Options) -> Result<Self> {
         let binaries = options.binaries.iter().map(|path| Binary::open(path));
         let settings = Settings {
-            time: SYMBOLIZING_TIME,
+            time: SYMBOLIZE_TIMEOUT,
             cache_bytes: 128 << 20,
             ..Settings::new(options.debug_dirs.clone())
         };
@@ -58,22 +58,22 @@ impl Reader {
         })
     }
 
-    pub fn read(&mut self, source: &Source) -> Result<Snapshot> {
+    pub fn read(&mut self, source: &ProfileFile) -> Result<Snapshot> {
         let path = &source.path;
         match source.kind {
-            Kind::Snapshot => Snapshot::read(path).with_context(|| source.cannot_read()),
-            Kind::Raw => self.read_raw(&[source]),
-            Kind::Indexed => indexed::import(path, &self.binaries, &mut self.symbolizer)
+            FileKind::Snapshot => Snapshot::read(path).with_context(|| source.cannot_read()),
+            FileKind::Raw => self.read_raw(&[source]),
+            FileKind::Indexed => indexed::import(path, &self.binaries, &mut self.symbolizer)
                 .with_context(|| source.cannot_read()),
         }
     }
 
     /// One or more raw files as one snapshot, whose frames are named once.
-    pub(crate) fn read_raw(&mut self, sources: &[&Source]) -> Result<Snapshot> {
+    pub(crate) fn read_raw(&mut self, sources: &[&ProfileFile]) -> Result<Snapshot> {
         raw::import(sources, &self.binaries, &mut self.symbolizer)
     }
 
-    pub(crate) fn progress(&self) -> crate::symbolize::Progress {
+    pub fn progress(&self) -> crate::symbolize::Progress {
         self.symbolizer.progress()
     }
 
@@ -88,13 +88,13 @@ impl Reader {
         &mut self,
         binary: usize,
         is_wanted: impl Fn(u64) -> bool,
-    ) -> Result<Calls> {
+    ) -> Result<MachineCalls> {
         self.binaries[binary].calls(is_wanted, &mut self.symbolizer)
     }
 }
 
 /// A snapshot without contexts. The file's name stands in for the process's.
-fn imported(path: &Path, binary: Option<&Binary>, origin: Origin) -> Snapshot {
+fn imported(path: &Path, binary: Option<&Binary>, origin: Provenance) -> Snapshot {
     let process = ProcessInfo {
         comm: file_name(path),
         exe: binary.map_or(path, |binary| &binary.module.path).to_owned(),

@@ -6,8 +6,8 @@ use anyhow::{Context as _, Result};
 use profiler_memprof::raw::{self, RawProfile};
 use rustc_hash::FxHashMap;
 
-use super::{Binary, Source, stats};
-use crate::snapshot::{Context, Frame, Location, Module, Origin, Segment, Snapshot};
+use super::{Binary, ProfileFile, stats};
+use crate::snapshot::{Context, Frame, Location, Module, Provenance, Segment, Snapshot};
 use crate::symbolize::Symbolizer;
 
 /// The sources of LLVM's runtime, whose frames `llvm-profdata` leaves out.
@@ -28,7 +28,7 @@ const ALLOCATORS: [&str; 9] = [
 ];
 
 /// The files together. Each must be of one of `binaries`, if those are given.
-pub fn sum_of_raw(sources: &[&Source], binaries: Option<&[Binary]>) -> Result<RawProfile> {
+pub fn sum_of_raw(sources: &[&ProfileFile], binaries: Option<&[Binary]>) -> Result<RawProfile> {
     let mut sum: Option<RawProfile> = None;
     for source in sources {
         let profile = raw::read(&source.bytes()?).with_context(|| source.cannot_read())?;
@@ -44,18 +44,18 @@ pub fn sum_of_raw(sources: &[&Source], binaries: Option<&[Binary]>) -> Result<Ra
 }
 
 pub fn import(
-    sources: &[&Source],
+    sources: &[&ProfileFile],
     binaries: &[Binary],
     symbolizer: &mut Symbolizer,
 ) -> Result<Snapshot> {
     let profile = sum_of_raw(sources, Some(binaries))?;
     let binary = profiled_binary(&profile, binaries)?;
     let path = if let [only] = sources { &only.path } else { &binary.module.path };
-    let origin = Origin { raw_files: sources.len() as u64, ..Origin::default() };
+    let origin = Provenance { raw_files: sources.len() as u64, ..Provenance::default() };
     let mut snapshot = super::imported(path, Some(binary), origin);
     snapshot.modules = profile.segments.iter().map(|it| module(it, binaries)).collect();
     add_contexts(&mut snapshot, &profile);
-    name(&mut snapshot, binaries, symbolizer);
+    symbolize(&mut snapshot, binaries, symbolizer);
     if profile.dropped() > 0 {
         log::warn!("{path:?}: records that are left out, having no stack: {}", profile.dropped());
     }
@@ -95,7 +95,7 @@ fn add_contexts(snapshot: &mut Snapshot, profile: &RawProfile) {
 }
 
 /// Names the frames in `binaries`, and cuts those of LLVM's runtime.
-fn name(snapshot: &mut Snapshot, binaries: &[Binary], symbolizer: &mut Symbolizer) {
+fn symbolize(snapshot: &mut Snapshot, binaries: &[Binary], symbolizer: &mut Symbolizer) {
     for binary in binaries {
         let modules = &snapshot.modules;
         let is_inside = |at: &&mut Location| {

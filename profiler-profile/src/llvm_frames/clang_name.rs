@@ -30,7 +30,7 @@ mod tests {
     use super::clang_name;
 
     #[test]
-    fn only_the_suffixes_of_clones_are_cut() {
+    fn only_the_suffixes_of_clones_are_removed() {
         assert_eq!(clang_name("_Z1fv.memprof.12", false), "_Z1fv");
         assert_eq!(clang_name("_ZL1fv.__uniq.7.memprof.1.llvm.5", false), "_ZL1fv.__uniq.7.llvm.5");
         assert_eq!(clang_name("_ZL1fv.__uniq.7", false), "_ZL1fv.__uniq.7");

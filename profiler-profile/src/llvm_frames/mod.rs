@@ -28,7 +28,7 @@ pub fn llvm_frames(frames: &[Frame]) -> Vec<LlvmFrame> {
 }
 
 /// A frame that no binary has named is called by its coordinates: `0xGUID+LINES:COLUMN`.
-pub fn nameless_frame(frame: LlvmFrame) -> Frame {
+pub fn unsymbolized_frame(frame: LlvmFrame) -> Frame {
     let function = match frame {
         LlvmFrame::FOLDED => FOLDED.to_owned(),
         _ => format!("{:#018x}+{}:{}", frame.guid, frame.line_offset, frame.column),

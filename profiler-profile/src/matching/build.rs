@@ -4,21 +4,21 @@ use anyhow::Result;
 use profiler_memprof::Frame as LlvmFrame;
 use rustc_hash::FxHashSet;
 
-use crate::import::{Call, Reader};
+use crate::import::{MachineCall, Reader};
 use crate::llvm_frames::llvm_frames;
 use crate::snapshot::{Frame, is_operator_new};
 use crate::symbolize::demangle;
 use crate::terminal::wording::escaped;
 
 pub struct Build {
-    pub sites: Vec<Site>,
+    pub sites: Vec<CallSite>,
     /// The GUIDs of the functions that have a symbol.
     pub functions: FxHashSet<u64>,
 }
 
-pub struct Site {
+pub struct CallSite {
     /// Its frames begin above `operator new`, also where that was inlined.
-    pub call: Call,
+    pub call: MachineCall,
     pub is_new: bool,
     /// Empty without debug info.
     pub chain: Vec<LlvmFrame>,
@@ -34,22 +34,22 @@ impl Build {
                 found.calls.iter().flat_map(|call| &call.frames).flat_map(|it| &it.source);
             // `-gmlt` alone declares no function, and leaves clang without names to match.
             let is_declared = positions.clone().any(|at| at.decl_line != 0);
-            build
-                .sites
-                .extend(found.calls.into_iter().filter_map(|call| Site::new(call, is_declared)));
+            build.sites.extend(
+                found.calls.into_iter().filter_map(|call| CallSite::new(call, is_declared)),
+            );
             build.functions.extend(found.functions);
         }
         Ok(build)
     }
 
-    pub(crate) fn matchable_news(&self) -> impl Iterator<Item = &Site> {
+    pub(crate) fn matchable_news(&self) -> impl Iterator<Item = &CallSite> {
         self.sites.iter().filter(|site| site.is_new && !site.chain.is_empty())
     }
 }
 
-impl Site {
+impl CallSite {
     /// `None` for a call that `operator new` itself makes.
-    fn new(mut call: Call, is_declared: bool) -> Option<Self> {
+    fn new(mut call: MachineCall, is_declared: bool) -> Option<Self> {
         let operator = call.frames.iter().rposition(|frame| is_operator_new(&frame.function));
         if let Some(operator) = operator {
             call.frames.drain(..=operator);

@@ -2,32 +2,32 @@
 
 mod build;
 mod hints;
-mod listings;
+mod mismatch;
+mod records;
 mod summary;
-mod traps;
 
 use std::io::Write;
 
 use anyhow::Result;
-pub use listings::Listings;
+pub use records::RecordIndex;
 use rustc_hash::FxHashSet;
 
-pub use self::build::{Build, Site};
+pub use self::build::{Build, CallSite};
 use crate::import::Reader;
 
 /// Writes each match as it is found, then the hints that the reader's binaries have, and a summary.
 ///
 /// Returns the share of the bytes that matched, of which `dropped_bytes` never reached the profile.
 pub fn run(
-    listings: &Listings,
+    index: &RecordIndex,
     dropped_bytes: u64,
     reader: &mut Reader,
     out: &mut impl Write,
 ) -> Result<f64> {
-    let build = Build::read(reader, &listings.allocating_functions())?;
+    let build = Build::read(reader, &index.allocating_functions())?;
     let mut printed = FxHashSet::default();
     for site in build.matchable_news() {
-        let (frames, matches) = listings.matches(&site.chain);
+        let (frames, matches) = index.matches(&site.chain);
         for found in matches.filter(|found| printed.insert((found.id, frames))) {
             writeln!(
                 out,
@@ -40,5 +40,5 @@ pub fn run(
     }
     hints::write(&build, out)?;
     let matched = printed.into_iter().map(|(id, _)| id).collect();
-    Ok(summary::write(listings, &matched, dropped_bytes, &build, out)?)
+    Ok(summary::write(index, &matched, dropped_bytes, &build, out)?)
 }

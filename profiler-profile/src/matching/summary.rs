@@ -7,9 +7,9 @@ use std::io::{self, Write};
 use profiler_memprof::class::Class;
 use rustc_hash::FxHashSet;
 
-use super::build::{Build, Site};
-use super::listings::{Listings, leaf_call};
-use super::traps::{Clues, Trap, example};
+use super::build::{Build, CallSite};
+use super::mismatch::{Mismatch, SiteIndex, example};
+use super::records::{RecordIndex, leaf_call};
 use crate::terminal::wording::{bytes, number};
 
 /// Bytes, and how many of them matched.
@@ -21,53 +21,53 @@ struct Share {
 
 /// What fell into one trap.
 #[derive(Default)]
-struct Caught<'a> {
+struct Unmatched<'a> {
     bytes: u64,
     /// The largest context that has a site, with its bytes.
-    largest: Option<(u64, &'a Site)>,
+    largest: Option<(u64, &'a CallSite)>,
 }
 
 /// `matched` has FullStackIds. Returns the share of the bytes that matched.
 pub fn write(
-    listings: &Listings,
+    index: &RecordIndex,
     matched: &FxHashSet<u64>,
     dropped_bytes: u64,
     build: &Build,
     out: &mut impl Write,
 ) -> io::Result<f64> {
-    let (clues, mut traps) = (Clues::new(build), BTreeMap::<Trap, Caught>::new());
+    let (sites, mut mismatches) = (SiteIndex::new(build), BTreeMap::<Mismatch, Unmatched>::new());
     let (mut any, mut cold) = (Share::default(), Share::default());
     if dropped_bytes > 0 {
         any.add(dropped_bytes, false);
-        traps.entry(Trap::NoFrames).or_default().add(dropped_bytes, None);
+        mismatches.entry(Mismatch::NoFrames).or_default().add(dropped_bytes, None);
     }
-    for context in listings.profile.contexts() {
+    for context in index.profile.contexts() {
         let (size, is_matched) =
             (context.mib.total_size, matched.contains(&context.full_stack_id()));
         any.add(size, is_matched);
-        if listings.thresholds.classify(context.mib) == Class::Cold {
+        if index.thresholds.classify(context.mib) == Class::Cold {
             cold.add(size, is_matched);
         }
         if !is_matched {
-            let (trap, site) = clues.trap(&Vec::from_iter(leaf_call(context.frames())));
-            traps.entry(trap).or_default().add(size, site);
+            let (mismatch, site) = sites.mismatch(&Vec::from_iter(leaf_call(context.frames())));
+            mismatches.entry(mismatch).or_default().add(size, site);
         }
     }
 
     let [found, contexts] =
-        [matched.len(), listings.profile.contexts().len()].map(|it| number(it as u64));
+        [matched.len(), index.profile.contexts().len()].map(|it| number(it as u64));
     writeln!(out, "\nMatched {}, in {found} of {contexts} contexts.", any.words("bytes"))?;
     match cold.all {
         0 => writeln!(out, "No context is cold.")?,
         _ => writeln!(out, "Matched {}.", cold.words("cold bytes"))?,
     }
-    let mut traps = Vec::from_iter(traps);
-    traps.sort_by_key(|(_, caught)| Reverse(caught.bytes));
-    for (trap, caught) in traps {
-        let (cause, cure) = trap.cause_and_cure();
-        let (size, share) = (bytes(caught.bytes), percent(caught.bytes, any.all));
+    let mut mismatches = Vec::from_iter(mismatches);
+    mismatches.sort_by_key(|(_, unmatched)| Reverse(unmatched.bytes));
+    for (mismatch, unmatched) in mismatches {
+        let (cause, cure) = mismatch.cause_and_cure();
+        let (size, share) = (bytes(unmatched.bytes), percent(unmatched.bytes, any.all));
         writeln!(out, "\nNot matched: {size} ({share}): {cause}")?;
-        if let Some((_, site)) = caught.largest {
+        if let Some((_, site)) = unmatched.largest {
             writeln!(out, "  largest: {}", example(site))?;
         }
         writeln!(out, "  cure: {cure}")?;
@@ -87,8 +87,8 @@ impl Share {
     }
 }
 
-impl<'a> Caught<'a> {
-    fn add(&mut self, bytes: u64, site: Option<&'a Site>) {
+impl<'a> Unmatched<'a> {
+    fn add(&mut self, bytes: u64, site: Option<&'a CallSite>) {
         self.bytes = self.bytes.saturating_add(bytes);
         if let Some(site) = site.filter(|_| self.largest.is_none_or(|(most, _)| bytes > most)) {
             self.largest = Some((bytes, site));

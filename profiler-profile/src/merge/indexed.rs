@@ -8,7 +8,7 @@ use profiler_memprof::indexed::{Limits, Profile, Schema};
 use super::promote::promote;
 use super::{Inputs, to_snapshot};
 use crate::export;
-use crate::import::{self, Kind, Source};
+use crate::import::{self, FileKind, ProfileFile};
 use crate::snapshot::View;
 
 pub struct Indexed {
@@ -24,8 +24,8 @@ pub struct Indexed {
 
 /// Indexed files never become snapshots on the way, which keeps them fast and as they are.
 pub fn to_indexed(inputs: Inputs, limits: Option<Limits>) -> Result<Indexed> {
-    let (indexed, others): (Vec<Source>, Vec<_>) =
-        inputs.sources.iter().cloned().partition(|source| source.kind == Kind::Indexed);
+    let (indexed, others): (Vec<ProfileFile>, Vec<_>) =
+        inputs.sources.iter().cloned().partition(|source| source.kind == FileKind::Indexed);
     let sum = to_snapshot(Inputs { sources: &others, ..inputs })?;
     let view = View::new(&sum);
     let (mut profile, indices) = export::indexed_profile(&view);

@@ -9,13 +9,13 @@ pub use indexed::{Indexed, to_indexed};
 pub use raw::to_raw;
 pub use snapshot::to_snapshot;
 
-use crate::import::{Reader, Source};
+use crate::import::{ProfileFile, Reader};
 use crate::snapshot::ColdRule;
 
 /// What is to be merged.
 pub struct Inputs<'a> {
     /// From [`crate::import::find`].
-    pub sources: &'a [Source],
+    pub sources: &'a [ProfileFile],
     pub reader: &'a mut Reader,
     /// Gives the rule to go by, from the strictest of the recordings'.
     pub cold_rule: &'a dyn Fn(ColdRule) -> ColdRule,

@@ -4,7 +4,7 @@ use profiler_memprof::MemInfoBlock;
 use profiler_memprof::indexed::{Fold, Limits, Profile, Promoted};
 
 use crate::export::mib_for_llvm;
-use crate::snapshot::{Capture, Class, ContextStats, Doubt, View};
+use crate::snapshot::{Capture, Class, ContextStats, UnknownReason, View};
 
 /// `indices` gives the context in `profile` of each of the view's.
 pub fn promote(
@@ -48,7 +48,7 @@ fn cold_by_evidence(
 fn may_be_pooled(stats: &ContextStats, capture: &Capture) -> bool {
     match stats.class(capture) {
         Class::Cold => !stats.is_imported(),
-        Class::Unknown(Doubt::TooLittleEvidence { .. }) => {
+        Class::Unknown(UnknownReason::TooLittleEvidence { .. }) => {
             let mean_lifetime_ms = stats.mib.total_lifetime / stats.mib.alloc_count.max(1);
             stats.evidence.ticks == 0 && mean_lifetime_ms >= capture.cold_rule.lifetime_ms
         }

@@ -5,17 +5,17 @@ use profiler_memprof::raw::RawProfile;
 
 use super::{Inputs, to_snapshot};
 use crate::export;
-use crate::import::{self, Kind};
+use crate::import::{self, FileKind};
 use crate::snapshot::View;
 
 const NO_ADDRESSES: &str = "a raw profile holds addresses, which an indexed file no longer has";
 
 /// Raw files alone are added up by their build ids, and need no binary.
 pub fn to_raw(inputs: Inputs) -> Result<RawProfile> {
-    if let Some(indexed) = inputs.sources.iter().find(|source| source.kind == Kind::Indexed) {
+    if let Some(indexed) = inputs.sources.iter().find(|source| source.kind == FileKind::Indexed) {
         bail!("cannot convert {:?}: {NO_ADDRESSES}", indexed.path);
     }
-    if inputs.sources.iter().any(|source| source.kind == Kind::Snapshot) {
+    if inputs.sources.iter().any(|source| source.kind == FileKind::Snapshot) {
         let sum = to_snapshot(inputs)?;
         ensure!(sum.origin.indexed_files == 0, "{NO_ADDRESSES}, and one is in these snapshots");
         return Ok(export::raw_profile(&View::new(&sum)));

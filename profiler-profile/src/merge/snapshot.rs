@@ -5,7 +5,7 @@ use std::fs::File;
 use anyhow::{Context as _, Result};
 
 use super::Inputs;
-use crate::import::{Kind, Source};
+use crate::import::{FileKind, ProfileFile};
 use crate::snapshot::{Body, Capture, ColdRule, Context, Merger, ProcessInfo, Snapshot};
 
 #[derive(Default)]
@@ -21,9 +21,9 @@ pub fn to_snapshot(Inputs { sources, reader, cold_rule }: Inputs) -> Result<Snap
     let (mut sum, mut raw) = (Sum::default(), Vec::new());
     for source in sources {
         match source.kind {
-            Kind::Snapshot => sum.add_stored(source).with_context(|| source.cannot_read())?,
-            Kind::Raw => raw.push(source),
-            Kind::Indexed => sum.add(reader.read(source)?, std::iter::empty()),
+            FileKind::Snapshot => sum.add_stored(source).with_context(|| source.cannot_read())?,
+            FileKind::Raw => raw.push(source),
+            FileKind::Indexed => sum.add(reader.read(source)?, std::iter::empty()),
         }
     }
     if !raw.is_empty() {
@@ -42,7 +42,7 @@ pub fn to_snapshot(Inputs { sources, reader, cold_rule }: Inputs) -> Result<Snap
 
 impl Sum {
     /// Each context is added as it is decoded, while it is still in the processor's cache.
-    fn add_stored(&mut self, source: &Source) -> Result<()> {
+    fn add_stored(&mut self, source: &ProfileFile) -> Result<()> {
         let body = Body::read_from(File::open(&source.path)?)?;
         let (snapshot, contexts) = body.decode()?;
         let own = snapshot.capture.cold_rule;

@@ -1,7 +1,7 @@
 //! Accesses and classes in words and bars.
 
 use super::{Measure, totals};
-use crate::snapshot::{Capture, Class, ContextStats, Doubt, View};
+use crate::snapshot::{Capture, Class, ContextStats, UnknownReason, View};
 use crate::terminal::wording::{bytes, counted, duration, number};
 
 const BAR_CELLS: usize = 32;
@@ -14,7 +14,7 @@ pub fn bytes_in_class(stats: &ContextStats, capture: &Capture, class: &str) -> u
 /// How accesses were sampled, and the bytes in each class.
 pub fn overview(view: &View) -> String {
     let capture = &view.snapshot.capture;
-    if let Some(why) = Measure::Cold.lack(view.snapshot) {
+    if let Some(why) = Measure::Cold.why_unavailable(view.snapshot) {
         return format!("{why}, so nothing is cold");
     }
     let [cold, not_cold, unknown] = ["cold", "not_cold", "unknown"].map(|class| {
@@ -46,7 +46,7 @@ pub fn verdict(stats: &ContextStats, capture: &Capture) -> Option<String> {
     let class = match stats.class(capture) {
         Class::Cold => format!("cold: at most {bound:.4} accesses per byte per second"),
         Class::NotCold => "not cold".to_owned(),
-        Class::Unknown(doubt) => format!("unknown: {}", cure(doubt)),
+        Class::Unknown(reason) => format!("unknown: {}", cure(reason)),
     };
     Some(match stats.evidence.operand_ticks {
         0 => format!("{class}; no access was seen"),
@@ -66,9 +66,9 @@ pub struct Strip {
 }
 
 /// One for the small blocks and one for the large, where an access was seen.
-pub fn strips(stats: &ContextStats, most_cells: usize) -> Vec<Strip> {
+pub fn strips(stats: &ContextStats, max_cells: usize) -> Vec<Strip> {
     let strip = |counters: &[u64], end| {
-        let cells = counters.chunks(counters.len().div_ceil(most_cells).max(1));
+        let cells = counters.chunks(counters.len().div_ceil(max_cells).max(1));
         Strip { cells: cells.map(|cell| totals::sum(cell.iter().copied())).collect(), end }
     };
     let fine = stats.histogram_if_hit().map(|it| strip(&it, bytes(8 * it.len() as u64)));
@@ -84,13 +84,15 @@ pub fn lines(stats: &ContextStats, capture: &Capture) -> Vec<String> {
     verdict(stats, capture).into_iter().chain(bars).collect()
 }
 
-fn cure(doubt: Doubt) -> String {
+fn cure(reason: UnknownReason) -> String {
     let wait = |seconds: f64| format!("{} more without a tick in it", duration(seconds * 1e6));
-    match doubt {
-        Doubt::NoTicks => "--access-hz would measure it".to_owned(),
-        Doubt::Unwatched => "some of its blocks were not watched to their end".to_owned(),
-        Doubt::SystemCalls => "it is passed to system calls, which never counts as cold".to_owned(),
-        Doubt::TooLittleEvidence { seconds, hz } => match (seconds, hz) {
+    match reason {
+        UnknownReason::NoTicks => "--access-hz would measure it".to_owned(),
+        UnknownReason::Unwatched => "some of its blocks were not watched to their end".to_owned(),
+        UnknownReason::SystemCalls => {
+            "it is passed to system calls, which never counts as cold".to_owned()
+        }
+        UnknownReason::TooLittleEvidence { seconds, hz } => match (seconds, hz) {
             (Some(seconds), Some(hz)) => {
                 format!("cold after {}, or with --access-hz {hz}", wait(seconds))
             }

@@ -43,7 +43,7 @@ pub enum Position {
 
 impl Position {
     /// Without its line or offset.
-    pub(crate) fn vague(&self) -> Self {
+    pub(crate) fn without_line(&self) -> Self {
         match self {
             Self::Source { file, .. } => Self::Within(Some(file.clone())),
             Self::Code { module: file, .. } | Self::Within(file) => Self::Within(file.clone()),
@@ -93,7 +93,7 @@ impl Call {
     }
 
     /// Without folders, and with the position first, so that a narrow screen cuts the name.
-    pub(crate) fn brief(&self) -> String {
+    pub fn brief(&self) -> String {
         let position = self.position.to_string();
         let position = position.rsplit('/').next().unwrap_or_default();
         let function = self.function.as_deref().map(wording::shortened).unwrap_or_default();

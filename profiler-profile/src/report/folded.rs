@@ -18,9 +18,10 @@ pub fn write(view: &View, measure: Measure, out: &mut dyn Write) -> io::Result<(
     let mut values = BTreeMap::<_, u64>::new();
     for (context, stack) in view.contexts.iter().zip(stacks) {
         if let value @ 1.. = measure.of(context.stats(), view.snapshot) {
-            let cut = context.cut().map(|_| super::CUT_ROOT);
+            let truncation = context.truncation().map(|_| super::TRUNCATED_ROOT);
             let callees = stack.iter().rev().map(|&call| names[call as usize].as_str());
-            let sum = values.entry(Vec::from_iter(cut.into_iter().chain(callees))).or_default();
+            let sum =
+                values.entry(Vec::from_iter(truncation.into_iter().chain(callees))).or_default();
             *sum = sum.saturating_add(value);
         }
     }

@@ -115,7 +115,7 @@ impl<W: Write> JsonWriter<W> {
 
 fn process(snapshot: &Snapshot) -> impl Serialize {
     let Snapshot { process, capture, losses, .. } = snapshot;
-    let cuts = totals::cut_stacks(snapshot);
+    let truncations = totals::truncated_stacks(snapshot);
     object! {
         pid: process.pid,
         exe: process.exe.to_string_lossy(),
@@ -149,8 +149,8 @@ fn process(snapshot: &Snapshot) -> impl Serialize {
         ticks: capture.ticks,
         cold_lifetime_ms: capture.cold_rule.lifetime_ms,
         cold_density: capture.cold_rule.density,
-        cut_stacks: totals::sum(cuts.values().copied()),
-        cuts: BTreeMap::from_iter(cuts.into_iter().map(|(cause, count)| (cause.name(), count))),
+        cut_stacks: totals::sum(truncations.values().copied()),
+        cuts: BTreeMap::from_iter(truncations.into_iter().map(|(cause, count)| (cause.name(), count))),
         #[serde(flatten)]
         totals: Totals::of(snapshot),
         modules: Vec::from_iter(snapshot.modules.iter().map(module)),
@@ -186,7 +186,7 @@ fn context_object(kind: &str, context: &MergedContext, capture: &Capture) -> imp
             #[serde(flatten)]
             sums: stats.evidence,
         }),
-        cut: context.cut().map(Truncation::name),
+        cut: context.truncation().map(Truncation::name),
     }
 }
 

@@ -71,7 +71,7 @@ impl Measure {
     }
 
     /// Why the profile cannot tell this, if it cannot.
-    pub(crate) fn lack(self, snapshot: &Snapshot) -> Option<&'static str> {
+    pub(crate) fn why_unavailable(self, snapshot: &Snapshot) -> Option<&'static str> {
         match self {
             Self::Live | Self::Peak | Self::ShortLived if snapshot.is_imported() => {
                 Some("LLVM's files do not hold them")
@@ -83,7 +83,7 @@ impl Measure {
         }
     }
 
-    /// It means nothing where [`Self::lack`] gives a reason.
+    /// It means nothing where [`Self::why_unavailable`] gives a reason.
     pub fn of(self, stats: &ContextStats, snapshot: &Snapshot) -> u64 {
         match self {
             Self::Live => stats.live_bytes,
@@ -127,16 +127,16 @@ impl AddAssign for Amounts {
 
 /// A context counts its sizes and its lifetimes apart, so this takes the freed blocks' mean size.
 pub fn short_lived_bytes(stats: &ContextStats) -> u64 {
-    let doubts = stats.uncertainty();
+    let uncertainty = stats.uncertainty();
     let freed = |all: u64, live, censored| all.saturating_sub(live).saturating_sub(censored);
-    let count = freed(stats.mib.alloc_count, stats.live_count, doubts.censored_count);
-    let bytes = freed(stats.mib.total_size, stats.live_bytes, doubts.censored_bytes);
+    let count = freed(stats.mib.alloc_count, stats.live_count, uncertainty.censored_count);
+    let bytes = freed(stats.mib.total_size, stats.live_bytes, uncertainty.censored_bytes);
     // The lifetimes are also of the live blocks, however young.
-    let short = short_lives(&stats.lifetimes).min(count);
+    let short = short_lived_count(&stats.lifetimes).min(count);
     (u128::from(bytes) * u128::from(short) / u128::from(count.max(1))) as u64
 }
 
-fn short_lives(lifetimes: &Distribution) -> u64 {
+fn short_lived_count(lifetimes: &Distribution) -> u64 {
     let short = lifetimes.buckets().filter(|&(bucket, _)| bucket <= SHORT_LIFE_BUCKET);
     super::totals::sum(short.map(|(_, count)| count))
 }

@@ -38,7 +38,7 @@ use profiles::Profiles;
 const NO_STACK: &str = "(no stack)";
 
 /// Stands for the missing callers in a flame graph, where a cut stack would pass for a whole one.
-const CUT_ROOT: &str = "(stack is cut)";
+const TRUNCATED_ROOT: &str = "(stack is cut)";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -91,7 +91,7 @@ pub fn run(
         }
         Format::Html => {
             let mut page = html::Page::new(out)?;
-            profiles.for_each(|view| page.add(&html::Profile::of(&view, filter, options.sort)))?;
+            profiles.for_each(|view| page.add(&html::PageData::of(&view, filter, options.sort)))?;
             page.finish()?;
         }
         Format::Pprof => {

@@ -47,7 +47,8 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
         resident.map(Fact::plain),
         mapped.map(Fact::plain),
         Some(Fact { text: exactness(snapshot), warns: !snapshot.is_exact() }),
-        cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count).map(Fact::warning),
+        truncated_stacks(&totals::truncated_stacks(snapshot), totals.alloc_count)
+            .map(Fact::warning),
         tally("frees of blocks that were not seen allocated", capture.unknown_frees),
         tally("failed allocations", capture.failed_allocations),
         Some(Fact::plain(accesses::overview(view))),
@@ -63,9 +64,10 @@ pub fn safeguards(snapshot: &Snapshot) -> impl Iterator<Item = String> {
 pub fn brief_facts(snapshot: &Snapshot) -> Vec<Fact> {
     let totals = Totals::of(snapshot);
     let inexact = (!snapshot.is_exact()).then(|| exactness(snapshot));
-    let doubts =
-        inexact.into_iter().chain(cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count));
-    [Fact::plain(heap(&totals))].into_iter().chain(doubts.map(Fact::warning)).collect()
+    let warnings = inexact
+        .into_iter()
+        .chain(truncated_stacks(&totals::truncated_stacks(snapshot), totals.alloc_count));
+    [Fact::plain(heap(&totals))].into_iter().chain(warnings.map(Fact::warning)).collect()
 }
 
 fn how_taken(Snapshot { capture, origin, .. }: &Snapshot) -> String {
@@ -106,14 +108,14 @@ pub fn blocks(stats: &ContextStats, snapshot: &Snapshot) -> String {
     let margins = Margins::of(stats, capture).map_or(String::new(), |it| {
         format!(" (± {} allocated, ± {} live)", bytes(it.alloc_bytes), bytes(it.live_bytes))
     });
-    let (blocks, life) = (counted(mib.alloc_count, "block"), totals::mean_lifetime_us(stats));
+    let (blocks, lifetime) = (counted(mib.alloc_count, "block"), totals::mean_lifetime_us(stats));
     match snapshot.is_imported() {
         // LLVM's files count whole milliseconds.
-        true if life < 1000.0 => format!("{blocks} of {sizes}, mean life under 1 ms"),
-        true => format!("{blocks} of {sizes}, mean life {}", duration(life)),
+        true if lifetime < 1000.0 => format!("{blocks} of {sizes}, mean life under 1 ms"),
+        true => format!("{blocks} of {sizes}, mean life {}", duration(lifetime)),
         false => {
-            let (life, live) = (duration(life), bytes(stats.live_bytes));
-            format!("{blocks} of {sizes}, mean life {life}, {live} live{margins}")
+            let (lifetime, live) = (duration(lifetime), bytes(stats.live_bytes));
+            format!("{blocks} of {sizes}, mean life {lifetime}, {live} live{margins}")
         }
     }
 }
@@ -171,12 +173,16 @@ pub fn exactness(snapshot: &Snapshot) -> String {
 }
 
 /// `None` when every stack reaches its root.
-pub fn cut_stacks(cuts: &BTreeMap<Truncation, u64>, alloc_count: u64) -> Option<String> {
-    let cut = totals::sum(cuts.values().copied());
-    (cut > 0).then(|| {
-        let causes = causes(cuts.iter().map(|(cut, &count)| (cut.name(), count)));
-        let share = percent(cut, alloc_count);
-        format!("cut stacks: {} of the allocations, {share} ({causes})", number(cut))
+pub fn truncated_stacks(
+    truncations: &BTreeMap<Truncation, u64>,
+    alloc_count: u64,
+) -> Option<String> {
+    let truncated = totals::sum(truncations.values().copied());
+    (truncated > 0).then(|| {
+        let causes =
+            causes(truncations.iter().map(|(truncation, &count)| (truncation.name(), count)));
+        let share = percent(truncated, alloc_count);
+        format!("cut stacks: {} of the allocations, {share} ({causes})", number(truncated))
     })
 }
 

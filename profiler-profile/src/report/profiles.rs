@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::{Filter, Measure, overview};
-use crate::import::{self, Reader, Source};
+use crate::import::{self, ProfileFile, Reader};
 use crate::snapshot::{ColdRule, Snapshot, View};
 use crate::terminal::wording;
 
@@ -24,7 +24,7 @@ pub struct Selection {
 pub struct Profiles<'a> {
     selection: &'a Selection,
     reader: Reader,
-    found: Vec<Found>,
+    found: Vec<FoundProfile>,
     /// The measures that any of the profiles lacks. The largest such profile gives the reason.
     pub unavailable: Unavailable,
 }
@@ -32,8 +32,8 @@ pub struct Profiles<'a> {
 /// For each measure that was not recorded, a sentence that says why.
 pub type Unavailable = BTreeMap<Measure, String>;
 
-struct Found {
-    source: Source,
+struct FoundProfile {
+    source: ProfileFile,
     /// Kept if it is the only profile, so that it is read only once.
     snapshot: Option<Snapshot>,
     size: u64,
@@ -52,7 +52,7 @@ impl<'a> Profiles<'a> {
                 if selection.filter.admits(&snapshot.process) {
                     let (size, unavailable) = (order.total(&snapshot), unavailable(&snapshot));
                     let snapshot = is_alone.then_some(snapshot);
-                    found.push(Found { source, snapshot, size, unavailable });
+                    found.push(FoundProfile { source, snapshot, size, unavailable });
                 }
             }
             anyhow::Ok(())
@@ -67,7 +67,7 @@ impl<'a> Profiles<'a> {
     }
 
     pub fn for_each(mut self, mut visit: impl FnMut(View) -> std::io::Result<()>) -> Result<()> {
-        self.found.into_iter().try_for_each(|Found { source, snapshot, .. }| {
+        self.found.into_iter().try_for_each(|FoundProfile { source, snapshot, .. }| {
             let snapshot =
                 snapshot.map_or_else(|| self.selection.read(&mut self.reader, &source), Ok)?;
             Ok(visit(View::new(&snapshot))?)
@@ -76,7 +76,7 @@ impl<'a> Profiles<'a> {
 }
 
 impl Selection {
-    fn read(&self, reader: &mut Reader, source: &Source) -> Result<Snapshot> {
+    fn read(&self, reader: &mut Reader, source: &ProfileFile) -> Result<Snapshot> {
         let mut snapshot = reader.read(source)?;
         if let Some(cold_rule) = &self.cold_rule {
             snapshot.capture.cold_rule = cold_rule(snapshot.capture.cold_rule);
@@ -88,7 +88,7 @@ impl Selection {
 
 fn unavailable(snapshot: &Snapshot) -> Unavailable {
     let reason = |measure: Measure| {
-        let (why, process) = (measure.lack(snapshot)?, overview::process(snapshot));
+        let (why, process) = (measure.why_unavailable(snapshot)?, overview::process(snapshot));
         Some((measure, format!("{process} does not tell its {}: {why}", measure.noun())))
     };
     Measure::ALL.into_iter().filter_map(reason).collect()

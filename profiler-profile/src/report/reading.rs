@@ -53,14 +53,14 @@ impl Heap {
 
         let mut stack = |&index: &usize| {
             let (context, calls) = (&view.contexts[index], std::mem::take(&mut stacks[index]));
-            let (stats, cut) = (context.stats(), context.cut());
+            let (stats, truncation) = (context.stats(), context.truncation());
             let ids = Vec::from_iter(calls.iter().map(|&call| call_ids[call as usize]));
             let entry = Entry {
-                id: FxBuildHasher.hash_one((ids, cut)),
+                id: FxBuildHasher.hash_one((ids, truncation)),
                 amounts: Amounts::of(stats, snapshot),
                 growth: stats.growth(&snapshot.capture).map(|it| it.bytes_per_second),
             };
-            Stack { entry, blocks: overview::blocks(stats, snapshot), calls, cut }
+            Stack { entry, blocks: overview::blocks(stats, snapshot), calls, cut: truncation }
         };
         let site = |site: ViewSite| {
             let stacks = Vec::from_iter(site.contexts.iter().map(&mut stack));
@@ -81,7 +81,10 @@ impl Heap {
         Self {
             title: overview::title(snapshot),
             facts: overview::brief_facts(snapshot),
-            measures: Measure::ALL.into_iter().filter(|it| it.lack(snapshot).is_none()).collect(),
+            measures: Measure::ALL
+                .into_iter()
+                .filter(|it| it.why_unavailable(snapshot).is_none())
+                .collect(),
             calls,
             sites,
         }

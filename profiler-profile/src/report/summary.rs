@@ -29,7 +29,7 @@ pub struct Digest {
 impl Digest {
     pub fn new(snapshot: &Snapshot, written: Written) -> Self {
         let (view, totals) = (View::new(snapshot), Totals::of(snapshot));
-        let cuts = totals::cut_stacks(snapshot);
+        let truncations = totals::truncated_stacks(snapshot);
         let mut details =
             vec![format!("{}: {}", overview::process(snapshot), overview::heap(&totals))];
         if !view.contexts.is_empty() {
@@ -41,12 +41,13 @@ impl Digest {
         if let Some(suspect) = suspects(&view).first() {
             details.push(format!("leak suspect, {}: {}", suspect.rate(), suspect.site));
         }
-        details.extend(overview::cut_stacks(&cuts, totals.alloc_count));
+        details.extend(overview::truncated_stacks(&truncations, totals.alloc_count));
         let names = written.files().map(file_name).join(",");
         details.push(format!("wrote {}/{{{names}}}", wording::path(&written.folder)));
         details.extend(memprof_notes(&view, &written));
 
-        let (lost_events, truncated) = (snapshot.losses.total(), totals::sum(cuts.into_values()));
+        let (lost_events, truncated) =
+            (snapshot.losses.total(), totals::sum(truncations.into_values()));
         Self { details, totals, lost_events, truncated, folder: written.folder }
     }
 }
@@ -105,8 +106,8 @@ fn write_rest(rest: &[&Digest], out: &mut dyn Write) -> io::Result<()> {
         let inexact = number(sum(|it| (it.lost_events > 0).into()));
         writeln!(out, "  NOT EXACT: {} lost, in {inexact} of them", counted(lost, "event"))?;
     }
-    if let cut @ 1.. = sum(|it| it.truncated) {
-        writeln!(out, "  cut stacks: {} of their allocations", number(cut))?;
+    if let count @ 1.. = sum(|it| it.truncated) {
+        writeln!(out, "  cut stacks: {} of their allocations", number(count))?;
     }
     Ok(())
 }

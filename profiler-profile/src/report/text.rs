@@ -42,7 +42,7 @@ pub fn write(
     report.sites(sort.unwrap_or(Measure::Allocated), limit.unwrap_or(TOP_SITES))?;
     report.mappings(limit.unwrap_or(TOP_CONTEXTS))?;
     report.suspects()?;
-    let known = RANKINGS.into_iter().filter(|it| it.lack(view.snapshot).is_none());
+    let known = RANKINGS.into_iter().filter(|it| it.why_unavailable(view.snapshot).is_none());
     for measure in known.filter(|&it| sort.is_none_or(|sort| sort == it)) {
         let title = format!("Most {}", measure.noun());
         let any = report.ranking(&title, measure, |stats| measure.of(stats, view.snapshot))?;
@@ -146,7 +146,7 @@ impl Report<'_> {
         for line in accesses::lines(context.stats(), capture) {
             writeln!(self.out, "    {line}")?;
         }
-        write_stack(Call::stack(self.view, context), context.cut(), self.palette, self.out)
+        write_stack(Call::stack(self.view, context), context.truncation(), self.palette, self.out)
     }
 }
 
@@ -160,7 +160,7 @@ pub fn write_facts(facts: &[Fact], palette: Palette, out: &mut dyn Write) -> io:
 /// Of a long run of the standard library's frames, only the one that the program called is shown.
 pub fn write_stack(
     calls: impl Iterator<Item = Call>,
-    cut: Option<Truncation>,
+    truncation: Option<Truncation>,
     palette: Palette,
     out: &mut dyn Write,
 ) -> io::Result<()> {
@@ -177,7 +177,9 @@ pub fn write_stack(
     if let more @ 1.. = runs.flatten().count() {
         writeln!(out, "      … {}", counted(more as u64, "more frame"))?;
     }
-    cut.map_or(Ok(()), |cut| writeln!(out, "      … the stack is cut: {}", cut.name()))
+    truncation.map_or(Ok(()), |truncation| {
+        writeln!(out, "      … the stack is cut: {}", truncation.name())
+    })
 }
 
 fn frame(call: &Call, palette: Palette) -> String {

@@ -35,11 +35,11 @@ impl Totals {
 }
 
 /// How many allocations have a cut stack, by cause.
-pub fn cut_stacks(snapshot: &Snapshot) -> BTreeMap<Truncation, u64> {
+pub fn truncated_stacks(snapshot: &Snapshot) -> BTreeMap<Truncation, u64> {
     let mut counts = BTreeMap::<_, u64>::new();
     for context in &snapshot.contexts {
-        if let Some(cut) = context.cut {
-            let count = counts.entry(cut).or_default();
+        if let Some(truncation) = context.cut {
+            let count = counts.entry(truncation).or_default();
             *count = count.saturating_add(context.stats.mib.alloc_count);
         }
     }
@@ -70,7 +70,7 @@ pub struct Margins {
 impl Margins {
     /// `None` unless sampling by bytes is the only doubt: what windows miss has no known spread.
     pub fn of(stats: &ContextStats, capture: &Capture) -> Option<Self> {
-        let (doubts, step) = (stats.uncertainty(), capture.coverage.sample_bytes as f64);
+        let (uncertainty, step) = (stats.uncertainty(), capture.coverage.sample_bytes as f64);
         // The variance is itself an estimate, and low just when the total is. So this is the far
         // side of the score interval, for samples that each add `step`.
         let margin = |variance: f64, step: f64| {
@@ -78,16 +78,16 @@ impl Margins {
             (half + (half * half + Z * Z * variance).sqrt()).ceil() as u64
         };
         const Z: f64 = 2.0;
-        let step = if doubts.bytes_variance > 0.0 { step } else { 0.0 };
+        let step = if uncertainty.bytes_variance > 0.0 { step } else { 0.0 };
         // The samples that a count lacks are of small blocks, so the mean weight would be too kind.
         let intervals = (stats.mib.min_size.max(1) as f64 / step).min(1.0);
         let missed_for_each_seen = if step > 0.0 { intervals.exp_m1().recip() } else { 0.0 };
-        let mean_weight = doubts.count_variance / stats.mib.alloc_count.max(1) as f64;
+        let mean_weight = uncertainty.count_variance / stats.mib.alloc_count.max(1) as f64;
         let count_step = missed_for_each_seen.max(mean_weight);
         (capture.coverage.mode() == "sampled").then(|| Self {
-            alloc_count: margin(doubts.count_variance, count_step),
-            alloc_bytes: margin(doubts.bytes_variance, step),
-            live_bytes: margin(doubts.live_bytes_variance, step),
+            alloc_count: margin(uncertainty.count_variance, count_step),
+            alloc_bytes: margin(uncertainty.bytes_variance, step),
+            live_bytes: margin(uncertainty.live_bytes_variance, step),
         })
     }
 }

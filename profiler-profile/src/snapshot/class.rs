@@ -52,12 +52,12 @@ impl ColdRule {
 pub enum Class {
     Cold,
     NotCold,
-    Unknown(Doubt),
+    Unknown(UnknownReason),
 }
 
 /// Why a context has no class yet.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Doubt {
+pub enum UnknownReason {
     NoTicks,
     /// Some blocks lived while ticks were off, or their ends may have been missed.
     Unwatched,
@@ -105,12 +105,14 @@ impl ContextStats {
         if is_short_lived || self.is_denser_than(rule.density) {
             return Class::NotCold;
         }
-        let Some(bound) = evidence.density_bound() else { return Class::Unknown(Doubt::NoTicks) };
+        let Some(bound) = evidence.density_bound() else {
+            return Class::Unknown(UnknownReason::NoTicks);
+        };
         if evidence.unwatched_blocks > 0 {
-            return Class::Unknown(Doubt::Unwatched);
+            return Class::Unknown(UnknownReason::Unwatched);
         }
         if evidence.kernel_ticks > 0 {
-            return Class::Unknown(Doubt::SystemCalls);
+            return Class::Unknown(UnknownReason::SystemCalls);
         }
         if missing_ms == 0 && bound < rule.density {
             return Class::Cold;
@@ -119,13 +121,13 @@ impl ContextStats {
         let to_age_s = missing_ms as f64 / 1e3 / self.live_count as f64;
         let to_bound_s =
             (bound / rule.density - 1.0) * evidence.byte_seconds / self.live_bytes as f64;
-        let settles = |&tick_hz: &u32| {
+        let is_enough = |&tick_hz: &u32| {
             let bound = Evidence { tick_hz, ..*evidence }.density_bound();
             missing_ms == 0 && bound.is_some_and(|bound| bound < rule.density)
         };
-        Class::Unknown(Doubt::TooLittleEvidence {
+        Class::Unknown(UnknownReason::TooLittleEvidence {
             seconds: (self.live_bytes > 0).then(|| to_age_s.max(to_bound_s)),
-            hz: [200, 500, 1000, 2000, 5000, 10_000, MAX_TICK_HZ].into_iter().find(settles),
+            hz: [200, 500, 1000, 2000, 5000, 10_000, MAX_TICK_HZ].into_iter().find(is_enough),
         })
     }
 }
@@ -152,13 +154,16 @@ mod tests {
     #[test]
     fn no_ticks_is_cold_only_where_the_bound_says_so() {
         assert_eq!(class(&live_block(4_000_000, 200, 0, 1000)), Class::Cold);
-        assert_eq!(class(&live_block(4_000_000, 200, 0, 0)), Class::Unknown(Doubt::NoTicks));
+        assert_eq!(
+            class(&live_block(4_000_000, 200, 0, 0)),
+            Class::Unknown(UnknownReason::NoTicks)
+        );
         assert_eq!(class(&live_block(2_000_000, 200, 0, 1000)).name(), "unknown");
     }
 
     #[test]
     fn what_it_says_would_settle_it_does() {
-        let Class::Unknown(Doubt::TooLittleEvidence { seconds: Some(more), hz: Some(hz) }) =
+        let Class::Unknown(UnknownReason::TooLittleEvidence { seconds: Some(more), hz: Some(hz) }) =
             class(&live_block(1_000_000, 200, 0, 1000))
         else {
             panic!("nothing would settle it");
@@ -171,8 +176,8 @@ mod tests {
     #[test]
     fn a_short_life_is_not_cold_once_it_is_over() {
         let stats = live_block(1 << 30, 10, 0, 1000);
-        let doubt = Doubt::TooLittleEvidence { seconds: Some(190.0), hz: None };
-        assert_eq!(class(&stats), Class::Unknown(doubt));
+        let reason = UnknownReason::TooLittleEvidence { seconds: Some(190.0), hz: None };
+        assert_eq!(class(&stats), Class::Unknown(reason));
         assert_eq!(
             stats.class(&Capture { ending: Ending::Exited, ..Capture::default() }),
             Class::NotCold

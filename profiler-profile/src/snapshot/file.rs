@@ -21,7 +21,7 @@ pub const MAX_NAME_BYTES: usize = 256 << 20;
 
 /// A file stores each name once. Its frames may come to this many times its size, beside those of
 /// two processes.
-const NAME_BYTES_FOR_A_FILE_BYTE: usize = 256;
+const MAX_NAME_BYTES_PER_FILE_BYTE: usize = 256;
 
 const WRITE_CHUNK: usize = 64 << 10;
 
@@ -122,7 +122,7 @@ impl Body {
             if records::is_context(record) { &mut contexts } else { &mut others }.push(record);
         }
         let parse = |record: &[u8]| Record::decode(record).map_err(ReadError::damaged);
-        let name_bytes = 2 * MAX_NAME_BYTES + NAME_BYTES_FOR_A_FILE_BYTE * self.0.len();
+        let name_bytes = 2 * MAX_NAME_BYTES + MAX_NAME_BYTES_PER_FILE_BYTE * self.0.len();
         let snapshot = records::decode(others.into_iter().map(parse), name_bytes)?;
         let locations = snapshot.locations.len();
         let context = move |record| records::decode_context(parse(record)?, locations);
@@ -135,13 +135,13 @@ fn read_header(mut input: impl Read) -> Result<[u8; blake3::OUT_LEN], ReadError>
     if read_header_field(&mut input)?.as_ref() != Some(MAGIC) {
         return Err(ReadError::NotASnapshot);
     }
-    let cut_short = || ReadError::damaged("its header is cut short");
-    match u32::from_le_bytes(read_header_field(&mut input)?.ok_or_else(cut_short)?) {
+    let truncated = || ReadError::damaged("its header is cut short");
+    match u32::from_le_bytes(read_header_field(&mut input)?.ok_or_else(truncated)?) {
         0 => return Err(ReadError::damaged("there is no format version 0")),
         1..=FORMAT_VERSION => {}
         newer => return Err(ReadError::NewerVersion(newer)),
     }
-    read_header_field(&mut input)?.ok_or_else(cut_short)
+    read_header_field(&mut input)?.ok_or_else(truncated)
 }
 
 /// `None` at the end, or at a fault.

@@ -37,7 +37,7 @@ impl SizeLifetimeHistogram {
 }
 
 /// Fewer readings tell nothing.
-const LEAST_READINGS: usize = 8;
+const MIN_READINGS: usize = 8;
 
 /// The live bytes have levelled off when their last rise is this many usual gaps ago.
 const STALL_GAPS: f64 = 4.0;
@@ -63,7 +63,7 @@ impl ContextStats {
                 is_rise
             })
             .collect();
-        let (&[began, _, .., latest], LEAST_READINGS..) = (&rises[..], readings.len()) else {
+        let (&[began, _, .., latest], MIN_READINGS..) = (&rises[..], readings.len()) else {
             return None;
         };
 
@@ -76,14 +76,14 @@ impl ContextStats {
         let goes_on =
             (readings.len() - 1 - latest) as f64 <= STALL_GAPS * usual_gap && last >= 0.8 * highest;
         let middle = readings[readings.len() / 2];
-        let keeps_its_pace = 5.0 * (last - middle) >= middle - first;
+        let keeps_its_rate = 5.0 * (last - middle) >= middle - first;
         let variance = self.uncertainty().live_bytes_variance * (1.0 + first / last);
         let is_above_noise = last - first > 2.0 * variance.sqrt();
 
         // The last reading is part of a step after the one before.
         let age_seconds =
             ((readings.len() - began) as f64 - 0.5) * capture.history_step_ns as f64 * 1e-9;
-        (floor_rises && goes_on && keeps_its_pace && is_above_noise && age_seconds > 0.0)
+        (floor_rises && goes_on && keeps_its_rate && is_above_noise && age_seconds > 0.0)
             .then(|| Growth { bytes_per_second: (last - first) / age_seconds, age_seconds })
     }
 }

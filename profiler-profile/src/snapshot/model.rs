@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use strum::{FromRepr, IntoStaticStr};
 
-use super::{ColdRule, ContextStats, Coverage, Origin, Safeguard, SizeLifetimeHistogram, Timeline};
+use super::{
+    ColdRule, ContextStats, Coverage, Provenance, Safeguard, SizeLifetimeHistogram, Timeline,
+};
 
 /// Everything known of one process's heap, cumulative since the attach.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,7 +16,7 @@ pub struct Snapshot {
     pub process: ProcessInfo,
     pub capture: Capture,
     pub losses: Losses,
-    pub origin: Origin,
+    pub origin: Provenance,
     pub modules: Vec<Module>,
     pub locations: Vec<Location>,
     pub contexts: Vec<Context>,

@@ -93,7 +93,7 @@ impl<'a> View<'a> {
             let hash = hasher.finish();
             let is_alike = |&(other_hash, other): &(u64, usize)| {
                 other_hash == hash
-                    && merged[other].cut() == context.cut()
+                    && merged[other].truncation() == context.truncation()
                     && self.stack(&merged[other]).eq(self.stack(&context))
             };
             match seen.entry(hash, is_alike, |&(hash, _)| hash) {
@@ -129,7 +129,7 @@ impl MergedContext<'_> {
         self.sum.as_deref().unwrap_or(&self.first.stats)
     }
 
-    pub(crate) fn cut(&self) -> Option<Truncation> {
+    pub(crate) fn truncation(&self) -> Option<Truncation> {
         self.first.cut
     }
 
@@ -149,14 +149,14 @@ fn frames_above_new(frames: &[Frame]) -> Option<&[Frame]> {
 
 /// What makes two locations of one binary alike.
 #[derive(PartialEq, Eq, Hash)]
-enum Likeness<'a> {
+enum PlaceKey<'a> {
     Source(&'a [Frame]),
     Offset(u64),
 }
 
 struct Places<'a> {
     all: Vec<Place<'a>>,
-    indices: FxHashMap<(Option<u32>, Likeness<'a>), u32>,
+    indices: FxHashMap<(Option<u32>, PlaceKey<'a>), u32>,
     /// For each module, the first one with its build id: copies of a file are one binary.
     binary_of_module: Vec<u32>,
 }
@@ -174,11 +174,11 @@ impl<'a> Places<'a> {
     fn intern(&mut self, location: &Location, frames: &'a [Frame]) -> u32 {
         let module = location.module.map(|module| self.binary_of_module[module as usize]);
         let place = Place { module, offset: location.offset, frames };
-        let likeness = match place.has_source() {
-            true => Likeness::Source(frames),
-            false => Likeness::Offset(place.offset),
+        let key = match place.has_source() {
+            true => PlaceKey::Source(frames),
+            false => PlaceKey::Offset(place.offset),
         };
-        *self.indices.entry((module, likeness)).or_insert_with(|| {
+        *self.indices.entry((module, key)).or_insert_with(|| {
             self.all.push(place);
             self.all.len() as u32 - 1
         })

@@ -72,8 +72,8 @@ impl Entry {
     }
 
     /// Debug info may have been installed since.
-    pub fn forget_undescribed(&mut self) {
-        self.frames.retain(|_, frames| is_described(frames));
+    pub fn forget_frames_without_debug_info(&mut self) {
+        self.frames.retain(|_, frames| has_debug_info(frames));
         self.frame_bytes = self.frames.values().map(|frames| bytes_of(frames)).sum();
         (self.readable, self.since) = (Readable::Whole, Instant::now());
     }
@@ -97,19 +97,19 @@ impl Cache {
     }
 
     /// Keeps the files that were used last, as far as they fit.
-    pub fn shrink_to(&mut self, mut room: usize) {
-        if self.0.iter().map(|(key, entry)| entry.bytes(key)).sum::<usize>() <= room {
+    pub fn shrink_to(&mut self, mut remaining: usize) {
+        if self.0.iter().map(|(key, entry)| entry.bytes(key)).sum::<usize>() <= remaining {
             return;
         }
         let mut entries: Vec<_> = self.0.drain().collect();
         entries.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.used));
         for (key, mut entry) in entries {
-            if entry.bytes(&key) > room && entry.has_warned {
+            if entry.bytes(&key) > remaining && entry.has_warned {
                 // What is known of its damage is worth more than its names.
                 (entry.frames, entry.frame_bytes) = Default::default();
             }
-            if let Some(left) = room.checked_sub(entry.bytes(&key)) {
-                room = left;
+            if let Some(left) = remaining.checked_sub(entry.bytes(&key)) {
+                remaining = left;
                 self.0.insert(key, entry);
             }
         }
@@ -117,7 +117,7 @@ impl Cache {
 }
 
 /// Whether DWARF gave these frames, so that no debug file can better them.
-pub fn is_described(frames: &[Frame]) -> bool {
+pub fn has_debug_info(frames: &[Frame]) -> bool {
     frames.first().is_some_and(|frame| frame.source.is_some())
 }
 

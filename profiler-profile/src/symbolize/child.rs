@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 use super::{ModuleSource, Settings, WORKER_COMMAND};
 use crate::snapshot::{Location, Module, Snapshot};
 
-const MAX_COMPLAINT_BYTES: u64 = 400;
+const MAX_WARNING_BYTES: u64 = 400;
 
 pub struct Job<'a> {
     pub module: &'a Module,
@@ -28,7 +28,7 @@ pub struct Job<'a> {
 pub struct Answer {
     pub locations: Vec<Location>,
     /// What the worker could not read, and went on without.
-    pub complaint: Option<String>,
+    pub warning: Option<String>,
     pub peak_rss_bytes: u64,
 }
 
@@ -37,14 +37,14 @@ pub struct Worker {
     child: Child,
     socket: UnixStream,
     answer: File,
-    complaints: File,
+    stderr: File,
 }
 
 impl Worker {
     /// A failure here says nothing about the module.
     pub fn start(settings: &Settings, job: &Job) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
-        let (request, answer, complaints) = (request(job)?, memory_file()?, memory_file()?);
+        let (request, answer, stderr) = (request(job)?, memory_file()?, memory_file()?);
         let mut descriptors = vec![request.as_raw_fd()];
         if let Some(ModuleSource { file, root }) = job.source {
             descriptors.push(file.as_raw_fd());
@@ -65,8 +65,8 @@ impl Worker {
         // In a group of its own, Ctrl-C does not take the names from the last profile.
         command.process_group(0).env("MEMPROFD_LOG", "profiler=warn").env("RUST_BACKTRACE", "0");
         command.stdin(OwnedFd::from(theirs));
-        let child = command.stdout(answer.try_clone()?).stderr(complaints.try_clone()?).spawn()?;
-        Ok(Self { child, socket, answer, complaints })
+        let child = command.stdout(answer.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
+        Ok(Self { child, socket, answer, stderr })
     }
 
     pub fn finish(mut self) -> Result<Answer> {
@@ -79,13 +79,13 @@ impl Worker {
             bail!("reading it takes too long");
         }
         let status = self.child.wait()?;
-        let complaint = first_line(self.complaints);
+        let warning = first_line(self.stderr);
         let Ok(peak_rss_bytes) = peak.trim().parse() else {
-            bail!(complaint.unwrap_or(format!("its parser ended with {status}")));
+            bail!(warning.unwrap_or(format!("its parser ended with {status}")));
         };
         self.answer.rewind()?;
         let answer = Snapshot::read_from(self.answer).context("its parser's answer is damaged")?;
-        Ok(Answer { locations: answer.locations, complaint, peak_rss_bytes })
+        Ok(Answer { locations: answer.locations, warning, peak_rss_bytes })
     }
 }
 
@@ -104,8 +104,7 @@ fn memory_file() -> Result<File> {
 /// It may quote the file, so control characters are left out.
 fn first_line(mut file: File) -> Option<String> {
     file.rewind().ok()?;
-    let mut lines =
-        BufReader::new(file.take(MAX_COMPLAINT_BYTES)).split(b'\n').map_while(Result::ok);
+    let mut lines = BufReader::new(file.take(MAX_WARNING_BYTES)).split(b'\n').map_while(Result::ok);
     let line = lines.find(|line| !line.is_empty())?;
     let line = String::from_utf8_lossy(&line);
     Some(line.trim_start_matches("memprofd: ").replace(char::is_control, ""))

@@ -6,7 +6,7 @@ use anyhow::Context;
 use gimli::{DwarfFileType, UnitRef};
 
 use super::declaration::Declarations;
-use super::search::{Found, Search};
+use super::search::{FoundFile, Search};
 use super::sections::{self, Reader};
 use super::split::SplitUnits;
 use crate::snapshot::{Frame, SourcePosition};
@@ -18,8 +18,8 @@ pub struct DebugInfo<'a> {
 }
 
 impl<'a> DebugInfo<'a> {
-    pub fn new(file: &Found, search: &'a Search<'a>) -> anyhow::Result<Self> {
-        let load = |file: &Found| sections::load(&file.elf, |id| Some(id.name()));
+    pub fn new(file: &FoundFile, search: &'a Search<'a>) -> anyhow::Result<Self> {
+        let load = |file: &FoundFile| sections::load(&file.elf, |id| Some(id.name()));
         let mut dwarf = load(file)?;
         if let Some(link) = file.elf.supplement_link() {
             let supplement = search.supplement(file, link).with_context(|| {

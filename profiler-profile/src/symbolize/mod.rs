@@ -25,9 +25,9 @@ mod worker;
 use std::fs::File;
 use std::sync::Arc;
 
-pub use cache::is_described;
+pub use cache::has_debug_info;
 pub(crate) use demangle::demangle;
-pub use perf_map::name_jit_frames;
+pub use perf_map::symbolize_jit_frames;
 pub use profile::Profile;
 pub use progress::Progress;
 pub use symbolizer::{Settings, Symbolizer};

@@ -14,10 +14,10 @@ const MAX_MAP_BYTES: u64 = 64 << 20;
 const MAX_LINE_BYTES: usize = 4 << 10;
 
 /// One line can name any number of locations, and each gets a copy.
-const MAX_NAMED_BYTES: usize = 64 << 20;
+const MAX_JIT_NAME_BYTES: usize = 64 << 20;
 
 /// Names the locations without a module from `/tmp/perf-PID.map` in the target's `root`.
-pub fn name_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32) {
+pub fn symbolize_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32) {
     let is_jit = |at: &&mut Location| at.module.is_none();
     let locations: Vec<_> = snapshot.locations.iter_mut().filter(is_jit).collect();
     if locations.is_empty() {
@@ -42,7 +42,7 @@ pub fn name_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32) {
         for location in unnamed.extract_if(range, |_, _| true).flat_map(|(_, alike)| alike) {
             let function = String::from_utf8_lossy(name).into_owned();
             named_bytes += function.len();
-            if named_bytes > MAX_NAMED_BYTES {
+            if named_bytes > MAX_JIT_NAME_BYTES {
                 return;
             }
             location.frames = vec![Frame { function, source: None }];

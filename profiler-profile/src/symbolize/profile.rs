@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use super::{ModuleSource, Symbolizer, Unloaded, name_jit_frames};
+use super::{ModuleSource, Symbolizer, Unloaded, symbolize_jit_frames};
 use crate::snapshot::Snapshot;
 
 /// A snapshot whose frames have no names yet, with the files that will give them.
@@ -23,7 +23,7 @@ impl Profile {
         symbolizer.symbolize_first(sources.len(), &mut snapshot, &sources);
         unloaded.iter().for_each(|it| it.fill_in(&mut snapshot.locations, symbolizer));
         let inner_pid = snapshot.process.inner_pid;
-        name_jit_frames(&mut snapshot, &root, inner_pid);
+        symbolize_jit_frames(&mut snapshot, &root, inner_pid);
         snapshot
     }
 }

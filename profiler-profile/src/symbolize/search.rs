@@ -19,7 +19,7 @@ const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
 const MAX_LISTED: usize = 20_000;
 
 /// A file, and where the links in it start from.
-pub struct Found {
+pub struct FoundFile {
     pub elf: Elf,
     root: Arc<File>,
     path: PathBuf,
@@ -46,17 +46,17 @@ impl<'a> Search<'a> {
     }
 
     /// The module's own file, which is already open.
-    pub fn mapped(&self, elf: Elf) -> Found {
-        Found { elf, root: self.target_root.clone(), path: self.module.path.clone() }
+    pub fn mapped(&self, elf: Elf) -> FoundFile {
+        FoundFile { elf, root: self.target_root.clone(), path: self.module.path.clone() }
     }
 
     /// The module's own file, where it still lies at its path.
-    pub fn recorded(&self) -> Option<Found> {
+    pub fn recorded(&self) -> Option<FoundFile> {
         self.in_target(&self.module.path).filter(|found| self.has_build_id(found))
     }
 
     /// The first file with the module's DWARF, or else the first with its symbol table.
-    pub fn debug_file(&self, own: Option<&Elf>) -> Option<Found> {
+    pub fn debug_file(&self, own: Option<&Elf>) -> Option<FoundFile> {
         let id = &self.module.build_id;
         let link = own.and_then(Elf::debug_link);
         let by_link = link.into_iter().flat_map(|(name, crc)| {
@@ -67,7 +67,7 @@ impl<'a> Search<'a> {
             })
         });
         let laid_out = self.by_build_id(id).filter(|found| self.has_build_id(found));
-        let anywhere = self.last_resorts(id).filter(|found| self.has_build_id(found));
+        let anywhere = self.fallbacks(id).filter(|found| self.has_build_id(found));
 
         let mut with_symbols = None;
         for found in laid_out.chain(by_link).chain(anywhere) {
@@ -80,15 +80,15 @@ impl<'a> Search<'a> {
     }
 
     /// dwz's file of what `from` shares with others.
-    pub fn supplement(&self, from: &Found, (name, id): Link) -> Option<Found> {
+    pub fn supplement(&self, from: &FoundFile, (name, id): Link) -> Option<FoundFile> {
         let by_name = once_with(|| open(&from.root, &from.real_folder()?.join(path_of(name))));
         let mut candidates =
-            by_name.flatten().chain(self.by_build_id(id)).chain(self.last_resorts(id));
+            by_name.flatten().chain(self.by_build_id(id)).chain(self.fallbacks(id));
         candidates.find(|found| found.elf.is_supplement(id))
     }
 
     /// The `.dwp` files that may hold the module's split units.
-    pub fn packages(&self) -> impl Iterator<Item = Found> {
+    pub fn packages(&self) -> impl Iterator<Item = FoundFile> {
         let beside = self.module.path.with_added_extension("dwp");
         let in_target =
             [mirrored(&beside), beside].into_iter().filter_map(|it| self.in_target(&it));
@@ -96,7 +96,7 @@ impl<'a> Search<'a> {
     }
 
     /// The files that may be the `.dwo` that a compiler wrote to `name` while it was in `folder`.
-    pub fn split_files(&self, folder: &[u8], name: &[u8]) -> impl Iterator<Item = Found> {
+    pub fn split_files(&self, folder: &[u8], name: &[u8]) -> impl Iterator<Item = FoundFile> {
         let written = self.module_folder().join(path_of(folder)).join(path_of(name));
         let file_name = written.file_name().unwrap_or_default().to_owned();
         let beside = self.module_folder().join(&file_name);
@@ -105,7 +105,7 @@ impl<'a> Search<'a> {
     }
 
     /// A build id means the same everywhere, so our own root serves a container too.
-    fn by_build_id(&self, id: &[u8]) -> impl Iterator<Item = Found> {
+    fn by_build_id(&self, id: &[u8]) -> impl Iterator<Item = FoundFile> {
         let name = id.split_first().map(|(first, rest)| {
             PathBuf::from(format!(".build-id/{first:02x}/{}.debug", hex::encode(rest)))
         });
@@ -115,7 +115,7 @@ impl<'a> Search<'a> {
         places.filter_map(move |(root, folder)| open(root, &folder.join(name.as_ref()?)))
     }
 
-    fn by_debug_link(&self, name: &[u8]) -> impl Iterator<Item = Found> {
+    fn by_debug_link(&self, name: &[u8]) -> impl Iterator<Item = FoundFile> {
         let (folder, name) = (self.module_folder(), path_of(name));
         let folders = [folder.to_owned(), folder.join(".debug"), mirrored(folder)];
         let in_target = folders.into_iter().filter_map(move |it| self.in_target(&it.join(name)));
@@ -123,7 +123,7 @@ impl<'a> Search<'a> {
     }
 
     /// Every file in the debug folders, and then what a server has for `id`.
-    fn last_resorts(&self, id: &[u8]) -> impl Iterator<Item = Found> {
+    fn fallbacks(&self, id: &[u8]) -> impl Iterator<Item = FoundFile> {
         let fetched = once_with(move || {
             let path = debuginfod::fetch(self.options.debuginfod_urls.as_deref()?, id)?;
             open(&self.own_root, &path)
@@ -134,16 +134,16 @@ impl<'a> Search<'a> {
             .flatten()
     }
 
-    fn listed(&self, is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = Found> {
+    fn listed(&self, is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = FoundFile> {
         let paths = once_with(|| self.listing.get_or_init(|| list(&self.options.debug_dirs)));
         paths.flatten().filter(move |it| is_wanted(it)).filter_map(|it| open(&self.own_root, it))
     }
 
-    fn in_target(&self, path: &Path) -> Option<Found> {
+    fn in_target(&self, path: &Path) -> Option<FoundFile> {
         open(&self.target_root, path)
     }
 
-    fn has_build_id(&self, found: &Found) -> bool {
+    fn has_build_id(&self, found: &FoundFile) -> bool {
         found.elf.build_id().is_some_and(|id| !id.is_empty() && id == self.module.build_id)
     }
 
@@ -152,7 +152,7 @@ impl<'a> Search<'a> {
     }
 }
 
-impl Found {
+impl FoundFile {
     /// Inside its root. Distributions put symbolic links into `.build-id`, and dwz does not know.
     fn real_folder(&self) -> Option<PathBuf> {
         let real = || {
@@ -163,18 +163,18 @@ impl Found {
     }
 }
 
-fn open(root: &Arc<File>, path: &Path) -> Option<Found> {
+fn open(root: &Arc<File>, path: &Path) -> Option<FoundFile> {
     let elf = Elf::map(Arc::new(rooted::open(root, path)?)).ok()?;
-    Some(Found { elf, root: root.clone(), path: path.to_owned() })
+    Some(FoundFile { elf, root: root.clone(), path: path.to_owned() })
 }
 
 /// The shallowest first. Links to folders are not followed, nor what is laid out by id.
 fn list(tops: &[PathBuf]) -> Vec<PathBuf> {
     let (mut folders, mut files) = (VecDeque::from(tops.to_vec()), vec![]);
-    let mut room = MAX_LISTED;
+    let mut remaining = MAX_LISTED;
     while let Some(folder) = folders.pop_front() {
-        for entry in fs::read_dir(&folder).into_iter().flatten().flatten().take(room) {
-            room -= 1;
+        for entry in fs::read_dir(&folder).into_iter().flatten().flatten().take(remaining) {
+            remaining -= 1;
             if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 files.push(entry.path());
             } else if entry.file_name() != ".build-id" || !tops.contains(&folder) {

@@ -5,19 +5,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::cache::{Cache, Key, Readable, bytes_of, is_described};
+use super::cache::{Cache, Key, Readable, bytes_of, has_debug_info};
 use super::child::{Job, Worker};
 use super::{ModuleSource, Progress};
 use crate::snapshot::{Location, MAX_NAME_BYTES, Module, Snapshot};
 
 /// A file that has stopped a worker waits this many times longer for its next try.
-const DAMAGE_PATIENCE: u32 = 36;
+const RETRY_FACTOR_AFTER_FAILURE: u32 = 36;
 
 /// No worker is started for a snapshot that has had the time of this many.
-const WORKER_TIMES_FOR_A_SNAPSHOT: u32 = 4;
+const WORKER_TIMEOUTS_PER_SNAPSHOT: u32 = 4;
 
 /// What one snapshot may still take, however many files it has.
-struct Allowance {
+struct SnapshotBudget {
     deadline: Instant,
     name_bytes: usize,
     is_exceeded: bool,
@@ -96,8 +96,8 @@ impl Symbolizer {
         let mut by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
         by_module.truncate(count);
         self.progress.expect(by_module.iter().map(Vec::len).sum());
-        let mut left = Allowance {
-            deadline: Instant::now() + self.settings.time * WORKER_TIMES_FOR_A_SNAPSHOT,
+        let mut left = SnapshotBudget {
+            deadline: Instant::now() + self.settings.time * WORKER_TIMEOUTS_PER_SNAPSHOT,
             name_bytes: MAX_NAME_BYTES,
             is_exceeded: false,
         };
@@ -132,16 +132,16 @@ impl Symbolizer {
         module: &Module,
         source: Option<&ModuleSource>,
         mut locations: Vec<&mut Location>,
-        left: &mut Allowance,
+        left: &mut SnapshotBudget,
     ) -> Result<()> {
-        locations.retain(|location| !is_described(&location.frames));
+        locations.retain(|location| !has_debug_info(&location.frames));
         if locations.is_empty() {
             return Ok(());
         }
         let entry = self.cache.entry(Key::of(module, source)?);
-        let patience = if entry.readable == Readable::Whole { 1 } else { DAMAGE_PATIENCE };
-        if entry.since.elapsed() >= self.settings.retry_after.saturating_mul(patience) {
-            entry.forget_undescribed();
+        let factor = if entry.readable == Readable::Whole { 1 } else { RETRY_FACTOR_AFTER_FAILURE };
+        if entry.since.elapsed() >= self.settings.retry_after.saturating_mul(factor) {
+            entry.forget_frames_without_debug_info();
         }
         let mut offsets: Vec<_> = locations.iter().map(|location| location.offset).collect();
         offsets.retain(|&offset| entry.frames_at(offset).is_none());
@@ -157,13 +157,13 @@ impl Symbolizer {
             let job = Job { module, source, offsets: &offsets, symbol_tables_only };
             let worker = Worker::start(&self.settings, &job)?;
             self.children_started += 1;
-            let complaint = match worker.finish() {
+            let warning = match worker.finish() {
                 Ok(answer) => {
                     self.peak_child_rss_bytes =
                         self.peak_child_rss_bytes.max(answer.peak_rss_bytes);
                     entry.add(answer.locations);
                     offsets.clear();
-                    answer.complaint
+                    answer.warning
                 }
                 Err(error) => {
                     entry.readable =
@@ -171,16 +171,17 @@ impl Symbolizer {
                     Some(format!("{error:#}"))
                 }
             };
-            if let Some(complaint) = complaint.filter(|_| !entry.has_warned) {
+            if let Some(warning) = warning.filter(|_| !entry.has_warned) {
                 let path = &module.path;
-                self.progress.warn(format!("frames of {path:?} may lack names: {complaint}"));
+                self.progress.warn(format!("frames of {path:?} may lack names: {warning}"));
                 entry.has_warned = true;
             }
         }
 
         for location in locations {
             let found = entry.frames_at(location.offset);
-            if let Some(found) = found.filter(|it| is_described(it) || location.frames.is_empty()) {
+            if let Some(found) = found.filter(|it| has_debug_info(it) || location.frames.is_empty())
+            {
                 match left.name_bytes.checked_sub(bytes_of(found)) {
                     Some(rest) => (left.name_bytes, location.frames) = (rest, found.clone()),
                     None => left.is_exceeded = true,

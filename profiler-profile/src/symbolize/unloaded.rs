@@ -33,13 +33,13 @@ struct State {
     part: Snapshot,
     /// Until they are symbolized.
     source: Option<ModuleSource>,
-    room: Option<Room>,
+    reservation: Option<Reservation>,
 }
 
 /// A share of [`MAX_WAITING_BYTES`].
-struct Room(Arc<AtomicU64>, u64);
+struct Reservation(Arc<AtomicU64>, u64);
 
-impl Drop for Room {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.0.fetch_sub(self.1, Relaxed);
     }
@@ -49,7 +49,7 @@ impl Unloaded {
     /// `locations` are pairs of an index and an offset in the file.
     pub fn new(module: Module, source: ModuleSource, locations: &[(u32, u64)]) -> Arc<Self> {
         let part = Snapshot::of_offsets(module, locations.iter().map(|&(_, offset)| offset));
-        let state = Mutex::new(State { part, source: Some(source), room: None });
+        let state = Mutex::new(State { part, source: Some(source), reservation: None });
         Arc::new(Self { indices: locations.iter().map(|it| it.0).collect(), state })
     }
 
@@ -68,7 +68,7 @@ impl State {
         if let Some(source) = self.source.take() {
             symbolizer.symbolize(&mut self.part, &[source]);
         }
-        self.room = None;
+        self.reservation = None;
     }
 }
 
@@ -100,14 +100,14 @@ impl UnloadedQueue {
         let Some(source) = &mut state.source else { return };
         let bytes = source.file.metadata().map_or(0, |it| it.len());
         let before = self.waiting_bytes.fetch_add(bytes, Relaxed);
-        let room = Room(Arc::clone(&self.waiting_bytes), bytes);
+        let reservation = Reservation(Arc::clone(&self.waiting_bytes), bytes);
         let fits = before.saturating_add(bytes) <= MAX_WAITING_BYTES;
         match fits.then(|| copy_to_memory(&source.file, bytes)) {
             Some(Ok(copy)) => source.file = Arc::new(copy),
             _ if before == 0 => {}
             _ => return state.source = None,
         }
-        state.room = Some(room);
+        state.reservation = Some(reservation);
         let _ = self.sender.send(Arc::downgrade(unloaded));
     }
 }

@@ -12,7 +12,7 @@ const ARGUMENTS: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, R
 pub type Constants = [Option<u8>; ARGUMENTS.len()];
 
 /// A call, or a jump that may be a tail call.
-pub struct Exit {
+pub struct OutgoingCall {
     pub last_byte: u64,
     pub target: Target,
     pub is_jump: bool,
@@ -26,7 +26,7 @@ pub enum Target {
     Unknown,
 }
 
-pub fn exits(code: &[u8], address: u64) -> impl Iterator<Item = Exit> {
+pub fn outgoing_calls(code: &[u8], address: u64) -> impl Iterator<Item = OutgoingCall> {
     let inside = address..address.saturating_add(code.len() as u64);
     let mut loaded = LoadedSlots::default();
     instructions(code, address).filter_map(move |instruction| {
@@ -37,7 +37,7 @@ pub fn exits(code: &[u8], address: u64) -> impl Iterator<Item = Exit> {
             (_, Target::Code(to)) if !inside.contains(&to) => true,
             _ => return None,
         };
-        Some(Exit { last_byte: last_byte(&instruction), target, is_jump })
+        Some(OutgoingCall { last_byte: last_byte(&instruction), target, is_jump })
     })
 }
 

@@ -2,7 +2,7 @@
 
 mod calls;
 
-pub use calls::{Target, constant_arguments, exits, slot_of_stub};
+pub use calls::{Target, constant_arguments, outgoing_calls, slot_of_stub};
 pub use object::elf::{
     EM_X86_64 as ELF_MACHINE, R_X86_64_GLOB_DAT as RELOC_GLOB_DAT,
     R_X86_64_IRELATIVE as RELOC_IRELATIVE, R_X86_64_JUMP_SLOT as RELOC_JUMP_SLOT,

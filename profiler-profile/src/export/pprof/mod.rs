@@ -80,11 +80,12 @@ impl<W: Write> PprofWriter<W> {
             for context in contexts {
                 let ContextStats { mib, live_count, live_bytes, .. } = context.stats();
                 let values = [mib.alloc_count, mib.total_size, *live_count, *live_bytes];
-                let cut = context.cut().map(|cut| self.label("cut", cut.name()));
+                let truncation =
+                    context.truncation().map(|truncation| self.label("cut", truncation.name()));
                 self.unwritten.sample.push(Sample {
                     location_id: view.stack(context).map(|at| first_location + at as u64).collect(),
                     value: values.map(signed)[..self.measures].into(),
-                    label: labels.into_iter().chain(cut).collect(),
+                    label: labels.into_iter().chain(truncation).collect(),
                 });
             }
             self.write_batch()?;

@@ -14,7 +14,7 @@ use crate::snapshot::{Frame, is_operator_new};
 use crate::symbolize::Symbolizer;
 
 #[derive(Clone, Debug)]
-pub struct Call {
+pub struct MachineCall {
     /// The symbol of the code that holds it.
     pub caller: Option<String>,
     /// `None` for a call through a pointer.
@@ -27,9 +27,9 @@ pub struct Call {
     pub frames: Vec<Frame>,
 }
 
-pub struct Calls {
+pub struct MachineCalls {
     /// In the order of their addresses.
-    pub calls: Vec<Call>,
+    pub calls: Vec<MachineCall>,
     /// The GUIDs of all the functions that have a symbol.
     pub functions: FxHashSet<u64>,
 }
@@ -41,7 +41,7 @@ struct Function<'a> {
     names: Vec<&'a str>,
 }
 
-impl Call {
+impl MachineCall {
     pub(crate) fn is_to_new(&self) -> bool {
         self.callee.as_deref().is_some_and(is_operator_new)
     }
@@ -57,7 +57,7 @@ impl Binary {
         &self,
         is_wanted: impl Fn(u64) -> bool,
         symbolizer: &mut Symbolizer,
-    ) -> Result<Calls> {
+    ) -> Result<MachineCalls> {
         let cannot_read = || format!("cannot read --binary {:?}", self.module.path);
         // SAFETY: the mapping is only read, by a parser that checks every bound. A file that is cut
         // meanwhile raises SIGBUS, which ends only the command that was given it.
@@ -72,21 +72,21 @@ impl Binary {
             functions.extend(guids);
             let body = code.bytes(start, function.size);
             let mut hints = None;
-            for exit in arch::exits(body, start) {
-                let callee = *callees.entry(exit.target).or_insert_with(|| code.name(exit.target));
-                let Some(offset) = self.elf.offset_of(exit.last_byte) else { continue };
+            for call in arch::outgoing_calls(body, start) {
+                let callee = *callees.entry(call.target).or_insert_with(|| code.name(call.target));
+                let Some(offset) = self.elf.offset_of(call.last_byte) else { continue };
                 if !takes_all && !callee.is_some_and(is_operator_new) {
                     continue;
                 }
                 let hint = callee.and_then(hint_position).and_then(|position| {
                     let known = hints.get_or_insert_with(|| arch::constant_arguments(body, start));
-                    known.get(&exit.last_byte)?[position]
+                    known.get(&call.last_byte)?[position]
                 });
                 offsets.push(offset);
-                calls.push(Call {
+                calls.push(MachineCall {
                     caller: function.name().map(str::to_owned),
                     callee: callee.map(str::to_owned),
-                    is_tail_call: exit.is_jump,
+                    is_tail_call: call.is_jump,
                     hint,
                     frames: vec![],
                 });
@@ -94,7 +94,7 @@ impl Binary {
         }
         let names = self.frames_at(offsets.into_iter(), symbolizer);
         calls.iter_mut().zip(names).for_each(|(call, frames)| call.frames = frames);
-        Ok(Calls { calls, functions })
+        Ok(MachineCalls { calls, functions })
     }
 }
 

@@ -5,13 +5,13 @@ mod calls;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use calls::{Call, Calls};
+pub use calls::{MachineCall, MachineCalls};
 
 use crate::elf::ElfFile;
 use crate::snapshot::{Frame, Module, Snapshot};
 use crate::symbolize::{ModuleSource, Symbolizer};
 
-const MAX_IDS_NAMED: usize = 4;
+const MAX_IDS_SHOWN: usize = 4;
 
 pub struct Binary {
     /// It has an executable segment.
@@ -40,8 +40,8 @@ impl Binary {
         if let Some(binary) = binaries.iter().find(|binary| ids().any(|id| binary.has_id(id))) {
             return Ok(binary);
         }
-        let mut known: Vec<_> = ids().take(MAX_IDS_NAMED).map(hex::encode).collect();
-        known.extend(ids().nth(MAX_IDS_NAMED).map(|_| "others".to_owned()));
+        let mut known: Vec<_> = ids().take(MAX_IDS_SHOWN).map(hex::encode).collect();
+        known.extend(ids().nth(MAX_IDS_SHOWN).map(|_| "others".to_owned()));
         let known = if known.is_empty() { "no build id".to_owned() } else { known.join(", ") };
         ensure!(
             !binaries.is_empty(),

@@ -38,7 +38,7 @@ pub fn write(diff: &Diff, mut out: &mut dyn Write) -> io::Result<()> {
 fn totals(diff: &Diff, side: &Side) -> impl Serialize {
     object! {
         processes: side.processes,
-        exact: side.doubts.is_empty(),
+        exact: side.inexact.is_empty(),
         #[serde(flatten)]
         values: values(diff, side.totals),
     }
@@ -50,7 +50,7 @@ fn context(diff: &Diff, change: &Change) -> impl Serialize {
         old: change.old.map(|amounts| values(diff, amounts)),
         new: change.new.map(|amounts| values(diff, amounts)),
         pooled: change.is_pooled,
-        cut: change.cut.map(Truncation::name),
+        cut: change.truncation.map(Truncation::name),
         frames: Vec::from_iter(change.stack.iter().map(|&call| frame(diff.calls.get(call)))),
     }
 }
@@ -65,7 +65,9 @@ fn frame(call: &Call) -> impl Serialize {
 }
 
 fn values(diff: &Diff, amounts: Amounts) -> Values {
-    Measure::ALL.map(|it| (member(it), diff.lack(it).is_none().then_some(amounts[it]))).into()
+    Measure::ALL
+        .map(|it| (member(it), diff.why_unavailable(it).is_none().then_some(amounts[it])))
+        .into()
 }
 
 fn member(measure: Measure) -> &'static str {

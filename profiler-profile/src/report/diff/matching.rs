@@ -17,7 +17,7 @@ use crate::snapshot::Truncation;
 pub struct Stack {
     /// Leaf first.
     pub calls: Vec<u32>,
-    pub cut: Option<Truncation>,
+    pub truncation: Option<Truncation>,
     pub amounts: Amounts,
 }
 
@@ -33,7 +33,7 @@ pub fn pair(old: Vec<Stack>, new: Vec<Stack>, calls: &mut Calls) -> Vec<Change> 
                 Vec::from_iter(stack.calls.iter().map(|&it| numbers[it as usize]))
             };
             let (group, amounts) =
-                (groups.entry((key(&functions), stack.cut)).or_default(), stack.amounts);
+                (groups.entry((key(&functions), stack.truncation)).or_default(), stack.amounts);
             group[side]
                 .entry(key(&positions))
                 .and_modify(|known| known.amounts += amounts)
@@ -72,11 +72,11 @@ fn change(old: &[Stack], new: &[Stack], calls: &mut Calls) -> Change {
         // No one line stands for them all.
         if shown.iter().any(|other| other.calls[depth] != *call) {
             let known = calls.get(*call).clone();
-            *call = calls.intern(Call { position: known.position.vague(), ..known });
+            *call = calls.intern(Call { position: known.position.without_line(), ..known });
         }
     }
     let is_pooled = old.len() > 1 || new.len() > 1;
-    Change { stack, cut: shown[0].cut, old: sum(old), new: sum(new), is_pooled }
+    Change { stack, truncation: shown[0].truncation, old: sum(old), new: sum(new), is_pooled }
 }
 
 /// A number for each call, the same where their keys are.

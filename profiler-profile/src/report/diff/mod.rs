@@ -11,7 +11,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 use super::calls::Calls;
-use super::html::{Column, Page, Profile};
+use super::html::{Column, Page, PageData};
 use super::measure::Amounts;
 use super::overview::{self, Fact};
 use super::profiles::{Profiles, Unavailable};
@@ -22,7 +22,7 @@ use crate::terminal::wording::{self, counted};
 use matching::Stack;
 
 /// More processes than this that are not exact are counted, and not named.
-const NAMED_DOUBTS: usize = 3;
+const MAX_LISTED_INEXACT: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -53,14 +53,14 @@ struct Side {
     processes: u64,
     totals: Amounts,
     /// A sentence for each process that is not exact.
-    doubts: Vec<String>,
+    inexact: Vec<String>,
 }
 
 /// One context on both sides.
 struct Change {
     /// Leaf first, with the new side's lines where it has this context.
     stack: Vec<u32>,
-    cut: Option<Truncation>,
+    truncation: Option<Truncation>,
     /// `None` where that side has no such context.
     old: Option<Amounts>,
     new: Option<Amounts>,
@@ -124,7 +124,7 @@ impl Diff {
     }
 
     pub fn is_exact(&self) -> bool {
-        self.old.doubts.is_empty() && self.new.doubts.is_empty()
+        self.old.inexact.is_empty() && self.new.inexact.is_empty()
     }
 
     pub fn write(
@@ -149,12 +149,12 @@ impl Diff {
         [self.old.totals[measure], self.new.totals[measure]]
     }
 
-    fn lack(&self, measure: Measure) -> Option<&str> {
+    fn why_unavailable(&self, measure: Measure) -> Option<&str> {
         self.unavailable.get(&measure).map(String::as_str)
     }
 
     fn known_measures(&self) -> impl Iterator<Item = Measure> {
-        Measure::ALL.into_iter().filter(|&measure| self.lack(measure).is_none())
+        Measure::ALL.into_iter().filter(|&measure| self.why_unavailable(measure).is_none())
     }
 
     fn title(&self) -> String {
@@ -166,14 +166,17 @@ impl Diff {
         self.old.facts("old").chain(self.new.facts("new")).chain(filter).collect()
     }
 
-    fn for_page(&self) -> Profile {
+    fn for_page(&self) -> PageData {
         let column = |measure| {
             let side = |side: usize| self.changes.iter().map(move |it| it.values(measure)[side]);
-            Column::new(measure, self.lack(measure), side(1)).beside(side(0))
+            Column::new(measure, self.why_unavailable(measure), side(1)).beside(side(0))
         };
         let columns = Measure::ALL.map(column).into();
-        let mut profile = Profile::new(self.title(), self.facts(), columns, self.measure);
-        profile.set_stacks(&self.calls, self.changes.iter().map(|it| (it.stack.clone(), it.cut)));
+        let mut profile = PageData::new(self.title(), self.facts(), columns, self.measure);
+        profile.set_stacks(
+            &self.calls,
+            self.changes.iter().map(|it| (it.stack.clone(), it.truncation)),
+        );
         for (index, change) in self.changes.iter().enumerate() {
             profile.add_notes(index, change.note().map(str::to_owned));
         }
@@ -183,20 +186,20 @@ impl Diff {
 
 impl Side {
     fn read(path: &Path, profiles: Profiles, calls: &mut Calls) -> Result<(Self, Vec<Stack>)> {
-        let (processes, totals, doubts) = Default::default();
-        let mut side = Self { path: wording::path(path), processes, totals, doubts };
+        let (processes, totals, inexact) = Default::default();
+        let mut side = Self { path: wording::path(path), processes, totals, inexact };
         let mut stacks = Vec::new();
         profiles.for_each(|view| {
             let snapshot = view.snapshot;
             side.processes += 1;
             if !snapshot.is_exact() {
                 let process = overview::process(snapshot);
-                side.doubts.push(format!("{process}: {}", overview::exactness(snapshot)));
+                side.inexact.push(format!("{process}: {}", overview::exactness(snapshot)));
             }
             for (context, calls) in view.contexts.iter().zip(calls.stacks(&view)) {
                 let amounts = Amounts::of(context.stats(), snapshot);
                 side.totals += amounts;
-                stacks.push(Stack { calls, cut: context.cut(), amounts });
+                stacks.push(Stack { calls, truncation: context.truncation(), amounts });
             }
             Ok(())
         })?;
@@ -205,10 +208,10 @@ impl Side {
 
     fn facts(&self, name: &str) -> impl Iterator<Item = Fact> + use<> {
         let profiles = counted(self.processes, "profile");
-        let facts = match self.doubts.len() {
+        let facts = match self.inexact.len() {
             0 => vec![Fact::plain(format!("{name}: {profiles}, exact"))],
-            count @ ..=NAMED_DOUBTS if count as u64 == self.processes => {
-                self.doubts.iter().map(|doubt| Fact::warning(format!("{name}: {doubt}"))).collect()
+            count @ ..=MAX_LISTED_INEXACT if count as u64 == self.processes => {
+                self.inexact.iter().map(|note| Fact::warning(format!("{name}: {note}"))).collect()
             }
             count => vec![Fact::warning(format!("{name}: {profiles}, {count} of them NOT EXACT"))],
         };

@@ -43,7 +43,7 @@ pub fn write(diff: &Diff, rows: usize, palette: Palette, out: &mut dyn Write) ->
             let amount = signed(change.growth(measure), |amount| measure.amount(amount));
             writeln!(out, "  {}  {}", palette.paint(style, amount), detail(change, measure))?;
             let calls = change.stack.iter().map(|&call| diff.calls.get(call).clone());
-            write_stack(calls, change.cut, palette, out)?;
+            write_stack(calls, change.truncation, palette, out)?;
         }
     }
     Ok(())

@@ -1,10 +1,10 @@
 //! The report as one page: its markup, style and script, and a block of JSON for each profile.
 
-mod profile;
+mod data;
 
 use std::io::{self, Write};
 
-pub use profile::{Column, Profile};
+pub use data::{Column, PageData};
 
 const HEAD: &str = include_str!("page/head.html");
 const MARKUP: &str = include_str!("page/body.html");
@@ -33,7 +33,7 @@ impl<'a> Page<'a> {
     }
 
     /// The page parses a profile only when it is chosen.
-    pub fn add(&mut self, profile: &Profile) -> io::Result<()> {
+    pub fn add(&mut self, profile: &PageData) -> io::Result<()> {
         write_data(self.out, &format!("profile-{}", self.titles.len()), profile)?;
         self.titles.push(profile.title.clone());
         Ok(())

@@ -23,7 +23,7 @@ pub fn decode(
     records: impl Iterator<Item = Result<Record>>,
     mut name_bytes: usize,
 ) -> Result<Snapshot> {
-    let (mut info, mut taken, mut lost, mut origin) = (None, None, None, Origin::default());
+    let (mut info, mut taken, mut lost, mut origin) = (None, None, None, Provenance::default());
     let (mut modules, mut names, mut locations) = (vec![], vec![], vec![]);
     let (mut contexts, mut mappings) = (vec![], vec![]);
     for record in records {
@@ -42,7 +42,7 @@ pub fn decode(
             }
             Some(Kind::Context(record)) => contexts.push(context(record, locations.len())?),
             Some(Kind::Mapping(record)) => mappings.push(context(record, locations.len())?),
-            Some(Kind::Origin(record)) => origin = record,
+            Some(Kind::Provenance(record)) => origin = record,
             None => {}
         }
     }
@@ -94,7 +94,7 @@ fn capture(record: Capture) -> model::Capture {
         coverage: record.coverage,
         resident_bytes: record.resident_bytes,
         timeline: record.timeline,
-        lives: record.lives,
+        lives: record.size_lifetimes,
         history_step_ns: record.history_step_ns,
         ticks: record.ticks,
         safeguards: record.safeguards.iter().map(safeguard).collect(),
@@ -163,7 +163,9 @@ fn context(record: Context, locations: usize) -> Result<model::Context> {
     }
     Ok(model::Context {
         stack: record.stack.into(),
-        cut: record.cut.map(|code| Truncation::from_repr(code).unwrap_or(Truncation::Unknown)),
+        cut: record
+            .truncation
+            .map(|code| Truncation::from_repr(code).unwrap_or(Truncation::Unknown)),
         stats: model::ContextStats {
             mib,
             live_count: record.live_count,

@@ -17,11 +17,11 @@ pub fn encode(snapshot: &Snapshot) -> impl Iterator<Item = Record> {
         let location = location(at, &mut names);
         std::mem::take(&mut names.unwritten).into_iter().chain([location])
     });
-    let origin = Some(snapshot.origin.clone()).filter(|it| *it != Origin::default());
+    let origin = Some(snapshot.origin.clone()).filter(|it| *it != Provenance::default());
     let losses = Kind::Losses(snapshot.losses.encode_to_vec());
     [process(&snapshot.process), capture(&snapshot.capture), losses]
         .into_iter()
-        .chain(origin.map(Kind::Origin))
+        .chain(origin.map(Kind::Provenance))
         .chain(snapshot.modules.iter().map(module))
         .chain(locations)
         .chain(snapshot.contexts.iter().map(context).map(Kind::Context))
@@ -70,7 +70,7 @@ fn capture(capture: &model::Capture) -> Kind {
         coverage: capture.coverage,
         resident_bytes: capture.resident_bytes,
         timeline: capture.timeline.clone(),
-        lives: capture.lives.clone(),
+        size_lifetimes: capture.lives.clone(),
         history_step_ns: capture.history_step_ns,
         ticks: capture.ticks,
         cold_lifetime_ms: capture.cold_rule.lifetime_ms,
@@ -106,7 +106,7 @@ fn context(context: &model::Context) -> Context {
     let stats = &context.stats;
     Context {
         stack: context.stack.to_vec(),
-        cut: context.cut.map(|cause| cause as u32),
+        truncation: context.cut.map(|cause| cause as u32),
         mib: Field::ALL.iter().map(|&field| stats.mib.get(field)).collect(),
         live_count: stats.live_count,
         live_bytes: stats.live_bytes,

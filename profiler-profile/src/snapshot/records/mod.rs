@@ -12,7 +12,7 @@ pub use encode::encode;
 use prost::{Message, Oneof};
 
 use super::{
-    Coverage, Evidence, Origin, Segment, SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
+    Coverage, Evidence, Provenance, Segment, SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
 };
 
 #[derive(Message)]
@@ -44,7 +44,7 @@ enum Kind {
     Mapping(Context),
     /// Only where the snapshot is not one recording.
     #[prost(message, tag = "20")]
-    Origin(Origin),
+    Provenance(Provenance),
 }
 
 /// Whether an encoded record begins with the key of [`Kind::Context`].
@@ -109,7 +109,7 @@ struct Capture {
     #[prost(message, required, tag = "12")]
     timeline: Timeline,
     #[prost(message, required, tag = "13")]
-    lives: SizeLifetimeHistogram,
+    size_lifetimes: SizeLifetimeHistogram,
     #[prost(uint64, tag = "14")]
     history_step_ns: u64,
     /// The name of each safeguard.
@@ -169,7 +169,7 @@ struct Context {
     #[prost(uint32, repeated, tag = "1")]
     stack: Vec<u32>,
     #[prost(uint32, optional, tag = "2")]
-    cut: Option<u32>,
+    truncation: Option<u32>,
     /// The MemInfoBlock's fields, in the order of LLVM's tags.
     #[prost(uint64, repeated, tag = "3")]
     mib: Vec<u64>,

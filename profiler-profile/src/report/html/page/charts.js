@@ -3,7 +3,7 @@ import { html, svg } from "./dom.js";
 import { bytes, counted, duration } from "./wording.js";
 
 const PLOT = { left: 68, right: 30, top: 12, height: 140, bottom: 22 };
-const LEAST_PIXELS_BETWEEN_LABELS = { x: 72, y: 24 };
+const MIN_PIXELS_BETWEEN_LABELS = { x: 72, y: 24 };
 
 /**
  * An empty chart with its axes. Positions are from 0 to 1, and grow to the right and upwards.
@@ -18,11 +18,11 @@ function plot(width, label, xTicks, yTicks) {
   /** @param {number} share */
   const y = (share) => PLOT.top + (1 - share) * PLOT.height;
   const chart = svg("svg", { width, height: y(0) + PLOT.bottom, role: "img", "aria-label": label });
-  for (const [share, text] of thinned(xTicks, (x(1) - x(0)) / LEAST_PIXELS_BETWEEN_LABELS.x)) {
+  for (const [share, text] of thinned(xTicks, (x(1) - x(0)) / MIN_PIXELS_BETWEEN_LABELS.x)) {
     chart.append(svg("line", { x1: x(share), x2: x(share), y1: y(0), y2: y(0) + 4 }));
     chart.append(svg("text", { x: x(share), y: y(0) + 16, "text-anchor": "middle" }, text));
   }
-  for (const [share, text] of thinned(yTicks, PLOT.height / LEAST_PIXELS_BETWEEN_LABELS.y)) {
+  for (const [share, text] of thinned(yTicks, PLOT.height / MIN_PIXELS_BETWEEN_LABELS.y)) {
     chart.append(svg("line", { x1: x(0), x2: x(1), y1: y(share), y2: y(share) }));
     chart.append(svg("text", { x: x(0) - 6, y: y(share) + 4, "text-anchor": "end" }, text));
   }
@@ -99,16 +99,16 @@ function bucketAxis(buckets, unit) {
 }
 
 /**
- * @param {import("./profile.js").Data["lives"]} lives
+ * @param {import("./profile.js").Data["size_lifetimes"]} cells
  * @param {number} width
  */
-export function livesChart(lives, width) {
-  if (!lives.length) return html("p", { class: "muted" }, "This profile has no block with its size and its free.");
-  const sizes = bucketAxis(lives.map(([size]) => size), bytes);
-  const lifetimes = bucketAxis(lives.map(([, lifetime]) => lifetime), duration);
-  const most = Math.max(...lives.map(([, , count]) => count));
+export function sizeLifetimeChart(cells, width) {
+  if (!cells.length) return html("p", { class: "muted" }, "This profile has no block with its size and its free.");
+  const sizes = bucketAxis(cells.map(([size]) => size), bytes);
+  const lifetimes = bucketAxis(cells.map(([, lifetime]) => lifetime), duration);
+  const most = Math.max(...cells.map(([, , count]) => count));
   const { chart, addBox } = plot(width, "Freed blocks by lifetime and size", lifetimes.ticks, sizes.ticks);
-  for (const [size, lifetime, count] of lives) {
+  for (const [size, lifetime, count] of cells) {
     const title = `${counted(count, "block")} of ${sizes.range(size)}, freed after ${lifetimes.range(lifetime)}`;
     const strength = 0.12 + (0.88 * Math.log1p(count)) / Math.log1p(most);
     addBox([...lifetimes.edges(lifetime), ...sizes.edges(size)], title, { class: "cell", opacity: strength });

@@ -24,9 +24,9 @@ import { percent, signed } from "./wording.js";
  */
 
 const ROW_PIXELS = 20;
-const NARROWEST_PIXELS = 2;
-const NARROWEST_LABEL_PIXELS = 24;
-const MOST_BOXES = 3000;
+const MIN_PIXELS = 2;
+const MIN_LABEL_PIXELS = 24;
+const MAX_BOXES = 3000;
 
 export class Flame {
   /** @param {(zoom: number[]) => void} onZoom */
@@ -70,7 +70,7 @@ export class Flame {
     }
     const top = above[above.length - 1];
     const pixelsPerWeight = this.element.clientWidth / Math.max(top.weight, 1);
-    this.boxes = above.concat(widestUnder(top, drawing, weights, NARROWEST_PIXELS / pixelsPerWeight));
+    this.boxes = above.concat(widestUnder(top, drawing, weights, MIN_PIXELS / pixelsPerWeight));
     this.boxes.forEach((box) => box.parent && box.parent.children.push(box));
     this.describe = (box) => describeBox(box, drawing, weight);
 
@@ -79,7 +79,7 @@ export class Flame {
     this.boxes.forEach((box, index) => {
       const share = box.depth <= top.depth ? 1 : box.weight / top.weight;
       const left = box.start / Math.max(top.weight, 1);
-      const hasLabel = box === top || box.weight * pixelsPerWeight >= NARROWEST_LABEL_PIXELS;
+      const hasLabel = box === top || box.weight * pixelsPerWeight >= MIN_LABEL_PIXELS;
       const item = boxElement(box, drawing, hasLabel);
       item.style.left = `${100 * left}%`;
       item.style.width = `${100 * share}%`;
@@ -168,15 +168,15 @@ function split(parent, { profile, isInverted, isByLine }, weights) {
  * @param {Box} top
  * @param {Drawing} drawing
  * @param {number[]} weights
- * @param {number} leastWeight
+ * @param {number} minWeight
  */
-function widestUnder(top, drawing, weights, leastWeight) {
+function widestUnder(top, drawing, weights, minWeight) {
   const found = [];
   // The narrowest first, so that the next to be drawn is popped.
   const waiting = [top];
-  for (let box; found.length <= MOST_BOXES && (box = waiting.pop()); ) {
+  for (let box; found.length <= MAX_BOXES && (box = waiting.pop()); ) {
     found.push(box);
-    waiting.push(...split(box, drawing, weights).filter(({ weight }) => weight >= leastWeight).reverse());
+    waiting.push(...split(box, drawing, weights).filter(({ weight }) => weight >= minWeight).reverse());
     waiting.sort((a, b) => a.weight - b.weight);
   }
   return found.slice(1);

@@ -1,5 +1,5 @@
 // Holds what the reader has chosen, and keeps the parts of the page in step with it.
-import { livesChart, timelineChart } from "./charts.js";
+import { sizeLifetimeChart, timelineChart } from "./charts.js";
 import { byId, html, inputById, plainButton } from "./dom.js";
 import { Flame } from "./flame.js";
 import { Profile, sum, unitOf, weightsOf } from "./profile.js";
@@ -39,9 +39,11 @@ class ProfileView {
   measureTile(column) {
     const radio = html("input", { type: "radio", name: "measure", value: column.name });
     radio.checked = column === this.column;
-    radio.disabled = column.lack !== null;
+    radio.disabled = column.why_unavailable !== null;
     radio.onchange = () => this.measureBy(column);
-    if (column.lack) return html("label", { title: column.lack }, radio, column.heading, html("b", {}, "not measured"));
+    if (column.why_unavailable) {
+      return html("label", { title: column.why_unavailable }, radio, column.heading, html("b", {}, "not measured"));
+    }
 
     const { contexts } = this.profile;
     const total = sum(column.values, contexts);
@@ -108,10 +110,10 @@ class ProfileView {
   }
 
   drawCharts() {
-    const { timeline, lives, chart_notes: notes } = this.profile.data;
+    const { timeline, size_lifetimes: cells, chart_notes: notes } = this.profile.data;
     const note = () => html("p", { class: "warning" }, notes.join(" "));
     byId("timeline").replaceChildren(timelineChart(timeline, byId("timeline").clientWidth), note());
-    byId("lives").replaceChildren(livesChart(lives, byId("lives").clientWidth), note());
+    byId("size-lifetimes").replaceChildren(sizeLifetimeChart(cells, byId("size-lifetimes").clientWidth), note());
   }
 }
 

@@ -1,4 +1,4 @@
-// One profile's data. `profile.rs` writes it, and explains its members.
+// One profile's data. `data.rs` writes it, and explains its members.
 import { bytes, number } from "./wording.js";
 
 /**
@@ -6,7 +6,7 @@ import { bytes, number } from "./wording.js";
  * @property {string} name
  * @property {string} heading
  * @property {string} noun
- * @property {string | null} lack
+ * @property {string | null} why_unavailable
  * @property {number[]} values
  * @property {number[] | null} old_values
  *
@@ -25,7 +25,7 @@ import { bytes, number } from "./wording.js";
  * @property {[number, number[], string][]} strips
  * @property {[number, string][]} suspects
  * @property {{step_ns: number, live_bytes: number[]} | null} timeline
- * @property {[number, number, number][]} lives
+ * @property {[number, number, number][]} size_lifetimes
  * @property {string[]} chart_notes
  *
  * @typedef {object} Frame

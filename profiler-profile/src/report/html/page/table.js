@@ -36,7 +36,7 @@ export class ContextTable {
 
   /** @param {import("./profile.js").Column} column */
   measureBy(column) {
-    const measured = this.profile.data.columns.filter(({ lack }) => !lack);
+    const measured = this.profile.data.columns.filter((it) => !it.why_unavailable);
     this.fields = this.profile.isDiff ? diffFields(column) : measured.map(field);
     this.order = { heading: this.profile.isDiff ? "change" : column.heading, isAscending: false };
   }

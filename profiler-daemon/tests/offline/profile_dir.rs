@@ -6,16 +6,16 @@ use std::process::{Command, Output};
 use profiler_profile::snapshot::Snapshot;
 use serde_json::Value;
 
-use crate::programs::Workshop;
+use crate::programs::BuildDir;
 
-pub struct Shelf(pub Workshop);
+pub struct ProfileDir(pub BuildDir);
 
-impl Shelf {
+impl ProfileDir {
     /// Each snapshot at its name with `.snapshot` added.
     pub fn of(snapshots: &[(&str, &Snapshot)]) -> Self {
-        let shop = Workshop::new();
-        snapshots.iter().for_each(|(name, it)| shop.store(&format!("{name}.snapshot"), it));
-        Self(shop)
+        let dir = BuildDir::new();
+        snapshots.iter().for_each(|(name, it)| dir.store(&format!("{name}.snapshot"), it));
+        Self(dir)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -47,7 +47,7 @@ impl Shelf {
 
     /// What it says when it fails, which it must do before any output.
     #[track_caller]
-    pub fn refusal(&self, arguments: &str) -> String {
+    pub fn error_of(&self, arguments: &str) -> String {
         let output = self.run(arguments);
         assert!(output.status.code() == Some(1) && output.stdout.is_empty(), "{output:?}");
         String::from_utf8(output.stderr).unwrap()

@@ -11,25 +11,25 @@ use rustc_hash::{FxHashMap, FxHashSet};
 /// A frame as clang compares it: its function, line offset and column.
 pub type Position = (u64, u32, u32);
 
-pub struct Listings {
+pub struct RecordIndex {
     /// Each context once, with all its bytes.
     pub profile: Profile,
     pub thresholds: Thresholds,
     /// The FullStackId and the frames of each stack, by its stored reference.
     stacks: FxHashMap<u64, (u64, Vec<Frame>)>,
-    by_function: FxHashMap<u64, Listing>,
+    by_function: FxHashMap<u64, FunctionRecord>,
 }
 
 /// One function's record.
 #[derive(Default)]
-struct Listing {
-    by_leaf: FxHashMap<Position, Vec<Listed>>,
+struct FunctionRecord {
+    by_leaf: FxHashMap<Position, Vec<ListedContext>>,
     calls: FxHashSet<Position>,
     has_columns: bool,
 }
 
 /// A context, as one record gives it.
-pub struct Listed {
+pub struct ListedContext {
     pub id: u64,
     pub bytes: u64,
     pub class: Class,
@@ -46,18 +46,18 @@ pub fn leaf_call(frames: impl Iterator<Item = Frame>) -> impl Iterator<Item = Fr
     frames.take_while(move |frame| std::mem::replace(&mut is_inside, frame.is_inline))
 }
 
-impl Listings {
+impl RecordIndex {
     pub fn new(file: &[u8], thresholds: &Thresholds) -> Result<Self, ReadError> {
-        let mut listings = Self {
+        let mut index = Self {
             profile: Profile::default(),
             thresholds: *thresholds,
             stacks: FxHashMap::default(),
             by_function: FxHashMap::default(),
         };
         let reader = Reader::new(file)?;
-        reader.merge_into(&mut listings.profile)?;
-        reader.records().try_for_each(|record| listings.add(&reader, record?))?;
-        Ok(listings)
+        reader.merge_into(&mut index.profile)?;
+        reader.records().try_for_each(|record| index.add(&reader, record?))?;
+        Ok(index)
     }
 
     fn add(
@@ -74,19 +74,19 @@ impl Listings {
             }
         }
 
-        let mut listing = Listing::default();
+        let mut record = FunctionRecord::default();
         for site in alloc_sites {
             let (id, frames) = &self.stacks[&site.stack.stored];
             let Some(leaf) = frames.first() else { continue };
-            listing.has_columns |= leaf.column != 0;
-            listing.by_leaf.entry(position(leaf)).or_default().push(Listed {
+            record.has_columns |= leaf.column != 0;
+            record.by_leaf.entry(position(leaf)).or_default().push(ListedContext {
                 id: *id,
                 bytes: site.mib.total_size,
                 class: self.thresholds.classify(&site.mib),
                 stack: site.stack.stored,
             });
         }
-        for listed in listing.by_leaf.values_mut() {
+        for listed in record.by_leaf.values_mut() {
             // Of a context that is listed twice, LLVM 22 keeps the larger.
             listed.sort_by_key(|it| (it.id, Reverse(it.bytes), it.class != Class::NotCold));
             listed.dedup_by_key(|it| it.id);
@@ -95,11 +95,11 @@ impl Listings {
         for stack in called {
             let mut groups = self.stacks[&stack].1.split_inclusive(|frame| frame.guid == function);
             for frame in groups.next().unwrap_or_default() {
-                listing.has_columns |= frame.column != 0;
-                listing.calls.insert(position(frame));
+                record.has_columns |= frame.column != 0;
+                record.calls.insert(position(frame));
             }
         }
-        self.by_function.insert(function, listing);
+        self.by_function.insert(function, record);
         Ok(())
     }
 
@@ -110,19 +110,19 @@ impl Listings {
     }
 
     /// The contexts of a call with this inline chain, and how many of its frames they match.
-    pub(crate) fn matches(&self, chain: &[Frame]) -> (usize, impl Iterator<Item = &Listed>) {
-        let listing = chain.last().and_then(|real| self.by_function.get(&real.guid));
+    pub(crate) fn matches(&self, chain: &[Frame]) -> (usize, impl Iterator<Item = &ListedContext>) {
+        let record = chain.last().and_then(|real| self.by_function.get(&real.guid));
         let mut positions = Vec::new();
-        if let Some(Listing { by_leaf, calls, has_columns }) = listing {
+        if let Some(FunctionRecord { by_leaf, calls, has_columns }) = record {
             let all = chain
                 .iter()
                 .map(|it| (it.guid, it.line_offset, if *has_columns { it.column } else { 0 }));
             // The profile may lack the innermost frames.
             positions.extend(all.skip_while(|it| !by_leaf.contains_key(it) && !calls.contains(it)));
         }
-        let candidates = listing.zip(positions.first()).and_then(|(it, leaf)| it.by_leaf.get(leaf));
+        let candidates = record.zip(positions.first()).and_then(|(it, leaf)| it.by_leaf.get(leaf));
         let depth = positions.len();
-        let begins_alike = move |listed: &&Listed| {
+        let begins_alike = move |listed: &&ListedContext| {
             self.stacks[&listed.stack]
                 .1
                 .iter()

@@ -13,19 +13,19 @@ use crate::snapshot;
 const MAX_FILE: u64 = 4 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum FileKind {
     Snapshot,
     Raw,
     Indexed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Source {
-    pub kind: Kind,
+pub struct ProfileFile {
+    pub kind: FileKind,
     pub path: PathBuf,
 }
 
-impl Source {
+impl ProfileFile {
     pub fn at(path: &Path) -> Result<Self> {
         let kind = || {
             let start = first_bytes(path)?;
@@ -42,7 +42,7 @@ impl Source {
     }
 
     /// `None` for a file that is no profile.
-    pub(super) fn kind_at(path: &Path) -> Result<Option<Kind>> {
+    pub(super) fn kind_at(path: &Path) -> Result<Option<FileKind>> {
         Ok(kind_of(&first_bytes(path).with_context(|| cannot_read(path))?))
     }
 
@@ -70,11 +70,11 @@ fn first_bytes(path: &Path) -> Result<Vec<u8>> {
     Ok(start)
 }
 
-fn kind_of(start: &[u8]) -> Option<Kind> {
+fn kind_of(start: &[u8]) -> Option<FileKind> {
     let kinds = [
-        (*snapshot::MAGIC, Kind::Snapshot),
-        (raw::MAGIC.to_le_bytes(), Kind::Raw),
-        (indexed::MAGIC.to_le_bytes(), Kind::Indexed),
+        (*snapshot::MAGIC, FileKind::Snapshot),
+        (raw::MAGIC.to_le_bytes(), FileKind::Raw),
+        (indexed::MAGIC.to_le_bytes(), FileKind::Indexed),
     ];
     kinds.into_iter().find(|(magic, _)| magic == start).map(|(_, kind)| kind)
 }

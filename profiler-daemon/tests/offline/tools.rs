@@ -6,35 +6,35 @@ use std::process::Command;
 use profiler_memprof::indexed::{self, Profile};
 use profiler_profile::snapshot::Snapshot;
 
-use crate::programs::Workshop;
+use crate::programs::BuildDir;
 
 pub const RELEASES: [u32; 2] = [19, 22];
 
 /// What `memprofd` printed.
-pub struct Said {
+pub struct Printed {
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Workshop {
+impl BuildDir {
     /// Runs `memprofd` with arguments that are split at their spaces. It must succeed.
-    pub fn memprofd(&self, line: &str) -> Said {
+    pub fn memprofd(&self, line: &str) -> Printed {
         self.memprofd_with_status(line, 0)
     }
 
     /// Like [`Self::memprofd`], but it must fail.
-    pub fn refusal(&self, line: &str) -> Said {
+    pub fn error_of(&self, line: &str) -> Printed {
         self.memprofd_with_status(line, 1)
     }
 
-    fn memprofd_with_status(&self, line: &str, status: i32) -> Said {
+    fn memprofd_with_status(&self, line: &str, status: i32) -> Printed {
         let mut command = Command::new(env!("CARGO_BIN_EXE_memprofd"));
         command.args(line.split_whitespace()).current_dir(self.path(""));
         let output = command.output().unwrap();
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
         assert_eq!(output.status.code(), Some(status), "memprofd {line}:\n{stdout}{stderr}");
-        Said { stdout, stderr }
+        Printed { stdout, stderr }
     }
 
     /// Builds `app` with LLVM's instrumentation, and runs it once for each raw file.

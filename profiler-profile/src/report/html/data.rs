@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::report::calls::Calls;
 use crate::report::overview::{self, Fact};
-use crate::report::{CUT_ROOT, Filter, Measure, NO_STACK, accesses, suspects};
+use crate::report::{Filter, Measure, NO_STACK, TRUNCATED_ROOT, accesses, suspects};
 use crate::snapshot::{Timeline, Truncation, View};
 use crate::terminal::wording;
 
@@ -13,7 +13,7 @@ const STRIP_CELLS: usize = 64;
 
 /// In columns, which are smaller and quicker to parse than an object for each context.
 #[derive(Default, Serialize)]
-pub struct Profile {
+pub struct PageData {
     pub title: String,
     facts: Vec<Fact>,
     columns: Vec<Column>,
@@ -37,7 +37,7 @@ pub struct Profile {
     suspects: Vec<(usize, String)>,
     timeline: Option<Timeline>,
     /// A bucket of sizes, one of lifetimes, and the blocks in both.
-    lives: Vec<(u8, u8, u64)>,
+    size_lifetimes: Vec<(u8, u8, u64)>,
     /// What the two charts leave out, or do not.
     chart_notes: Vec<&'static str>,
     #[serde(skip)]
@@ -55,20 +55,24 @@ pub struct Column {
     heading: &'static str,
     noun: &'static str,
     /// Why it is not known. There are no values then.
-    lack: Option<String>,
+    why_unavailable: Option<String>,
     values: Vec<u64>,
     /// Only in a diff.
     old_values: Option<Vec<u64>>,
 }
 
 impl Column {
-    pub fn new(measure: Measure, lack: Option<&str>, values: impl Iterator<Item = u64>) -> Self {
+    pub fn new(
+        measure: Measure,
+        why_unavailable: Option<&str>,
+        values: impl Iterator<Item = u64>,
+    ) -> Self {
         Self {
             name: measure.name(),
             heading: measure.heading(),
             noun: measure.noun(),
-            values: if lack.is_none() { values.collect() } else { Vec::new() },
-            lack: lack.map(str::to_owned),
+            values: if why_unavailable.is_none() { values.collect() } else { Vec::new() },
+            why_unavailable: why_unavailable.map(str::to_owned),
             old_values: None,
         }
     }
@@ -78,22 +82,25 @@ impl Column {
     }
 }
 
-impl Profile {
+impl PageData {
     pub fn of(view: &View, filter: &Filter, sort: Option<Measure>) -> Self {
         let (snapshot, capture) = (view.snapshot, &view.snapshot.capture);
         let column = |measure: Measure| {
             let values = view.contexts.iter().map(|it| measure.of(it.stats(), snapshot));
-            Column::new(measure, measure.lack(snapshot), values)
+            Column::new(measure, measure.why_unavailable(snapshot), values)
         };
         let mut profile = Self::new(
             overview::title(snapshot),
             overview::facts(view, filter),
             Measure::ALL.map(column).into(),
-            sort.unwrap_or_else(|| telling_measure(view)),
+            sort.unwrap_or_else(|| default_measure(view)),
         );
         let mut calls = Calls::default();
         let stacks = calls.stacks(view);
-        profile.set_stacks(&calls, stacks.into_iter().zip(view.contexts.iter().map(|it| it.cut())));
+        profile.set_stacks(
+            &calls,
+            stacks.into_iter().zip(view.contexts.iter().map(|it| it.truncation())),
+        );
 
         for (index, context) in view.contexts.iter().enumerate() {
             let (stats, verdict) = (context.stats(), accesses::verdict(context.stats(), capture));
@@ -105,7 +112,7 @@ impl Profile {
         }
         profile.suspects = suspects(view).iter().map(|it| (it.context, it.rate())).collect();
         profile.timeline = Some(capture.timeline.clone()).filter(|it| it.step_ns > 0);
-        profile.lives = capture.lives.cells().collect();
+        profile.size_lifetimes = capture.lives.cells().collect();
         let is_windowed = capture.coverage.unprobed_ns > 0;
         let gaps = is_windowed.then_some("Nothing was seen while the probes were off.");
         let unfiltered = filter.note().map(|_| "Of the whole process, without the filter.");
@@ -130,18 +137,21 @@ impl Profile {
             let standard = if call.is_standard { flags::STANDARD } else { 0 };
             self.add_frame(call.name(), position, inline | standard);
         }
-        let [cut_root, no_stack] = [CUT_ROOT, NO_STACK]
+        let [truncated_root, no_stack] = [TRUNCATED_ROOT, NO_STACK]
             .map(|name| self.add_frame(name.to_owned(), String::new(), flags::STANDARD));
 
         let mut sorted = Vec::new();
-        for (index, (mut stack, cut)) in stacks.enumerate() {
+        for (index, (mut stack, truncation)) in stacks.enumerate() {
             self.site_depths.push(calls.site_depth(&stack).unwrap_or(0));
             self.notes.push(Vec::new());
-            self.add_notes(index, cut.map(|cut| format!("the stack is cut: {}", cut.name())));
+            self.add_notes(
+                index,
+                truncation.map(|truncation| format!("the stack is cut: {}", truncation.name())),
+            );
             if stack.is_empty() {
                 stack.push(no_stack);
             }
-            stack.extend(cut.map(|_| cut_root));
+            stack.extend(truncation.map(|_| truncated_root));
             stack.reverse();
             sorted.push((stack, index as u32));
         }
@@ -179,9 +189,10 @@ impl Profile {
 }
 
 /// What a running process holds, or what one that has ended held at its most.
-fn telling_measure(view: &View) -> Measure {
+fn default_measure(view: &View) -> Measure {
     let measure =
         if view.snapshot.capture.ending.is_final() { Measure::Peak } else { Measure::Live };
-    let is_telling = measure.lack(view.snapshot).is_none() && measure.total(view.snapshot) > 0;
-    if is_telling { measure } else { Measure::Allocated }
+    let is_useful =
+        measure.why_unavailable(view.snapshot).is_none() && measure.total(view.snapshot) > 0;
+    if is_useful { measure } else { Measure::Allocated }
 }

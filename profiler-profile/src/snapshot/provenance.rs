@@ -4,7 +4,7 @@ use super::{ContextStats, Snapshot};
 
 /// Empty for a recording. Also the stored form: a tag is never reused.
 #[derive(Clone, PartialEq, prost::Message)]
-pub struct Origin {
+pub struct Provenance {
     /// How many of LLVM's raw files were imported.
     #[prost(uint64, tag = "1")]
     pub raw_files: u64,
@@ -15,21 +15,21 @@ pub struct Origin {
     pub lacks_size_range: bool,
     /// The recordings that `merge` added up.
     #[prost(message, repeated, tag = "4")]
-    pub recordings: Vec<Recording>,
+    pub recordings: Vec<RecordingId>,
 }
 
 /// One process image, up to one moment.
 #[derive(Clone, PartialEq, prost::Message)]
-pub struct Recording {
+pub struct RecordingId {
     #[prost(message, required, tag = "1")]
-    pub image: Image,
+    pub image: ImageId,
     #[prost(uint64, tag = "2")]
     pub taken_unix_ns: u64,
 }
 
 /// The identity of one program image in one process.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
-pub struct Image {
+pub struct ImageId {
     #[prost(uint32, tag = "1")]
     pub pid: u32,
     #[prost(uint64, tag = "2")]
@@ -40,7 +40,7 @@ pub struct Image {
     pub boot_id: String,
 }
 
-impl Origin {
+impl Provenance {
     pub(crate) fn add(&mut self, other: Self) {
         self.raw_files = self.raw_files.saturating_add(other.raw_files);
         self.indexed_files = self.indexed_files.saturating_add(other.indexed_files);
@@ -59,18 +59,18 @@ impl Snapshot {
     }
 
     /// The recordings that it counts: those merged into it, or else itself.
-    pub(crate) fn recordings(&self) -> Vec<Recording> {
-        if self.origin != Origin::default() {
+    pub(crate) fn recordings(&self) -> Vec<RecordingId> {
+        if self.origin != Provenance::default() {
             return self.origin.recordings.clone();
         }
         let process = &self.process;
-        let image = Image {
+        let image = ImageId {
             pid: process.pid,
             start_ticks: process.start_ticks,
             exec_count: process.exec_count,
             boot_id: process.boot_id.clone(),
         };
-        vec![Recording { image, taken_unix_ns: self.capture.taken_unix_ns() }]
+        vec![RecordingId { image, taken_unix_ns: self.capture.taken_unix_ns() }]
     }
 }
 

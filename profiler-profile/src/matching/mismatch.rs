@@ -3,14 +3,14 @@
 use profiler_memprof::{Frame, hash};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::build::{Build, Site};
-use super::listings::{Position, position};
+use super::build::{Build, CallSite};
+use super::records::{Position, position};
 use crate::snapshot::operators_new;
 use crate::symbolize::demangle;
 use crate::terminal::wording::escaped;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trap {
+pub enum Mismatch {
     NoDebugInfo,
     NoFrames,
     OperatorAsLeaf,
@@ -23,7 +23,7 @@ pub enum Trap {
     Elsewhere,
 }
 
-impl Trap {
+impl Mismatch {
     pub fn cause_and_cure(self) -> (&'static str, &'static str) {
         match self {
             Self::NoDebugInfo => (
@@ -71,20 +71,20 @@ impl Trap {
 }
 
 /// A build's sites, by what a context's leaf can have in common with them.
-pub struct Clues<'a> {
+pub struct SiteIndex<'a> {
     build: &'a Build,
-    by_position: FxHashMap<Position, &'a Site>,
-    news_by_line: FxHashMap<(u64, u32), &'a Site>,
-    news_by_function: FxHashMap<u64, &'a Site>,
+    by_position: FxHashMap<Position, &'a CallSite>,
+    news_by_line: FxHashMap<(u64, u32), &'a CallSite>,
+    news_by_function: FxHashMap<u64, &'a CallSite>,
     /// Calls to `operator new` that have no frames to match, by the GUID of their symbol.
-    undescribed_news: FxHashMap<u64, &'a Site>,
+    news_without_debug_info: FxHashMap<u64, &'a CallSite>,
     /// The symbols of the functions that end by jumping to `operator new`.
     tail_callers: FxHashSet<&'a str>,
     operators: Vec<u64>,
     lacks_debug_info: bool,
 }
 
-impl<'a> Clues<'a> {
+impl<'a> SiteIndex<'a> {
     pub fn new(build: &'a Build) -> Self {
         let leaves = || build.sites.iter().filter_map(|site| Some((site.chain.first()?, site)));
         let (news, others) =
@@ -101,7 +101,7 @@ impl<'a> Clues<'a> {
                 .map(|(leaf, site)| ((leaf.guid, leaf.line_offset), site))
                 .collect(),
             news_by_function: news().map(|(leaf, site)| (leaf.guid, site)).collect(),
-            undescribed_news: (callers().filter(|(_, site)| site.chain.is_empty()))
+            news_without_debug_info: (callers().filter(|(_, site)| site.chain.is_empty()))
                 .map(|(name, site)| (hash::guid(name), site))
                 .collect(),
             tail_callers: callers().filter(|it| it.1.call.is_tail_call).map(|it| it.0).collect(),
@@ -110,35 +110,36 @@ impl<'a> Clues<'a> {
     }
 
     /// `frames` are those of the context's call to the allocator. The site is the nearest one.
-    pub fn trap(&self, frames: &[Frame]) -> (Trap, Option<&'a Site>) {
+    pub fn mismatch(&self, frames: &[Frame]) -> (Mismatch, Option<&'a CallSite>) {
         let (leaf, real) = (frames[0], frames[frames.len() - 1]);
-        let found = |trap, site: Option<&&'a Site>| site.map(|&site| (trap, Some(site)));
+        let found =
+            |mismatch, site: Option<&&'a CallSite>| site.map(|&site| (mismatch, Some(site)));
         if self.operators.contains(&leaf.guid) {
-            return (Trap::OperatorAsLeaf, None);
+            return (Mismatch::OperatorAsLeaf, None);
         }
         if let Some(&site) = self.by_position.get(&position(&leaf)) {
-            let trap = match site.call.callee.as_deref() {
-                _ if site.is_new => Trap::Inlining,
-                Some(callee) if self.tail_callers.contains(callee) => Trap::TailCall,
-                _ => Trap::NotNew,
+            let mismatch = match site.call.callee.as_deref() {
+                _ if site.is_new => Mismatch::Inlining,
+                Some(callee) if self.tail_callers.contains(callee) => Mismatch::TailCall,
+                _ => Mismatch::NotNew,
             };
-            return (trap, Some(site));
+            return (mismatch, Some(site));
         }
-        let on_its_line = if leaf.column == 0 { Trap::Inlining } else { Trap::Columns };
+        let on_its_line = if leaf.column == 0 { Mismatch::Inlining } else { Mismatch::Columns };
         let otherwise = match self.build.functions.contains(&real.guid) {
-            _ if self.lacks_debug_info => Trap::NoDebugInfo,
-            true => Trap::NoCall,
-            false => Trap::Elsewhere,
+            _ if self.lacks_debug_info => Mismatch::NoDebugInfo,
+            true => Mismatch::NoCall,
+            false => Mismatch::Elsewhere,
         };
         found(on_its_line, self.news_by_line.get(&(leaf.guid, leaf.line_offset)))
-            .or_else(|| found(Trap::Lines, self.news_by_function.get(&leaf.guid)))
-            .or_else(|| found(Trap::NoDebugInfo, self.undescribed_news.get(&real.guid)))
+            .or_else(|| found(Mismatch::Lines, self.news_by_function.get(&leaf.guid)))
+            .or_else(|| found(Mismatch::NoDebugInfo, self.news_without_debug_info.get(&real.guid)))
             .unwrap_or((otherwise, None))
     }
 }
 
 /// Where the site is, and what it calls unless that is `operator new`.
-pub fn example(site: &Site) -> String {
+pub fn example(site: &CallSite) -> String {
     match site.call.callee.as_deref().filter(|_| !site.is_new) {
         Some(callee) => format!("{}, which calls {}", site.place(), escaped(&demangle(callee))),
         None => site.place(),
