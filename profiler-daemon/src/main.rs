@@ -22,7 +22,8 @@ fn main() -> ExitCode {
     })
 }
 
-/// systemd names the stream, since the variable is inherited where the stream is not.
+/// Child processes inherit `JOURNAL_STREAM` even if stderr is redirected, so compare the inode in
+/// it.
 fn stderr_is_journal() -> bool {
     let stream =
         nix::sys::stat::fstat(std::io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));

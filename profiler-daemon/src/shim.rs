@@ -25,7 +25,7 @@ pub fn path_in(folder: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Puts it where every user can load it. Processes keep the version that they have loaded.
+/// Stores the library where every user can load it. Running processes keep the version they loaded.
 pub fn store(folder: &Path) -> Result<PathBuf> {
     let path = path_in(folder)?;
     if fs::read(&path).ok().as_deref() != Some(LIBRARY) {

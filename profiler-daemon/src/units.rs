@@ -24,7 +24,7 @@ pub fn sample_size(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "it must be 1GiB at most".into())
 }
 
-/// `1%` or `0.5 %`, as a fraction. A bare number could mean either.
+/// Parses `1%` or `0.5 %` into a fraction. A bare number is refused, because it is ambiguous.
 pub fn share(text: &str) -> Result<f64, String> {
     let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());
     (percent.filter(|percent| (0.01..=100.0).contains(percent)).map(|percent: f64| percent / 100.0))

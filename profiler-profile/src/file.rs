@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-/// A file's identity. The size and time tell a file that was rewritten in place from what it was.
+/// A file's identity. The size and the modification time reveal a file that was rewritten in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct FileId {
     device: u64,
@@ -24,12 +24,13 @@ impl FileId {
         }
     }
 
-    /// Overlayfs may put the layer's number in the high bits of one of the two inode numbers.
+    /// Compares only the low bits, because overlayfs may put a layer number in the high bits of one
+    /// side.
     pub fn may_be_inode(&self, inode: u64) -> bool {
         self.low_inode() == inode as u32
     }
 
-    /// Also where one is of the file before it was rewritten.
+    /// True even if the file was rewritten in place between the two.
     pub fn is_same_inode(&self, other: &Self) -> bool {
         (self.device, self.inode) == (other.device, other.inode)
     }
@@ -39,13 +40,13 @@ impl FileId {
     }
 }
 
-/// A path that opens the very file behind a descriptor, even a deleted one.
+/// A path that opens the file behind a descriptor, even if it was deleted.
 pub fn descriptor_path(descriptor: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
 }
 
-/// Opens the file behind a descriptor for reading. Its owner may hold a lease on it, for which a
-/// plain open would wait 45 s.
+/// Opens the file behind a descriptor for reading. It does not block, because the file's owner may
+/// hold a lease that would delay a plain open by 45 s.
 pub fn reopen(descriptor: impl AsFd) -> std::io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(descriptor_path(descriptor))
 }

@@ -1,4 +1,4 @@
-//! What a profile is, and everything that is made from one. Nothing here needs root.
+//! The snapshot model, and every report and file that is made from it. Nothing here needs root.
 
 mod arch;
 pub mod cgroup;

@@ -45,11 +45,11 @@ pub fn verify(file: &Path, binary: Option<&Binary>) -> Result<Sound> {
     check().with_context(|| format!("{} is bad", wording::path(file)))
 }
 
-/// Reading it has checked the checksum and every index.
+/// The checksum and every index were already checked when the snapshot was read.
 fn verify_snapshot(snapshot: &Snapshot) -> Result<Sound> {
     for (number, context) in (1..).zip(&snapshot.contexts) {
         let stats = &context.stats;
-        // Estimates are scaled apart from each other.
+        // Estimated totals are scaled independently, so they need not be consistent.
         let excess = || excess_of_live(stats).filter(|_| snapshot.is_exact());
         if let Some(problem) = impossibility(&stats.mib).or_else(excess) {
             bail!("context record {number}: {problem}");

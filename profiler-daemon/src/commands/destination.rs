@@ -15,13 +15,13 @@ pub struct Destination {
     /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Colour for text; auto is for a terminal alone, and heeds NO_COLOR
+    /// When to colour text; auto colours only on a terminal, and respects NO_COLOR
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     color: ColorChoice,
 }
 
 impl Destination {
-    /// For the formats that are not text.
+    /// Fails if the output would go to a terminal. HTML and pprof are not readable there.
     pub fn refuse_terminal(&self) -> Result<()> {
         let is_terminal = self.output.is_none() && std::io::stdout().is_terminal();
         ensure!(!is_terminal, "this format is not for a terminal; name a file with -o");
@@ -44,7 +44,7 @@ impl Destination {
             write(&mut out)?;
             return out.flush().context("cannot write to standard output");
         };
-        // In memory first, so that a failed report leaves an earlier file as it was.
+        // Render into memory first, so that a failed report leaves an existing file unchanged.
         let mut bytes = Vec::new();
         write(&mut bytes)?;
         std::fs::write(path, bytes).with_context(|| format!("cannot write {path:?}"))

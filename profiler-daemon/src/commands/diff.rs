@@ -12,24 +12,24 @@ use crate::units;
 use profiler_profile::report::Measure;
 use profiler_profile::report::diff::{Diff, Format};
 
-/// Apart from 1 for an error, and 2 for a wrong command line.
+/// The exit status for `--fail-above`. 1 means an error, and 2 a wrong command line.
 const GREW_TOO_MUCH: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A snapshot, a raw or indexed MemProf file, or any folder above some
+    /// A snapshot, a raw or indexed MemProf file, or a directory, searched recursively
     old: PathBuf,
-    /// The same, of a later moment, another run or another build
+    /// The profile to compare it with, from a later time, another run or another build
     new: PathBuf,
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
-    /// What to compare [default: live, or allocated for LLVM's files]
+    /// The measure to compare [default: live, or allocated for LLVM's files]
     #[arg(long, value_name = "MEASURE")]
     sort: Option<Measure>,
-    /// Exit with 3 if the total has grown by more than this, such as 10MiB, or 500 for a count
+    /// Exit with status 3 if the total grew by more than this, such as 10MiB, or 500 for a count
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     fail_above: Option<u64>,
-    /// The rows of each list in text
+    /// The number of rows in each list of the text format
     #[arg(short = 'n', long, value_name = "N", default_value = "10")]
     limit: NonZeroUsize,
     #[command(flatten)]
@@ -48,7 +48,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 
     let Some(allowed) = fail_above else { return Ok(ExitCode::SUCCESS) };
     if !diff.is_exact() {
-        log::warn!("--fail-above judges totals that are not exact");
+        log::warn!("--fail-above is comparing totals that are not exact");
     }
     let (measure, growth) = (diff.measure(), u64::try_from(diff.growth()).unwrap_or(0));
     if growth <= allowed {

@@ -16,16 +16,16 @@ use profiler_profile::snapshot::ColdRule;
 #[derive(clap::Args)]
 #[command(mut_arg("binaries", |binary| binary.required(true).help("The build to match against; may be repeated")))]
 pub struct Arguments {
-    /// An indexed or raw MemProf file, a snapshot, or a folder above some
+    /// An indexed or raw MemProf file, a snapshot, or a directory, searched recursively
     profile: PathBuf,
     #[command(flatten)]
     input: import::Options,
-    /// Fail when a smaller share of the bytes matches, such as 90%
+    /// Fail if less than this share of the bytes matches, such as 90%
     #[arg(long, value_name = "SHARE", value_parser = units::share)]
     fail_below: Option<f64>,
-    #[command(flatten, next_help_heading = "Classes, as clang is to see them")]
+    #[command(flatten, next_help_heading = "The thresholds that clang will use")]
     cold: ColdOptions,
-    /// As -memprof-use-hot-hints, and as LLVM 19 always does
+    /// Classify hot contexts, as clang does with -memprof-use-hot-hints and LLVM 19 always does
     #[arg(long)]
     hot_hints: bool,
 }
@@ -34,7 +34,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let sources = import::find(std::slice::from_ref(&arguments.profile), &arguments.input, None)?;
     let mut reader = Reader::new(&arguments.input)?;
     let cold_rule = &|stored| arguments.cold.over(stored);
-    // An indexed file is taken as clang would take it, and anything else as `merge` would write it.
+    // An indexed file is read as clang would read it. Anything else is first converted as by
+    // `merge`.
     let (file, dropped_bytes, thresholds) = match &sources[..] {
         [source @ ProfileFile { kind: FileKind::Indexed, .. }] => {
             (source.bytes()?, 0, cold_rule(ColdRule::default()).thresholds())

@@ -20,13 +20,13 @@ use profiler_profile::terminal::wording::{bytes, number};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Snapshots, raw or indexed MemProf files, or folders above some
+    /// Snapshots, raw or indexed MemProf files, or directories, searched recursively
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// [default: by FILE's extension, or else profdata]
+    /// The output format [default: by FILE's extension, or else profdata]
     #[arg(long, value_enum)]
     format: Option<Format>,
     #[command(flatten)]
@@ -36,10 +36,7 @@ pub struct Arguments {
     raw_version: Option<raw::Version>,
     #[command(flatten, next_help_heading = "For profdata and yaml")]
     indexed: IndexedOptions,
-    #[command(
-        flatten,
-        next_help_heading = "Classes, where they are to differ from the recordings'"
-    )]
+    #[command(flatten, next_help_heading = "Cold thresholds, overriding those of the recordings")]
     cold: ColdOptions,
 }
 
@@ -60,16 +57,16 @@ enum Format {
 
 #[derive(Default, PartialEq, clap::Args)]
 struct IndexedOptions {
-    /// Fold contexts that have more frames into shorter ones
+    /// Fold contexts that have more than N frames into shorter ones
     #[arg(long, value_name = "N")]
     max_depth: Option<NonZeroUsize>,
-    /// Fold contexts that allocated less into shorter ones
+    /// Fold contexts that allocated less than SIZE into shorter ones
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     min_bytes: Option<u64>,
-    /// 2, 3, or 4, which needs LLVM 21 [default: 3]
+    /// The MemProf version: 2, 3 or 4; version 4 needs LLVM 21 [default: 3]
     #[arg(long, value_name = "N", value_parser = memprof_version)]
     memprof_version: Option<Version>,
-    /// 12, or 13, which needs LLVM 22 [default: 12]
+    /// The container version: 12 or 13; version 13 needs LLVM 22 [default: 12]
     #[arg(long, value_name = "N", value_parser = container)]
     container_version: Option<Container>,
     /// Store every field that the inputs have, and not only the four that clang reads
@@ -117,7 +114,10 @@ fn write_snapshot(inputs: Inputs, output: &Path) -> Result<usize> {
 fn write_raw(inputs: Inputs, version: raw::Version, output: &Path) -> Result<usize> {
     let sum = merge::to_raw(inputs)?;
     if sum.dropped() > 0 {
-        log::warn!("contexts that are left out, having no frame in any file: {}", sum.dropped());
+        log::warn!(
+            "contexts left out because none of their frames is in a file: {}",
+            sum.dropped()
+        );
     }
     if version == raw::Version::V3 && sum.contexts().any(|it| !it.histogram.is_empty()) {
         log::warn!("the histograms are left out, since raw version 3 has none");
@@ -134,7 +134,7 @@ impl IndexedOptions {
         let (profile, contexts) = (&sum.profile, sum.profile.contexts().len());
         if profile.dropped() > 0 {
             log::warn!(
-                "contexts that are left out, having no frame with debug info: {}, of {}",
+                "contexts left out because no frame has debug info: {}, of {}",
                 number(profile.dropped()),
                 bytes(sum.dropped_bytes)
             );
@@ -171,7 +171,7 @@ impl IndexedOptions {
     }
 }
 
-/// A file is replaced whole or not at all, and so may be one of the inputs.
+/// A regular file is replaced atomically, so the output may be one of the inputs.
 fn save(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let attempt = || {
         if path == Path::new("-") {

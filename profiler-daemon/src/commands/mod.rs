@@ -40,29 +40,30 @@ enum Command {
     Record(record::Arguments),
     /// Profile running processes, until Ctrl-C, --duration or their exit
     Attach(attach::Arguments),
-    /// Profile this host's processes for as long as it runs, inside a budget
+    /// Profile this host's processes continuously, within an overhead budget
     Daemon(Box<daemon::Arguments>),
-    /// Show what the daemon is profiling and how, and why a process is not
+    /// Show what the daemon is profiling and how, or why it is not profiling a process
     Status(daemon::StatusArguments),
-    /// Have the daemon write its profiles now, and print their folders
+    /// Make the daemon write its profiles now, and print their directories
     Snapshot(daemon::SnapshotArguments),
-    /// Set a service up to sample its own allocations, for nanoseconds a call
+    /// Set up a service to sample its own allocations, at a cost of nanoseconds per call
     Shim(shim::Arguments),
-    /// Watch the daemon's processes or any other, live, down to their stacks
+    /// Watch allocation sites and stacks live, in the daemon's processes or in any other
     Top(top::Arguments),
     /// Show stored profiles
     Report(report::Arguments),
-    /// Show what grew between two profiles, also of different runs or builds
+    /// Show what grew between two profiles, which may be of different runs or builds
     Diff(diff::Arguments),
-    /// Check this host, and a process or a binary, and name the cure for what is amiss
+    /// Check this host, and a process or a binary, and say how to fix each problem
     Doctor(doctor::Arguments),
-    /// Write stored profiles again, with debug files that were found later
+    /// Symbolize stored profiles again, using debug files that have become available
     Symbolize(symbolize::Arguments),
     /// Add up profiles, or convert one to another format or version
     Merge(merge::Arguments),
-    /// Check profiles, and name the first bad record of each
+    /// Check profiles, and report the first bad record of each
     Verify(verify::Arguments),
-    /// Show which contexts of a profile clang would match in a build, and why not the others
+    /// Show which contexts of a profile clang would match in a build, and why the others do not
+    /// match
     Match(matching::Arguments),
     /// Print the completions for a shell
     Completions(manual::CompletionArguments),
@@ -97,9 +98,9 @@ impl Cli {
     }
 }
 
-/// From here on, memprofd ends quietly when its reader leaves.
+/// Locks standard output, and restores SIGPIPE so that a closed pipe ends memprofd quietly.
 fn standard_output() -> std::io::StdoutLock<'static> {
-    // SAFETY: the default action is no handler.
+    // SAFETY: restoring the default action installs no handler.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     std::io::stdout().lock()
 }

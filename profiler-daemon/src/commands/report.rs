@@ -12,14 +12,14 @@ use profiler_profile::report::{self, Filter, Format, Measure, Options, Selection
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A snapshot, a raw or indexed MemProf file, or any folder above some
+    /// A snapshot, a raw or indexed MemProf file, or a directory, searched recursively
     path: PathBuf,
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
-    /// Rank by this alone [default: text ranks by each, html by live or peak, and the rest by allocated]
+    /// Rank only by this measure [default: text ranks by each, html by live or peak, and the rest by allocated]
     #[arg(long, value_name = "MEASURE")]
     sort: Option<Measure>,
-    /// The rows of each list in text [default: 10 sites and 5 stacks]
+    /// The number of rows in each list of the text format [default: 10 sites and 5 stacks]
     #[arg(short = 'n', long, value_name = "N")]
     limit: Option<NonZeroUsize>,
     #[command(flatten)]
@@ -34,10 +34,7 @@ pub struct SelectionOptions {
     input: import::Options,
     #[command(flatten, next_help_heading = "Filters")]
     filter: Filter,
-    #[command(
-        flatten,
-        next_help_heading = "Classes, where they are to differ from the recording's"
-    )]
+    #[command(flatten, next_help_heading = "Cold thresholds, overriding those of the recording")]
     cold: ColdOptions,
 }
 

@@ -12,7 +12,7 @@ use crate::shim;
 
 const UNITS: &str = "/etc/systemd/system";
 
-/// Drop-ins apply in the order of their names, and the last `LD_PRELOAD` holds.
+/// Drop-ins apply in the order of their names, and the last `LD_PRELOAD` wins.
 const DROP_IN: &str = "zz-memprofd-shim.conf";
 
 #[derive(clap::Args)]
@@ -69,7 +69,7 @@ fn service(name: &str) -> Result<String, &'static str> {
 
 /// What the service preloads already, such as its allocator.
 fn preloads_of(unit: &str) -> Result<String> {
-    // A template has no properties, but any instance of it has.
+    // A template unit has no properties, so ask for those of an arbitrary instance.
     let instance = unit.replace("@.", "@memprofd.");
     let property = |name| systemctl(&["show", "--value", "--property", name, "--", &instance]);
     ensure!(property("LoadState")?.trim() == "loaded", "systemd has no service {unit}");

@@ -15,9 +15,9 @@ use profiler_profile::symbolize::{Symbolizer, has_debug_info};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A snapshot, or any folder above some
+    /// A snapshot, or a directory, searched recursively
     path: PathBuf,
-    /// A folder with debug files or unstripped binaries; may be repeated
+    /// A directory with debug files or unstripped binaries; may be repeated
     #[arg(long = "debug-dir", value_name = "DIR")]
     debug_dirs: Vec<PathBuf>,
 }
@@ -60,7 +60,7 @@ fn rewrite(file: &Path, symbolizer: &mut Symbolizer) -> Result<Snapshot> {
     Ok(snapshot)
 }
 
-/// The version that the recording chose, which follows the magic number.
+/// The version of the existing raw file, so that rewriting keeps it. It follows the magic number.
 fn raw_version_beside(snapshot: &Path) -> RawVersion {
     let mut version = [0; 8];
     let raw = File::open(snapshot.with_extension(export::RAW_EXTENSION));

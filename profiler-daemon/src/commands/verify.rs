@@ -13,7 +13,7 @@ use profiler_profile::verify::verify;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Snapshots, raw or indexed MemProf files, or folders above some
+    /// Snapshots, raw or indexed MemProf files, or directories, searched recursively
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Also check that the profile was taken of this binary, by its build id

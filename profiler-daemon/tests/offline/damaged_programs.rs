@@ -1,4 +1,4 @@
-//! The daemon itself reads a program's symbols, code, notes and unwind table, whoever made them.
+//! The daemon parses the symbols, code, notes and unwind tables of untrusted programs itself.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;

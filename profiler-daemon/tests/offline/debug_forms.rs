@@ -1,4 +1,4 @@
-//! However debug info is packed, it gives the frames of the plain build.
+//! Every way of packaging debug info must give the same frames as the plain build.
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -37,7 +37,7 @@ impl Build {
         frames_at(&mut symbolizer, &programs::module(&app), programs::source(&app), &self.addresses)
     }
 
-    /// As `/opt/app` of a target whose root is the folder `root`.
+    /// Symbolizes the program as `/opt/app` of a target whose root is the directory `root`.
     fn frames_in_root(&self) -> Vec<Vec<Frame>> {
         let app = self.dir.path("root/opt/app");
         let root = Some(Arc::new(File::open(self.dir.path("root")).unwrap()));
@@ -115,7 +115,7 @@ fn split_dwarf_of_clang_is_read() {
 
 #[test]
 fn split_dwarf_of_gcc_is_read() {
-    // binutils' dwp does not know DWARF 5, and LLVM's never ends on that of g++.
+    // binutils' dwp does not support DWARF 5, and LLVM's dwp hangs on the DWARF 5 of g++.
     assert_split_dwarf_is_read("g++", None);
     assert_split_dwarf_is_read("g++ -gdwarf-4", Some("dwp"));
 }

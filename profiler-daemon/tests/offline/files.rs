@@ -1,4 +1,4 @@
-//! The folder that a profile is written to.
+//! The directory that a profile is written to.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};

@@ -1,4 +1,4 @@
-//! Any profile as snapshots, and which files of a folder count.
+//! Importing any profile as a snapshot, and choosing among the files of a directory.
 
 use profiler_profile::export::{RawVersion, write_profile};
 use profiler_profile::import::{self, Options};
@@ -74,7 +74,7 @@ fn what_is_no_profile_is_refused_with_its_cause() {
     }
 }
 
-/// The leaf, its line and the accesses of the context that has `bytes`, once it is a snapshot.
+/// Converts the input to a snapshot, and returns the reported context that allocated `bytes`.
 fn imported_context(dir: &BuildDir, arguments: &str, bytes: u64) -> Value {
     dir.memprofd(&format!("merge {arguments} -o imported.snapshot"));
     let report = dir.memprofd("report --format json imported.snapshot").stdout;

@@ -17,7 +17,7 @@ use profiler_profile::snapshot::{Context, Snapshot, View};
 
 use crate::synthetic;
 
-/// A sound library, with zeros after it up to a terabyte, and then changed.
+/// Reads a valid library after padding it with zeros to a terabyte and applying `change`.
 fn altered(change: impl FnOnce(&File, &FileHeader64<LE>, &[u8])) -> anyhow::Result<ElfFile> {
     let folder = tempfile::tempdir().unwrap();
     let bytes = fs::read(memprofd::shim::store(folder.path()).unwrap()).unwrap();

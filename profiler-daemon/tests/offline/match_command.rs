@@ -1,4 +1,4 @@
-//! `memprofd match`, beside clang's own report.
+//! `memprofd match`, compared with clang's own report.
 
 use std::collections::BTreeSet;
 

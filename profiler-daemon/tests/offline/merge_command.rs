@@ -1,4 +1,4 @@
-//! `memprofd merge`, with LLVM's tools as the judges of what it writes.
+//! `memprofd merge`, whose output is checked with LLVM's tools.
 
 use std::collections::BTreeMap;
 

@@ -83,7 +83,7 @@ fn a_map_that_another_user_could_have_put_there_is_ignored() {
     }
 
     fs::rename(&other, &root.map).unwrap();
-    // Root's files are trusted by all, so root gives this one away.
+    // Files that root owns are always trusted, so a test run by root changes the owner.
     root.uid = root.uid.max(1);
     chown(&root.map, Some(root.uid), None).unwrap();
     assert_eq!(root.names(&[0x1000]), ["name"]);

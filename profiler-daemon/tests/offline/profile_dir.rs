@@ -1,4 +1,4 @@
-//! A folder of stored profiles, and the built `memprofd` run in it.
+//! A directory of stored profiles, and the built `memprofd` run in it.
 
 use std::path::PathBuf;
 use std::process::{Command, Output};
@@ -45,7 +45,7 @@ impl ProfileDir {
         serde_json::from_str(&self.text(&format!("{arguments} --format json"))).unwrap()
     }
 
-    /// What it says when it fails, which it must do before any output.
+    /// Returns the standard error of a command that must fail before it prints any output.
     #[track_caller]
     pub fn error_of(&self, arguments: &str) -> String {
         let output = self.run(arguments);

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::symbolizer::{self, settings, symbolize};
 use crate::synthetic;
 
-/// A temporary folder that holds a copy of the fixtures' sources.
+/// A temporary directory that holds a copy of the fixtures' sources.
 pub struct BuildDir(TempDir);
 
 impl BuildDir {

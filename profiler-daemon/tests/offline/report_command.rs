@@ -1,4 +1,4 @@
-//! `memprofd report`: its measures, filters and manners.
+//! `memprofd report`: its measures, its filters and how it writes its output.
 
 use std::fs::File;
 use std::io::Read;

@@ -23,7 +23,7 @@ fn report_of(snapshot: &Snapshot, format: Format) -> String {
     report(&write_profile(dir.path(), snapshot, RawVersion::V4).unwrap().snapshot, format)
 }
 
-/// The summary, with `DIR` for the temporary folder.
+/// The summary, with `DIR` for the temporary directory.
 fn summary_of(snapshots: &[Snapshot]) -> String {
     let dir = tempfile::tempdir().unwrap();
     let digest =

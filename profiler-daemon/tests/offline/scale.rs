@@ -1,4 +1,4 @@
-//! The memory that a profile the size of a compiler's takes to write.
+//! The memory needed to write a profile as large as that of a compiler.
 
 use std::process::Command;
 use std::time::Instant;

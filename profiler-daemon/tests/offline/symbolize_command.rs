@@ -12,7 +12,7 @@ use crate::programs::BuildDir;
 
 const MEMPROFD: &str = env!("CARGO_BIN_EXE_memprofd");
 
-/// One run, recorded with the debug info and without it. That is left in `debug/` alone.
+/// One run, recorded with and without debug info. Afterwards the debug info is only in `debug/`.
 struct Recordings {
     dir: BuildDir,
     whole: Written,

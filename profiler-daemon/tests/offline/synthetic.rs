@@ -74,7 +74,7 @@ pub fn context(stack: &[u32], count: u64, size: u64) -> Context {
     Context { stack: stack.into(), cut: None, stats: blocks(count, size) }
 }
 
-/// A C++ program with an inlined frame, a nameless one and a cut stack.
+/// A C++ program with an inlined frame, an unsymbolized frame and a truncated stack.
 pub fn app(pid: u32) -> Snapshot {
     Snapshot {
         modules: vec![
@@ -95,7 +95,7 @@ pub fn app(pid: u32) -> Snapshot {
     }
 }
 
-/// Lets ticks have watched the blocks of a context, and seen no access. A large one is then cold.
+/// Records that ticks watched a context's blocks and saw no access. A large block is then cold.
 pub fn watch(stats: &mut ContextStats, size: u64) {
     (0..stats.mib.alloc_count)
         .for_each(|_| _ = stats.evidence.watch(size, LIFETIME_MS * 1000, 1000));

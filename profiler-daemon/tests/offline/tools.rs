@@ -1,4 +1,4 @@
-//! Runs `memprofd` and LLVM's instrumented programs in a workshop.
+//! Runs `memprofd` and LLVM's instrumented programs in a build directory.
 
 use std::fs;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! Cutting `operator new`, and merging what then symbolizes alike.
+//! Removing `operator new` frames, and merging the contexts whose stacks are then equal.
 
 use profiler_profile::snapshot::{Context, Location, Snapshot, Truncation, View};
 

@@ -19,17 +19,17 @@ use crate::arch::{self, PAGE_BYTES};
 use crate::file::reopen;
 use crate::snapshot::Segment;
 
-/// No table that is larger than this is read.
+/// Larger tables are not read.
 const MAX_TABLE: u64 = 256 << 20;
 
-/// Linkers make a few dozen of each.
+/// Linkers emit only a few dozen segments and sections.
 const MAX_SEGMENTS: usize = 256;
 const MAX_SECTIONS: usize = 4096;
 
 const MAX_NOTES: u64 = 64 << 10;
 const MAX_BUILD_ID: usize = 64;
 
-/// A longer symbol is none that is looked for.
+/// No symbol that we look for is longer than this.
 const MAX_NAME: usize = 1024;
 
 /// A part of the file.
@@ -40,7 +40,7 @@ pub struct ElfFile {
     pub build_id: Vec<u8>,
     /// The executable segments.
     pub segments: Vec<Segment>,
-    /// The writable ones, as far as the file holds them.
+    /// The writable segments, without their zero-filled tails.
     data_segments: Vec<Segment>,
     /// The file offsets of each loaded segment.
     loaded: Vec<Range<u64>>,
@@ -52,15 +52,16 @@ pub struct Symbol<'a> {
     pub name: &'a [u8],
     pub vaddr: u64,
     pub size: u64,
-    /// Not so for one whose address is that of a resolver, which chooses the function.
+    /// False for an IFUNC, whose address is that of its resolver.
     pub is_function: bool,
 }
 
-/// A word that the loader fills with an address.
+/// A GOT slot, which the dynamic loader fills with an address.
 pub enum Import<T> {
-    /// With what the caller made of its name, and its address if this file defines it too.
+    /// The slot of a symbol: the caller's class for its name, and its address if this file defines
+    /// it.
     Named(T, Option<u64>),
-    /// With the address of its resolver.
+    /// The slot of an IFUNC, with the address of its resolver.
     Resolved(u64),
 }
 
@@ -109,7 +110,7 @@ impl ElfFile {
         Ok(Self { file: Arc::new(file), build_id, segments, data_segments, loaded, eh_frame })
     }
 
-    /// A program or shared object that someone has named.
+    /// Opens a program or shared object that the user gave.
     pub fn open_linked(path: &Path) -> Result<Self> {
         ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
         let elf = Self::read(File::open(path)?).context(format!(
@@ -120,7 +121,7 @@ impl ElfFile {
         Ok(elf)
     }
 
-    /// The file opened again, because a reader moves its position.
+    /// Opens the file again, because a reader moves the file position.
     fn reader(&self) -> Result<ReadCache<File>> {
         Ok(ReadCache::new(reopen(&self.file)?))
     }
@@ -136,7 +137,7 @@ impl ElfFile {
         Ok(bytes)
     }
 
-    /// Up to `most` bytes of the code from `vaddr` on.
+    /// Reads up to `max_bytes` of code, starting at `vaddr`.
     pub fn code(&self, vaddr: u64, max_bytes: u64) -> Option<Vec<u8>> {
         let (file_offset, left) = locate(&self.segments, vaddr)?;
         self.bytes(Section { file_offset, vaddr, size: left.min(max_bytes) }).ok()
@@ -158,7 +159,7 @@ impl ElfFile {
         })
     }
 
-    /// By the address of the word.
+    /// The file's GOT slots, keyed by their addresses.
     pub fn imports<T: Copy>(
         &self,
         mut classify: impl FnMut(&[u8]) -> T,
@@ -224,7 +225,7 @@ impl ElfFile {
         self.loaded.iter().filter(|it| has_page_of(it, offset)).count() > 1
     }
 
-    /// The same for the writable segments alone.
+    /// Whether several writable segments map the page of this file offset.
     pub fn maps_twice_as_data(&self, offset: u64) -> bool {
         let ranges = self
             .data_segments
@@ -233,12 +234,12 @@ impl ElfFile {
         ranges.filter(|it| has_page_of(it, offset)).count() > 1
     }
 
-    /// Where the file holds the code at `vaddr`.
+    /// The file offset of the code at `vaddr`.
     pub fn offset_of(&self, vaddr: u64) -> Option<u64> {
         Some(locate(&self.segments, vaddr)?.0)
     }
 
-    /// Where the file holds the first value of the variable at `vaddr`.
+    /// The file offset of the initial value of the variable at `vaddr`.
     pub fn data_offset_of(&self, vaddr: u64) -> Option<u64> {
         Some(locate(&self.data_segments, vaddr)?.0)
     }

@@ -1,4 +1,4 @@
-//! What the MemProf files say of accesses, so that LLVM reaches our class.
+//! Chooses the access densities in MemProf files so that LLVM classifies each context as we do.
 
 use std::hash::Hash;
 
@@ -8,10 +8,10 @@ use rustc_hash::FxHashMap;
 
 use crate::snapshot::{Capture, Class, ContextStats, MergedContext, View};
 
-/// The MemInfoBlocks of a view's contexts, in their order.
+/// The MemInfoBlock of each of a view's contexts.
 ///
-/// LLVM cannot tell apart contexts that have the same `identity`, and may keep just one of them.
-/// So one is written as cold only if all of them are.
+/// LLVM cannot tell apart contexts that have the same `identity`, and may keep just one of them. A
+/// context is therefore written as cold only if all contexts with its identity are cold.
 pub fn mibs_for_llvm<'a, I: Hash + Eq>(
     view: &'a View,
     identity: impl Fn(&'a MergedContext) -> I,
@@ -31,8 +31,8 @@ pub fn mibs_for_llvm<'a, I: Hash + Eq>(
     })
 }
 
-/// LLVM has no word for "unknown", and decides by the mean of the lifetime access densities. That
-/// field therefore holds the upper bound, so that a mean over merged contexts is a bound too.
+/// LLVM has no "unknown" class, and classifies by the mean lifetime access density. We store an
+/// upper bound in that field, so that the mean over merged contexts is an upper bound too.
 pub fn mib_for_llvm(stats: &ContextStats, capture: &Capture, is_cold: bool) -> MemInfoBlock {
     if stats.is_imported() {
         return stats.mib;

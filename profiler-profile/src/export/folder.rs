@@ -1,4 +1,4 @@
-//! A process image's private folder, and atomic writes into it.
+//! The private directory of one process image, and atomic writes into it.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufWriter};
@@ -13,7 +13,7 @@ use crate::snapshot::ProcessInfo;
 const MAX_COMM_CHARS: usize = 32;
 const WRITE_BUFFER: usize = 128 << 10;
 
-/// Makes the folder under `dir`, or finds the one that an earlier snapshot made.
+/// Creates the directory under `dir`, or returns the one that an earlier snapshot created.
 pub fn create(dir: &Path, process: &ProcessInfo) -> anyhow::Result<PathBuf> {
     let folder = dir.join(name(process));
     fs::create_dir_all(dir)
@@ -24,7 +24,8 @@ pub fn create(dir: &Path, process: &ProcessInfo) -> anyhow::Result<PathBuf> {
     Ok(folder)
 }
 
-/// The target chooses its `comm`, so only characters that mean nothing to a path or a shell stay.
+/// The target controls its `comm`, so any character that is special in a path or a shell is
+/// replaced.
 pub fn name(process: &ProcessInfo) -> String {
     let safe = |(at, c): (usize, char)| match c {
         '.' | '-' | '+' if at > 0 => c,
@@ -36,7 +37,7 @@ pub fn name(process: &ProcessInfo) -> String {
     format!("{comm}-{}-{}-{}", process.pid, process.start_ticks, process.exec_count)
 }
 
-/// Replaces `path` with a file that only its owner can read, or leaves it as it was.
+/// Replaces `path` with a file that only its owner can read. On an error, the old file stays.
 pub fn write_atomically<T>(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<&File>) -> io::Result<T>,

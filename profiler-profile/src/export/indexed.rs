@@ -10,18 +10,20 @@ use super::accesses::mibs_for_llvm;
 use crate::llvm_frames::llvm_frames;
 use crate::snapshot::View;
 
-/// Inlining may make this many frames of a call on average, and any profile may have the second many.
+/// Inlining expands one call into many frames. Stacks are truncated if the profile exceeds both
+/// this average for a call and the total below.
 const MAX_FRAMES_PER_CALL: usize = 8;
 const MIN_FRAME_BUDGET: usize = 32_000_000;
 
-/// Returns how many contexts were dropped for an empty stack.
+/// Returns how many contexts were dropped because their stack was empty.
 pub fn write(view: &View, out: impl Write) -> io::Result<u64> {
     let (profile, _) = indexed_profile(view);
     indexed::write(&profile, &Format::default(), out)?;
     Ok(profile.dropped())
 }
 
-/// With the index in it of each of the view's contexts, or `None` for one that was dropped.
+/// Also returns the index in the profile of each of the view's contexts, or `None` if it was
+/// dropped.
 pub fn indexed_profile(view: &View) -> (Profile, Vec<Option<usize>>) {
     let frames: Vec<_> = view.places.iter().map(|place| llvm_frames(place.frames)).collect();
     let mut profile = Profile::default();
@@ -44,14 +46,14 @@ fn max_depth(view: &View, frames_at: &[Vec<Frame>]) -> usize {
         return usize::MAX;
     }
     let depth = (budget / view.contexts.len()).max(1);
-    log::warn!("inlining makes {frames} frames, so the indexed profile cuts its stacks at {depth}");
+    log::warn!("inlining makes {frames} frames, so the indexed profile keeps {depth} per stack");
     depth
 }
 
-/// Of the binaries that contribute frames.
+/// The build ids of the binaries that contribute frames.
 fn build_ids(view: &View) -> Vec<Vec<u8>> {
     let described = view.places.iter().filter(|place| place.has_source());
-    // An indexed file names its binaries, but not which frames are theirs.
+    // An imported indexed file lists its binaries, but does not say which frames belong to which.
     let imported = view.snapshot.modules.iter().filter(|_| view.snapshot.origin.indexed_files > 0);
     let modules = described.filter_map(|place| view.module(place)).chain(imported);
     let ids: BTreeSet<_> = modules.map(|module| &module.build_id).collect();

@@ -29,7 +29,7 @@ pub struct Written {
     pub raw: PathBuf,
     pub indexed: PathBuf,
     pub pprof: PathBuf,
-    /// How many contexts there are, once those that symbolize alike are merged.
+    /// The number of contexts, after merging those with equal symbolized stacks.
     pub contexts: u64,
     /// Contexts that the `.memprofraw` lacks, because none of their frames is in a file.
     pub dropped_from_raw: u64,
@@ -43,7 +43,7 @@ impl Written {
     }
 }
 
-/// Writes a symbolized snapshot's files into its process image's folder under `dir`.
+/// Writes a symbolized snapshot's files into its process image's directory under `dir`.
 ///
 /// Each file replaces that of an earlier snapshot atomically.
 pub fn write_profile(
@@ -65,7 +65,7 @@ pub fn write_profile_at(
     let [raw, indexed, pprof] = [RAW_EXTENSION, "profdata", "pb.gz"]
         .map(|extension| snapshot_file.with_extension(extension));
 
-    // The snapshot comes first and alone is synced: the other files can be made again from it.
+    // Only the snapshot is synced, because the other files can be regenerated from it.
     write_snapshot(&snapshot_file, snapshot)?;
     let view = View::new(snapshot);
     let dropped_from_raw = write_atomically(&raw, |out| {
@@ -90,7 +90,7 @@ pub fn write_profile_at(
     })
 }
 
-/// Writes the snapshot alone, through to the disk.
+/// Writes only the snapshot, and syncs it to the disk.
 pub fn write_snapshot(path: &Path, snapshot: &Snapshot) -> anyhow::Result<()> {
     write_atomically(path, |out| {
         snapshot.write_to(&mut *out)?;
@@ -99,12 +99,12 @@ pub fn write_snapshot(path: &Path, snapshot: &Snapshot) -> anyhow::Result<()> {
     })
 }
 
-/// Where a process image's folder has its snapshot.
+/// The path of the snapshot in a process image's directory.
 pub fn snapshot_in(folder: &Path) -> PathBuf {
     folder.join(FILE_STEM).with_extension(snapshot::EXTENSION)
 }
 
-/// Writes the indexed MemProf file alone.
+/// Writes only the indexed MemProf file.
 pub fn write_indexed(path: &Path, snapshot: &Snapshot) -> anyhow::Result<()> {
     write_atomically(path, |out| indexed::write(&View::new(snapshot), out)).map(drop)
 }

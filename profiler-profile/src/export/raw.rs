@@ -8,7 +8,8 @@ use crate::snapshot::{MergedContext, Module, Place, Segment, View};
 
 const MAX_BUILD_ID_BYTES: usize = 32;
 
-/// The format has a counter for each granule, hit or not. The largest contexts get them first.
+/// The format stores a counter for every granule, even an unused one, so the total is capped. The
+/// largest contexts get their histograms first.
 const MAX_COUNTERS: usize = 8 << 20;
 
 pub fn raw_profile(view: &View) -> RawProfile {
@@ -25,7 +26,7 @@ pub fn raw_profile(view: &View) -> RawProfile {
     let mut counters = 0;
     for (context, mib) in view.contexts.iter().zip(mibs_for_llvm(view, identity)) {
         let stack = view.stack(context).filter_map(|place| addresses[place]);
-        // Most contexts are never hit, and their zeros would be most of the file.
+        // Most contexts have no sampled access, and their zeros would fill most of the file.
         let histogram = (counters < MAX_COUNTERS).then(|| context.stats().histogram_if_hit());
         let histogram = histogram.flatten().unwrap_or_default();
         counters += histogram.len();
@@ -39,10 +40,10 @@ pub fn raw_profile(view: &View) -> RawProfile {
     profile
 }
 
-/// Where a module is said to be loaded.
+/// The load address that the file claims for a module.
 ///
-/// LLVM looks up, unchanged, every address outside the profiled binary's segment. So each module
-/// goes far above any file's own addresses, even an executable that is not position-independent.
+/// LLVM does not relocate addresses outside the profiled binary's segment, but still looks them up
+/// in that binary. Each module is therefore placed far above any address that a binary can have.
 fn load_bias(module: u32) -> u64 {
     (1 << 62) + (u64::from(module) << 40) % (1 << 62)
 }

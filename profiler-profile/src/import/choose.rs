@@ -18,7 +18,7 @@ struct Sum {
     is_imported: bool,
 }
 
-/// Sums come first, then recordings in the order of their processes, then LLVM's files.
+/// Returns merged snapshots first, then single recordings ordered by process, then LLVM's files.
 pub fn each_process_once(sources: Vec<ProfileFile>) -> Result<Vec<ProfileFile>> {
     let (snapshots, llvms): (Vec<_>, Vec<_>) =
         sources.into_iter().partition(|source| source.kind == FileKind::Snapshot);

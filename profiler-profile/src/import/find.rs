@@ -1,4 +1,4 @@
-//! From the paths that someone gave to the files that are to be read.
+//! Expands the paths that the user gave into the files to read.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,10 +12,11 @@ use super::{FileKind, Options, ProfileFile};
 use crate::file::file_name;
 use crate::snapshot::EXTENSION;
 
-/// The profiles at or under `paths`, in an order that does not depend on theirs.
+/// Finds the profiles at or under `paths`. The result does not depend on the order of `paths`.
 ///
-/// Nothing counts twice: a file that is named twice, an earlier snapshot of a process, or a file
-/// that was made from a snapshot beside it. No folder gives the file at `except`.
+/// So that nothing counts twice, this drops a repeated file, an earlier snapshot of the same
+/// process, and a file that was exported from a snapshot beside it. Directory searches skip
+/// `except`.
 pub fn find(
     paths: &[PathBuf],
     options: &Options,
@@ -53,7 +54,8 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(profiles)
 }
 
-/// A folder gives one kind of file, since the others are usually made from those.
+/// Takes only one kind of file from a directory, because the other kinds are usually derived from
+/// it.
 fn in_folder(
     folder: &Path,
     options: &Options,
@@ -91,9 +93,7 @@ fn note_left_out<'a>(mut files: impl ExactSizeIterator<Item = &'a PathBuf>, take
             0 => String::new(),
             more => format!(" and {more} more"),
         };
-        log::info!(
-            "a folder with {taken} gives only those; name {first:?}{more} to add such files"
-        );
+        log::info!("only the {taken} in the directory are read; to add {first:?}{more}, list them");
     }
 }
 
@@ -116,7 +116,7 @@ fn is_named_llvms(file: &Path) -> bool {
         || name.ends_with("profdata")
 }
 
-/// A name is enough, so that a damaged profile is reported and not passed over.
+/// A matching name is enough, so that a damaged profile is reported instead of skipped.
 fn is_llvms(file: &Path) -> Result<bool> {
     Ok(is_named_llvms(file)
         || matches!(ProfileFile::kind_at(file)?, Some(FileKind::Raw | FileKind::Indexed)))
@@ -126,7 +126,8 @@ fn identity(file: &Path) -> Option<(u64, u64)> {
     fs::metadata(file).ok().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
-/// Links to folders are not followed, so the walk ends. Files that are being written are left out.
+/// Does not follow symbolic links to directories, which could loop. Skips files still being
+/// written.
 fn files_under(top: &Path) -> Result<Vec<PathBuf>> {
     let (mut folders, mut files) = (vec![top.to_owned()], vec![]);
     while let Some(folder) = folders.pop() {

@@ -27,7 +27,9 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
     snapshot.modules = profile.binary_ids.iter().map(module).collect();
     let is_profiled = |binary: &Binary| profile.binary_ids.iter().any(|id| binary.has_id(id));
     if !binaries.is_empty() && !profile.binary_ids.is_empty() && !binaries.iter().any(is_profiled) {
-        log::warn!("{path:?} has another build id than --binary, so some frames may get no name");
+        log::warn!(
+            "{path:?} has another build id than --binary, so some frames may not be symbolized"
+        );
     }
 
     let names = names(&profile, binaries, symbolizer)?;
@@ -50,7 +52,7 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
     Ok(snapshot)
 }
 
-/// Adds a file's contexts to `profile`, unless its schema would make zeros pass for measurements.
+/// Adds a file's contexts to `profile`. Fails if its schema lacks a field that would be read as 0.
 pub fn add_indexed<'a>(file: &'a [u8], profile: &mut Profile) -> Result<indexed::Reader<'a>> {
     let reader = indexed::Reader::new(file)?;
     let is_absent = |field: &Field| reader.header().schema.fields().all(|it| it != *field);
@@ -61,7 +63,8 @@ pub fn add_indexed<'a>(file: &'a [u8], profile: &mut Profile) -> Result<indexed:
     Ok(reader)
 }
 
-/// The binaries' frames at the calls of the profile's functions.
+/// Maps the profile's frames to source frames, by symbolizing every call in the profile's
+/// functions.
 fn names(
     profile: &Profile,
     binaries: &[Binary],

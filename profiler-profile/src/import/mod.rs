@@ -1,6 +1,6 @@
 //! Reads any profile as a [`Snapshot`]: ours, and LLVM's raw and indexed files.
 //!
-//! What LLVM's files lack is unmeasured. [`Snapshot::is_imported`] tells when that is so.
+//! LLVM's files lack many of a snapshot's fields. See [`Snapshot::is_imported`].
 
 mod binary;
 mod choose;
@@ -24,21 +24,22 @@ use crate::file::file_name;
 use crate::snapshot::{Capture, Ending, ProcessInfo, Provenance, Snapshot};
 use crate::symbolize::{Settings, Symbolizer};
 
-/// A command that someone waits for can be interrupted, so it needs no deadline to speak of.
+/// The user can interrupt an interactive command, so this limit is generous.
 const SYMBOLIZE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "input")]
 pub struct Options {
-    /// The profiled binary, which a raw file needs and which names an indexed file's frames; may be repeated
+    /// The profiled binary, needed for a raw file and used to symbolize an indexed file; may be
+    /// repeated
     #[arg(long = "binary", alias = "profiled-binary", value_name = "FILE")]
     pub binaries: Vec<PathBuf>,
-    /// Look for the binary's debug file here too
+    /// Also search this directory for the binary's debug file
     #[arg(long = "debug-dir", value_name = "DIR")]
     pub debug_dirs: Vec<PathBuf>,
 }
 
-/// Reads the sources that [`find`] gave, and remembers the names of their frames.
+/// Reads the files that [`find`] returned, and caches their symbolized frames.
 pub struct Reader {
     binaries: Vec<Binary>,
     symbolizer: Symbolizer,
@@ -68,7 +69,8 @@ impl Reader {
         }
     }
 
-    /// One or more raw files as one snapshot, whose frames are named once.
+    /// Reads one or more raw files into one snapshot, so that their frames are symbolized only
+    /// once.
     pub(crate) fn read_raw(&mut self, sources: &[&ProfileFile]) -> Result<Snapshot> {
         raw::import(sources, &self.binaries, &mut self.symbolizer)
     }
@@ -93,7 +95,7 @@ impl Reader {
     }
 }
 
-/// A snapshot without contexts. The file's name stands in for the process's.
+/// An empty snapshot for an imported file. The file's name is used as the process's name.
 fn imported(path: &Path, binary: Option<&Binary>, origin: Provenance) -> Snapshot {
     let process = ProcessInfo {
         comm: file_name(path),

@@ -1,4 +1,4 @@
-//! A profile's file, whose kind is told by its first bytes.
+//! A profile file, whose kind is detected from its first bytes.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -9,7 +9,7 @@ use profiler_memprof::{indexed, raw};
 
 use crate::snapshot;
 
-/// A file is read whole.
+/// A file is read into memory as a whole.
 const MAX_FILE: u64 = 4 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,7 +41,7 @@ impl ProfileFile {
         Ok(Self { kind: kind().with_context(|| cannot_read(path))?, path: path.to_owned() })
     }
 
-    /// `None` for a file that is no profile.
+    /// `None` for a file that is not a profile.
     pub(super) fn kind_at(path: &Path) -> Result<Option<FileKind>> {
         Ok(kind_of(&first_bytes(path).with_context(|| cannot_read(path))?))
     }

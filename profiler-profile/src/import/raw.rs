@@ -14,7 +14,7 @@ use crate::symbolize::Symbolizer;
 const RUNTIME_FILES: [&str; 3] =
     ["memprof_new_delete.cpp", "memprof_malloc_linux.cpp", "memprof_interceptors.cpp"];
 
-/// The functions that the runtime replaces, for where it has no debug info.
+/// The functions that the runtime intercepts. They identify its frames when it has no debug info.
 const ALLOCATORS: [&str; 9] = [
     "malloc",
     "calloc",
@@ -27,7 +27,7 @@ const ALLOCATORS: [&str; 9] = [
     "pvalloc",
 ];
 
-/// The files together. Each must be of one of `binaries`, if those are given.
+/// Adds up raw files. If `binaries` are given, each file must be a profile of one of them.
 pub fn sum_of_raw(sources: &[&ProfileFile], binaries: Option<&[Binary]>) -> Result<RawProfile> {
     let mut sum: Option<RawProfile> = None;
     for source in sources {
@@ -57,7 +57,7 @@ pub fn import(
     add_contexts(&mut snapshot, &profile);
     symbolize(&mut snapshot, binaries, symbolizer);
     if profile.dropped() > 0 {
-        log::warn!("{path:?}: records that are left out, having no stack: {}", profile.dropped());
+        log::warn!("{path:?}: records left out because they have no stack: {}", profile.dropped());
     }
     Ok(snapshot)
 }
@@ -66,7 +66,7 @@ pub fn import(
 fn add_contexts(snapshot: &mut Snapshot, profile: &RawProfile) {
     let mut by_start: Vec<_> = (0..).zip(&profile.segments).collect();
     by_start.sort_by_key(|(_, segment)| segment.start);
-    // As in LLVM, a segment holds its end and not its start.
+    // As in LLVM, a segment includes its end address and excludes its start.
     let location = |pc: u64| {
         let below = by_start[..by_start.partition_point(|(_, it)| it.start < pc)].last();
         match below.filter(|(_, segment)| pc <= segment.end) {
@@ -94,7 +94,7 @@ fn add_contexts(snapshot: &mut Snapshot, profile: &RawProfile) {
     }
 }
 
-/// Names the frames in `binaries`, and cuts those of LLVM's runtime.
+/// Symbolizes the frames in `binaries`, and removes the frames of LLVM's runtime.
 fn symbolize(snapshot: &mut Snapshot, binaries: &[Binary], symbolizer: &mut Symbolizer) {
     for binary in binaries {
         let modules = &snapshot.modules;
@@ -137,8 +137,8 @@ fn module(segment: &raw::Segment, binaries: &[Binary]) -> Module {
     if let Some(binary) = binary {
         return binary.module.clone();
     }
-    // Without the file, an address in it cannot become a file offset. So the build id is only a
-    // name, which keeps these locations apart from a recording's.
+    // Without the file, its addresses cannot be converted to file offsets. The build id goes into
+    // the path only, so that these locations are never merged with those of a recording.
     let vaddr = segment.start.wrapping_sub(segment.offset);
     let size = segment.end.saturating_sub(segment.start);
     let name = match &segment.build_id[..] {

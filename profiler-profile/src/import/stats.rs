@@ -1,11 +1,11 @@
-//! A context's statistics, as far as one of LLVM's files gives them.
+//! Converts the statistics of a context in one of LLVM's files.
 
 use profiler_memprof::MemInfoBlock;
 
 use crate::snapshot::{ContextStats, Evidence, Uncertainty};
 
 pub fn imported(mib: &MemInfoBlock, histogram: &[u64], has_accesses: bool) -> ContextStats {
-    // A density without accesses is a bound that stands in for them, as in the files that we write.
+    // A density without any accesses is an upper bound, which our own exported files contain.
     let is_counted =
         has_accesses && (mib.total_access_count > 0 || mib.total_lifetime_access_density == 0);
     let mut stats = ContextStats {

@@ -16,7 +16,7 @@ pub fn clang_name(name: &str, from_gcc: bool) -> Cow<'_, str> {
 
 /// g++ names an inlined constructor `C4` and a destructor `D4`. clang has their bodies in `C2`, `D2`.
 fn base_object_form(name: &str) -> Option<String> {
-    // A few tries are enough for real names, and keep a made-up one cheap.
+    // A few tries are enough for real names, and they bound the cost of a crafted one.
     let mut places = name.match_indices("C4").chain(name.match_indices("D4")).take(8);
     places.find_map(|(at, _)| {
         let other = [&name[..=at], "2", &name[at + 2..]].concat();

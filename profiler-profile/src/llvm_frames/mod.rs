@@ -1,4 +1,4 @@
-//! Between a snapshot's frames and the coordinates that clang matches on.
+//! Converts between a snapshot's frames and the frames that clang matches on.
 
 mod clang_name;
 
@@ -7,10 +7,10 @@ use profiler_memprof::Frame as LlvmFrame;
 use crate::snapshot::{Frame, SourcePosition};
 use clang_name::clang_name;
 
-/// The last frame of a derived context.
+/// The name of the frame that ends a context made by folding others.
 const FOLDED: &str = "(folded callers)";
 
-/// The frames of one machine call. Empty without DWARF, which `llvm-profdata` leaves out as well.
+/// Converts the frames of one machine call. Like `llvm-profdata`, it gives none without DWARF.
 pub fn llvm_frames(frames: &[Frame]) -> Vec<LlvmFrame> {
     let converted = frames.iter().enumerate().map(|(index, frame)| {
         let (at, is_inline) = (frame.source.as_ref()?, index + 1 < frames.len());
@@ -27,7 +27,7 @@ pub fn llvm_frames(frames: &[Frame]) -> Vec<LlvmFrame> {
     converted.collect::<Option<_>>().unwrap_or_default()
 }
 
-/// A frame that no binary has named is called by its coordinates: `0xGUID+LINES:COLUMN`.
+/// A frame that could not be symbolized. Its function name is `0xGUID+LINES:COLUMN`.
 pub fn unsymbolized_frame(frame: LlvmFrame) -> Frame {
     let function = match frame {
         LlvmFrame::FOLDED => FOLDED.to_owned(),

@@ -1,4 +1,4 @@
-//! A build's calls, in the coordinates of a profile.
+//! The calls in a build, with their frames in the form that a profile uses.
 
 use anyhow::Result;
 use profiler_memprof::Frame as LlvmFrame;
@@ -17,7 +17,7 @@ pub struct Build {
 }
 
 pub struct CallSite {
-    /// Its frames begin above `operator new`, also where that was inlined.
+    /// Its frames begin with the caller of `operator new`, even if the operator was inlined.
     pub call: MachineCall,
     pub is_new: bool,
     /// Empty without debug info.
@@ -32,7 +32,7 @@ impl Build {
             let found = reader.calls(binary, |guid| allocating.contains(&guid))?;
             let positions =
                 found.calls.iter().flat_map(|call| &call.frames).flat_map(|it| &it.source);
-            // `-gmlt` alone declares no function, and leaves clang without names to match.
+            // With only `-gmlt` there are no function declarations, so clang has no names to match.
             let is_declared = positions.clone().any(|at| at.decl_line != 0);
             build.sites.extend(
                 found.calls.into_iter().filter_map(|call| CallSite::new(call, is_declared)),

@@ -25,7 +25,7 @@ pub fn write(build: &Build, out: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-/// By LLVM's default values.
+/// Assumes LLVM's default hint values.
 fn meaning(hint: u8) -> &'static str {
     match hint {
         1 => "cold",

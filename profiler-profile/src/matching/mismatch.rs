@@ -36,7 +36,7 @@ impl Mismatch {
             ),
             Self::OperatorAsLeaf => (
                 "their stacks begin inside operator new",
-                "make the profile from the raw file with `memprofd merge`, which cuts that frame",
+                "make the profile from the raw file with `memprofd merge`, which removes that frame",
             ),
             Self::TailCall => (
                 "operator new is reached by a tail call, whose frame is in no stack",
@@ -70,7 +70,7 @@ impl Mismatch {
     }
 }
 
-/// A build's sites, by what a context's leaf can have in common with them.
+/// A build's call sites, indexed by each property that a context's leaf may share with them.
 pub struct SiteIndex<'a> {
     build: &'a Build,
     by_position: FxHashMap<Position, &'a CallSite>,
@@ -109,7 +109,8 @@ impl<'a> SiteIndex<'a> {
         }
     }
 
-    /// `frames` are those of the context's call to the allocator. The site is the nearest one.
+    /// Returns the reason and the closest call site. `frames` are the context's call to the
+    /// allocator.
     pub fn mismatch(&self, frames: &[Frame]) -> (Mismatch, Option<&'a CallSite>) {
         let (leaf, real) = (frames[0], frames[frames.len() - 1]);
         let found =

@@ -1,4 +1,4 @@
-//! Tells which of a profile's contexts clang would tie to a build's calls of `operator new`.
+//! Predicts which of a profile's contexts clang would match to a build's calls to `operator new`.
 
 mod build;
 mod hints;
@@ -15,9 +15,10 @@ use rustc_hash::FxHashSet;
 pub use self::build::{Build, CallSite};
 use crate::import::Reader;
 
-/// Writes each match as it is found, then the hints that the reader's binaries have, and a summary.
+/// Writes each match, then the hints in the reader's binaries, then a summary.
 ///
-/// Returns the share of the bytes that matched, of which `dropped_bytes` never reached the profile.
+/// Returns the share of the bytes that matched. `dropped_bytes` were left out of the profile, and
+/// count as unmatched.
 pub fn run(
     index: &RecordIndex,
     dropped_bytes: u64,

@@ -109,7 +109,8 @@ impl RecordIndex {
         calls.map(|frame| frame.guid).collect()
     }
 
-    /// The contexts of a call with this inline chain, and how many of its frames they match.
+    /// For a call with this inline chain, returns how many frames are compared and the matching
+    /// contexts.
     pub(crate) fn matches(&self, chain: &[Frame]) -> (usize, impl Iterator<Item = &ListedContext>) {
         let record = chain.last().and_then(|real| self.by_function.get(&real.guid));
         let mut positions = Vec::new();

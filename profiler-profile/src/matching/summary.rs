@@ -1,4 +1,4 @@
-//! The share of the bytes that matched, and the traps that the rest fell into.
+//! Reports the share of the bytes that matched, and why the rest did not.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -19,7 +19,7 @@ struct Share {
     all: u64,
 }
 
-/// What fell into one trap.
+/// The bytes that did not match for one reason.
 #[derive(Default)]
 struct Unmatched<'a> {
     bytes: u64,
@@ -27,7 +27,7 @@ struct Unmatched<'a> {
     largest: Option<(u64, &'a CallSite)>,
 }
 
-/// `matched` has FullStackIds. Returns the share of the bytes that matched.
+/// `matched` holds FullStackIds. Returns the share of the bytes that matched.
 pub fn write(
     index: &RecordIndex,
     matched: &FxHashSet<u64>,
@@ -96,7 +96,7 @@ impl<'a> Unmatched<'a> {
     }
 }
 
-/// Rounded down, so that only everything is 100%.
+/// Rounds down, so that 100% means that everything matched.
 fn percent(part: u64, whole: u64) -> String {
     let tenths = u128::from(part) * 1000 / u128::from(whole.max(1));
     format!("{}.{}%", tenths / 10, tenths % 10)

@@ -1,4 +1,4 @@
-//! The sum by source frames, as the compiler reads it.
+//! Merges profiles into an indexed profile, which the compiler reads.
 
 use anyhow::{Context, Result};
 use profiler_memprof::Field;
@@ -15,14 +15,14 @@ pub struct Indexed {
     pub profile: Profile,
     /// The fields that every input has.
     pub fields: Vec<Field>,
-    /// Of the contexts that are left out, since none of their frames has debug info.
+    /// The bytes of the contexts that are left out because none of their frames has debug info.
     pub dropped_bytes: u64,
     /// How many contexts there were before any was folded.
     pub measured_contexts: usize,
     pub thresholds: Thresholds,
 }
 
-/// Indexed files never become snapshots on the way, which keeps them fast and as they are.
+/// Indexed inputs are added directly. Converting them to snapshots would be slower and lose fields.
 pub fn to_indexed(inputs: Inputs, limits: Option<Limits>) -> Result<Indexed> {
     let (indexed, others): (Vec<ProfileFile>, Vec<_>) =
         inputs.sources.iter().cloned().partition(|source| source.kind == FileKind::Indexed);

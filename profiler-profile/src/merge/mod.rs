@@ -12,11 +12,10 @@ pub use snapshot::to_snapshot;
 use crate::import::{ProfileFile, Reader};
 use crate::snapshot::ColdRule;
 
-/// What is to be merged.
 pub struct Inputs<'a> {
     /// From [`crate::import::find`].
     pub sources: &'a [ProfileFile],
     pub reader: &'a mut Reader,
-    /// Gives the rule to go by, from the strictest of the recordings'.
+    /// Receives the strictest cold rule among the recordings, and returns the rule to use.
     pub cold_rule: &'a dyn Fn(ColdRule) -> ColdRule,
 }

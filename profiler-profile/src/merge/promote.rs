@@ -1,4 +1,4 @@
-//! Folds contexts, and pools the evidence of those that had too little of it.
+//! Folds contexts into shorter ones, and pools the access evidence of those that had too little.
 
 use profiler_memprof::MemInfoBlock;
 use profiler_memprof::indexed::{Fold, Limits, Profile, Promoted};
@@ -6,7 +6,7 @@ use profiler_memprof::indexed::{Fold, Limits, Profile, Promoted};
 use crate::export::mib_for_llvm;
 use crate::snapshot::{Capture, Class, ContextStats, UnknownReason, View};
 
-/// `indices` gives the context in `profile` of each of the view's.
+/// `indices` maps each of the view's contexts to its index in `profile`.
 pub fn promote(
     profile: &Profile,
     limits: Limits,
@@ -28,7 +28,7 @@ pub fn promote(
     promoted.to_profile()
 }
 
-/// The pool's statistics, where together its members prove to be cold.
+/// The statistics of a fold, if the pooled evidence of its members proves it cold.
 fn cold_by_evidence(
     fold: &Fold,
     recorded: &[Vec<&ContextStats>],
@@ -39,12 +39,13 @@ fn cold_by_evidence(
     for stats in fold.members().iter().flat_map(|&member| &recorded[member]) {
         may_be_pooled(stats, capture).then(|| pool.merge(stats))?;
     }
-    // Blocks from indexed files are in the sum alone, and have no evidence.
+    // Blocks from indexed files count in the sum, but have no evidence.
     let is_cold = pool.mib.alloc_count == sum.alloc_count && pool.class(capture) == Class::Cold;
     is_cold.then(|| mib_for_llvm(&pool, capture, true))
 }
 
-/// Cold, or lacking nothing but evidence: old enough, and never seen accessed.
+/// True if the context is cold, or is old enough and never seen accessed but has too little
+/// evidence.
 fn may_be_pooled(stats: &ContextStats, capture: &Capture) -> bool {
     match stats.class(capture) {
         Class::Cold => !stats.is_imported(),

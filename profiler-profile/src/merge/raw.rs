@@ -1,4 +1,4 @@
-//! The sum as a raw profile.
+//! Merges profiles into a raw profile.
 
 use anyhow::{Result, bail, ensure};
 use profiler_memprof::raw::RawProfile;
@@ -10,7 +10,7 @@ use crate::snapshot::View;
 
 const NO_ADDRESSES: &str = "a raw profile holds addresses, which an indexed file no longer has";
 
-/// Raw files alone are added up by their build ids, and need no binary.
+/// If all inputs are raw files, they are matched by build id and no binary is needed.
 pub fn to_raw(inputs: Inputs) -> Result<RawProfile> {
     if let Some(indexed) = inputs.sources.iter().find(|source| source.kind == FileKind::Indexed) {
         bail!("cannot convert {:?}: {NO_ADDRESSES}", indexed.path);

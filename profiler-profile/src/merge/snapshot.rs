@@ -1,4 +1,4 @@
-//! The sum as a snapshot, in which the evidence of equal contexts is pooled.
+//! Merges profiles into a snapshot, pooling the evidence of equal contexts.
 
 use std::fs::File;
 
@@ -12,11 +12,11 @@ use crate::snapshot::{Body, Capture, ColdRule, Context, Merger, ProcessInfo, Sna
 struct Sum {
     merger: Merger,
     program: Option<ProcessInfo>,
-    /// The strictest of the stored snapshots'.
+    /// The strictest cold rule among the stored snapshots.
     rule: Option<ColdRule>,
 }
 
-/// It lists the recordings in it, so that none can be added a second time.
+/// The result lists the recordings that it contains, so that a later merge cannot add one again.
 pub fn to_snapshot(Inputs { sources, reader, cold_rule }: Inputs) -> Result<Snapshot> {
     let (mut sum, mut raw) = (Sum::default(), Vec::new());
     for source in sources {
@@ -66,7 +66,7 @@ fn strictest(a: ColdRule, b: ColdRule) -> ColdRule {
     ColdRule { lifetime_ms: a.lifetime_ms.max(b.lifetime_ms), density: a.density.min(b.density) }
 }
 
-/// Several processes have no pid, and a name only if they agree on it.
+/// A merge of several processes has no pid. It keeps the name and executable only if all agree.
 fn in_common(a: ProcessInfo, b: &ProcessInfo) -> ProcessInfo {
     ProcessInfo {
         comm: if a.comm == b.comm { a.comm } else { "merged".into() },

@@ -1,4 +1,4 @@
-//! Accesses and classes in words and bars.
+//! Describes a context's class and its access histograms in text.
 
 use super::{Measure, totals};
 use crate::snapshot::{Capture, Class, ContextStats, UnknownReason, View};
@@ -61,11 +61,11 @@ pub fn verdict(stats: &ContextStats, capture: &Capture) -> Option<String> {
 /// Where in its blocks a context was accessed.
 pub struct Strip {
     pub cells: Vec<u64>,
-    /// What the last cell is at.
+    /// The label of the strip's right end.
     pub end: String,
 }
 
-/// One for the small blocks and one for the large, where an access was seen.
+/// One strip for small blocks and one for large blocks, each only if an access was sampled.
 pub fn strips(stats: &ContextStats, max_cells: usize) -> Vec<Strip> {
     let strip = |counters: &[u64], end| {
         let cells = counters.chunks(counters.len().div_ceil(max_cells).max(1));
@@ -103,7 +103,7 @@ fn cure(reason: UnknownReason) -> String {
     }
 }
 
-/// A dot where nothing was seen, and otherwise a height beside the busiest cell's.
+/// Draws a dot for an empty cell, and otherwise a bar scaled to the largest cell.
 fn bar(cells: &[u64]) -> String {
     let most = cells.iter().copied().max().unwrap_or(0) as f64;
     let level = |count| (count as f64 / most * LEVELS.len() as f64).ceil() as usize;

@@ -1,4 +1,4 @@
-//! Frames as people read them: demangled, escaped, and the same in every process.
+//! Frames prepared for display: demangled, escaped, and comparable across processes.
 
 use std::fmt;
 use std::path::Path;
@@ -31,7 +31,7 @@ pub enum Position {
         column: u32,
         function_line: u32,
     },
-    /// `module` is a file's name without its folders.
+    /// `module` is a file name without its directory.
     Code {
         module: Option<String>,
         is_main: bool,
@@ -52,7 +52,7 @@ impl Position {
 }
 
 impl Call {
-    /// A nameless place has one call, at index 0.
+    /// A place that is not symbolized has one call, at index 0.
     pub(crate) fn new(view: &View, place: &Place, index: usize) -> Self {
         let frame = place.frames.get(index);
         let position = match frame.and_then(|frame| frame.source.as_ref()) {
@@ -92,7 +92,7 @@ impl Call {
         view.stack(context).flat_map(|place| Self::all_at(view, &view.places[place]))
     }
 
-    /// Without folders, and with the position first, so that a narrow screen cuts the name.
+    /// Omits directories and puts the position first, so that a narrow screen clips only the name.
     pub fn brief(&self) -> String {
         let position = self.position.to_string();
         let position = position.rsplit('/').next().unwrap_or_default();
@@ -127,7 +127,7 @@ impl fmt::Display for Position {
     }
 }
 
-/// Numbers the calls of any number of views.
+/// Interns the calls of any number of views.
 #[derive(Default)]
 pub struct Calls {
     pub all: Vec<Call>,
@@ -137,7 +137,7 @@ pub struct Calls {
 impl Calls {
     /// For each of the view's contexts, indices into [`Self::all`], leaf first.
     pub(crate) fn stacks(&mut self, view: &View) -> Vec<Vec<u32>> {
-        // Only the places in use, since a filter may have left few.
+        // Places are converted on first use, because a filter may have left few of them in use.
         let mut by_place = vec![Vec::new(); view.places.len()];
         let stack = |context: &MergedContext| {
             let mut stack = Vec::new();
@@ -187,7 +187,7 @@ pub fn find_site<T>(
 
 pub fn is_standard(frame: &Frame) -> bool {
     let file = frame.source.as_ref().map_or("", |source| &source.file);
-    // Only its hash tells a Rust name from one in a C++ namespace called `core`.
+    // Only the hash suffix distinguishes a Rust name from one in a C++ namespace called `core`.
     let prefixes = if frame.function.contains("17h") { &RUST_PREFIXES[..] } else { &CPP_PREFIXES };
     prefixes.iter().any(|prefix| frame.function.starts_with(prefix))
         || STANDARD_FOLDERS.iter().any(|folder| file.contains(folder))

@@ -8,16 +8,16 @@ use crate::terminal::wording::escaped;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Filter {
-    /// Only this process; may be repeated
+    /// Show only this process; may be repeated
     #[arg(long = "pid", value_name = "PID", value_delimiter = ',')]
     pub pids: Vec<u32>,
-    /// Only processes whose name matches
+    /// Show only processes whose name matches
     #[arg(long, value_name = "REGEX")]
     pub comm: Option<Regex>,
-    /// Only stacks with a function, source file or library that matches
+    /// Show only stacks with a function, source file or library that matches
     #[arg(long, value_name = "REGEX")]
     pub focus: Option<Regex>,
-    /// No stacks with a function, source file or library that matches
+    /// Hide stacks with a function, source file or library that matches
     #[arg(long, value_name = "REGEX")]
     pub ignore: Option<Regex>,
 }
@@ -39,7 +39,7 @@ impl Filter {
         }
     }
 
-    /// What a reader must know, since the totals are then not the process's.
+    /// A warning that the totals cover only some of the process's stacks.
     pub(crate) fn note(&self) -> Option<String> {
         let parts = [("with", &self.focus), ("without", &self.ignore)].map(|(word, pattern)| {
             Some(format!("{word} /{}/", escaped(pattern.as_ref()?.as_str())))

@@ -11,7 +11,7 @@ use crate::snapshot::View;
 pub fn write(view: &View, measure: Measure, out: &mut dyn Write) -> io::Result<()> {
     let mut calls = Calls::default();
     let stacks = calls.stacks(view);
-    // The format has no escape for its separator, which Rust's array types hold.
+    // The format cannot escape its separator, which occurs in Rust's array types.
     let frame = |name: String| name.replace(';', ",");
     let names: Vec<_> = calls.all.iter().map(|call| frame(call.name())).collect();
 

@@ -18,7 +18,7 @@ use crate::symbolize::demangle;
 
 const VERSION: u32 = 1;
 
-/// The members, of a process or of a context, that LLVM's files do not hold.
+/// The members of a process or a context that are null for a profile imported from LLVM's files.
 const NOT_IMPORTED: [&str; 32] = [
     "pid",
     "uid",

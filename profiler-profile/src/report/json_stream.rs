@@ -22,7 +22,7 @@ macro_rules! object {
 }
 pub(super) use object;
 
-/// Writes `object` with null for its `unknown` members, and one more: a list that is left open.
+/// Writes `object` with its `unknown` members set to null, then starts a list named `member`.
 pub fn open_list(
     out: &mut impl Write,
     object: &impl Serialize,

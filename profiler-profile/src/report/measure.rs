@@ -7,7 +7,7 @@ use strum::IntoStaticStr;
 use crate::snapshot::{Class, ContextStats, Distribution, Snapshot};
 use crate::terminal::wording::{bytes, counted, number};
 
-/// A block is short-lived in this bucket of lifetimes, which ends at 1,023 µs, or below.
+/// The last lifetime bucket that counts as short-lived. It ends at 1,023 µs.
 const SHORT_LIFE_BUCKET: u8 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, IntoStaticStr)]
@@ -31,12 +31,12 @@ impl Measure {
     pub const ALL: [Self; 6] =
         [Self::Live, Self::Peak, Self::Allocated, Self::Count, Self::ShortLived, Self::Cold];
 
-    /// As on the command line.
+    /// The name on the command line.
     pub fn name(self) -> &'static str {
         self.into()
     }
 
-    /// Above a column.
+    /// The heading of a table column.
     pub fn heading(self) -> &'static str {
         match self {
             Self::Peak => "at peak",
@@ -45,7 +45,7 @@ impl Measure {
         }
     }
 
-    /// In a sentence.
+    /// The name to use in a sentence.
     pub fn noun(self) -> &'static str {
         match self {
             Self::Live => "bytes still live",
@@ -61,7 +61,7 @@ impl Measure {
         if self == Self::Count { counted(value, "call") } else { bytes(value) }
     }
 
-    /// Under its heading, which gives the unit of a count.
+    /// Formats a value for a table, where the heading already gives the unit of a count.
     pub fn cell(self, value: u64) -> String {
         if self == Self::Count { number(value) } else { bytes(value) }
     }
@@ -70,7 +70,7 @@ impl Measure {
         if matches!(self, Self::Count | Self::ShortLived) { 12 } else { 10 }
     }
 
-    /// Why the profile cannot tell this, if it cannot.
+    /// Why the profile does not have this measure, or `None` if it does.
     pub(crate) fn why_unavailable(self, snapshot: &Snapshot) -> Option<&'static str> {
         match self {
             Self::Live | Self::Peak | Self::ShortLived if snapshot.is_imported() => {
@@ -83,7 +83,7 @@ impl Measure {
         }
     }
 
-    /// It means nothing where [`Self::why_unavailable`] gives a reason.
+    /// The value is meaningless if [`Self::why_unavailable`] gives a reason.
     pub fn of(self, stats: &ContextStats, snapshot: &Snapshot) -> u64 {
         match self {
             Self::Live => stats.live_bytes,
@@ -125,13 +125,14 @@ impl AddAssign for Amounts {
     }
 }
 
-/// A context counts its sizes and its lifetimes apart, so this takes the freed blocks' mean size.
+/// An estimate. A context has separate size and lifetime histograms, so this assumes that the
+/// short-lived blocks have the mean size of all freed blocks.
 pub fn short_lived_bytes(stats: &ContextStats) -> u64 {
     let uncertainty = stats.uncertainty();
     let freed = |all: u64, live, censored| all.saturating_sub(live).saturating_sub(censored);
     let count = freed(stats.mib.alloc_count, stats.live_count, uncertainty.censored_count);
     let bytes = freed(stats.mib.total_size, stats.live_bytes, uncertainty.censored_bytes);
-    // The lifetimes are also of the live blocks, however young.
+    // The lifetime histogram also counts live blocks, which may be young.
     let short = short_lived_count(&stats.lifetimes).min(count);
     (u128::from(bytes) * u128::from(short) / u128::from(count.max(1))) as u64
 }

@@ -1,4 +1,4 @@
-//! Snapshots as people and scripts read them.
+//! Reports of snapshots, for people and for scripts.
 
 mod accesses;
 mod calls;
@@ -37,7 +37,7 @@ use profiles::Profiles;
 
 const NO_STACK: &str = "(no stack)";
 
-/// Stands for the missing callers in a flame graph, where a cut stack would pass for a whole one.
+/// Replaces the missing callers in a flame graph, so that a truncated stack does not look complete.
 const TRUNCATED_ROOT: &str = "(stack is cut)";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -47,7 +47,7 @@ pub enum Format {
     Text,
     /// Every context with every frame, for scripts
     Json,
-    /// One page with a flame graph, tables and charts, which needs no network
+    /// One self-contained page with a flame graph, tables and charts
     Html,
     /// A line for each stack, for flamegraph.pl, inferno or speedscope
     Folded,
@@ -58,9 +58,9 @@ pub enum Format {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub format: Format,
-    /// Without it, text has a ranking for each measure.
+    /// If `None`, the text report has one ranking for each measure.
     pub sort: Option<Measure>,
-    /// The rows of each list in text.
+    /// How many rows each list in the text report has.
     pub limit: Option<usize>,
     pub palette: Palette,
 }

@@ -11,7 +11,7 @@ use crate::terminal::wording::{self, bytes, counted, duration, number, percent};
 #[derive(Clone, serde::Serialize)]
 pub struct Fact {
     pub text: String,
-    /// Whether it changes how the numbers are to be read.
+    /// Whether this is a warning about how to read the numbers.
     pub warns: bool,
 }
 
@@ -60,7 +60,7 @@ pub fn safeguards(snapshot: &Snapshot) -> impl Iterator<Item = String> {
     snapshot.capture.safeguards.iter().map(|it| format!("safeguard: {}", it.detail()))
 }
 
-/// The totals, and whatever puts them in doubt.
+/// The totals, and any warnings about them.
 pub fn brief_facts(snapshot: &Snapshot) -> Vec<Fact> {
     let totals = Totals::of(snapshot);
     let inexact = (!snapshot.is_exact()).then(|| exactness(snapshot));
@@ -95,7 +95,7 @@ fn how_taken(Snapshot { capture, origin, .. }: &Snapshot) -> String {
     format!("traced for {} {start} at {started} {end}", duration(capture.duration_ns as f64 / 1e3))
 }
 
-/// The blocks of one context.
+/// Describes the count, size and lifetime of one context's blocks.
 pub fn blocks(stats: &ContextStats, snapshot: &Snapshot) -> String {
     let (mib, capture) = (&stats.mib, &snapshot.capture);
     let sizes = match (mib.min_size, mib.max_size) {

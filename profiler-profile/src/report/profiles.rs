@@ -16,7 +16,7 @@ use crate::terminal::wording;
 pub struct Selection {
     pub input: import::Options,
     pub filter: Filter,
-    /// Gives the rule that takes the place of the recording's.
+    /// Receives the recording's cold rule, and returns the rule to use instead.
     pub cold_rule: Option<Box<dyn Fn(ColdRule) -> ColdRule>>,
 }
 

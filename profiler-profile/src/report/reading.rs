@@ -1,4 +1,4 @@
-//! One reading of a process's heap, as sites and their stacks.
+//! One reading of a process's heap, grouped into sites and their stacks for `top`.
 
 use std::hash::BuildHasher;
 
@@ -13,7 +13,7 @@ use crate::snapshot::{Snapshot, Truncation, View};
 
 pub struct Heap {
     pub title: String,
-    /// The totals, and then whatever puts them in doubt.
+    /// The totals, followed by any warnings about them.
     pub facts: Vec<Fact>,
     pub measures: Vec<Measure>,
     pub calls: Calls,
@@ -22,10 +22,10 @@ pub struct Heap {
 
 /// What a row of sites or of stacks shows.
 pub struct Entry {
-    /// The same in the next reading.
+    /// Identifies the row across readings.
     pub id: u64,
     pub amounts: Amounts,
-    /// Of the leak suspects in it, in bytes a second.
+    /// The growth of its leak suspects, in bytes per second.
     pub growth: Option<f64>,
 }
 

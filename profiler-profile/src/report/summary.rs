@@ -14,7 +14,7 @@ use crate::terminal::wording::{self, bytes, counted, number};
 const DETAILED_PROCESSES: usize = 3;
 const TOP_SITES: usize = 5;
 
-/// What the summary says of one profile: a few hundred bytes, so that its snapshot can go.
+/// What the summary needs of one profile. It is small, so that the snapshot can be dropped.
 #[derive(Clone, Debug)]
 pub struct Digest {
     /// The lines that are printed if this is one of the largest profiles.

@@ -1,4 +1,4 @@
-//! The report for reading: how a profile was taken, its totals, and the contexts that matter.
+//! The text report: how a profile was taken, its totals, and its largest contexts.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -63,7 +63,7 @@ struct Report<'a> {
     view: &'a View<'a>,
     palette: Palette,
     rows: usize,
-    /// A context keeps its number in every ranking, and its stack is written the first time only.
+    /// The contexts whose stacks were already printed. Later rankings refer to them by number.
     shown: FxHashSet<usize>,
     out: &'a mut dyn Write,
 }
@@ -157,7 +157,7 @@ pub fn write_facts(facts: &[Fact], palette: Palette, out: &mut dyn Write) -> io:
     })
 }
 
-/// Of a long run of the standard library's frames, only the one that the program called is shown.
+/// Collapses a long run of standard library frames to the one that the program called.
 pub fn write_stack(
     calls: impl Iterator<Item = Call>,
     truncation: Option<Truncation>,

@@ -34,7 +34,7 @@ impl Totals {
     }
 }
 
-/// How many allocations have a cut stack, by cause.
+/// How many allocations have a truncated stack, by cause.
 pub fn truncated_stacks(snapshot: &Snapshot) -> BTreeMap<Truncation, u64> {
     let mut counts = BTreeMap::<_, u64>::new();
     for context in &snapshot.contexts {
@@ -59,7 +59,7 @@ pub fn mean_lifetime_us(stats: &ContextStats) -> f64 {
     stats.total_lifetime_us as f64 / stats.mib.alloc_count.max(1) as f64
 }
 
-/// How far sampling may have moved a context's totals either way, 95 times in 100.
+/// The 95% margins of error that sampling gives to a context's totals.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Margins {
     pub alloc_count: u64,
@@ -68,18 +68,20 @@ pub struct Margins {
 }
 
 impl Margins {
-    /// `None` unless sampling by bytes is the only doubt: what windows miss has no known spread.
+    /// `None` unless byte sampling is the only uncertainty. The error from gaps between windows is
+    /// unknown.
     pub fn of(stats: &ContextStats, capture: &Capture) -> Option<Self> {
         let (uncertainty, step) = (stats.uncertainty(), capture.coverage.sample_bytes as f64);
-        // The variance is itself an estimate, and low just when the total is. So this is the far
-        // side of the score interval, for samples that each add `step`.
+        // The variance is itself an estimate, and is too low exactly when the total is. So this
+        // takes the wider side of the score interval, for samples that each add `step`.
         let margin = |variance: f64, step: f64| {
             let half = Z * Z * step / 2.0;
             (half + (half * half + Z * Z * variance).sqrt()).ceil() as u64
         };
         const Z: f64 = 2.0;
         let step = if uncertainty.bytes_variance > 0.0 { step } else { 0.0 };
-        // The samples that a count lacks are of small blocks, so the mean weight would be too kind.
+        // Sampling misses mostly small blocks, so the mean weight would understate the count's
+        // error.
         let intervals = (stats.mib.min_size.max(1) as f64 / step).min(1.0);
         let missed_for_each_seen = if step > 0.0 { intervals.exp_m1().recip() } else { 0.0 };
         let mean_weight = uncertainty.count_variance / stats.mib.alloc_count.max(1) as f64;

@@ -1,13 +1,13 @@
-//! Whether a context is cold. A false cold hint does harm, and a missed one does none.
+//! Decides whether a context is cold. It is conservative, because a wrong cold hint does harm.
 
 use profiler_memprof::class::{self as llvm, Thresholds};
 
 use super::{Capture, ContextStats, Evidence};
 
-/// The highest rate of ticks that can be asked for.
+/// The highest tick rate that a user may ask for.
 pub const MAX_TICK_HZ: u32 = 20_000;
 
-/// The estimate counts from this many ticks on, and only when it is this far over a threshold.
+/// The estimated density is trusted only with this many ticks, and this factor above a threshold.
 const ESTIMATE_TICKS: u64 = 5;
 const ESTIMATE_MARGIN: f64 = 4.0;
 
@@ -30,7 +30,7 @@ impl Default for ColdRule {
 }
 
 impl ColdRule {
-    /// With what is given in place of its parts.
+    /// Overrides the parts of the rule that are given.
     pub fn with(self, lifetime: Option<std::time::Duration>, density: Option<f64>) -> Self {
         Self {
             lifetime_ms: lifetime.map_or(self.lifetime_ms, |time| time.as_millis() as u64),
@@ -38,7 +38,7 @@ impl ColdRule {
         }
     }
 
-    /// The compiler's options for this rule. It takes whole seconds.
+    /// The compiler's options for this rule. The lifetime is rounded down to whole seconds.
     pub fn thresholds(self) -> Thresholds {
         Thresholds {
             cold_density: self.density as f32,
@@ -59,10 +59,11 @@ pub enum Class {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum UnknownReason {
     NoTicks,
-    /// Some blocks lived while ticks were off, or their ends may have been missed.
+    /// Some blocks lived while ticks were off, or their frees may have been missed.
     Unwatched,
     SystemCalls,
-    /// It would be cold after `seconds` more without a tick in it, or at once at `hz`.
+    /// It would be cold after `seconds` more without a sampled access, or already at a tick rate of
+    /// `hz`.
     TooLittleEvidence {
         seconds: Option<f64>,
         hz: Option<u32>,
@@ -81,7 +82,7 @@ impl Class {
 }
 
 impl ContextStats {
-    /// The estimated accesses per byte per second, as LLVM takes their mean.
+    /// The estimated accesses per byte per second, averaged over the blocks as LLVM does.
     pub(crate) fn density(&self) -> f64 {
         self.mib.total_lifetime_access_density as f64 / self.mib.alloc_count.max(1) as f64 / 100.0
     }

@@ -1,26 +1,26 @@
-//! How much of a process a profile has seen, and so what its numbers are.
+//! How much of a process a profile covers, and so whether its numbers are exact.
 
 use strum::IntoStaticStr;
 
 use super::Snapshot;
 
-/// Also the stored form: a tag is never reused.
+/// This is also the stored form, so a tag is never reused.
 #[derive(Clone, Copy, PartialEq, prost::Message)]
 pub struct Coverage {
-    /// How long the probes were off, after they first came on.
+    /// How long the probes were off, after they were first attached.
     #[prost(uint64, tag = "1")]
     pub unprobed_ns: u64,
-    /// How many times they came on.
+    /// How many times the probes were attached.
     #[prost(uint64, tag = "2")]
     pub windows: u64,
-    /// The largest mean of bytes between samples. 0 when every allocation was taken.
+    /// The largest mean sample interval in bytes. 0 if every allocation was recorded.
     #[prost(uint64, tag = "3")]
     pub sample_bytes: u64,
-    /// Whether some time is not accounted for by scaling: a window slowed the process too much to
-    /// tell its true rate, or none followed a gap.
+    /// Whether scaling cannot make up for some of the time. That happens if a window slowed the
+    /// process too much to measure its true rate, or if no window followed a gap.
     #[prost(bool, tag = "4")]
     pub is_understated: bool,
-    /// The last in the order of [`Source`] that any window used.
+    /// The highest-numbered [`Source`] that any window used.
     #[prost(enumeration = "Source", tag = "5")]
     pub source: i32,
     /// Whether any window did not see the program's own mappings.
@@ -28,15 +28,15 @@ pub struct Coverage {
     pub lacks_mappings: bool,
 }
 
-/// What the probes are on. Also the stored form: a number is never reused.
+/// What the probes are attached to. Files store the numbers, so a number is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Source {
     /// The allocator's functions.
     Allocator = 0,
-    /// The markers of memprofd's preload library.
+    /// The USDT probes in memprofd's preload library.
     Shim = 1,
-    /// The program's own `otel_memory` markers.
+    /// The program's own `otel_memory` USDT probes.
     Usdt = 2,
 }
 
@@ -73,7 +73,8 @@ impl Coverage {
 }
 
 impl Snapshot {
-    /// What the counts and bytes are, by its stable name in reports.
+    /// Whether the totals are exact, estimates, lower bounds or imported, by the stable name in
+    /// reports.
     pub fn basis(&self) -> &'static str {
         if self.is_imported() {
             "imported"

@@ -1,21 +1,25 @@
-//! What ticks have shown of a context, in sums that add up over time and over processes.
+//! What ticks (timer samples of a thread's registers) have shown of a context's accesses.
+//!
+//! The evidence is kept as sums, so that it adds up over time and over processes.
 
-/// The accesses a second in which evidence is counted, and which a missed tick is taken to stand for.
+/// The assumed rate, in accesses per second, of a thread that does nothing but access a block. A
+/// tick that was missed is assumed to stand for accesses at this rate.
 pub const FULL_RATE: f64 = 1e10;
 
-/// Also the stored form: a tag is never reused.
+/// This is also the stored form, so a tag is never reused.
 #[derive(Clone, Copy, PartialEq, prost::Message, serde::Serialize)]
 pub struct Evidence {
     /// Blocks that were followed from their start, with ticks on.
     #[prost(uint64, tag = "1")]
     pub watched_blocks: u64,
-    /// Blocks that lived without ticks, or on past the end of their watch.
+    /// Blocks that lived while ticks were off, or that outlived the time in which they were
+    /// watched.
     #[prost(uint64, tag = "2")]
     pub unwatched_blocks: u64,
     /// The sum, over the watched blocks, of size times lifetime.
     #[prost(double, tag = "3")]
     pub byte_seconds: f64,
-    /// The sum of the inverses of the same.
+    /// The sum, over the watched blocks, of 1 / (size times lifetime).
     #[prost(double, tag = "4")]
     pub inverse_byte_seconds: f64,
     /// The lowest rate at which any block was watched.
@@ -24,16 +28,16 @@ pub struct Evidence {
     /// Ticks that pointed into a block in any way, once for each block.
     #[prost(uint64, tag = "6")]
     pub ticks: u64,
-    /// Those that showed an access.
+    /// The ticks that showed an access by an instruction's operand.
     #[prost(uint64, tag = "7")]
     pub operand_ticks: u64,
-    /// Those inside a system call.
+    /// The ticks that were inside a system call.
     #[prost(uint64, tag = "8")]
     pub kernel_ticks: u64,
-    /// For how long, at most, the ticks stand for accesses at the full rate.
+    /// An upper bound on the seconds of access at [`FULL_RATE`] that the ticks stand for.
     #[prost(double, tag = "9")]
     pub busy_s: f64,
-    /// The same, with each block's share divided by its size times its lifetime.
+    /// `busy_s`, with each block's share divided by its size times its lifetime.
     #[prost(double, tag = "10")]
     pub busy_per_byte_second: f64,
     /// The process's CPU time that no tick saw, and that may have gone to any block.
@@ -42,7 +46,8 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    /// Adds a block's life, and returns its size times its lifetime. Neither is taken as 0.
+    /// Adds a block, and returns its size times its lifetime. Both have a minimum, so it is never
+    /// 0.
     pub fn watch(&mut self, size: u64, lifetime_us: u64, tick_hz: u32) -> f64 {
         let byte_seconds = size.max(1) as f64 * lifetime_us.max(1000) as f64 * 1e-6;
         if tick_hz == 0 {
@@ -95,8 +100,8 @@ impl Evidence {
     }
 }
 
-/// The largest mean that gives `count` events or fewer one time in twenty, by Wilson and
-/// Hilferty's approximation, rounded up to the exact value for none.
+/// The one-sided 95% upper limit of a Poisson mean, given `count` events. It uses the
+/// Wilson-Hilferty approximation, scaled up so that it is not below the exact value for no events.
 fn poisson_limit(count: f64) -> f64 {
     let n = count + 1.0;
     1.01 * n * (1.0 - 1.0 / (9.0 * n) + 1.645 / (3.0 * n.sqrt())).powi(3)

@@ -11,16 +11,17 @@ use super::{Context, Snapshot};
 
 /// The file name extension of a snapshot.
 pub const EXTENSION: &str = "snapshot";
-/// Raised only for a change that an older reader would misread. New fields and records are skipped.
+/// Raised only for a change that an older reader would misread. Readers skip unknown fields and
+/// records, and read unknown causes and kinds as "unknown".
 const FORMAT_VERSION: u32 = 1;
 
 pub const MAGIC: &[u8; 8] = b"MEMPROFD";
 
-/// What the frames of one process may take in memory, where each has a copy of its names.
+/// The limit on the memory for one process's frames. Each frame has its own copy of its names.
 pub const MAX_NAME_BYTES: usize = 256 << 20;
 
-/// A file stores each name once. Its frames may come to this many times its size, beside those of
-/// two processes.
+/// A file stores each name once, so a small file could expand without bound. Its frames may take
+/// this multiple of its size, plus twice [`MAX_NAME_BYTES`].
 const MAX_NAME_BYTES_PER_FILE_BYTE: usize = 256;
 
 const WRITE_CHUNK: usize = 64 << 10;
@@ -79,11 +80,11 @@ impl Snapshot {
         let mut input = BufReader::new(File::open(path)?);
         read_header(&mut input)?;
         let records = std::iter::from_fn(|| next_record(&mut input).filter(|it| !it.is_in_table()));
-        // The whole file tells best what is wrong with it.
+        // On an error, reading the whole file gives a better message.
         records::decode(records.map(Ok), 0).or_else(|_| Self::read(path))
     }
 
-    /// Reads a snapshot, in which every index is then known to be in range.
+    /// Reads a snapshot, and checks that every index in it is in range.
     pub fn read_from(input: impl Read) -> Result<Self, ReadError> {
         let body = Body::read_from(input)?;
         let (mut snapshot, contexts) = body.decode()?;
@@ -104,12 +105,14 @@ impl Body {
         let mut body = Vec::new();
         input.read_to_end(&mut body)?;
         if blake3::hash(&body) != checksum {
-            return Err(ReadError::damaged("its checksum does not match; it was cut or altered"));
+            return Err(ReadError::damaged(
+                "its checksum does not match; it is truncated or altered",
+            ));
         }
         Ok(Self(body))
     }
 
-    /// The snapshot, and apart from it the contexts that it still lacks, decoded one at a time.
+    /// Returns the snapshot without its contexts, and an iterator that decodes them one at a time.
     pub fn decode(
         &self,
     ) -> Result<(Snapshot, impl ExactSizeIterator<Item = Result<Context, ReadError>>), ReadError>
@@ -144,7 +147,7 @@ fn read_header(mut input: impl Read) -> Result<[u8; blake3::OUT_LEN], ReadError>
     read_header_field(&mut input)?.ok_or_else(truncated)
 }
 
-/// `None` at the end, or at a fault.
+/// `None` at the end of the input, or on an error.
 fn next_record(input: &mut impl BufRead) -> Option<Record> {
     let mut bytes = Vec::new();
     while bytes.last().is_none_or(|byte| byte & 0x80 != 0) && bytes.len() < 10 {

@@ -12,7 +12,7 @@ const MAX_FINE_BLOCK: u64 = 64 << 10;
 /// A larger block has a counter for each of this many equal parts.
 const COARSE_PARTS: u64 = 64;
 
-/// Estimated accesses by index. Only what was hit takes room.
+/// Estimated accesses, by granule or part. Counters that are zero are not stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Histograms {
     pub fine: BTreeMap<u32, u64>,

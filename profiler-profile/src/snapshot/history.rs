@@ -13,8 +13,8 @@ pub struct Timeline {
     pub live_bytes: Vec<u64>,
 }
 
-/// The blocks that were seen freed, by their buckets of size and of lifetime in microseconds, as
-/// in a [`Distribution`](super::Distribution). Not scaled for windows.
+/// The freed blocks, counted by size and by lifetime in microseconds. The buckets are those of a
+/// [`Distribution`](super::Distribution). The counts are not scaled for gaps between windows.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct SizeLifetimeHistogram {
     #[prost(btree_map = "uint32, uint64", tag = "1")]
@@ -36,17 +36,18 @@ impl SizeLifetimeHistogram {
     }
 }
 
-/// Fewer readings tell nothing.
+/// Growth cannot be judged from fewer readings.
 const MIN_READINGS: usize = 8;
 
-/// The live bytes have levelled off when their last rise is this many usual gaps ago.
+/// Growth has stopped if the time since the last rise is this many times the mean time between
+/// rises.
 const STALL_GAPS: f64 = 4.0;
 
 /// Live bytes that have risen steadily, and still do.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub struct Growth {
     pub bytes_per_second: f64,
-    /// Since it began, as far back as the readings go.
+    /// How long ago the growth began, as far back as the readings go.
     pub age_seconds: f64,
 }
 
@@ -80,7 +81,7 @@ impl ContextStats {
         let variance = self.uncertainty().live_bytes_variance * (1.0 + first / last);
         let is_above_noise = last - first > 2.0 * variance.sqrt();
 
-        // The last reading is part of a step after the one before.
+        // The last reading comes less than a full step after the one before it.
         let age_seconds =
             ((readings.len() - began) as f64 - 0.5) * capture.history_step_ns as f64 * 1e-9;
         (floor_rises && goes_on && keeps_its_rate && is_above_noise && age_seconds > 0.0)

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Context, Ending, Frame, Location, Module, Snapshot, Truncation};
 
-/// Modules are one where their build ids are, and frames where their modules and offsets are.
+/// Modules are merged by build id, and locations by module and offset.
 #[derive(Default)]
 pub struct Merger {
     sum: Option<Snapshot>,
@@ -36,7 +36,7 @@ impl Merger {
         self.add_with(snapshot, std::iter::empty());
     }
 
-    /// Adds a snapshot with `more` of its contexts, which need never be in memory together.
+    /// Adds a snapshot and `more` of its contexts, which can be streamed.
     pub(crate) fn add_with(&mut self, snapshot: Snapshot, more: impl Iterator<Item = Context>) {
         let Snapshot { process, capture, losses, origin, modules, locations, contexts, mappings } =
             snapshot;
@@ -104,7 +104,8 @@ impl Merger {
             let next = sum.locations.len() as u32;
             let id = *self.locations.entry(key).or_insert(next);
             match sum.locations.get_mut(id as usize) {
-                // One host may have had the debug files, and another not.
+                // Prefer the location with more detail, since only some hosts may have had the
+                // debug files.
                 Some(known) if detail(&location) > detail(known) => *known = location,
                 Some(_) => {}
                 None => sum.locations.push(location),
@@ -120,13 +121,14 @@ impl Merger {
         add_contexts(mappings.into_iter(), &location_ids, &mut self.mappings, &mut sum.mappings);
     }
 
-    /// How many contexts the sum has, frames in them, and locations.
+    /// The number of contexts, stack frames and locations in the sum.
     pub fn size(&self) -> [usize; 3] {
         let contexts = self.sum.as_ref().map_or(0, |sum| sum.contexts.len() + sum.mappings.len());
         [contexts, self.frames, self.locations.len()]
     }
 
-    /// `None` until something is added. The process is the first one's, and times are sums.
+    /// `None` until something is added. It has the first snapshot's process, and the durations
+    /// added up.
     pub fn sum(&mut self) -> Option<&mut Snapshot> {
         self.sum.as_mut()
     }

@@ -1,4 +1,4 @@
-//! The one stored model of a process's heap. Every other output is a function of it.
+//! The stored model of a process's heap. Every other output is computed from it.
 
 mod class;
 mod coverage;

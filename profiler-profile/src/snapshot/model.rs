@@ -20,7 +20,7 @@ pub struct Snapshot {
     pub modules: Vec<Module>,
     pub locations: Vec<Location>,
     pub contexts: Vec<Context>,
-    /// The anonymous memory that the program mapped itself. It is no part of the heap.
+    /// The anonymous memory that the program mapped itself. It is not part of the heap.
     pub mappings: Vec<Context>,
 }
 
@@ -52,7 +52,8 @@ pub struct Capture {
     /// Whether the probes were in place before the image's first instruction.
     pub from_start: bool,
     pub ending: Ending,
-    /// Frees of blocks from before the attach, inherited through `fork`, or the allocator's own.
+    /// Frees of unknown blocks: from before the attach, inherited through `fork`, or internal to
+    /// the allocator.
     pub unknown_frees: u64,
     /// Allocator calls that returned no block.
     pub failed_allocations: u64,
@@ -61,25 +62,26 @@ pub struct Capture {
     pub resident_bytes: u64,
     pub timeline: Timeline,
     pub lives: SizeLifetimeHistogram,
-    /// The time between two readings of a [`ContextStats::history`]. 0 where they share no clock.
+    /// The time between two readings of a [`ContextStats::history`]. 0 in a merge of several
+    /// processes.
     pub history_step_ns: u64,
     pub ticks: Ticks,
     pub cold_rule: ColdRule,
     pub safeguards: BTreeSet<Safeguard>,
 }
 
-/// How accesses were sampled. Also the stored form: a tag is never reused.
+/// How accesses were sampled. This is also the stored form, so a tag is never reused.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message, serde::Serialize)]
 pub struct Ticks {
-    /// For each second of a thread's CPU time. 0 when they were off.
+    /// Ticks per second of a thread's CPU time. 0 if ticks were off.
     #[prost(uint32, tag = "1")]
     pub hz: u32,
     #[prost(uint64, tag = "2")]
     pub seen: u64,
-    /// Those that found the ring full.
+    /// Ticks that were dropped because the ring was full.
     #[prost(uint64, tag = "3")]
     pub lost: u64,
-    /// Threads that ran too briefly for their ticks to stand for them.
+    /// Threads that ran too briefly for their ticks to be representative.
     #[prost(uint64, tag = "4")]
     pub brief_threads: u64,
 }
@@ -103,10 +105,10 @@ pub enum Ending {
 /// Events that are missing from the profile in whole or in part, by cause.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
 pub struct Losses {
-    /// Allocations that found the ring full.
+    /// Allocations that were dropped because the ring was full.
     #[prost(uint64, tag = "1")]
     pub ring_full_allocations: u64,
-    /// Frees that found the ring full.
+    /// Frees that were dropped because the ring was full.
     #[prost(uint64, tag = "2")]
     pub ring_full_frees: u64,
     /// Allocations that were sent without their stack, because the ring was nearly full.
@@ -196,7 +198,7 @@ impl Segment {
     }
 }
 
-/// A place in the code that made a call: its return address less one.
+/// The address of a call, which is its return address minus one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Location {
     /// An index into [`Snapshot::modules`]. `None` for code that no file backs.
@@ -216,7 +218,7 @@ pub struct Frame {
     pub source: Option<SourcePosition>,
 }
 
-/// What DWARF says of a frame. A number that it does not give is 0.
+/// A frame's position according to DWARF. A number that DWARF does not give is 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SourcePosition {
     pub file: String,
@@ -224,7 +226,7 @@ pub struct SourcePosition {
     pub column: u32,
     /// The line on which the frame's function is declared.
     pub decl_line: u32,
-    /// Whether GCC compiled it, whose columns are not clang's.
+    /// Whether GCC compiled it. GCC's column numbers differ from clang's.
     pub from_gcc: bool,
 }
 
@@ -233,7 +235,7 @@ pub struct SourcePosition {
 pub struct Context {
     /// Indices into [`Snapshot::locations`], from the caller of the probed function to the root.
     pub stack: Arc<[u32]>,
-    /// Why the stack stops short of its root, if it does.
+    /// Why the stack is truncated, or `None` if it reaches its root.
     pub cut: Option<Truncation>,
     pub stats: ContextStats,
 }

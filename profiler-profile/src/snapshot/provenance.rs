@@ -1,8 +1,8 @@
-//! What a snapshot was made of, where that is not one recording.
+//! The inputs of a snapshot that was merged or imported.
 
 use super::{ContextStats, Snapshot};
 
-/// Empty for a recording. Also the stored form: a tag is never reused.
+/// Empty for a single recording. This is also the stored form, so a tag is never reused.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Provenance {
     /// How many of LLVM's raw files were imported.
@@ -10,7 +10,7 @@ pub struct Provenance {
     pub raw_files: u64,
     #[prost(uint64, tag = "2")]
     pub indexed_files: u64,
-    /// Whether some file lacked the least and the largest size of a block.
+    /// Whether some file lacked the minimum and maximum block size.
     #[prost(bool, tag = "3")]
     pub lacks_size_range: bool,
     /// The recordings that `merge` added up.
@@ -18,7 +18,7 @@ pub struct Provenance {
     pub recordings: Vec<RecordingId>,
 }
 
-/// One process image, up to one moment.
+/// Identifies a recording by its process image and the time of its snapshot.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct RecordingId {
     #[prost(message, required, tag = "1")]
@@ -50,15 +50,18 @@ impl Provenance {
 }
 
 impl Snapshot {
-    /// Whether some of it comes from LLVM's files, which hold counts, sizes, lifetimes and accesses.
+    /// Whether any part comes from LLVM's files, which hold only counts, sizes, lifetimes and
+    /// accesses.
     ///
-    /// The rest is then unmeasured, and its zeros must not be shown: live and peak bytes,
-    /// distributions, history, losses, the process's identity and the time of the capture.
+    /// The other fields are then zero because they were not measured, and must not be shown: live
+    /// and peak bytes, distributions, history, losses, the process's identity and the time of the
+    /// capture.
     pub fn is_imported(&self) -> bool {
         self.origin.raw_files > 0 || self.origin.indexed_files > 0
     }
 
-    /// The recordings that it counts: those merged into it, or else itself.
+    /// The recordings that were merged into this snapshot, or the snapshot itself if it is not a
+    /// merge.
     pub(crate) fn recordings(&self) -> Vec<RecordingId> {
         if self.origin != Provenance::default() {
             return self.origin.recordings.clone();
@@ -80,7 +83,8 @@ impl ContextStats {
         self.uncertainty.as_ref().is_some_and(|it| it.imported_count >= self.mib.alloc_count.max(1))
     }
 
-    /// Estimated from ticks, or as an imported file gives them. `None` where neither measured them.
+    /// The accesses, estimated from ticks or given by an imported file. `None` if they were not
+    /// measured.
     pub fn accesses(&self) -> Option<u64> {
         let is_given = self.is_imported() && self.uncertainty().uncounted_count == 0;
         (is_given || self.evidence.is_measured()).then_some(self.mib.total_access_count)

@@ -1,4 +1,4 @@
-//! The ways in which memprofd holds back, so as not to harm a process.
+//! The restrictions that memprofd puts on itself to avoid harming a process.
 
 use strum::{EnumString, IntoStaticStr};
 
@@ -33,7 +33,7 @@ impl Safeguard {
         matches!(self, Self::CopiesCode | Self::CodeMoved | Self::ShadowStack | Self::Translator)
     }
 
-    /// What is done, and why.
+    /// Explains the restriction and its reason.
     pub fn detail(self) -> &'static str {
         match self {
             Self::CopiesCode => {
@@ -73,7 +73,7 @@ impl Safeguard {
                  process's children or its exec"
             }
             Self::Debugger => "a debugger or tracer took it over, so its profile ends there",
-            Self::Unknown => "a later release of memprofd held back; upgrade to see how and why",
+            Self::Unknown => "a later release of memprofd applied it; upgrade to see what it is",
         }
     }
 }

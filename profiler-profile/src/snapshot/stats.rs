@@ -22,13 +22,13 @@ pub struct ContextStats {
     pub lifetimes: Distribution,
     pub evidence: Evidence,
     pub histograms: Histograms,
-    /// Its live bytes at even steps, up to the snapshot. Empty where they were always 0.
+    /// The live bytes at regular intervals up to the snapshot. Empty if they were always 0.
     pub history: Vec<u64>,
-    /// Boxed, since no context of an exact profile has any.
+    /// Boxed to save memory, because the contexts of an exact profile have none.
     pub uncertainty: Option<Box<Uncertainty>>,
 }
 
-/// What sampling and gaps leave open. Also the stored form: a tag is never reused.
+/// The uncertainty from sampling and gaps. This is also the stored form, so a tag is never reused.
 #[derive(Clone, Copy, PartialEq, prost::Message)]
 pub struct Uncertainty {
     /// Blocks whose free may have been missed. They are neither live nor known to be freed.
@@ -46,7 +46,7 @@ pub struct Uncertainty {
     /// Blocks that come from LLVM's files.
     #[prost(uint64, tag = "20")]
     pub imported_count: u64,
-    /// Those of them whose file does not count their accesses.
+    /// Imported blocks whose file has no access count.
     #[prost(uint64, tag = "21")]
     pub uncounted_count: u64,
 }
@@ -87,7 +87,7 @@ impl ContextStats {
         }
     }
 
-    /// Lets the blocks stand for `factor` times as many. What is live, and the evidence, stay.
+    /// Multiplies the totals by `factor`. The live totals and the evidence are not scaled.
     pub fn scale(&mut self, factor: f64) {
         let scale = |total: &mut u64| *total = (*total as f64 * factor).round() as u64;
         scale_mib(&mut self.mib, scale);

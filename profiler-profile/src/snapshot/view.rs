@@ -1,4 +1,4 @@
-//! A snapshot as every output shows it. The measured contexts are borrowed, never changed.
+//! A snapshot as every output shows it. The view borrows the contexts and never changes them.
 
 use std::cmp::Reverse;
 use std::hash::Hasher;
@@ -10,7 +10,8 @@ use rustc_hash::{FxHashMap, FxHasher};
 use super::operator_new::is_operator_new;
 use super::{Context, ContextStats, Frame, Location, Module, Snapshot, Truncation};
 
-/// Contexts whose leaf is the caller of `operator new`, merged where they symbolize alike.
+/// The contexts without their `operator new` frames, merged where their symbolized stacks are
+/// equal.
 pub struct View<'a> {
     pub snapshot: &'a Snapshot,
     pub places: Vec<Place<'a>>,
@@ -19,7 +20,7 @@ pub struct View<'a> {
     place_of_location: Vec<u32>,
 }
 
-/// One location, standing for all that symbolize like it.
+/// A group of locations that have the same symbolized frames.
 #[derive(Clone, Copy, Debug)]
 pub struct Place<'a> {
     /// An index into [`Snapshot::modules`]: the first module that has this build id.
@@ -29,14 +30,14 @@ pub struct Place<'a> {
     pub frames: &'a [Frame],
 }
 
-/// One or more measured contexts that symbolize alike.
+/// One or more measured contexts whose symbolized stacks are equal.
 pub struct MergedContext<'a> {
-    /// A place of its own, since it may have lost an inlined `operator new`.
+    /// The leaf's place. It is kept apart because an inlined `operator new` may have been removed.
     leaf: Option<u32>,
     /// The locations above the leaf.
     callers: &'a [u32],
     first: &'a Context,
-    /// Only where there is more than the first context.
+    /// The summed statistics, if more than one context was merged.
     sum: Option<Box<ContextStats>>,
 }
 
@@ -45,7 +46,7 @@ impl<'a> View<'a> {
         Self::of(snapshot, &snapshot.contexts)
     }
 
-    /// With the program's own mappings in place of its heap.
+    /// A view of the program's own mappings instead of its heap.
     pub(crate) fn of_mappings(snapshot: &'a Snapshot) -> Self {
         Self::of(snapshot, &snapshot.mappings)
     }
@@ -138,8 +139,8 @@ impl MergedContext<'_> {
     }
 }
 
-/// What is left of a leaf without `operator new` and whatever was inlined into it.
-/// `None` when the real function is the operator.
+/// A leaf's frames without `operator new` and whatever was inlined into it. `None` if the real
+/// function is the operator.
 fn frames_above_new(frames: &[Frame]) -> Option<&[Frame]> {
     match frames.iter().rposition(|frame| is_operator_new(&frame.function)) {
         None => Some(frames),
@@ -147,7 +148,7 @@ fn frames_above_new(frames: &[Frame]) -> Option<&[Frame]> {
     }
 }
 
-/// What makes two locations of one binary alike.
+/// Two locations of one binary are the same place if their keys are equal.
 #[derive(PartialEq, Eq, Hash)]
 enum PlaceKey<'a> {
     Source(&'a [Frame]),
@@ -157,7 +158,8 @@ enum PlaceKey<'a> {
 struct Places<'a> {
     all: Vec<Place<'a>>,
     indices: FxHashMap<(Option<u32>, PlaceKey<'a>), u32>,
-    /// For each module, the first one with its build id: copies of a file are one binary.
+    /// For each module, the first module with the same build id, so that copies of a file are
+    /// merged.
     binary_of_module: Vec<u32>,
 }
 

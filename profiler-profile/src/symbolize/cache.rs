@@ -1,4 +1,4 @@
-//! What workers have said of each file, in bounded memory.
+//! A bounded cache of the frames that workers have symbolized, by file.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -10,12 +10,12 @@ use super::ModuleSource;
 use crate::file::FileId;
 use crate::snapshot::{Frame, Location, Module};
 
-/// Everything that a module's names depend on.
+/// Everything that a module's symbolized frames depend on.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key {
     /// `None` for a module of a stored snapshot.
     file: Option<FileId>,
-    /// Debug files come from the root, and one container must not name another's frames.
+    /// Debug files come from the root, so one container's results must not be used for another.
     root: Option<(u64, u64)>,
     path: PathBuf,
     build_id: Vec<u8>,
@@ -34,7 +34,7 @@ impl Key {
     }
 }
 
-/// How much of a file a worker can read and survive.
+/// How much of a file a worker can read without crashing or timing out.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Readable {
     #[default]
@@ -71,7 +71,7 @@ impl Entry {
         }
     }
 
-    /// Debug info may have been installed since.
+    /// Lets those frames be symbolized again, since debug info may have been installed meanwhile.
     pub fn forget_frames_without_debug_info(&mut self) {
         self.frames.retain(|_, frames| has_debug_info(frames));
         self.frame_bytes = self.frames.values().map(|frames| bytes_of(frames)).sum();
@@ -96,7 +96,7 @@ impl Cache {
         entry
     }
 
-    /// Keeps the files that were used last, as far as they fit.
+    /// Evicts the least recently used files until the rest fits.
     pub fn shrink_to(&mut self, mut remaining: usize) {
         if self.0.iter().map(|(key, entry)| entry.bytes(key)).sum::<usize>() <= remaining {
             return;
@@ -105,7 +105,7 @@ impl Cache {
         entries.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.used));
         for (key, mut entry) in entries {
             if entry.bytes(&key) > remaining && entry.has_warned {
-                // What is known of its damage is worth more than its names.
+                // Drop its frames, but remember that the file is damaged.
                 (entry.frames, entry.frame_bytes) = Default::default();
             }
             if let Some(left) = remaining.checked_sub(entry.bytes(&key)) {
@@ -116,7 +116,7 @@ impl Cache {
     }
 }
 
-/// Whether DWARF gave these frames, so that no debug file can better them.
+/// Whether the frames came from DWARF, in which case no debug file can improve them.
 pub fn has_debug_info(frames: &[Frame]) -> bool {
     frames.first().is_some_and(|frame| frame.source.is_some())
 }

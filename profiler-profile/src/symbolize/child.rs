@@ -1,4 +1,4 @@
-//! Runs one worker, within its time.
+//! Starts one worker process, and waits for its answer with a timeout.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IoSlice, Read, Seek};
@@ -27,12 +27,12 @@ pub struct Job<'a> {
 
 pub struct Answer {
     pub locations: Vec<Location>,
-    /// What the worker could not read, and went on without.
+    /// Describes what the worker could not read and skipped.
     pub warning: Option<String>,
     pub peak_rss_bytes: u64,
 }
 
-/// A worker, and the files in memory that it writes to.
+/// A worker process, and the in-memory files that it writes to.
 pub struct Worker {
     child: Child,
     socket: UnixStream,
@@ -41,7 +41,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// A failure here says nothing about the module.
+    /// An error here is not the module's fault.
     pub fn start(settings: &Settings, job: &Job) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let (request, answer, stderr) = (request(job)?, memory_file()?, memory_file()?);
@@ -62,7 +62,7 @@ impl Worker {
         for folder in &settings.debug_dirs {
             command.arg("--debug-dir").arg(std::path::absolute(folder)?);
         }
-        // In a group of its own, Ctrl-C does not take the names from the last profile.
+        // The worker gets its own process group, so that Ctrl-C leaves the last profile symbolized.
         command.process_group(0).env("MEMPROFD_LOG", "profiler=warn").env("RUST_BACKTRACE", "0");
         command.stdin(OwnedFd::from(theirs));
         let child = command.stdout(answer.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
@@ -74,7 +74,7 @@ impl Worker {
         let read = self.socket.read_to_string(&mut peak);
         if read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
             killpg(Pid::from_raw(self.child.id() as i32), Signal::SIGKILL)?;
-            // A file system that never answers can keep even a killed process.
+            // A hung file system can block even a killed process, so another thread reaps it.
             std::thread::Builder::new().spawn(move || self.child.wait())?;
             bail!("reading it takes too long");
         }
@@ -101,7 +101,7 @@ fn memory_file() -> Result<File> {
     Ok(memfd_create(c"memprofd-names", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
-/// It may quote the file, so control characters are left out.
+/// The line may quote the parsed file, so control characters are removed.
 fn first_line(mut file: File) -> Option<String> {
     file.rewind().ok()?;
     let mut lines = BufReader::new(file.take(MAX_WARNING_BYTES)).split(b'\n').map_while(Result::ok);

@@ -9,11 +9,11 @@ use std::process::Command;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 
-/// Where the user sets none: a slow server must not use up the worker's time.
+/// Defaults for what the user has not set, so that a slow server cannot use up the worker's time.
 const TIME_LIMITS: [(&str, &str); 3] =
     [("DEBUGINFOD_TIMEOUT", "10"), ("DEBUGINFOD_MAXTIME", "50"), ("DEBUGINFOD_RETRY_LIMIT", "0")];
 
-/// The file in the client's cache.
+/// Returns the path of the file in the client's cache.
 pub fn fetch(urls: &str, build_id: &[u8]) -> Option<PathBuf> {
     let mut client = Command::new("debuginfod-find");
     client.args(["debuginfo", &hex::encode(build_id)]).env("DEBUGINFOD_URLS", urls);

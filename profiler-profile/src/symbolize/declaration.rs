@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::sections::Reader;
 
-/// Real chains have three entries: instance, abstract origin, specification. Cycles end here.
+/// Real chains have three entries: instance, abstract origin and specification. This stops cycles.
 const MAX_CHAIN: usize = 16;
 
 /// Each attribute comes from the first entry of the chain that has it.
@@ -23,7 +23,7 @@ pub struct Declaration {
 
 pub struct Declarations {
     main: Units,
-    /// dwz's file.
+    /// The supplementary file that dwz made.
     supplement: Option<Units>,
 }
 
@@ -83,7 +83,7 @@ impl Declarations {
     }
 }
 
-/// The units of one file, each parsed when a reference leads into it, as those of LTO and dwz do.
+/// The units of one file, each parsed on first use. LTO and dwz make references across units.
 struct Units {
     dwarf: Arc<Dwarf<Reader>>,
     /// In the order of their offsets.

@@ -20,7 +20,7 @@ pub type Link<'a> = (&'a [u8], &'a [u8]);
 impl Elf {
     pub fn map(file: Arc<File>) -> anyhow::Result<Self> {
         // SAFETY: the mapping is only read, by parsers that check every bound against its fixed
-        // length. A file that is cut meanwhile raises SIGBUS, which ends only the worker.
+        // length. If the file is truncated meanwhile, SIGBUS ends only the worker.
         let bytes = Arc::new(unsafe { Mmap::map(&*file)? });
         let elf = Self { file, bytes };
         elf.parse()?;
@@ -50,7 +50,7 @@ impl Elf {
         crc.sum()
     }
 
-    /// The file into which dwz moved what this one shares with others.
+    /// The link to the supplementary file, into which dwz moved the DWARF that several files share.
     pub fn supplement_link(&self) -> Option<Link<'_>> {
         self.parse().ok()?.gnu_debugaltlink().ok()?.or_else(|| self.debug_sup())
     }
@@ -70,7 +70,7 @@ impl Elf {
         })
     }
 
-    /// DWARF 5's link. The supplement itself has one too, without a name.
+    /// The DWARF 5 form of the link. The supplementary file has one too, with an empty name.
     fn debug_sup(&self) -> Option<Link<'_>> {
         let data = self.parse().ok()?.section_by_name(".debug_sup")?.data().ok()?;
         // A version and a flag come first.

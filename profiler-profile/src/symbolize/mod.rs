@@ -1,6 +1,6 @@
-//! Gives names and source positions to a snapshot's locations.
+//! Symbolizes a snapshot's locations.
 //!
-//! [`Symbolizer`] has the files parsed by a child process, which runs [`serve`].
+//! [`Symbolizer`] leaves the parsing of files to a child process, which runs [`serve`].
 
 mod cache;
 mod child;
@@ -39,6 +39,6 @@ pub use worker::{WORKER_COMMAND, WorkerOptions, serve};
 pub struct ModuleSource {
     /// The ELF file as it was mapped. It may have been deleted since.
     pub file: Arc<File>,
-    /// The target's root directory, in which debug files are looked for. `None` stands for ours.
+    /// The target's root directory, which is searched for debug files. `None` means our own root.
     pub root: Option<Arc<File>>,
 }

@@ -1,4 +1,4 @@
-//! Names the locations of one module.
+//! Symbolizes the locations of one module.
 
 use anyhow::ensure;
 
@@ -32,7 +32,7 @@ pub fn symbolize(
     let files = || separate.iter().chain(&own);
     let symbols = SymbolTables::open(files().map(|found| &found.elf));
 
-    // Symbol tables still name the functions of a file whose DWARF is damaged.
+    // If the DWARF is damaged, the symbol tables still give function names.
     let warn = |error: &anyhow::Error| log::warn!("cannot read its debug info: {error:#}");
     let described = files().find(|it| !options.symbol_tables_only && it.elf.has_debug_info());
     let debug_info = described.and_then(|it| DebugInfo::new(it, &search).inspect_err(warn).ok());

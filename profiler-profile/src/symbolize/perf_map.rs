@@ -1,4 +1,4 @@
-//! Names code that a JIT compiler made, from the map that it writes for `perf`.
+//! Symbolizes JIT-compiled code from the map file that the runtime writes for `perf`.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,14 +9,14 @@ use std::os::unix::fs::MetadataExt;
 use super::rooted;
 use crate::snapshot::{Frame, Location, Snapshot};
 
-/// Of a larger map the end is read, since later lines win.
+/// Only the end of a larger map is read, because later lines override earlier ones.
 const MAX_MAP_BYTES: u64 = 64 << 20;
 const MAX_LINE_BYTES: usize = 4 << 10;
 
-/// One line can name any number of locations, and each gets a copy.
+/// One line can cover any number of locations, and each of them gets a copy of its name.
 const MAX_JIT_NAME_BYTES: usize = 64 << 20;
 
-/// Names the locations without a module from `/tmp/perf-PID.map` in the target's `root`.
+/// Symbolizes the locations without a module from `/tmp/perf-PID.map` in the target's `root`.
 pub fn symbolize_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32) {
     let is_jit = |at: &&mut Location| at.module.is_none();
     let locations: Vec<_> = snapshot.locations.iter_mut().filter(is_jit).collect();
@@ -25,7 +25,7 @@ pub fn symbolize_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32
     }
     let path = format!("/tmp/perf-{inner_pid}.map");
     let Some(map) = rooted::open_no_follow(root, path.as_ref()) else { return };
-    // Anyone can make a file in /tmp, or link another's there.
+    // Anyone can create a file in /tmp, or hard-link another user's file there.
     let owners = [0, snapshot.process.uid];
     if !map.metadata().is_ok_and(|it| owners.contains(&it.uid()) && it.nlink() == 1) {
         return;
@@ -37,7 +37,7 @@ pub fn symbolize_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32
         unnamed.entry(location.offset).or_default().push(location);
     }
     let mut named_bytes = 0;
-    // Backwards, so that each address is named once however many lines cover it.
+    // Read backwards, so that each address takes the last line that covers it and is then done.
     for (range, name) in text.rsplit(|&byte| byte == b'\n').skip(1).filter_map(parse_line) {
         for location in unnamed.extract_if(range, |_, _| true).flat_map(|(_, alike)| alike) {
             let function = String::from_utf8_lossy(name).into_owned();
@@ -53,7 +53,7 @@ pub fn symbolize_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32
     }
 }
 
-/// Begins at the start of a line. The last line may still be half written.
+/// The result begins at the start of a line. Its last line may be only partly written.
 fn read_end(map: File) -> io::Result<Vec<u8>> {
     let skipped = map.metadata()?.len().saturating_sub(MAX_MAP_BYTES);
     let mut reader = BufReader::new(map);

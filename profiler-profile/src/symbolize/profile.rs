@@ -1,4 +1,4 @@
-//! What the engine hands over for naming.
+//! A captured snapshot that is waiting to be symbolized.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{ModuleSource, Symbolizer, Unloaded, symbolize_jit_frames};
 use crate::snapshot::Snapshot;
 
-/// A snapshot whose frames have no names yet, with the files that will give them.
+/// A snapshot that is not symbolized yet, with the files that are needed to symbolize it.
 pub struct Profile {
     pub snapshot: Snapshot,
     /// One for each module that is still loaded. Those come first in the snapshot.

@@ -1,4 +1,4 @@
-//! A bar on the terminal, for symbolizing that turns out to be long.
+//! A progress bar, which appears if symbolizing takes long.
 
 use std::io::IsTerminal;
 use std::path::Path;
@@ -16,7 +16,7 @@ const REDRAW_EVERY: Duration = Duration::from_millis(200);
 const TEMPLATE: &str =
     "memprofd: symbolizing [{bar:20}] {human_pos}/{human_len} frames, {elapsed}: {wide_msg}";
 
-/// Counts unseen, except during [`Self::shown_during`]. Its clones are the same bar.
+/// The bar is hidden except during [`Self::shown_during`]. Clones share one bar.
 #[derive(Clone)]
 pub struct Progress(ProgressBar);
 
@@ -41,7 +41,7 @@ impl Progress {
         self.0.inc(locations as u64);
     }
 
-    /// Keeps the bar out of the way of a message.
+    /// Hides the bar while a message is printed.
     pub fn aside(&self, print: impl FnOnce()) {
         self.0.suspend(print);
     }
@@ -60,7 +60,7 @@ impl Progress {
             scope.spawn(move || {
                 let goes_on = |time| done.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
                 while goes_on(QUIET_FOR) {
-                    // Reading files can be long too, with nothing to symbolize.
+                    // The time may have gone into reading files, with nothing to symbolize.
                     if self.0.length() == Some(0) {
                         continue;
                     }

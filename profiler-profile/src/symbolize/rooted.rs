@@ -1,4 +1,4 @@
-//! Opens paths that a target chose.
+//! Opens paths that a target controls, confined to its root directory.
 
 use std::fs::File;
 use std::path::Path;

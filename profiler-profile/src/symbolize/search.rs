@@ -1,4 +1,4 @@
-//! Finds the other files that describe a module. Each must prove by an id that it belongs.
+//! Finds a module's separate debug files. A file is used only if its id or CRC matches.
 
 use std::cell::OnceCell;
 use std::collections::VecDeque;
@@ -15,10 +15,10 @@ use crate::file::descriptor_path;
 use crate::snapshot::Module;
 
 const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
-/// How many entries of the debug folders are looked at, for files that are not laid out by id.
+/// The limit on directory entries to scan for debug files that are not stored by build id.
 const MAX_LISTED: usize = 20_000;
 
-/// A file, and where the links in it start from.
+/// A file, with the root and path against which its links are resolved.
 pub struct FoundFile {
     pub elf: Elf,
     root: Arc<File>,
@@ -28,7 +28,7 @@ pub struct FoundFile {
 pub struct Search<'a> {
     module: &'a Module,
     options: &'a WorkerOptions,
-    /// Every path that the target chose resolves in here.
+    /// Every path that the target controls is resolved inside this directory.
     target_root: Arc<File>,
     own_root: Arc<File>,
     listing: OnceCell<Vec<PathBuf>>,
@@ -50,7 +50,7 @@ impl<'a> Search<'a> {
         FoundFile { elf, root: self.target_root.clone(), path: self.module.path.clone() }
     }
 
-    /// The module's own file, where it still lies at its path.
+    /// The module's own file, if it is still at its recorded path.
     pub fn recorded(&self) -> Option<FoundFile> {
         self.in_target(&self.module.path).filter(|found| self.has_build_id(found))
     }
@@ -60,7 +60,7 @@ impl<'a> Search<'a> {
         let id = &self.module.build_id;
         let link = own.and_then(Elf::debug_link);
         let by_link = link.into_iter().flat_map(|(name, crc)| {
-            // Equal ids spare reading the whole file.
+            // Comparing build ids avoids reading the whole file for its CRC.
             self.by_debug_link(name).filter(move |found| match found.elf.build_id() {
                 Some(other) if !id.is_empty() => other == id,
                 _ => found.elf.crc() == crc,
@@ -79,7 +79,7 @@ impl<'a> Search<'a> {
         with_symbols
     }
 
-    /// dwz's file of what `from` shares with others.
+    /// The supplementary file that dwz made for `from`.
     pub fn supplement(&self, from: &FoundFile, (name, id): Link) -> Option<FoundFile> {
         let by_name = once_with(|| open(&from.root, &from.real_folder()?.join(path_of(name))));
         let mut candidates =
@@ -104,7 +104,7 @@ impl<'a> Search<'a> {
         in_target.chain(self.listed(move |path| path.file_name() == Some(&file_name)))
     }
 
-    /// A build id means the same everywhere, so our own root serves a container too.
+    /// Build ids are globally unique, so our own root is searched for a container's modules too.
     fn by_build_id(&self, id: &[u8]) -> impl Iterator<Item = FoundFile> {
         let name = id.split_first().map(|(first, rest)| {
             PathBuf::from(format!(".build-id/{first:02x}/{}.debug", hex::encode(rest)))
@@ -122,7 +122,7 @@ impl<'a> Search<'a> {
         in_target.chain(self.listed(move |path| path.file_name() == name.file_name()))
     }
 
-    /// Every file in the debug folders, and then what a server has for `id`.
+    /// Every file in the debug directories, and then what a debuginfod server has for `id`.
     fn fallbacks(&self, id: &[u8]) -> impl Iterator<Item = FoundFile> {
         let fetched = once_with(move || {
             let path = debuginfod::fetch(self.options.debuginfod_urls.as_deref()?, id)?;
@@ -153,7 +153,8 @@ impl<'a> Search<'a> {
 }
 
 impl FoundFile {
-    /// Inside its root. Distributions put symbolic links into `.build-id`, and dwz does not know.
+    /// The file's directory inside its root, with symbolic links resolved. Distributions put such
+    /// links into `.build-id`, and dwz's relative paths start from the real file.
     fn real_folder(&self) -> Option<PathBuf> {
         let real = || {
             let root = fs::read_link(descriptor_path(&self.root)).ok()?;
@@ -168,7 +169,7 @@ fn open(root: &Arc<File>, path: &Path) -> Option<FoundFile> {
     Some(FoundFile { elf, root: root.clone(), path: path.to_owned() })
 }
 
-/// The shallowest first. Links to folders are not followed, nor what is laid out by id.
+/// Lists files breadth first. Skips `.build-id` and does not follow symbolic links to directories.
 fn list(tops: &[PathBuf]) -> Vec<PathBuf> {
     let (mut folders, mut files) = (VecDeque::from(tops.to_vec()), vec![]);
     let mut remaining = MAX_LISTED;

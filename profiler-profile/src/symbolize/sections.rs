@@ -54,7 +54,7 @@ pub fn load(elf: &Elf, name_of: fn(SectionId) -> Option<&'static str>) -> Result
     Dwarf::load(|id| section(elf, &parsed, name_of(id).filter(|_| NEEDED_SECTIONS.contains(&id))))
 }
 
-/// Of a `.dwp` file: all of them, since its index points into each.
+/// Loads every section of a `.dwp` file, because its index points into each of them.
 pub fn load_package(elf: &Elf) -> Result<DwarfPackage<Reader>> {
     let parsed = elf.parse()?;
     DwarfPackage::load(|id| section(elf, &parsed, id.dwo_name()), owned(vec![]))

@@ -19,7 +19,7 @@ impl<'a> SplitUnits<'a> {
         Self { search, packages: OnceCell::new() }
     }
 
-    /// Gives a look-up the units that it asks for.
+    /// Runs a lookup to its end, loading the split units that it asks for.
     pub fn complete<L: LookupContinuation<Buf = Reader>>(
         &self,
         mut step: LookupResult<L>,

@@ -1,4 +1,4 @@
-//! Symbolizes without parsing anything in this process.
+//! Drives the worker processes. No debug info is parsed in this process.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -10,13 +10,13 @@ use super::child::{Job, Worker};
 use super::{ModuleSource, Progress};
 use crate::snapshot::{Location, MAX_NAME_BYTES, Module, Snapshot};
 
-/// A file that has stopped a worker waits this many times longer for its next try.
+/// A file that made a worker fail waits this many times longer than usual for its retry.
 const RETRY_FACTOR_AFTER_FAILURE: u32 = 36;
 
-/// No worker is started for a snapshot that has had the time of this many.
+/// No more workers are started for a snapshot once it has taken this many worker timeouts.
 const WORKER_TIMEOUTS_PER_SNAPSHOT: u32 = 4;
 
-/// What one snapshot may still take, however many files it has.
+/// The time and memory that one snapshot may still use, across all of its files.
 struct SnapshotBudget {
     deadline: Instant,
     name_bytes: usize,
@@ -26,16 +26,16 @@ struct SnapshotBudget {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub debug_dirs: Vec<PathBuf>,
-    /// Separated by spaces. `None` asks no server.
+    /// Separated by spaces. If `None`, no server is asked.
     pub debuginfod_urls: Option<String>,
-    /// A `memprofd` binary.
+    /// The `memprofd` binary to run as the worker.
     pub program: PathBuf,
-    /// For one worker.
+    /// The timeout of one worker.
     pub time: Duration,
-    /// For one worker's heap.
+    /// The limit on one worker's heap.
     pub memory_bytes: u64,
     pub cache_bytes: usize,
-    /// How long it is believed that a frame has no debug info.
+    /// How long to wait before looking again for a frame's missing debug info.
     pub retry_after: Duration,
 }
 
@@ -54,9 +54,9 @@ impl Settings {
     }
 }
 
-/// Has each file parsed by a child process, and remembers the answers. It holds no descriptors.
+/// Parses each file in a child process, and caches the results. It keeps no file descriptors open.
 ///
-/// A file that cannot be read costs its own names and one warning.
+/// If a file cannot be read, only its own frames stay unsymbolized, and one warning is logged.
 pub struct Symbolizer {
     settings: Settings,
     cache: Cache,
@@ -81,12 +81,13 @@ impl Symbolizer {
 
     /// Fills in [`Location::frames`], given a source for each of the snapshot's modules.
     ///
-    /// A module without a source is looked for by its build id. No location loses what it has.
+    /// A module without a source is searched for by its build id. Existing frames are only ever
+    /// replaced by better ones.
     pub fn symbolize(&mut self, snapshot: &mut Snapshot, sources: &[ModuleSource]) {
         self.symbolize_first(snapshot.modules.len(), snapshot, sources);
     }
 
-    /// The same for the first `count` modules alone.
+    /// Symbolizes only the first `count` modules.
     pub(super) fn symbolize_first(
         &mut self,
         count: usize,
@@ -118,7 +119,7 @@ impl Symbolizer {
         self.cache.shrink_to(self.settings.cache_bytes);
     }
 
-    /// The most that any child held in memory.
+    /// The largest peak resident memory of any worker.
     pub fn peak_child_rss_bytes(&self) -> u64 {
         self.peak_child_rss_bytes
     }

@@ -1,6 +1,7 @@
 //! Symbolizes the frames of a library that a process has unloaded, so that its file can be closed.
 //!
-//! An open file keeps its room on the disk when it is deleted, and keeps its file system mounted.
+//! Keeping the file open would hold its disk space after it is deleted, and would keep its file
+//! system mounted.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -16,12 +17,12 @@ use crate::file::reopen;
 use crate::os;
 use crate::snapshot::{Location, Module, Snapshot};
 
-/// The most that the copies of waiting files may take in memory.
+/// The limit on the memory for copies of files that wait to be symbolized.
 const MAX_WAITING_BYTES: u64 = 128 << 20;
 
 const NICENESS: i32 = 5;
 
-/// Some locations of one unloaded library. Whoever needs their frames first symbolizes them.
+/// Locations in one unloaded library. The first thread that needs their frames symbolizes them.
 pub struct Unloaded {
     /// Their indices in the process's snapshots.
     indices: Vec<u32>,
@@ -29,9 +30,9 @@ pub struct Unloaded {
 }
 
 struct State {
-    /// It has the one module, and the locations.
+    /// A snapshot with only this module and its locations.
     part: Snapshot,
-    /// Until they are symbolized.
+    /// `None` once the locations are symbolized.
     source: Option<ModuleSource>,
     reservation: Option<Reservation>,
 }
@@ -53,7 +54,7 @@ impl Unloaded {
         Arc::new(Self { indices: locations.iter().map(|it| it.0).collect(), state })
     }
 
-    /// Fills in the frames of its locations among those of a whole snapshot.
+    /// Copies the symbolized frames into the locations of a whole snapshot.
     pub(super) fn fill_in(&self, all: &mut [Location], symbolizer: &mut Symbolizer) {
         let mut state = self.state.lock().unwrap();
         state.symbolize(symbolizer);
@@ -84,7 +85,7 @@ impl UnloadedQueue {
         thread::Builder::new().name("unloaded".into()).spawn(move || {
             os::set_thread_niceness(NICENESS);
             for unloaded in queue.iter().filter_map(|it| it.upgrade()) {
-                // Its cache would only fill with files that are gone.
+                // A long-lived symbolizer's cache would only fill with files that are gone.
                 let mut symbolizer = Symbolizer::new(debug_dirs.clone());
                 unloaded.state.lock().unwrap().symbolize(&mut symbolizer);
             }
@@ -92,10 +93,10 @@ impl UnloadedQueue {
         Ok(Self { sender, waiting_bytes: Arc::default() })
     }
 
-    /// The library waits as a copy in memory. One that is too large for that is read where it is,
-    /// if no other is waiting, and otherwise its frames stay addresses.
+    /// Queues an in-memory copy of the library. If the copy does not fit, the file itself is
+    /// queued, provided that the queue is empty. Otherwise its frames stay unsymbolized.
     pub fn add(&self, unloaded: &Arc<Unloaded>) {
-        // Where it is locked, a snapshot is symbolizing it already.
+        // If it is locked, a snapshot is already symbolizing it.
         let Ok(mut state) = unloaded.state.try_lock() else { return };
         let Some(source) = &mut state.source else { return };
         let bytes = source.file.metadata().map_or(0, |it| it.len());

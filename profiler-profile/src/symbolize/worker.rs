@@ -1,8 +1,8 @@
 //! The child process, which parses the files of one module and exits.
 //!
-//! Standard input is a socket that brings the descriptors: the request, then the module's file and
-//! the target's root, where there are any. The request and the answer on standard output are
-//! snapshots of that one module. The last thing sent on the socket is the worker's peak memory.
+//! Standard input is a socket that passes file descriptors: the request, and optionally the
+//! module's file and the target's root. The request, and the answer on standard output, are
+//! snapshots of that one module. Finally the worker sends its peak memory on the socket.
 
 use std::fs::File;
 use std::io::{self, IoSliceMut, Write};
@@ -38,7 +38,7 @@ pub struct WorkerOptions {
 pub fn serve(options: &WorkerOptions) -> Result<()> {
     let mut parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     confine(options.memory_bytes)?;
-    // Fails where the parent died before its death could kill us.
+    // This fails if the parent died before the parent-death signal was set up.
     parent.write_all(b" ")?;
 
     let mut files = receive_files(&parent)?.into_iter();
@@ -48,7 +48,7 @@ pub fn serve(options: &WorkerOptions) -> Result<()> {
     let module = snapshot.modules.first().context("the request has no module")?;
     module::symbolize(module, source.as_ref(), options, &mut snapshot.locations)?;
 
-    // The parent will hold the answer, so a file must not make it as large as it likes.
+    // The parent keeps the answer in memory, so its size must be bounded.
     let bytes: usize = snapshot.locations.iter().map(|at| cache::bytes_of(&at.frames)).sum();
     ensure!(bytes <= MAX_NAME_BYTES, "its names take more than {} MiB", MAX_NAME_BYTES >> 20);
     snapshot.write_to(File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
@@ -57,7 +57,7 @@ pub fn serve(options: &WorkerOptions) -> Result<()> {
 
 fn confine(memory_bytes: u64) -> Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
-    // systemd sends it to the whole service, whose last profiles still need their names.
+    // systemd sends SIGTERM to the whole service, whose last profiles must still be symbolized.
     SigSet::from(Signal::SIGTERM).thread_block()?;
     prctl::set_no_new_privs()?;
     prctl::set_name(c"memprofd-names")?;
@@ -65,7 +65,7 @@ fn confine(memory_bytes: u64) -> Result<()> {
     // Unlike the limit on address space, this one leaves out the mapped files.
     let limit = memory_bytes.min(getrlimit(Resource::RLIMIT_DATA)?.0);
     setrlimit(Resource::RLIMIT_DATA, limit, limit)?;
-    // Where the service runs out of memory, we go first. A read-only /proc costs only that.
+    // Ask the OOM killer to take the worker first. This is optional, since /proc may be read-only.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Colour, for a terminal alone.
+//! Colours for output to a terminal.
 
 use std::fmt::Display;
 

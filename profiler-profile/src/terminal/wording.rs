@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// A longer function name loses its template arguments, and then its end.
+/// A longer function name loses its template arguments, and is then truncated if necessary.
 const MAX_NAME_CHARS: usize = 100;
 
 pub fn bytes(count: u64) -> String {
@@ -38,7 +38,7 @@ pub fn duration(microseconds: f64) -> String {
     }
 }
 
-/// Text from a target, which must neither drive the terminal nor reorder the line.
+/// Escapes text from a target, so that it cannot control the terminal or reorder the line.
 pub fn escaped(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -90,7 +90,7 @@ pub fn shortened(name: &str) -> String {
     let mut short = String::new();
     let (mut depth, mut previous) = (0, ' ');
     for c in name.chars() {
-        // Not Rust's leading `<T as Trait>`, nor `operator<`, nor the arrow in a function type.
+        // These are not template brackets: Rust's `<T as Trait>`, `operator<`, and the `>` of `->`.
         let follows_name = previous.is_alphanumeric() && !short.ends_with("operator");
         match c {
             '<' if depth > 0 => depth += 1,

@@ -41,13 +41,13 @@ pub fn outgoing_calls(code: &[u8], address: u64) -> impl Iterator<Item = Outgoin
     })
 }
 
-/// With `-fno-plt`, a function that is called twice is kept in a register. These are the slots that
-/// the registers were last loaded from, in the order of the code.
+/// With `-fno-plt`, the compiler keeps the address of a function that is called twice in a
+/// register. This tracks the GOT slot that each register was last loaded from.
 #[derive(Default)]
 struct LoadedSlots([Option<u64>; 16]);
 
 impl LoadedSlots {
-    /// The slot behind a call or jump through a register.
+    /// Updates the registers. For a call or jump through a register, returns that register's slot.
     fn follow(&mut self, instruction: &Instruction) -> Option<u64> {
         let register = Some(instruction.op0_register()).filter(|register| register.is_gpr())?;
         let slot = &mut self.0[register.full_register().number()];
@@ -56,7 +56,8 @@ impl LoadedSlots {
             Mnemonic::Mov if instruction.is_ip_rel_memory_operand() => {
                 *slot = Some(instruction.ip_rel_memory_address());
             }
-            // The code after an epilogue is reached from before it.
+            // An epilogue's pops are ignored, because the code after it is reached by a jump from
+            // before it.
             Mnemonic::Pop | Mnemonic::Push | Mnemonic::Cmp | Mnemonic::Test => {}
             _ => *slot = None,
         }
@@ -64,7 +65,7 @@ impl LoadedSlots {
     }
 }
 
-/// The slot of the GOT through which an entry of the PLT jumps.
+/// The GOT slot that a PLT entry jumps through.
 pub fn slot_of_stub(code: &[u8], address: u64) -> Option<u64> {
     let first = instructions(code, address).find(|it| it.mnemonic() != Mnemonic::Endbr64)?;
     match (first.flow_control(), target(&first)) {
@@ -73,7 +74,8 @@ pub fn slot_of_stub(code: &[u8], address: u64) -> Option<u64> {
     }
 }
 
-/// The constants that reach each call and jump on its only path, by its last byte.
+/// The constant arguments of each call and jump, keyed by the address of its last byte. An argument
+/// counts as constant only if a single path leads from its assignment to the call.
 pub fn constant_arguments(code: &[u8], address: u64) -> FxHashMap<u64, Constants> {
     let joins: FxHashSet<u64> =
         instructions(code, address).map(|it| it.near_branch_target()).collect();
@@ -102,7 +104,7 @@ pub fn constant_arguments(code: &[u8], address: u64) -> FxHashMap<u64, Constants
     found
 }
 
-/// What an instruction puts into its register. Code for size pushes a constant and pops it.
+/// The constant that an instruction loads. Code that is optimized for size uses a push and a pop.
 fn constant(instruction: &Instruction, previous: &Instruction) -> Option<u8> {
     let value = match (instruction.mnemonic(), previous.mnemonic()) {
         (Mnemonic::Mov, _) => instruction.try_immediate(1).ok(),

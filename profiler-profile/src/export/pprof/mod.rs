@@ -26,7 +26,7 @@ const BATCH: usize = 256;
 /// One gzipped profile of any number of processes, which the labels `pid` and `comm` tell apart.
 pub struct PprofWriter<W: Write> {
     out: GzEncoder<W>,
-    /// How many of [`SAMPLE_TYPES`] it has.
+    /// How many of [`SAMPLE_TYPES`] are written.
     measures: usize,
     unwritten: Profile,
     strings: FxHashMap<String, i64>,
@@ -97,7 +97,7 @@ impl<W: Write> PprofWriter<W> {
         let (start, end) = self.span_ns.unwrap_or_default();
         self.unwritten.time_nanos = signed(start);
         self.unwritten.duration_nanos = signed(end - start);
-        // pprof's own default, the last type, is near zero for a program that ran to its end.
+        // pprof defaults to the last type, which is near zero for a program that ran to its end.
         self.unwritten.default_sample_type = self.string("alloc_space");
         self.write_batch()?;
         self.out.try_finish()
@@ -129,7 +129,7 @@ impl<W: Write> PprofWriter<W> {
                 *has_source |= place.has_source();
             }
         }
-        // pprof takes the first mapping for the executable.
+        // pprof assumes that the first mapping is the executable.
         let mut order: Vec<_> = (0..modules.len()).collect();
         order.sort_by_key(|&index| !modules[index].is_main);
 

@@ -15,11 +15,11 @@ use crate::symbolize::Symbolizer;
 
 #[derive(Clone, Debug)]
 pub struct MachineCall {
-    /// The symbol of the code that holds it.
+    /// The symbol of the function that contains the call.
     pub caller: Option<String>,
     /// `None` for a call through a pointer.
     pub callee: Option<String>,
-    /// A jump, which leaves no frame on the stack.
+    /// A tail call is a jump, so it leaves no frame on the stack.
     pub is_tail_call: bool,
     /// The last argument of an `operator new` that takes a hint, where it is a constant.
     pub hint: Option<u8>,
@@ -34,7 +34,7 @@ pub struct MachineCalls {
     pub functions: FxHashSet<u64>,
 }
 
-/// Code under one or more names.
+/// A function and all of its symbols.
 #[derive(Default)]
 struct Function<'a> {
     size: u64,
@@ -59,8 +59,8 @@ impl Binary {
         symbolizer: &mut Symbolizer,
     ) -> Result<MachineCalls> {
         let cannot_read = || format!("cannot read --binary {:?}", self.module.path);
-        // SAFETY: the mapping is only read, by a parser that checks every bound. A file that is cut
-        // meanwhile raises SIGBUS, which ends only the command that was given it.
+        // SAFETY: the mapping is only read, by a parser that checks every bound. If the file is
+        // truncated meanwhile, SIGBUS ends only the command that was given it.
         let bytes = unsafe { Mmap::map(&*self.elf.file) }.with_context(cannot_read)?;
         let code = Code::new(object::File::parse(&bytes[..]).with_context(cannot_read)?);
 
@@ -98,7 +98,7 @@ impl Binary {
     }
 }
 
-/// With and without the suffixes of a clone, such as `.cold` and `.isra.0`.
+/// The GUIDs of a symbol with and without its clone suffix, such as `.cold` or `.isra.0`.
 fn guids(symbol: &str) -> impl Iterator<Item = u64> {
     let uncloned = symbol.split_once('.').map(|(name, _)| name);
     uncloned.into_iter().chain([symbol]).map(hash::guid)
@@ -148,7 +148,7 @@ impl<'a> Code<'a> {
         Self { sections, functions, is_stripped: file.symbol_table().is_none(), imports }
     }
 
-    /// The functions, which do not overlap, or whole sections where there is no symbol table.
+    /// The ranges to disassemble: each function, or each whole section if the binary is stripped.
     fn pieces(&self) -> Vec<(u64, Function<'a>)> {
         if self.is_stripped {
             let whole = |code: &[u8]| Function { size: code.len() as u64, names: vec![] };
@@ -162,7 +162,7 @@ impl<'a> Code<'a> {
         pieces.collect()
     }
 
-    /// As many of the `size` bytes at `address` as there are.
+    /// Up to `size` bytes of code at `address`.
     fn bytes(&self, address: u64, size: u64) -> &'a [u8] {
         let section = self.sections.range(..=address).next_back();
         let rest = section.and_then(|(start, code)| code.get((address - start) as usize..));

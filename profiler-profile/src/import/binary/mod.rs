@@ -1,4 +1,4 @@
-//! A binary that someone named, for the frames of LLVM's files.
+//! A binary that the user gave with `--binary`, used to symbolize the frames of LLVM's files.
 
 mod calls;
 
@@ -14,7 +14,7 @@ use crate::symbolize::{ModuleSource, Symbolizer};
 const MAX_IDS_SHOWN: usize = 4;
 
 pub struct Binary {
-    /// It has an executable segment.
+    /// It has at least one executable segment.
     pub module: Module,
     elf: ElfFile,
 }
@@ -60,7 +60,7 @@ impl Binary {
         !build_id.is_empty() && self.module.build_id == build_id
     }
 
-    /// The frames at each of the file offsets.
+    /// Symbolizes each of the file offsets.
     pub(super) fn frames_at(
         &self,
         offsets: impl Iterator<Item = u64>,

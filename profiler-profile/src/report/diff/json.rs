@@ -1,4 +1,4 @@
-//! A diff for scripts, which depend on its names.
+//! The diff as JSON. Scripts depend on its member names.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ use crate::snapshot::Truncation;
 
 const VERSION: u32 = 1;
 
-/// By the names of the JSON report. Null where a measure is not known.
+/// Each measure under its name in the JSON report, or null if it was not measured.
 type Values = BTreeMap<&'static str, Option<u64>>;
 
 pub fn write(diff: &Diff, mut out: &mut dyn Write) -> io::Result<()> {

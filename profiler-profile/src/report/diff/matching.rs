@@ -1,8 +1,8 @@
 //! Pairs the contexts of two profiles, whose addresses and lines may all differ.
 //!
-//! Stacks are first grouped by their functions. Within a group they are told apart by each call's
-//! position in its function, as long as one side has all of the other's. Otherwise the calls have
-//! moved, nobody can tell which is which, and the group is one context.
+//! Stacks are first grouped by their functions. If one side of a group has all the call positions
+//! of the other, stacks are paired by those positions. Otherwise the calls have moved and cannot be
+//! paired, so the whole group becomes one context.
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -69,7 +69,7 @@ fn change(old: &[Stack], new: &[Stack], calls: &mut Calls) -> Change {
     let shown = if new.is_empty() { old } else { new };
     let mut stack = shown[0].calls.clone();
     for (depth, call) in stack.iter_mut().enumerate() {
-        // No one line stands for them all.
+        // The stacks differ at this depth, so no single line can be shown.
         if shown.iter().any(|other| other.calls[depth] != *call) {
             let known = calls.get(*call).clone();
             *call = calls.intern(Call { position: known.position.without_line(), ..known });
@@ -79,7 +79,7 @@ fn change(old: &[Stack], new: &[Stack], calls: &mut Calls) -> Change {
     Change { stack, truncation: shown[0].truncation, old: sum(old), new: sum(new), is_pooled }
 }
 
-/// A number for each call, the same where their keys are.
+/// Numbers the calls so that calls with equal keys get the same number.
 fn numbered<'a, K: Hash + Eq>(calls: &'a Calls, key: fn(&'a Call) -> K) -> Vec<u32> {
     let mut numbers = FxHashMap::default();
     let number = |call| {
@@ -89,7 +89,8 @@ fn numbered<'a, K: Hash + Eq>(calls: &'a Calls, key: fn(&'a Call) -> K) -> Vec<u
     calls.all.iter().map(number).collect()
 }
 
-/// A call without a function goes by its file, and the executable may have been renamed.
+/// An unsymbolized call is identified by its module. The executable's name is ignored, because it
+/// may have been renamed.
 fn function(call: &Call) -> (Option<&str>, Option<&str>) {
     match (&call.function, &call.position) {
         (Some(function), _) => (Some(without_clone_suffix(function)), None),
@@ -107,7 +108,7 @@ fn without_clone_suffix(function: &str) -> &str {
     &function[..end.unwrap_or(function.len())]
 }
 
-/// Lines count from the function's own, so that an edit above it moves nothing.
+/// Lines are relative to the function's declaration, so that an edit above it changes nothing.
 fn position(call: &Call) -> (u64, Option<u32>) {
     match call.position {
         Position::Source { line, column, function_line, .. } => {

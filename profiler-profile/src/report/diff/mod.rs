@@ -21,7 +21,7 @@ use crate::terminal::palette::Palette;
 use crate::terminal::wording::{self, counted};
 use matching::Stack;
 
-/// More processes than this that are not exact are counted, and not named.
+/// If more processes than this are not exact, only their number is shown.
 const MAX_LISTED_INEXACT: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -93,7 +93,7 @@ fn growth([old, new]: [u64; 2]) -> i128 {
 }
 
 impl Diff {
-    /// Without a measure it is of live bytes, or of allocated bytes where those are not known.
+    /// Compares live bytes by default, or allocated bytes if live bytes were not measured.
     pub fn new(paths: [&Path; 2], selection: &Selection, measure: Option<Measure>) -> Result<Self> {
         let [old, new] = paths.map(|path| Profiles::find(path, selection, Measure::Allocated));
         let (old, new) = (old?, new?);
@@ -118,7 +118,7 @@ impl Diff {
         self.measure
     }
 
-    /// Of all contexts together, so that what has only moved does not count.
+    /// The growth of the total, so that bytes that only moved between contexts do not count.
     pub fn growth(&self) -> i128 {
         growth(self.totals(self.measure))
     }

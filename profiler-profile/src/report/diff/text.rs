@@ -1,4 +1,4 @@
-//! A diff for reading.
+//! The diff as text.
 
 use std::io::{self, Write};
 

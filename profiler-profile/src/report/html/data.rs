@@ -1,4 +1,4 @@
-//! What the page is told of a profile. `page/profile.js` has the other side.
+//! The data that the page receives for one profile. `page/profile.js` reads it.
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -11,34 +11,34 @@ use crate::terminal::wording;
 
 const STRIP_CELLS: usize = 64;
 
-/// In columns, which are smaller and quicker to parse than an object for each context.
+/// Stored by column, which is smaller and faster to parse than one object for each context.
 #[derive(Default, Serialize)]
 pub struct PageData {
     pub title: String,
     facts: Vec<Fact>,
     columns: Vec<Column>,
     opening_column: &'static str,
-    /// Every member that is called a text is an index into these.
+    /// The string table. Frames and notes hold indices into it.
     texts: Vec<String>,
-    /// For each: the texts of its name, its short name and its position, and its [`flags`].
+    /// For each frame: its name, short name, position and [`flags`].
     frames: Vec<[u32; 4]>,
-    /// For each context, from the root: how many frames it shares with the last context, how
-    /// many others follow, and those.
+    /// The stacks, sorted and prefix-compressed, each beginning at its root. An entry is the number
+    /// of frames shared with the previous stack, the number of other frames, and those frames.
     stacks: Vec<u32>,
-    /// For each context, its number among those given, since they are sorted by their stacks.
+    /// The context that each entry of `stacks` belongs to.
     order: Vec<u32>,
     /// For each context: how far its site is from the leaf.
     site_depths: Vec<usize>,
-    /// For each context: texts of what is known of it.
+    /// For each context: the sentences shown with its stack.
     notes: Vec<Vec<u32>>,
     classes: Vec<&'static str>,
-    /// A context, its cells, and what the last cell is at.
+    /// The heat strips: a context, its cells, and the label of the right end.
     strips: Vec<(usize, Vec<u64>, String)>,
     suspects: Vec<(usize, String)>,
     timeline: Option<Timeline>,
-    /// A bucket of sizes, one of lifetimes, and the blocks in both.
+    /// The size-lifetime histogram: a size bucket, a lifetime bucket, and their block count.
     size_lifetimes: Vec<(u8, u8, u64)>,
-    /// What the two charts leave out, or do not.
+    /// Caveats that are shown under the two charts.
     chart_notes: Vec<&'static str>,
     #[serde(skip)]
     text_indices: FxHashMap<String, u32>,
@@ -54,7 +54,7 @@ pub struct Column {
     name: &'static str,
     heading: &'static str,
     noun: &'static str,
-    /// Why it is not known. There are no values then.
+    /// If this is set, `values` is empty.
     why_unavailable: Option<String>,
     values: Vec<u64>,
     /// Only in a diff.
@@ -124,7 +124,7 @@ impl PageData {
         Self { title, facts, columns, opening_column: opening.name(), ..Self::default() }
     }
 
-    /// A stack for each context, leaf first.
+    /// Takes one stack for each context, leaf first.
     pub fn set_stacks(
         &mut self,
         calls: &Calls,
@@ -188,7 +188,7 @@ impl PageData {
     }
 }
 
-/// What a running process holds, or what one that has ended held at its most.
+/// Live bytes for a running process, and peak bytes for one that has ended.
 fn default_measure(view: &View) -> Measure {
     let measure =
         if view.snapshot.capture.ending.is_final() { Measure::Peak } else { Measure::Live };

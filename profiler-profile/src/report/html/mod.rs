@@ -10,7 +10,7 @@ const HEAD: &str = include_str!("page/head.html");
 const MARKUP: &str = include_str!("page/body.html");
 const STYLE: &str = include_str!("page/style.css");
 
-/// Each after those that it imports.
+/// Each module comes after the modules that it imports.
 const MODULES: [&str; 7] = [
     include_str!("page/dom.js"),
     include_str!("page/wording.js"),
@@ -42,7 +42,7 @@ impl<'a> Page<'a> {
     pub fn finish(self) -> io::Result<()> {
         write_data(self.out, "titles", &self.titles)?;
         writeln!(self.out, "<script type=\"module\">")?;
-        // In one scope, the modules need no imports.
+        // The modules are concatenated into one scope, so their imports are dropped.
         let lines = MODULES.iter().flat_map(|module| module.lines());
         for line in lines.filter(|line| !line.starts_with("import ")) {
             writeln!(self.out, "{line}")?;

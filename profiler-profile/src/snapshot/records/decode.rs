@@ -18,7 +18,7 @@ use crate::snapshot::{
 
 type Result<T, E = ReadError> = std::result::Result<T, E>;
 
-/// The frames' copies of their names may take `name_bytes`.
+/// `name_bytes` limits the memory for the names that are copied into frames.
 pub fn decode(
     records: impl Iterator<Item = Result<Record>>,
     mut name_bytes: usize,
@@ -59,7 +59,7 @@ pub fn decode(
     })
 }
 
-/// For a snapshot that has this many locations.
+/// `locations` is the number of locations in the snapshot.
 pub fn decode_context(record: Record, locations: usize) -> Result<model::Context> {
     match record.kind {
         Some(Kind::Context(record)) => context(record, locations),

@@ -1,6 +1,7 @@
 //! The protobuf messages of a snapshot file's body.
 //!
-//! A tag is never reused. A record refers only to records before it, each kind numbered from 0.
+//! A tag is never reused. Records of each kind are numbered from 0, and a record refers only to
+//! records before it.
 
 mod decode;
 mod encode;
@@ -42,7 +43,7 @@ enum Kind {
     Context(Context),
     #[prost(message, tag = "8")]
     Mapping(Context),
-    /// Only where the snapshot is not one recording.
+    /// Present only if the snapshot was merged or imported.
     #[prost(message, tag = "20")]
     Provenance(Provenance),
 }
@@ -53,7 +54,7 @@ pub fn is_context(record: &[u8]) -> bool {
 }
 
 impl Record {
-    /// Whether it is one of the tables, which follow the records about the whole snapshot.
+    /// Whether the record belongs to a table. Tables follow the records about the whole snapshot.
     pub fn is_in_table(&self) -> bool {
         use Kind::{Context, Location, Mapping, Module, Name};
         matches!(self.kind, Some(Module(_) | Name(_) | Location(_) | Context(_) | Mapping(_)))

@@ -1,4 +1,4 @@
-// The live heap over time, size against lifetime, and the heat strips of accesses.
+// The live heap over time, the size-lifetime histogram, and the heat strips of accesses.
 import { html, svg } from "./dom.js";
 import { bytes, counted, duration } from "./wording.js";
 
@@ -79,7 +79,7 @@ export function timelineChart(timeline, width) {
 }
 
 /**
- * An axis of buckets, of which the one numbered `b` ends just below 2 to the `b`.
+ * An axis of power-of-two buckets. Bucket `b` ends just below 2 to the power of `b`.
  * @param {number[]} buckets
  * @param {(amount: number) => string} unit
  */
@@ -117,7 +117,7 @@ export function sizeLifetimeChart(cells, width) {
 }
 
 /**
- * A cell without an access is empty, and one with any is plain to see.
+ * A cell without an access is blank. Any other has a minimum opacity, so that it is visible.
  * @param {number[]} cells
  * @param {string} end
  */

@@ -1,4 +1,4 @@
-// The flame graph. Only what is wide enough to see is ever grouped, so its cost is bounded.
+// The flame graph. Only boxes that are wide enough to see are computed, which bounds its cost.
 import { byId, html } from "./dom.js";
 import { sum, unitOf, weightsOf } from "./profile.js";
 import { percent, signed } from "./wording.js";
@@ -57,7 +57,7 @@ export class Flame {
    */
   draw(drawing) {
     const weights = weightsOf(drawing.column);
-    // In the order of their stacks, neighbours mostly fall into one box.
+    // Sorted by stack, neighbouring contexts mostly fall into the same box.
     const contexts = drawing.profile.data.order;
     const weight = sum(weights, contexts);
     /** @type {Box[]} */
@@ -172,7 +172,7 @@ function split(parent, { profile, isInverted, isByLine }, weights) {
  */
 function widestUnder(top, drawing, weights, minWeight) {
   const found = [];
-  // The narrowest first, so that the next to be drawn is popped.
+  // Sorted narrowest first, so that `pop` gives the widest.
   const waiting = [top];
   for (let box; found.length <= MAX_BOXES && (box = waiting.pop()); ) {
     found.push(box);

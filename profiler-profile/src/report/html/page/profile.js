@@ -75,7 +75,7 @@ export class Profile {
   }
 
   /**
-   * For each frame, whether its name or its position holds the text, in either case.
+   * For each frame, whether its name or its position contains the text, ignoring case.
    * @param {string} text
    */
   search(text) {
@@ -115,7 +115,7 @@ export function sum(values, contexts) {
 }
 
 /**
- * How wide each context is drawn. In a diff, what has gone takes room too.
+ * How wide each context is drawn. A diff uses the larger side, so that removed contexts stay visible.
  * @param {Column} column
  */
 export function weightsOf({ values, old_values: oldValues }) {
