@@ -98,6 +98,16 @@ fn bad_input_is_named_and_spoils_no_other_snapshot() {
     assert_eq!(read(&recordings.stripped.indexed), read(&recordings.whole.indexed));
 }
 
+#[test]
+fn a_workers_warning_reaches_the_user() {
+    let recordings = Recordings::new("--strip-all");
+    recordings.dir.run("cp debug/app.debug twin");
+    recordings.dir.run("dwz -m shared debug/app.debug twin");
+    recordings.dir.run("rm shared");
+    let stderr = recordings.dir.memprofd("symbolize out --debug-dir debug").stderr;
+    assert!(stderr.contains("may lack names: cannot read its debug info"), "{stderr}");
+}
+
 /// elfutils' server. It listens on every interface, so it gets a network that has only loopback.
 struct Server(Child);
 

@@ -150,7 +150,7 @@ fn process(snapshot: &Snapshot) -> impl Serialize {
         cold_lifetime_ms: capture.cold_rule.lifetime_ms,
         cold_density: capture.cold_rule.density,
         cut_stacks: totals::sum(truncations.values().copied()),
-        cuts: BTreeMap::from_iter(truncations.into_iter().map(|(cause, count)| (cause.name(), count))),
+        cuts: BTreeMap::from_iter(truncations.iter().map(|(cause, &n)| (cause.name(), n))),
         #[serde(flatten)]
         totals: Totals::of(snapshot),
         modules: Vec::from_iter(snapshot.modules.iter().map(module)),

@@ -63,7 +63,8 @@ impl Worker {
             command.arg("--debug-dir").arg(std::path::absolute(folder)?);
         }
         // The worker gets its own process group, so that Ctrl-C leaves the last profile symbolized.
-        command.process_group(0).env("MEMPROFD_LOG", "profiler=warn").env("RUST_BACKTRACE", "0");
+        command.process_group(0);
+        command.env("MEMPROFD_LOG", "memprofd=warn,profiler=warn").env("RUST_BACKTRACE", "0");
         command.stdin(OwnedFd::from(theirs));
         let child = command.stdout(answer.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
         Ok(Self { child, socket, answer, stderr })

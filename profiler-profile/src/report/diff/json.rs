@@ -61,7 +61,8 @@ fn frame(call: &Call) -> impl Serialize {
         Position::Code { module, offset, .. } => (module.as_ref(), None, Some(*offset)),
         Position::Within(file) => (file.as_ref(), None, None),
     };
-    object! { function: &call.function, file: file, line: line, offset: offset, inline: call.is_inline }
+    let inline = call.is_inline;
+    object! { function: &call.function, file: file, line: line, offset: offset, inline: inline }
 }
 
 fn values(diff: &Diff, amounts: Amounts) -> Values {

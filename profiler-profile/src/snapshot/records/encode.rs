@@ -1,6 +1,6 @@
 //! Converts the model to records.
 //!
-//! The decoder names every field of the model, so a new field does not compile until it is stored.
+//! The decoder names every field of the model, so the compiler points out a new one.
 
 use std::os::unix::ffi::OsStrExt;
 
