@@ -114,10 +114,7 @@ fn write_snapshot(inputs: Inputs, output: &Path) -> Result<usize> {
 fn write_raw(inputs: Inputs, version: raw::Version, output: &Path) -> Result<usize> {
     let sum = merge::to_raw(inputs)?;
     if sum.dropped() > 0 {
-        log::warn!(
-            "contexts left out because none of their frames is in a file: {}",
-            sum.dropped()
-        );
+        log::warn!("contexts left out because no frame is in a file: {}", sum.dropped());
     }
     if version == raw::Version::V3 && sum.contexts().any(|it| !it.histogram.is_empty()) {
         log::warn!("the histograms are left out, since raw version 3 has none");

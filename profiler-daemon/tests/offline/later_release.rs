@@ -1,6 +1,6 @@
 //! Snapshots from a later release, with causes and kinds that this release does not know.
 
-use profiler_profile::snapshot::{Ending, Safeguard, Snapshot, Source, Truncation};
+use profiler_profile::snapshot::{Class, Ending, Safeguard, Snapshot, Source, Truncation};
 use prost::encoding::{bytes, uint64};
 use serde_json::{Value, json};
 
@@ -112,6 +112,7 @@ fn an_unknown_kind_of_location_is_an_unnamed_frame_in_its_place() {
 fn released_numbers_and_names_stay() {
     let endings = [0, 1, 2, 3].map(|code| Ending::from_repr(code).unwrap().name());
     assert_eq!(endings.join(" "), "running detached exited execed");
+    assert_eq!([Class::Cold, Class::NotCold].map(Class::name), ["cold", "not_cold"]);
     let sources = [0, 1, 2].map(|code| Source::try_from(code).unwrap().name());
     assert_eq!(sources.join(" "), "allocator shim usdt");
     assert_eq!(

@@ -27,8 +27,8 @@ impl Root {
         let location = |&offset| Location { module: None, offset, frames: vec![] };
         let locations = addresses.iter().map(location).collect();
         let mut snapshot = Snapshot { locations, ..Snapshot::default() };
-        snapshot.process.uid = self.uid;
-        symbolize_jit_frames(&mut snapshot, &File::open(self.folder.path()).unwrap(), 7);
+        (snapshot.process.uid, snapshot.process.inner_pid) = (self.uid, 7);
+        symbolize_jit_frames(&mut snapshot, &File::open(self.folder.path()).unwrap());
         let name = |at: Location| at.frames.into_iter().map(|frame| frame.function).collect();
         snapshot.locations.into_iter().map(name).collect()
     }

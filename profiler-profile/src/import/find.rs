@@ -25,7 +25,7 @@ pub fn find(
     let mut sources = Vec::new();
     for path in paths {
         match path.is_dir() {
-            true => sources.extend(in_folder(path, options, except.and_then(identity))?),
+            true => sources.extend(in_folder(path, options, except)?),
             false => sources.push(ProfileFile::at(path)?),
         }
     }
@@ -56,12 +56,8 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>> {
 
 /// Takes only one kind of file from a directory, because the other kinds are usually derived from
 /// it.
-fn in_folder(
-    folder: &Path,
-    options: &Options,
-    except: Option<(u64, u64)>,
-) -> Result<Vec<ProfileFile>> {
-    let mut files = files_under(folder)?;
+fn in_folder(dir: &Path, options: &Options, except: Option<&Path>) -> Result<Vec<ProfileFile>> {
+    let (mut files, except) = (files_under(dir)?, except.and_then(identity));
     files.retain(|file| except.is_none() || identity(file) != except);
     let (snapshots, mut others): (Vec<_>, Vec<_>) =
         files.into_iter().partition(|file| is_named_snapshot(file));
@@ -77,7 +73,7 @@ fn in_folder(
             sources.push(ProfileFile::at(&file)?);
         }
     }
-    ensure!(!sources.is_empty(), no_profile(folder));
+    ensure!(!sources.is_empty(), no_profile(dir));
     let (raw, indexed): (Vec<_>, Vec<_>) =
         sources.into_iter().partition(|it| it.kind == FileKind::Raw);
     let takes_raw = indexed.is_empty() || !(raw.is_empty() || options.binaries.is_empty());

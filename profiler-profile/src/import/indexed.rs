@@ -27,9 +27,7 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
     snapshot.modules = profile.binary_ids.iter().map(module).collect();
     let is_profiled = |binary: &Binary| profile.binary_ids.iter().any(|id| binary.has_id(id));
     if !binaries.is_empty() && !profile.binary_ids.is_empty() && !binaries.iter().any(is_profiled) {
-        log::warn!(
-            "{path:?} has another build id than --binary, so some frames may not be symbolized"
-        );
+        log::warn!("{path:?} and --binary differ in build id, so frames may not be symbolized");
     }
 
     let names = names(&profile, binaries, symbolizer)?;
@@ -74,7 +72,7 @@ fn names(
     for binary in binaries {
         let frames = profile.contexts().flat_map(|context| context.frames());
         let functions: FxHashSet<u64> = frames.map(|frame| frame.guid).collect();
-        for call in binary.calls(|guid| functions.contains(&guid), symbolizer)?.calls {
+        for call in binary.calls(&functions, symbolizer)?.calls {
             names.extend(llvm_frames(&call.frames).into_iter().map(position).zip(call.frames));
         }
     }

@@ -19,6 +19,7 @@ pub use find::{files, find};
 pub(crate) use indexed::add_indexed;
 pub use profile_file::{FileKind, ProfileFile};
 pub(crate) use raw::sum_of_raw;
+use rustc_hash::FxHashSet;
 
 use crate::file::file_name;
 use crate::snapshot::{Capture, Ending, ProcessInfo, Provenance, Snapshot};
@@ -84,14 +85,9 @@ impl Reader {
         &self.binaries
     }
 
-    /// The calls to `operator new` in one of the binaries, and all calls of the functions with
-    /// wanted GUIDs.
-    pub(crate) fn calls(
-        &mut self,
-        binary: usize,
-        is_wanted: impl Fn(u64) -> bool,
-    ) -> Result<MachineCalls> {
-        self.binaries[binary].calls(is_wanted, &mut self.symbolizer)
+    /// For each binary, its calls to `operator new` and all calls of the functions with these GUIDs.
+    pub(crate) fn calls(&mut self, functions: &FxHashSet<u64>) -> Result<Vec<MachineCalls>> {
+        self.binaries.iter().map(|binary| binary.calls(functions, &mut self.symbolizer)).collect()
     }
 }
 

@@ -28,8 +28,7 @@ impl Build {
     /// The calls to `operator new`, and all calls of the `allocating` functions.
     pub fn read(reader: &mut Reader, allocating: &FxHashSet<u64>) -> Result<Self> {
         let mut build = Self { sites: vec![], functions: FxHashSet::default() };
-        for binary in 0..reader.binaries().len() {
-            let found = reader.calls(binary, |guid| allocating.contains(&guid))?;
+        for found in reader.calls(allocating)? {
             let positions =
                 found.calls.iter().flat_map(|call| &call.frames).flat_map(|it| &it.source);
             // With only `-gmlt` there are no function declarations, so clang has no names to match.

@@ -83,6 +83,10 @@ impl Measure {
         }
     }
 
+    pub(crate) fn is_in(self, snapshot: &Snapshot) -> bool {
+        self.why_unavailable(snapshot).is_none()
+    }
+
     /// The value is meaningless if [`Self::why_unavailable`] gives a reason.
     pub fn of(self, stats: &ContextStats, snapshot: &Snapshot) -> u64 {
         match self {

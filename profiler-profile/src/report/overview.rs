@@ -1,6 +1,5 @@
 //! The sentences about a profile that its reports share.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::totals::{self, Margins, Totals};
@@ -47,8 +46,7 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
         resident.map(Fact::plain),
         mapped.map(Fact::plain),
         Some(Fact { text: exactness(snapshot), warns: !snapshot.is_exact() }),
-        truncated_stacks(&totals::truncated_stacks(snapshot), totals.alloc_count)
-            .map(Fact::warning),
+        truncated_stacks(snapshot, &totals).map(Fact::warning),
         tally("frees of blocks that were not seen allocated", capture.unknown_frees),
         tally("failed allocations", capture.failed_allocations),
         Some(Fact::plain(accesses::overview(view))),
@@ -64,9 +62,7 @@ pub fn safeguards(snapshot: &Snapshot) -> impl Iterator<Item = String> {
 pub fn brief_facts(snapshot: &Snapshot) -> Vec<Fact> {
     let totals = Totals::of(snapshot);
     let inexact = (!snapshot.is_exact()).then(|| exactness(snapshot));
-    let warnings = inexact
-        .into_iter()
-        .chain(truncated_stacks(&totals::truncated_stacks(snapshot), totals.alloc_count));
+    let warnings = inexact.into_iter().chain(truncated_stacks(snapshot, &totals));
     [Fact::plain(heap(&totals))].into_iter().chain(warnings.map(Fact::warning)).collect()
 }
 
@@ -173,22 +169,20 @@ pub fn exactness(snapshot: &Snapshot) -> String {
 }
 
 /// `None` when every stack reaches its root.
-pub fn truncated_stacks(
-    truncations: &BTreeMap<Truncation, u64>,
-    alloc_count: u64,
-) -> Option<String> {
-    let truncated = totals::sum(truncations.values().copied());
-    (truncated > 0).then(|| {
-        let causes =
-            causes(truncations.iter().map(|(truncation, &count)| (truncation.name(), count)));
-        let share = percent(truncated, alloc_count);
-        format!("cut stacks: {} of the allocations, {share} ({causes})", number(truncated))
-    })
+pub fn truncated_stacks(snapshot: &Snapshot, totals: &Totals) -> Option<String> {
+    let counts = totals::truncated_stacks(snapshot);
+    let truncated = totals::sum(counts.values().copied());
+    let causes = causes(counts.into_iter().map(|(cause, count)| (cause.name(), count)));
+    let (count, share) = (number(truncated), percent(truncated, totals.alloc_count));
+    (truncated > 0).then(|| format!("cut stacks: {count} of the allocations, {share} ({causes})"))
 }
 
-fn causes(counts: impl IntoIterator<Item = (&'static str, u64)>) -> String {
-    let present = counts.into_iter().filter(|&(_, count)| count > 0);
-    let parts: Vec<_> =
-        present.map(|(cause, count)| format!("{cause} {}", number(count))).collect();
-    parts.join(", ")
+/// Shown below a truncated stack.
+pub fn truncation_note(cause: Truncation) -> String {
+    format!("the stack is cut: {}", cause.name())
+}
+
+fn causes(counts: impl Iterator<Item = (&'static str, u64)>) -> String {
+    let present = counts.filter(|&(_, count)| count > 0);
+    Vec::from_iter(present.map(|(cause, count)| format!("{cause} {}", number(count)))).join(", ")
 }

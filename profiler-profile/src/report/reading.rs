@@ -81,10 +81,7 @@ impl Heap {
         Self {
             title: overview::title(snapshot),
             facts: overview::brief_facts(snapshot),
-            measures: Measure::ALL
-                .into_iter()
-                .filter(|it| it.why_unavailable(snapshot).is_none())
-                .collect(),
+            measures: Measure::ALL.into_iter().filter(|it| it.is_in(snapshot)).collect(),
             calls,
             sites,
         }

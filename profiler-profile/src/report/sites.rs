@@ -38,7 +38,7 @@ impl Site {
 pub fn table(view: &View, order: Measure, rows: usize) -> Vec<String> {
     let mut columns = USUAL_COLUMNS.to_vec();
     columns.extend(Some(order).filter(|it| !USUAL_COLUMNS.contains(it)));
-    columns.retain(|column| column.why_unavailable(view.snapshot).is_none());
+    columns.retain(|column| column.is_in(view.snapshot));
     let row = |cell: &dyn Fn(Measure) -> String, site: &str| {
         let cells = columns.iter().map(|&it| format!("{:>1$} ", cell(it), it.column_width()));
         format!("{} {site}", String::from_iter(cells))

@@ -29,7 +29,6 @@ pub struct Digest {
 impl Digest {
     pub fn new(snapshot: &Snapshot, written: Written) -> Self {
         let (view, totals) = (View::new(snapshot), Totals::of(snapshot));
-        let truncations = totals::truncated_stacks(snapshot);
         let mut details =
             vec![format!("{}: {}", overview::process(snapshot), overview::heap(&totals))];
         if !view.contexts.is_empty() {
@@ -41,13 +40,13 @@ impl Digest {
         if let Some(suspect) = suspects(&view).first() {
             details.push(format!("leak suspect, {}: {}", suspect.rate(), suspect.site));
         }
-        details.extend(overview::truncated_stacks(&truncations, totals.alloc_count));
+        details.extend(overview::truncated_stacks(snapshot, &totals));
         let names = written.files().map(file_name).join(",");
         details.push(format!("wrote {}/{{{names}}}", wording::path(&written.folder)));
         details.extend(memprof_notes(&view, &written));
 
-        let (lost_events, truncated) =
-            (snapshot.losses.total(), totals::sum(truncations.into_values()));
+        let truncated = totals::sum(totals::truncated_stacks(snapshot).into_values());
+        let lost_events = snapshot.losses.total();
         Self { details, totals, lost_events, truncated, folder: written.folder }
     }
 }

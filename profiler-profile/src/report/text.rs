@@ -42,7 +42,7 @@ pub fn write(
     report.sites(sort.unwrap_or(Measure::Allocated), limit.unwrap_or(TOP_SITES))?;
     report.mappings(limit.unwrap_or(TOP_CONTEXTS))?;
     report.suspects()?;
-    let known = RANKINGS.into_iter().filter(|it| it.why_unavailable(view.snapshot).is_none());
+    let known = RANKINGS.into_iter().filter(|it| it.is_in(view.snapshot));
     for measure in known.filter(|&it| sort.is_none_or(|sort| sort == it)) {
         let title = format!("Most {}", measure.noun());
         let any = report.ranking(&title, measure, |stats| measure.of(stats, view.snapshot))?;
@@ -177,9 +177,7 @@ pub fn write_stack(
     if let more @ 1.. = runs.flatten().count() {
         writeln!(out, "      … {}", counted(more as u64, "more frame"))?;
     }
-    truncation.map_or(Ok(()), |truncation| {
-        writeln!(out, "      … the stack is cut: {}", truncation.name())
-    })
+    truncation.map_or(Ok(()), |it| writeln!(out, "      … {}", overview::truncation_note(it)))
 }
 
 fn frame(call: &Call, palette: Palette) -> String {

@@ -48,7 +48,8 @@ impl ColdRule {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Class {
     Cold,
     NotCold,
@@ -73,11 +74,7 @@ pub enum UnknownReason {
 impl Class {
     /// The stable name in reports.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Cold => "cold",
-            Self::NotCold => "not_cold",
-            Self::Unknown(_) => "unknown",
-        }
+        self.into()
     }
 }
 

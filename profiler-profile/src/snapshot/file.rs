@@ -105,9 +105,7 @@ impl Body {
         let mut body = Vec::new();
         input.read_to_end(&mut body)?;
         if blake3::hash(&body) != checksum {
-            return Err(ReadError::damaged(
-                "its checksum does not match; it is truncated or altered",
-            ));
+            return Err(ReadError::damaged("wrong checksum; it is truncated or altered"));
         }
         Ok(Self(body))
     }

@@ -17,13 +17,13 @@ const MAX_LINE_BYTES: usize = 4 << 10;
 const MAX_JIT_NAME_BYTES: usize = 64 << 20;
 
 /// Symbolizes the locations without a module from `/tmp/perf-PID.map` in the target's `root`.
-pub fn symbolize_jit_frames(snapshot: &mut Snapshot, root: &File, inner_pid: u32) {
+pub fn symbolize_jit_frames(snapshot: &mut Snapshot, root: &File) {
     let is_jit = |at: &&mut Location| at.module.is_none();
     let locations: Vec<_> = snapshot.locations.iter_mut().filter(is_jit).collect();
     if locations.is_empty() {
         return;
     }
-    let path = format!("/tmp/perf-{inner_pid}.map");
+    let path = format!("/tmp/perf-{}.map", snapshot.process.inner_pid);
     let Some(map) = rooted::open_no_follow(root, path.as_ref()) else { return };
     // Anyone can create a file in /tmp, or hard-link another user's file there.
     let owners = [0, snapshot.process.uid];

@@ -22,8 +22,7 @@ impl Profile {
         let Self { mut snapshot, sources, unloaded, root } = self;
         symbolizer.symbolize_first(sources.len(), &mut snapshot, &sources);
         unloaded.iter().for_each(|it| it.fill_in(&mut snapshot.locations, symbolizer));
-        let inner_pid = snapshot.process.inner_pid;
-        symbolize_jit_frames(&mut snapshot, &root, inner_pid);
+        symbolize_jit_frames(&mut snapshot, &root);
         snapshot
     }
 }

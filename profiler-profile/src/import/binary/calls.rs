@@ -55,7 +55,7 @@ impl Binary {
     /// The calls to `operator new`, and all calls of the functions with wanted GUIDs.
     pub(in crate::import) fn calls(
         &self,
-        is_wanted: impl Fn(u64) -> bool,
+        wanted: &FxHashSet<u64>,
         symbolizer: &mut Symbolizer,
     ) -> Result<MachineCalls> {
         let cannot_read = || format!("cannot read --binary {:?}", self.module.path);
@@ -68,7 +68,7 @@ impl Binary {
         let mut callees = FxHashMap::default();
         for (start, function) in code.pieces() {
             let guids: Vec<u64> = function.names.iter().flat_map(|name| guids(name)).collect();
-            let takes_all = guids.is_empty() || guids.iter().any(|&guid| is_wanted(guid));
+            let takes_all = guids.is_empty() || guids.iter().any(|guid| wanted.contains(guid));
             functions.extend(guids);
             let body = code.bytes(start, function.size);
             let mut hints = None;

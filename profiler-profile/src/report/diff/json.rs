@@ -66,9 +66,8 @@ fn frame(call: &Call) -> impl Serialize {
 }
 
 fn values(diff: &Diff, amounts: Amounts) -> Values {
-    Measure::ALL
-        .map(|it| (member(it), diff.why_unavailable(it).is_none().then_some(amounts[it])))
-        .into()
+    let value = |measure| (!diff.unavailable.contains_key(&measure)).then_some(amounts[measure]);
+    Measure::ALL.map(|measure| (member(measure), value(measure))).into()
 }
 
 fn member(measure: Measure) -> &'static str {

@@ -149,12 +149,8 @@ impl Diff {
         [self.old.totals[measure], self.new.totals[measure]]
     }
 
-    fn why_unavailable(&self, measure: Measure) -> Option<&str> {
-        self.unavailable.get(&measure).map(String::as_str)
-    }
-
     fn known_measures(&self) -> impl Iterator<Item = Measure> {
-        Measure::ALL.into_iter().filter(|&measure| self.why_unavailable(measure).is_none())
+        Measure::ALL.into_iter().filter(|measure| !self.unavailable.contains_key(measure))
     }
 
     fn title(&self) -> String {
@@ -169,14 +165,13 @@ impl Diff {
     fn for_page(&self) -> PageData {
         let column = |measure| {
             let side = |side: usize| self.changes.iter().map(move |it| it.values(measure)[side]);
-            Column::new(measure, self.why_unavailable(measure), side(1)).beside(side(0))
+            let why_not = self.unavailable.get(&measure).map(String::as_str);
+            Column::new(measure, why_not, side(1)).beside(side(0))
         };
         let columns = Measure::ALL.map(column).into();
         let mut profile = PageData::new(self.title(), self.facts(), columns, self.measure);
-        profile.set_stacks(
-            &self.calls,
-            self.changes.iter().map(|it| (it.stack.clone(), it.truncation)),
-        );
+        let stacks = self.changes.iter().map(|it| (it.stack.clone(), it.truncation));
+        profile.set_stacks(&self.calls, stacks);
         for (index, change) in self.changes.iter().enumerate() {
             profile.add_notes(index, change.note().map(str::to_owned));
         }

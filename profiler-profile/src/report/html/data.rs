@@ -62,17 +62,13 @@ pub struct Column {
 }
 
 impl Column {
-    pub fn new(
-        measure: Measure,
-        why_unavailable: Option<&str>,
-        values: impl Iterator<Item = u64>,
-    ) -> Self {
+    pub fn new(measure: Measure, why_not: Option<&str>, values: impl Iterator<Item = u64>) -> Self {
         Self {
             name: measure.name(),
             heading: measure.heading(),
             noun: measure.noun(),
-            values: if why_unavailable.is_none() { values.collect() } else { Vec::new() },
-            why_unavailable: why_unavailable.map(str::to_owned),
+            values: if why_not.is_none() { values.collect() } else { Vec::new() },
+            why_unavailable: why_not.map(str::to_owned),
             old_values: None,
         }
     }
@@ -96,17 +92,14 @@ impl PageData {
             sort.unwrap_or_else(|| default_measure(view)),
         );
         let mut calls = Calls::default();
-        let stacks = calls.stacks(view);
-        profile.set_stacks(
-            &calls,
-            stacks.into_iter().zip(view.contexts.iter().map(|it| it.truncation())),
-        );
+        let stacks = calls.stacks(view).into_iter();
+        profile.set_stacks(&calls, stacks.zip(view.contexts.iter().map(|it| it.truncation())));
 
         for (index, context) in view.contexts.iter().enumerate() {
             let (stats, verdict) = (context.stats(), accesses::verdict(context.stats(), capture));
             profile.classes.push(if verdict.is_some() { stats.class(capture).name() } else { "" });
-            profile
-                .add_notes(index, [overview::blocks(stats, snapshot)].into_iter().chain(verdict));
+            let blocks = overview::blocks(stats, snapshot);
+            profile.add_notes(index, [blocks].into_iter().chain(verdict));
             let strips = accesses::strips(stats, STRIP_CELLS).into_iter();
             profile.strips.extend(strips.map(|strip| (index, strip.cells, strip.end)));
         }
@@ -144,10 +137,7 @@ impl PageData {
         for (index, (mut stack, truncation)) in stacks.enumerate() {
             self.site_depths.push(calls.site_depth(&stack).unwrap_or(0));
             self.notes.push(Vec::new());
-            self.add_notes(
-                index,
-                truncation.map(|truncation| format!("the stack is cut: {}", truncation.name())),
-            );
+            self.add_notes(index, truncation.map(overview::truncation_note));
             if stack.is_empty() {
                 stack.push(no_stack);
             }
@@ -192,7 +182,6 @@ impl PageData {
 fn default_measure(view: &View) -> Measure {
     let measure =
         if view.snapshot.capture.ending.is_final() { Measure::Peak } else { Measure::Live };
-    let is_useful =
-        measure.why_unavailable(view.snapshot).is_none() && measure.total(view.snapshot) > 0;
+    let is_useful = measure.is_in(view.snapshot) && measure.total(view.snapshot) > 0;
     if is_useful { measure } else { Measure::Allocated }
 }

@@ -161,11 +161,10 @@ fn context(record: Context, locations: usize) -> Result<model::Context> {
     for (&field, value) in Field::ALL.iter().zip(record.mib) {
         mib.set(field, value);
     }
+    let cause = |code| Truncation::from_repr(code).unwrap_or(Truncation::Unknown);
     Ok(model::Context {
         stack: record.stack.into(),
-        cut: record
-            .truncation
-            .map(|code| Truncation::from_repr(code).unwrap_or(Truncation::Unknown)),
+        cut: record.truncation.map(cause),
         stats: model::ContextStats {
             mib,
             live_count: record.live_count,
