@@ -12,9 +12,9 @@ use profiler_profile::snapshot::{Ending, Safeguard, Snapshot, Truncation};
 pub use recording::Summary;
 
 use crate::access::Sampler;
+use crate::arch::StackCopy;
 use crate::event::{Annotations, Body, Call, Event, Hit, Lost, Role, SOURCES, Start};
 use crate::heap::{ContextId, Stacks};
-use crate::arch::StackCopy;
 use crate::unwind::{self, AddressSpace, Unloading};
 use frames::AllocatorFrames;
 use recording::Recording;
@@ -222,7 +222,7 @@ impl Aggregator {
         capture.from_start = self.start.from_start;
         capture
             .safeguards
-            .extend(annotations.safeguards.iter().filter_map(|it| Safeguard::named(it)));
+            .extend(annotations.safeguards.iter().filter_map(|it| Safeguard::from_name(it)));
         capture.resident_bytes = annotations.resident_bytes;
         capture.cold_rule = annotations.cold_rules[role as usize];
         if ending != Ending::Running {

@@ -265,15 +265,15 @@ impl Recording {
             unknown_frees: if coverage.is_whole() { self.heap.counts.unknown_frees } else { 0 },
             failed_allocations: self.heap.counts.failed_allocations,
             timeline: self.heap.history.timeline(),
-            lives: self.heap.history.size_lifetimes(),
+            size_lifetimes: self.heap.history.size_lifetimes(),
             history_step_ns: self.heap.history.step_ns,
             coverage,
             ticks,
             ..Capture::default()
         };
         let context = |(id, stats): (usize, _)| {
-            let (stack, cut) = stacks.all()[id].clone();
-            Context { stack, cut, stats }
+            let (stack, truncation) = stacks.all()[id].clone();
+            Context { stack, truncation, stats }
         };
         let all = self.heap.stats(duration_ns);
         snapshot.contexts.reserve_exact(all.len());

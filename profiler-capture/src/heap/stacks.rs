@@ -31,12 +31,12 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    pub fn intern(&mut self, locations: &[u32], cut: Option<Truncation>) -> ContextId {
+    pub fn intern(&mut self, locations: &[u32], truncation: Option<Truncation>) -> ContextId {
         let spread = |hash: u32| u64::from(hash) << 32 | u64::from(hash);
         let hash = FxBuildHasher.hash_one(locations) as u32;
         let found = self.ids.find(spread(hash), |&(id, its_hash)| {
             let stack = || &self.stacks[id.index()];
-            its_hash == hash && stack().1 == cut && *stack().0 == *locations
+            its_hash == hash && stack().1 == truncation && *stack().0 == *locations
         });
         if let Some(&(id, _)) = found {
             return id;
@@ -46,13 +46,13 @@ impl Stacks {
             return self.intern(&locations[..1], Some(Truncation::TooManyContexts));
         }
         let id = ContextId(self.stacks.len() as u32);
-        self.stacks.push((locations.into(), cut));
+        self.stacks.push((locations.into(), truncation));
         self.total_frames += locations.len();
         self.ids.insert_unique(spread(hash), (id, hash), |&(_, hash)| spread(hash));
         id
     }
 
-    /// Each stack with its cut, by id.
+    /// Each stack with its truncation, by id.
     pub fn all(&self) -> &[(Arc<[u32]>, Option<Truncation>)] {
         &self.stacks
     }
@@ -63,7 +63,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cut_stack_is_not_the_whole_one_with_the_same_frames() {
+    fn a_truncated_stack_is_not_the_whole_one_with_the_same_frames() {
         let mut stacks = Stacks::default();
         let whole = stacks.intern(&[1, 2], None);
         assert_ne!(stacks.intern(&[1, 2], Some(Truncation::NoUnwindInfo)), whole);

@@ -167,7 +167,7 @@ fn a_real_stack_unwinds_as_glibc_unwinds_it_and_a_partial_copy_says_so() {
     assert!(expected.len() > 20);
     let callers = Vec::from_iter(snapshot.contexts[0].stack[1..].iter().map(return_address));
     assert_eq!(callers, expected[1..]);
-    let truncations = Vec::from_iter(snapshot.contexts.iter().map(|it| it.cut));
+    let truncations = Vec::from_iter(snapshot.contexts.iter().map(|it| it.truncation));
     assert_eq!(truncations, [None, Some(Truncation::StackTooLarge), Some(Truncation::RingFull)]);
 }
 

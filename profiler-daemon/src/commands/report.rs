@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::destination::Destination;
 use super::options::ColdOptions;
@@ -12,14 +12,14 @@ use profiler_profile::report::{self, Filter, Format, Measure, Options, Selection
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A snapshot, a raw or indexed MemProf file, or any folder above some
+    /// A snapshot, a raw or indexed MemProf file, or a directory, searched recursively
     path: PathBuf,
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
-    /// Rank by this alone [default: text ranks by each, html by live or peak, and the rest by allocated]
+    /// Rank only by this measure [default: text ranks by each, html by live or peak, and the rest by allocated]
     #[arg(long, value_name = "MEASURE")]
     sort: Option<Measure>,
-    /// The rows of each list in text [default: 10 sites and 5 stacks]
+    /// The number of rows in each list of the text format [default: 10 sites and 5 stacks]
     #[arg(short = 'n', long, value_name = "N")]
     limit: Option<NonZeroUsize>,
     #[command(flatten)]
@@ -34,32 +34,22 @@ pub struct SelectionOptions {
     input: import::Options,
     #[command(flatten, next_help_heading = "Filters")]
     filter: Filter,
-    #[command(
-        flatten,
-        next_help_heading = "Classes, where they are to differ from the recording's"
-    )]
+    #[command(flatten, next_help_heading = "Cold thresholds, overriding those of the recording")]
     cold: ColdOptions,
 }
 
-impl SelectionOptions {
-    pub fn get(&self) -> Selection {
-        let cold = self.cold;
-        Selection {
-            input: self.input.clone(),
-            filter: self.filter.clone(),
-            cold_rule: Some(Box::new(move |rule| cold.over(rule))),
-        }
+impl From<SelectionOptions> for Selection {
+    fn from(SelectionOptions { input, filter, cold }: SelectionOptions) -> Self {
+        Self { input, filter, cold_rule: Some(Box::new(move |rule| cold.over(rule))) }
     }
 }
 
-pub fn run(
-    Arguments { path, format, sort, limit, destination, selection }: Arguments,
-) -> Result<()> {
-    ensure!(
-        !(matches!(format, Format::Html | Format::Pprof) && destination.is_terminal()),
-        "this format is not for a terminal; name a file with -o"
-    );
+pub fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { path, format, sort, limit, destination, selection } = arguments;
+    if matches!(format, Format::Html | Format::Pprof) {
+        destination.refuse_terminal()?;
+    }
     let options =
         Options { format, sort, limit: limit.map(Into::into), palette: destination.palette() };
-    destination.write(|out| report::run(&path, &selection.get(), &options, out))
+    destination.write(|out| report::run(&path, &selection.into(), &options, out))
 }

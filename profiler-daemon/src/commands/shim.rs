@@ -1,8 +1,7 @@
 //! `memprofd shim`
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -10,11 +9,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::options::ShimOptions;
 use crate::shim;
-use profiler_profile::export::write_atomically;
 
 const UNITS: &str = "/etc/systemd/system";
 
-/// Drop-ins apply in the order of their names, and the last `LD_PRELOAD` holds.
+/// Drop-ins apply in the order of their names, and the last `LD_PRELOAD` wins.
 const DROP_IN: &str = "zz-memprofd-shim.conf";
 
 #[derive(clap::Args)]
@@ -53,12 +51,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     shim::store(folder)?;
     fs::create_dir_all(file.with_file_name(""))
         .with_context(|| format!("cannot write to {UNITS}; use sudo"))?;
-    write_atomically(&file, |out| {
-        out.get_ref().set_permissions(Permissions::from_mode(0o644))?;
-        out.write_all(text.as_bytes())
-    })?;
+    shim::write_world_readable(&file, text.as_bytes())?;
     systemctl(&["daemon-reload"])?;
-    eprintln!("memprofd: wrote {}\nnext: systemctl restart '{unit}'", file.display());
+    let unit = shlex::try_quote(&unit)?;
+    eprintln!("memprofd: wrote {}\nnext: systemctl restart {unit}", file.display());
     Ok(())
 }
 
@@ -73,28 +69,21 @@ fn service(name: &str) -> Result<String, &'static str> {
 
 /// What the service preloads already, such as its allocator.
 fn preloads_of(unit: &str) -> Result<String> {
-    // A template has no properties, but any instance of it has.
+    // A template unit has no properties, so ask for those of an arbitrary instance.
     let instance = unit.replace("@.", "@memprofd.");
     let property = |name| systemctl(&["show", "--value", "--property", name, "--", &instance]);
     ensure!(property("LoadState")?.trim() == "loaded", "systemd has no service {unit}");
     let environment =
         shlex::split(&property("Environment")?).context("cannot read the service's environment")?;
-    Ok(environment
-        .iter()
-        .rev()
-        .find_map(|it| it.strip_prefix("LD_PRELOAD="))
-        .unwrap_or_default()
-        .to_owned())
+    let last = environment.iter().rev().find_map(|it| it.strip_prefix("LD_PRELOAD="));
+    Ok(last.unwrap_or_default().to_owned())
 }
 
 fn systemctl(arguments: &[&str]) -> Result<String> {
     let output =
         Command::new("systemctl").args(arguments).output().context("cannot run systemctl")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "systemctl failed: {}",
-        complaint.lines().next().unwrap_or_default()
-    );
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let reason = stderr.lines().next().unwrap_or_default();
+    ensure!(output.status.success(), "systemctl failed: {reason}");
     Ok(String::from_utf8(output.stdout)?)
 }

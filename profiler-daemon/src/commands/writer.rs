@@ -47,7 +47,7 @@ impl Writer {
                 release_free_memory();
                 let resident = process::memory(std::process::id()).resident;
                 let snapshot = match finished {
-                    Finished::Raw(profile) => profile.named(&mut symbolizer),
+                    Finished::Raw(profile) => profile.symbolized(&mut symbolizer),
                     Finished::Symbolized(snapshot) => snapshot,
                 };
                 peak_with_child = peak_with_child.max(resident + symbolizer.peak_child_rss_bytes());

@@ -34,7 +34,7 @@ impl Clients {
                     Job::Running(handle) => handle.take(),
                     Job::Last(profile) => Some(*profile),
                 };
-                let _ = profile.map(|profile| reply.send(profile.named(&mut symbolizer)));
+                let _ = profile.map(|profile| reply.send(profile.symbolized(&mut symbolizer)));
             }
         })?;
         Ok(Self { sink, secondaries: BTreeMap::new(), unanswered: Vec::new() })

@@ -118,7 +118,7 @@ impl Status {
         let percent =
             |share: Option<f64>| share.map_or("-".into(), |share| format!("{:.2}%", share * 100.0));
         self.processes.iter().try_for_each(|process| {
-            let safeguards = process.safeguards.iter().filter_map(|it| Safeguard::named(it));
+            let safeguards = process.safeguards.iter().filter_map(|it| Safeguard::from_name(it));
             let why = process.reason.as_deref().into_iter().chain(safeguards.map(|it| it.detail()));
             row([
                 &process.pid.to_string(),

@@ -5,7 +5,7 @@ use std::sync::mpsc::{RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use profiler_capture::SnapshotHandle;
 use profiler_profile::os;
 use profiler_profile::snapshot::{Ending, View};
@@ -62,8 +62,14 @@ impl StoreWriter {
             match jobs.next_within(Duration::from_millis(500)) {
                 Ok(Job::Periodic(handle)) => drop(handle.take().map(|it| self.write(it))),
                 Ok(Job::Requested(handles, reply)) => {
+                    // One that has ended meanwhile has its last profile further back in the queue.
                     let profiles = handles.iter().filter_map(|handle| handle.take());
-                    let written = Vec::from_iter(profiles.map(|profile| self.write(profile)));
+                    let mut written = Vec::from_iter(profiles.map(|profile| self.write(profile)));
+                    if written.is_empty() && !handles.is_empty() {
+                        written.push(Err(anyhow!(
+                            "the process has just ended; its last profile is being stored"
+                        )));
+                    }
                     let _ = reply.send(self.merge_builds().and(written.into_iter().collect()));
                 }
                 Ok(Job::Last(profile)) => drop(self.write(*profile)),
@@ -87,7 +93,7 @@ impl StoreWriter {
     }
 
     fn write(&mut self, profile: Profile) -> Result<PathBuf> {
-        let snapshot = profile.named(&mut self.symbolizer);
+        let snapshot = profile.symbolized(&mut self.symbolizer);
         if snapshot.capture.ending == Ending::Running {
             let sites = SiteMetrics::of(&View::new(&snapshot));
             self.metrics.lock().unwrap().note_sites(&snapshot.process, sites);

@@ -12,7 +12,7 @@ use profiler_capture::files::{FileCache, SearchedFile};
 use profiler_capture::process::{self, Executable, MappedFile, ProcessImage};
 use profiler_profile::elf::ElfFile;
 use profiler_profile::snapshot::{Location, Module, Snapshot};
-use profiler_profile::symbolize::{ModuleSource, Symbolizer, is_described};
+use profiler_profile::symbolize::{ModuleSource, Symbolizer, has_debug_info};
 
 /// How many places in a file are looked up, among its functions and again among its bytes.
 const SAMPLES: usize = 200;
@@ -111,7 +111,7 @@ impl Program {
             snapshot.locations.iter().filter(|it| !it.frames.is_empty())
         {
             let best = &mut details[module.unwrap_or(0) as usize];
-            *best = (*best).max(if is_described(frames) { Detail::Lines } else { Detail::Names });
+            *best = (*best).max(if has_debug_info(frames) { Detail::Lines } else { Detail::Names });
         }
         details
     }
@@ -156,7 +156,7 @@ fn unwinding(elf: &ElfFile) -> Finding {
         Some(_) => Finding::ok("stacks", "it has .eh_frame, so it needs no frame pointers"),
         None => Finding::warning(
             "stacks",
-            "it has no .eh_frame, so stacks are cut unless it keeps frame pointers",
+            "it has no .eh_frame, so stacks are truncated unless it keeps frame pointers",
             "build with -fasynchronous-unwind-tables",
         ),
     }

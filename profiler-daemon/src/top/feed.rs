@@ -115,10 +115,10 @@ impl Feed {
                     answer
                         .ended
                         .into_iter()
-                        .map(|it| (it.snapshot.process.pid, it.named(symbolizer))),
+                        .map(|it| (it.snapshot.process.pid, it.symbolized(symbolizer))),
                 );
                 let running =
-                    answer.snapshot.and_then(|it| it.take()).map(|it| it.named(symbolizer));
+                    answer.snapshot.and_then(|it| it.take()).map(|it| it.symbolized(symbolizer));
                 let heap = |pid| match running.as_ref().or(ended.get(&pid)) {
                     Some(snapshot) => Ok(Heap::of(snapshot)),
                     None => bail!("process {pid} has not been probed yet"),

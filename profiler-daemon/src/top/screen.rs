@@ -210,7 +210,11 @@ fn draw_stack(frame: &mut Frame, area: Rect, heap: &Heap, stack: &Stack, prefix:
         let text = if whole.chars().count() <= area.width.into() { whole } else { call.brief() };
         if call.is_standard { text.dim() } else { text.into() }
     }));
-    lines.extend(stack.cut.map(|cut| format!("… the stack is cut: {}", cut.name()).yellow()));
+    lines.extend(
+        stack
+            .truncation
+            .map(|truncation| format!("… the stack is cut: {}", truncation.name()).yellow()),
+    );
     if lines.len() > room {
         lines[room - 1] = format!("… {} more", lines.len() + 1 - room).dim();
     }

@@ -1,4 +1,4 @@
-//! The daemon itself reads a program's symbols, code, notes and unwind table, whoever made them.
+//! The daemon parses the symbols, code, notes and unwind tables of untrusted programs itself.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -9,9 +9,9 @@ use profiler_capture::process::MappedFile;
 /// Returns how many probes it found.
 fn examine(file: &std::path::Path) -> usize {
     let Ok(file) = MappedFile::read(File::open(file).unwrap()) else { return 0 };
-    let findings = AllocatorRegistry { avoids_return_probes: true, ..AllocatorRegistry::default() }
+    let points = AllocatorRegistry { avoids_return_probes: true, ..AllocatorRegistry::default() }
         .search(&file);
-    findings.sites.len() + findings.usdt_probes.len()
+    points.sites.len() + points.usdt_probes.len()
 }
 
 #[test]

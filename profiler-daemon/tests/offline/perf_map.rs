@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, chown, symlink};
 use std::path::PathBuf;
 
 use profiler_profile::snapshot::{Location, Snapshot};
-use profiler_profile::symbolize::name_jit_frames;
+use profiler_profile::symbolize::symbolize_jit_frames;
 use tempfile::TempDir;
 
 struct Root {
@@ -27,8 +27,8 @@ impl Root {
         let location = |&offset| Location { module: None, offset, frames: vec![] };
         let locations = addresses.iter().map(location).collect();
         let mut snapshot = Snapshot { locations, ..Snapshot::default() };
-        snapshot.process.uid = self.uid;
-        name_jit_frames(&mut snapshot, &File::open(self.folder.path()).unwrap(), 7);
+        (snapshot.process.uid, snapshot.process.inner_pid) = (self.uid, 7);
+        symbolize_jit_frames(&mut snapshot, &File::open(self.folder.path()).unwrap());
         let name = |at: Location| at.frames.into_iter().map(|frame| frame.function).collect();
         snapshot.locations.into_iter().map(name).collect()
     }
@@ -50,7 +50,7 @@ fn later_lines_win_and_bad_ones_are_skipped() {
 }
 
 #[test]
-fn one_wide_line_names_only_so_many_places() {
+fn one_wide_line_symbolizes_a_bounded_number_of_locations() {
     let root = Root::new();
     fs::write(&root.map, format!("0 ffffffff {}\n", "n".repeat(4000))).unwrap();
     let names = root.names(&Vec::from_iter(0..20_000));
@@ -83,7 +83,7 @@ fn a_map_that_another_user_could_have_put_there_is_ignored() {
     }
 
     fs::rename(&other, &root.map).unwrap();
-    // Root's files are trusted by all, so root gives this one away.
+    // Files that root owns are always trusted, so a test run by root changes the owner.
     root.uid = root.uid.max(1);
     chown(&root.map, Some(root.uid), None).unwrap();
     assert_eq!(root.names(&[0x1000]), ["name"]);

@@ -7,16 +7,16 @@ use std::sync::Arc;
 
 use object::{Object, ObjectSegment, ObjectSymbol, SegmentFlags};
 use profiler_profile::snapshot::{Context, Frame, Location, Module, Segment, Snapshot};
-use profiler_profile::symbolize::ModuleSource;
+use profiler_profile::symbolize::{ModuleSource, Symbolizer};
 use tempfile::TempDir;
 
-use crate::made_up;
-use crate::symbolizer::symbolize;
+use crate::symbolizer::{self, settings, symbolize};
+use crate::synthetic;
 
-/// A temporary folder that holds a copy of the fixtures' sources.
-pub struct Workshop(TempDir);
+/// A temporary directory that holds a copy of the fixtures' sources.
+pub struct BuildDir(TempDir);
 
-impl Workshop {
+impl BuildDir {
     pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/offline/fixtures");
@@ -45,12 +45,12 @@ impl Workshop {
                 .env("LD_PRELOAD", self.path("stack_logger.so"))
                 .env("LD_LIBRARY_PATH", self.0.path()),
         );
-        let mut snapshot = made_up::process(41);
+        let mut snapshot = synthetic::process(41);
         for line in String::from_utf8(log.stdout).unwrap().lines() {
             let (size, callers) = line.split_once(' ').unwrap();
             let stack = callers.split(' ').map(|caller| add_location(&mut snapshot, caller));
-            let (stack, stats) = (stack.collect(), made_up::blocks(1, size.parse().unwrap()));
-            snapshot.contexts.push(Context { stack, cut: None, stats });
+            let (stack, stats) = (stack.collect(), synthetic::blocks(1, size.parse().unwrap()));
+            snapshot.contexts.push(Context { stack, truncation: None, stats });
         }
         let sources: Vec<_> = snapshot.modules.iter().map(|it| source(&it.path)).collect();
         symbolize(&mut snapshot, &sources);
@@ -62,8 +62,8 @@ fn succeed(command: &mut Command) -> Output {
     let output = command.output().unwrap_or_else(|error| {
         panic!("this test needs {:?}, which cannot be run: {error}", command.get_program())
     });
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{command:?}: {}\n{complaint}", output.status);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{command:?}: {}\n{stderr}", output.status);
     output
 }
 
@@ -124,11 +124,5 @@ pub fn address_of(path: &Path, function: &str) -> u64 {
 
 /// Symbolizes addresses of one module.
 pub fn frames_at(module: &Module, source: ModuleSource, addresses: &[u64]) -> Vec<Vec<Frame>> {
-    let mut snapshot = Snapshot {
-        modules: vec![module.clone()],
-        locations: addresses.iter().map(|&address| location(0, module, address)).collect(),
-        ..Snapshot::default()
-    };
-    symbolize(&mut snapshot, &[source]);
-    snapshot.locations.into_iter().map(|location| location.frames).collect()
+    symbolizer::frames_at(&mut Symbolizer::with(settings()), module, source, addresses)
 }

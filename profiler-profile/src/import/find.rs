@@ -1,4 +1,4 @@
-//! From the paths that someone gave to the files that are to be read.
+//! Expands the paths that the user gave into the files to read.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -8,26 +8,32 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::choose::each_process_once;
-use super::{Kind, Options, Source};
+use super::{FileKind, Options, ProfileFile};
+use crate::file::file_name;
 use crate::snapshot::EXTENSION;
 
-/// The profiles at or under `paths`, in an order that does not depend on theirs.
+/// Finds the profiles at or under `paths`. The result does not depend on the order of `paths`.
 ///
-/// Nothing counts twice: a file that is named twice, an earlier snapshot of a process, or a file
-/// that was made from a snapshot beside it. No folder gives the file at `except`.
-pub fn find(paths: &[PathBuf], options: &Options, except: Option<&Path>) -> Result<Vec<Source>> {
+/// So that nothing counts twice, this drops a repeated file, an earlier snapshot of the same
+/// process, and a file that was exported from a snapshot beside it. Directory searches skip
+/// `except`.
+pub fn find(
+    paths: &[PathBuf],
+    options: &Options,
+    except: Option<&Path>,
+) -> Result<Vec<ProfileFile>> {
     let mut sources = Vec::new();
     for path in paths {
         match path.is_dir() {
-            true => sources.extend(in_folder(path, options, except.and_then(identity))?),
-            false => sources.push(Source::at(path)?),
+            true => sources.extend(in_folder(path, options, except)?),
+            false => sources.push(ProfileFile::at(path)?),
         }
     }
     sources.sort();
     let mut seen = BTreeSet::new();
     sources.retain(|source| {
         let snapshot = identity(&source.path.with_extension(EXTENSION));
-        let is_derived = source.kind != Kind::Snapshot && seen.contains(&snapshot);
+        let is_derived = source.kind != FileKind::Snapshot && seen.contains(&snapshot);
         !is_derived && identity(&source.path).is_none_or(|file| seen.insert(Some(file)))
     });
     each_process_once(sources)
@@ -48,26 +54,28 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(profiles)
 }
 
-/// A folder gives one kind of file, since the others are usually made from those.
-fn in_folder(folder: &Path, options: &Options, except: Option<(u64, u64)>) -> Result<Vec<Source>> {
-    let mut files = files_under(folder)?;
+/// Takes only one kind of file from a directory, because the other kinds are usually derived from
+/// it.
+fn in_folder(dir: &Path, options: &Options, except: Option<&Path>) -> Result<Vec<ProfileFile>> {
+    let (mut files, except) = (files_under(dir)?, except.and_then(identity));
     files.retain(|file| except.is_none() || identity(file) != except);
     let (snapshots, mut others): (Vec<_>, Vec<_>) =
         files.into_iter().partition(|file| is_named_snapshot(file));
     if !snapshots.is_empty() {
         others.retain(|file| is_named_llvms(file) && !file.with_extension(EXTENSION).exists());
         note_left_out(others.iter(), "snapshots");
-        return snapshots.iter().map(|path| Source::at(path)).collect();
+        return snapshots.iter().map(|path| ProfileFile::at(path)).collect();
     }
 
     let mut sources = Vec::new();
     for file in others {
         if is_llvms(&file)? {
-            sources.push(Source::at(&file)?);
+            sources.push(ProfileFile::at(&file)?);
         }
     }
-    ensure!(!sources.is_empty(), no_profile(folder));
-    let (raw, indexed): (Vec<_>, Vec<_>) = sources.into_iter().partition(|it| it.kind == Kind::Raw);
+    ensure!(!sources.is_empty(), no_profile(dir));
+    let (raw, indexed): (Vec<_>, Vec<_>) =
+        sources.into_iter().partition(|it| it.kind == FileKind::Raw);
     let takes_raw = indexed.is_empty() || !(raw.is_empty() || options.binaries.is_empty());
     let (taken, left, kind) =
         if takes_raw { (raw, indexed, "raw files") } else { (indexed, raw, "indexed files") };
@@ -81,9 +89,7 @@ fn note_left_out<'a>(mut files: impl ExactSizeIterator<Item = &'a PathBuf>, take
             0 => String::new(),
             more => format!(" and {more} more"),
         };
-        log::info!(
-            "a folder with {taken} gives only those; name {first:?}{more} to add such files"
-        );
+        log::info!("only the {taken} in the directory are read; to add {first:?}{more}, list them");
     }
 }
 
@@ -100,22 +106,24 @@ fn is_named_snapshot(file: &Path) -> bool {
 
 /// LLVM's runtime writes `memprof.profraw.PID`.
 fn is_named_llvms(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let name = file_name(file);
     name.starts_with("memprof.profraw.")
         || name.ends_with(".memprofraw")
         || name.ends_with("profdata")
 }
 
-/// A name is enough, so that a damaged profile is reported and not passed over.
+/// A matching name is enough, so that a damaged profile is reported instead of skipped.
 fn is_llvms(file: &Path) -> Result<bool> {
-    Ok(is_named_llvms(file) || matches!(Source::kind_at(file)?, Some(Kind::Raw | Kind::Indexed)))
+    Ok(is_named_llvms(file)
+        || matches!(ProfileFile::kind_at(file)?, Some(FileKind::Raw | FileKind::Indexed)))
 }
 
 fn identity(file: &Path) -> Option<(u64, u64)> {
     fs::metadata(file).ok().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
-/// Links to folders are not followed, so the walk ends. Files that are being written are left out.
+/// Does not follow symbolic links to directories, which could loop. Skips files still being
+/// written.
 fn files_under(top: &Path) -> Result<Vec<PathBuf>> {
     let (mut folders, mut files) = (vec![top.to_owned()], vec![]);
     while let Some(folder) = folders.pop() {

@@ -9,8 +9,8 @@ use profiler_memprof::{Field, Frame as LlvmFrame};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Binary, stats};
-use crate::llvm_frames::{llvm_frames, nameless_frame};
-use crate::snapshot::{Context, Frame, Location, Module, Origin, Snapshot};
+use crate::llvm_frames::{llvm_frames, unsymbolized_frame};
+use crate::snapshot::{Context, Frame, Location, Module, Provenance, Snapshot};
 use crate::symbolize::Symbolizer;
 
 pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> Result<Snapshot> {
@@ -18,7 +18,7 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
     let schema = add_indexed(&fs::read(path)?, &mut profile)?.header().schema.clone();
     let has = |field| schema.fields().any(|stored| stored == field);
     let lacks_size_range = !has(Field::MinSize) || !has(Field::MaxSize);
-    let origin = Origin { indexed_files: 1, lacks_size_range, ..Origin::default() };
+    let origin = Provenance { indexed_files: 1, lacks_size_range, ..Provenance::default() };
     let mut snapshot = super::imported(path, binaries.first(), origin);
     let module = |id: &Vec<u8>| match binaries.iter().find(|binary| binary.has_id(id)) {
         Some(binary) => binary.module.clone(),
@@ -27,12 +27,12 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
     snapshot.modules = profile.binary_ids.iter().map(module).collect();
     let is_profiled = |binary: &Binary| profile.binary_ids.iter().any(|id| binary.has_id(id));
     if !binaries.is_empty() && !profile.binary_ids.is_empty() && !binaries.iter().any(is_profiled) {
-        log::warn!("{path:?} has another build id than --binary, so some frames may get no name");
+        log::warn!("{path:?} and --binary differ in build id, so frames may not be symbolized");
     }
 
     let names = names(&profile, binaries, symbolizer)?;
     let name = |&frame: &LlvmFrame| {
-        names.get(&position(frame)).cloned().unwrap_or_else(|| nameless_frame(frame))
+        names.get(&position(frame)).cloned().unwrap_or_else(|| unsymbolized_frame(frame))
     };
     let mut indices = FxHashMap::<Vec<LlvmFrame>, u32>::default();
     for context in profile.contexts() {
@@ -45,12 +45,12 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
             })
         });
         let stats = stats::imported(context.mib, &[], has(Field::TotalAccessCount));
-        snapshot.contexts.push(Context { stack: stack.collect(), cut: None, stats });
+        snapshot.contexts.push(Context { stack: stack.collect(), truncation: None, stats });
     }
     Ok(snapshot)
 }
 
-/// Adds a file's contexts to `profile`, unless its schema would make zeros pass for measurements.
+/// Adds a file's contexts to `profile`. Fails if its schema lacks a field that would be read as 0.
 pub fn add_indexed<'a>(file: &'a [u8], profile: &mut Profile) -> Result<indexed::Reader<'a>> {
     let reader = indexed::Reader::new(file)?;
     let is_absent = |field: &Field| reader.header().schema.fields().all(|it| it != *field);
@@ -61,7 +61,8 @@ pub fn add_indexed<'a>(file: &'a [u8], profile: &mut Profile) -> Result<indexed:
     Ok(reader)
 }
 
-/// The binaries' frames at the calls of the profile's functions.
+/// Maps the profile's frames to source frames, by symbolizing every call in the profile's
+/// functions.
 fn names(
     profile: &Profile,
     binaries: &[Binary],
@@ -71,7 +72,7 @@ fn names(
     for binary in binaries {
         let frames = profile.contexts().flat_map(|context| context.frames());
         let functions: FxHashSet<u64> = frames.map(|frame| frame.guid).collect();
-        for call in binary.calls(|guid| functions.contains(&guid), symbolizer)?.calls {
+        for call in binary.calls(&functions, symbolizer)?.calls {
             names.extend(llvm_frames(&call.frames).into_iter().map(position).zip(call.frames));
         }
     }

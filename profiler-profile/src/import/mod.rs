@@ -1,43 +1,46 @@
 //! Reads any profile as a [`Snapshot`]: ours, and LLVM's raw and indexed files.
 //!
-//! What LLVM's files lack is unmeasured. [`Snapshot::is_imported`] tells when that is so.
+//! LLVM's files lack many of a snapshot's fields. See [`Snapshot::is_imported`].
 
 mod binary;
 mod choose;
 mod find;
 mod indexed;
+mod profile_file;
 mod raw;
-mod source;
 mod stats;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-pub use binary::{Binary, Call, Calls};
+pub use binary::Binary;
+pub(crate) use binary::{MachineCall, MachineCalls};
 pub use find::{files, find};
-pub use indexed::add_indexed;
-pub use raw::sum_of_raw;
-pub use source::{Kind, Source};
+pub(crate) use indexed::add_indexed;
+pub use profile_file::{FileKind, ProfileFile};
+pub(crate) use raw::sum_of_raw;
+use rustc_hash::FxHashSet;
 
 use crate::file::file_name;
-use crate::snapshot::{Capture, Ending, Origin, ProcessInfo, Snapshot};
+use crate::snapshot::{Capture, Ending, ProcessInfo, Provenance, Snapshot};
 use crate::symbolize::{Settings, Symbolizer};
 
-/// A command that someone waits for can be interrupted, so it needs no deadline to speak of.
-const SYMBOLIZING_TIME: std::time::Duration = std::time::Duration::from_secs(3600);
+/// The user can interrupt an interactive command, so this limit is generous.
+const SYMBOLIZE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "input")]
 pub struct Options {
-    /// The profiled binary, which a raw file needs and which names an indexed file's frames; may be repeated
+    /// The profiled binary, needed for a raw file and used to symbolize an indexed file; may be
+    /// repeated
     #[arg(long = "binary", alias = "profiled-binary", value_name = "FILE")]
     pub binaries: Vec<PathBuf>,
-    /// Look for the binary's debug file here too
+    /// Also search this directory for the binary's debug file
     #[arg(long = "debug-dir", value_name = "DIR")]
     pub debug_dirs: Vec<PathBuf>,
 }
 
-/// Reads the sources that [`find`] gave, and remembers the names of their frames.
+/// Reads the files that [`find`] returned, and caches their symbolized frames.
 pub struct Reader {
     binaries: Vec<Binary>,
     symbolizer: Symbolizer,
@@ -47,7 +50,7 @@ impl Reader {
     pub fn new(options: &Options) -> Result<Self> {
         let binaries = options.binaries.iter().map(|path| Binary::open(path));
         let settings = Settings {
-            time: SYMBOLIZING_TIME,
+            time: SYMBOLIZE_TIMEOUT,
             cache_bytes: 128 << 20,
             ..Settings::new(options.debug_dirs.clone())
         };
@@ -57,18 +60,19 @@ impl Reader {
         })
     }
 
-    pub fn read(&mut self, source: &Source) -> Result<Snapshot> {
+    pub fn read(&mut self, source: &ProfileFile) -> Result<Snapshot> {
         let path = &source.path;
         match source.kind {
-            Kind::Snapshot => Snapshot::read(path).with_context(|| source.cannot_read()),
-            Kind::Raw => self.read_raw(&[source]),
-            Kind::Indexed => indexed::import(path, &self.binaries, &mut self.symbolizer)
+            FileKind::Snapshot => Snapshot::read(path).with_context(|| source.cannot_read()),
+            FileKind::Raw => self.read_raw(&[source]),
+            FileKind::Indexed => indexed::import(path, &self.binaries, &mut self.symbolizer)
                 .with_context(|| source.cannot_read()),
         }
     }
 
-    /// One or more raw files as one snapshot, whose frames are named once.
-    pub fn read_raw(&mut self, sources: &[&Source]) -> Result<Snapshot> {
+    /// Reads one or more raw files into one snapshot, so that their frames are symbolized only
+    /// once.
+    pub(crate) fn read_raw(&mut self, sources: &[&ProfileFile]) -> Result<Snapshot> {
         raw::import(sources, &self.binaries, &mut self.symbolizer)
     }
 
@@ -77,19 +81,18 @@ impl Reader {
     }
 
     /// In the order of [`Options::binaries`].
-    pub fn binaries(&self) -> &[Binary] {
+    pub(crate) fn binaries(&self) -> &[Binary] {
         &self.binaries
     }
 
-    /// The calls to `operator new` in one of the binaries, and all calls of the functions with
-    /// wanted GUIDs.
-    pub fn calls(&mut self, binary: usize, is_wanted: impl Fn(u64) -> bool) -> Result<Calls> {
-        self.binaries[binary].calls(is_wanted, &mut self.symbolizer)
+    /// For each binary, its calls to `operator new` and all calls of the functions with these GUIDs.
+    pub(crate) fn calls(&mut self, functions: &FxHashSet<u64>) -> Result<Vec<MachineCalls>> {
+        self.binaries.iter().map(|binary| binary.calls(functions, &mut self.symbolizer)).collect()
     }
 }
 
-/// A snapshot without contexts. The file's name stands in for the process's.
-fn imported(path: &Path, binary: Option<&Binary>, origin: Origin) -> Snapshot {
+/// An empty snapshot for an imported file. The file's name is used as the process's name.
+fn imported(path: &Path, binary: Option<&Binary>, origin: Provenance) -> Snapshot {
     let process = ProcessInfo {
         comm: file_name(path),
         exe: binary.map_or(path, |binary| &binary.module.path).to_owned(),

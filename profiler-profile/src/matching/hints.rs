@@ -11,11 +11,8 @@ pub fn write(build: &Build, out: &mut impl Write) -> io::Result<()> {
         return writeln!(out, "\nNo call to operator new passes a hint.");
     }
     let news = build.sites.iter().filter(|site| site.is_new).count();
-    writeln!(
-        out,
-        "\nHints in the binary, on {} of its {news} calls to operator new:",
-        hinted.len()
-    )?;
+    let count = hinted.len();
+    writeln!(out, "\nHints in the binary, on {count} of its {news} calls to operator new:")?;
     for site in hinted {
         let hint = match site.call.hint {
             Some(value) => format!("{value} ({})", meaning(value)),
@@ -28,7 +25,7 @@ pub fn write(build: &Build, out: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-/// By LLVM's default values.
+/// Assumes LLVM's default hint values.
 fn meaning(hint: u8) -> &'static str {
     match hint {
         1 => "cold",

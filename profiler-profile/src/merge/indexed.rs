@@ -1,4 +1,4 @@
-//! The sum by source frames, as the compiler reads it.
+//! Merges profiles into an indexed profile, which the compiler reads.
 
 use anyhow::{Context, Result};
 use profiler_memprof::Field;
@@ -8,24 +8,24 @@ use profiler_memprof::indexed::{Limits, Profile, Schema};
 use super::promote::promote;
 use super::{Inputs, to_snapshot};
 use crate::export;
-use crate::import::{self, Kind, Source};
+use crate::import::{self, FileKind, ProfileFile};
 use crate::snapshot::View;
 
 pub struct Indexed {
     pub profile: Profile,
     /// The fields that every input has.
     pub fields: Vec<Field>,
-    /// Of the contexts that are left out, since none of their frames has debug info.
+    /// The bytes of the contexts that are left out because none of their frames has debug info.
     pub dropped_bytes: u64,
     /// How many contexts there were before any was folded.
     pub measured_contexts: usize,
     pub thresholds: Thresholds,
 }
 
-/// Indexed files never become snapshots on the way, which keeps them fast and as they are.
+/// Indexed inputs are added directly. Converting them to snapshots would be slower and lose fields.
 pub fn to_indexed(inputs: Inputs, limits: Option<Limits>) -> Result<Indexed> {
-    let (indexed, others): (Vec<Source>, Vec<_>) =
-        inputs.sources.iter().cloned().partition(|source| source.kind == Kind::Indexed);
+    let (indexed, others): (Vec<ProfileFile>, Vec<_>) =
+        inputs.sources.iter().cloned().partition(|source| source.kind == FileKind::Indexed);
     let sum = to_snapshot(Inputs { sources: &others, ..inputs })?;
     let view = View::new(&sum);
     let (mut profile, indices) = export::indexed_profile(&view);

@@ -1,29 +1,29 @@
-//! The sum as a snapshot, in which the evidence of equal contexts is pooled.
+//! Merges profiles into a snapshot, pooling the evidence of equal contexts.
 
 use std::fs::File;
 
 use anyhow::{Context as _, Result};
 
 use super::Inputs;
-use crate::import::{Kind, Source};
+use crate::import::{FileKind, ProfileFile};
 use crate::snapshot::{Body, Capture, ColdRule, Context, Merger, ProcessInfo, Snapshot};
 
 #[derive(Default)]
 struct Sum {
     merger: Merger,
     program: Option<ProcessInfo>,
-    /// The strictest of the stored snapshots'.
+    /// The strictest cold rule among the stored snapshots.
     rule: Option<ColdRule>,
 }
 
-/// It lists the recordings in it, so that none can be added a second time.
+/// The result lists the recordings that it contains, so that a later merge cannot add one again.
 pub fn to_snapshot(Inputs { sources, reader, cold_rule }: Inputs) -> Result<Snapshot> {
     let (mut sum, mut raw) = (Sum::default(), Vec::new());
     for source in sources {
         match source.kind {
-            Kind::Snapshot => sum.add_stored(source).with_context(|| source.cannot_read())?,
-            Kind::Raw => raw.push(source),
-            Kind::Indexed => sum.add(reader.read(source)?, std::iter::empty()),
+            FileKind::Snapshot => sum.add_stored(source).with_context(|| source.cannot_read())?,
+            FileKind::Raw => raw.push(source),
+            FileKind::Indexed => sum.add(reader.read(source)?, std::iter::empty()),
         }
     }
     if !raw.is_empty() {
@@ -42,7 +42,7 @@ pub fn to_snapshot(Inputs { sources, reader, cold_rule }: Inputs) -> Result<Snap
 
 impl Sum {
     /// Each context is added as it is decoded, while it is still in the processor's cache.
-    fn add_stored(&mut self, source: &Source) -> Result<()> {
+    fn add_stored(&mut self, source: &ProfileFile) -> Result<()> {
         let body = Body::read_from(File::open(&source.path)?)?;
         let (snapshot, contexts) = body.decode()?;
         let own = snapshot.capture.cold_rule;
@@ -66,7 +66,7 @@ fn strictest(a: ColdRule, b: ColdRule) -> ColdRule {
     ColdRule { lifetime_ms: a.lifetime_ms.max(b.lifetime_ms), density: a.density.min(b.density) }
 }
 
-/// Several processes have no pid, and a name only if they agree on it.
+/// A merge of several processes has no pid. It keeps the name and executable only if all agree.
 fn in_common(a: ProcessInfo, b: &ProcessInfo) -> ProcessInfo {
     ProcessInfo {
         comm: if a.comm == b.comm { a.comm } else { "merged".into() },

@@ -1,4 +1,4 @@
-//! Frames as people read them: demangled, escaped, and the same in every process.
+//! Frames prepared for display: demangled, escaped, and comparable across processes.
 
 use std::fmt;
 use std::path::Path;
@@ -31,7 +31,7 @@ pub enum Position {
         column: u32,
         function_line: u32,
     },
-    /// `module` is a file's name without its folders.
+    /// `module` is a file name without its directory.
     Code {
         module: Option<String>,
         is_main: bool,
@@ -43,7 +43,7 @@ pub enum Position {
 
 impl Position {
     /// Without its line or offset.
-    pub fn vague(&self) -> Self {
+    pub(crate) fn without_line(&self) -> Self {
         match self {
             Self::Source { file, .. } => Self::Within(Some(file.clone())),
             Self::Code { module: file, .. } | Self::Within(file) => Self::Within(file.clone()),
@@ -52,8 +52,8 @@ impl Position {
 }
 
 impl Call {
-    /// A nameless place has one call, at index 0.
-    pub fn new(view: &View, place: &Place, index: usize) -> Self {
+    /// A place that is not symbolized has one call, at index 0.
+    pub(crate) fn new(view: &View, place: &Place, index: usize) -> Self {
         let frame = place.frames.get(index);
         let position = match frame.and_then(|frame| frame.source.as_ref()) {
             Some(source) if source.line != 0 => Position::Source {
@@ -83,16 +83,16 @@ impl Call {
     }
 
     /// Inlined callees first.
-    pub fn all_at(view: &View, place: &Place) -> impl Iterator<Item = Self> {
-        (0..place.frames.len().max(1)).map(move |index| Self::new(view, place, index))
+    pub(crate) fn all_at(view: &View, place: &Place) -> impl Iterator<Item = Self> {
+        place.frame_indices().map(move |index| Self::new(view, place, index))
     }
 
     /// Leaf first.
-    pub fn stack(view: &View, context: &MergedContext) -> impl Iterator<Item = Self> {
+    pub(crate) fn stack(view: &View, context: &MergedContext) -> impl Iterator<Item = Self> {
         view.stack(context).flat_map(|place| Self::all_at(view, &view.places[place]))
     }
 
-    /// Without folders, and with the position first, so that a narrow screen cuts the name.
+    /// Omits directories and puts the position first, so that a narrow screen clips only the name.
     pub fn brief(&self) -> String {
         let position = self.position.to_string();
         let position = position.rsplit('/').next().unwrap_or_default();
@@ -127,7 +127,7 @@ impl fmt::Display for Position {
     }
 }
 
-/// Numbers the calls of any number of views.
+/// Interns the calls of any number of views.
 #[derive(Default)]
 pub struct Calls {
     pub all: Vec<Call>,
@@ -136,8 +136,8 @@ pub struct Calls {
 
 impl Calls {
     /// For each of the view's contexts, indices into [`Self::all`], leaf first.
-    pub fn stacks(&mut self, view: &View) -> Vec<Vec<u32>> {
-        // Only the places in use, since a filter may have left few.
+    pub(crate) fn stacks(&mut self, view: &View) -> Vec<Vec<u32>> {
+        // Places are converted on first use, because a filter may have left few of them in use.
         let mut by_place = vec![Vec::new(); view.places.len()];
         let stack = |context: &MergedContext| {
             let mut stack = Vec::new();
@@ -153,7 +153,7 @@ impl Calls {
         view.contexts.iter().map(stack).collect()
     }
 
-    pub fn intern(&mut self, call: Call) -> u32 {
+    pub(crate) fn intern(&mut self, call: Call) -> u32 {
         *self.indices.entry(call).or_insert_with_key(|call| {
             self.all.push(call.clone());
             self.all.len() as u32 - 1
@@ -164,15 +164,30 @@ impl Calls {
         &self.all[index as usize]
     }
 
-    /// The innermost call outside the standard library, or else the leaf.
+    /// The call that is the site of a stack, which is given leaf first.
     pub fn site(&self, stack: &[u32]) -> Option<u32> {
-        stack.iter().find(|&&call| !self.get(call).is_standard).or(stack.first()).copied()
+        self.site_depth(stack).map(|depth| stack[depth])
     }
+
+    /// The position of the site in its stack.
+    pub(super) fn site_depth(&self, stack: &[u32]) -> Option<usize> {
+        find_site(0..stack.len(), |&depth| self.get(stack[depth]).is_standard)
+    }
+}
+
+/// Chooses a stack's site, the frame that a person would look at. `frames` begin with the leaf.
+///
+/// The site is the innermost frame outside the standard library, or the leaf if there is none.
+pub fn find_site<T>(
+    mut frames: impl Iterator<Item = T> + Clone,
+    is_standard: impl Fn(&T) -> bool,
+) -> Option<T> {
+    frames.clone().find(|frame| !is_standard(frame)).or_else(|| frames.next())
 }
 
 pub fn is_standard(frame: &Frame) -> bool {
     let file = frame.source.as_ref().map_or("", |source| &source.file);
-    // Only its hash tells a Rust name from one in a C++ namespace called `core`.
+    // Only the hash suffix distinguishes a Rust name from one in a C++ namespace called `core`.
     let prefixes = if frame.function.contains("17h") { &RUST_PREFIXES[..] } else { &CPP_PREFIXES };
     prefixes.iter().any(|prefix| frame.function.starts_with(prefix))
         || STANDARD_FOLDERS.iter().any(|folder| file.contains(folder))

@@ -8,27 +8,27 @@ use crate::terminal::wording::escaped;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Filter {
-    /// Only this process; may be repeated
+    /// Show only this process; may be repeated
     #[arg(long = "pid", value_name = "PID", value_delimiter = ',')]
     pub pids: Vec<u32>,
-    /// Only processes whose name matches
+    /// Show only processes whose name matches
     #[arg(long, value_name = "REGEX")]
     pub comm: Option<Regex>,
-    /// Only stacks with a function, source file or library that matches
+    /// Show only stacks with a function, source file or library that matches
     #[arg(long, value_name = "REGEX")]
     pub focus: Option<Regex>,
-    /// No stacks with a function, source file or library that matches
+    /// Hide stacks with a function, source file or library that matches
     #[arg(long, value_name = "REGEX")]
     pub ignore: Option<Regex>,
 }
 
 impl Filter {
-    pub fn admits(&self, process: &ProcessInfo) -> bool {
+    pub(crate) fn admits(&self, process: &ProcessInfo) -> bool {
         (self.pids.is_empty() || self.pids.contains(&process.pid))
             && self.comm.as_ref().is_none_or(|comm| comm.is_match(&process.comm))
     }
 
-    pub fn drop_other_contexts(&self, snapshot: &mut Snapshot) {
+    pub(crate) fn drop_other_contexts(&self, snapshot: &mut Snapshot) {
         let Snapshot { modules, locations, contexts, mappings, .. } = snapshot;
         for (pattern, is_wanted) in [(&self.focus, true), (&self.ignore, false)] {
             let Some(pattern) = pattern else { continue };
@@ -39,8 +39,8 @@ impl Filter {
         }
     }
 
-    /// What a reader must know, since the totals are then not the process's.
-    pub fn note(&self) -> Option<String> {
+    /// A warning that the totals cover only some of the process's stacks.
+    pub(crate) fn note(&self) -> Option<String> {
         let parts = [("with", &self.focus), ("without", &self.ignore)].map(|(word, pattern)| {
             Some(format!("{word} /{}/", escaped(pattern.as_ref()?.as_str())))
         });

@@ -1,4 +1,4 @@
-//! Snapshots as people and scripts read them.
+//! Reports of snapshots, for people and for scripts.
 
 mod accesses;
 mod calls;
@@ -7,6 +7,7 @@ mod filter;
 mod folded;
 mod html;
 mod json;
+mod json_stream;
 mod measure;
 mod overview;
 mod profiles;
@@ -28,6 +29,7 @@ pub use profiles::Selection;
 pub use sites::{SiteTotals, top_sites};
 pub use summary::{Digest, summary};
 pub use suspects::suspects;
+pub use totals::Margins;
 
 use crate::export::PprofWriter;
 use crate::terminal::palette::Palette;
@@ -35,8 +37,8 @@ use profiles::Profiles;
 
 const NO_STACK: &str = "(no stack)";
 
-/// Stands for the missing callers in a flame graph, where a cut stack would pass for a whole one.
-const CUT_ROOT: &str = "(stack is cut)";
+/// Replaces the missing callers in a flame graph, so that a truncated stack does not look complete.
+const TRUNCATED_ROOT: &str = "(stack is cut)";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -45,7 +47,7 @@ pub enum Format {
     Text,
     /// Every context with every frame, for scripts
     Json,
-    /// One page with a flame graph, tables and charts, which needs no network
+    /// One self-contained page with a flame graph, tables and charts
     Html,
     /// A line for each stack, for flamegraph.pl, inferno or speedscope
     Folded,
@@ -56,9 +58,9 @@ pub enum Format {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub format: Format,
-    /// Without it, text has a ranking for each measure.
+    /// If `None`, the text report has one ranking for each measure.
     pub sort: Option<Measure>,
-    /// The rows of each list in text.
+    /// How many rows each list in the text report has.
     pub limit: Option<usize>,
     pub palette: Palette,
 }
@@ -72,7 +74,7 @@ pub fn run(
 ) -> Result<()> {
     let (filter, order) = (&selection.filter, options.sort.unwrap_or(Measure::Allocated));
     let profiles = Profiles::find(path, selection, order)?;
-    if let Some(why) = profiles.lack(order) {
+    if let Some(why) = profiles.unavailable.get(&order) {
         bail!("{why}");
     }
     match options.format {
@@ -89,18 +91,15 @@ pub fn run(
         }
         Format::Html => {
             let mut page = html::Page::new(out)?;
-            profiles.for_each(|view| page.add(&html::Profile::of(&view, filter, options.sort)))?;
+            profiles.for_each(|view| page.add(&html::PageData::of(&view, filter, options.sort)))?;
             page.finish()?;
         }
         Format::Pprof => {
-            let mut writer = match profiles.lack(Measure::Live) {
-                None => PprofWriter::new(out),
-                Some(_) => PprofWriter::without_live(out),
-            };
+            let has_live = !profiles.unavailable.contains_key(&Measure::Live);
+            let mut writer = PprofWriter::with_live(out, has_live);
             profiles.for_each(|view| writer.add(&view))?;
             writer.finish()?;
         }
     }
     Ok(())
 }
-pub use totals::Margins;

@@ -1,6 +1,5 @@
 //! The sentences about a profile that its reports share.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::totals::{self, Margins, Totals};
@@ -11,7 +10,7 @@ use crate::terminal::wording::{self, bytes, counted, duration, number, percent};
 #[derive(Clone, serde::Serialize)]
 pub struct Fact {
     pub text: String,
-    /// Whether it changes how the numbers are to be read.
+    /// Whether this is a warning about how to read the numbers.
     pub warns: bool,
 }
 
@@ -34,26 +33,20 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
         let resident = bytes(capture.resident_bytes);
         format!("{resident} resident; the live bytes that were seen are {live} of that")
     });
-    let mapped = totals::sum(snapshot.mappings.iter().map(|it| it.stats.live_bytes));
+    let mapped = totals::mapped_bytes(snapshot);
+    let mapped = (mapped > 0)
+        .then(|| format!("{} mapped by the program itself, apart from the heap", bytes(mapped)));
+    let heap = if snapshot.is_imported() { allocations(&totals) } else { heap(&totals) };
     let tally =
         |what, count| (count > 0).then(|| Fact::plain(format!("{what}: {}", number(count))));
     let facts = [
         Some(Fact::plain(how_taken(snapshot))),
         filter.note().map(Fact::warning),
-        Some(Fact::plain(if snapshot.is_imported() {
-            allocations(&totals)
-        } else {
-            heap(&totals)
-        })),
+        Some(Fact::plain(heap)),
         resident.map(Fact::plain),
-        (mapped > 0).then(|| {
-            Fact::plain(format!(
-                "{} mapped by the program itself, apart from the heap",
-                bytes(mapped)
-            ))
-        }),
+        mapped.map(Fact::plain),
         Some(Fact { text: exactness(snapshot), warns: !snapshot.is_exact() }),
-        cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count).map(Fact::warning),
+        truncated_stacks(snapshot, &totals).map(Fact::warning),
         tally("frees of blocks that were not seen allocated", capture.unknown_frees),
         tally("failed allocations", capture.failed_allocations),
         Some(Fact::plain(accesses::overview(view))),
@@ -65,13 +58,12 @@ pub fn safeguards(snapshot: &Snapshot) -> impl Iterator<Item = String> {
     snapshot.capture.safeguards.iter().map(|it| format!("safeguard: {}", it.detail()))
 }
 
-/// The totals, and whatever puts them in doubt.
+/// The totals, and any warnings about them.
 pub fn brief_facts(snapshot: &Snapshot) -> Vec<Fact> {
     let totals = Totals::of(snapshot);
     let inexact = (!snapshot.is_exact()).then(|| exactness(snapshot));
-    let doubts =
-        inexact.into_iter().chain(cut_stacks(&totals::cut_stacks(snapshot), totals.alloc_count));
-    [Fact::plain(heap(&totals))].into_iter().chain(doubts.map(Fact::warning)).collect()
+    let warnings = inexact.into_iter().chain(truncated_stacks(snapshot, &totals));
+    [Fact::plain(heap(&totals))].into_iter().chain(warnings.map(Fact::warning)).collect()
 }
 
 fn how_taken(Snapshot { capture, origin, .. }: &Snapshot) -> String {
@@ -92,13 +84,14 @@ fn how_taken(Snapshot { capture, origin, .. }: &Snapshot) -> String {
         Ending::Detached => "until the detach",
         Ending::Exited => "until its exit",
         Ending::Execed => "until its exec",
+        Ending::Unknown => "until an ending that this release does not know",
     };
     let started = UNIX_EPOCH + Duration::from_nanos(capture.started_unix_ns);
     let started = humantime::format_rfc3339_seconds(started);
     format!("traced for {} {start} at {started} {end}", duration(capture.duration_ns as f64 / 1e3))
 }
 
-/// The blocks of one context.
+/// Describes the count, size and lifetime of one context's blocks.
 pub fn blocks(stats: &ContextStats, snapshot: &Snapshot) -> String {
     let (mib, capture) = (&stats.mib, &snapshot.capture);
     let sizes = match (mib.min_size, mib.max_size) {
@@ -111,14 +104,14 @@ pub fn blocks(stats: &ContextStats, snapshot: &Snapshot) -> String {
     let margins = Margins::of(stats, capture).map_or(String::new(), |it| {
         format!(" (± {} allocated, ± {} live)", bytes(it.alloc_bytes), bytes(it.live_bytes))
     });
-    let (blocks, life) = (counted(mib.alloc_count, "block"), totals::mean_lifetime_us(stats));
+    let (blocks, lifetime) = (counted(mib.alloc_count, "block"), totals::mean_lifetime_us(stats));
     match snapshot.is_imported() {
         // LLVM's files count whole milliseconds.
-        true if life < 1000.0 => format!("{blocks} of {sizes}, mean life under 1 ms"),
-        true => format!("{blocks} of {sizes}, mean life {}", duration(life)),
+        true if lifetime < 1000.0 => format!("{blocks} of {sizes}, mean life under 1 ms"),
+        true => format!("{blocks} of {sizes}, mean life {}", duration(lifetime)),
         false => {
-            let (life, live) = (duration(life), bytes(stats.live_bytes));
-            format!("{blocks} of {sizes}, mean life {life}, {live} live{margins}")
+            let (lifetime, live) = (duration(lifetime), bytes(stats.live_bytes));
+            format!("{blocks} of {sizes}, mean life {lifetime}, {live} live{margins}")
         }
     }
 }
@@ -156,47 +149,40 @@ pub fn exactness(snapshot: &Snapshot) -> String {
     let Snapshot { losses, capture, .. } = snapshot;
     let (coverage, mut parts) = (capture.coverage, Vec::new());
     if losses.total() > 0 {
-        parts.push(format!(
-            "{} lost ({})",
-            counted(losses.total(), "event"),
-            causes(losses.by_cause())
-        ));
+        let events = counted(losses.total(), "event");
+        parts.push(format!("{events} lost ({})", causes(losses.reported())));
     }
     if coverage.unprobed_ns > 0 {
         let probed =
             percent(capture.duration_ns.saturating_sub(coverage.unprobed_ns), capture.duration_ns);
-        parts.push(format!(
-            "probed for {probed} of the time, in {}",
-            counted(coverage.windows, "window")
-        ));
+        let windows = counted(coverage.windows, "window");
+        parts.push(format!("probed for {probed} of the time, in {windows}"));
     }
     if coverage.sample_bytes > 0 {
         parts.push(format!("sampled about once in {}", bytes(coverage.sample_bytes)));
     }
-    let totals = Totals::of(snapshot);
-    if totals.censored_bytes > 0 {
-        parts.push(format!(
-            "{} censored, neither live nor known to be freed",
-            bytes(totals.censored_bytes)
-        ));
+    if let censored @ 1.. = Totals::of(snapshot).censored_bytes {
+        parts.push(format!("{} censored, neither live nor known to be freed", bytes(censored)));
     }
     let basis = if snapshot.basis() == "estimate" { "estimates" } else { "lower bounds" };
     format!("NOT EXACT, totals are {basis}: {}", parts.join("; "))
 }
 
 /// `None` when every stack reaches its root.
-pub fn cut_stacks(cuts: &BTreeMap<Truncation, u64>, alloc_count: u64) -> Option<String> {
-    let cut = totals::sum(cuts.values().copied());
-    (cut > 0).then(|| {
-        let causes = causes(cuts.iter().map(|(cut, &count)| (cut.name(), count)));
-        let share = percent(cut, alloc_count);
-        format!("cut stacks: {} of the allocations, {share} ({causes})", number(cut))
-    })
+pub fn truncated_stacks(snapshot: &Snapshot, totals: &Totals) -> Option<String> {
+    let counts = totals::truncated_stacks(snapshot);
+    let truncated = totals::sum(counts.values().copied());
+    let causes = causes(counts.into_iter().map(|(cause, count)| (cause.name(), count)));
+    let (count, share) = (number(truncated), percent(truncated, totals.alloc_count));
+    (truncated > 0).then(|| format!("cut stacks: {count} of the allocations, {share} ({causes})"))
 }
 
-fn causes(counts: impl IntoIterator<Item = (&'static str, u64)>) -> String {
-    let present = counts.into_iter().filter(|&(_, count)| count > 0);
-    let parts: Vec<_> =
-        present.map(|(cause, count)| format!("{cause} {}", number(count))).collect();
-    parts.join(", ")
+/// Shown below a truncated stack.
+pub fn truncation_note(cause: Truncation) -> String {
+    format!("the stack is cut: {}", cause.name())
+}
+
+fn causes(counts: impl Iterator<Item = (&'static str, u64)>) -> String {
+    let present = counts.filter(|&(_, count)| count > 0);
+    Vec::from_iter(present.map(|(cause, count)| format!("{cause} {}", number(count)))).join(", ")
 }

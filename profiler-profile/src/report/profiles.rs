@@ -1,12 +1,13 @@
 //! Chooses and reads the profiles that a report covers.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
 use super::{Filter, Measure, overview};
-use crate::import::{self, Reader, Source};
+use crate::import::{self, ProfileFile, Reader};
 use crate::snapshot::{ColdRule, Snapshot, View};
 use crate::terminal::wording;
 
@@ -15,7 +16,7 @@ use crate::terminal::wording;
 pub struct Selection {
     pub input: import::Options,
     pub filter: Filter,
-    /// Gives the rule that takes the place of the recording's.
+    /// Receives the recording's cold rule, and returns the rule to use instead.
     pub cold_rule: Option<Box<dyn Fn(ColdRule) -> ColdRule>>,
 }
 
@@ -23,20 +24,24 @@ pub struct Selection {
 pub struct Profiles<'a> {
     selection: &'a Selection,
     reader: Reader,
-    found: Vec<Found>,
+    found: Vec<FoundProfile>,
+    /// The measures that any of the profiles lacks. The largest such profile gives the reason.
+    pub unavailable: Unavailable,
 }
 
-struct Found {
-    source: Source,
-    /// Kept where it is the only one, so that it is read once.
+/// For each measure that was not recorded, a sentence that says why.
+pub type Unavailable = BTreeMap<Measure, String>;
+
+struct FoundProfile {
+    source: ProfileFile,
+    /// Kept if it is the only profile, so that it is read only once.
     snapshot: Option<Snapshot>,
     size: u64,
-    /// For each measure that it cannot tell, a sentence that says why.
-    lacks: Vec<(Measure, String)>,
+    unavailable: Unavailable,
 }
 
 impl<'a> Profiles<'a> {
-    /// Those at or under `path`, the largest by `order` first. A damaged one fails here.
+    /// Finds the profiles at or under `path`, largest first by `order`. A damaged one is an error.
     pub fn find(path: &Path, selection: &'a Selection, order: Measure) -> Result<Self> {
         let sources = import::find(&[path.to_owned()], &selection.input, None)?;
         let (mut reader, is_alone) = (Reader::new(&selection.input)?, sources.len() == 1);
@@ -45,34 +50,24 @@ impl<'a> Profiles<'a> {
             for source in sources {
                 let snapshot = selection.read(&mut reader, &source)?;
                 if selection.filter.admits(&snapshot.process) {
-                    let (size, lacks) = (order.total(&snapshot), lacks(&snapshot));
-                    found.push(Found {
-                        source,
-                        snapshot: is_alone.then_some(snapshot),
-                        size,
-                        lacks,
-                    });
+                    let (size, unavailable) = (order.total(&snapshot), unavailable(&snapshot));
+                    let snapshot = is_alone.then_some(snapshot);
+                    found.push(FoundProfile { source, snapshot, size, unavailable });
                 }
             }
             anyhow::Ok(())
         })?;
-        ensure!(
-            !found.is_empty(),
-            "no process in {} has that --pid or --comm",
-            wording::path(path)
-        );
+        let path = wording::path(path);
+        ensure!(!found.is_empty(), "no process in {path} has that --pid or --comm");
         found.sort_by_key(|it| Reverse(it.size));
-        Ok(Self { selection, reader, found })
-    }
-
-    /// Why one of them cannot tell this measure, if any cannot.
-    pub fn lack(&self, measure: Measure) -> Option<&str> {
-        let mut lacks = self.found.iter().flat_map(|it| &it.lacks);
-        lacks.find(|(lacking, _)| *lacking == measure).map(|(_, why)| why.as_str())
+        let mut unavailable = Unavailable::new();
+        unavailable
+            .extend(found.iter_mut().rev().flat_map(|it| std::mem::take(&mut it.unavailable)));
+        Ok(Self { selection, reader, found, unavailable })
     }
 
     pub fn for_each(mut self, mut visit: impl FnMut(View) -> std::io::Result<()>) -> Result<()> {
-        self.found.into_iter().try_for_each(|Found { source, snapshot, .. }| {
+        self.found.into_iter().try_for_each(|FoundProfile { source, snapshot, .. }| {
             let snapshot =
                 snapshot.map_or_else(|| self.selection.read(&mut self.reader, &source), Ok)?;
             Ok(visit(View::new(&snapshot))?)
@@ -81,7 +76,7 @@ impl<'a> Profiles<'a> {
 }
 
 impl Selection {
-    fn read(&self, reader: &mut Reader, source: &Source) -> Result<Snapshot> {
+    fn read(&self, reader: &mut Reader, source: &ProfileFile) -> Result<Snapshot> {
         let mut snapshot = reader.read(source)?;
         if let Some(cold_rule) = &self.cold_rule {
             snapshot.capture.cold_rule = cold_rule(snapshot.capture.cold_rule);
@@ -91,10 +86,10 @@ impl Selection {
     }
 }
 
-fn lacks(snapshot: &Snapshot) -> Vec<(Measure, String)> {
-    let lack = |measure: Measure| {
-        let (why, process) = (measure.lack(snapshot)?, overview::process(snapshot));
+fn unavailable(snapshot: &Snapshot) -> Unavailable {
+    let reason = |measure: Measure| {
+        let (why, process) = (measure.why_unavailable(snapshot)?, overview::process(snapshot));
         Some((measure, format!("{process} does not tell its {}: {why}", measure.noun())))
     };
-    Measure::ALL.into_iter().filter_map(lack).collect()
+    Measure::ALL.into_iter().filter_map(reason).collect()
 }

@@ -1,4 +1,4 @@
-//! One reading of a process's heap, as sites and their stacks.
+//! One reading of a process's heap, grouped into sites and their stacks for `top`.
 
 use std::hash::BuildHasher;
 
@@ -13,7 +13,7 @@ use crate::snapshot::{Snapshot, Truncation, View};
 
 pub struct Heap {
     pub title: String,
-    /// The totals, and then whatever puts them in doubt.
+    /// The totals, followed by any warnings about them.
     pub facts: Vec<Fact>,
     pub measures: Vec<Measure>,
     pub calls: Calls,
@@ -22,10 +22,10 @@ pub struct Heap {
 
 /// What a row of sites or of stacks shows.
 pub struct Entry {
-    /// The same in the next reading.
+    /// Identifies the row across readings.
     pub id: u64,
     pub amounts: Amounts,
-    /// Of the leak suspects in it, in bytes a second.
+    /// The growth of its leak suspects, in bytes per second.
     pub growth: Option<f64>,
 }
 
@@ -40,7 +40,7 @@ pub struct Stack {
     pub blocks: String,
     /// Indices into [`Heap::calls`], leaf first.
     pub calls: Vec<u32>,
-    pub cut: Option<Truncation>,
+    pub truncation: Option<Truncation>,
 }
 
 impl Heap {
@@ -53,14 +53,14 @@ impl Heap {
 
         let mut stack = |&index: &usize| {
             let (context, calls) = (&view.contexts[index], std::mem::take(&mut stacks[index]));
-            let (stats, cut) = (context.stats(), context.cut());
+            let (stats, truncation) = (context.stats(), context.truncation());
             let ids = Vec::from_iter(calls.iter().map(|&call| call_ids[call as usize]));
             let entry = Entry {
-                id: FxBuildHasher.hash_one((ids, cut)),
+                id: FxBuildHasher.hash_one((ids, truncation)),
                 amounts: Amounts::of(stats, snapshot),
                 growth: stats.growth(&snapshot.capture).map(|it| it.bytes_per_second),
             };
-            Stack { entry, blocks: overview::blocks(stats, snapshot), calls, cut }
+            Stack { entry, blocks: overview::blocks(stats, snapshot), calls, truncation }
         };
         let site = |site: ViewSite| {
             let stacks = Vec::from_iter(site.contexts.iter().map(&mut stack));
@@ -81,7 +81,7 @@ impl Heap {
         Self {
             title: overview::title(snapshot),
             facts: overview::brief_facts(snapshot),
-            measures: Measure::ALL.into_iter().filter(|it| it.lack(snapshot).is_none()).collect(),
+            measures: Measure::ALL.into_iter().filter(|it| it.is_in(snapshot)).collect(),
             calls,
             sites,
         }

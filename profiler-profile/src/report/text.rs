@@ -1,4 +1,4 @@
-//! The report for reading: how a profile was taken, its totals, and the contexts that matter.
+//! The text report: how a profile was taken, its totals, and its largest contexts.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -42,7 +42,7 @@ pub fn write(
     report.sites(sort.unwrap_or(Measure::Allocated), limit.unwrap_or(TOP_SITES))?;
     report.mappings(limit.unwrap_or(TOP_CONTEXTS))?;
     report.suspects()?;
-    let known = RANKINGS.into_iter().filter(|it| it.lack(view.snapshot).is_none());
+    let known = RANKINGS.into_iter().filter(|it| it.is_in(view.snapshot));
     for measure in known.filter(|&it| sort.is_none_or(|sort| sort == it)) {
         let title = format!("Most {}", measure.noun());
         let any = report.ranking(&title, measure, |stats| measure.of(stats, view.snapshot))?;
@@ -63,7 +63,7 @@ struct Report<'a> {
     view: &'a View<'a>,
     palette: Palette,
     rows: usize,
-    /// A context keeps its number in every ranking, and its stack is written the first time only.
+    /// The contexts whose stacks were already printed. Later rankings refer to them by number.
     shown: FxHashSet<usize>,
     out: &'a mut dyn Write,
 }
@@ -98,11 +98,8 @@ impl Report<'_> {
             let ContextStats { live_bytes, mib, .. } = context.stats();
             let (live, calls) = (bytes(*live_bytes), counted(mib.alloc_count, "call"));
             let site = sites::name(&view, context);
-            writeln!(
-                self.out,
-                "  {live:>10} still mapped, of {} in {calls}  {site}",
-                bytes(mib.total_size)
-            )
+            let all = bytes(mib.total_size);
+            writeln!(self.out, "  {live:>10} still mapped, of {all} in {calls}  {site}")
         })
     }
 
@@ -149,7 +146,7 @@ impl Report<'_> {
         for line in accesses::lines(context.stats(), capture) {
             writeln!(self.out, "    {line}")?;
         }
-        write_stack(Call::stack(self.view, context), context.cut(), self.palette, self.out)
+        write_stack(Call::stack(self.view, context), context.truncation(), self.palette, self.out)
     }
 }
 
@@ -160,10 +157,10 @@ pub fn write_facts(facts: &[Fact], palette: Palette, out: &mut dyn Write) -> io:
     })
 }
 
-/// Of a long run of the standard library's frames, only the one that the program called is shown.
+/// Collapses a long run of standard library frames to the one that the program called.
 pub fn write_stack(
     calls: impl Iterator<Item = Call>,
-    cut: Option<Truncation>,
+    truncation: Option<Truncation>,
     palette: Palette,
     out: &mut dyn Write,
 ) -> io::Result<()> {
@@ -180,7 +177,7 @@ pub fn write_stack(
     if let more @ 1.. = runs.flatten().count() {
         writeln!(out, "      … {}", counted(more as u64, "more frame"))?;
     }
-    cut.map_or(Ok(()), |cut| writeln!(out, "      … the stack is cut: {}", cut.name()))
+    truncation.map_or(Ok(()), |it| writeln!(out, "      … {}", overview::truncation_note(it)))
 }
 
 fn frame(call: &Call, palette: Palette) -> String {

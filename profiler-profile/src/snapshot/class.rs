@@ -1,13 +1,13 @@
-//! Whether a context is cold. A false cold hint does harm, and a missed one does none.
+//! Decides whether a context is cold. It is conservative, because a wrong cold hint does harm.
 
 use profiler_memprof::class::{self as llvm, Thresholds};
 
-use super::{Capture, ContextStats, Ending, Evidence};
+use super::{Capture, ContextStats, Evidence};
 
-/// The highest rate of ticks that can be asked for.
+/// The highest tick rate that a user may ask for.
 pub const MAX_TICK_HZ: u32 = 20_000;
 
-/// The estimate counts from this many ticks on, and only when it is this far over a threshold.
+/// The estimated density is trusted only with this many ticks, and this factor above a threshold.
 const ESTIMATE_TICKS: u64 = 5;
 const ESTIMATE_MARGIN: f64 = 4.0;
 
@@ -22,12 +22,15 @@ pub struct ColdRule {
 
 impl Default for ColdRule {
     fn default() -> Self {
-        Self { lifetime_ms: 200_000, density: 0.05 }
+        Self {
+            lifetime_ms: u64::from(llvm::COLD_LIFETIME_SECS) * 1000,
+            density: llvm::COLD_DENSITY,
+        }
     }
 }
 
 impl ColdRule {
-    /// With what is given in place of its parts.
+    /// Overrides the parts of the rule that are given.
     pub fn with(self, lifetime: Option<std::time::Duration>, density: Option<f64>) -> Self {
         Self {
             lifetime_ms: lifetime.map_or(self.lifetime_ms, |time| time.as_millis() as u64),
@@ -35,7 +38,7 @@ impl ColdRule {
         }
     }
 
-    /// The compiler's options for this rule. It takes whole seconds.
+    /// The compiler's options for this rule. The lifetime is rounded down to whole seconds.
     pub fn thresholds(self) -> Thresholds {
         Thresholds {
             cold_density: self.density as f32,
@@ -45,21 +48,23 @@ impl ColdRule {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Class {
     Cold,
     NotCold,
-    Unknown(Doubt),
+    Unknown(UnknownReason),
 }
 
 /// Why a context has no class yet.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Doubt {
+pub enum UnknownReason {
     NoTicks,
-    /// Some blocks lived while ticks were off, or their ends may have been missed.
+    /// Some blocks lived while ticks were off, or their frees may have been missed.
     Unwatched,
     SystemCalls,
-    /// It would be cold after `seconds` more without a tick in it, or at once at `hz`.
+    /// It would be cold after `seconds` more without a sampled access, or already at a tick rate of
+    /// `hz`.
     TooLittleEvidence {
         seconds: Option<f64>,
         hz: Option<u32>,
@@ -69,22 +74,18 @@ pub enum Doubt {
 impl Class {
     /// The stable name in reports.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Cold => "cold",
-            Self::NotCold => "not_cold",
-            Self::Unknown(_) => "unknown",
-        }
+        self.into()
     }
 }
 
 impl ContextStats {
-    /// The estimated accesses per byte per second, as LLVM takes their mean.
-    pub fn density(&self) -> f64 {
+    /// The estimated accesses per byte per second, averaged over the blocks as LLVM does.
+    pub(crate) fn density(&self) -> f64 {
         self.mib.total_lifetime_access_density as f64 / self.mib.alloc_count.max(1) as f64 / 100.0
     }
 
     /// Whether the estimate is firmly above `density`.
-    pub fn is_denser_than(&self, density: f64) -> bool {
+    pub(crate) fn is_denser_than(&self, density: f64) -> bool {
         self.evidence.operand_ticks >= ESTIMATE_TICKS && self.density() >= ESTIMATE_MARGIN * density
     }
 
@@ -96,22 +97,20 @@ impl ContextStats {
         }
         let missing_ms = (u128::from(rule.lifetime_ms) * u128::from(count))
             .saturating_sub(self.mib.total_lifetime.into());
-        let has_ended = matches!(capture.ending, Ending::Exited | Ending::Execed);
-        let may_live_on = self.uncertainty().censored_count.saturating_add(if has_ended {
-            0
-        } else {
-            self.live_count
-        });
+        let live_count = if capture.ending.is_final() { 0 } else { self.live_count };
+        let may_live_on = self.uncertainty().censored_count.saturating_add(live_count);
         let is_short_lived = missing_ms > 0 && may_live_on.saturating_mul(2) < count;
         if is_short_lived || self.is_denser_than(rule.density) {
             return Class::NotCold;
         }
-        let Some(bound) = evidence.density_bound() else { return Class::Unknown(Doubt::NoTicks) };
+        let Some(bound) = evidence.density_bound() else {
+            return Class::Unknown(UnknownReason::NoTicks);
+        };
         if evidence.unwatched_blocks > 0 {
-            return Class::Unknown(Doubt::Unwatched);
+            return Class::Unknown(UnknownReason::Unwatched);
         }
         if evidence.kernel_ticks > 0 {
-            return Class::Unknown(Doubt::SystemCalls);
+            return Class::Unknown(UnknownReason::SystemCalls);
         }
         if missing_ms == 0 && bound < rule.density {
             return Class::Cold;
@@ -120,13 +119,13 @@ impl ContextStats {
         let to_age_s = missing_ms as f64 / 1e3 / self.live_count as f64;
         let to_bound_s =
             (bound / rule.density - 1.0) * evidence.byte_seconds / self.live_bytes as f64;
-        let settles = |&tick_hz: &u32| {
+        let is_enough = |&tick_hz: &u32| {
             let bound = Evidence { tick_hz, ..*evidence }.density_bound();
             missing_ms == 0 && bound.is_some_and(|bound| bound < rule.density)
         };
-        Class::Unknown(Doubt::TooLittleEvidence {
+        Class::Unknown(UnknownReason::TooLittleEvidence {
             seconds: (self.live_bytes > 0).then(|| to_age_s.max(to_bound_s)),
-            hz: [200, 500, 1000, 2000, 5000, 10_000, MAX_TICK_HZ].into_iter().find(settles),
+            hz: [200, 500, 1000, 2000, 5000, 10_000, MAX_TICK_HZ].into_iter().find(is_enough),
         })
     }
 }
@@ -136,6 +135,7 @@ mod tests {
     use profiler_common::mib::{BlockLife, MemInfoBlock};
 
     use super::*;
+    use crate::snapshot::Ending;
 
     fn live_block(size: u64, seconds: u64, accesses: u64, hz: u32) -> ContextStats {
         let life = BlockLife { size, accesses, dealloc_ms: seconds * 1000, ..BlockLife::default() };
@@ -152,13 +152,16 @@ mod tests {
     #[test]
     fn no_ticks_is_cold_only_where_the_bound_says_so() {
         assert_eq!(class(&live_block(4_000_000, 200, 0, 1000)), Class::Cold);
-        assert_eq!(class(&live_block(4_000_000, 200, 0, 0)), Class::Unknown(Doubt::NoTicks));
+        assert_eq!(
+            class(&live_block(4_000_000, 200, 0, 0)),
+            Class::Unknown(UnknownReason::NoTicks)
+        );
         assert_eq!(class(&live_block(2_000_000, 200, 0, 1000)).name(), "unknown");
     }
 
     #[test]
     fn what_it_says_would_settle_it_does() {
-        let Class::Unknown(Doubt::TooLittleEvidence { seconds: Some(more), hz: Some(hz) }) =
+        let Class::Unknown(UnknownReason::TooLittleEvidence { seconds: Some(more), hz: Some(hz) }) =
             class(&live_block(1_000_000, 200, 0, 1000))
         else {
             panic!("nothing would settle it");
@@ -171,8 +174,8 @@ mod tests {
     #[test]
     fn a_short_life_is_not_cold_once_it_is_over() {
         let stats = live_block(1 << 30, 10, 0, 1000);
-        let doubt = Doubt::TooLittleEvidence { seconds: Some(190.0), hz: None };
-        assert_eq!(class(&stats), Class::Unknown(doubt));
+        let reason = UnknownReason::TooLittleEvidence { seconds: Some(190.0), hz: None };
+        assert_eq!(class(&stats), Class::Unknown(reason));
         assert_eq!(
             stats.class(&Capture { ending: Ending::Exited, ..Capture::default() }),
             Class::NotCold

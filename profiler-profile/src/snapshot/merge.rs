@@ -1,5 +1,6 @@
 //! Adds up the snapshots of several processes.
 
+use std::cmp::max_by_key;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Context, Ending, Frame, Location, Module, Snapshot, Truncation};
 
-/// Modules are one where their build ids are, and frames where their modules and offsets are.
+/// Modules are merged by build id, and locations by module and offset.
 #[derive(Default)]
 pub struct Merger {
     sum: Option<Snapshot>,
@@ -35,8 +36,8 @@ impl Merger {
         self.add_with(snapshot, std::iter::empty());
     }
 
-    /// Adds a snapshot with `more` of its contexts, which need never be in memory together.
-    pub fn add_with(&mut self, snapshot: Snapshot, more: impl Iterator<Item = Context>) {
+    /// Adds a snapshot and `more` of its contexts, which can be streamed.
+    pub(crate) fn add_with(&mut self, snapshot: Snapshot, more: impl Iterator<Item = Context>) {
         let Snapshot { process, capture, losses, origin, modules, locations, contexts, mappings } =
             snapshot;
         let sum = match &mut self.sum {
@@ -45,17 +46,19 @@ impl Merger {
                 let (all, one) = (&mut sum.capture, capture);
                 all.started_unix_ns = all.started_unix_ns.min(one.started_unix_ns);
                 (all.timeline, all.history_step_ns) = Default::default();
-                one.lives
-                    .cells()
-                    .for_each(|(size, lifetime, count)| all.lives.add(size, lifetime, count));
+                one.size_lifetimes.cells().for_each(|(size, lifetime, count)| {
+                    all.size_lifetimes.add(size, lifetime, count)
+                });
                 all.safeguards.extend(one.safeguards);
                 all.from_start &= one.from_start;
-                if !matches!(one.ending, Ending::Exited | Ending::Execed) {
+                if !one.ending.is_final() {
                     all.ending = Ending::Running;
                 }
                 all.coverage.sample_bytes =
                     all.coverage.sample_bytes.max(one.coverage.sample_bytes);
-                all.coverage.source = all.coverage.source.max(one.coverage.source);
+                // Compared as unsigned, so that any unknown source wins over the known ones.
+                all.coverage.source =
+                    max_by_key(all.coverage.source, one.coverage.source, |&it| it as u32);
                 all.coverage.lacks_mappings |= one.coverage.lacks_mappings;
                 all.coverage.is_understated |= one.coverage.is_understated;
                 all.ticks.hz = all.ticks.hz.max(one.ticks.hz);
@@ -101,7 +104,8 @@ impl Merger {
             let next = sum.locations.len() as u32;
             let id = *self.locations.entry(key).or_insert(next);
             match sum.locations.get_mut(id as usize) {
-                // One host may have had the debug files, and another not.
+                // Prefer the location with more detail, since only some hosts may have had the
+                // debug files.
                 Some(known) if detail(&location) > detail(known) => *known = location,
                 Some(_) => {}
                 None => sum.locations.push(location),
@@ -117,18 +121,19 @@ impl Merger {
         add_contexts(mappings.into_iter(), &location_ids, &mut self.mappings, &mut sum.mappings);
     }
 
-    /// How many contexts the sum has, frames in them, and locations.
+    /// The number of contexts, stack frames and locations in the sum.
     pub fn size(&self) -> [usize; 3] {
         let contexts = self.sum.as_ref().map_or(0, |sum| sum.contexts.len() + sum.mappings.len());
         [contexts, self.frames, self.locations.len()]
     }
 
-    /// `None` until something is added. The process is the first one's, and times are sums.
+    /// `None` until something is added. It has the first snapshot's process, and the durations
+    /// added up.
     pub fn sum(&mut self) -> Option<&mut Snapshot> {
         self.sum.as_mut()
     }
 
-    pub fn into_sum(self) -> Option<Snapshot> {
+    pub(crate) fn into_sum(self) -> Option<Snapshot> {
         self.sum
     }
 }
@@ -143,7 +148,7 @@ fn add_contexts(
     for context in more {
         ids.clear();
         ids.extend(context.stack.iter().map(|&at| location_ids[at as usize]));
-        let known = index.entry(context.cut).or_default();
+        let known = index.entry(context.truncation).or_default();
         if let Some(&at) = known.get(ids.as_slice()) {
             all[at].stats.merge(&context.stats);
         } else {

@@ -1,4 +1,4 @@
-//! The one stored model of a process's heap. Every other output is a function of it.
+//! The stored model of a process's heap. Every other output is computed from it.
 
 mod class;
 mod coverage;
@@ -10,23 +10,25 @@ mod history;
 mod merge;
 mod model;
 mod operator_new;
-mod origin;
+mod provenance;
 mod records;
 mod safeguard;
 mod stats;
 mod view;
 
-pub use class::{Class, ColdRule, Doubt, MAX_TICK_HZ};
+pub use class::{Class, ColdRule, MAX_TICK_HZ, UnknownReason};
 pub use coverage::{Coverage, Source};
 pub use distribution::Distribution;
 pub use evidence::{Evidence, FULL_RATE};
-pub use file::{Body, EXTENSION, FORMAT_VERSION, MAGIC, MAX_NAME_BYTES, ReadError};
+pub(crate) use file::{Body, MAGIC, MAX_NAME_BYTES};
+pub use file::{EXTENSION, ReadError};
 pub use histograms::Histograms;
 pub use history::{Growth, SizeLifetimeHistogram, Timeline};
 pub use merge::Merger;
 pub use model::*;
-pub use operator_new::{is_operator_new, operator_overloads, operators_new};
-pub use origin::{Image, Origin, Recording};
+pub(crate) use operator_new::is_operator_new;
+pub use operator_new::{operator_overloads, operators_new};
+pub use provenance::{ImageId, Provenance, RecordingId};
 pub use safeguard::Safeguard;
 pub use stats::{ContextStats, Uncertainty, scale_mib};
 pub use view::{MergedContext, Place, View};

@@ -4,7 +4,11 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{ColdRule, ContextStats, Coverage, Origin, Safeguard, SizeLifetimeHistogram, Timeline};
+use strum::{FromRepr, IntoStaticStr};
+
+use super::{
+    ColdRule, ContextStats, Coverage, Provenance, Safeguard, SizeLifetimeHistogram, Timeline,
+};
 
 /// Everything known of one process's heap, cumulative since the attach.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -12,11 +16,11 @@ pub struct Snapshot {
     pub process: ProcessInfo,
     pub capture: Capture,
     pub losses: Losses,
-    pub origin: Origin,
+    pub origin: Provenance,
     pub modules: Vec<Module>,
     pub locations: Vec<Location>,
     pub contexts: Vec<Context>,
-    /// The anonymous memory that the program mapped itself. It is no part of the heap.
+    /// The anonymous memory that the program mapped itself. It is not part of the heap.
     pub mappings: Vec<Context>,
 }
 
@@ -48,7 +52,8 @@ pub struct Capture {
     /// Whether the probes were in place before the image's first instruction.
     pub from_start: bool,
     pub ending: Ending,
-    /// Frees of blocks from before the attach, inherited through `fork`, or the allocator's own.
+    /// Frees of unknown blocks: from before the attach, inherited through `fork`, or internal to
+    /// the allocator.
     pub unknown_frees: u64,
     /// Allocator calls that returned no block.
     pub failed_allocations: u64,
@@ -56,49 +61,65 @@ pub struct Capture {
     /// The process's resident memory, when it was last seen running. 0 if it never was.
     pub resident_bytes: u64,
     pub timeline: Timeline,
-    pub lives: SizeLifetimeHistogram,
-    /// The time between two readings of a [`ContextStats::history`]. 0 where they share no clock.
+    pub size_lifetimes: SizeLifetimeHistogram,
+    /// The time between two readings of a [`ContextStats::history`]. 0 in a merge of several
+    /// processes.
     pub history_step_ns: u64,
     pub ticks: Ticks,
     pub cold_rule: ColdRule,
     pub safeguards: BTreeSet<Safeguard>,
 }
 
-/// How accesses were sampled. Also the stored form: a tag is never reused.
+/// How accesses were sampled. This is also the stored form, so a tag is never reused.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message, serde::Serialize)]
 pub struct Ticks {
-    /// For each second of a thread's CPU time. 0 when they were off.
+    /// Ticks per second of a thread's CPU time. 0 if ticks were off.
     #[prost(uint32, tag = "1")]
     pub hz: u32,
     #[prost(uint64, tag = "2")]
     pub seen: u64,
-    /// Those that found the ring full.
+    /// Ticks that were dropped because the ring was full.
     #[prost(uint64, tag = "3")]
     pub lost: u64,
-    /// Threads that ran too briefly for their ticks to stand for them.
+    /// Threads that ran too briefly for their ticks to be representative.
     #[prost(uint64, tag = "4")]
     pub brief_threads: u64,
 }
 
-/// Why a snapshot was taken.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+/// Why a snapshot was taken. Files store the numbers, so a number is never reused.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    FromRepr,
+    IntoStaticStr,
+    serde::Serialize,
+    serde::Deserialize,
+)]
+#[strum(serialize_all = "snake_case")]
+#[repr(u32)]
 pub enum Ending {
     /// The process is still being profiled.
     #[default]
-    Running,
-    Detached,
-    Exited,
+    Running = 0,
+    Detached = 1,
+    Exited = 2,
     /// The process replaced its image.
-    Execed,
+    Execed = 3,
+    /// An ending that a later release added.
+    Unknown = u32::MAX,
 }
 
 /// Events that are missing from the profile in whole or in part, by cause.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message, serde::Serialize, serde::Deserialize)]
 pub struct Losses {
-    /// Allocations that found the ring full.
+    /// Allocations that were dropped because the ring was full.
     #[prost(uint64, tag = "1")]
     pub ring_full_allocations: u64,
-    /// Frees that found the ring full.
+    /// Frees that were dropped because the ring was full.
     #[prost(uint64, tag = "2")]
     pub ring_full_frees: u64,
     /// Allocations that were sent without their stack, because the ring was nearly full.
@@ -113,10 +134,14 @@ pub struct Losses {
     /// Blocks that were not followed, because too many were live.
     #[prost(uint64, tag = "6")]
     pub too_many_blocks: u64,
+    /// The sum of the causes that a later release added. The causes above have consecutive tags in
+    /// the order of [`Self::by_cause`], and a reader counts every higher tag here.
+    #[prost(uint64, tag = "1000")]
+    pub unknown: u64,
 }
 
 impl Losses {
-    /// Each count with its stable name.
+    /// The count of each cause that this release knows, with its stable name.
     pub fn by_cause(&self) -> [(&'static str, u64); 6] {
         [
             ("ring_full_allocations", self.ring_full_allocations),
@@ -137,11 +162,17 @@ impl Losses {
             unpaired_calls: with(self.unpaired_calls, other.unpaired_calls),
             late_probes: with(self.late_probes, other.late_probes),
             too_many_blocks: with(self.too_many_blocks, other.too_many_blocks),
+            unknown: with(self.unknown, other.unknown),
         }
     }
 
+    /// [`Self::by_cause`], followed by the unknown causes if there are any.
+    pub(crate) fn reported(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.by_cause().into_iter().chain((self.unknown > 0).then_some(("unknown", self.unknown)))
+    }
+
     pub fn total(&self) -> u64 {
-        self.by_cause().iter().fold(0, |sum, &(_, count)| sum.saturating_add(count))
+        self.reported().fold(0, |sum, (_, count)| sum.saturating_add(count))
     }
 }
 
@@ -178,7 +209,7 @@ impl Segment {
     }
 }
 
-/// A place in the code that made a call: its return address less one.
+/// The address of a call, which is its return address minus one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Location {
     /// An index into [`Snapshot::modules`]. `None` for code that no file backs.
@@ -198,7 +229,7 @@ pub struct Frame {
     pub source: Option<SourcePosition>,
 }
 
-/// What DWARF says of a frame. A number that it does not give is 0.
+/// A frame's position according to DWARF. A number that DWARF does not give is 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SourcePosition {
     pub file: String,
@@ -206,7 +237,7 @@ pub struct SourcePosition {
     pub column: u32,
     /// The line on which the frame's function is declared.
     pub decl_line: u32,
-    /// Whether GCC compiled it, whose columns are not clang's.
+    /// Whether GCC compiled it. GCC's column numbers differ from clang's.
     pub from_gcc: bool,
 }
 
@@ -215,42 +246,46 @@ pub struct SourcePosition {
 pub struct Context {
     /// Indices into [`Snapshot::locations`], from the caller of the probed function to the root.
     pub stack: Arc<[u32]>,
-    /// Why the stack stops short of its root, if it does.
-    pub cut: Option<Truncation>,
+    /// Why the stack is truncated, or `None` if it reaches its root.
+    pub truncation: Option<Truncation>,
     pub stats: ContextStats,
 }
 
-/// Why a stack is not whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+/// Why a stack is truncated. Files store the numbers, so a number is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, FromRepr, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+#[repr(u32)]
 pub enum Truncation {
     /// The stack is larger than the part that is copied.
-    StackTooLarge,
-    TooManyFrames,
+    StackTooLarge = 0,
+    TooManyFrames = 1,
     /// A frame has no usable unwind information.
-    NoUnwindInfo,
+    NoUnwindInfo = 2,
     /// A return address lies in no executable mapping.
-    UnknownCode,
+    UnknownCode = 3,
     /// The ring was nearly full, so only the leaf was sent.
-    RingFull,
+    RingFull = 4,
     /// The process has reached the limit on distinct stacks.
-    TooManyContexts,
+    TooManyContexts = 5,
+    /// A cause that a later release added.
+    Unknown = u32::MAX,
 }
 
 impl Truncation {
     /// The stable name in reports.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::StackTooLarge => "stack_too_large",
-            Self::TooManyFrames => "too_many_frames",
-            Self::NoUnwindInfo => "no_unwind_info",
-            Self::UnknownCode => "unknown_code",
-            Self::RingFull => "ring_full",
-            Self::TooManyContexts => "too_many_contexts",
-        }
+        self.into()
     }
 }
 
 impl Snapshot {
+    /// A snapshot of nothing but these file offsets in one module, ready to be symbolized.
+    pub fn of_offsets(module: Module, offsets: impl IntoIterator<Item = u64>) -> Self {
+        let location = |offset| Location { module: Some(0), offset, frames: vec![] };
+        let locations = offsets.into_iter().map(location).collect();
+        Self { modules: vec![module], locations, ..Self::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.contexts.is_empty() && self.mappings.is_empty()
     }
@@ -263,7 +298,7 @@ impl Snapshot {
 
 impl Capture {
     /// When the snapshot was taken, since the Unix epoch.
-    pub fn taken_unix_ns(&self) -> u64 {
+    pub(crate) fn taken_unix_ns(&self) -> u64 {
         self.started_unix_ns.saturating_add(self.duration_ns)
     }
 }
@@ -271,11 +306,11 @@ impl Capture {
 impl Ending {
     /// The stable name in reports.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Running => "running",
-            Self::Detached => "detached",
-            Self::Exited => "exited",
-            Self::Execed => "execed",
-        }
+        self.into()
+    }
+
+    /// Whether the program image is known to be gone, so that its live blocks cannot age further.
+    pub(crate) fn is_final(self) -> bool {
+        matches!(self, Self::Exited | Self::Execed)
     }
 }

@@ -1,7 +1,8 @@
-//! A snapshot as every output shows it. The measured contexts are borrowed, never changed.
+//! A snapshot as every output shows it. The view borrows the contexts and never changes them.
 
 use std::cmp::Reverse;
 use std::hash::Hasher;
+use std::ops::Range;
 
 use hashbrown::hash_table::{Entry, HashTable};
 use rustc_hash::{FxHashMap, FxHasher};
@@ -9,7 +10,8 @@ use rustc_hash::{FxHashMap, FxHasher};
 use super::operator_new::is_operator_new;
 use super::{Context, ContextStats, Frame, Location, Module, Snapshot, Truncation};
 
-/// Contexts whose leaf is the caller of `operator new`, merged where they symbolize alike.
+/// The contexts without their `operator new` frames, merged where their symbolized stacks are
+/// equal.
 pub struct View<'a> {
     pub snapshot: &'a Snapshot,
     pub places: Vec<Place<'a>>,
@@ -18,7 +20,7 @@ pub struct View<'a> {
     place_of_location: Vec<u32>,
 }
 
-/// One location, standing for all that symbolize like it.
+/// A group of locations that have the same symbolized frames.
 #[derive(Clone, Copy, Debug)]
 pub struct Place<'a> {
     /// An index into [`Snapshot::modules`]: the first module that has this build id.
@@ -28,14 +30,14 @@ pub struct Place<'a> {
     pub frames: &'a [Frame],
 }
 
-/// One or more measured contexts that symbolize alike.
+/// One or more measured contexts whose symbolized stacks are equal.
 pub struct MergedContext<'a> {
-    /// A place of its own, since it may have lost an inlined `operator new`.
+    /// The leaf's place. It is kept apart because an inlined `operator new` may have been removed.
     leaf: Option<u32>,
     /// The locations above the leaf.
     callers: &'a [u32],
     first: &'a Context,
-    /// Only where there is more than the first context.
+    /// The summed statistics, if more than one context was merged.
     sum: Option<Box<ContextStats>>,
 }
 
@@ -44,8 +46,8 @@ impl<'a> View<'a> {
         Self::of(snapshot, &snapshot.contexts)
     }
 
-    /// With the program's own mappings in place of its heap.
-    pub fn of_mappings(snapshot: &'a Snapshot) -> Self {
+    /// A view of the program's own mappings instead of its heap.
+    pub(crate) fn of_mappings(snapshot: &'a Snapshot) -> Self {
         Self::of(snapshot, &snapshot.mappings)
     }
 
@@ -92,7 +94,7 @@ impl<'a> View<'a> {
             let hash = hasher.finish();
             let is_alike = |&(other_hash, other): &(u64, usize)| {
                 other_hash == hash
-                    && merged[other].cut() == context.cut()
+                    && merged[other].truncation() == context.truncation()
                     && self.stack(&merged[other]).eq(self.stack(&context))
             };
             match seen.entry(hash, is_alike, |&(hash, _)| hash) {
@@ -109,11 +111,16 @@ impl<'a> View<'a> {
 
 impl Place<'_> {
     /// Whether DWARF describes this place.
-    pub fn has_source(&self) -> bool {
+    pub(crate) fn has_source(&self) -> bool {
         !self.frames.is_empty() && self.frames.iter().all(|frame| frame.source.is_some())
     }
 
-    pub fn is_inline(&self, frame_index: usize) -> bool {
+    /// A place that is not symbolized counts as one frame.
+    pub(crate) fn frame_indices(&self) -> Range<usize> {
+        0..self.frames.len().max(1)
+    }
+
+    pub(crate) fn is_inline(&self, frame_index: usize) -> bool {
         frame_index + 1 < self.frames.len()
     }
 }
@@ -123,8 +130,8 @@ impl MergedContext<'_> {
         self.sum.as_deref().unwrap_or(&self.first.stats)
     }
 
-    pub fn cut(&self) -> Option<Truncation> {
-        self.first.cut
+    pub(crate) fn truncation(&self) -> Option<Truncation> {
+        self.first.truncation
     }
 
     fn add(&mut self, stats: &ContextStats) {
@@ -132,8 +139,8 @@ impl MergedContext<'_> {
     }
 }
 
-/// What is left of a leaf without `operator new` and whatever was inlined into it.
-/// `None` when the real function is the operator.
+/// A leaf's frames without `operator new` and whatever was inlined into it. `None` if the real
+/// function is the operator.
 fn frames_above_new(frames: &[Frame]) -> Option<&[Frame]> {
     match frames.iter().rposition(|frame| is_operator_new(&frame.function)) {
         None => Some(frames),
@@ -141,17 +148,18 @@ fn frames_above_new(frames: &[Frame]) -> Option<&[Frame]> {
     }
 }
 
-/// What makes two locations of one binary alike.
+/// Two locations of one binary are the same place if their keys are equal.
 #[derive(PartialEq, Eq, Hash)]
-enum Likeness<'a> {
+enum PlaceKey<'a> {
     Source(&'a [Frame]),
     Offset(u64),
 }
 
 struct Places<'a> {
     all: Vec<Place<'a>>,
-    indices: FxHashMap<(Option<u32>, Likeness<'a>), u32>,
-    /// For each module, the first one with its build id: copies of a file are one binary.
+    indices: FxHashMap<(Option<u32>, PlaceKey<'a>), u32>,
+    /// For each module, the first module with the same build id, so that copies of a file are
+    /// merged.
     binary_of_module: Vec<u32>,
 }
 
@@ -168,11 +176,11 @@ impl<'a> Places<'a> {
     fn intern(&mut self, location: &Location, frames: &'a [Frame]) -> u32 {
         let module = location.module.map(|module| self.binary_of_module[module as usize]);
         let place = Place { module, offset: location.offset, frames };
-        let likeness = match place.has_source() {
-            true => Likeness::Source(frames),
-            false => Likeness::Offset(place.offset),
+        let key = match place.has_source() {
+            true => PlaceKey::Source(frames),
+            false => PlaceKey::Offset(place.offset),
         };
-        *self.indices.entry((module, likeness)).or_insert_with(|| {
+        *self.indices.entry((module, key)).or_insert_with(|| {
             self.all.push(place);
             self.all.len() as u32 - 1
         })

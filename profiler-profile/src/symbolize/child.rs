@@ -1,4 +1,4 @@
-//! Runs one worker, within its time.
+//! Starts one worker process, and waits for its answer with a timeout.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IoSlice, Read, Seek};
@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 use super::{ModuleSource, Settings, WORKER_COMMAND};
 use crate::snapshot::{Location, Module, Snapshot};
 
-const MAX_COMPLAINT_BYTES: u64 = 400;
+const MAX_WARNING_BYTES: u64 = 400;
 
 pub struct Job<'a> {
     pub module: &'a Module,
@@ -27,24 +27,24 @@ pub struct Job<'a> {
 
 pub struct Answer {
     pub locations: Vec<Location>,
-    /// What the worker could not read, and went on without.
-    pub complaint: Option<String>,
+    /// Describes what the worker could not read and skipped.
+    pub warning: Option<String>,
     pub peak_rss_bytes: u64,
 }
 
-/// A worker, and the files in memory that it writes to.
+/// A worker process, and the in-memory files that it writes to.
 pub struct Worker {
     child: Child,
     socket: UnixStream,
     answer: File,
-    complaints: File,
+    stderr: File,
 }
 
 impl Worker {
-    /// A failure here says nothing about the module.
+    /// An error here is not the module's fault.
     pub fn start(settings: &Settings, job: &Job) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
-        let (request, answer, complaints) = (request(job)?, memory_file()?, memory_file()?);
+        let (request, answer, stderr) = (request(job)?, memory_file()?, memory_file()?);
         let mut descriptors = vec![request.as_raw_fd()];
         if let Some(ModuleSource { file, root }) = job.source {
             descriptors.push(file.as_raw_fd());
@@ -62,11 +62,12 @@ impl Worker {
         for folder in &settings.debug_dirs {
             command.arg("--debug-dir").arg(std::path::absolute(folder)?);
         }
-        // In a group of its own, Ctrl-C does not take the names from the last profile.
-        command.process_group(0).env("MEMPROFD_LOG", "memprofd=warn").env("RUST_BACKTRACE", "0");
+        // The worker gets its own process group, so that Ctrl-C leaves the last profile symbolized.
+        command.process_group(0);
+        command.env("MEMPROFD_LOG", "memprofd=warn,profiler=warn").env("RUST_BACKTRACE", "0");
         command.stdin(OwnedFd::from(theirs));
-        let child = command.stdout(answer.try_clone()?).stderr(complaints.try_clone()?).spawn()?;
-        Ok(Self { child, socket, answer, complaints })
+        let child = command.stdout(answer.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
+        Ok(Self { child, socket, answer, stderr })
     }
 
     pub fn finish(mut self) -> Result<Answer> {
@@ -74,28 +75,23 @@ impl Worker {
         let read = self.socket.read_to_string(&mut peak);
         if read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
             killpg(Pid::from_raw(self.child.id() as i32), Signal::SIGKILL)?;
-            // A file system that never answers can keep even a killed process.
+            // A hung file system can block even a killed process, so another thread reaps it.
             std::thread::Builder::new().spawn(move || self.child.wait())?;
             bail!("reading it takes too long");
         }
         let status = self.child.wait()?;
-        let complaint = first_line(self.complaints);
+        let warning = first_line(self.stderr);
         let Ok(peak_rss_bytes) = peak.trim().parse() else {
-            bail!(complaint.unwrap_or(format!("its parser ended with {status}")));
+            bail!(warning.unwrap_or(format!("its parser ended with {status}")));
         };
         self.answer.rewind()?;
         let answer = Snapshot::read_from(self.answer).context("its parser's answer is damaged")?;
-        Ok(Answer { locations: answer.locations, complaint, peak_rss_bytes })
+        Ok(Answer { locations: answer.locations, warning, peak_rss_bytes })
     }
 }
 
 fn request(job: &Job) -> Result<File> {
-    let location = |&offset| Location { module: Some(0), offset, frames: vec![] };
-    let snapshot = Snapshot {
-        modules: vec![job.module.clone()],
-        locations: job.offsets.iter().map(location).collect(),
-        ..Snapshot::default()
-    };
+    let snapshot = Snapshot::of_offsets(job.module.clone(), job.offsets.iter().copied());
     let mut file = memory_file()?;
     snapshot.write_to(&file)?;
     file.rewind()?;
@@ -106,15 +102,11 @@ fn memory_file() -> Result<File> {
     Ok(memfd_create(c"memprofd-names", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
-/// It may quote the file, so control characters are left out.
+/// The line may quote the parsed file, so control characters are removed.
 fn first_line(mut file: File) -> Option<String> {
     file.rewind().ok()?;
-    let mut lines =
-        BufReader::new(file.take(MAX_COMPLAINT_BYTES)).split(b'\n').map_while(Result::ok);
+    let mut lines = BufReader::new(file.take(MAX_WARNING_BYTES)).split(b'\n').map_while(Result::ok);
     let line = lines.find(|line| !line.is_empty())?;
-    Some(
-        String::from_utf8_lossy(&line)
-            .trim_start_matches("memprofd: ")
-            .replace(char::is_control, ""),
-    )
+    let line = String::from_utf8_lossy(&line);
+    Some(line.trim_start_matches("memprofd: ").replace(char::is_control, ""))
 }

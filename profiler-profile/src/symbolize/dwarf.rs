@@ -6,7 +6,7 @@ use anyhow::Context;
 use gimli::{DwarfFileType, UnitRef};
 
 use super::declaration::Declarations;
-use super::search::{Found, Search};
+use super::search::{FoundFile, Search};
 use super::sections::{self, Reader};
 use super::split::SplitUnits;
 use crate::snapshot::{Frame, SourcePosition};
@@ -18,13 +18,14 @@ pub struct DebugInfo<'a> {
 }
 
 impl<'a> DebugInfo<'a> {
-    pub fn new(file: &Found, search: &'a Search<'a>) -> anyhow::Result<Self> {
-        let mut dwarf = sections::load(&file.elf)?;
+    pub fn new(file: &FoundFile, search: &'a Search<'a>) -> anyhow::Result<Self> {
+        let load = |file: &FoundFile| sections::load(&file.elf, |id| Some(id.name()));
+        let mut dwarf = load(file)?;
         if let Some(link) = file.elf.supplement_link() {
             let supplement = search.supplement(file, link).with_context(|| {
                 format!("its supplement {:?} is missing", String::from_utf8_lossy(link.0))
             })?;
-            dwarf.set_sup(sections::load(&supplement.elf)?);
+            dwarf.set_sup(load(&supplement)?);
         }
         let dwarf = Arc::new(dwarf);
         Ok(Self {

@@ -1,12 +1,12 @@
-//! What the engine hands over for naming.
+//! A captured snapshot that is waiting to be symbolized.
 
 use std::fs::File;
 use std::sync::Arc;
 
-use super::{ModuleSource, Symbolizer, Unloaded, name_jit_frames};
+use super::{ModuleSource, Symbolizer, Unloaded, symbolize_jit_frames};
 use crate::snapshot::Snapshot;
 
-/// A snapshot whose frames have no names yet, with the files that will give them.
+/// A snapshot that is not symbolized yet, with the files that are needed to symbolize it.
 pub struct Profile {
     pub snapshot: Snapshot,
     /// One for each module that is still loaded. Those come first in the snapshot.
@@ -18,12 +18,11 @@ pub struct Profile {
 }
 
 impl Profile {
-    pub fn named(self, symbolizer: &mut Symbolizer) -> Snapshot {
+    pub fn symbolized(self, symbolizer: &mut Symbolizer) -> Snapshot {
         let Self { mut snapshot, sources, unloaded, root } = self;
         symbolizer.symbolize_first(sources.len(), &mut snapshot, &sources);
         unloaded.iter().for_each(|it| it.fill_in(&mut snapshot.locations, symbolizer));
-        let inner_pid = snapshot.process.inner_pid;
-        name_jit_frames(&mut snapshot, &root, inner_pid);
+        symbolize_jit_frames(&mut snapshot, &root);
         snapshot
     }
 }

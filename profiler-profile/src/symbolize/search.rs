@@ -1,4 +1,4 @@
-//! Finds the other files that describe a module. Each must prove by an id that it belongs.
+//! Finds a module's separate debug files. A file is used only if its id or CRC matches.
 
 use std::cell::OnceCell;
 use std::collections::VecDeque;
@@ -15,11 +15,11 @@ use crate::file::descriptor_path;
 use crate::snapshot::Module;
 
 const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
-/// How many entries of the debug folders are looked at, for files that are not laid out by id.
+/// The limit on directory entries to scan for debug files that are not stored by build id.
 const MAX_LISTED: usize = 20_000;
 
-/// A file, and where the links in it start from.
-pub struct Found {
+/// A file, with the root and path against which its links are resolved.
+pub struct FoundFile {
     pub elf: Elf,
     root: Arc<File>,
     path: PathBuf,
@@ -28,7 +28,7 @@ pub struct Found {
 pub struct Search<'a> {
     module: &'a Module,
     options: &'a WorkerOptions,
-    /// Every path that the target chose resolves in here.
+    /// Every path that the target controls is resolved inside this directory.
     target_root: Arc<File>,
     own_root: Arc<File>,
     listing: OnceCell<Vec<PathBuf>>,
@@ -46,28 +46,28 @@ impl<'a> Search<'a> {
     }
 
     /// The module's own file, which is already open.
-    pub fn mapped(&self, elf: Elf) -> Found {
-        Found { elf, root: self.target_root.clone(), path: self.module.path.clone() }
+    pub fn mapped(&self, elf: Elf) -> FoundFile {
+        FoundFile { elf, root: self.target_root.clone(), path: self.module.path.clone() }
     }
 
-    /// The module's own file, where it still lies at its path.
-    pub fn recorded(&self) -> Option<Found> {
+    /// The module's own file, if it is still at its recorded path.
+    pub fn recorded(&self) -> Option<FoundFile> {
         self.in_target(&self.module.path).filter(|found| self.has_build_id(found))
     }
 
     /// The first file with the module's DWARF, or else the first with its symbol table.
-    pub fn debug_file(&self, own: Option<&Elf>) -> Option<Found> {
+    pub fn debug_file(&self, own: Option<&Elf>) -> Option<FoundFile> {
         let id = &self.module.build_id;
         let link = own.and_then(Elf::debug_link);
         let by_link = link.into_iter().flat_map(|(name, crc)| {
-            // Equal ids spare reading the whole file.
+            // Comparing build ids avoids reading the whole file for its CRC.
             self.by_debug_link(name).filter(move |found| match found.elf.build_id() {
                 Some(other) if !id.is_empty() => other == id,
                 _ => found.elf.crc() == crc,
             })
         });
         let laid_out = self.by_build_id(id).filter(|found| self.has_build_id(found));
-        let anywhere = self.last_resorts(id).filter(|found| self.has_build_id(found));
+        let anywhere = self.fallbacks(id).filter(|found| self.has_build_id(found));
 
         let mut with_symbols = None;
         for found in laid_out.chain(by_link).chain(anywhere) {
@@ -79,16 +79,16 @@ impl<'a> Search<'a> {
         with_symbols
     }
 
-    /// dwz's file of what `from` shares with others.
-    pub fn supplement(&self, from: &Found, (name, id): Link) -> Option<Found> {
+    /// The supplementary file that dwz made for `from`.
+    pub fn supplement(&self, from: &FoundFile, (name, id): Link) -> Option<FoundFile> {
         let by_name = once_with(|| open(&from.root, &from.real_folder()?.join(path_of(name))));
         let mut candidates =
-            by_name.flatten().chain(self.by_build_id(id)).chain(self.last_resorts(id));
+            by_name.flatten().chain(self.by_build_id(id)).chain(self.fallbacks(id));
         candidates.find(|found| found.elf.is_supplement(id))
     }
 
     /// The `.dwp` files that may hold the module's split units.
-    pub fn packages(&self) -> impl Iterator<Item = Found> {
+    pub fn packages(&self) -> impl Iterator<Item = FoundFile> {
         let beside = self.module.path.with_added_extension("dwp");
         let in_target =
             [mirrored(&beside), beside].into_iter().filter_map(|it| self.in_target(&it));
@@ -96,7 +96,7 @@ impl<'a> Search<'a> {
     }
 
     /// The files that may be the `.dwo` that a compiler wrote to `name` while it was in `folder`.
-    pub fn split_files(&self, folder: &[u8], name: &[u8]) -> impl Iterator<Item = Found> {
+    pub fn split_files(&self, folder: &[u8], name: &[u8]) -> impl Iterator<Item = FoundFile> {
         let written = self.module_folder().join(path_of(folder)).join(path_of(name));
         let file_name = written.file_name().unwrap_or_default().to_owned();
         let beside = self.module_folder().join(&file_name);
@@ -104,8 +104,8 @@ impl<'a> Search<'a> {
         in_target.chain(self.listed(move |path| path.file_name() == Some(&file_name)))
     }
 
-    /// A build id means the same everywhere, so our own root serves a container too.
-    fn by_build_id(&self, id: &[u8]) -> impl Iterator<Item = Found> {
+    /// Build ids are globally unique, so our own root is searched for a container's modules too.
+    fn by_build_id(&self, id: &[u8]) -> impl Iterator<Item = FoundFile> {
         let name = id.split_first().map(|(first, rest)| {
             PathBuf::from(format!(".build-id/{first:02x}/{}.debug", hex::encode(rest)))
         });
@@ -115,15 +115,15 @@ impl<'a> Search<'a> {
         places.filter_map(move |(root, folder)| open(root, &folder.join(name.as_ref()?)))
     }
 
-    fn by_debug_link(&self, name: &[u8]) -> impl Iterator<Item = Found> {
+    fn by_debug_link(&self, name: &[u8]) -> impl Iterator<Item = FoundFile> {
         let (folder, name) = (self.module_folder(), path_of(name));
         let folders = [folder.to_owned(), folder.join(".debug"), mirrored(folder)];
         let in_target = folders.into_iter().filter_map(move |it| self.in_target(&it.join(name)));
         in_target.chain(self.listed(move |path| path.file_name() == name.file_name()))
     }
 
-    /// Every file in the debug folders, and then what a server has for `id`.
-    fn last_resorts(&self, id: &[u8]) -> impl Iterator<Item = Found> {
+    /// Every file in the debug directories, and then what a debuginfod server has for `id`.
+    fn fallbacks(&self, id: &[u8]) -> impl Iterator<Item = FoundFile> {
         let fetched = once_with(move || {
             let path = debuginfod::fetch(self.options.debuginfod_urls.as_deref()?, id)?;
             open(&self.own_root, &path)
@@ -134,16 +134,16 @@ impl<'a> Search<'a> {
             .flatten()
     }
 
-    fn listed(&self, is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = Found> {
+    fn listed(&self, is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = FoundFile> {
         let paths = once_with(|| self.listing.get_or_init(|| list(&self.options.debug_dirs)));
         paths.flatten().filter(move |it| is_wanted(it)).filter_map(|it| open(&self.own_root, it))
     }
 
-    fn in_target(&self, path: &Path) -> Option<Found> {
+    fn in_target(&self, path: &Path) -> Option<FoundFile> {
         open(&self.target_root, path)
     }
 
-    fn has_build_id(&self, found: &Found) -> bool {
+    fn has_build_id(&self, found: &FoundFile) -> bool {
         found.elf.build_id().is_some_and(|id| !id.is_empty() && id == self.module.build_id)
     }
 
@@ -152,8 +152,9 @@ impl<'a> Search<'a> {
     }
 }
 
-impl Found {
-    /// Inside its root. Distributions put symbolic links into `.build-id`, and dwz does not know.
+impl FoundFile {
+    /// The file's directory inside its root, with symbolic links resolved. Distributions put such
+    /// links into `.build-id`, and dwz's relative paths start from the real file.
     fn real_folder(&self) -> Option<PathBuf> {
         let real = || {
             let root = fs::read_link(descriptor_path(&self.root)).ok()?;
@@ -163,18 +164,18 @@ impl Found {
     }
 }
 
-fn open(root: &Arc<File>, path: &Path) -> Option<Found> {
+fn open(root: &Arc<File>, path: &Path) -> Option<FoundFile> {
     let elf = Elf::map(Arc::new(rooted::open(root, path)?)).ok()?;
-    Some(Found { elf, root: root.clone(), path: path.to_owned() })
+    Some(FoundFile { elf, root: root.clone(), path: path.to_owned() })
 }
 
-/// The shallowest first. Links to folders are not followed, nor what is laid out by id.
+/// Lists files breadth first. Skips `.build-id` and does not follow symbolic links to directories.
 fn list(tops: &[PathBuf]) -> Vec<PathBuf> {
     let (mut folders, mut files) = (VecDeque::from(tops.to_vec()), vec![]);
-    let mut room = MAX_LISTED;
+    let mut remaining = MAX_LISTED;
     while let Some(folder) = folders.pop_front() {
-        for entry in fs::read_dir(&folder).into_iter().flatten().flatten().take(room) {
-            room -= 1;
+        for entry in fs::read_dir(&folder).into_iter().flatten().flatten().take(remaining) {
+            remaining -= 1;
             if !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 files.push(entry.path());
             } else if entry.file_name() != ".build-id" || !tops.contains(&folder) {

@@ -1,23 +1,23 @@
-//! Symbolizes without parsing anything in this process.
+//! Drives the worker processes. No debug info is parsed in this process.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::cache::{Cache, Key, Readable, bytes_of, is_described};
+use super::cache::{Cache, Key, Readable, bytes_of, has_debug_info};
 use super::child::{Job, Worker};
 use super::{ModuleSource, Progress};
 use crate::snapshot::{Location, MAX_NAME_BYTES, Module, Snapshot};
 
-/// A file that has stopped a worker waits this many times longer for its next try.
-const DAMAGE_PATIENCE: u32 = 36;
+/// A file that made a worker fail waits this many times longer than usual for its retry.
+const RETRY_FACTOR_AFTER_FAILURE: u32 = 36;
 
-/// No worker is started for a snapshot that has had the time of this many.
-const WORKER_TIMES_FOR_A_SNAPSHOT: u32 = 4;
+/// No more workers are started for a snapshot once it has taken this many worker timeouts.
+const WORKER_TIMEOUTS_PER_SNAPSHOT: u32 = 4;
 
-/// What one snapshot may still take, however many files it has.
-struct Allowance {
+/// The time and memory that one snapshot may still use, across all of its files.
+struct SnapshotBudget {
     deadline: Instant,
     name_bytes: usize,
     is_exceeded: bool,
@@ -26,16 +26,16 @@ struct Allowance {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub debug_dirs: Vec<PathBuf>,
-    /// Separated by spaces. `None` asks no server.
+    /// Separated by spaces. If `None`, no server is asked.
     pub debuginfod_urls: Option<String>,
-    /// A `memprofd` binary.
+    /// The `memprofd` binary to run as the worker.
     pub program: PathBuf,
-    /// For one worker.
+    /// The timeout of one worker.
     pub time: Duration,
-    /// For one worker's heap.
+    /// The limit on one worker's heap.
     pub memory_bytes: u64,
     pub cache_bytes: usize,
-    /// How long it is believed that a frame has no debug info.
+    /// How long to wait before looking again for a frame's missing debug info.
     pub retry_after: Duration,
 }
 
@@ -54,9 +54,9 @@ impl Settings {
     }
 }
 
-/// Has each file parsed by a child process, and remembers the answers. It holds no descriptors.
+/// Parses each file in a child process, and caches the results. It keeps no file descriptors open.
 ///
-/// A file that cannot be read costs its own names and one warning.
+/// If a file cannot be read, only its own frames stay unsymbolized, and one warning is logged.
 pub struct Symbolizer {
     settings: Settings,
     cache: Cache,
@@ -81,12 +81,13 @@ impl Symbolizer {
 
     /// Fills in [`Location::frames`], given a source for each of the snapshot's modules.
     ///
-    /// A module without a source is looked for by its build id. No location loses what it has.
+    /// A module without a source is searched for by its build id. Existing frames are only ever
+    /// replaced by better ones.
     pub fn symbolize(&mut self, snapshot: &mut Snapshot, sources: &[ModuleSource]) {
         self.symbolize_first(snapshot.modules.len(), snapshot, sources);
     }
 
-    /// The same for the first `count` modules alone.
+    /// Symbolizes only the first `count` modules.
     pub(super) fn symbolize_first(
         &mut self,
         count: usize,
@@ -96,30 +97,29 @@ impl Symbolizer {
         let mut by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
         by_module.truncate(count);
         self.progress.expect(by_module.iter().map(Vec::len).sum());
-        let mut left = Allowance {
-            deadline: Instant::now() + self.settings.time * WORKER_TIMES_FOR_A_SNAPSHOT,
+        let mut left = SnapshotBudget {
+            deadline: Instant::now() + self.settings.time * WORKER_TIMEOUTS_PER_SNAPSHOT,
             name_bytes: MAX_NAME_BYTES,
             is_exceeded: false,
         };
         for (index, (module, locations)) in snapshot.modules.iter().zip(by_module).enumerate() {
             let count = locations.len();
             self.progress.begin(&module.path);
-            if let Err(error) =
-                self.symbolize_module(module, sources.get(index), locations, &mut left)
-            {
+            let source = sources.get(index);
+            if let Err(error) = self.symbolize_module(module, source, locations, &mut left) {
                 self.progress
-                    .aside(|| log::warn!("cannot start to symbolize {:?}: {error:#}", module.path));
+                    .warn(format!("cannot start to symbolize {:?}: {error:#}", module.path));
             }
             self.progress.advance(count);
         }
         if left.is_exceeded {
             let (pid, cause) = (snapshot.process.pid, "its files take too much time or memory");
-            self.progress.aside(|| log::warn!("frames of process {pid} lack names: {cause}"));
+            self.progress.warn(format!("frames of process {pid} lack names: {cause}"));
         }
         self.cache.shrink_to(self.settings.cache_bytes);
     }
 
-    /// The most that any child held in memory.
+    /// The largest peak resident memory of any worker.
     pub fn peak_child_rss_bytes(&self) -> u64 {
         self.peak_child_rss_bytes
     }
@@ -133,16 +133,16 @@ impl Symbolizer {
         module: &Module,
         source: Option<&ModuleSource>,
         mut locations: Vec<&mut Location>,
-        left: &mut Allowance,
+        left: &mut SnapshotBudget,
     ) -> Result<()> {
-        locations.retain(|location| !is_described(&location.frames));
+        locations.retain(|location| !has_debug_info(&location.frames));
         if locations.is_empty() {
             return Ok(());
         }
         let entry = self.cache.entry(Key::of(module, source)?);
-        let patience = if entry.readable == Readable::Whole { 1 } else { DAMAGE_PATIENCE };
-        if entry.since.elapsed() >= self.settings.retry_after.saturating_mul(patience) {
-            entry.forget_undescribed();
+        let factor = if entry.readable == Readable::Whole { 1 } else { RETRY_FACTOR_AFTER_FAILURE };
+        if entry.since.elapsed() >= self.settings.retry_after.saturating_mul(factor) {
+            entry.forget_frames_without_debug_info();
         }
         let mut offsets: Vec<_> = locations.iter().map(|location| location.offset).collect();
         offsets.retain(|&offset| entry.frames_at(offset).is_none());
@@ -158,13 +158,13 @@ impl Symbolizer {
             let job = Job { module, source, offsets: &offsets, symbol_tables_only };
             let worker = Worker::start(&self.settings, &job)?;
             self.children_started += 1;
-            let complaint = match worker.finish() {
+            let warning = match worker.finish() {
                 Ok(answer) => {
                     self.peak_child_rss_bytes =
                         self.peak_child_rss_bytes.max(answer.peak_rss_bytes);
                     entry.add(answer.locations);
                     offsets.clear();
-                    answer.complaint
+                    answer.warning
                 }
                 Err(error) => {
                     entry.readable =
@@ -172,17 +172,17 @@ impl Symbolizer {
                     Some(format!("{error:#}"))
                 }
             };
-            if let Some(complaint) = complaint.filter(|_| !entry.has_warned) {
-                self.progress.aside(|| {
-                    log::warn!("frames of {:?} may lack names: {complaint}", module.path)
-                });
+            if let Some(warning) = warning.filter(|_| !entry.has_warned) {
+                let path = &module.path;
+                self.progress.warn(format!("frames of {path:?} may lack names: {warning}"));
                 entry.has_warned = true;
             }
         }
 
         for location in locations {
             let found = entry.frames_at(location.offset);
-            if let Some(found) = found.filter(|it| is_described(it) || location.frames.is_empty()) {
+            if let Some(found) = found.filter(|it| has_debug_info(it) || location.frames.is_empty())
+            {
                 match left.name_bytes.checked_sub(bytes_of(found)) {
                     Some(rest) => (left.name_bytes, location.frames) = (rest, found.clone()),
                     None => left.is_exceeded = true,

@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// A longer function name loses its template arguments, and then its end.
+/// A longer function name loses its template arguments, and is then truncated if necessary.
 const MAX_NAME_CHARS: usize = 100;
 
 pub fn bytes(count: u64) -> String {
@@ -38,7 +38,7 @@ pub fn duration(microseconds: f64) -> String {
     }
 }
 
-/// Text from a target, which must neither drive the terminal nor reorder the line.
+/// Escapes text from a target, so that it cannot control the terminal or reorder the line.
 pub fn escaped(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -56,22 +56,19 @@ pub fn path(path: &Path) -> String {
 }
 
 /// A path as one argument of a shell command.
-pub fn shell_word(path: &Path) -> String {
+pub(crate) fn shell_word(path: &Path) -> String {
     let mut raw = path.as_os_str().as_bytes().to_vec();
     if raw.starts_with(b"-") {
         raw.splice(..0, *b"./");
     }
-    match str::from_utf8(&raw) {
-        Ok(text) if raw.iter().all(|c| c.is_ascii_alphanumeric() || b"/._+-".contains(c)) => {
-            text.to_owned()
-        }
-        Ok(text) if escaped(text) == text => format!("'{}'", text.replace('\'', r"'\''")),
-        _ => format!("$'{}'", raw.escape_ascii()),
-    }
+    // shlex would pass control characters and invalid UTF-8 to the terminal, so those are escaped.
+    let printable = str::from_utf8(&raw).ok().filter(|text| escaped(text) == *text);
+    let quoted = printable.and_then(|text| shlex::try_quote(text).ok());
+    quoted.map_or_else(|| format!("$'{}'", raw.escape_ascii()), String::from)
 }
 
 /// A source path without the `bin/../lib` detours that compilers record.
-pub fn file(recorded: &str) -> String {
+pub(crate) fn file(recorded: &str) -> String {
     let mut parts = Vec::new();
     for part in recorded.split('/').filter(|&part| part != ".") {
         if part == ".." && parts.last().is_some_and(|last| !["", ".."].contains(last)) {
@@ -93,7 +90,7 @@ pub fn shortened(name: &str) -> String {
     let mut short = String::new();
     let (mut depth, mut previous) = (0, ' ');
     for c in name.chars() {
-        // Not Rust's leading `<T as Trait>`, nor `operator<`, nor the arrow in a function type.
+        // These are not template brackets: Rust's `<T as Trait>`, `operator<`, and the `>` of `->`.
         let follows_name = previous.is_alphanumeric() && !short.ends_with("operator");
         match c {
             '<' if depth > 0 => depth += 1,

@@ -9,17 +9,17 @@ use profiler_memprof::hash;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Binary;
-use super::x86_64::{self, Target};
+use crate::arch::{self, Target};
 use crate::snapshot::{Frame, is_operator_new};
 use crate::symbolize::Symbolizer;
 
 #[derive(Clone, Debug)]
-pub struct Call {
-    /// The symbol of the code that holds it.
+pub struct MachineCall {
+    /// The symbol of the function that contains the call.
     pub caller: Option<String>,
     /// `None` for a call through a pointer.
     pub callee: Option<String>,
-    /// A jump, which leaves no frame on the stack.
+    /// A tail call is a jump, so it leaves no frame on the stack.
     pub is_tail_call: bool,
     /// The last argument of an `operator new` that takes a hint, where it is a constant.
     pub hint: Option<u8>,
@@ -27,26 +27,26 @@ pub struct Call {
     pub frames: Vec<Frame>,
 }
 
-pub struct Calls {
+pub struct MachineCalls {
     /// In the order of their addresses.
-    pub calls: Vec<Call>,
+    pub calls: Vec<MachineCall>,
     /// The GUIDs of all the functions that have a symbol.
     pub functions: FxHashSet<u64>,
 }
 
-/// Code under one or more names.
+/// A function and all of its symbols.
 #[derive(Default)]
 struct Function<'a> {
     size: u64,
     names: Vec<&'a str>,
 }
 
-impl Call {
-    pub fn is_to_new(&self) -> bool {
+impl MachineCall {
+    pub(crate) fn is_to_new(&self) -> bool {
         self.callee.as_deref().is_some_and(is_operator_new)
     }
 
-    pub fn takes_hint(&self) -> bool {
+    pub(crate) fn takes_hint(&self) -> bool {
         self.callee.as_deref().and_then(hint_position).is_some()
     }
 }
@@ -55,12 +55,12 @@ impl Binary {
     /// The calls to `operator new`, and all calls of the functions with wanted GUIDs.
     pub(in crate::import) fn calls(
         &self,
-        is_wanted: impl Fn(u64) -> bool,
+        wanted: &FxHashSet<u64>,
         symbolizer: &mut Symbolizer,
-    ) -> Result<Calls> {
+    ) -> Result<MachineCalls> {
         let cannot_read = || format!("cannot read --binary {:?}", self.module.path);
-        // SAFETY: the mapping is only read, by a parser that checks every bound. A file that is cut
-        // meanwhile raises SIGBUS, which ends only the command that was given it.
+        // SAFETY: the mapping is only read, by a parser that checks every bound. If the file is
+        // truncated meanwhile, SIGBUS ends only the command that was given it.
         let bytes = unsafe { Mmap::map(&*self.elf.file) }.with_context(cannot_read)?;
         let code = Code::new(object::File::parse(&bytes[..]).with_context(cannot_read)?);
 
@@ -68,26 +68,25 @@ impl Binary {
         let mut callees = FxHashMap::default();
         for (start, function) in code.pieces() {
             let guids: Vec<u64> = function.names.iter().flat_map(|name| guids(name)).collect();
-            let takes_all = guids.is_empty() || guids.iter().any(|&guid| is_wanted(guid));
+            let takes_all = guids.is_empty() || guids.iter().any(|guid| wanted.contains(guid));
             functions.extend(guids);
             let body = code.bytes(start, function.size);
             let mut hints = None;
-            for exit in x86_64::exits(body, start) {
-                let callee = *callees.entry(exit.target).or_insert_with(|| code.name(exit.target));
-                let Some(offset) = self.elf.offset_of(exit.last_byte) else { continue };
+            for call in arch::outgoing_calls(body, start) {
+                let callee = *callees.entry(call.target).or_insert_with(|| code.name(call.target));
+                let Some(offset) = self.elf.offset_of(call.last_byte) else { continue };
                 if !takes_all && !callee.is_some_and(is_operator_new) {
                     continue;
                 }
                 let hint = callee.and_then(hint_position).and_then(|position| {
-                    let known =
-                        hints.get_or_insert_with(|| x86_64::constant_arguments(body, start));
-                    known.get(&exit.last_byte)?[position]
+                    let known = hints.get_or_insert_with(|| arch::constant_arguments(body, start));
+                    known.get(&call.last_byte)?[position]
                 });
                 offsets.push(offset);
-                calls.push(Call {
+                calls.push(MachineCall {
                     caller: function.name().map(str::to_owned),
                     callee: callee.map(str::to_owned),
-                    is_tail_call: exit.is_jump,
+                    is_tail_call: call.is_jump,
                     hint,
                     frames: vec![],
                 });
@@ -95,11 +94,11 @@ impl Binary {
         }
         let names = self.frames_at(offsets.into_iter(), symbolizer);
         calls.iter_mut().zip(names).for_each(|(call, frames)| call.frames = frames);
-        Ok(Calls { calls, functions })
+        Ok(MachineCalls { calls, functions })
     }
 }
 
-/// With and without the suffixes of a clone, such as `.cold` and `.isra.0`.
+/// The GUIDs of a symbol with and without its clone suffix, such as `.cold` or `.isra.0`.
 fn guids(symbol: &str) -> impl Iterator<Item = u64> {
     let uncloned = symbol.split_once('.').map(|(name, _)| name);
     uncloned.into_iter().chain([symbol]).map(hash::guid)
@@ -149,7 +148,7 @@ impl<'a> Code<'a> {
         Self { sections, functions, is_stripped: file.symbol_table().is_none(), imports }
     }
 
-    /// The functions, which do not overlap, or whole sections where there is no symbol table.
+    /// The ranges to disassemble: each function, or each whole section if the binary is stripped.
     fn pieces(&self) -> Vec<(u64, Function<'a>)> {
         if self.is_stripped {
             let whole = |code: &[u8]| Function { size: code.len() as u64, names: vec![] };
@@ -163,7 +162,7 @@ impl<'a> Code<'a> {
         pieces.collect()
     }
 
-    /// As many of the `size` bytes at `address` as there are.
+    /// Up to `size` bytes of code at `address`.
     fn bytes(&self, address: u64, size: u64) -> &'a [u8] {
         let section = self.sections.range(..=address).next_back();
         let rest = section.and_then(|(start, code)| code.get((address - start) as usize..));
@@ -174,7 +173,7 @@ impl<'a> Code<'a> {
         let slot = match target {
             Target::Code(address) => match self.functions.get(&address) {
                 Some(function) => return function.name(),
-                None => x86_64::slot_of_stub(self.bytes(address, u64::MAX), address)?,
+                None => arch::slot_of_stub(self.bytes(address, u64::MAX), address)?,
             },
             Target::Slot(slot) => slot,
             Target::Unknown => return None,

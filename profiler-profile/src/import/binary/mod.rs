@@ -1,21 +1,20 @@
-//! A binary that someone named, for the frames of LLVM's files.
+//! A binary that the user gave with `--binary`, used to symbolize the frames of LLVM's files.
 
 mod calls;
-mod x86_64;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-pub use calls::{Call, Calls};
+pub use calls::{MachineCall, MachineCalls};
 
 use crate::elf::ElfFile;
-use crate::snapshot::{Frame, Location, Module, Snapshot};
+use crate::snapshot::{Frame, Module, Snapshot};
 use crate::symbolize::{ModuleSource, Symbolizer};
 
-const MAX_IDS_NAMED: usize = 4;
+const MAX_IDS_SHOWN: usize = 4;
 
 pub struct Binary {
-    /// It has an executable segment.
+    /// It has at least one executable segment.
     pub module: Module,
     elf: ElfFile,
 }
@@ -36,13 +35,13 @@ impl Binary {
     }
 
     /// The first of `binaries` that has one of a profile's build ids.
-    pub fn among<'a>(binaries: &'a [Self], build_ids: &[Vec<u8>]) -> Result<&'a Self> {
+    pub(crate) fn among<'a>(binaries: &'a [Self], build_ids: &[Vec<u8>]) -> Result<&'a Self> {
         let ids = || build_ids.iter().filter(|id| !id.is_empty());
         if let Some(binary) = binaries.iter().find(|binary| ids().any(|id| binary.has_id(id))) {
             return Ok(binary);
         }
-        let mut known: Vec<_> = ids().take(MAX_IDS_NAMED).map(hex::encode).collect();
-        known.extend(ids().nth(MAX_IDS_NAMED).map(|_| "others".to_owned()));
+        let mut known: Vec<_> = ids().take(MAX_IDS_SHOWN).map(hex::encode).collect();
+        known.extend(ids().nth(MAX_IDS_SHOWN).map(|_| "others".to_owned()));
         let known = if known.is_empty() { "no build id".to_owned() } else { known.join(", ") };
         ensure!(
             !binaries.is_empty(),
@@ -57,22 +56,17 @@ impl Binary {
         bail!("wrong build id: {given}, but the files that were profiled have {known}")
     }
 
-    pub fn has_id(&self, build_id: &[u8]) -> bool {
+    pub(crate) fn has_id(&self, build_id: &[u8]) -> bool {
         !build_id.is_empty() && self.module.build_id == build_id
     }
 
-    /// The frames at each of the file offsets.
+    /// Symbolizes each of the file offsets.
     pub(super) fn frames_at(
         &self,
         offsets: impl Iterator<Item = u64>,
         symbolizer: &mut Symbolizer,
     ) -> Vec<Vec<Frame>> {
-        let location = |offset| Location { module: Some(0), offset, frames: vec![] };
-        let mut request = Snapshot {
-            modules: vec![self.module.clone()],
-            locations: offsets.map(location).collect(),
-            ..Snapshot::default()
-        };
+        let mut request = Snapshot::of_offsets(self.module.clone(), offsets);
         let source = ModuleSource { file: self.elf.file.clone(), root: None };
         symbolizer.symbolize(&mut request, &[source]);
         request.locations.into_iter().map(|location| location.frames).collect()

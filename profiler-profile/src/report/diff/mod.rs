@@ -11,18 +11,18 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 use super::calls::Calls;
-use super::html::{Column, Page, Profile};
+use super::html::{Column, Page, PageData};
 use super::measure::Amounts;
 use super::overview::{self, Fact};
-use super::profiles::Profiles;
+use super::profiles::{Profiles, Unavailable};
 use super::{Measure, Selection};
 use crate::snapshot::Truncation;
 use crate::terminal::palette::Palette;
 use crate::terminal::wording::{self, counted};
 use matching::Stack;
 
-/// More processes than this that are not exact are counted, and not named.
-const NAMED_DOUBTS: usize = 3;
+/// If more processes than this are not exact, only their number is shown.
+const MAX_LISTED_INEXACT: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -40,8 +40,8 @@ pub struct Diff {
     old: Side,
     new: Side,
     filter_note: Option<String>,
-    /// For each measure that either side cannot tell, why.
-    lacks: Vec<(Measure, String)>,
+    /// The measures that either side lacks.
+    unavailable: Unavailable,
     calls: Calls,
     /// What grew most comes first, and what shrank most last.
     changes: Vec<Change>,
@@ -53,14 +53,14 @@ struct Side {
     processes: u64,
     totals: Amounts,
     /// A sentence for each process that is not exact.
-    doubts: Vec<String>,
+    inexact: Vec<String>,
 }
 
 /// One context on both sides.
 struct Change {
     /// Leaf first, with the new side's lines where it has this context.
     stack: Vec<u32>,
-    cut: Option<Truncation>,
+    truncation: Option<Truncation>,
     /// `None` where that side has no such context.
     old: Option<Amounts>,
     new: Option<Amounts>,
@@ -93,38 +93,38 @@ fn growth([old, new]: [u64; 2]) -> i128 {
 }
 
 impl Diff {
-    /// Without a measure it is of live bytes, or of allocated bytes where those are not known.
+    /// Compares live bytes by default, or allocated bytes if live bytes were not measured.
     pub fn new(paths: [&Path; 2], selection: &Selection, measure: Option<Measure>) -> Result<Self> {
         let [old, new] = paths.map(|path| Profiles::find(path, selection, Measure::Allocated));
         let (old, new) = (old?, new?);
-        let lack = |measure| old.lack(measure).or(new.lack(measure));
-        let usual = if lack(Measure::Live).is_none() { Measure::Live } else { Measure::Allocated };
-        let measure = measure.unwrap_or(usual);
-        if let Some(why) = lack(measure) {
+        let mut unavailable = new.unavailable.clone();
+        unavailable.extend(old.unavailable.clone());
+        let has_live = !unavailable.contains_key(&Measure::Live);
+        let measure = measure.unwrap_or(if has_live { Measure::Live } else { Measure::Allocated });
+        if let Some(why) = unavailable.get(&measure) {
             bail!("{why}");
         }
-        let lacks =
-            Measure::ALL.into_iter().filter_map(|it| Some((it, lack(it)?.to_owned()))).collect();
 
         let mut calls = Calls::default();
         let (old, old_stacks) = Side::read(paths[0], old, &mut calls)?;
         let (new, new_stacks) = Side::read(paths[1], new, &mut calls)?;
         let mut changes = matching::pair(old_stacks, new_stacks, &mut calls);
         changes.sort_by_key(|change| Reverse(change.growth(measure)));
-        Ok(Self { measure, old, new, filter_note: selection.filter.note(), lacks, calls, changes })
+        let filter_note = selection.filter.note();
+        Ok(Self { measure, old, new, filter_note, unavailable, calls, changes })
     }
 
     pub fn measure(&self) -> Measure {
         self.measure
     }
 
-    /// Of all contexts together, so that what has only moved does not count.
+    /// The growth of the total, so that bytes that only moved between contexts do not count.
     pub fn growth(&self) -> i128 {
         growth(self.totals(self.measure))
     }
 
     pub fn is_exact(&self) -> bool {
-        self.old.doubts.is_empty() && self.new.doubts.is_empty()
+        self.old.inexact.is_empty() && self.new.inexact.is_empty()
     }
 
     pub fn write(
@@ -149,12 +149,8 @@ impl Diff {
         [self.old.totals[measure], self.new.totals[measure]]
     }
 
-    fn lack(&self, measure: Measure) -> Option<&str> {
-        self.lacks.iter().find(|(lacking, _)| *lacking == measure).map(|(_, why)| why.as_str())
-    }
-
     fn known_measures(&self) -> impl Iterator<Item = Measure> {
-        Measure::ALL.into_iter().filter(|&measure| self.lack(measure).is_none())
+        Measure::ALL.into_iter().filter(|measure| !self.unavailable.contains_key(measure))
     }
 
     fn title(&self) -> String {
@@ -166,14 +162,16 @@ impl Diff {
         self.old.facts("old").chain(self.new.facts("new")).chain(filter).collect()
     }
 
-    fn for_page(&self) -> Profile {
+    fn for_page(&self) -> PageData {
         let column = |measure| {
             let side = |side: usize| self.changes.iter().map(move |it| it.values(measure)[side]);
-            Column::new(measure, self.lack(measure), side(1)).beside(side(0))
+            let why_not = self.unavailable.get(&measure).map(String::as_str);
+            Column::new(measure, why_not, side(1)).beside(side(0))
         };
         let columns = Measure::ALL.map(column).into();
-        let mut profile = Profile::new(self.title(), self.facts(), columns, self.measure);
-        profile.set_stacks(&self.calls, self.changes.iter().map(|it| (it.stack.clone(), it.cut)));
+        let mut profile = PageData::new(self.title(), self.facts(), columns, self.measure);
+        let stacks = self.changes.iter().map(|it| (it.stack.clone(), it.truncation));
+        profile.set_stacks(&self.calls, stacks);
         for (index, change) in self.changes.iter().enumerate() {
             profile.add_notes(index, change.note().map(str::to_owned));
         }
@@ -183,20 +181,20 @@ impl Diff {
 
 impl Side {
     fn read(path: &Path, profiles: Profiles, calls: &mut Calls) -> Result<(Self, Vec<Stack>)> {
-        let (processes, totals, doubts) = Default::default();
-        let mut side = Self { path: wording::path(path), processes, totals, doubts };
+        let (processes, totals, inexact) = Default::default();
+        let mut side = Self { path: wording::path(path), processes, totals, inexact };
         let mut stacks = Vec::new();
         profiles.for_each(|view| {
             let snapshot = view.snapshot;
             side.processes += 1;
             if !snapshot.is_exact() {
                 let process = overview::process(snapshot);
-                side.doubts.push(format!("{process}: {}", overview::exactness(snapshot)));
+                side.inexact.push(format!("{process}: {}", overview::exactness(snapshot)));
             }
             for (context, calls) in view.contexts.iter().zip(calls.stacks(&view)) {
                 let amounts = Amounts::of(context.stats(), snapshot);
                 side.totals += amounts;
-                stacks.push(Stack { calls, cut: context.cut(), amounts });
+                stacks.push(Stack { calls, truncation: context.truncation(), amounts });
             }
             Ok(())
         })?;
@@ -205,10 +203,10 @@ impl Side {
 
     fn facts(&self, name: &str) -> impl Iterator<Item = Fact> + use<> {
         let profiles = counted(self.processes, "profile");
-        let facts = match self.doubts.len() {
+        let facts = match self.inexact.len() {
             0 => vec![Fact::plain(format!("{name}: {profiles}, exact"))],
-            count @ ..=NAMED_DOUBTS if count as u64 == self.processes => {
-                self.doubts.iter().map(|doubt| Fact::warning(format!("{name}: {doubt}"))).collect()
+            count @ ..=MAX_LISTED_INEXACT if count as u64 == self.processes => {
+                self.inexact.iter().map(|note| Fact::warning(format!("{name}: {note}"))).collect()
             }
             count => vec![Fact::warning(format!("{name}: {profiles}, {count} of them NOT EXACT"))],
         };

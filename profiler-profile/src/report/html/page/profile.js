@@ -1,4 +1,4 @@
-// One profile's data. `profile.rs` writes it, and explains its members.
+// One profile's data. `data.rs` writes it, and explains its members.
 import { bytes, number } from "./wording.js";
 
 /**
@@ -6,7 +6,7 @@ import { bytes, number } from "./wording.js";
  * @property {string} name
  * @property {string} heading
  * @property {string} noun
- * @property {string | null} lack
+ * @property {string | null} why_unavailable
  * @property {number[]} values
  * @property {number[] | null} old_values
  *
@@ -19,12 +19,13 @@ import { bytes, number } from "./wording.js";
  * @property {[number, number, number, number][]} frames
  * @property {number[]} stacks
  * @property {number[]} order
+ * @property {number[]} site_depths
  * @property {number[][]} notes
  * @property {string[]} classes
  * @property {[number, number[], string][]} strips
  * @property {[number, string][]} suspects
  * @property {{step_ns: number, live_bytes: number[]} | null} timeline
- * @property {[number, number, number][]} lives
+ * @property {[number, number, number][]} size_lifetimes
  * @property {string[]} chart_notes
  *
  * @typedef {object} Frame
@@ -61,15 +62,11 @@ export class Profile {
   }
 
   /**
-   * Where in its stack a context's innermost frame of the program's own is, or else its leaf.
+   * The index of a context's site in its stack, which begins at the root.
    * @param {number} context
    */
   siteDepth(context) {
-    const stack = this.stacks[context];
-    for (let depth = stack.length - 1; depth >= 0; depth--) {
-      if (!this.frames[stack[depth]].isStandard) return depth;
-    }
-    return stack.length - 1;
+    return this.stacks[context].length - 1 - this.data.site_depths[context];
   }
 
   /** @param {number} context */
@@ -78,7 +75,7 @@ export class Profile {
   }
 
   /**
-   * For each frame, whether its name or its position holds the text, in either case.
+   * For each frame, whether its name or its position contains the text, ignoring case.
    * @param {string} text
    */
   search(text) {
@@ -118,7 +115,7 @@ export function sum(values, contexts) {
 }
 
 /**
- * How wide each context is drawn. In a diff, what has gone takes room too.
+ * How wide each context is drawn. A diff uses the larger side, so that removed contexts stay visible.
  * @param {Column} column
  */
 export function weightsOf({ values, old_values: oldValues }) {

@@ -71,10 +71,10 @@ pub fn at(module: u32, offset: u64, frames: &[Frame]) -> Location {
 }
 
 pub fn context(stack: &[u32], count: u64, size: u64) -> Context {
-    Context { stack: stack.into(), cut: None, stats: blocks(count, size) }
+    Context { stack: stack.into(), truncation: None, stats: blocks(count, size) }
 }
 
-/// A C++ program with an inlined frame, a nameless one and a cut stack.
+/// A C++ program with an inlined frame, an unsymbolized frame and a truncated stack.
 pub fn app(pid: u32) -> Snapshot {
     Snapshot {
         modules: vec![
@@ -88,14 +88,14 @@ pub fn app(pid: u32) -> Snapshot {
             at(0, 0x1abc, &[]),
         ],
         contexts: vec![
-            Context { cut: Some(Truncation::NoUnwindInfo), ..context(&[3], 2, 16) },
+            Context { truncation: Some(Truncation::NoUnwindInfo), ..context(&[3], 2, 16) },
             context(&[0, 1, 2], 10, 4096),
         ],
         ..process(pid)
     }
 }
 
-/// Lets ticks have watched the blocks of a context, and seen no access. A large one is then cold.
+/// Records that ticks watched a context's blocks and saw no access. A large block is then cold.
 pub fn watch(stats: &mut ContextStats, size: u64) {
     (0..stats.mib.alloc_count)
         .for_each(|_| _ = stats.evidence.watch(size, LIFETIME_MS * 1000, 1000));
@@ -119,7 +119,7 @@ pub fn service(pid: u32) -> Snapshot {
     let names = ["main", "serve", "archive", "remember", "burst", "copy", "token", "scratch"];
     let location =
         |(name, index): (&str, u32)| at(0, 0x1000 + u64::from(index), &[frame(name, 10 * index)]);
-    let served = |leaf, stats| Context { stack: [leaf, 1, 0].into(), cut: None, stats };
+    let served = |leaf, stats| Context { stack: [leaf, 1, 0].into(), truncation: None, stats };
 
     let mut archive = context(&[2, 0], 1, 8 * MIB);
     archive.stats.evidence.watch(8 * MIB, LIFETIME_MS * 1000, 1000);
@@ -149,7 +149,7 @@ pub fn service(pid: u32) -> Snapshot {
         (Ending::Running, 1000, 30_000_000_000);
     capture.timeline =
         Timeline { step_ns: 100_000_000_000, live_bytes: vec![8 * MIB, 28 * MIB, 18 * MIB] };
-    capture.lives.add(11, 2, 1024);
-    capture.lives.add(5, 13, 65_536);
+    capture.size_lifetimes.add(11, 2, 1024);
+    capture.size_lifetimes.add(5, 13, 65_536);
     snapshot
 }

@@ -1,42 +1,44 @@
-//! What the page is told of a profile. `page/profile.js` has the other side.
+//! The data that the page receives for one profile. `page/profile.js` reads it.
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::report::calls::Calls;
 use crate::report::overview::{self, Fact};
-use crate::report::{CUT_ROOT, Filter, Measure, NO_STACK, accesses, suspects};
-use crate::snapshot::{Ending, Timeline, Truncation, View};
+use crate::report::{Filter, Measure, NO_STACK, TRUNCATED_ROOT, accesses, suspects};
+use crate::snapshot::{Timeline, Truncation, View};
 use crate::terminal::wording;
 
 const STRIP_CELLS: usize = 64;
 
-/// In columns, which are smaller and quicker to parse than an object for each context.
+/// Stored by column, which is smaller and faster to parse than one object for each context.
 #[derive(Default, Serialize)]
-pub struct Profile {
+pub struct PageData {
     pub title: String,
     facts: Vec<Fact>,
     columns: Vec<Column>,
     opening_column: &'static str,
-    /// Every member that is called a text is an index into these.
+    /// The string table. Frames and notes hold indices into it.
     texts: Vec<String>,
-    /// For each: the texts of its name, its short name and its position, and its [`flags`].
+    /// For each frame: its name, short name, position and [`flags`].
     frames: Vec<[u32; 4]>,
-    /// For each context, from the root: how many frames it shares with the last context, how
-    /// many others follow, and those.
+    /// The stacks, sorted and prefix-compressed, each beginning at its root. An entry is the number
+    /// of frames shared with the previous stack, the number of other frames, and those frames.
     stacks: Vec<u32>,
-    /// For each context, its number among those given, since they are sorted by their stacks.
+    /// The context that each entry of `stacks` belongs to.
     order: Vec<u32>,
-    /// For each context: texts of what is known of it.
+    /// For each context: how far its site is from the leaf.
+    site_depths: Vec<usize>,
+    /// For each context: the sentences shown with its stack.
     notes: Vec<Vec<u32>>,
     classes: Vec<&'static str>,
-    /// A context, its cells, and what the last cell is at.
+    /// The heat strips: a context, its cells, and the label of the right end.
     strips: Vec<(usize, Vec<u64>, String)>,
     suspects: Vec<(usize, String)>,
     timeline: Option<Timeline>,
-    /// A bucket of sizes, one of lifetimes, and the blocks in both.
-    lives: Vec<(u8, u8, u64)>,
-    /// What the two charts leave out, or do not.
+    /// The size-lifetime histogram: a size bucket, a lifetime bucket, and their block count.
+    size_lifetimes: Vec<(u8, u8, u64)>,
+    /// Caveats that are shown under the two charts.
     chart_notes: Vec<&'static str>,
     #[serde(skip)]
     text_indices: FxHashMap<String, u32>,
@@ -52,21 +54,21 @@ pub struct Column {
     name: &'static str,
     heading: &'static str,
     noun: &'static str,
-    /// Why it is not known. There are no values then.
-    lack: Option<String>,
+    /// If this is set, `values` is empty.
+    why_unavailable: Option<String>,
     values: Vec<u64>,
     /// Only in a diff.
     old_values: Option<Vec<u64>>,
 }
 
 impl Column {
-    pub fn new(measure: Measure, lack: Option<&str>, values: impl Iterator<Item = u64>) -> Self {
+    pub fn new(measure: Measure, why_not: Option<&str>, values: impl Iterator<Item = u64>) -> Self {
         Self {
             name: measure.name(),
             heading: measure.heading(),
             noun: measure.noun(),
-            values: if lack.is_none() { values.collect() } else { Vec::new() },
-            lack: lack.map(str::to_owned),
+            values: if why_not.is_none() { values.collect() } else { Vec::new() },
+            why_unavailable: why_not.map(str::to_owned),
             old_values: None,
         }
     }
@@ -76,41 +78,38 @@ impl Column {
     }
 }
 
-impl Profile {
+impl PageData {
     pub fn of(view: &View, filter: &Filter, sort: Option<Measure>) -> Self {
         let (snapshot, capture) = (view.snapshot, &view.snapshot.capture);
         let column = |measure: Measure| {
             let values = view.contexts.iter().map(|it| measure.of(it.stats(), snapshot));
-            Column::new(measure, measure.lack(snapshot), values)
+            Column::new(measure, measure.why_unavailable(snapshot), values)
         };
         let mut profile = Self::new(
             overview::title(snapshot),
             overview::facts(view, filter),
             Measure::ALL.map(column).into(),
-            sort.unwrap_or_else(|| telling_measure(view)),
+            sort.unwrap_or_else(|| default_measure(view)),
         );
         let mut calls = Calls::default();
-        let stacks = calls.stacks(view);
-        profile.set_stacks(&calls, stacks.into_iter().zip(view.contexts.iter().map(|it| it.cut())));
+        let stacks = calls.stacks(view).into_iter();
+        profile.set_stacks(&calls, stacks.zip(view.contexts.iter().map(|it| it.truncation())));
 
         for (index, context) in view.contexts.iter().enumerate() {
             let (stats, verdict) = (context.stats(), accesses::verdict(context.stats(), capture));
             profile.classes.push(if verdict.is_some() { stats.class(capture).name() } else { "" });
-            profile
-                .add_notes(index, [overview::blocks(stats, snapshot)].into_iter().chain(verdict));
+            let blocks = overview::blocks(stats, snapshot);
+            profile.add_notes(index, [blocks].into_iter().chain(verdict));
             let strips = accesses::strips(stats, STRIP_CELLS).into_iter();
             profile.strips.extend(strips.map(|strip| (index, strip.cells, strip.end)));
         }
         profile.suspects = suspects(view).iter().map(|it| (it.context, it.rate())).collect();
         profile.timeline = Some(capture.timeline.clone()).filter(|it| it.step_ns > 0);
-        profile.lives = capture.lives.cells().collect();
+        profile.size_lifetimes = capture.size_lifetimes.cells().collect();
         let is_windowed = capture.coverage.unprobed_ns > 0;
-        profile
-            .chart_notes
-            .extend(is_windowed.then_some("Nothing was seen while the probes were off."));
-        profile
-            .chart_notes
-            .extend(filter.note().map(|_| "Of the whole process, without the filter."));
+        let gaps = is_windowed.then_some("Nothing was seen while the probes were off.");
+        let unfiltered = filter.note().map(|_| "Of the whole process, without the filter.");
+        profile.chart_notes = gaps.into_iter().chain(unfiltered).collect();
         profile
     }
 
@@ -118,7 +117,7 @@ impl Profile {
         Self { title, facts, columns, opening_column: opening.name(), ..Self::default() }
     }
 
-    /// A stack for each context, leaf first.
+    /// Takes one stack for each context, leaf first.
     pub fn set_stacks(
         &mut self,
         calls: &Calls,
@@ -131,17 +130,18 @@ impl Profile {
             let standard = if call.is_standard { flags::STANDARD } else { 0 };
             self.add_frame(call.name(), position, inline | standard);
         }
-        let [cut_root, no_stack] = [CUT_ROOT, NO_STACK]
+        let [truncated_root, no_stack] = [TRUNCATED_ROOT, NO_STACK]
             .map(|name| self.add_frame(name.to_owned(), String::new(), flags::STANDARD));
 
         let mut sorted = Vec::new();
-        for (index, (mut stack, cut)) in stacks.enumerate() {
+        for (index, (mut stack, truncation)) in stacks.enumerate() {
+            self.site_depths.push(calls.site_depth(&stack).unwrap_or(0));
             self.notes.push(Vec::new());
-            self.add_notes(index, cut.map(|cut| format!("the stack is cut: {}", cut.name())));
+            self.add_notes(index, truncation.map(overview::truncation_note));
             if stack.is_empty() {
                 stack.push(no_stack);
             }
-            stack.extend(cut.map(|_| cut_root));
+            stack.extend(truncation.map(|_| truncated_root));
             stack.reverse();
             sorted.push((stack, index as u32));
         }
@@ -178,10 +178,10 @@ impl Profile {
     }
 }
 
-/// What a running process holds, or what one that has ended held at its most.
-fn telling_measure(view: &View) -> Measure {
-    let has_ended = matches!(view.snapshot.capture.ending, Ending::Exited | Ending::Execed);
-    let measure = if has_ended { Measure::Peak } else { Measure::Live };
-    let is_telling = measure.lack(view.snapshot).is_none() && measure.total(view.snapshot) > 0;
-    if is_telling { measure } else { Measure::Allocated }
+/// Live bytes for a running process, and peak bytes for one that has ended.
+fn default_measure(view: &View) -> Measure {
+    let measure =
+        if view.snapshot.capture.ending.is_final() { Measure::Peak } else { Measure::Live };
+    let is_useful = measure.is_in(view.snapshot) && measure.total(view.snapshot) > 0;
+    if is_useful { measure } else { Measure::Allocated }
 }

@@ -12,7 +12,7 @@ const ARGUMENTS: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, R
 pub type Constants = [Option<u8>; ARGUMENTS.len()];
 
 /// A call, or a jump that may be a tail call.
-pub struct Exit {
+pub struct OutgoingCall {
     pub last_byte: u64,
     pub target: Target,
     pub is_jump: bool,
@@ -26,7 +26,7 @@ pub enum Target {
     Unknown,
 }
 
-pub fn exits(code: &[u8], address: u64) -> impl Iterator<Item = Exit> {
+pub fn outgoing_calls(code: &[u8], address: u64) -> impl Iterator<Item = OutgoingCall> {
     let inside = address..address.saturating_add(code.len() as u64);
     let mut loaded = LoadedSlots::default();
     instructions(code, address).filter_map(move |instruction| {
@@ -37,17 +37,17 @@ pub fn exits(code: &[u8], address: u64) -> impl Iterator<Item = Exit> {
             (_, Target::Code(to)) if !inside.contains(&to) => true,
             _ => return None,
         };
-        Some(Exit { last_byte: last_byte(&instruction), target, is_jump })
+        Some(OutgoingCall { last_byte: last_byte(&instruction), target, is_jump })
     })
 }
 
-/// With `-fno-plt`, a function that is called twice is kept in a register. These are the slots that
-/// the registers were last loaded from, in the order of the code.
+/// With `-fno-plt`, the compiler keeps the address of a function that is called twice in a
+/// register. This tracks the GOT slot that each register was last loaded from.
 #[derive(Default)]
 struct LoadedSlots([Option<u64>; 16]);
 
 impl LoadedSlots {
-    /// The slot behind a call or jump through a register.
+    /// Updates the registers. For a call or jump through a register, returns that register's slot.
     fn follow(&mut self, instruction: &Instruction) -> Option<u64> {
         let register = Some(instruction.op0_register()).filter(|register| register.is_gpr())?;
         let slot = &mut self.0[register.full_register().number()];
@@ -56,7 +56,8 @@ impl LoadedSlots {
             Mnemonic::Mov if instruction.is_ip_rel_memory_operand() => {
                 *slot = Some(instruction.ip_rel_memory_address());
             }
-            // The code after an epilogue is reached from before it.
+            // An epilogue's pops are ignored, because the code after it is reached by a jump from
+            // before it.
             Mnemonic::Pop | Mnemonic::Push | Mnemonic::Cmp | Mnemonic::Test => {}
             _ => *slot = None,
         }
@@ -64,7 +65,7 @@ impl LoadedSlots {
     }
 }
 
-/// The slot of the GOT through which an entry of the PLT jumps.
+/// The GOT slot that a PLT entry jumps through.
 pub fn slot_of_stub(code: &[u8], address: u64) -> Option<u64> {
     let first = instructions(code, address).find(|it| it.mnemonic() != Mnemonic::Endbr64)?;
     match (first.flow_control(), target(&first)) {
@@ -73,7 +74,8 @@ pub fn slot_of_stub(code: &[u8], address: u64) -> Option<u64> {
     }
 }
 
-/// The constants that reach each call and jump on its only path, by its last byte.
+/// The constant arguments of each call and jump, keyed by the address of its last byte. An argument
+/// counts as constant only if a single path leads from its assignment to the call.
 pub fn constant_arguments(code: &[u8], address: u64) -> FxHashMap<u64, Constants> {
     let joins: FxHashSet<u64> =
         instructions(code, address).map(|it| it.near_branch_target()).collect();
@@ -102,7 +104,7 @@ pub fn constant_arguments(code: &[u8], address: u64) -> FxHashMap<u64, Constants
     found
 }
 
-/// What an instruction puts into its register. Code for size pushes a constant and pops it.
+/// The constant that an instruction loads. Code that is optimized for size uses a push and a pop.
 fn constant(instruction: &Instruction, previous: &Instruction) -> Option<u8> {
     let value = match (instruction.mnemonic(), previous.mnemonic()) {
         (Mnemonic::Mov, _) => instruction.try_immediate(1).ok(),

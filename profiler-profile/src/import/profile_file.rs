@@ -1,4 +1,4 @@
-//! A profile's file, whose kind is told by its first bytes.
+//! A profile file, whose kind is detected from its first bytes.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -9,23 +9,23 @@ use profiler_memprof::{indexed, raw};
 
 use crate::snapshot;
 
-/// A file is read whole.
+/// A file is read into memory as a whole.
 const MAX_FILE: u64 = 4 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum FileKind {
     Snapshot,
     Raw,
     Indexed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Source {
-    pub kind: Kind,
+pub struct ProfileFile {
+    pub kind: FileKind,
     pub path: PathBuf,
 }
 
-impl Source {
+impl ProfileFile {
     pub fn at(path: &Path) -> Result<Self> {
         let kind = || {
             let start = first_bytes(path)?;
@@ -41,8 +41,8 @@ impl Source {
         Ok(Self { kind: kind().with_context(|| cannot_read(path))?, path: path.to_owned() })
     }
 
-    /// `None` for a file that is no profile.
-    pub(super) fn kind_at(path: &Path) -> Result<Option<Kind>> {
+    /// `None` for a file that is not a profile.
+    pub(super) fn kind_at(path: &Path) -> Result<Option<FileKind>> {
         Ok(kind_of(&first_bytes(path).with_context(|| cannot_read(path))?))
     }
 
@@ -56,8 +56,8 @@ impl Source {
     }
 }
 
-pub(super) fn cannot_read(path: &Path) -> String {
-    format!("cannot read {}", crate::terminal::wording::escaped(&path.to_string_lossy()))
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", crate::terminal::wording::path(path))
 }
 
 fn first_bytes(path: &Path) -> Result<Vec<u8>> {
@@ -70,11 +70,11 @@ fn first_bytes(path: &Path) -> Result<Vec<u8>> {
     Ok(start)
 }
 
-fn kind_of(start: &[u8]) -> Option<Kind> {
+fn kind_of(start: &[u8]) -> Option<FileKind> {
     let kinds = [
-        (*snapshot::MAGIC, Kind::Snapshot),
-        (raw::MAGIC.to_le_bytes(), Kind::Raw),
-        (indexed::MAGIC.to_le_bytes(), Kind::Indexed),
+        (*snapshot::MAGIC, FileKind::Snapshot),
+        (raw::MAGIC.to_le_bytes(), FileKind::Raw),
+        (indexed::MAGIC.to_le_bytes(), FileKind::Indexed),
     ];
     kinds.into_iter().find(|(magic, _)| magic == start).map(|(_, kind)| kind)
 }
