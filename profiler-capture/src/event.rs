@@ -32,16 +32,17 @@ pub struct CaptureConfig {
 }
 
 /// Which of a process's two recordings is meant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     /// That of the command that watches the process.
+    #[default]
     Primary,
     /// That of an `attach` that goes through the daemon.
     Secondary,
 }
 
 /// What is known of a process image before its first event.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Start {
     pub info: ProcessInfo,
     pub exe: FileId,

@@ -4,10 +4,10 @@
 //! sender instead waits, or holds back the work that leads to more jobs.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Condvar, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use profiler_capture::thread::{self, Pending, PendingPart};
 use profiler_profile::snapshot::{Context, Location, Snapshot};
 
 const MAX_QUEUED_BYTES: usize = 64 << 20;
@@ -15,46 +15,38 @@ const MAX_QUEUED_BYTES: usize = 64 << 20;
 /// Every profile counts as at least this much, since it also keeps files open.
 const MIN_PROFILE_BYTES: usize = 256 << 10;
 
-#[derive(Default)]
-struct QueuedBytes(Mutex<usize>, Condvar);
-
 /// `R` is what its thread gives at the end.
 pub struct Sink<T, R = ()> {
-    jobs: mpsc::Sender<(T, usize)>,
-    queued: Arc<QueuedBytes>,
+    jobs: mpsc::Sender<(T, PendingPart)>,
+    queued_bytes: Pending,
     thread: JoinHandle<R>,
 }
 
 /// A job counts as queued until the next one is asked for.
-pub struct Jobs<T> {
-    jobs: mpsc::Receiver<(T, usize)>,
-    queued: Arc<QueuedBytes>,
-    current_bytes: usize,
-}
+pub struct Jobs<T>(mpsc::Receiver<(T, PendingPart)>, Option<PendingPart>);
 
 impl<T: Send + 'static, R: Send + 'static> Sink<T, R> {
     pub fn start(
         name: &str,
         work: impl FnOnce(Jobs<T>) -> R + Send + 'static,
     ) -> std::io::Result<Self> {
-        let ((jobs, receiver), queued) = (mpsc::channel(), Arc::default());
-        let its_end = Jobs { jobs: receiver, queued: Arc::clone(&queued), current_bytes: 0 };
-        Ok(Self { jobs, queued, thread: profiler_capture::thread::spawn(name, || work(its_end))? })
+        let (jobs, receiver) = mpsc::channel();
+        let thread = thread::spawn(name, || work(Jobs(receiver, None)))?;
+        Ok(Self { jobs, queued_bytes: Pending::default(), thread })
     }
 
     /// `bytes` is the memory that the job holds.
     pub fn send(&self, job: T, bytes: usize) {
-        *self.queued.0.lock().unwrap() += bytes;
-        self.jobs.send((job, bytes)).expect("a sink runs until it is finished");
+        let queued = (job, self.queued_bytes.add(bytes));
+        self.jobs.send(queued).expect("a sink runs until it is finished");
     }
 
     pub fn is_full(&self) -> bool {
-        *self.queued.0.lock().unwrap() >= MAX_QUEUED_BYTES
+        self.queued_bytes.amount() > MAX_QUEUED_BYTES
     }
 
     pub fn wait_for_room(&self) {
-        let QueuedBytes(bytes, changed) = &*self.queued;
-        drop(changed.wait_while(bytes.lock().unwrap(), |bytes| *bytes >= MAX_QUEUED_BYTES));
+        self.queued_bytes.wait_until_at_most(MAX_QUEUED_BYTES);
     }
 
     /// Returns when every job is done.
@@ -66,10 +58,9 @@ impl<T: Send + 'static, R: Send + 'static> Sink<T, R> {
 
 impl<T> Jobs<T> {
     pub fn next_within(&mut self, time: Duration) -> Result<T, RecvTimeoutError> {
-        *self.queued.0.lock().unwrap() -= std::mem::take(&mut self.current_bytes);
-        self.queued.1.notify_all();
-        let job;
-        (job, self.current_bytes) = self.jobs.recv_timeout(time)?;
+        self.1 = None;
+        let (job, bytes) = self.0.recv_timeout(time)?;
+        self.1 = Some(bytes);
         Ok(job)
     }
 }

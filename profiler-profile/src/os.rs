@@ -29,9 +29,12 @@ pub fn thread_cpu_time() -> Duration {
 }
 
 /// The clock that timestamps every event.
+pub fn monotonic() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock").into()
+}
+
 pub fn monotonic_ns() -> u64 {
-    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock");
-    Duration::from(now).as_nanos() as u64
+    monotonic().as_nanos() as u64
 }
 
 pub fn unix_ns() -> u64 {

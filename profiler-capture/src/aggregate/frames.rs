@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 use crate::event::AboutFile;
 use crate::unwind::AddressSpace;
 
+#[derive(Default)]
 pub(super) struct AllocatorFrames {
     exe: FileId,
     shim: Option<FileId>,

@@ -34,6 +34,7 @@ pub enum Outcome {
     NeedsMappings,
 }
 
+#[derive(Default)]
 pub struct Aggregator {
     start: Start,
     /// When the process replaced this image.
@@ -55,25 +56,9 @@ pub struct Aggregator {
 
 impl Aggregator {
     pub fn new(start: Start) -> Self {
-        let (locations, stacks, sampler, recordings, lost, closed_epochs, annotations) =
-            Default::default();
         let (space, frames) =
             (AddressSpace::new(start.main_stack_top), AllocatorFrames::new(start.exe));
-        let (execed_ns, relist_ns) = (None, u64::MAX);
-        Self {
-            start,
-            execed_ns,
-            relist_ns,
-            space,
-            frames,
-            locations,
-            stacks,
-            sampler,
-            recordings,
-            lost,
-            closed_epochs,
-            annotations,
-        }
+        Self { start, relist_ns: u64::MAX, space, frames, ..Self::default() }
     }
 
     pub fn space(&self) -> &AddressSpace {
@@ -115,7 +100,7 @@ impl Aggregator {
                     .unload(file)
                     .map_or(Outcome::Applied, |it| Outcome::Unloaded(it.into()));
             }
-            Event::ThreadStarted => recordings.for_each(Recording::thread_started),
+            Event::ThreadStarted => recordings.for_each(|it| it.tick_count.thread_started()),
             Event::Execed => self.execed_ns = Some(time_ns),
             // The enforcer has closed this window while its sampling was being changed.
             Event::WindowOpened { window, .. }

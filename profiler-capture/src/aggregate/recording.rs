@@ -27,22 +27,18 @@ pub struct Summary {
 }
 
 #[derive(Default)]
-struct Clock {
+pub(super) struct Recording {
+    pub role: Role,
+    tick_hz: u32,
     started_ns: u64,
     started_unix_ns: u64,
     /// Since the start.
     last_event_ns: u64,
-}
-
-pub(super) struct Recording {
-    pub role: Role,
-    tick_hz: u32,
-    clock: Clock,
     heap: Heap,
     mappings: Mappings,
     /// The least weight of a USDT sample, which by their convention is the interval.
     least_weight: Option<u64>,
-    tick_count: TickCount,
+    pub tick_count: TickCount,
     windows: Windows,
     open_window: Option<Window>,
     last_window: (u64, u64),
@@ -55,36 +51,15 @@ pub(super) struct Recording {
 }
 
 impl Recording {
-    pub fn new(role: Role, tick_hz: u32, time_ns: u64, unix_ns: u64) -> Self {
-        let (mappings, least_weight, tick_count, windows, open_window) = Default::default();
-        let (last_window, lost_before, own_losses, lost_frees) = Default::default();
-        let clock = Clock { started_ns: time_ns, started_unix_ns: unix_ns, last_event_ns: 0 };
+    pub fn new(role: Role, tick_hz: u32, started_ns: u64, started_unix_ns: u64) -> Self {
         let heap = Heap::new(tick_hz);
-        Self {
-            role,
-            tick_hz,
-            clock,
-            heap,
-            mappings,
-            least_weight,
-            tick_count,
-            windows,
-            open_window,
-            last_window,
-            lost_before,
-            own_losses,
-            lost_frees,
-        }
-    }
-
-    pub fn thread_started(&mut self) {
-        self.tick_count.thread_started();
+        Self { role, tick_hz, started_ns, started_unix_ns, heap, ..Self::default() }
     }
 
     pub fn open(&mut self, time_ns: u64, window: Window) {
         if self.open_window.replace(window).is_none() {
             if !self.windows.have_begun() {
-                (self.clock.started_ns, self.clock.started_unix_ns) = (time_ns, window.unix_ns);
+                (self.started_ns, self.started_unix_ns) = (time_ns, window.unix_ns);
             }
             self.windows.begin(self.since_start(time_ns));
             self.lost_before[window.source as usize].get_or_insert(window.lost_before);
@@ -104,7 +79,7 @@ impl Recording {
     }
 
     fn since_start(&self, time_ns: u64) -> u64 {
-        time_ns.saturating_sub(self.clock.started_ns)
+        time_ns.saturating_sub(self.started_ns)
     }
 
     #[inline]
@@ -137,8 +112,8 @@ impl Recording {
 
     /// Any live block may be the one whose free was missed.
     fn censor(&mut self) {
-        self.heap.censor(self.clock.last_event_ns);
-        self.mappings.censor(self.clock.last_event_ns);
+        self.heap.censor(self.last_event_ns);
+        self.mappings.censor(self.last_event_ns);
     }
 
     /// `context` is `None` unless the call made a block that was sampled, or the program itself
@@ -159,7 +134,7 @@ impl Recording {
             }
         }
         let at = Moment { ns: self.since_start(time_ns), cpu: header.cpu };
-        self.clock.last_event_ns = at.ns;
+        self.last_event_ns = at.ns;
         self.heap.advance(at.ns);
         match hit.body {
             Body::Returned(Call::Map, event, _) if event.address == 0 => {}
@@ -259,7 +234,7 @@ impl Recording {
             (ticks.lost as f64 + ticks.brief_threads as f64) / f64::from(ticks.hz.max(1));
         snapshot.losses = lost.events;
         snapshot.capture = Capture {
-            started_unix_ns: self.clock.started_unix_ns,
+            started_unix_ns: self.started_unix_ns,
             duration_ns,
             // Unless every block is tracked, most frees are of unknown ones.
             unknown_frees: if coverage.is_whole() { self.heap.counts.unknown_frees } else { 0 },

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use profiler_profile::os;
 
@@ -11,7 +11,6 @@ use super::DetachHandle;
 const MIN_WAIT: Duration = Duration::from_millis(1);
 const MAX_WAIT: Duration = Duration::from_millis(25);
 
-#[derive(Clone)]
 pub struct Enforcer(mpsc::Sender<Weak<DetachHandle>>);
 
 impl Enforcer {
@@ -33,7 +32,7 @@ fn enforce(receiver: &mpsc::Receiver<Weak<DetachHandle>>) {
     loop {
         let mut wait = if watched.is_empty() { Duration::MAX } else { MAX_WAIT };
         watched.retain(|handle| {
-            let left_ns = handle.upgrade().and_then(|handle| handle.enforce(Instant::now()));
+            let left_ns = handle.upgrade().and_then(|handle| handle.enforce(os::monotonic()));
             // Half of what is left is soon enough for two threads that do nothing but trap.
             left_ns.inspect(|&ns| wait = wait.min(Duration::from_nanos(ns as u64 / 2))).is_some()
         });

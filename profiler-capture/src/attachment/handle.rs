@@ -5,16 +5,17 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::Duration;
 
 use profiler_profile::snapshot::Source;
 
-use super::linking::{Closing, Linking};
+use super::Linking;
 use crate::event::{Event, stream_number};
 use crate::files::SearchedFile;
 use crate::governor::Bucket;
 use crate::probes::{Link, SlotLease, WorkDone};
 use crate::source::{Report, TrackerHandle};
+use crate::thread::Pending;
 
 /// What a set of links is for.
 #[derive(Clone)]
@@ -27,15 +28,16 @@ pub enum Purpose {
 
 pub struct DetachHandle {
     pub slot: Arc<SlotLease>,
-    pub closing: Closing,
+    /// How many of its sets of links are being closed.
+    pub closing: Pending,
     pub(super) source: Source,
     pub(super) linking: Arc<Linking>,
     pub(super) tracker: TrackerHandle,
-    open: Mutex<OpenLinks>,
+    pub(super) open: Mutex<OpenLinks>,
 }
 
 #[derive(Default)]
-struct OpenLinks {
+pub(super) struct OpenLinks {
     /// From before the first link is made, until the detach.
     is_on: bool,
     sets: Vec<(Purpose, Vec<Link>)>,
@@ -50,22 +52,11 @@ struct Closed(Arc<DetachHandle>);
 
 impl Drop for Closed {
     fn drop(&mut self) {
-        self.0.closing.add(-1);
         self.0.tracker.report(Report::LinksClosed);
     }
 }
 
 impl DetachHandle {
-    pub(super) fn new(
-        slot: SlotLease,
-        source: Source,
-        linking: Arc<Linking>,
-        tracker: TrackerHandle,
-    ) -> Self {
-        let (closing, open) = Default::default();
-        Self { slot: slot.into(), closing, source, linking, tracker, open }
-    }
-
     /// Also brings the overhead up to date.
     fn lock(&self) -> MutexGuard<'_, OpenLinks> {
         let mut open = self.open.lock().unwrap();
@@ -121,7 +112,7 @@ impl DetachHandle {
     }
 
     /// Detaches if the budget is spent. Otherwise gives what is left of it, if there is one.
-    pub(super) fn enforce(self: &Arc<Self>, now: Instant) -> Option<f64> {
+    pub(super) fn enforce(self: &Arc<Self>, now: Duration) -> Option<f64> {
         let mut open = self.lock();
         let overhead_ns = open.overhead_ns;
         let left_ns = open.budget.as_mut()?.update(overhead_ns, now);
@@ -141,9 +132,8 @@ impl DetachHandle {
         open.budget = None;
         let overhead_ns = (open.overhead_ns - open.overhead_before_window_ns) as u64;
         // Counted under the lock, so that nobody sees it off with nothing closing.
-        self.closing.add(1);
+        let _closing = (self.closing.add(1), Closed(Arc::clone(self)));
         drop(open);
-        let _closed = Closed(Arc::clone(self));
         // In this order, no snapshot can call a block live whose free was ignored.
         let epoch = self.slot.epoch.load(Relaxed) as u8;
         self.tracker.event(Event::WindowClosed { source: self.source, epoch, overhead_ns });
@@ -157,18 +147,13 @@ impl DetachHandle {
             return;
         }
         // The interval stays as it is until the probes that sample at it are gone.
-        let (mut first, mut last) = (Vec::new(), Vec::new());
-        for (purpose, links) in sets {
-            match &purpose {
-                Purpose::File(file) => {
-                    file.linked_processes.fetch_sub(1, Relaxed);
-                    first.extend(links);
-                    last.push((purpose, Vec::new()));
-                }
-                _ => last.push((purpose, links)),
+        let (mut first, mut last) = (Vec::new(), sets);
+        for (purpose, links) in &mut last {
+            if let Purpose::File(file) = purpose {
+                file.linked_processes.fetch_sub(1, Relaxed);
+                first.append(links);
             }
         }
-        self.closing.add(1);
-        self.linking.close(first, (last, Closed(Arc::clone(self))));
+        self.linking.close(first, (last, self.closing.add(1), Closed(Arc::clone(self))));
     }
 }

@@ -1,14 +1,16 @@
 //! Makes and closes links for all processes, and counts the processor time that this takes.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
 use anyhow::Result;
 use profiler_profile::os::thread_cpu_time;
 
+use super::enforcer::Enforcer;
 use crate::probes::{self, Costs, Kernel, Link, LinkKind, Linker, Slots, Ticker};
+use crate::thread::Pending;
 
 pub struct Linking {
     pub linker: Linker,
@@ -18,28 +20,9 @@ pub struct Linking {
     /// Zeros where nothing has a budget.
     pub costs: Costs,
     cpu_ns: AtomicU64,
-    pub closing: Closing,
-}
-
-/// Counts the sets of links that are being closed.
-#[derive(Default)]
-pub struct Closing(Mutex<u32>, Condvar);
-
-impl Closing {
-    pub fn count(&self) -> u32 {
-        *self.0.lock().unwrap()
-    }
-
-    pub fn add(&self, change: i32) {
-        let mut count = self.0.lock().unwrap();
-        *count = count.strict_add_signed(change);
-        drop(count);
-        self.1.notify_all();
-    }
-
-    pub fn wait_for_none(&self) {
-        drop(self.1.wait_while(self.0.lock().unwrap(), |count| *count > 0));
-    }
+    /// How many sets of links are being closed.
+    pub closing: Pending,
+    pub(super) enforcer: Enforcer,
 }
 
 impl Linking {
@@ -50,7 +33,8 @@ impl Linking {
             tickers: [Ticker::new(kernel, "on_tick")?, Ticker::new(kernel, "on_usdt_tick")?],
             costs: Costs::default(),
             cpu_ns: AtomicU64::new(0),
-            closing: Closing::default(),
+            closing: Pending::default(),
+            enforcer: Enforcer::start()?,
         })
     }
 
@@ -70,24 +54,13 @@ impl Linking {
     /// Closes `links`, and then drops `last`, on other threads. Closing a link waits for an RCU
     /// grace period, and threads can wait for one together. Perf links queue in the kernel anyway.
     pub fn close(self: &Arc<Self>, mut links: Vec<Link>, last: impl Send + 'static) {
-        /// Also counts the links as closed if no thread can be started, and they are dropped here.
-        struct Counted(Arc<Linking>);
-        impl Drop for Counted {
-            fn drop(&mut self) {
-                self.0.closing.add(-1);
-            }
-        }
-        self.closing.add(1);
-        let counted = Counted(Arc::clone(self));
         let closer = || thread::Builder::new().name("unlink".into());
         let in_sequence = if self.linker.kind() == LinkKind::Perf { links.len() } else { 1 };
         let in_parallel = links.split_off(in_sequence.min(links.len()));
-        // One value, so that the parts are dropped in this order in any case.
-        let parts = (in_parallel, links, last, counted);
+        // If no thread can be started, this is dropped here, in the same order.
+        let (linking, parts) = (Arc::clone(self), (in_parallel, links, last, self.closing.add(1)));
         let _detached = closer().spawn(move || {
-            let all = parts;
-            let (in_parallel, links, last, counted) = all;
-            let linking = &counted.0;
+            let (in_parallel, links, last, _closing) = std::convert::identity(parts);
             thread::scope(|scope| {
                 for link in in_parallel {
                     let _ = closer().spawn_scoped(scope, || linking.timed(|| drop(link)));

@@ -14,7 +14,6 @@ use anyhow::{Context, Result};
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::Source;
 
-pub use enforcer::Enforcer;
 pub use linking::Linking;
 pub use state::{State, Trigger};
 
@@ -33,7 +32,6 @@ pub type FileSites = (Arc<SearchedFile>, Vec<ProbeSite>);
 pub struct Attachment {
     pub handle: Arc<DetachHandle>,
     state: State<Plan>,
-    enforcer: Enforcer,
     /// Whether the tracker has handled the events of its last window.
     pub is_drained: bool,
     /// These are of the open window.
@@ -42,21 +40,17 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub fn new(
-        source: Source,
-        linking: &Arc<Linking>,
-        enforcer: &Enforcer,
-        tracker: &TrackerHandle,
-    ) -> Result<Self> {
-        let slot = linking.slots.lease()?;
+    pub fn new(source: Source, linking: Arc<Linking>, tracker: &TrackerHandle) -> Result<Self> {
+        let (slot, (closing, open)) = (linking.slots.lease()?.into(), Default::default());
         let handle =
-            Arc::new(DetachHandle::new(slot, source, Arc::clone(linking), tracker.clone()));
+            DetachHandle { slot, closing, source, linking, tracker: tracker.clone(), open };
+        let handle = Arc::new(handle);
         tracker.send(Input::Slot(source, Arc::clone(&handle.slot)));
         // Links outlive an exec, and would probe the next program unasked.
         let weak = Arc::downgrade(&handle);
         tracker.on_exec(move || weak.upgrade().iter().for_each(DetachHandle::detach));
-        let (state, enforcer) = (State::Detached, enforcer.clone());
-        Ok(Self { handle, state, enforcer, is_drained: true, sees_mappings: false, tick_hz: 0 })
+        let state = State::Detached;
+        Ok(Self { handle, state, is_drained: true, sees_mappings: false, tick_hz: 0 })
     }
 
     pub fn state(&self) -> State<Plan> {
@@ -82,7 +76,7 @@ impl Attachment {
     /// Moves on from `Detaching` if nothing is left to wait for.
     pub fn poll_closed(&mut self) {
         let is_detaching = matches!(self.state(), State::Detaching { .. });
-        if is_detaching && self.is_drained && self.handle.closing.count() == 0 {
+        if is_detaching && self.is_drained && self.handle.closing.amount() == 0 {
             self.trigger(Trigger::Closed);
         }
     }
@@ -102,7 +96,10 @@ impl Attachment {
         slot.sample_bytes.store(in_kernel, Relaxed);
         slot.is_governed.store(plan.budget.is_some().into(), Relaxed);
         // The interval comes first, so that the shim does not sample at its default meanwhile.
-        self.set_interval(files.iter().map(|it| &it.0), plan.config.sample_bytes)?;
+        self.set_interval(
+            &Vec::from_iter(files.iter().map(|it| Arc::clone(&it.0))),
+            plan.config.sample_bytes,
+        )?;
         files.into_iter().try_for_each(|file| self.link_file(file))?;
         self.trigger(Trigger::Linked);
         Ok(())
@@ -120,7 +117,7 @@ impl Attachment {
         }
         let sample_bytes = match source {
             Source::Allocator => handle.slot.sample_bytes.load(Relaxed),
-            _ => self.set_interval(files.iter(), config.sample_bytes)?,
+            _ => self.set_interval(&files, config.sample_bytes)?,
         };
         if std::mem::replace(&mut self.tick_hz, config.tick_hz) != config.tick_hz {
             let ticker = &handle.linking.tickers[usize::from(source != Source::Allocator)];
@@ -141,7 +138,7 @@ impl Attachment {
         // Only now, so that no block is seen whose free could be missed.
         handle.count_hits(budget);
         if budget.is_some() {
-            self.enforcer.watch(&handle);
+            handle.linking.enforcer.watch(&handle);
         }
         Ok(())
     }
@@ -177,24 +174,18 @@ impl Attachment {
     }
 
     /// Gives the interval that is then in force.
-    fn set_interval<'a>(
-        &self,
-        mut files: impl Iterator<Item = &'a Arc<SearchedFile>>,
-        bytes: u64,
-    ) -> Result<u64> {
-        let shim = files.find(|file| file.points.is_shim() && self.handle.source == Source::Shim);
+    fn set_interval(&self, files: &[Arc<SearchedFile>], bytes: u64) -> Result<u64> {
+        let shim =
+            files.iter().find(|it| it.points.is_shim() && self.handle.source == Source::Shim);
         let Some(shim) = shim else { return Ok(DEFAULT_INTERVAL) };
         let (interval, wanted) = interval::probes_for(&shim.points, bytes);
         let is_wanted = |offset: &u64| wanted.iter().any(|site| site.file_offset == *offset);
         self.handle.close(|purpose| matches!(purpose, Purpose::Interval(at) if !is_wanted(at)));
         let linked = self.handle.purposes();
-        for site in wanted {
-            if !linked
-                .iter()
-                .any(|it| matches!(it, Purpose::Interval(at) if *at == site.file_offset))
-            {
+        for site @ &ProbeSite { file_offset, .. } in wanted {
+            if !linked.iter().any(|it| matches!(it, &Purpose::Interval(at) if at == file_offset)) {
                 let links = self.make_links(shim, std::slice::from_ref(site), &self.handle.slot)?;
-                self.handle.add(Purpose::Interval(site.file_offset), links);
+                self.handle.add(Purpose::Interval(file_offset), links);
             }
         }
         Ok(interval)

@@ -1,8 +1,8 @@
 //! A token bucket of time.
 
-use std::time::Instant;
+use std::time::Duration;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Bucket {
     /// Nanoseconds earned in a nanosecond.
     pub rate: f64,
@@ -10,11 +10,11 @@ pub struct Bucket {
     /// Below 0 after an overshoot, which is then paid off.
     tokens_ns: f64,
     spent_ns: f64,
-    updated: Instant,
+    updated: Duration,
 }
 
 impl Bucket {
-    pub fn full(rate: f64, capacity_ns: f64, now: Instant) -> Self {
+    pub fn full(rate: f64, capacity_ns: f64, now: Duration) -> Self {
         Self { rate, capacity_ns, tokens_ns: capacity_ns, spent_ns: 0.0, updated: now }
     }
 
@@ -33,8 +33,8 @@ impl Bucket {
     }
 
     /// `spent_ns` is the total so far. Gives what is left.
-    pub fn update(&mut self, spent_ns: f64, now: Instant) -> f64 {
-        let earned_ns = now.saturating_duration_since(self.updated).as_nanos() as f64 * self.rate;
+    pub fn update(&mut self, spent_ns: f64, now: Duration) -> f64 {
+        let earned_ns = now.saturating_sub(self.updated).as_nanos() as f64 * self.rate;
         self.tokens_ns =
             (self.tokens_ns + earned_ns).min(self.capacity_ns) - (spent_ns - self.spent_ns);
         (self.spent_ns, self.updated) = (spent_ns, now.max(self.updated));
@@ -44,13 +44,11 @@ impl Bucket {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]
     fn idle_time_earns_no_more_than_the_burst_and_a_debt_is_paid_off() {
-        let start = Instant::now();
+        let start = Duration::ZERO;
         let after = |seconds| start + Duration::from_secs(seconds);
         let mut bucket = Bucket::full(0.01, 50e6, start);
         assert_eq!(bucket.update(0.0, after(1000)), 50e6);

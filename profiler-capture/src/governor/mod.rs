@@ -1,5 +1,6 @@
 //! Decides which processes are probed when, so that each stays inside its budget and the host
 //! inside its own. It is a pure step function: the time and the usage go in, and actions come out.
+//! Times are readings of any monotonic clock.
 
 mod bucket;
 mod process;
@@ -9,7 +10,7 @@ mod simulation;
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use profiler_profile::snapshot::Source;
 
@@ -26,10 +27,10 @@ use quota::Grant;
 const HOST_BURST_SECONDS: f64 = 120.0;
 
 /// The quota is not handed out again while this many detaches are pending.
-const MAX_CLOSING: u32 = 16;
+const MAX_CLOSING: usize = 16;
 
 /// A detach is charged only when it ends, so new processes are admitted only while few are pending.
-const MAX_CLOSING_FOR_YOUNG: u32 = 4;
+const MAX_CLOSING_FOR_YOUNG: usize = 4;
 
 /// What attaching will cost is only an estimate, so one step does not do much of it.
 const MAX_ATTACHES_IN_A_STEP: usize = 16;
@@ -37,14 +38,14 @@ const MAX_ATTACHES_IN_A_STEP: usize = 16;
 /// How long a process keeps its priority after `top` has last looked at it.
 const WATCH_TIME: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Policy {
     /// The share of its wall time that a process may lose. `None` for no limit.
     pub budget: Option<f64>,
     pub config: CaptureConfig,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct HostLimits {
     /// The share of all processors' time that probes, ticks and changes of links may take.
     pub budget: f64,
@@ -112,9 +113,10 @@ pub struct HostUsage {
     /// The processor time that admissions and changes of links have taken in all.
     pub linking_ns: f64,
     /// How many detaches are pending.
-    pub closing: u32,
+    pub closing: usize,
 }
 
+#[derive(Default)]
 pub struct Governor {
     processes: BTreeMap<u32, Process>,
     limits: HostLimits,
@@ -133,28 +135,11 @@ pub struct Governor {
 
 impl Governor {
     /// `tick_ns` is what one tick costs.
-    pub fn new(
-        limits: HostLimits,
-        processors: usize,
-        tick_ns: f64,
-        seed: u64,
-        now: Instant,
-    ) -> Self {
+    pub fn new(limits: HostLimits, processors: usize, tick_ns: f64, seed: u64) -> Self {
         let (rate, capacity_ns) = host_allowance(limits, processors);
-        let (host, random) = (Bucket::full(rate, capacity_ns, now), fastrand::Rng::with_seed(seed));
-        let (processes, running_ns, host_usage, attaches) = Default::default();
-        Self {
-            processes,
-            limits,
-            processors,
-            tick_ns,
-            host,
-            running: host,
-            running_ns,
-            host_usage,
-            attaches,
-            random,
-        }
+        let (host, random) =
+            (Bucket::full(rate, capacity_ns, Duration::ZERO), fastrand::Rng::with_seed(seed));
+        Self { limits, processors, tick_ns, host, running: host, random, ..Self::default() }
     }
 
     /// Gives `policy` with ticks that take at most half of its budget.
@@ -171,7 +156,7 @@ impl Governor {
     }
 
     /// Its age counts from `found`.
-    pub fn add(&mut self, pid: u32, policy: Policy, found: Instant, now: Instant) {
+    pub fn add(&mut self, pid: u32, policy: Policy, found: Duration, now: Duration) {
         let mut process = Process::new(policy, self.tick_ns, found, now);
         process.is_chosen = self.limits == HostLimits::NONE;
         self.processes.insert(pid, process);
@@ -202,7 +187,7 @@ impl Governor {
     }
 
     /// Somebody is looking at this process, so for a while it waits for no other.
-    pub fn watch(&mut self, pid: u32, now: Instant) {
+    pub fn watch(&mut self, pid: u32, now: Duration) {
         self.processes.entry(pid).and_modify(|it| it.watched_until = now + WATCH_TIME);
     }
 
@@ -230,7 +215,7 @@ impl Governor {
 
     pub fn step<'a, File: Hash + Eq + 'a>(
         &mut self,
-        now: Instant,
+        now: Duration,
         host: HostUsage,
         usage_of: impl Fn(u32) -> Usage<'a, File>,
     ) -> Vec<(u32, Action)> {
@@ -269,7 +254,9 @@ impl Governor {
                 && host_left_ns > process.host_reserve(&usage, now) * self.host.capacity_ns;
             let action = process.decide(&usage, host_can_pay, now);
             if action.is_some() && usage.phase != Phase::On {
-                (attaches, host_left_ns) = (attaches + 1, host_left_ns - attach_ns);
+                // It may spend its whole burst before the next step sees that.
+                host_left_ns -= attach_ns + process.bucket.map_or(0.0, |it| it.left_ns());
+                attaches += 1;
             }
             actions.extend(action.map(|action| (pid, action)));
         }

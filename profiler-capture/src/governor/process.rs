@@ -1,7 +1,7 @@
 //! What the governor keeps of one process: its budget, its windows, and how densely they sample.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use profiler_profile::snapshot::Source;
 
@@ -40,21 +40,22 @@ const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
 /// Memory gained in about the last minute counts this many times.
 const GROWTH_WEIGHT: f64 = 10.0;
 
+#[derive(Default)]
 pub(super) struct Process {
     pub policy: Policy,
     /// That of an `attach` that shares the probes.
     pub secondary: Option<Policy>,
     pub is_chosen: bool,
-    pub watched_until: Instant,
+    pub watched_until: Duration,
     pub grant: Grant,
     /// When it was last given a plan, or last was too busy to count as quiet.
-    pub planned_at: Instant,
+    pub planned_at: Duration,
     /// When it last got its grant or lost it.
-    grant_changed: Instant,
+    grant_changed: Duration,
     skips_mappings: bool,
-    found: Instant,
+    found: Duration,
     tick_ns: f64,
-    bucket: Option<Bucket>,
+    pub bucket: Option<Bucket>,
     /// Whether the policies have changed since its last plan.
     needs_plan: bool,
     sample_bytes: u64,
@@ -68,42 +69,23 @@ pub(super) struct Process {
     load: f64,
     spent_ns: f64,
     /// Its total overhead, about once a second.
-    recent_overhead: VecDeque<(Instant, f64)>,
+    recent_overhead: VecDeque<(Duration, f64)>,
     usual_anonymous: Option<f64>,
 }
 
+#[derive(Default)]
 struct Observation {
-    at: Instant,
+    at: Duration,
     overhead_ns: f64,
     windows: u64,
     is_on: bool,
 }
 
 impl Process {
-    pub fn new(policy: Policy, tick_ns: f64, found: Instant, now: Instant) -> Self {
-        let mut process = Self {
-            policy,
-            secondary: None,
-            is_chosen: false,
-            watched_until: now,
-            grant: Grant::None,
-            planned_at: now,
-            grant_changed: now,
-            skips_mappings: false,
-            found,
-            tick_ns,
-            bucket: None,
-            needs_plan: false,
-            sample_bytes: 0,
-            min_sample_bytes: 0,
-            next_window_ns: 0.0,
-            reviewed_windows: 0,
-            last: Observation { at: now, overhead_ns: 0.0, windows: 0, is_on: false },
-            load: 0.0,
-            spent_ns: 0.0,
-            recent_overhead: VecDeque::from([(now, 0.0)]),
-            usual_anonymous: None,
-        };
+    pub fn new(policy: Policy, tick_ns: f64, found: Duration, now: Duration) -> Self {
+        let mut process =
+            Self { tick_ns, found, recent_overhead: [(now, 0.0)].into(), ..Self::default() };
+        (process.planned_at, process.grant_changed, process.last.at) = (now, now, now);
         process.set_policies(policy, None);
         process
     }
@@ -133,7 +115,7 @@ impl Process {
     }
 
     /// Such a process waits neither for the quota nor for the host's budget.
-    pub fn has_priority(&self, now: Instant) -> bool {
+    pub fn has_priority(&self, now: Duration) -> bool {
         self.is_chosen || self.secondary.is_some() || now < self.watched_until
     }
 
@@ -149,7 +131,12 @@ impl Process {
         probes_ns / OVERHEAD_SPAN.as_nanos() as f64 + ticks
     }
 
-    pub fn observe<File>(&mut self, usage: &Usage<File>, now: Instant, random: &mut fastrand::Rng) {
+    pub fn observe<File>(
+        &mut self,
+        usage: &Usage<File>,
+        now: Duration,
+        random: &mut fastrand::Rng,
+    ) {
         let (&Usage { overhead_ns, windows, .. }, is_on) = (usage, usage.phase == Phase::On);
         let last =
             std::mem::replace(&mut self.last, Observation { at: now, overhead_ns, windows, is_on });
@@ -185,7 +172,7 @@ impl Process {
         }
     }
 
-    pub fn request<'a, File>(&self, usage: &Usage<'a, File>, now: Instant) -> Request<'a, File> {
+    pub fn request<'a, File>(&self, usage: &Usage<'a, File>, now: Duration) -> Request<'a, File> {
         let held = usage.anonymous_bytes as f64;
         let score = held + GROWTH_WEIGHT * (held - self.usual_anonymous.unwrap_or(held)).max(0.0);
         Request {
@@ -204,7 +191,7 @@ impl Process {
         grant: Grant,
         is_crowded: bool,
         usage: &Usage<File>,
-        now: Instant,
+        now: Duration,
     ) -> bool {
         self.skips_mappings = is_crowded && grant == Grant::RoundRobin;
         let had_one = std::mem::replace(&mut self.grant, grant) != Grant::None;
@@ -217,7 +204,7 @@ impl Process {
 
     /// The share of the host's burst that its links must leave, so that neither a stream of brief
     /// processes nor the windows of busy ones keep a new service waiting.
-    pub fn host_reserve<File>(&self, usage: &Usage<File>, now: Instant) -> f64 {
+    pub fn host_reserve<File>(&self, usage: &Usage<File>, now: Duration) -> f64 {
         match usage.windows {
             0 if now - self.found < YOUNG => RESERVE_FROM_YOUNG,
             0 => 0.0,
@@ -229,7 +216,7 @@ impl Process {
         &mut self,
         usage: &Usage<File>,
         host_can_pay: bool,
-        now: Instant,
+        now: Duration,
     ) -> Option<Action> {
         if self.grant == Grant::None && self.has_priority(now) {
             self.set_grant(Grant::Pinned, false, usage, now);
@@ -254,7 +241,7 @@ impl Process {
         wants_plan.then(|| Action::Attach(self.plan(usage.source, now)))
     }
 
-    fn plan(&mut self, source: Source, now: Instant) -> Plan {
+    fn plan(&mut self, source: Source, now: Duration) -> Plan {
         (self.planned_at, self.needs_plan) = (now, false);
         let wanted = self.secondary.unwrap_or(self.policy).config;
         let sample_bytes = match (self.bucket, source) {
@@ -276,7 +263,7 @@ impl Process {
 
     /// Widens the shim's interval before the budget runs out, which keeps lifetimes whole, and
     /// narrows it again in calm times. Tells whether it has changed.
-    fn adjust_shim_interval(&mut self, now: Instant) -> bool {
+    fn adjust_shim_interval(&mut self, now: Duration) -> bool {
         let (Some(bucket), before) = (self.bucket, self.shim_interval()) else { return false };
         if self.load > 0.7 && bucket.share_left() < 0.9 {
             let factor = ((2.0 * self.load).min(1e6) as u64 + 1).next_power_of_two();
@@ -290,7 +277,7 @@ impl Process {
     }
 
     /// Tells whether it was sampled, and can now afford not to be.
-    fn stop_sampling_if_quiet(&mut self, now: Instant) -> bool {
+    fn stop_sampling_if_quiet(&mut self, now: Duration) -> bool {
         let has_plenty = self.bucket.is_some_and(|it| it.share_left() > 0.9);
         has_plenty
             && now - self.planned_at > QUIET_AFTER

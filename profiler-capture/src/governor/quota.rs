@@ -20,8 +20,9 @@ const LONG_TURN_FOR_EACH_REQUEST: Duration = Duration::from_millis(120);
 /// A pinned process stays so until another is this much larger, since a detach censors its blocks.
 const PINNED_BONUS: f64 = 1.5;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Grant {
+    #[default]
     None,
     RoundRobin,
     Pinned,

@@ -22,8 +22,8 @@ struct Program {
     load: f64,
     anonymous_bytes: u64,
     plan: Option<Plan>,
-    closed_at: Instant,
-    started: Instant,
+    closed_at: Duration,
+    started: Duration,
     overhead_ns: f64,
     overhead_before_window_ns: f64,
     windows: u64,
@@ -31,7 +31,7 @@ struct Program {
 }
 
 impl Program {
-    fn usage(&self, now: Instant) -> Usage<'_, u32> {
+    fn usage(&self, now: Duration) -> Usage<'_, u32> {
         let &Self { source, windows, overhead_ns, anonymous_bytes, ref files, ref summary, .. } =
             self;
         let phase = match self.plan {
@@ -42,14 +42,14 @@ impl Program {
         Usage { files, source, phase, windows, overhead_ns, ticks: 0, anonymous_bytes, summary }
     }
 
-    fn detach(&mut self, closed_at: Instant) {
+    fn detach(&mut self, closed_at: Duration) {
         if self.plan.take().is_some() {
             let calls = ((self.overhead_ns - self.overhead_before_window_ns) / TRAP_NS) as u64;
             (self.closed_at, self.summary.last_window) = (closed_at, (calls, 100 * calls));
         }
     }
 
-    fn run(&mut self, time: Duration, now: Instant, closing_time: Duration) {
+    fn run(&mut self, time: Duration, now: Duration, closing_time: Duration) {
         let Some(Plan { budget, config, .. }) = &mut self.plan else { return };
         let thinning = match self.source {
             Source::Shim => DEFAULT_INTERVAL as f64 / config.sample_bytes as f64,
@@ -68,17 +68,17 @@ impl Program {
 struct Host {
     governor: Governor,
     programs: BTreeMap<u32, Program>,
-    started: Instant,
-    now: Instant,
+    started: Duration,
+    now: Duration,
     linking_ns: f64,
     random: fastrand::Rng,
     next_pid: u32,
 }
 
 impl Host {
-    fn new(seed: u64, now: Instant) -> Self {
+    fn new(seed: u64, now: Duration) -> Self {
         let (governor, random) =
-            (Governor::new(LIMITS, PROCESSORS, 1e4, seed, now), fastrand::Rng::with_seed(seed));
+            (Governor::new(LIMITS, PROCESSORS, 1e4, seed), fastrand::Rng::with_seed(seed));
         Self {
             governor,
             programs: BTreeMap::new(),
@@ -132,7 +132,7 @@ impl Host {
         self.now += pause;
         let (now, closing_time) = (self.now, self.random.u32(10..150) * MS);
         self.programs.values_mut().for_each(|it| it.run(pause, now, closing_time));
-        let closing = self.programs.values().filter(|it| now < it.closed_at).count() as u32;
+        let closing = self.programs.values().filter(|it| now < it.closed_at).count();
         let host = HostUsage { linking_ns: self.linking_ns, closing };
         let actions = self.governor.step(now, host, |pid| self.programs[&pid].usage(now));
         for &(pid, action) in &actions {
@@ -175,7 +175,7 @@ impl Host {
         assert!(links.values().all(|&count| count <= LIMITS.links_per_file), "{links:?}");
         let seconds = (self.now - self.started).as_secs_f64() + HOST_BURST_SECONDS;
         let allowed_ns = LIMITS.budget * PROCESSORS as f64 * seconds * 1e9;
-        // Probes that are on when the host's bucket empties are taken off one at each step.
+        // A window that opens just before the host's bucket empties still runs its course.
         assert!(self.governor.spent_ns() <= 1.05 * allowed_ns, "the host is over its budget");
     }
 }
@@ -183,7 +183,7 @@ impl Host {
 #[test]
 fn thousands_of_processes_that_come_and_go_stay_within_every_limit_and_all_get_probed() {
     for seed in 0..3 {
-        let mut host = Host::new(seed, Instant::now());
+        let mut host = Host::new(seed, Duration::ZERO);
         let services = Vec::from_iter((0..3000).map(|_| host.spawn_any(0..=3)));
         let mut brief = std::collections::VecDeque::new();
         while host.now - host.started < Duration::from_secs(300) {
@@ -202,7 +202,7 @@ fn thousands_of_processes_that_come_and_go_stay_within_every_limit_and_all_get_p
 
 #[test]
 fn busy_processes_that_together_exceed_the_hosts_budget_are_held_to_it() {
-    let mut host = Host::new(1, Instant::now());
+    let mut host = Host::new(1, Duration::ZERO);
     let pids = Vec::from_iter((0..2000).map(|file| host.spawn(file, Source::Allocator, 0.5, 1)));
     while host.now - host.started < Duration::from_secs(600) {
         host.step();
@@ -213,7 +213,7 @@ fn busy_processes_that_together_exceed_the_hosts_budget_are_held_to_it() {
 
 #[test]
 fn the_same_seed_gives_the_same_actions() {
-    let now = Instant::now();
+    let now = Duration::ZERO;
     let actions = |seed| {
         let mut host = Host::new(seed, now);
         (0..200).for_each(|_| _ = host.spawn_any(0..=1));
@@ -224,7 +224,7 @@ fn the_same_seed_gives_the_same_actions() {
 
 #[test]
 fn a_quiet_process_keeps_one_window_and_a_busy_one_is_sampled_in_many() {
-    let mut host = Host::new(2, Instant::now());
+    let mut host = Host::new(2, Duration::ZERO);
     let [quiet, busy] = [0.002, 0.5].map(|load| host.spawn(0, Source::Allocator, load, 1));
     host.run_for(120);
     let (quiet, busy) = (&host.programs[&quiet], &host.programs[&busy]);
@@ -235,7 +235,7 @@ fn a_quiet_process_keeps_one_window_and_a_busy_one_is_sampled_in_many() {
 
 #[test]
 fn the_shims_interval_widens_without_a_gap_and_narrows_again() {
-    let mut host = Host::new(3, Instant::now());
+    let mut host = Host::new(3, Duration::ZERO);
     let pid = host.spawn(0, Source::Shim, 0.05, 1);
     let interval = |host: &Host| host.programs[&pid].plan.unwrap().config.sample_bytes;
     host.run_for(30);
@@ -247,7 +247,7 @@ fn the_shims_interval_widens_without_a_gap_and_narrows_again() {
 
 #[test]
 fn a_watched_process_is_probed_at_the_next_step_ahead_of_a_crowd() {
-    let mut host = Host::new(4, Instant::now());
+    let mut host = Host::new(4, Duration::ZERO);
     (0..1000).for_each(|_| _ = host.spawn(0, Source::Allocator, 1e-5, 1 << 30));
     let pid = host.spawn(0, Source::Allocator, 1e-5, 1);
     host.run_for(5);
@@ -260,7 +260,7 @@ fn a_watched_process_is_probed_at_the_next_step_ahead_of_a_crowd() {
 
 #[test]
 fn an_exact_attach_lifts_the_budget_only_while_it_lasts() {
-    let mut host = Host::new(5, Instant::now());
+    let mut host = Host::new(5, Duration::ZERO);
     let pid = host.spawn(0, Source::Allocator, 0.5, 1);
     host.run_for(10);
     host.governor

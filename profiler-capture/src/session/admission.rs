@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use profiler_profile::os::thread_cpu_time;
+use profiler_profile::os::{monotonic, thread_cpu_time};
 use profiler_profile::snapshot::{Ending, ProcessInfo};
 
 use super::{Options, Session};
@@ -78,7 +78,8 @@ impl Session {
             Ok(())
         });
         admitted.inspect_err(|_| self.discard(pid))?;
-        self.governor.add(pid, policy, found, Instant::now());
+        let now = monotonic();
+        self.governor.add(pid, policy, now.saturating_sub(found.elapsed()), now);
         Ok(())
     }
 

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use profiler_profile::os::monotonic;
 use profiler_profile::snapshot::{Ending, Snapshot};
 use profiler_profile::symbolize::UnloadedQueue;
 
@@ -22,7 +23,7 @@ pub use crate::source::{Ended, ReaderStats};
 pub use status::{ManagedProcess, ProbeState};
 
 use crate::allocators::AllocatorRegistry;
-use crate::attachment::{Enforcer, Linking};
+use crate::attachment::Linking;
 use crate::event::Role;
 use crate::files::FileCache;
 use crate::governor::{Action, Governor, HostLimits, HostUsage, Policy};
@@ -116,13 +117,12 @@ impl Session {
             former: VecDeque::new(),
             chosen: None,
             loading: Vec::new(),
-            governor: Governor::new(limits, processors, tick_ns, fastrand::u64(..), Instant::now()),
+            governor: Governor::new(limits, processors, tick_ns, fastrand::u64(..)),
             upkeep: Upkeep::default(),
             admission_ns: 0.0,
             images: 0,
             shared: Arc::new(Shared {
                 linking: linking.into(),
-                enforcer: Enforcer::start()?,
                 files: FileCache::new(options.registry).into(),
                 sideband,
                 unloaded_queue: UnloadedQueue::start(options.debug_dirs)?.into(),
@@ -172,8 +172,8 @@ impl Session {
         self.keep_up(Instant::now());
         let linking = &self.shared.linking;
         let linking_ns = self.admission_ns + linking.cpu_ns();
-        let host = HostUsage { linking_ns, closing: linking.closing.count() };
-        let actions = self.governor.step(Instant::now(), host, |pid| self.targets[&pid].usage());
+        let host = HostUsage { linking_ns, closing: linking.closing.amount() };
+        let actions = self.governor.step(monotonic(), host, |pid| self.targets[&pid].usage());
         for (pid, action) in actions {
             let target = self.targets.get_mut(&pid).expect("the governor has only targets");
             match action {
@@ -259,6 +259,6 @@ impl Drop for Session {
         self.targets.clear();
         self.reader.stop();
         // So that the probes are gone once memprofd has exited.
-        self.shared.linking.closing.wait_for_none();
+        self.shared.linking.closing.wait_until_at_most(0);
     }
 }

@@ -61,7 +61,7 @@ impl Session {
 
     /// For `top`: gives the process priority for a while, and its snapshot if it has been probed.
     pub fn watch(&mut self, pid: u32) -> Option<SnapshotHandle> {
-        self.governor.watch(pid, Instant::now());
+        self.governor.watch(pid, profiler_profile::os::monotonic());
         self.target(pid)?.snapshot()
     }
 

@@ -66,7 +66,7 @@ impl Session {
                 target.close_unmapped_files();
                 reading_time += start.elapsed();
             }
-            if target.is_attaching() {
+            if target.is_changing() {
                 target.reconcile();
             }
             target.clear_children_if_due(now);

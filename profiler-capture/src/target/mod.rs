@@ -22,7 +22,7 @@ pub use safety::{START_TIME, safeguards_of, start_time_left};
 pub use traced::{ProbedFile, PtraceStop};
 
 use crate::aggregate::Summary;
-use crate::attachment::{Attachment, Enforcer, Linking};
+use crate::attachment::{Attachment, Linking};
 use crate::event::{Annotations, CaptureConfig, Event, Role, SOURCES, Start};
 use crate::files::{FileCache, SearchedFile};
 use crate::governor::Policy;
@@ -37,7 +37,6 @@ use children::Children;
 /// What all targets of a session use.
 pub struct Shared {
     pub linking: Arc<Linking>,
-    pub enforcer: Enforcer,
     pub files: Arc<FileCache>,
     pub sideband: Arc<Sideband>,
     pub unloaded_queue: Arc<UnloadedQueue>,
@@ -160,11 +159,8 @@ impl Target {
         Ok(target)
     }
 
-    fn start_recording(
-        &mut self,
-        role: Role,
-        CaptureConfig { tick_hz, cold_rule, .. }: CaptureConfig,
-    ) {
+    fn start_recording(&mut self, role: Role, config: CaptureConfig) {
+        let CaptureConfig { tick_hz, cold_rule, .. } = config;
         self.tracker.event(Event::RecordingStarted { role, tick_hz, unix_ns: unix_ns() });
         self.set_cold_rule(role, cold_rule);
     }
