@@ -1,0 +1,337 @@
+//! Drives a target's attachments from its plans and from the files that it maps.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Result, bail};
+use profiler_profile::snapshot::{Ending, Safeguard, Source};
+
+use super::{PtraceStop, Secondary, Target};
+use crate::attachment::{Attachment, State, Trigger};
+use crate::event::{CaptureConfig, Event, Role, SOURCES};
+use crate::files::SearchedFile;
+use crate::governor::{Phase, Plan, Usage};
+use crate::process;
+use crate::source::{Input, Report};
+
+const MAX_MOVED_EXECUTABLES: usize = 256;
+
+impl Target {
+    pub(super) fn attachments(&self) -> impl Iterator<Item = &Attachment> {
+        self.attachments.iter().flatten()
+    }
+
+    pub(super) fn state(&self, source: Source) -> State<Plan> {
+        self.attachments[source as usize].as_ref().map_or(State::Detached, Attachment::state)
+    }
+
+    pub(super) fn trigger(&mut self, source: Source, trigger: Trigger<Plan>) {
+        self.attachments[source as usize].iter_mut().for_each(|it| it.trigger(trigger));
+    }
+
+    /// The recordings that take a source's events.
+    pub(super) fn roles_of(&self, source: Source) -> Vec<Role> {
+        let of_secondary =
+            |it: Secondary| if it.is_separate { Source::Allocator } else { self.source };
+        let is_secondary = self.secondary.map(of_secondary) == Some(source);
+        let roles = [(source == self.source, Role::Primary), (is_secondary, Role::Secondary)];
+        roles.into_iter().filter_map(|(takes_it, role)| takes_it.then_some(role)).collect()
+    }
+
+    pub fn is_probed(&self) -> bool {
+        matches!(self.state(self.source), State::Active(_))
+    }
+
+    /// Whether an attachment is between two states in which it can stay.
+    pub(crate) fn is_changing(&self) -> bool {
+        self.attachments()
+            .any(|it| matches!(it.state(), State::Attaching(_) | State::Detaching { .. }))
+    }
+
+    pub(crate) fn usage(&self) -> Usage<'_, profiler_profile::file::FileId> {
+        Usage {
+            files: &self.probed_files,
+            source: self.source,
+            phase: match self.state(self.source) {
+                State::Detached => Phase::Off,
+                state if state.plan().is_some() => Phase::On,
+                _ => Phase::Closing,
+            },
+            windows: self.windows,
+            overhead_ns: self.attachments().map(|it| it.handle.overhead_ns()).sum(),
+            ticks: self.attachments().map(|it| it.handle.slot.work.ticks.load(Relaxed)).sum(),
+            anonymous_bytes: self.memory.anonymous,
+            summary: &self.summary,
+        }
+    }
+
+    /// Attaches its primary source, or changes the probes that are on.
+    pub(crate) fn attach(&mut self, plan: Plan) {
+        self.config = plan.config;
+        self.choose_source();
+        self.give_plan(self.source, plan);
+        self.reconcile();
+    }
+
+    pub(crate) fn detach(&mut self) {
+        self.trigger(self.source, Trigger::Stop);
+    }
+
+    /// Also gives back all else that the kernel holds for this process.
+    pub(crate) fn suspend(&mut self) {
+        self.detach();
+        if self.attachments().all(|it| it.state().plan().is_none()) {
+            self.subscription = None;
+        }
+    }
+
+    fn give_plan(&mut self, source: Source, plan: Plan) {
+        let place = &mut self.attachments[source as usize];
+        if place.is_none() {
+            match Attachment::new(source, Arc::clone(&self.shared.linking), &self.tracker) {
+                Ok(new) => *place = Some(new),
+                Err(error) => return self.fail(source, error),
+            }
+        }
+        self.trigger(source, Trigger::Plan(plan));
+        self.follow_plan(source).unwrap_or_else(|error| self.fail(source, error));
+    }
+
+    fn follow_plan(&mut self, source: Source) -> Result<()> {
+        let roles = self.roles_of(source);
+        let attachment = self.attachments[source as usize].as_mut().filter(|it| it.is_active());
+        let Some(attachment) = attachment else { return Ok(()) };
+        attachment.follow_plan(&roles)?;
+        if let Some(secondary) =
+            self.secondary.as_mut().filter(|_| roles.contains(&Role::Secondary))
+        {
+            secondary.has_had_window = true;
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, source: Source, error: anyhow::Error) {
+        self.trigger(source, Trigger::Stop);
+        if source == self.source {
+            self.failure = Some(error);
+        } else {
+            log::warn!("{error:#}");
+            self.end_secondary(Ending::Detached);
+        }
+    }
+
+    /// Moves each attachment on as far as it can go now.
+    pub(crate) fn reconcile(&mut self) {
+        self.attachments.iter_mut().flatten().for_each(Attachment::poll_closed);
+        self.choose_source();
+        for source in SOURCES {
+            let State::Attaching(plan) = self.state(source) else { continue };
+            if self.subscription.is_none() {
+                let subscription =
+                    self.subscription.insert(self.shared.sideband.subscribe(self.info.pid));
+                self.tracker.send(Input::ListMappings(Some(subscription.is_complete)));
+                self.flush();
+            } else if self.unanswered_flushes == 0 && !self.is_starting() {
+                self.link(source, plan).unwrap_or_else(|error| self.fail(source, error));
+            }
+        }
+    }
+
+    /// Asks for a report that comes after those of all files that it has mapped so far.
+    pub(crate) fn flush(&mut self) {
+        self.unanswered_flushes += 1;
+        self.tracker.send(Input::Flush);
+    }
+
+    /// An active source stays, because the other would not see the frees of its blocks. A process
+    /// that is stopped since its exec has none yet.
+    fn choose_source(&mut self) {
+        let (old, best) = (self.source, self.allocators.best_source(self.config.ignores_usdt));
+        let is_starting = self.ptrace_stop == PtraceStop::SinceExec;
+        if best != old && (is_starting || !self.is_probed()) {
+            let plan = self.state(old).plan();
+            self.source = best;
+            if self.roles_of(old).is_empty() {
+                self.trigger(old, Trigger::Stop);
+            }
+            if is_starting {
+                self.start_recording(Role::Primary, self.config);
+            }
+            plan.into_iter().for_each(|plan| self.give_plan(best, plan));
+        }
+        self.probed_files = self.allocators.of(self.source).map(|file| file.mapped.id).collect();
+    }
+
+    fn link(&mut self, source: Source, plan: Plan) -> Result<()> {
+        let pid = self.info.pid;
+        // No record tells of an exec before the subscription, or of one that raises its privilege.
+        if self.exit.is_some() && self.is_image_of(pid) == Some(false) {
+            self.trigger(source, Trigger::Stop);
+            self.tracker.report(Report::Execed);
+            return Ok(());
+        }
+        self.look_for_moved_code();
+        if let Some(reason) = self.refusal() {
+            bail!(reason.detail());
+        }
+        let must_wait = source != Source::Allocator && self.ptrace_stop == PtraceStop::SinceExec;
+        if must_wait && !self.allocators.can_raise_semaphores(pid, source) {
+            self.trigger(source, Trigger::SemaphoresNotReady);
+            return Ok(());
+        }
+        if let Some(attachment) = &mut self.attachments[source as usize] {
+            attachment.handle.slot.main_stack_top.store(self.main_stack_top, Relaxed);
+            self.allocators.write_to(&attachment.handle.slot);
+            attachment.link(self.allocators.sites(source, plan.sees_mappings(source)))?;
+        }
+        self.follow_plan(source)?;
+        self.windows += u64::from(source == self.source);
+        self.note_spared_plugins();
+        Ok(())
+    }
+
+    fn note_spared_plugins(&mut self) {
+        if self.allocators.spares_any()
+            && self.allocators.risks.safeguards.insert(Safeguard::Plugin)
+        {
+            self.tracker.event(Event::LateProbe);
+        }
+    }
+
+    /// Takes the reports that concern this target alone.
+    pub(crate) fn take_report(&mut self, report: Report) {
+        match report {
+            Report::FileMapped(mapping, file) => {
+                self.may_have_unmapped = true;
+                if let Err(error) = self.add_file(&mapping.path, &file, mapping.start..mapping.end)
+                {
+                    log::warn!("the allocator in {:?} is not probed: {error:#}", mapping.path);
+                    self.tracker.event(Event::LateProbe);
+                }
+            }
+            // A link would keep the file on the disk.
+            Report::FileClosed(file) if self.allocators.remove(file) => {
+                self.has_unlinked_file = true;
+                for attachment in self.attachments() {
+                    self.allocators.write_to(&attachment.handle.slot);
+                    attachment.unlink_file(file);
+                }
+            }
+            Report::CodeMoved => self.note_moved_code(),
+            Report::Forked(child) if self.exit.is_some() => return self.children.add(child),
+            Report::Summary(summary) => return self.summary = *summary,
+            Report::Flushed => self.unanswered_flushes -= 1,
+            Report::Drained(source) => {
+                self.attachments[source as usize].iter_mut().for_each(|it| it.is_drained = true);
+            }
+            Report::LinksClosed => {}
+            _ => return,
+        }
+        self.reconcile();
+    }
+
+    fn add_file(&mut self, path: &Path, file: &Arc<SearchedFile>, code: Range<u64>) -> Result<()> {
+        let is_new = self.allocators.add(path, file, code)?;
+        self.attachments().for_each(|it| self.allocators.write_to(&it.handle.slot));
+        self.choose_source();
+        if !self.attachments().any(Attachment::is_active) {
+            return Ok(());
+        }
+        if let Some(reason) = self.refusal() {
+            self.give_up(reason);
+        } else if is_new {
+            self.note_spared_plugins();
+            // Beside the links of its last loading, each call would count twice.
+            self.await_unloaded_links();
+            SOURCES.into_iter().try_for_each(|source| self.link_new_file(source, file))?;
+        }
+        Ok(())
+    }
+
+    fn link_new_file(&self, source: Source, new: &Arc<SearchedFile>) -> Result<()> {
+        let attachment = self.attachments[source as usize].as_ref().filter(|it| it.is_active());
+        let Some(attachment) = attachment else { return Ok(()) };
+        let mut files = self.allocators.sites(source, attachment.sees_mappings).into_iter();
+        files.find(|it| Arc::ptr_eq(&it.0, new)).map_or(Ok(()), |it| attachment.link_file(it))?;
+        let is_used = self.allocators.of(source).any(|file| Arc::ptr_eq(file, new));
+        if is_used && self.ptrace_stop == PtraceStop::None {
+            self.tracker.event(Event::LateProbe);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn await_unloaded_links(&mut self) {
+        if std::mem::take(&mut self.has_unlinked_file) {
+            self.attachments().for_each(|it| it.handle.closing.wait_until_at_most(0));
+        }
+    }
+
+    /// Removes the probes for good. The profile says why, and is not exact.
+    pub fn give_up(&mut self, reason: Safeguard) {
+        if self.allocators.risks.abandoned_for.replace(reason).is_none() {
+            self.tracker.event(Event::LateProbe);
+            SOURCES.into_iter().for_each(|source| self.trigger(source, Trigger::Stop));
+        }
+    }
+
+    fn note_moved_code(&mut self) {
+        let Some(file) = self.executable_file.clone() else { return };
+        let mut known = self.shared.moved_executables.lock().unwrap();
+        known.retain(|&it| it != file.mapped.id);
+        known.truncate(MAX_MOVED_EXECUTABLES - 1);
+        known.push_front(file.mapped.id);
+        drop(known);
+        // It may have moved before the first reading of the mappings.
+        let _too_many = self.allocators.add(&self.info.exe, &file, 0..0);
+        self.choose_source();
+        if self.probes_executable() {
+            self.give_up(Safeguard::CodeMoved);
+        }
+    }
+
+    /// No record comes when a copy of its code is moved into place.
+    pub(super) fn look_for_moved_code(&mut self) {
+        let executable = self.executable.as_ref().filter(|_| self.probes_executable());
+        let (Some(executable), pid) = (executable, self.info.pid) else { return };
+        let code = process::executable_mappings(pid).unwrap_or_default();
+        // After an exec, another program's code may lie there.
+        if code.iter().any(|it| executable.code_replaced_by(it).is_some())
+            && process::exe_id(pid).is_ok_and(|it| it == executable.file.id)
+        {
+            self.note_moved_code();
+        }
+    }
+
+    /// Starts a second recording, of which it must have none. Tells whether it shares the primary one's probes, in which case
+    /// the next plan opens its window.
+    pub(crate) fn start_secondary(&mut self, config: CaptureConfig) -> Result<bool> {
+        let is_separate = config.ignores_usdt
+            && self.source != Source::Allocator
+            && self.allocators.best_source(true) == Source::Allocator;
+        self.secondary = Some(Secondary { is_separate, has_had_window: false });
+        self.check_safety().inspect_err(|_| self.secondary = None)?;
+        self.start_recording(Role::Secondary, config);
+        if is_separate {
+            self.give_plan(Source::Allocator, Plan::unlimited(config));
+            self.reconcile();
+        }
+        Ok(!is_separate)
+    }
+
+    pub(crate) fn end_secondary(&mut self, ending: Ending) {
+        if self.secondary.is_some() {
+            self.end_recording(Role::Secondary, ending);
+            self.secondary = None;
+            if self.source != Source::Allocator {
+                self.trigger(Source::Allocator, Trigger::Stop);
+            }
+        }
+    }
+
+    /// Whether it has a second recording that has not been probed yet.
+    pub fn awaits_secondary_window(&self) -> bool {
+        self.secondary.is_some_and(|it| !it.has_had_window)
+    }
+}
