@@ -35,12 +35,9 @@ pub fn call_stack_id_of_words(words: impl IntoIterator<Item = u64>) -> u64 {
     blake3_word(words.as_flattened())
 }
 
-/// The id of one frame in `!callsite` and `!memprof` metadata. It ignores `is_inline`.
-pub fn stack_id(frame: &Frame) -> u64 {
-    full_stack_id([*frame])
-}
-
 /// LLVM's FullStackId: the "context with id" of clang's match report. It ignores `is_inline`.
+///
+/// For a single frame, this is the frame's id in `!callsite` and `!memprof` metadata.
 pub fn full_stack_id(frames: impl IntoIterator<Item = Frame>) -> u64 {
     let without_inline_flag = |frame: Frame| {
         let [location @ .., _] = frame.encode();

@@ -15,7 +15,6 @@ mod wire;
 pub use error::{Cause, ReadError};
 pub use frame::Frame;
 pub use profiler_common::mib::{Field, MemInfoBlock};
-pub use wire::mib::as_stored;
 
 // Keys come from untrusted files, so the hasher is seeded at random. No output depends on it.
 type IndexMap<K, V> = indexmap::IndexMap<K, V, foldhash::fast::RandomState>;

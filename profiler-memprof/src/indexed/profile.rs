@@ -12,7 +12,7 @@ pub struct Profile {
     pub binary_ids: Vec<Vec<u8>>,
     pub(super) frames: FrameTable,
     contexts: IndexMap<Stack, MemInfoBlock>,
-    dropped: u64,
+    pub(crate) dropped: u64,
 }
 
 impl Profile {
@@ -61,10 +61,6 @@ impl Profile {
         self.dropped
     }
 
-    pub(crate) fn count_dropped(&mut self, blocks: u64) {
-        self.dropped += blocks;
-    }
-
     /// Returns the context's index, or `None` for a stack that has no function to be listed under.
     pub(super) fn find_or_insert(&mut self, stack: Stack) -> Option<usize> {
         if self.frames.get(*stack.0.first()?).guid == Frame::FOLDED.guid {
@@ -82,7 +78,7 @@ impl Profile {
     pub(super) fn accumulate(&mut self, context: Option<usize>, mib: &MemInfoBlock) {
         match context {
             Some(index) => self.contexts[index].merge(mib),
-            None => self.count_dropped(1),
+            None => self.dropped += 1,
         }
     }
 }
@@ -110,10 +106,6 @@ impl<'a> Context<'a> {
     /// The stack without the final [`Frame::FOLDED`] of a derived context.
     pub(super) fn measured_stack(&self) -> &'a [FrameRef] {
         &self.stack[..self.stack.len() - usize::from(self.is_derived())]
-    }
-
-    pub fn call_stack_id(&self) -> u64 {
-        hash::call_stack_id(self.frames())
     }
 
     pub fn full_stack_id(&self) -> u64 {

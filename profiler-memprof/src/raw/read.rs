@@ -162,12 +162,9 @@ fn read_histogram(input: &mut Input, version: Version) -> Result<Vec<u64>> {
         return Ok(Vec::new());
     }
     let (counters, _stale_pointer) = (input.u32()?.into(), input.u64()?);
+    let decode = |&bytes| counter::decode(u16::from_le_bytes(bytes));
     Ok(match version {
-        Version::V5 => input
-            .elements(counters)?
-            .iter()
-            .map(|&bytes| counter::decode(u16::from_le_bytes(bytes)))
-            .collect(),
+        Version::V5 => input.elements(counters)?.iter().map(decode).collect(),
         _ => input.elements(counters)?.iter().copied().map(u64::from_le_bytes).collect(),
     })
 }

@@ -13,7 +13,7 @@ impl RawProfile {
     pub fn symbolize(&self, frames_at: impl FnMut(u64) -> Vec<Frame>) -> indexed::Profile {
         let groups: Vec<_> = self.pcs.iter().copied().map(frames_at).collect();
         let mut profile = indexed::Profile::default();
-        profile.count_dropped(self.dropped());
+        profile.dropped = self.dropped;
         for context in self.contexts() {
             let frames = context.stack.iter().flat_map(|&pc| &groups[pc as usize]);
             profile.add_context(frames.copied(), context.mib);

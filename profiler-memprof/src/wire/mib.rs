@@ -9,19 +9,10 @@ use super::{Input, Output};
 use crate::error::Result;
 use crate::{Field, MemInfoBlock};
 
-/// The values that a file holds for `mib`: 32-bit fields saturate.
+/// Limits AllocCount to the 32 bits that a file has for it.
 ///
 /// LLVM divides lifetimes and densities by AllocCount. When that saturates, their totals are scaled
 /// down with it, and rounded toward not cold. Total size and total accesses keep their true values.
-pub fn as_stored(mib: &MemInfoBlock) -> MemInfoBlock {
-    let mut stored = with_stored_count(mib).into_owned();
-    for &field in Field::ALL {
-        stored.set(field, saturated(&stored, field));
-    }
-    stored
-}
-
-/// The part of [`as_stored`] that concerns AllocCount and what is divided by it.
 #[inline]
 pub fn with_stored_count(mib: &MemInfoBlock) -> Cow<'_, MemInfoBlock> {
     let alloc_count = saturated(mib, Field::AllocCount);

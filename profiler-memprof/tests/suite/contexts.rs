@@ -40,7 +40,7 @@ fn symbolizing_merges_alike_contexts_and_counts_empty_ones() {
 
     let contexts: Vec<_> = symbolized
         .contexts()
-        .map(|context| (context.call_stack_id(), context.mib.alloc_count))
+        .map(|context| (hash::call_stack_id(context.frames()), context.mib.alloc_count))
         .collect();
     assert_eq!(contexts, [(hash::call_stack_id([inline_frame(1), frame(2), frame(3)]), 2)]);
     assert_eq!(symbolized.dropped(), 2);

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use profiler_memprof::class::{Class, Thresholds};
 use profiler_memprof::indexed::{self, Summary};
 use profiler_memprof::raw::{self, RawProfile};
-use profiler_memprof::{Field, MemInfoBlock, as_stored};
+use profiler_memprof::{Field, MemInfoBlock};
 
 use crate::support::{by_frames, by_pcs, formats, frame, indexed_file, mib, profile_of, raw_file};
 
@@ -70,6 +70,14 @@ fn both_writers_saturate_narrow_fields() {
         let file = indexed_file(&profile_of(&[(&[frame(1)], wide)]), &format);
         assert_eq!(by_frames(&indexed::read(&file).unwrap())[&vec![frame(1)]], expected);
     }
+}
+
+/// The values that come back from a file.
+fn as_stored(mib: &MemInfoBlock) -> MemInfoBlock {
+    let mut profile = raw::RawProfile::default();
+    profile.add_context([1], mib, &[]);
+    let read = raw::read(&raw_file(&profile, raw::Version::default())).unwrap();
+    *read.contexts().next().unwrap().mib
 }
 
 #[test]

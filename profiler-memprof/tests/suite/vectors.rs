@@ -19,7 +19,7 @@ fn frames() -> [Frame; 4] {
 #[test]
 fn frames_hash_as_in_llvm() {
     assert_eq!(
-        frames().map(|frame| (frame.guid, hash::frame_id(&frame), hash::stack_id(&frame))),
+        frames().map(|frame| (frame.guid, hash::frame_id(&frame), hash::full_stack_id([frame]))),
         [
             (0x09cbfdc6fdfe8cfc, 0xf30889678a4c1bc6, 4162094401385787950),
             (0xfbb72392fd6468f1, 0xed1591483a834e35, 10337412031236001736),

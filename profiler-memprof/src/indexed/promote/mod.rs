@@ -88,7 +88,7 @@ impl<'a> Promoted<'a> {
     pub fn to_profile(&self) -> Profile {
         let mut profile = Profile::default();
         profile.binary_ids.clone_from(&self.measured.binary_ids);
-        profile.count_dropped(self.measured.dropped());
+        profile.dropped = self.measured.dropped;
         for context in self.contexts() {
             profile.add_context(context.frames(), context.mib);
         }

@@ -52,14 +52,13 @@ impl<'a> Reader<'a> {
         let container::Parts { container, binary_ids, has_counters, memprof: mut input } =
             container::read(file)?;
         let version = read_version(&mut input)?;
-        let (summary, schema, stacks, records);
-        let mut has_data_accesses = false;
+        let (schema, stacks, records);
+        let (mut summary, mut has_data_accesses) = (None, false);
         if version == Version::V2 {
             let record_table = input.pointer("record table", file)?;
             let mut table_at = |part| Ok((input.pointer(part, file)?, input.pointer(part, file)?));
             let (frame_table, stack_table) =
                 (table_at("frame table")?, table_at("call-stack table")?);
-            summary = None;
             schema = Schema::read(&mut input)?;
             records = table::read(input.renamed("record table"), record_table, true)?;
             stacks = Stacks::hashed(
@@ -70,12 +69,10 @@ impl<'a> Reader<'a> {
             let stack_array = input.pointer("call-stack array", file)?;
             let record_payload = input.pointer("record table", file)?;
             let record_table = input.pointer("record table", file)?;
-            summary = (version == Version::V4)
-                .then(|| {
-                    has_data_accesses = input.u64()? != 0;
-                    Summary::read(&mut input)
-                })
-                .transpose()?;
+            if version == Version::V4 {
+                has_data_accesses = input.u64()? != 0;
+                summary = Some(Summary::read(&mut input)?);
+            }
             schema = Schema::read(&mut input)?;
             records = table::read(record_payload, record_table, true)?;
             let frame_array = input.renamed("frame array").up_to(stack_array)?;

@@ -85,10 +85,8 @@ impl<'a> StoredRecord<'a> {
         })?;
         let call_sites = input.list(version.call_site_bytes(), |input| {
             let stack = read_stack(input)?;
-            Ok((
-                stack,
-                if version == Version::V4 { input.list(8, Input::u64)? } else { Vec::new() },
-            ))
+            let callees = if version == Version::V4 { input.list(8, Input::u64)? } else { vec![] };
+            Ok((stack, callees))
         })?;
         input.finish()?;
         Ok(Self { alloc_sites, call_sites })
@@ -138,18 +136,15 @@ impl<'a> RecordParser<'a> {
     }
 
     pub fn parse(&mut self, item: &Item) -> Result<Record> {
-        let StoredRecord { alloc_sites, call_sites } = StoredRecord::parse(self.header, item)?;
-        let alloc_sites = alloc_sites.into_iter().map(|(stack, mut mib)| {
-            Ok(AllocSite {
-                stack: self.hashed(stack)?,
-                mib: self.header.schema.read_mib(&mut mib)?,
-            })
-        });
-        let alloc_sites = alloc_sites.collect::<Result<_>>()?;
-        let call_sites = call_sites
-            .into_iter()
-            .map(|(stack, callees)| Ok(CallSite { stack: self.hashed(stack)?, callees }));
-        let call_sites = call_sites.collect::<Result<_>>()?;
+        let stored = StoredRecord::parse(self.header, item)?;
+        let (mut alloc_sites, mut call_sites) = (Vec::new(), Vec::new());
+        for (stack, mut mib) in stored.alloc_sites {
+            let stack = self.hashed(stack)?;
+            alloc_sites.push(AllocSite { stack, mib: self.header.schema.read_mib(&mut mib)? });
+        }
+        for (stack, callees) in stored.call_sites {
+            call_sites.push(CallSite { stack: self.hashed(stack)?, callees });
+        }
         Ok(Record { offset: item.data.offset(), function: item.key, alloc_sites, call_sites })
     }
 

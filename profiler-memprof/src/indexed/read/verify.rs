@@ -3,8 +3,8 @@
 use std::collections::hash_map::Entry;
 use std::hash::BuildHasher;
 
+use foldhash::HashMap;
 use foldhash::fast::RandomState;
-use foldhash::{HashMap, HashSet};
 
 use super::{Reader, Record, StackRef};
 use crate::indexed::{Profile, Schema};
@@ -149,11 +149,10 @@ impl<'a> Checker<'a> {
     }
 
     fn cautions(&self) -> Vec<String> {
-        let stored: HashSet<_> = self.reader.header().schema.fields().map(Field::name).collect();
-        let needed = Schema::default();
-        let absent = needed.fields().map(Field::name).filter(|name| !stored.contains(name));
+        let (stored, needed) = (&self.reader.header().schema, Schema::default());
+        let absent = needed.fields().filter(|&field| stored.fields().all(|it| it != field));
         let mut cautions: Vec<_> = absent
-            .map(|name| format!("the schema lacks {name}, which clang takes for 0"))
+            .map(|field| format!("the schema lacks {}, which clang takes for 0", field.name()))
             .collect();
         if self.repeated_contexts > 0 {
             cautions.push(format!(
