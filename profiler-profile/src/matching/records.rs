@@ -11,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 /// A frame as clang compares it: its function, line offset and column.
 pub type Position = (u64, u32, u32);
 
+#[derive(Default)]
 pub struct RecordIndex {
     /// Each context once, with all its bytes.
     pub profile: Profile,
@@ -48,12 +49,7 @@ pub fn leaf_call(frames: impl Iterator<Item = Frame>) -> impl Iterator<Item = Fr
 
 impl RecordIndex {
     pub fn new(file: &[u8], thresholds: &Thresholds) -> Result<Self, ReadError> {
-        let mut index = Self {
-            profile: Profile::default(),
-            thresholds: *thresholds,
-            stacks: FxHashMap::default(),
-            by_function: FxHashMap::default(),
-        };
+        let mut index = Self { thresholds: *thresholds, ..Self::default() };
         let reader = Reader::new(file)?;
         reader.merge_into(&mut index.profile)?;
         reader.records().try_for_each(|record| index.add(&reader, record?))?;
@@ -124,12 +120,8 @@ impl RecordIndex {
         let candidates = record.zip(positions.first()).and_then(|(it, leaf)| it.by_leaf.get(leaf));
         let depth = positions.len();
         let begins_alike = move |listed: &&ListedContext| {
-            self.stacks[&listed.stack]
-                .1
-                .iter()
-                .take(depth)
-                .map(position)
-                .eq(positions.iter().copied())
+            let (_, frames) = &self.stacks[&listed.stack];
+            frames.iter().take(depth).map(position).eq(positions.iter().copied())
         };
         (depth, candidates.into_iter().flatten().filter(begins_alike))
     }

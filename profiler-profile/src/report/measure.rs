@@ -1,10 +1,10 @@
 //! What contexts are ranked, drawn and compared by.
 
-use std::ops::{AddAssign, Index};
+use std::ops::Index;
 
 use strum::IntoStaticStr;
 
-use crate::snapshot::{Class, ContextStats, Distribution, Snapshot};
+use crate::snapshot::{Class, ContextStats, Snapshot};
 use crate::terminal::wording::{bytes, counted, number};
 
 /// The last lifetime bucket that counts as short-lived. It ends at 1,023 µs.
@@ -113,6 +113,10 @@ impl Amounts {
     pub fn of(stats: &ContextStats, snapshot: &Snapshot) -> Self {
         Self(Measure::ALL.map(|measure| measure.of(stats, snapshot)))
     }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self(Measure::ALL.map(|measure| self[measure].saturating_add(other[measure])))
+    }
 }
 
 impl Index<Measure> for Amounts {
@@ -120,12 +124,6 @@ impl Index<Measure> for Amounts {
 
     fn index(&self, measure: Measure) -> &u64 {
         &self.0[measure as usize]
-    }
-}
-
-impl AddAssign for Amounts {
-    fn add_assign(&mut self, other: Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own = own.saturating_add(other));
     }
 }
 
@@ -137,11 +135,7 @@ pub fn short_lived_bytes(stats: &ContextStats) -> u64 {
     let count = freed(stats.mib.alloc_count, stats.live_count, uncertainty.censored_count);
     let bytes = freed(stats.mib.total_size, stats.live_bytes, uncertainty.censored_bytes);
     // The lifetime histogram also counts live blocks, which may be young.
-    let short = short_lived_count(&stats.lifetimes).min(count);
+    let short = stats.lifetimes.buckets().filter(|&(bucket, _)| bucket <= SHORT_LIFE_BUCKET);
+    let short = super::totals::sum(short.map(|(_, count)| count)).min(count);
     (u128::from(bytes) * u128::from(short) / u128::from(count.max(1))) as u64
-}
-
-fn short_lived_count(lifetimes: &Distribution) -> u64 {
-    let short = lifetimes.buckets().filter(|&(bucket, _)| bucket <= SHORT_LIFE_BUCKET);
-    super::totals::sum(short.map(|(_, count)| count))
 }

@@ -53,22 +53,12 @@ pub fn name(view: &View, context: &MergedContext) -> String {
     describe(view, site_frame(view, context))
 }
 
-pub struct SiteTotals {
-    pub name: String,
-    pub alloc_bytes: u64,
-    pub live_bytes: u64,
-}
-
-/// The sites that are among the largest `count` by allocated or by live bytes.
-pub fn top_sites(view: &View, count: usize) -> impl Iterator<Item = SiteTotals> {
+/// The names and amounts of the sites that are among the largest `count` by allocated or by live bytes.
+pub fn top_sites(view: &View, count: usize) -> impl Iterator<Item = (String, Amounts)> {
     let mut sites = sites(view, Measure::Allocated);
     let first = count.min(sites.len());
     sites[first..].sort_by_key(|site| Reverse(site.amounts[Measure::Live]));
-    sites.into_iter().take(2 * count).map(|site| SiteTotals {
-        name: site.name(view).replace("  ", " "),
-        alloc_bytes: site.amounts[Measure::Allocated],
-        live_bytes: site.amounts[Measure::Live],
-    })
+    sites.into_iter().take(2 * count).map(|site| (site.name(view).replace("  ", " "), site.amounts))
 }
 
 fn describe(view: &View, frame: Option<FrameIndex>) -> String {
@@ -102,8 +92,9 @@ pub fn sites(view: &View, order: Measure) -> Vec<Site> {
             sites.push(Site { frame, amounts: Amounts::default(), contexts: Vec::new() });
             sites.len() - 1
         });
-        sites[index].amounts += Amounts::of(context.stats(), view.snapshot);
-        sites[index].contexts.push(number);
+        let site = &mut sites[index];
+        site.amounts = site.amounts.plus(Amounts::of(context.stats(), view.snapshot));
+        site.contexts.push(number);
     }
     sites.sort_by_key(|site| Reverse(site.amounts[order]));
     sites

@@ -40,7 +40,7 @@ pub fn write(
     let rows = limit.unwrap_or(TOP_CONTEXTS);
     let mut report = Report { view, palette, rows, shown: FxHashSet::default(), out };
     report.sites(sort.unwrap_or(Measure::Allocated), limit.unwrap_or(TOP_SITES))?;
-    report.mappings(limit.unwrap_or(TOP_CONTEXTS))?;
+    report.mappings()?;
     report.suspects()?;
     let known = RANKINGS.into_iter().filter(|it| it.is_in(view.snapshot));
     for measure in known.filter(|&it| sort.is_none_or(|sort| sort == it)) {
@@ -84,7 +84,7 @@ impl Report<'_> {
         table[1..].iter().try_for_each(|line| writeln!(self.out, "  {line}"))
     }
 
-    fn mappings(&mut self, rows: usize) -> io::Result<()> {
+    fn mappings(&mut self) -> io::Result<()> {
         if self.view.snapshot.mappings.is_empty() {
             return Ok(());
         }
@@ -94,7 +94,7 @@ impl Report<'_> {
         let view = View::of_mappings(self.view.snapshot);
         let mut contexts = Vec::from_iter(&view.contexts);
         contexts.sort_by_key(|context| Reverse(context.stats().live_bytes));
-        contexts.into_iter().take(rows).try_for_each(|context| {
+        contexts.into_iter().take(self.rows).try_for_each(|context| {
             let ContextStats { live_bytes, mib, .. } = context.stats();
             let (live, calls) = (bytes(*live_bytes), counted(mib.alloc_count, "call"));
             let site = sites::name(&view, context);

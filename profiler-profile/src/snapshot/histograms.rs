@@ -29,10 +29,7 @@ impl Histograms {
         }
     }
 
-    pub fn merge(&mut self, other: &Self) {
-        self.add_times(other, 1);
-    }
-
+    /// Adds `other`'s counters, each multiplied by `times`.
     pub fn add_times(&mut self, other: &Self, times: u64) {
         for (sums, counters) in [(&mut self.fine, &other.fine), (&mut self.coarse, &other.coarse)] {
             counters

@@ -5,12 +5,11 @@ const OPTIONAL: [&str; 3] = ["St11align_val_t", "RKSt9nothrow_t", "12__hot_cold_
 
 /// The linkage name of each overload that begins with one of `starts`.
 pub fn operator_overloads(starts: &[&str]) -> Vec<String> {
-    OPTIONAL.iter().fold(
-        starts.iter().map(|&it| it.to_owned()).collect(),
-        |names: Vec<String>, more| {
-            names.into_iter().flat_map(|name| [name.clone(), name + more]).collect()
-        },
-    )
+    let mut names = Vec::from_iter(starts.iter().map(|&it| it.to_owned()));
+    for more in OPTIONAL {
+        names = names.into_iter().flat_map(|name| [name.clone(), name + more]).collect();
+    }
+    names
 }
 
 pub fn operators_new() -> Vec<String> {

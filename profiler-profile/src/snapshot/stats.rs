@@ -77,7 +77,7 @@ impl ContextStats {
         self.sizes.merge(&other.sizes);
         self.lifetimes.merge(&other.lifetimes);
         self.evidence.add(&other.evidence);
-        self.histograms.merge(&other.histograms);
+        self.histograms.add_times(&other.histograms, 1);
         self.history.resize(self.history.len().max(other.history.len()), 0);
         for (own, other) in self.history.iter_mut().zip(&other.history) {
             *own = own.saturating_add(*other);
@@ -93,11 +93,8 @@ impl ContextStats {
         scale_mib(&mut self.mib, scale);
         scale(&mut self.total_lifetime_us);
         self.sizes.counts_mut().chain(self.lifetimes.counts_mut()).for_each(scale);
-        self.histograms
-            .fine
-            .values_mut()
-            .chain(self.histograms.coarse.values_mut())
-            .for_each(scale);
+        let Histograms { fine, coarse } = &mut self.histograms;
+        fine.values_mut().chain(coarse.values_mut()).for_each(scale);
         if let Some(uncertainty) = &mut self.uncertainty {
             scale(&mut uncertainty.censored_count);
             scale(&mut uncertainty.censored_bytes);

@@ -6,6 +6,8 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
+use nix::fcntl::OFlag;
+
 use super::rooted;
 use crate::snapshot::{Frame, Location, Snapshot};
 
@@ -24,7 +26,7 @@ pub fn symbolize_jit_frames(snapshot: &mut Snapshot, root: &File) {
         return;
     }
     let path = format!("/tmp/perf-{}.map", snapshot.process.inner_pid);
-    let Some(map) = rooted::open_no_follow(root, path.as_ref()) else { return };
+    let Some(map) = rooted::open(root, path.as_ref(), OFlag::O_NOFOLLOW) else { return };
     // Anyone can create a file in /tmp, or hard-link another user's file there.
     let owners = [0, snapshot.process.uid];
     if !map.metadata().is_ok_and(|it| owners.contains(&it.uid()) && it.nlink() == 1) {

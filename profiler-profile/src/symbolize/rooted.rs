@@ -7,17 +7,8 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
 use crate::file::reopen;
 
-/// Opens a regular file. No `..` or symbolic link leads out of `root`.
-pub fn open(root: &File, path: &Path) -> Option<File> {
-    open_with(root, path, OFlag::empty())
-}
-
-/// As [`open`], where the path's last part must not be a symbolic link.
-pub fn open_no_follow(root: &File, path: &Path) -> Option<File> {
-    open_with(root, path, OFlag::O_NOFOLLOW)
-}
-
-fn open_with(root: &File, path: &Path, flags: OFlag) -> Option<File> {
+/// Opens a regular file, with `flags` added. No `..` or symbolic link leads out of `root`.
+pub fn open(root: &File, path: &Path, flags: OFlag) -> Option<File> {
     // O_PATH opens nothing yet, so a FIFO cannot block and a device is not touched.
     let how = OpenHow::new()
         .flags(flags | OFlag::O_PATH | OFlag::O_CLOEXEC)

@@ -9,6 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use nix::fcntl::OFlag;
+
 use super::elf::{Elf, Link};
 use super::{WorkerOptions, debuginfod, rooted};
 use crate::file::descriptor_path;
@@ -128,10 +130,8 @@ impl<'a> Search<'a> {
             let path = debuginfod::fetch(self.options.debuginfod_urls.as_deref()?, id)?;
             open(&self.own_root, &path)
         });
-        (!id.is_empty())
-            .then(|| self.listed(|_| true).chain(fetched.flatten()))
-            .into_iter()
-            .flatten()
+        let found = (!id.is_empty()).then(|| self.listed(|_| true).chain(fetched.flatten()));
+        found.into_iter().flatten()
     }
 
     fn listed(&self, is_wanted: impl Fn(&Path) -> bool) -> impl Iterator<Item = FoundFile> {
@@ -165,7 +165,7 @@ impl FoundFile {
 }
 
 fn open(root: &Arc<File>, path: &Path) -> Option<FoundFile> {
-    let elf = Elf::map(Arc::new(rooted::open(root, path)?)).ok()?;
+    let elf = Elf::map(Arc::new(rooted::open(root, path, OFlag::empty())?)).ok()?;
     Some(FoundFile { elf, root: root.clone(), path: path.to_owned() })
 }
 

@@ -18,52 +18,72 @@ type Pairs<'a> = [(&'a str, &'a str)];
 struct Families(BTreeMap<&'static str, MetricFamily>);
 
 impl Families {
-    fn add(
-        &mut self,
-        name: &'static str,
-        help: &str,
-        kind: MetricType,
-        labels: &Pairs,
-    ) -> &mut Metric {
-        let family = self.0.entry(name).or_insert_with(|| {
+    fn get(&mut self, name: &'static str, help: &str, kind: MetricType) -> Family<'_> {
+        Family(self.0.entry(name).or_insert_with(|| {
             let mut family = MetricFamily::default();
             family.set_name(name.into());
             family.set_help(help.into());
             family.set_field_type(kind);
             family
-        });
+        }))
+    }
+
+    fn gauge(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.get(name, help, MetricType::GAUGE)
+    }
+
+    fn counter(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.get(name, help, MetricType::COUNTER)
+    }
+
+    fn histogram(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.get(name, help, MetricType::HISTOGRAM)
+    }
+}
+
+/// All the series of one metric.
+struct Family<'a>(&'a mut MetricFamily);
+
+impl Family<'_> {
+    fn new_series(&mut self, labels: &Pairs) -> &mut Metric {
         let labels = labels.iter().map(|&(name, value)| {
             let mut pair = LabelPair::default();
             pair.set_name(name.into());
             pair.set_value(value.into());
             pair
         });
-        family.mut_metric().push_mut(Metric::from_label(labels.collect()))
+        self.0.mut_metric().push_mut(Metric::from_label(labels.collect()))
     }
 
-    fn gauge(&mut self, name: &'static str, help: &str, labels: &Pairs, value: f64) {
-        let mut gauge = Gauge::default();
-        gauge.set_value(value);
-        self.add(name, help, MetricType::GAUGE, labels).set_gauge(gauge);
+    /// Adds a series to a counter or a gauge. A value that was not measured gets no series.
+    fn add(&mut self, labels: &Pairs, value: impl Into<Option<f64>>) {
+        let Some(value) = value.into() else { return };
+        if self.0.get_field_type() == MetricType::COUNTER {
+            let mut counter = Counter::default();
+            counter.set_value(value);
+            self.new_series(labels).set_counter(counter);
+        } else {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            self.new_series(labels).set_gauge(gauge);
+        }
     }
 
-    fn counter(&mut self, name: &'static str, help: &str, labels: &Pairs, value: f64) {
-        let mut counter = Counter::default();
-        counter.set_value(value);
-        self.add(name, help, MetricType::COUNTER, labels).set_counter(counter);
+    /// Adds a series for each of `values`, with its name in the label `key`.
+    fn add_each<'a>(
+        &mut self,
+        labels: &Pairs,
+        key: &str,
+        values: impl IntoIterator<Item = (&'a str, u64)>,
+    ) {
+        for (name, value) in values {
+            self.add(&[labels, &[(key, name)]].concat(), value as f64);
+        }
     }
 
     /// Adds a histogram with a bucket for every `step` powers of two. The values are divided by
     /// `per_unit` to convert them to the metric's unit.
-    fn histogram(
-        &mut self,
-        name: &'static str,
-        help: &str,
-        labels: &Pairs,
-        values: &BucketCounts,
-        step: u8,
-        per_unit: f64,
-    ) {
+    fn add_histogram(&mut self, labels: &Pairs, values: &BucketCounts, step: u8, per_unit: f64) {
         let buckets = (2..=33).filter(|bits| bits % step == 0).map(|bits| {
             let mut bucket = Bucket::default();
             bucket.set_upper_bound(Distribution::bounds(bits).1 as f64 / per_unit);
@@ -74,7 +94,7 @@ impl Families {
         histogram.set_bucket(buckets.collect());
         histogram.set_sample_count(values.count());
         histogram.set_sample_sum(values.sum as f64 / per_unit);
-        self.add(name, help, MetricType::HISTOGRAM, labels).set_histogram(histogram);
+        self.new_series(labels).set_histogram(histogram);
     }
 }
 
@@ -91,179 +111,103 @@ impl Registry {
             out.counter(
                 "memprofd_allocations_total",
                 "Allocations. An estimate or a lower bound where the coverage is below 1.",
-                labels,
-                sizes.count() as f64,
-            );
+            )
+            .add(labels, sizes.count() as f64);
             out.counter(
                 "memprofd_allocated_bytes_total",
                 "Bytes allocated. An estimate or a lower bound where the coverage is below 1.",
-                labels,
-                sizes.sum as f64,
-            );
-            out.histogram(
-                "memprofd_allocation_size_bytes",
-                "Sizes of allocations.",
-                labels,
-                sizes,
-                2,
-                1.0,
-            );
+            )
+            .add(labels, sizes.sum as f64);
+            out.histogram("memprofd_allocation_size_bytes", "Sizes of allocations.")
+                .add_histogram(labels, sizes, 2, 1.0);
             out.histogram(
                 "memprofd_allocation_lifetime_seconds",
                 "Lifetimes of the blocks that were seen freed.",
-                labels,
-                lifetimes,
-                3,
-                1e6,
-            );
+            )
+            .add_histogram(labels, lifetimes, 3, 1e6);
             if let Some(processes) = processes.get(key) {
                 add_running(&mut out, labels, processes);
             }
         }
         self.add_host(&mut out);
         add_own_process(&mut out);
-        let families: Vec<_> = out.0.into_values().collect();
+        let families = Vec::from_iter(out.0.into_values().filter(|it| !it.get_metric().is_empty()));
         TextEncoder::new().encode_to_string(&families).expect("each family has a name and a metric")
     }
 
     fn add_host(&self, out: &mut Families) {
         let host = &self.host;
         let build = [("version", env!("CARGO_PKG_VERSION")), ("links", host.links)];
-        out.gauge("memprofd_build_info", "The version, and the kind of BPF link.", &build, 1.0);
-        out.gauge(
-            "memprofd_hit_cost_seconds",
-            "The measured cost of one probe hit.",
-            &[],
-            host.trap_s,
-        );
+        out.gauge("memprofd_build_info", "The version, and the kind of BPF link.").add(&build, 1.0);
+        out.gauge("memprofd_hit_cost_seconds", "The measured cost of one probe hit.")
+            .add(&[], host.trap_s);
         out.gauge(
             "memprofd_budget_ratio",
             "The share of its wall time that a process may lose to profiling.",
-            &[],
-            host.budget,
-        );
+        )
+        .add(&[], host.budget);
         out.gauge(
             "memprofd_host_budget_ratio",
             "The share of the host's CPU time that profiling may use.",
-            &[],
-            host.host_budget,
-        );
+        )
+        .add(&[], host.host_budget);
         out.gauge(
             "memprofd_host_overhead_ratio",
             "The share of the host's CPU time that profiling used in the last minute.",
-            &[],
-            host.overhead,
-        );
-        out.gauge(
-            "memprofd_store_bytes",
-            "The size of the stored profiles.",
-            &[],
-            host.store_bytes as f64,
-        );
-        out.counter(
-            "memprofd_write_failures_total",
-            "Profiles that could not be written.",
-            &[],
-            host.write_failures as f64,
-        );
+        )
+        .add(&[], host.overhead);
+        out.gauge("memprofd_store_bytes", "The size of the stored profiles.")
+            .add(&[], host.store_bytes as f64);
+        out.counter("memprofd_write_failures_total", "Profiles that could not be written.")
+            .add(&[], host.write_failures as f64);
         let states = [ProbeState::Probed, ProbeState::Resting, ProbeState::Waiting]
             .map(|it| (it.name(), host.states[it as usize]));
-        for (state, count) in states.into_iter().chain([("skipped", host.skipped)]) {
-            out.gauge(
-                "memprofd_processes",
-                "The number of processes in each profiling state.",
-                &[("state", state)],
-                count as f64,
-            );
-        }
-        for (cause, count) in self.losses.by_cause() {
-            out.counter(
-                "memprofd_lost_events_total",
-                "Events that are missing from profiles.",
-                &[("cause", cause)],
-                count as f64,
-            );
-        }
+        out.gauge("memprofd_processes", "The number of processes in each profiling state.")
+            .add_each(&[], "state", states.into_iter().chain([("skipped", host.skipped as u64)]));
+        out.counter("memprofd_lost_events_total", "Events that are missing from profiles.")
+            .add_each(&[], "cause", self.losses.by_cause());
     }
 }
 
-/// Adds the gauges of running processes. A value that was not measured has no series.
+/// Adds the gauges of a group's running processes.
 fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
     let sum = |of: fn(&Process) -> Option<u64>| {
         processes.iter().filter_map(|it| of(it)).map(|value| value as f64).reduce(|a, b| a + b)
     };
-    if let Some(bytes) = sum(|it| it.live_bytes) {
-        out.gauge(
-            "memprofd_live_bytes",
-            "Bytes allocated since the probes were last attached, and not yet freed.",
-            labels,
-            bytes,
-        );
-    }
-    if let Some(bytes) = sum(|it| it.site_metrics.as_ref()?.cold_bytes) {
-        out.gauge(
-            "memprofd_cold_bytes",
-            "Live bytes in cold contexts, at the last snapshot.",
-            labels,
-            bytes,
-        );
-    }
-    if let Some(bytes) = sum(|it| Some(it.resident_bytes)) {
-        out.gauge(
-            "memprofd_resident_bytes",
-            "Resident memory, as the kernel reports it.",
-            labels,
-            bytes,
-        );
-    }
+    out.gauge(
+        "memprofd_live_bytes",
+        "Bytes allocated since the probes were last attached, and not yet freed.",
+    )
+    .add(labels, sum(|it| it.live_bytes));
+    out.gauge("memprofd_cold_bytes", "Live bytes in cold contexts, at the last snapshot.")
+        .add(labels, sum(|it| it.site_metrics.cold_bytes));
+    out.gauge("memprofd_resident_bytes", "Resident memory, as the kernel reports it.")
+        .add(labels, sum(|it| Some(it.resident_bytes)));
     let coverage =
         processes.iter().map(|it| it.counted.coverage).sum::<f64>() / processes.len() as f64;
     out.gauge(
         "memprofd_coverage_ratio",
         "The mean share of time for which the processes were probed.",
-        labels,
-        coverage,
-    );
+    )
+    .add(labels, coverage);
     let overhead = processes.iter().map(|it| it.overhead).fold(0.0, f64::max);
     out.gauge(
         "memprofd_overhead_ratio",
         "The largest share of the last minute that any one process lost to profiling.",
-        labels,
-        overhead,
-    );
-    for (site, bytes) in
-        top_sites(processes, |it| it.sites.iter().map(|site| (&site.name, site.live_bytes)))
-    {
-        let labels = [labels, &[("site", site)]].concat();
-        out.gauge(
-            "memprofd_site_live_bytes",
-            "Live bytes of the top sites, at the last snapshot.",
-            &labels,
-            bytes as f64,
-        );
-    }
-    for (site, rate) in
-        top_sites(processes, |it| it.suspects.iter().map(|(site, rate)| (site, *rate as u64)))
-    {
-        let labels = [labels, &[("site", site)]].concat();
-        out.gauge(
-            "memprofd_leak_suspect_bytes_per_second",
-            "The growth rate of sites whose live bytes rise steadily, at the last snapshot.",
-            &labels,
-            rate as f64,
-        );
-    }
-    for (site, bytes) in
-        top_sites(processes, |it| it.sites.iter().map(|site| (&site.name, site.alloc_bytes)))
-    {
-        let labels = [labels, &[("site", site)]].concat();
-        out.gauge(
-            "memprofd_site_allocated_bytes",
-            "Bytes that the top sites of running processes had allocated at the last snapshot.",
-            &labels,
-            bytes as f64,
-        );
-    }
+    )
+    .add(labels, overhead);
+    out.gauge("memprofd_site_live_bytes", "Live bytes of the top sites, at the last snapshot.")
+        .add_each(labels, "site", top_sites(processes, |it| &it.live_bytes));
+    out.gauge(
+        "memprofd_leak_suspect_bytes_per_second",
+        "The growth rate of sites whose live bytes rise steadily, at the last snapshot.",
+    )
+    .add_each(labels, "site", top_sites(processes, |it| &it.growth_rates));
+    out.gauge(
+        "memprofd_site_allocated_bytes",
+        "Bytes that the top sites of running processes had allocated at the last snapshot.",
+    )
+    .add_each(labels, "site", top_sites(processes, |it| &it.alloc_bytes));
 }
 
 fn add_own_process(out: &mut Families) {
@@ -271,20 +215,12 @@ fn add_own_process(out: &mut Families) {
     if let Ok(stat) = own.stat() {
         let ticks = (stat.utime + stat.stime).saturating_add_signed(stat.cutime + stat.cstime);
         let seconds = ticks as f64 / procfs::ticks_per_second() as f64;
-        out.counter(
-            "process_cpu_seconds_total",
-            "CPU time of the daemon and its symbolizers.",
-            &[],
-            seconds,
-        );
-        out.gauge(
-            "process_resident_memory_bytes",
-            "Resident memory of the daemon.",
-            &[],
-            (stat.rss * procfs::page_size()) as f64,
-        );
+        out.counter("process_cpu_seconds_total", "CPU time of the daemon and its symbolizers.")
+            .add(&[], seconds);
+        out.gauge("process_resident_memory_bytes", "Resident memory of the daemon.")
+            .add(&[], (stat.rss * procfs::page_size()) as f64);
     }
     if let Ok(count) = own.fd_count() {
-        out.gauge("process_open_fds", "Open descriptors of the daemon.", &[], count as f64);
+        out.gauge("process_open_fds", "Open descriptors of the daemon.").add(&[], count as f64);
     }
 }

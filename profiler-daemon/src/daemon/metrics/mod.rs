@@ -11,7 +11,7 @@ use profiler_capture::{AllocationTotals, Summary};
 use rustc_hash::FxHashMap;
 
 use profiler_profile::cgroup;
-use profiler_profile::report::{self, SiteTotals};
+use profiler_profile::report::{self, Measure};
 use profiler_profile::snapshot::{Class, Losses, ProcessInfo, View};
 use profiler_profile::terminal::wording::escaped;
 
@@ -23,7 +23,7 @@ const MAX_LABEL: usize = 200;
 /// A group's series stay this long after its last process.
 const LINGER: Duration = Duration::from_secs(300);
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Labels {
     exe: String,
     unit: String,
@@ -35,6 +35,7 @@ struct Group {
     updated: Instant,
 }
 
+#[derive(Default)]
 pub struct Process {
     labels: Labels,
     exec_count: u32,
@@ -44,17 +45,21 @@ pub struct Process {
     live_bytes: Option<u64>,
     resident_bytes: u64,
     overhead: f64,
-    site_metrics: Option<SiteMetrics>,
+    site_metrics: SiteMetrics,
 }
 
 /// What only a symbolized snapshot tells.
+#[derive(Default)]
 pub struct SiteMetrics {
     /// `None` without ticks.
     cold_bytes: Option<u64>,
-    sites: Vec<SiteTotals>,
-    /// Sites with their growth in bytes a second.
-    suspects: Vec<(String, f64)>,
+    live_bytes: BySite,
+    alloc_bytes: BySite,
+    /// The growth of the leak suspects, in bytes per second.
+    growth_rates: BySite,
 }
+
+type BySite = Vec<(String, u64)>;
 
 #[derive(Default)]
 pub struct Host {
@@ -64,7 +69,7 @@ pub struct Host {
     pub host_budget: f64,
     pub overhead: f64,
     pub skipped: usize,
-    pub states: [usize; 3],
+    pub states: [u64; 3],
     pub write_failures: u64,
     pub store_bytes: u64,
 }
@@ -83,12 +88,16 @@ impl SiteMetrics {
         let cold =
             view.contexts.iter().map(|it| it.stats()).filter(|it| it.class(capture) == Class::Cold);
         let cold_bytes = (capture.ticks.hz > 0).then(|| cold.map(|it| it.live_bytes).sum());
-        let sites = report::top_sites(view, TOP_SITES)
-            .map(|site| SiteTotals { name: label(&site.name), ..site });
+        let (live_bytes, alloc_bytes) = report::top_sites(view, TOP_SITES)
+            .map(|(name, amounts)| {
+                let name = label(&name);
+                ((name.clone(), amounts[Measure::Live]), (name, amounts[Measure::Allocated]))
+            })
+            .unzip();
         let suspects = report::suspects(view).into_iter().take(TOP_SITES);
-        let suspects =
-            suspects.map(|it| (label(&it.site.replace("  ", " ")), it.growth.bytes_per_second));
-        Self { cold_bytes, sites: sites.collect(), suspects: suspects.collect() }
+        let rates = suspects
+            .map(|it| (label(&it.site.replace("  ", " ")), it.growth.bytes_per_second as u64));
+        Self { cold_bytes, live_bytes, alloc_bytes, growth_rates: rates.collect() }
     }
 }
 
@@ -117,7 +126,7 @@ impl Registry {
         if let Some(process) =
             self.processes.get_mut(&info.pid).filter(|it| it.exec_count == info.exec_count)
         {
-            process.site_metrics = Some(site_metrics);
+            process.site_metrics = site_metrics;
         }
     }
 
@@ -129,16 +138,7 @@ impl Registry {
             if self.groups.len() >= MAX_GROUPS && !self.groups.contains_key(&labels) {
                 labels = Labels { exe: "other".into(), unit: "other".into() };
             }
-            let (counted, exec_count) = (Summary::default(), info.exec_count);
-            Process {
-                labels,
-                exec_count,
-                counted,
-                live_bytes: None,
-                resident_bytes: 0,
-                overhead: 0.0,
-                site_metrics: None,
-            }
+            Process { labels, exec_count: info.exec_count, ..Process::default() }
         });
         let now = Instant::now();
         let group = self
@@ -157,15 +157,14 @@ impl Registry {
 }
 
 /// The largest sites of a group by one measure, with those of one name added up.
-fn top_sites<'a, I: Iterator<Item = (&'a String, u64)>>(
+fn top_sites<'a>(
     processes: &[&'a Process],
-    sites: fn(&'a SiteMetrics) -> I,
+    of: fn(&SiteMetrics) -> &BySite,
 ) -> Vec<(&'a str, u64)> {
     let mut sums: BTreeMap<&str, u64> = BTreeMap::new();
-    for (name, value) in processes.iter().filter_map(|it| it.site_metrics.as_ref()).flat_map(sites)
-    {
+    for (name, value) in processes.iter().flat_map(|it| of(&it.site_metrics)) {
         let sum = sums.entry(name).or_default();
-        *sum = sum.saturating_add(value);
+        *sum = sum.saturating_add(*value);
     }
     let mut sums: Vec<_> = sums.into_iter().filter(|&(_, sum)| sum > 0).collect();
     sums.sort_by_key(|&(_, sum)| Reverse(sum));

@@ -36,7 +36,7 @@ pub fn pair(old: Vec<Stack>, new: Vec<Stack>, calls: &mut Calls) -> Vec<Change> 
                 (groups.entry((key(&functions), stack.truncation)).or_default(), stack.amounts);
             group[side]
                 .entry(key(&positions))
-                .and_modify(|known| known.amounts += amounts)
+                .and_modify(|known| known.amounts = known.amounts.plus(amounts))
                 .or_insert(stack);
         }
     }
@@ -60,12 +60,7 @@ pub fn pair(old: Vec<Stack>, new: Vec<Stack>, calls: &mut Calls) -> Vec<Change> 
 }
 
 fn change(old: &[Stack], new: &[Stack], calls: &mut Calls) -> Change {
-    let sum = |stacks: &[Stack]| {
-        stacks.iter().map(|stack| stack.amounts).reduce(|mut sum, more| {
-            sum += more;
-            sum
-        })
-    };
+    let sum = |stacks: &[Stack]| stacks.iter().map(|stack| stack.amounts).reduce(Amounts::plus);
     let shown = if new.is_empty() { old } else { new };
     let mut stack = shown[0].calls.clone();
     for (depth, call) in stack.iter_mut().enumerate() {

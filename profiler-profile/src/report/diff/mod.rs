@@ -48,6 +48,7 @@ pub struct Diff {
 }
 
 /// All the processes of one path, added up.
+#[derive(Default)]
 struct Side {
     path: String,
     processes: u64,
@@ -159,7 +160,7 @@ impl Diff {
 
     fn facts(&self) -> Vec<Fact> {
         let filter = self.filter_note.clone().map(Fact::warning);
-        self.old.facts("old").chain(self.new.facts("new")).chain(filter).collect()
+        [self.old.facts("old"), self.new.facts("new"), Vec::from_iter(filter)].concat()
     }
 
     fn for_page(&self) -> PageData {
@@ -181,8 +182,7 @@ impl Diff {
 
 impl Side {
     fn read(path: &Path, profiles: Profiles, calls: &mut Calls) -> Result<(Self, Vec<Stack>)> {
-        let (processes, totals, inexact) = Default::default();
-        let mut side = Self { path: wording::path(path), processes, totals, inexact };
+        let mut side = Self { path: wording::path(path), ..Self::default() };
         let mut stacks = Vec::new();
         profiles.for_each(|view| {
             let snapshot = view.snapshot;
@@ -193,7 +193,7 @@ impl Side {
             }
             for (context, calls) in view.contexts.iter().zip(calls.stacks(&view)) {
                 let amounts = Amounts::of(context.stats(), snapshot);
-                side.totals += amounts;
+                side.totals = side.totals.plus(amounts);
                 stacks.push(Stack { calls, truncation: context.truncation(), amounts });
             }
             Ok(())
@@ -201,15 +201,14 @@ impl Side {
         Ok((side, stacks))
     }
 
-    fn facts(&self, name: &str) -> impl Iterator<Item = Fact> + use<> {
+    fn facts(&self, name: &str) -> Vec<Fact> {
         let profiles = counted(self.processes, "profile");
-        let facts = match self.inexact.len() {
+        match self.inexact.len() {
             0 => vec![Fact::plain(format!("{name}: {profiles}, exact"))],
             count @ ..=MAX_LISTED_INEXACT if count as u64 == self.processes => {
                 self.inexact.iter().map(|note| Fact::warning(format!("{name}: {note}"))).collect()
             }
             count => vec![Fact::warning(format!("{name}: {profiles}, {count} of them NOT EXACT"))],
-        };
-        facts.into_iter()
+        }
     }
 }

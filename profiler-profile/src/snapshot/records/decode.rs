@@ -23,9 +23,9 @@ pub fn decode(
     records: impl Iterator<Item = Result<Record>>,
     mut name_bytes: usize,
 ) -> Result<Snapshot> {
-    let (mut info, mut taken, mut lost, mut origin) = (None, None, None, Provenance::default());
-    let (mut modules, mut names, mut locations) = (vec![], vec![], vec![]);
-    let (mut contexts, mut mappings) = (vec![], vec![]);
+    let (mut info, mut taken, mut lost) = (None, None, None);
+    let (mut snapshot, mut names) = (Snapshot::default(), vec![]);
+    let Snapshot { origin, modules, locations, contexts, mappings, .. } = &mut snapshot;
     for record in records {
         match record?.kind {
             Some(Kind::Process(record)) => info = Some(process(record)),
@@ -38,11 +38,11 @@ pub fn decode(
                 let problem = "its frames repeat long names far more than a program's do";
                 let left = name_bytes.checked_sub(bytes_of_names(&record, &names));
                 name_bytes = left.ok_or_else(|| ReadError::damaged(problem))?;
-                locations.push(location(record, &modules, &names)?);
+                locations.push(location(record, modules, &names)?);
             }
             Some(Kind::Context(record)) => contexts.push(context(record, locations.len())?),
             Some(Kind::Mapping(record)) => mappings.push(context(record, locations.len())?),
-            Some(Kind::Provenance(record)) => origin = record,
+            Some(Kind::Provenance(record)) => *origin = record,
             None => {}
         }
     }
@@ -51,11 +51,7 @@ pub fn decode(
         process: info.ok_or_else(|| missing("process"))?,
         capture: taken.ok_or_else(|| missing("capture"))?,
         losses: lost.ok_or_else(|| missing("losses"))?,
-        origin,
-        modules,
-        locations,
-        contexts,
-        mappings,
+        ..snapshot
     })
 }
 
