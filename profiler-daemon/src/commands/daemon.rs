@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::options::{CaptureOptions, DaemonAddress};
+use super::options::{CaptureOptions, DaemonAddress, Format};
 use crate::daemon::config::{Layer, Sources};
 use crate::daemon::control::{Client, Reply, Request};
 
@@ -26,12 +26,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Sources { file: arguments.config, flags: arguments.flags },
         arguments.capture.get(&[]),
     )
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
 }
 
 #[derive(clap::Args)]

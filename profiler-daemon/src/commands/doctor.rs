@@ -6,15 +6,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::destination::Destination;
-use super::options::CaptureOptions;
+use super::options::{CaptureOptions, Format};
 use crate::doctor::{self, Program, Verdict};
 use profiler_capture::probes;
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
 
 #[derive(clap::Args)]
 pub struct Arguments {

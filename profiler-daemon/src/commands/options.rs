@@ -114,6 +114,12 @@ pub struct ShimOptions {
     pub shim_dir: PathBuf,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
 fn ring_size(text: &str) -> Result<u32, String> {
     match units::size(text)? {
         bytes @ 0x1_0000..=0x4000_0000 => Ok(bytes.next_power_of_two() as u32),

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
+use hyper::header::{self, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode, header};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::task::JoinHandle;
 
@@ -27,7 +28,7 @@ const REQUEST_TIME: Duration = Duration::from_secs(10);
 const CONNECTION_TIME: Duration = Duration::from_secs(60);
 const UNHEALTHY_AFTER: Duration = Duration::from_secs(30);
 
-const TEXT: &str = "text/plain; charset=utf-8";
+type Answer = Response<Full<Bytes>>;
 
 /// What the daemon's loop publishes beside the metrics.
 pub struct Published {
@@ -91,12 +92,10 @@ async fn accept(listener: tokio::net::TcpListener, endpoints: Arc<Endpoints>) {
 }
 
 impl Endpoints {
-    async fn answer(&self, request: Request<Incoming>) -> Response<Full<Bytes>> {
+    async fn answer(&self, request: Request<Incoming>) -> Answer {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
-            let mut response = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "HTTP only reads\n");
-            response
-                .headers_mut()
-                .insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
+            let mut response = text(StatusCode::METHOD_NOT_ALLOWED, "HTTP only reads\n");
+            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
             return response;
         }
         match request.uri().path() {
@@ -106,21 +105,17 @@ impl Endpoints {
                 self.metrics.lock().unwrap().render(),
             ),
             "/healthz" if self.published.lock().unwrap().at.elapsed() < UNHEALTHY_AFTER => {
-                respond(StatusCode::OK, TEXT, "ok\n")
+                text(StatusCode::OK, "ok\n")
             }
-            "/healthz" => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, "the governor is stuck\n"),
+            "/healthz" => text(StatusCode::SERVICE_UNAVAILABLE, "the governor is stuck\n"),
             "/debug/pprof/heap" | "/debug/pprof/allocs" => self.pprof().await,
-            _ => respond(StatusCode::NOT_FOUND, TEXT, "try /metrics or /healthz\n"),
+            _ => text(StatusCode::NOT_FOUND, "try /metrics or /healthz\n"),
         }
     }
 
-    async fn pprof(&self) -> Response<Full<Bytes>> {
+    async fn pprof(&self) -> Answer {
         let Some(files) = self.published.lock().unwrap().pprof_files.clone() else {
-            return respond(
-                StatusCode::NOT_FOUND,
-                TEXT,
-                "this endpoint is off; --pprof turns it on\n",
-            );
+            return text(StatusCode::NOT_FOUND, "this endpoint is off; --pprof turns it on\n");
         };
         let lock = Arc::clone(&self.pprof_lock).lock_owned().await;
         let profile = tokio::task::spawn_blocking(move || {
@@ -134,18 +129,18 @@ impl Endpoints {
         });
         match profile.await {
             Ok(Ok(bytes)) => respond(StatusCode::OK, "application/octet-stream", bytes),
-            _ => respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "cannot make the profile\n"),
+            _ => text(StatusCode::INTERNAL_SERVER_ERROR, "cannot make the profile\n"),
         }
     }
 }
 
-fn respond(
-    status: StatusCode,
-    kind: &'static str,
-    body: impl Into<Bytes>,
-) -> Response<Full<Bytes>> {
+fn text(status: StatusCode, body: &'static str) -> Answer {
+    respond(status, "text/plain; charset=utf-8", body)
+}
+
+fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Answer {
     let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(kind));
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
     response
 }

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use super::config::values::{self, Glob, Name, Pattern, Uid};
+use super::config::values;
 use profiler_profile::snapshot::ProcessInfo;
+use regex_lite::Regex;
 
 #[derive(Clone, Debug, Default, clap::Args, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -11,23 +12,23 @@ pub struct Rules {
     /// Its name, as `ps -e` shows it, has a match of this
     #[arg(long, value_name = "REGEX")]
     #[serde(deserialize_with = "values::list")]
-    pub comm: Vec<Pattern>,
+    pub comm: Vec<Regex>,
     /// The whole path of its executable matches this
     #[arg(long, value_name = "GLOB")]
     #[serde(deserialize_with = "values::list")]
-    pub exe: Vec<Glob>,
+    pub exe: Vec<glob::Pattern>,
     /// It is in or below this control group
     #[arg(long, value_name = "PATH")]
     #[serde(deserialize_with = "values::list")]
-    pub cgroup: Vec<Name>,
+    pub cgroup: Vec<String>,
     /// It is in this systemd unit or slice; one kind with --cgroup
     #[arg(long, value_name = "NAME")]
     #[serde(deserialize_with = "values::list")]
-    pub unit: Vec<Name>,
+    pub unit: Vec<String>,
     /// It has this effective user id
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = values::parsed::<u32>)]
     #[serde(deserialize_with = "values::list")]
-    pub uid: Vec<Uid>,
+    pub uid: Vec<u32>,
 }
 
 impl Rules {
@@ -60,25 +61,23 @@ impl Rules {
 
     /// For each kind that has entries, whether one matches.
     fn verdicts(&self, process: &ProcessInfo) -> impl Iterator<Item = bool> {
-        let in_cgroup = |Name(wanted): &Name| {
+        let in_cgroup = |wanted: &String| {
             let wanted = wanted.strip_prefix("/sys/fs/cgroup").unwrap_or(wanted);
             Path::new(&process.cgroup).starts_with(Path::new("/").join(wanted))
         };
-        let in_unit = |Name(unit): &Name| {
-            process
-                .cgroup
-                .split('/')
-                .any(|part| part == unit || part.strip_suffix(".service") == Some(unit))
+        let in_unit = |unit: &String| {
+            let mut parts = process.cgroup.split('/');
+            parts.any(|part| part == unit || part.strip_suffix(".service") == Some(unit))
         };
         let exe = process.exe.to_string_lossy();
         [
-            (self.comm.len(), self.comm.iter().any(|it| it.0.is_match(&process.comm))),
-            (self.exe.len(), self.exe.iter().any(|it| it.0.matches(&exe))),
+            (self.comm.len(), self.comm.iter().any(|it| it.is_match(&process.comm))),
+            (self.exe.len(), self.exe.iter().any(|it| it.matches(&exe))),
             (
                 self.cgroup.len() + self.unit.len(),
                 self.cgroup.iter().any(in_cgroup) || self.unit.iter().any(in_unit),
             ),
-            (self.uid.len(), self.uid.iter().any(|it| it.0 == process.uid)),
+            (self.uid.len(), self.uid.contains(&process.uid)),
         ]
         .into_iter()
         .filter_map(|(entries, matches)| (entries > 0).then_some(matches))

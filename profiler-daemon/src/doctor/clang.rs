@@ -53,12 +53,10 @@ pub fn examine(binary: &Path, debug_dirs: &[PathBuf], has_debug_info: bool) -> V
     for (applies, cause, cure) in OBSTACLES {
         let affected = Vec::from_iter(calls.extract_if(.., |site| applies(site)));
         if let Some(example) = affected.first() {
-            let example = if calls.is_empty() {
-                String::new()
-            } else {
-                format!(", as in {}", example.place())
-            };
-            let detail = format!("{} of {all}: {cause}{example}", affected.len());
+            let mut detail = format!("{} of {all}: {cause}", affected.len());
+            if !calls.is_empty() {
+                detail += &format!(", as in {}", example.place());
+            }
             findings.push(Finding::warning(TOPIC, detail, cure));
         }
     }

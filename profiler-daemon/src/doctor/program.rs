@@ -11,6 +11,7 @@ use profiler_capture::allocators::AllocatorRegistry;
 use profiler_capture::files::{FileCache, SearchedFile};
 use profiler_capture::process::{self, Executable, MappedFile, ProcessImage};
 use profiler_profile::elf::ElfFile;
+use profiler_profile::file::{FileId, file_name};
 use profiler_profile::snapshot::{Location, Module, Snapshot};
 use profiler_profile::symbolize::{ModuleSource, Symbolizer, has_debug_info};
 
@@ -81,8 +82,7 @@ impl Program {
         findings.extend(self.process.is_some().then(|| self.libraries(&details)));
 
         // The path may be of a container, or of a file that was replaced since.
-        let is_there = fs::metadata(path)
-            .is_ok_and(|it| profiler_profile::file::FileId::of(&it) == executable.id);
+        let is_there = fs::metadata(path).is_ok_and(|it| FileId::of(&it) == executable.id);
         let path = match &self.process {
             Some((pid, _)) if !is_there => &process::proc_path(*pid, "exe"),
             _ => path,
@@ -119,8 +119,7 @@ impl Program {
     fn libraries(&self, details: &[Detail]) -> Finding {
         let lacking =
             self.files.iter().zip(details).skip(1).filter(|(_, it)| **it != Detail::Lines);
-        let mut names =
-            Vec::from_iter(lacking.map(|((path, _), _)| profiler_profile::file::file_name(path)));
+        let mut names = Vec::from_iter(lacking.map(|((path, _), _)| file_name(path)));
         let (count, all) = (names.len(), self.files.len() - 1);
         if count == 0 {
             return Finding::ok("libraries", format!("{all} mapped, and none lacks debug info"));
@@ -175,15 +174,12 @@ fn build_id(elf: &ElfFile) -> Finding {
 
 fn debug_info(detail: Detail) -> Finding {
     const CURE: &str = "build with -g, install its debug package, or name its debug file's folder with --debug-dir";
+    const TOPIC: &str = "debug info";
     match detail {
-        Detail::Lines => {
-            Finding::ok("debug info", "found: frames get files, lines and inlined functions")
-        }
-        Detail::Names => {
-            Finding::warning("debug info", "none: frames get at most a symbol's name", CURE)
-        }
+        Detail::Lines => Finding::ok(TOPIC, "found: frames get files, lines and inlined functions"),
+        Detail::Names => Finding::warning(TOPIC, "none: frames get at most a symbol's name", CURE),
         Detail::Addresses => {
-            Finding::warning("debug info", "none, nor symbols: frames stay addresses", CURE)
+            Finding::warning(TOPIC, "none, nor symbols: frames stay addresses", CURE)
         }
     }
 }

@@ -11,6 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use libc::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 use ratatui::Terminal;
 use ratatui::backend::TermionBackend;
 use ratatui::termion::event::Key;
@@ -44,12 +45,9 @@ pub fn check_terminal() -> Result<()> {
 pub fn run(feed: Feed, only: Option<u32>, order: Measure, interval: Duration) -> Result<()> {
     let (sender, events) = mpsc::channel();
     let (signals, keys) = (sender.clone(), sender.clone());
-    signals::forward(
-        &[libc::SIGWINCH, libc::SIGINT, libc::SIGTERM, libc::SIGHUP],
-        move |signal| {
-            _ = signals.send(if signal == libc::SIGWINCH { Event::Resize } else { Event::Quit })
-        },
-    )?;
+    signals::forward(&[SIGWINCH, SIGINT, SIGTERM, SIGHUP], move |signal| {
+        _ = signals.send(if signal == SIGWINCH { Event::Resize } else { Event::Quit })
+    })?;
     let mut state = State::new(feed.describe(), only, order);
     let watch = feed.start(only, interval, move |update| _ = sender.send(Event::Update(update)))?;
 

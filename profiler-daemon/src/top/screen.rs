@@ -3,13 +3,13 @@
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Style, Stylize};
-use ratatui::text::Line;
+use ratatui::text::{Line, Text};
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Table, TableState};
 
 use super::state::{Rows, State, process_amount};
 use crate::daemon::status::Process;
-use profiler_profile::report::Measure;
 use profiler_profile::report::reading::{Entry, Heap, Site, Stack};
+use profiler_profile::report::{Measure, truncation_note};
 use profiler_profile::terminal::wording::{bytes, counted, escaped, shortened};
 
 const KEYS: &str = "↑↓ move  Enter open  Esc back  s sort  Space pause  q quit";
@@ -157,15 +157,11 @@ impl List<'_> {
         cells: impl Fn(&T) -> Vec<Line<'static>>,
     ) {
         let mark = |measure| if measure == self.state.order() { "▾" } else { "" };
-        let measures = self
-            .measures
-            .iter()
-            .map(|&it| (format!("{}{}", mark(it), it.heading()), it.column_width()));
-        let columns = Vec::from_iter(
-            measures.chain(columns.iter().map(|&(it, width)| (it.to_owned(), width))),
-        );
-        let widths = columns.iter().map(|&(_, width)| Constraint::Length(width as u16));
-        let headings = columns.iter().map(|(heading, _)| cell(Some(heading.clone())));
+        let headings = self.measures.iter().map(|&it| format!("{}{}", mark(it), it.heading()));
+        let headings = headings.chain(columns.iter().map(|it| it.0.to_owned())).map(Some).map(cell);
+        let widths = self.measures.iter().map(|it| it.column_width());
+        let widths =
+            widths.chain(columns.iter().map(|it| it.1)).map(|it| Constraint::Length(it as u16));
 
         let room = list_room(self.area);
         let page = rows.iter().skip(self.cursor / room * room).take(room);
@@ -201,26 +197,17 @@ fn draw_stack(frame: &mut Frame, area: Rect, heap: &Heap, stack: &Stack, prefix:
     let hidden = standard.min(calls.len().saturating_sub(room - 1));
     calls.drain(..hidden);
 
-    let mut lines = Vec::new();
-    lines.extend(
-        (hidden > 0).then(|| format!("… {}", counted(hidden as u64, "library frame")).dim()),
-    );
+    let note = (hidden > 0).then(|| format!("… {}", counted(hidden as u64, "library frame")).dim());
+    let mut lines = Vec::from_iter(note);
     lines.extend(calls.iter().map(|call| {
         let whole = call.to_string();
         let text = if whole.chars().count() <= area.width.into() { whole } else { call.brief() };
         if call.is_standard { text.dim() } else { text.into() }
     }));
-    lines.extend(
-        stack
-            .truncation
-            .map(|truncation| format!("… the stack is cut: {}", truncation.name()).yellow()),
-    );
+    lines.extend(stack.truncation.map(|it| format!("… {}", truncation_note(it)).yellow()));
     if lines.len() > room {
         lines[room - 1] = format!("… {} more", lines.len() + 1 - room).dim();
     }
     let block = Block::new().borders(Borders::TOP).title(format!("─ {prefix}{} ", stack.blocks));
-    frame.render_widget(
-        Paragraph::new(Vec::from_iter(lines.into_iter().map(Line::from))).block(block),
-        area,
-    );
+    frame.render_widget(Paragraph::new(Text::from_iter(lines)).block(block), area);
 }

@@ -11,15 +11,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use profiler_capture::{CaptureConfig, HostLimits, Policy};
+use regex_lite::Regex;
 
 use super::selection::{Rules, Selection};
 use super::store::Retention;
 use profiler_capture::allocators::FunctionSpec;
 use profiler_profile::snapshot::ColdRule;
-use values::{
-    Address, Density, Glob, Hertz, Interval, Links, Name, Pattern, SampleSize, Share, Size, Time,
-    Uid, Version,
-};
+use values::{Address, Density, Hertz, Interval, Links, SampleSize, Share, Size, Time, Version};
 
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
 
@@ -74,9 +72,9 @@ pub struct Layer {
     #[arg(long)]
     pprof: bool,
     /// Look for debug files here too
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = values::parsed::<PathBuf>)]
     #[serde(deserialize_with = "values::list")]
-    debug_dir: Vec<Name>,
+    debug_dir: Vec<PathBuf>,
     #[arg(skip)]
     #[serde(deserialize_with = "values::list")]
     allocator: Vec<FunctionSpec>,
@@ -95,15 +93,15 @@ pub struct Layer {
 #[derive(Clone, Debug, Default, clap::Args)]
 struct ExcludeFlags {
     #[arg(long, value_name = "REGEX")]
-    exclude_comm: Vec<Pattern>,
+    exclude_comm: Vec<Regex>,
     #[arg(long, value_name = "GLOB")]
-    exclude_exe: Vec<Glob>,
+    exclude_exe: Vec<glob::Pattern>,
     #[arg(long, value_name = "PATH")]
-    exclude_cgroup: Vec<Name>,
+    exclude_cgroup: Vec<String>,
     #[arg(long, value_name = "NAME")]
-    exclude_unit: Vec<Name>,
-    #[arg(long, value_name = "N")]
-    exclude_uid: Vec<Uid>,
+    exclude_unit: Vec<String>,
+    #[arg(long, value_name = "N", value_parser = values::parsed::<u32>)]
+    exclude_uid: Vec<u32>,
 }
 
 #[derive(Clone, Debug)]
@@ -165,12 +163,7 @@ fn resolve(flags: Layer, file: Layer) -> Config {
                 .or(file.runtime_dir)
                 .unwrap_or(DEFAULT_RUNTIME_DIR.into()),
             allocators: file.allocator,
-            debug_dirs: flags
-                .debug_dir
-                .into_iter()
-                .chain(file.debug_dir)
-                .map(|dir| dir.0.into())
-                .collect(),
+            debug_dirs: [flags.debug_dir, file.debug_dir].concat(),
         },
         interval: given!(interval).unwrap_or(Duration::from_secs(60)),
         policy: Policy {

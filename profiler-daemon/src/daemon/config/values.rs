@@ -1,5 +1,6 @@
 //! Setting values that are parsed the same way from a flag and from the file.
 
+use std::fmt::{Debug, Display};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -41,20 +42,16 @@ values! {
     Hertz(u32) = |text| within(parsed(text)?, 0, MAX_TICK_HZ);
     Links(usize) = |text| within(parsed(text)?, 1, 1024);
     Version(u32) = parsed;
-    Uid(u32) = parsed;
     Address(std::net::SocketAddr) = |text| {
         text.replacen("localhost:", "127.0.0.1:", 1).parse().map_err(|_| "it must be an address and a port, such as 127.0.0.1:9477".into())
     };
-    Pattern(regex_lite::Regex) = parsed;
-    Glob(glob::Pattern) = parsed;
-    Name(String) = parsed;
 }
 
-fn parsed<T: FromStr<Err: ToString>>(text: &str) -> Result<T, String> {
+pub fn parsed<T: FromStr<Err: ToString>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|error: T::Err| error.to_string())
 }
 
-fn within<T: PartialOrd + std::fmt::Debug>(value: T, least: T, most: T) -> Result<T, String> {
+fn within<T: PartialOrd + Debug>(value: T, least: T, most: T) -> Result<T, String> {
     match least <= value && value <= most {
         true => Ok(value),
         false => Err(format!("it must be from {least:?} to {most:?}")),
@@ -62,7 +59,7 @@ fn within<T: PartialOrd + std::fmt::Debug>(value: T, least: T, most: T) -> Resul
 }
 
 /// A number may come with quotes or without.
-fn parse_value<T: FromStr<Err = String>, E: Error>(value: toml::Value) -> Result<T, E> {
+fn parse_value<T: FromStr<Err: Display>, E: Error>(value: toml::Value) -> Result<T, E> {
     let text = match value {
         toml::Value::String(text) => text,
         toml::Value::Integer(number) => number.to_string(),
@@ -75,7 +72,7 @@ fn parse_value<T: FromStr<Err = String>, E: Error>(value: toml::Value) -> Result
 }
 
 /// A list, or one value for a list of one.
-pub fn list<'de, T: FromStr<Err = String>, D: Deserializer<'de>>(
+pub fn list<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
     from: D,
 ) -> Result<Vec<T>, D::Error> {
     match toml::Value::deserialize(from)? {

@@ -20,18 +20,17 @@ pub struct Client(BufReader<UnixStream>);
 impl Client {
     pub fn connect(runtime_dir: &Path) -> Result<Self> {
         let socket = runtime_dir.join(SOCKET);
-        match UnixStream::connect(&socket) {
-            Ok(stream) => Ok(Self(BufReader::new(stream))),
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                bail!("only root may talk to the daemon; run memprofd with sudo")
-            }
-            Err(error) => Err(error).with_context(|| {
-                format!(
-                    "no daemon answers at {}; start one, or name its --runtime-dir",
-                    socket.display()
-                )
-            }),
+        let stream = UnixStream::connect(&socket);
+        if stream.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
+            bail!("only root may talk to the daemon; run memprofd with sudo");
         }
+        let stream = stream.with_context(|| {
+            format!(
+                "no daemon answers at {}; start one, or name its --runtime-dir",
+                socket.display()
+            )
+        })?;
+        Ok(Self(BufReader::new(stream)))
     }
 
     pub fn ask(&mut self, request: &Request) -> Result<Reply> {

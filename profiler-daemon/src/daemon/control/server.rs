@@ -68,18 +68,16 @@ impl Server {
                     continue;
                 };
                 if counter.strong_count() > MAX_CONNECTIONS {
-                    let _ = send(
+                    send_error(
                         &stream,
-                        &Reply::Error {
-                            message: format!("the daemon has {MAX_CONNECTIONS} clients already"),
-                        },
+                        format!("the daemon has {MAX_CONNECTIONS} clients already"),
                     );
                     continue;
                 }
                 let (deliver, counted) = (Arc::clone(&deliver), counter.upgrade());
                 let _refused = thread::Builder::new().name("control".into()).spawn(move || {
                     if let Err(error) = answer(&stream, id, &*deliver) {
-                        let _ = send(&stream, &Reply::Error { message: format!("{error:#}") });
+                        send_error(&stream, format!("{error:#}"));
                     }
                     drop(counted);
                 });
@@ -145,6 +143,11 @@ fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> R
             })
         }
     }
+}
+
+/// A failure to send is ignored, because the client may already be gone.
+fn send_error(stream: &UnixStream, message: String) {
+    let _ = send(stream, &Reply::Error { message });
 }
 
 fn send_profile(mut stream: &UnixStream, snapshot: &Snapshot) -> Result<()> {

@@ -30,12 +30,9 @@ pub struct Store {
 
 /// Makes a folder if it is missing, and holds it against a second daemon.
 pub fn lock_folder(folder: &Path) -> Result<File> {
-    let opened = DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)
-        .and_then(|()| File::open(folder));
-    let lock = opened.with_context(|| format!("cannot use {}", folder.display()))?;
+    let cannot_use = || format!("cannot use {}", folder.display());
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(cannot_use)?;
+    let lock = File::open(folder).with_context(cannot_use)?;
     // A child of a killed daemon holds its descriptors until it has removed the probes.
     let deadline = Instant::now() + Duration::from_secs(3);
     while lock.try_lock().is_err() {

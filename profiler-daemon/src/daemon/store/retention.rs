@@ -34,12 +34,10 @@ impl Retention {
 fn usage(folder: &Path) -> (SystemTime, u64) {
     let files =
         children(folder).filter_map(|file| file.symlink_metadata().ok()).filter(|it| it.is_file());
-    let changes =
-        files.map(|it| (it.modified().unwrap_or(SystemTime::UNIX_EPOCH), it.blocks() * 512));
-    let newest_and_sum = |a: (SystemTime, u64), b: (SystemTime, u64)| (a.0.max(b.0), a.1 + b.1);
-    let as_folder =
-        || (folder.metadata().and_then(|it| it.modified()).unwrap_or(SystemTime::UNIX_EPOCH), 0);
-    changes.reduce(newest_and_sum).unwrap_or_else(as_folder)
+    let files = Vec::from_iter(files);
+    let newest = files.iter().filter_map(|it| it.modified().ok()).max();
+    let modified = newest.or_else(|| folder.metadata().ok()?.modified().ok());
+    (modified.unwrap_or(SystemTime::UNIX_EPOCH), files.iter().map(|it| it.blocks() * 512).sum())
 }
 
 #[cfg(test)]
