@@ -12,7 +12,7 @@ use crate::daemon::control::{Client, Reply, Request};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A TOML file with these settings; flags win over it, and SIGHUP reads it again
+    /// A TOML file with these settings; flags override it, and SIGHUP reloads it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -67,7 +67,7 @@ pub fn snapshot(arguments: SnapshotArguments) -> Result<()> {
     let Reply::Written { folders } =
         Client::connect(&arguments.daemon.runtime_dir)?.ask(&request)?
     else {
-        bail!("the daemon named no files");
+        bail!("the daemon sent no list of files");
     };
     let mut out = super::standard_output();
     Ok(folders.iter().try_for_each(|folder| writeln!(out, "{}", folder.display()))?)

@@ -4,15 +4,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use profiler_capture::probes;
 
 use super::destination::Destination;
 use super::options::{CaptureOptions, Format};
 use crate::doctor::{self, Program, Verdict};
-use profiler_capture::probes;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A running process or a binary, to examine beside the host
+    /// A running process or a binary to check, in addition to the host
     #[arg(value_name = "PID|BINARY")]
     target: Option<PathBuf>,
     /// Look for debug files here too

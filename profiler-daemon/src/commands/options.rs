@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::daemon::config::DEFAULT_RUNTIME_DIR;
-use crate::units;
 use profiler_capture::allocators::{AllocatorRegistry, FunctionSpec};
 use profiler_capture::probes::LinkKind;
 use profiler_capture::{CaptureConfig, session};
 use profiler_profile::export::RawVersion;
 use profiler_profile::snapshot::{ColdRule, MAX_TICK_HZ};
+
+use crate::daemon::config::DEFAULT_RUNTIME_DIR;
+use crate::units;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tuning")]
@@ -21,7 +22,7 @@ pub struct CaptureOptions {
     #[arg(long, value_name = "KIND")]
     links: Option<LinkKind>,
     /// Probe this function too, such as pool_get:size=1 or pool_put:pointer=1; arguments count from 0
-    #[arg(long, value_name = "ROW")]
+    #[arg(long, value_name = "SPEC")]
     allocator: Vec<FunctionSpec>,
     /// Probe each `ret` instruction instead of using return probes; slower, but return addresses stay as they are
     #[arg(long)]
@@ -78,7 +79,7 @@ pub struct ColdOptions {
 }
 
 impl ColdOptions {
-    /// Gives `rule` with the parts replaced that the user has set.
+    /// Returns `rule`, overridden by the options that the user has set.
     pub fn over(self, rule: ColdRule) -> ColdRule {
         rule.with(self.cold_lifetime, self.cold_density)
     }

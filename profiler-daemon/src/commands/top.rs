@@ -5,27 +5,27 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use profiler_capture::Policy;
+use profiler_profile::report::Measure;
+use profiler_profile::symbolize::Symbolizer;
 
 use super::options::{AccessOptions, CaptureOptions, DaemonAddress};
 use crate::top::{self, Feed, OwnSession};
 use crate::units;
-use profiler_profile::report::Measure;
-use profiler_profile::symbolize::Symbolizer;
 
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Only these processes, which are probed here unless the daemon has them [default: the daemon's]
+    /// Show only these processes; top probes them itself unless the daemon does [default: the daemon's processes]
     #[arg(value_name = "PID", value_parser = clap::value_parser!(u32).range(1..))]
     pids: Vec<u32>,
-    /// The order at the start
+    /// The measure to sort by at the start
     #[arg(long, value_name = "MEASURE", default_value = "live")]
     sort: Measure,
     /// The time between readings; a large heap is read less often
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = units::duration)]
     interval: Duration,
-    /// The share of its wall time that a process may lose to probes that top sets
+    /// The share of its wall time that a process may lose to top's own probes
     #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::share)]
     budget: f64,
     /// Look for debug files here too
@@ -43,7 +43,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let Arguments { mut pids, sort, interval, budget, debug_dir, daemon, access, capture } =
         arguments;
     top::check_terminal()?;
-    ensure!(interval >= SHORTEST_INTERVAL, "--interval must be at least {SHORTEST_INTERVAL:?}");
+    ensure!(interval >= MIN_INTERVAL, "--interval must be at least {MIN_INTERVAL:?}");
     ensure!(!pids.contains(&std::process::id()), "memprofd cannot profile itself");
     pids.sort_unstable();
     pids.dedup();

@@ -1,4 +1,4 @@
-//! The HTTP endpoints. They only read.
+//! The HTTP endpoints. All of them are read-only.
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
@@ -15,36 +15,36 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use profiler_profile::export::PprofWriter;
+use profiler_profile::snapshot::{Snapshot, View};
 use tokio::task::JoinHandle;
 
 use super::metrics::Registry;
-use profiler_profile::export::PprofWriter;
-use profiler_profile::snapshot::{Snapshot, View};
 
-/// A further connection ends the oldest, so that stalled clients cannot keep a scraper out.
+/// At this limit a new connection closes the oldest, so stalled clients cannot lock a scraper out.
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST: usize = 16 << 10;
-const REQUEST_TIME: Duration = Duration::from_secs(10);
-const CONNECTION_TIME: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 const UNHEALTHY_AFTER: Duration = Duration::from_secs(30);
 
 type Answer = Response<Full<Bytes>>;
 
-/// What the daemon's loop publishes beside the metrics.
+/// The state that the daemon's loop publishes for the endpoints other than `/metrics`.
 pub struct Published {
     pub at: Instant,
-    /// The snapshots of running processes. `None` where the endpoint is off.
+    /// The snapshot files of the running processes, or `None` if the pprof endpoint is off.
     pub pprof_files: Option<Vec<PathBuf>>,
 }
 
 struct Endpoints {
     metrics: Arc<Mutex<Registry>>,
     published: Arc<Mutex<Published>>,
-    /// One pprof profile is in memory at a time.
+    /// Ensures that only one pprof profile is built at a time, which bounds the memory.
     pprof_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// Serves on a thread of its own, and gives the address that it got.
+/// Starts the server on its own thread, and returns the address that it is bound to.
 pub fn serve(
     address: SocketAddr,
     metrics: Arc<Mutex<Registry>>,
@@ -67,7 +67,7 @@ async fn accept(listener: tokio::net::TcpListener, endpoints: Arc<Endpoints>) {
     let mut connections: Vec<JoinHandle<()>> = Vec::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // Out of descriptors, most likely.
+            // The daemon has probably run out of file descriptors, so wait before trying again.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -81,12 +81,12 @@ async fn accept(listener: tokio::net::TcpListener, endpoints: Arc<Endpoints>) {
                 service_fn(async |request| Ok::<_, Infallible>(endpoints.answer(request).await));
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
-                .header_read_timeout(REQUEST_TIME)
+                .header_read_timeout(REQUEST_TIMEOUT)
                 .max_buf_size(MAX_REQUEST)
                 .keep_alive(false)
                 .half_close(true)
                 .serve_connection(TokioIo::new(stream), service);
-            let _timed_out = tokio::time::timeout(CONNECTION_TIME, connection).await;
+            let _timed_out = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
         }));
     }
 }

@@ -1,38 +1,39 @@
-//! Which processes the daemon may touch.
+//! The rules that choose which processes the daemon profiles.
 
 use std::path::Path;
 
-use super::config::values;
 use profiler_profile::snapshot::ProcessInfo;
 use regex_lite::Regex;
+
+use super::config::values;
 
 #[derive(Clone, Debug, Default, clap::Args, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
-    /// Its name, as `ps -e` shows it, has a match of this
+    /// The process's name, as `ps -e` shows it, contains a match of this
     #[arg(long, value_name = "REGEX")]
     #[serde(deserialize_with = "values::list")]
     pub comm: Vec<Regex>,
-    /// The whole path of its executable matches this
+    /// The whole path of the process's executable matches this
     #[arg(long, value_name = "GLOB")]
     #[serde(deserialize_with = "values::list")]
     pub exe: Vec<glob::Pattern>,
-    /// It is in or below this control group
+    /// The process is in or below this control group
     #[arg(long, value_name = "PATH")]
     #[serde(deserialize_with = "values::list")]
     pub cgroup: Vec<String>,
-    /// It is in this systemd unit or slice; one kind with --cgroup
+    /// The process is in this systemd unit or slice; this and --cgroup count as one kind
     #[arg(long, value_name = "NAME")]
     #[serde(deserialize_with = "values::list")]
     pub unit: Vec<String>,
-    /// It has this effective user id
+    /// The process has this effective user id
     #[arg(long, value_name = "N", value_parser = values::parsed::<u32>)]
     #[serde(deserialize_with = "values::list")]
     pub uid: Vec<u32>,
 }
 
 impl Rules {
-    /// Each list that is given takes the place of the other's.
+    /// Overrides `other`: each kind of rule that `self` has replaces that kind in `other`.
     pub fn over(self, other: Self) -> Self {
         fn either<T>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
             if first.is_empty() { second } else { first }
@@ -59,7 +60,7 @@ impl Rules {
         self
     }
 
-    /// For each kind that has entries, whether one matches.
+    /// For each kind of rule that is in use, tells whether any rule of that kind matches.
     fn verdicts(&self, process: &ProcessInfo) -> impl Iterator<Item = bool> {
         let in_cgroup = |wanted: &String| {
             let wanted = wanted.strip_prefix("/sys/fs/cgroup").unwrap_or(wanted);
@@ -91,7 +92,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Why a process is left alone, if it is.
+    /// Returns the reason why a process must not be profiled, or `None` if it may be.
     pub fn refusal(&self, process: &ProcessInfo) -> Option<&'static str> {
         if !self.select.verdicts(process).all(|matches| matches) {
             Some("not selected")

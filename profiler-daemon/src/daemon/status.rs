@@ -1,14 +1,14 @@
-//! What `memprofd status` shows. Scripts depend on the names.
+//! What `memprofd status` shows. Scripts depend on the field names.
 
 use std::io::{self, Write};
 
 use profiler_capture::session::{ManagedProcess, ProbeState, Session};
-use serde::{Deserialize, Serialize};
-
-use super::discovery::Discovery;
 use profiler_profile::cgroup;
 use profiler_profile::snapshot::{ProcessInfo, Safeguard};
 use profiler_profile::terminal::wording::{bytes, escaped, number};
+use serde::{Deserialize, Serialize};
+
+use super::discovery::Discovery;
 
 const SKIPPED: &str = "skipped";
 
@@ -39,7 +39,7 @@ pub struct Process {
     pub windows: Option<u64>,
     pub alloc_count: Option<u64>,
     pub alloc_bytes: Option<u64>,
-    /// Also null while the probes are off.
+    /// This is also null while the probes are detached.
     pub live_bytes: Option<u64>,
     pub resident_bytes: Option<u64>,
 }

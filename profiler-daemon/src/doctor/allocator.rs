@@ -1,24 +1,25 @@
-//! Which allocator the probes would go on.
+//! Checks which allocator would be probed.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Finding;
 use profiler_capture::allocators::{ProbePoints, is_allocator_library};
 use profiler_capture::files::SearchedFile;
 use profiler_profile::file::file_name;
 use profiler_profile::terminal::wording::counted;
 
+use super::Finding;
+
 const TOPIC: &str = "allocator";
 
-/// `files` begin with the executable, and are all that it has mapped if it runs.
+/// The first of `files` is the executable. For a running process, the rest are its libraries.
 pub fn examine(files: &[(PathBuf, Arc<SearchedFile>)], is_running: bool) -> Finding {
     let executable = &files[0].1;
     let describe = |(path, file): &(PathBuf, Arc<SearchedFile>)| {
-        Some(format!("{} in {}", offer(&file.points)?, file_name(path)))
+        Some(format!("{} in {}", describe_points(&file.points)?, file_name(path)))
     };
     let mut found = Vec::from_iter(files.iter().filter_map(describe));
-    // Read from the file, since `ldd` would run it.
+    // The needed libraries are read from the file, because `ldd` could run the program.
     let needed = if is_running { &[][..] } else { &executable.points.needed };
     let library = needed.iter().find(|name| is_allocator_library(name));
     if found.is_empty() {
@@ -46,7 +47,7 @@ pub fn examine(files: &[(PathBuf, Arc<SearchedFile>)], is_running: bool) -> Find
     }
 }
 
-fn offer(points: &ProbePoints) -> Option<String> {
+fn describe_points(points: &ProbePoints) -> Option<String> {
     let probes = counted(points.sites.len() as u64, "probe");
     Some(match points.allocator {
         _ if points.is_shim() => "the sampling shim".to_owned(),

@@ -1,13 +1,13 @@
-//! Whether clang could match a profile of this binary to its sources.
+//! Checks whether clang could match a profile of this binary to its sources.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-
-use super::Finding;
 use profiler_profile::import::{Options, Reader};
 use profiler_profile::matching::{Build, CallSite};
 use profiler_profile::terminal::wording::counted;
+
+use super::Finding;
 
 const TOPIC: &str = "clang";
 const DEBUG_INFO_CURE: &str = "build with -g, or with -gmlt -fdebug-info-for-profiling";

@@ -1,21 +1,21 @@
-//! The kernel, our privileges, and a real probe on memprofd's own code.
+//! Checks the kernel and our privileges, and then tries a real probe on memprofd's own code.
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
 use procfs::KernelVersion;
-
-use super::{Finding, Verdict, safety};
 use profiler_capture::HostLimits;
 use profiler_capture::probes::{self, Costs, LinkKind, Privileges, UPROBE_TYPE, VMLINUX};
 use profiler_capture::session::{self, Session};
 use profiler_capture::wake::Waker;
 use profiler_profile::terminal::wording::number;
 
-const OLDEST_KERNEL: (u8, u8) = (6, 1);
+use super::{Finding, Verdict, safety};
 
-/// The entry and the return of `malloc`, and the entry of `free`.
+const MIN_KERNEL: (u8, u8) = (6, 1);
+
+/// A `malloc` and its `free` trap three times: at the entry of each, and when `malloc` returns.
 const TRAPS_IN_A_PAIR: f64 = 3.0;
 
 pub fn examine(options: session::Options) -> Vec<Finding> {
@@ -45,7 +45,7 @@ fn setting(path: &str) -> String {
 fn kernel() -> Finding {
     let name = format!("Linux {}", setting("/proc/sys/kernel/osrelease"));
     match KernelVersion::current() {
-        Ok(KernelVersion { major, minor, .. }) if (major, minor) >= OLDEST_KERNEL => {
+        Ok(KernelVersion { major, minor, .. }) if (major, minor) >= MIN_KERNEL => {
             Finding::ok("kernel", name)
         }
         Ok(_) => Finding::warning(
@@ -74,7 +74,7 @@ fn uprobes() -> Finding {
 }
 
 fn privileges() -> Finding {
-    let held = Privileges::held().unwrap_or_default();
+    let privileges = Privileges::held().unwrap_or_default();
     let users = setting("/proc/self/uid_map");
     if !users.is_empty() && !users.split_whitespace().eq(["0", "0", "4294967295"]) {
         let detail = "this is a user namespace, whose root may not load BPF";
@@ -83,14 +83,14 @@ fn privileges() -> Finding {
             detail,
             "run memprofd on the host, or in a privileged container",
         )
-    } else if !held.may_probe {
+    } else if !privileges.may_probe {
         let detail = "neither CAP_SYS_ADMIN, nor CAP_BPF with CAP_PERFMON";
         Finding::problem(
             "privileges",
             detail,
             "run memprofd as root, with sudo; stored profiles need no privilege",
         )
-    } else if !held.reaches_other_users {
+    } else if !privileges.reaches_other_users {
         let detail = "without CAP_SYS_PTRACE, other users' processes are out of reach";
         Finding::warning("privileges", detail, "add that capability, or run memprofd with sudo")
     } else {

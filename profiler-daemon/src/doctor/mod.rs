@@ -8,11 +8,11 @@ mod safety;
 
 use std::io::{self, Write};
 
+use profiler_profile::terminal::palette::{ASIDE, BAD, GOOD, HEADING, Palette, WARNING};
+use profiler_profile::terminal::wording::escaped;
 use serde::Serialize;
 
 pub use host::examine as examine_host;
-use profiler_profile::terminal::palette::{ASIDE, BAD, GOOD, HEADING, Palette, WARNING};
-use profiler_profile::terminal::wording::escaped;
 pub use program::Program;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

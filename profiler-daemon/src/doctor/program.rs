@@ -1,12 +1,10 @@
-//! A running process or a binary: its files, and what names their frames would get.
+//! Checks a running process or a binary: its files, and how well their frames can be symbolized.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-
-use super::{Finding, allocator, clang, safety};
 use profiler_capture::allocators::AllocatorRegistry;
 use profiler_capture::files::{FileCache, SearchedFile};
 use profiler_capture::process::{self, Executable, MappedFile, ProcessImage};
@@ -15,20 +13,22 @@ use profiler_profile::file::{FileId, file_name};
 use profiler_profile::snapshot::{Location, Module, Snapshot};
 use profiler_profile::symbolize::{ModuleSource, Symbolizer, has_debug_info};
 
-/// How many places in a file are looked up, among its functions and again among its bytes.
+use super::{Finding, allocator, clang, safety};
+
+/// How many of a file's functions are symbolized as a test, and how many offsets in each segment.
 const SAMPLES: usize = 200;
-const MAX_NAMED: usize = 5;
+const MAX_LISTED: usize = 5;
 
 pub struct Program {
     pub title: String,
-    /// The executable comes first. A binary has no others.
+    /// The executable comes first. Only a running process has further files, its libraries.
     files: Vec<(PathBuf, Arc<SearchedFile>)>,
     /// The pid and the root directory.
     process: Option<(u32, Arc<File>)>,
     has_moved_code: bool,
 }
 
-/// What a file's frames would have.
+/// How much symbolization would find for a file's frames.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Detail {
     Addresses,
@@ -44,7 +44,7 @@ impl Program {
         Ok(Self { title: path.display().to_string(), files, process: None, has_moved_code: false })
     }
 
-    /// It is only read, and neither stopped nor probed.
+    /// Only reads from the process. It is neither stopped nor probed.
     pub fn process(pid: u32, registry: &AllocatorRegistry) -> Result<Self> {
         process::open_pidfd(pid)?;
         let ProcessImage { info, code_start, root, .. } = ProcessImage::read(pid, 0)?;
@@ -81,7 +81,7 @@ impl Program {
         findings.extend(safety::of_program(&self.files, pid, self.has_moved_code));
         findings.extend(self.process.is_some().then(|| self.libraries(&details)));
 
-        // The path may be of a container, or of a file that was replaced since.
+        // The path may be inside a container, or the file may have been replaced since the exec.
         let is_there = fs::metadata(path).is_ok_and(|it| FileId::of(&it) == executable.id);
         let path = match &self.process {
             Some((pid, _)) if !is_there => &process::proc_path(*pid, "exe"),
@@ -91,7 +91,7 @@ impl Program {
         findings
     }
 
-    /// Asks the real symbolizer, so that debug files count wherever it would find them.
+    /// Runs the real symbolizer, so that it finds the same debug files as it would for a profile.
     fn details(&self, mut symbolizer: Symbolizer) -> Vec<Detail> {
         let (mut snapshot, mut sources) = (Snapshot::default(), Vec::new());
         for ((path, file), index) in self.files.iter().zip(0..) {
@@ -124,8 +124,8 @@ impl Program {
         if count == 0 {
             return Finding::ok("libraries", format!("{all} mapped, and none lacks debug info"));
         }
-        names.truncate(MAX_NAMED);
-        names.extend((count > MAX_NAMED).then(|| "…".to_owned()));
+        names.truncate(MAX_LISTED);
+        names.extend((count > MAX_LISTED).then(|| "…".to_owned()));
         let detail = format!("{count} of {all} have no debug info: {}", names.join(", "));
         Finding::warning(
             "libraries",
@@ -135,10 +135,12 @@ impl Program {
     }
 }
 
-/// Bytes too, since a stripped file names few functions and its debug file may know them all.
+/// Chooses offsets to symbolize: some functions, and evenly spaced offsets in the code. The latter
+/// are needed because a stripped file has few symbols, while its debug file may have all of them.
 fn sample_offsets(elf: &ElfFile) -> Vec<u64> {
     let (mut functions, mut offsets) = (Vec::new(), Vec::new());
-    let _a_damaged_table_names_none = elf.for_each_symbol(|symbol| {
+    // A damaged symbol table only means that there are fewer functions to try.
+    let _ = elf.for_each_symbol(|symbol| {
         let list = if symbol.name == b"main" { &mut offsets } else { &mut functions };
         list.extend(elf.offset_of(symbol.vaddr).filter(|_| symbol.is_function));
     });

@@ -1,13 +1,14 @@
-//! What memprofd does differently on this host or for a program, so as not to harm it.
+//! Reports the safeguards that memprofd applies on this host or to a program, to avoid harming it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Finding;
 use profiler_capture::allocators::Hazards;
 use profiler_capture::files::SearchedFile;
 use profiler_capture::{START_TIME, safeguards_of};
 use profiler_profile::snapshot::Safeguard;
+
+use super::Finding;
 
 const TOPIC: &str = "safety";
 
@@ -22,7 +23,7 @@ pub fn of_host(hazards: Hazards) -> Option<Finding> {
     })
 }
 
-/// `files` begin with the executable.
+/// The first of `files` is the executable.
 pub fn of_program(
     files: &[(PathBuf, Arc<SearchedFile>)],
     pid: Option<u32>,

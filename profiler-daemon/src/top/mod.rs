@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use libc::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
+use profiler_profile::report::Measure;
 use ratatui::Terminal;
 use ratatui::backend::TermionBackend;
 use ratatui::termion::event::Key;
@@ -23,7 +24,6 @@ use crate::signals;
 pub use feed::Feed;
 use feed::Update;
 pub use own_session::OwnSession;
-use profiler_profile::report::Measure;
 use state::State;
 
 enum Event {
@@ -41,7 +41,7 @@ pub fn check_terminal() -> Result<()> {
     Ok(())
 }
 
-/// Returns when the user leaves. It opens on the sites of `only`, where that is given.
+/// Runs until the user quits. If `only` is given, the view starts at that process's sites.
 pub fn run(feed: Feed, only: Option<u32>, order: Measure, interval: Duration) -> Result<()> {
     let (sender, events) = mpsc::channel();
     let (signals, keys) = (sender.clone(), sender.clone());
@@ -57,7 +57,7 @@ pub fn run(feed: Feed, only: Option<u32>, order: Measure, interval: Duration) ->
         let pressed = io::stdin().keys().map_while(Result::ok).map(Event::Key);
         pressed.chain([Event::Quit]).try_for_each(|event| keys.send(event).ok())
     })?;
-    // A line of the log would tear the screen.
+    // Logging is turned off meanwhile, because a log line would corrupt the screen.
     let level = log::max_level();
     log::set_max_level(log::LevelFilter::Off);
     let outcome = loop {

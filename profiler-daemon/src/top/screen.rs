@@ -1,5 +1,8 @@
-//! Draws the state: a head, a table, the stack under the cursor, and the keys.
+//! Draws the screen: a header, a table, the stack under the cursor, and the key bindings.
 
+use profiler_profile::report::reading::{Entry, Heap, Site, Stack};
+use profiler_profile::report::{Measure, truncation_note};
+use profiler_profile::terminal::wording::{bytes, counted, escaped, shortened};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Style, Stylize};
@@ -8,29 +11,26 @@ use ratatui::widgets::{Block, Borders, Paragraph, Row, Table, TableState};
 
 use super::state::{Rows, State, process_amount};
 use crate::daemon::status::Process;
-use profiler_profile::report::reading::{Entry, Heap, Site, Stack};
-use profiler_profile::report::{Measure, truncation_note};
-use profiler_profile::terminal::wording::{bytes, counted, escaped, shortened};
 
 const KEYS: &str = "↑↓ move  Enter open  Esc back  s sort  Space pause  q quit";
 const UNKNOWN: &str = "-";
 
-/// A narrower screen shows only these, and the measure that it is sorted by.
+/// A screen narrower than this shows only [`NARROW_MEASURES`] and the measure that it is sorted by.
 const WIDE: u16 = 120;
 const NARROW_MEASURES: [Measure; 2] = [Measure::Live, Measure::Count];
 
 pub fn draw(frame: &mut Frame, state: &mut State) {
     let rows = state.rows();
-    let head = head(state, &rows);
+    let header = header(state, &rows);
     let stack_share = if matches!(rows, Rows::Processes(_)) { 0 } else { 2 };
     let heights = [
-        Constraint::Length(head.len() as u16 + 1),
+        Constraint::Length(header.len() as u16 + 1),
         Constraint::Fill(3),
         Constraint::Fill(stack_share),
         Constraint::Length(1),
     ];
     let [top, middle, below, bottom] = Layout::vertical(heights).areas(frame.area());
-    frame.render_widget(Paragraph::new(head), top);
+    frame.render_widget(Paragraph::new(header), top);
     frame.render_widget(Line::from(KEYS).dim(), bottom);
 
     let mut measures = state.measures().to_vec();
@@ -58,10 +58,10 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
         }
         (_, None) => frame.render_widget("reading its heap and its symbols…", middle),
     }
-    state.page = list_room(middle);
+    state.page = visible_rows(middle);
 }
 
-fn head<'a>(state: &State, rows: &Rows) -> Vec<Line<'a>> {
+fn header<'a>(state: &State, rows: &Rows) -> Vec<Line<'a>> {
     let paused = if state.is_paused { " PAUSED " } else { "" };
     let source = format!("  {}  ", state.source);
     let mut lines =
@@ -81,7 +81,7 @@ fn head<'a>(state: &State, rows: &Rows) -> Vec<Line<'a>> {
         lines.push(format!("stacks of {name}").bold().into());
     }
     lines.extend(
-        state.trouble.iter().map(|why| format!("not up to date: {}", escaped(why)).red().into()),
+        state.error.iter().map(|why| format!("not up to date: {}", escaped(why)).red().into()),
     );
     lines
 }
@@ -90,7 +90,7 @@ fn watched(state: &State) -> Option<&Process> {
     state.processes.iter().find(|process| Some(process.pid) == state.watched())
 }
 
-fn list_room(area: Rect) -> usize {
+fn visible_rows(area: Rect) -> usize {
     usize::from(area.height).saturating_sub(1).max(1)
 }
 
@@ -129,13 +129,13 @@ impl List<'_> {
         rows: &[&T],
         show: impl Fn(&T) -> (&Entry, String),
     ) {
-        // While the probes are off, nobody knows what is live.
-        let is_blind =
+        // While the probes are detached, frees are missed, so the live bytes are unknown.
+        let is_detached =
             watched(self.state).is_some_and(|it| it.windows.is_some() && it.live_bytes.is_none());
         self.draw(frame, &[("growth", 12)], heading, rows, |row| {
             let (entry, name) = show(row);
             let amount = |&it: &Measure| {
-                cell((!is_blind || it != Measure::Live).then(|| it.cell(entry.amounts[it])))
+                cell((!is_detached || it != Measure::Live).then(|| it.cell(entry.amounts[it])))
             };
             let growth =
                 entry.growth.map_or(String::new(), |rate| format!("+{}/s", bytes(rate as u64)));
@@ -147,7 +147,8 @@ impl List<'_> {
         });
     }
 
-    /// The measures, then `columns` with their widths, then the name. Only a page is formatted.
+    /// Draws a table of the measures, then `columns` with their widths, then the name. Only the
+    /// visible rows are formatted.
     fn draw<T>(
         &self,
         frame: &mut Frame,
@@ -163,11 +164,11 @@ impl List<'_> {
         let widths =
             widths.chain(columns.iter().map(|it| it.1)).map(|it| Constraint::Length(it as u16));
 
-        let room = list_room(self.area);
+        let room = visible_rows(self.area);
         let page = rows.iter().skip(self.cursor / room * room).take(room);
         let table =
             Table::new(page.map(|row| Row::new(cells(row))), widths.chain([Constraint::Fill(1)]))
-                .header(Row::new(headings.chain([name.into()])).bold().underlined())
+                .header(Row::new(headings.chain([name.to_owned().into()])).bold().underlined())
                 .highlight_symbol(">")
                 .row_highlight_style(Style::new().reversed());
         frame.render_stateful_widget(
@@ -182,7 +183,7 @@ fn cell(text: Option<String>) -> Line<'static> {
     Line::from(text.unwrap_or_else(|| UNKNOWN.to_owned())).right_aligned()
 }
 
-/// The functions above the site.
+/// Lists the functions that called the site, innermost first.
 fn callers(heap: &Heap, stack: &Stack) -> String {
     let site = heap.calls.site(&stack.calls);
     let above = stack.calls.iter().skip_while(|&&call| Some(call) != site).skip(1);
@@ -191,8 +192,8 @@ fn callers(heap: &Heap, stack: &Stack) -> String {
 
 fn draw_stack(frame: &mut Frame, area: Rect, heap: &Heap, stack: &Stack, prefix: &str) {
     let mut calls = Vec::from_iter(stack.calls.iter().map(|&call| heap.calls.get(call)));
-    let room = list_room(area);
-    // Where room is short, the standard library's innermost frames go first.
+    let room = visible_rows(area);
+    // If the stack does not fit, the standard library's innermost frames are hidden first.
     let standard = calls.iter().position(|call| !call.is_standard).unwrap_or(0);
     let hidden = standard.min(calls.len().saturating_sub(room - 1));
     calls.drain(..hidden);

@@ -1,18 +1,18 @@
-//! Where the user is, and what the keys do.
+//! The state of the view, and how keys change it.
 
 use std::cmp::Reverse;
 
 use anyhow::Result;
+use profiler_profile::report::Measure;
+use profiler_profile::report::reading::{Entry, Heap, Site, Stack};
 use ratatui::termion::event::Key;
 
 use super::feed::Update;
 use crate::daemon::status::Process;
-use profiler_profile::report::Measure;
-use profiler_profile::report::reading::{Entry, Heap, Site, Stack};
 
 const PROCESS_MEASURES: [Measure; 3] = [Measure::Live, Measure::Allocated, Measure::Count];
 
-/// The rows of one level, in their order.
+/// The sorted rows of the current level.
 pub enum Rows<'a> {
     Processes(Vec<&'a Process>),
     Sites(Vec<&'a Site>),
@@ -23,23 +23,24 @@ pub struct State {
     pub source: String,
     pub processes: Vec<Process>,
     pub heap: Option<Heap>,
-    /// Why what is shown is not being renewed.
-    pub trouble: Option<String>,
+    /// Why the last update failed, if it did. The screen then shows stale data.
+    pub error: Option<String>,
     pub is_paused: bool,
     /// How many rows the screen has room for.
     pub page: usize,
     order: Measure,
-    /// The ids of the process and the site that were entered.
+    /// The ids of the process and then the site that the user has opened.
     entered: Vec<u64>,
-    /// It stays on its row as the order changes. Until a key moves it, it is on the first.
+    /// The id of the selected row, so that the cursor follows the row when the order changes.
+    /// `None` selects the first row.
     cursor: Option<u64>,
 }
 
 impl State {
     pub fn new(source: String, pid: Option<u32>, order: Measure) -> Self {
-        let (processes, heap, trouble, is_paused, page, cursor) = Default::default();
+        let (processes, heap, error, is_paused, page, cursor) = Default::default();
         let entered = pid.into_iter().map(u64::from).collect();
-        Self { source, processes, heap, trouble, is_paused, page, order, entered, cursor }
+        Self { source, processes, heap, error, is_paused, page, order, entered, cursor }
     }
 
     pub fn watched(&self) -> Option<u32> {
@@ -58,10 +59,10 @@ impl State {
             }
             Ok(())
         });
-        self.trouble = outcome.err().map(|error| format!("{error:#}"));
+        self.error = outcome.err().map(|error| format!("{error:#}"));
     }
 
-    /// Those that this level has.
+    /// The measures that the current level can show.
     pub fn measures(&self) -> &[Measure] {
         self.heap.as_ref().map_or(&PROCESS_MEASURES, |heap| &heap.measures)
     }
@@ -98,7 +99,7 @@ impl State {
     pub fn press(&mut self, key: Key) {
         let rows = self.rows();
         let (ids, row, depth) = (rows.ids(), self.cursor_among(&rows), rows.depth());
-        // A site is renamed when its debug file turns up, and can then no longer be inside.
+        // The open site may be gone, because its id changes when its debug file is found.
         self.entered.truncate(depth);
         let at = |row: usize| ids.get(row).or(ids.last()).copied();
         match key {
@@ -115,7 +116,7 @@ impl State {
             Key::Left | Key::Esc | Key::Backspace | Key::Char('h') if depth > 0 => {
                 self.cursor = self.entered.pop();
                 if self.entered.is_empty() {
-                    (self.heap, self.trouble) = (None, None);
+                    (self.heap, self.error) = (None, None);
                 }
             }
             Key::Char('s') => {

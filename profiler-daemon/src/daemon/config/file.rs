@@ -1,4 +1,4 @@
-//! Reads the TOML file, with errors that name their line.
+//! Reads the TOML file. Each error gives its line number.
 
 use std::path::Path;
 
@@ -45,7 +45,7 @@ pub(super) fn parse(text: &str) -> Result<Layer> {
     toml::from_str(text).map_err(describe)
 }
 
-/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`".
+/// Turns serde's "unknown field `a`, expected one of `b`, `c`" into a hint at the nearest key.
 fn suggestion(message: &str) -> Option<String> {
     let (unknown, expected) =
         message.strip_prefix("unknown field `")?.rsplit_once("`, expected")?;

@@ -10,13 +10,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use profiler_capture::allocators::FunctionSpec;
 use profiler_capture::{CaptureConfig, HostLimits, Policy};
+use profiler_profile::snapshot::ColdRule;
 use regex_lite::Regex;
 
 use super::selection::{Rules, Selection};
 use super::store::Retention;
-use profiler_capture::allocators::FunctionSpec;
-use profiler_profile::snapshot::ColdRule;
 use values::{Address, Density, Hertz, Interval, Links, SampleSize, Share, Size, Time, Version};
 
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
@@ -80,10 +80,13 @@ pub struct Layer {
     allocator: Vec<FunctionSpec>,
     #[command(
         flatten,
-        next_help_heading = "Selection (a process must match one of each kind that is given)"
+        next_help_heading = "Selection (a process must match one rule of each kind that is given)"
     )]
     select: Rules,
-    #[command(flatten, next_help_heading = "Exclusion (any match leaves a process alone)")]
+    #[command(
+        flatten,
+        next_help_heading = "Exclusion (a process that matches any rule is not profiled)"
+    )]
     #[serde(skip)]
     exclude_flags: ExcludeFlags,
     #[arg(skip)]

@@ -4,11 +4,11 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 use std::time::Duration;
 
+use profiler_profile::snapshot::MAX_TICK_HZ;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::units;
-use profiler_profile::snapshot::MAX_TICK_HZ;
 
 macro_rules! values {
     ($($name:ident($inner:ty) = $parse:expr;)*) => {$(
@@ -51,14 +51,14 @@ pub fn parsed<T: FromStr<Err: ToString>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|error: T::Err| error.to_string())
 }
 
-fn within<T: PartialOrd + Debug>(value: T, least: T, most: T) -> Result<T, String> {
-    match least <= value && value <= most {
+fn within<T: PartialOrd + Debug>(value: T, min: T, max: T) -> Result<T, String> {
+    match min <= value && value <= max {
         true => Ok(value),
-        false => Err(format!("it must be from {least:?} to {most:?}")),
+        false => Err(format!("it must be from {min:?} to {max:?}")),
     }
 }
 
-/// A number may come with quotes or without.
+/// Parses a value of the file as if it were a flag's text, so a number may be quoted or not.
 fn parse_value<T: FromStr<Err: Display>, E: Error>(value: toml::Value) -> Result<T, E> {
     let text = match value {
         toml::Value::String(text) => text,
@@ -71,7 +71,7 @@ fn parse_value<T: FromStr<Err: Display>, E: Error>(value: toml::Value) -> Result
     text.parse().map_err(|cause| E::custom(format!("bad value {text:?}: {cause}")))
 }
 
-/// A list, or one value for a list of one.
+/// Reads a list. A single value is read as a list of one.
 pub fn list<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
     from: D,
 ) -> Result<Vec<T>, D::Error> {

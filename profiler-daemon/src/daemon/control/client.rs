@@ -1,4 +1,4 @@
-//! The commands' end of the control socket.
+//! The client side of the control socket.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use profiler_capture::process::shares_pid_namespace;
+use profiler_profile::snapshot::Snapshot;
 
 use super::{Reply, Request, SOCKET, receive, send};
 use crate::daemon::status::Status;
-use profiler_capture::process::shares_pid_namespace;
-use profiler_profile::snapshot::Snapshot;
 
 const MAX_REPLY: u64 = 256 << 20;
 
@@ -26,7 +26,7 @@ impl Client {
         }
         let stream = stream.with_context(|| {
             format!(
-                "no daemon answers at {}; start one, or name its --runtime-dir",
+                "no daemon answers at {}; start one, or give its --runtime-dir",
                 socket.display()
             )
         })?;
@@ -34,7 +34,7 @@ impl Client {
     }
 
     pub fn ask(&mut self, request: &Request) -> Result<Reply> {
-        // A refusal may have come first, and says more than the broken pipe.
+        // The daemon may have sent an error and hung up. That error says more than a broken pipe.
         let sent = send(self.0.get_ref(), request);
         let reply = self.reply()?;
         sent?;
@@ -65,18 +65,18 @@ impl Client {
         self.next_profile()?.context("the daemon sent no profile")
     }
 
-    /// Whether a pid means the same process to the daemon.
+    /// Whether the daemon is in our PID namespace, so that a pid means the same process to both.
     pub fn shares_pids(&self) -> bool {
         getsockopt(self.0.get_ref(), PeerCredentials)
             .is_ok_and(|daemon| shares_pid_namespace(daemon.pid() as u32))
     }
 
-    /// To end an attach, shut down the writing side of this.
+    /// Returns a clone of the socket. Shutting down its writing side ends an attach.
     pub fn stream(&self) -> io::Result<UnixStream> {
         self.0.get_ref().try_clone()
     }
 
-    /// The next profile of an attach, once its process has ended or the attach has.
+    /// Waits for the next profile of an attach. One arrives when its process or the attach ends.
     pub fn next_profile(&mut self) -> Result<Option<Snapshot>> {
         match self.reply()? {
             Some(Reply::Profile { bytes }) => {

@@ -1,4 +1,4 @@
-//! The control socket, for root alone. A message is one line of JSON.
+//! The control socket, which only root may use. Each message is one line of JSON.
 
 mod client;
 mod server;
@@ -11,10 +11,9 @@ use profiler_capture::Policy;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::status::Status;
 pub use client::Client;
 pub use server::{Command, Server};
-
-use super::status::Status;
 
 pub const SOCKET: &str = "control.sock";
 
@@ -24,15 +23,15 @@ pub const MAX_REQUEST: u64 = 64 << 10;
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Status,
-    /// Of all processes, where none is named.
+    /// Stores the profiles of these processes now. An empty list means all processes.
     Snapshot {
         pids: Vec<u32>,
     },
-    /// Answered with its profile, which is not stored.
+    /// Asks for the current profile of a process, without storing it.
     Peek {
         pid: u32,
     },
-    /// Lasts until the client ends its side of the stream.
+    /// Starts a secondary session, which lasts until the client closes its side of the stream.
     Attach {
         pids: Vec<u32>,
         policy: Policy,
@@ -46,7 +45,7 @@ pub enum Reply {
     Written {
         folders: Vec<PathBuf>,
     },
-    /// Those that the daemon has.
+    /// The requested processes that the daemon manages. The client must probe the others itself.
     Attached {
         pids: Vec<u32>,
     },
@@ -63,10 +62,10 @@ fn send(mut out: impl Write, message: &impl Serialize) -> Result<()> {
     Ok(out.write_all((serde_json::to_string(message)? + "\n").as_bytes())?)
 }
 
-/// `None` at the end of the stream.
-pub fn receive<T: DeserializeOwned>(input: &mut impl BufRead, largest: u64) -> Result<Option<T>> {
+/// Reads one message. Returns `None` at the end of the stream.
+pub fn receive<T: DeserializeOwned>(input: &mut impl BufRead, max_bytes: u64) -> Result<Option<T>> {
     let mut line = Vec::new();
-    input.take(largest).read_until(b'\n', &mut line)?;
-    ensure!((line.len() as u64) < largest, "a message is longer than {largest} bytes");
+    input.take(max_bytes).read_until(b'\n', &mut line)?;
+    ensure!((line.len() as u64) < max_bytes, "a message is longer than {max_bytes} bytes");
     Ok((!line.is_empty()).then(|| serde_json::from_slice(&line)).transpose()?)
 }

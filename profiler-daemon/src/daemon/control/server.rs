@@ -1,4 +1,4 @@
-//! The daemon's end of the control socket, with a thread for each connection.
+//! The server side of the control socket. Each connection has its own thread.
 
 use std::fs::{self, Permissions};
 use std::io::{self, BufReader, Cursor, Write};
@@ -14,11 +14,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use profiler_capture::Policy;
+use profiler_capture::process::shares_pid_namespace;
+use profiler_profile::snapshot::Snapshot;
 
 use super::{MAX_REQUEST, Reply, Request, SOCKET, receive, send};
 use crate::daemon::status::Status;
-use profiler_capture::process::shares_pid_namespace;
-use profiler_profile::snapshot::Snapshot;
 
 const MAX_CONNECTIONS: usize = 32;
 const IO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,7 +27,7 @@ const IO_TIMEOUT: Duration = Duration::from_secs(10);
 pub enum Command {
     Status(Sender<Status>),
     Snapshot(Vec<u32>, Sender<Result<Vec<PathBuf>>>),
-    /// The sender is dropped where there is no profile.
+    /// The daemon drops the sender if the process has no profile.
     Peek(u32, Sender<Snapshot>),
     Attach {
         connection: u64,
@@ -44,12 +44,12 @@ pub enum Command {
 /// Removes the socket when dropped.
 pub struct Server {
     socket: PathBuf,
-    /// Has a reference for each connection.
+    /// Each open connection keeps a clone of this, so the reference count tells how many there are.
     connections: Arc<()>,
 }
 
 impl Server {
-    /// The caller holds the folder's lock, so a socket that is there is a dead daemon's.
+    /// The caller has locked the directory, so any existing socket was left by a dead daemon.
     pub fn start(
         runtime_dir: &Path,
         deliver: impl Fn(Command) + Send + Sync + 'static,
@@ -118,11 +118,11 @@ fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> R
         Some(Request::Peek { pid }) => {
             let (reply, profile) = mpsc::channel();
             deliver(Command::Peek(pid, reply));
-            let absent = || format!("process {pid} has ended, or has not had its turn yet");
+            let absent = || format!("process {pid} has ended, or has not been probed yet");
             send_profile(stream, &profile.recv().ok().with_context(absent)?)
         }
         Some(Request::Attach { mut pids, policy }) => {
-            // Its numbers would mean other processes here.
+            // A pid from another PID namespace would mean a different process here.
             if !shares_pid_namespace(peer.pid() as u32) {
                 pids.clear();
             }

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use profiler_capture::BucketCounts;
+use profiler_capture::session::ProbeState;
+use profiler_profile::snapshot::Distribution;
 use prometheus::TextEncoder;
 use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
 
 use super::{Labels, Process, Registry, top_sites};
-use profiler_capture::BucketCounts;
-use profiler_capture::session::ProbeState;
-use profiler_profile::snapshot::Distribution;
 
 type Pairs<'a> = [(&'a str, &'a str)];
 

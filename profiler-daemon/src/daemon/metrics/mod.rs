@@ -1,4 +1,4 @@
-//! What `/metrics` shows, kept apart from the session so that a scrape never waits for it.
+//! The metrics registry. It is separate from the session, so a scrape never waits for the session.
 
 mod families;
 
@@ -8,19 +8,18 @@ use std::time::{Duration, Instant};
 
 use profiler_capture::session::{ManagedProcess, ProbeState};
 use profiler_capture::{AllocationTotals, Summary};
-use rustc_hash::FxHashMap;
-
 use profiler_profile::cgroup;
 use profiler_profile::report::{self, Measure};
 use profiler_profile::snapshot::{Class, Losses, ProcessInfo, View};
 use profiler_profile::terminal::wording::escaped;
+use rustc_hash::FxHashMap;
 
-/// Further pairs of executable and unit share the labels "other".
+/// The limit on distinct pairs of executable and unit. Any further pairs are labelled "other".
 const MAX_GROUPS: usize = 200;
 const TOP_SITES: usize = 5;
 const MAX_LABEL: usize = 200;
 
-/// A group's series stay this long after its last process.
+/// A group's series are kept for this long after its last process has ended.
 const LINGER: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,19 +38,19 @@ struct Group {
 pub struct Process {
     labels: Labels,
     exec_count: u32,
-    /// What has gone into the counters.
+    /// The totals that have already been added to the counters.
     counted: Summary,
-    /// `None` while it is not probed.
+    /// `None` while the process is not probed.
     live_bytes: Option<u64>,
     resident_bytes: u64,
     overhead: f64,
     site_metrics: SiteMetrics,
 }
 
-/// What only a symbolized snapshot tells.
+/// The metrics that can only be computed from a symbolized snapshot.
 #[derive(Default)]
 pub struct SiteMetrics {
-    /// `None` without ticks.
+    /// `None` if accesses were not sampled.
     cold_bytes: Option<u64>,
     live_bytes: BySite,
     alloc_bytes: BySite,
@@ -130,7 +129,7 @@ impl Registry {
         }
     }
 
-    /// Adds to the counters what is new in `summary`.
+    /// Adds the growth of `summary` since the last call to the counters.
     pub fn count(&mut self, info: &ProcessInfo, summary: &Summary) -> &mut Process {
         let process = self.processes.entry(info.pid).or_insert_with(|| {
             let unit = label(cgroup::unit(&info.cgroup).unwrap_or_default());
@@ -156,7 +155,7 @@ impl Registry {
     }
 }
 
-/// The largest sites of a group by one measure, with those of one name added up.
+/// Returns a group's largest sites by one measure. Sites with the same name are added up.
 fn top_sites<'a>(
     processes: &[&'a Process],
     of: fn(&SiteMetrics) -> &BySite,

@@ -1,26 +1,27 @@
-//! One merged profile for each build, in which every process counts once, whenever we are killed.
+//! Keeps one merged profile for each build. Every process counts exactly once in it, even if the
+//! daemon is killed in the middle of a merge.
 //!
-//! | In a build's folder | Holds |
+//! | In a build's directory | Contents |
 //! |---|---|
 //! | `running/NAME` | a hard link to the latest snapshot of each process |
-//! | `ended-N/NAME` | those that are to go into `sum-N`, or are in it if that exists |
+//! | `ended-N/NAME` | the snapshots to add to `sum-N`; if that exists, they are already in it |
 //! | `sum-N` | a snapshot of all processes that have ended |
-//! | `merged.profdata` | the latest sum, and what is running |
+//! | `merged.profdata` | the latest sum plus the running processes |
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-
-use super::children;
 use profiler_profile::export;
 use profiler_profile::snapshot::{ColdRule, Merger, ReadError, Snapshot};
 
+use super::children;
+
 const RUNNING: &str = "running";
 
-/// A sum with this many contexts, frames or locations takes no further process.
-const FULL: [usize; 3] = [500_000, 32_000_000, 1_000_000];
+/// No more processes are added to a sum once it has this many contexts, frames or locations.
+const MAX_SUM_SIZE: [usize; 3] = [500_000, 32_000_000, 1_000_000];
 
 pub fn add(build: &Path, name: &str, snapshot: &Path) -> io::Result<()> {
     fs::create_dir_all(build.join(RUNNING))?;
@@ -75,13 +76,13 @@ pub fn merge(build: &Path, running: &BTreeSet<String>, rule: ColdRule) -> Result
 }
 
 fn add_part(merger: &mut Merger, part: &Path) -> Result<()> {
-    if merger.size().into_iter().zip(FULL).any(|(size, full)| size >= full) {
+    if merger.size().into_iter().zip(MAX_SUM_SIZE).any(|(size, max)| size >= max) {
         log::warn!("{} is left out of its build's profile, which is full", part.display());
         return Ok(());
     }
     match Snapshot::read(part) {
         Ok(snapshot) => merger.add(snapshot),
-        // It will not get better, and must not hold up the rest.
+        // Retrying cannot repair the file, so skip it and merge the others.
         Err(error @ (ReadError::Damaged(_) | ReadError::NotASnapshot)) => {
             log::warn!("{} is left out of its build's profile: {error}", part.display());
         }
@@ -112,12 +113,13 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let build = folder.path();
         let mut full = Snapshot { locations: vec![Default::default()], ..Snapshot::default() };
-        full.contexts.push(Context { stack: vec![0; FULL[1]].into(), ..Context::default() });
+        full.contexts
+            .push(Context { stack: vec![0; MAX_SUM_SIZE[1]].into(), ..Context::default() });
         let mut merger = Merger::default();
         merger.add(full);
         store(build, "a", 1);
         add_part(&mut merger, &build.join("running/a")).unwrap();
-        assert_eq!(merger.size(), [1, FULL[1], 1]);
+        assert_eq!(merger.size(), [1, MAX_SUM_SIZE[1], 1]);
     }
 
     #[test]

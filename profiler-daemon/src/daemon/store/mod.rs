@@ -1,4 +1,5 @@
-//! The state folder: `profiles/` has a folder for each process image, `builds/` one for each build id.
+//! The state directory. `profiles/` has a subdirectory for each process image, and `builds/` has
+//! one for each build id.
 
 mod builds;
 mod retention;
@@ -10,30 +11,29 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-
-pub use retention::Retention;
-
 use profiler_profile::export::{self, RawVersion, Written};
 use profiler_profile::snapshot::{ColdRule, Ending, ProcessInfo, Snapshot};
+
+pub use retention::Retention;
 
 const PROFILES: &str = "profiles";
 const BUILDS: &str = "builds";
 
 pub struct Store {
     root: PathBuf,
-    /// The names of the images that will be written again.
+    /// The directory names of the process images that are still running.
     running: BTreeSet<String>,
     /// The builds whose merged profile is out of date.
     changed_builds: BTreeSet<PathBuf>,
     _lock: File,
 }
 
-/// Makes a folder if it is missing, and holds it against a second daemon.
+/// Creates a directory if it is missing, and locks it so that a second daemon cannot use it.
 pub fn lock_folder(folder: &Path) -> Result<File> {
     let cannot_use = || format!("cannot use {}", folder.display());
     DirBuilder::new().recursive(true).mode(0o700).create(folder).with_context(cannot_use)?;
     let lock = File::open(folder).with_context(cannot_use)?;
-    // A child of a killed daemon holds its descriptors until it has removed the probes.
+    // A killed daemon's child keeps the lock until it has removed the probes, so wait a little.
     let deadline = Instant::now() + Duration::from_secs(3);
     while lock.try_lock().is_err() {
         ensure!(Instant::now() < deadline, "another memprofd daemon is using {}", folder.display());
@@ -42,7 +42,8 @@ pub fn lock_folder(folder: &Path) -> Result<File> {
     Ok(lock)
 }
 
-/// The first count of images under which nothing is stored, so that a restart overwrites nothing.
+/// Returns the lowest `exec_count` that has no stored profile, so that a restarted daemon does not
+/// overwrite an earlier profile of the same process.
 pub fn first_unused_count(root: &Path, process: &ProcessInfo) -> u32 {
     let is_unused = |&exec_count: &u32| {
         let name = export::folder_name(&ProcessInfo { exec_count, ..process.clone() });
@@ -56,7 +57,7 @@ pub fn snapshot_file(root: &Path, process: &ProcessInfo) -> PathBuf {
 }
 
 impl Store {
-    /// The folder's lock is taken with [`lock_folder`].
+    /// `lock` is the result of [`lock_folder`] for `root`.
     pub fn open(root: &Path, lock: File) -> Result<Self> {
         for folder in [PROFILES, BUILDS].map(|name| root.join(name)) {
             (fs::create_dir_all(&folder)
@@ -64,7 +65,7 @@ impl Store {
             .with_context(|| format!("cannot use {}", folder.display()))?;
         }
         for folder in children(&root.join(PROFILES)).chain(children(&root.join(BUILDS))) {
-            remove_torn_files(&folder);
+            remove_partial_files(&folder);
         }
         let changed_builds =
             children(&root.join(BUILDS)).filter(|build| builds::has_parts(build)).collect();
@@ -91,7 +92,7 @@ impl Store {
         Ok(written)
     }
 
-    /// Brings every build's merged profile up to date. One that fails is tried again next time.
+    /// Brings every build's merged profile up to date. A failed merge is retried on the next call.
     pub fn merge_builds(&mut self, rule: ColdRule) -> Result<()> {
         let mut outcome = Ok(());
         self.changed_builds.retain(|build| match builds::merge(build, &self.running, rule) {
@@ -105,7 +106,7 @@ impl Store {
         outcome
     }
 
-    /// Removes what is too old or too much, and gives the bytes that are left.
+    /// Deletes the profiles that exceed the age or size limit, and returns the bytes that remain.
     pub fn expire(&self, retention: Retention) -> u64 {
         let is_running = |folder: &Path| {
             folder.file_name().is_some_and(|name| self.running.contains(&*name.to_string_lossy()))
@@ -121,12 +122,12 @@ fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// What a daemon that was killed had begun to write.
-fn remove_torn_files(folder: &Path) {
+/// Removes the temporary files that a killed daemon left half written.
+fn remove_partial_files(folder: &Path) {
     let is_temporary = |file: &PathBuf| {
         file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".tmp"))
     };
     children(folder).filter(is_temporary).for_each(|file| _ = fs::remove_file(file));
-    // Only if that has emptied it.
+    // This succeeds only if the directory is now empty.
     let _ = fs::remove_dir(folder);
 }

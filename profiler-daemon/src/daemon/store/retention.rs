@@ -1,4 +1,4 @@
-//! Keeps the state folder within its size and age.
+//! Keeps the state directory within its limits on size and age.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -14,7 +14,10 @@ pub struct Retention {
 }
 
 impl Retention {
-    /// Each folder comes with whether its process is running. Those go last, and never for age.
+    /// Deletes directories, oldest first, and returns the bytes that remain.
+    ///
+    /// Each directory comes with whether its process is still running. Those of running processes
+    /// are deleted last, and never because of their age.
     pub(super) fn apply(self, folders: impl Iterator<Item = (bool, PathBuf)>) -> u64 {
         let mut folders: Vec<_> =
             folders.map(|(is_running, path)| (is_running, usage(&path), path)).collect();
@@ -30,7 +33,8 @@ impl Retention {
     }
 }
 
-/// When a folder's files last changed, and their bytes on disk. Its subfolders hold only links.
+/// Returns when a directory's files last changed, and their size on disk. Subdirectories are not
+/// counted, because they contain only hard links.
 fn usage(folder: &Path) -> (SystemTime, u64) {
     let files =
         children(folder).filter_map(|file| file.symlink_metadata().ok()).filter(|it| it.is_file());
