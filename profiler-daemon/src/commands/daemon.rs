@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::options::{CaptureOptions, DaemonAddress};
+use super::options::{CaptureOptions, DaemonAddress, Format};
 use crate::daemon::config::{Layer, Sources};
 use crate::daemon::control::{Client, Reply, Request};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A TOML file with these settings; flags win over it, and SIGHUP reads it again
+    /// A TOML file with these settings; flags override it, and SIGHUP reloads it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -26,12 +26,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Sources { file: arguments.config, flags: arguments.flags },
         arguments.capture.get(&[]),
     )
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
 }
 
 #[derive(clap::Args)]
@@ -73,7 +67,7 @@ pub fn snapshot(arguments: SnapshotArguments) -> Result<()> {
     let Reply::Written { folders } =
         Client::connect(&arguments.daemon.runtime_dir)?.ask(&request)?
     else {
-        bail!("the daemon named no files");
+        bail!("the daemon sent no list of files");
     };
     let mut out = super::standard_output();
     Ok(folders.iter().try_for_each(|folder| writeln!(out, "{}", folder.display()))?)

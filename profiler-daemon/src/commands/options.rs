@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::daemon::config::DEFAULT_RUNTIME_DIR;
-use crate::units;
 use profiler_capture::allocators::{AllocatorRegistry, FunctionSpec};
 use profiler_capture::probes::LinkKind;
 use profiler_capture::{CaptureConfig, session};
 use profiler_profile::export::RawVersion;
 use profiler_profile::snapshot::{ColdRule, MAX_TICK_HZ};
+
+use crate::daemon::config::DEFAULT_RUNTIME_DIR;
+use crate::units;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tuning")]
@@ -21,7 +22,7 @@ pub struct CaptureOptions {
     #[arg(long, value_name = "KIND")]
     links: Option<LinkKind>,
     /// Probe this function too, such as pool_get:size=1 or pool_put:pointer=1; arguments count from 0
-    #[arg(long, value_name = "ROW")]
+    #[arg(long, value_name = "SPEC")]
     allocator: Vec<FunctionSpec>,
     /// Probe each `ret` instruction instead of using return probes; slower, but return addresses stay as they are
     #[arg(long)]
@@ -78,7 +79,7 @@ pub struct ColdOptions {
 }
 
 impl ColdOptions {
-    /// Gives `rule` with the parts replaced that the user has set.
+    /// Returns `rule`, overridden by the options that the user has set.
     pub fn over(self, rule: ColdRule) -> ColdRule {
         rule.with(self.cold_lifetime, self.cold_density)
     }
@@ -112,6 +113,12 @@ pub struct ShimOptions {
     /// Where to keep the preload library; every user must be able to read it
     #[arg(long, value_name = "DIR", default_value = "/var/lib/memprofd-shim")]
     pub shim_dir: PathBuf,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
 }
 
 fn ring_size(text: &str) -> Result<u32, String> {

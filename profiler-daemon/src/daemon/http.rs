@@ -1,4 +1,4 @@
-//! The HTTP endpoints. They only read.
+//! The HTTP endpoints. All of them are read-only.
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
@@ -10,40 +10,41 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
+use hyper::header::{self, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode, header};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use profiler_profile::export::PprofWriter;
+use profiler_profile::snapshot::{Snapshot, View};
 use tokio::task::JoinHandle;
 
 use super::metrics::Registry;
-use profiler_profile::export::PprofWriter;
-use profiler_profile::snapshot::{Snapshot, View};
 
-/// A further connection ends the oldest, so that stalled clients cannot keep a scraper out.
+/// At this limit a new connection closes the oldest, so stalled clients cannot lock a scraper out.
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST: usize = 16 << 10;
-const REQUEST_TIME: Duration = Duration::from_secs(10);
-const CONNECTION_TIME: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 const UNHEALTHY_AFTER: Duration = Duration::from_secs(30);
 
-const TEXT: &str = "text/plain; charset=utf-8";
+type Answer = Response<Full<Bytes>>;
 
-/// What the daemon's loop publishes beside the metrics.
+/// The state that the daemon's loop publishes for the endpoints other than `/metrics`.
 pub struct Published {
     pub at: Instant,
-    /// The snapshots of running processes. `None` where the endpoint is off.
+    /// The snapshot files of the running processes, or `None` if the pprof endpoint is off.
     pub pprof_files: Option<Vec<PathBuf>>,
 }
 
 struct Endpoints {
     metrics: Arc<Mutex<Registry>>,
     published: Arc<Mutex<Published>>,
-    /// One pprof profile is in memory at a time.
+    /// Ensures that only one pprof profile is built at a time, which bounds the memory.
     pprof_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// Serves on a thread of its own, and gives the address that it got.
+/// Starts the server on its own thread, and returns the address that it is bound to.
 pub fn serve(
     address: SocketAddr,
     metrics: Arc<Mutex<Registry>>,
@@ -66,7 +67,7 @@ async fn accept(listener: tokio::net::TcpListener, endpoints: Arc<Endpoints>) {
     let mut connections: Vec<JoinHandle<()>> = Vec::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // Out of descriptors, most likely.
+            // The daemon has probably run out of file descriptors, so wait before trying again.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
@@ -80,23 +81,21 @@ async fn accept(listener: tokio::net::TcpListener, endpoints: Arc<Endpoints>) {
                 service_fn(async |request| Ok::<_, Infallible>(endpoints.answer(request).await));
             let connection = http1::Builder::new()
                 .timer(TokioTimer::new())
-                .header_read_timeout(REQUEST_TIME)
+                .header_read_timeout(REQUEST_TIMEOUT)
                 .max_buf_size(MAX_REQUEST)
                 .keep_alive(false)
                 .half_close(true)
                 .serve_connection(TokioIo::new(stream), service);
-            let _timed_out = tokio::time::timeout(CONNECTION_TIME, connection).await;
+            let _timed_out = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
         }));
     }
 }
 
 impl Endpoints {
-    async fn answer(&self, request: Request<Incoming>) -> Response<Full<Bytes>> {
+    async fn answer(&self, request: Request<Incoming>) -> Answer {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
-            let mut response = respond(StatusCode::METHOD_NOT_ALLOWED, TEXT, "HTTP only reads\n");
-            response
-                .headers_mut()
-                .insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
+            let mut response = text(StatusCode::METHOD_NOT_ALLOWED, "HTTP only reads\n");
+            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
             return response;
         }
         match request.uri().path() {
@@ -106,21 +105,17 @@ impl Endpoints {
                 self.metrics.lock().unwrap().render(),
             ),
             "/healthz" if self.published.lock().unwrap().at.elapsed() < UNHEALTHY_AFTER => {
-                respond(StatusCode::OK, TEXT, "ok\n")
+                text(StatusCode::OK, "ok\n")
             }
-            "/healthz" => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, "the governor is stuck\n"),
+            "/healthz" => text(StatusCode::SERVICE_UNAVAILABLE, "the governor is stuck\n"),
             "/debug/pprof/heap" | "/debug/pprof/allocs" => self.pprof().await,
-            _ => respond(StatusCode::NOT_FOUND, TEXT, "try /metrics or /healthz\n"),
+            _ => text(StatusCode::NOT_FOUND, "try /metrics or /healthz\n"),
         }
     }
 
-    async fn pprof(&self) -> Response<Full<Bytes>> {
+    async fn pprof(&self) -> Answer {
         let Some(files) = self.published.lock().unwrap().pprof_files.clone() else {
-            return respond(
-                StatusCode::NOT_FOUND,
-                TEXT,
-                "this endpoint is off; --pprof turns it on\n",
-            );
+            return text(StatusCode::NOT_FOUND, "this endpoint is off; --pprof turns it on\n");
         };
         let lock = Arc::clone(&self.pprof_lock).lock_owned().await;
         let profile = tokio::task::spawn_blocking(move || {
@@ -134,18 +129,18 @@ impl Endpoints {
         });
         match profile.await {
             Ok(Ok(bytes)) => respond(StatusCode::OK, "application/octet-stream", bytes),
-            _ => respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "cannot make the profile\n"),
+            _ => text(StatusCode::INTERNAL_SERVER_ERROR, "cannot make the profile\n"),
         }
     }
 }
 
-fn respond(
-    status: StatusCode,
-    kind: &'static str,
-    body: impl Into<Bytes>,
-) -> Response<Full<Bytes>> {
+fn text(status: StatusCode, body: &'static str) -> Answer {
+    respond(status, "text/plain; charset=utf-8", body)
+}
+
+fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Answer {
     let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(kind));
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
     response
 }

@@ -1,37 +1,39 @@
-//! Which processes the daemon may touch.
+//! The rules that choose which processes the daemon profiles.
 
 use std::path::Path;
 
-use super::config::values::{self, Glob, Name, Pattern, Uid};
 use profiler_profile::snapshot::ProcessInfo;
+use regex_lite::Regex;
+
+use super::config::values;
 
 #[derive(Clone, Debug, Default, clap::Args, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
-    /// Its name, as `ps -e` shows it, has a match of this
+    /// The process's name, as `ps -e` shows it, contains a match of this
     #[arg(long, value_name = "REGEX")]
     #[serde(deserialize_with = "values::list")]
-    pub comm: Vec<Pattern>,
-    /// The whole path of its executable matches this
+    pub comm: Vec<Regex>,
+    /// The whole path of the process's executable matches this
     #[arg(long, value_name = "GLOB")]
     #[serde(deserialize_with = "values::list")]
-    pub exe: Vec<Glob>,
-    /// It is in or below this control group
+    pub exe: Vec<glob::Pattern>,
+    /// The process is in or below this control group
     #[arg(long, value_name = "PATH")]
     #[serde(deserialize_with = "values::list")]
-    pub cgroup: Vec<Name>,
-    /// It is in this systemd unit or slice; one kind with --cgroup
+    pub cgroup: Vec<String>,
+    /// The process is in this systemd unit or slice; this and --cgroup count as one kind
     #[arg(long, value_name = "NAME")]
     #[serde(deserialize_with = "values::list")]
-    pub unit: Vec<Name>,
-    /// It has this effective user id
-    #[arg(long, value_name = "N")]
+    pub unit: Vec<String>,
+    /// The process has this effective user id
+    #[arg(long, value_name = "N", value_parser = values::parsed::<u32>)]
     #[serde(deserialize_with = "values::list")]
-    pub uid: Vec<Uid>,
+    pub uid: Vec<u32>,
 }
 
 impl Rules {
-    /// Each list that is given takes the place of the other's.
+    /// Overrides `other`: each kind of rule that `self` has replaces that kind in `other`.
     pub fn over(self, other: Self) -> Self {
         fn either<T>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
             if first.is_empty() { second } else { first }
@@ -58,27 +60,25 @@ impl Rules {
         self
     }
 
-    /// For each kind that has entries, whether one matches.
+    /// For each kind of rule that is in use, tells whether any rule of that kind matches.
     fn verdicts(&self, process: &ProcessInfo) -> impl Iterator<Item = bool> {
-        let in_cgroup = |Name(wanted): &Name| {
+        let in_cgroup = |wanted: &String| {
             let wanted = wanted.strip_prefix("/sys/fs/cgroup").unwrap_or(wanted);
             Path::new(&process.cgroup).starts_with(Path::new("/").join(wanted))
         };
-        let in_unit = |Name(unit): &Name| {
-            process
-                .cgroup
-                .split('/')
-                .any(|part| part == unit || part.strip_suffix(".service") == Some(unit))
+        let in_unit = |unit: &String| {
+            let mut parts = process.cgroup.split('/');
+            parts.any(|part| part == unit || part.strip_suffix(".service") == Some(unit))
         };
         let exe = process.exe.to_string_lossy();
         [
-            (self.comm.len(), self.comm.iter().any(|it| it.0.is_match(&process.comm))),
-            (self.exe.len(), self.exe.iter().any(|it| it.0.matches(&exe))),
+            (self.comm.len(), self.comm.iter().any(|it| it.is_match(&process.comm))),
+            (self.exe.len(), self.exe.iter().any(|it| it.matches(&exe))),
             (
                 self.cgroup.len() + self.unit.len(),
                 self.cgroup.iter().any(in_cgroup) || self.unit.iter().any(in_unit),
             ),
-            (self.uid.len(), self.uid.iter().any(|it| it.0 == process.uid)),
+            (self.uid.len(), self.uid.contains(&process.uid)),
         ]
         .into_iter()
         .filter_map(|(entries, matches)| (entries > 0).then_some(matches))
@@ -92,7 +92,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Why a process is left alone, if it is.
+    /// Returns the reason why a process must not be profiled, or `None` if it may be.
     pub fn refusal(&self, process: &ProcessInfo) -> Option<&'static str> {
         if !self.select.verdicts(process).all(|matches| matches) {
             Some("not selected")

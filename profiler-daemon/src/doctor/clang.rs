@@ -1,13 +1,13 @@
-//! Whether clang could match a profile of this binary to its sources.
+//! Checks whether clang could match a profile of this binary to its sources.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-
-use super::Finding;
 use profiler_profile::import::{Options, Reader};
 use profiler_profile::matching::{Build, CallSite};
 use profiler_profile::terminal::wording::counted;
+
+use super::Finding;
 
 const TOPIC: &str = "clang";
 const DEBUG_INFO_CURE: &str = "build with -g, or with -gmlt -fdebug-info-for-profiling";
@@ -53,12 +53,10 @@ pub fn examine(binary: &Path, debug_dirs: &[PathBuf], has_debug_info: bool) -> V
     for (applies, cause, cure) in OBSTACLES {
         let affected = Vec::from_iter(calls.extract_if(.., |site| applies(site)));
         if let Some(example) = affected.first() {
-            let example = if calls.is_empty() {
-                String::new()
-            } else {
-                format!(", as in {}", example.place())
-            };
-            let detail = format!("{} of {all}: {cause}{example}", affected.len());
+            let mut detail = format!("{} of {all}: {cause}", affected.len());
+            if !calls.is_empty() {
+                detail += &format!(", as in {}", example.place());
+            }
             findings.push(Finding::warning(TOPIC, detail, cure));
         }
     }

@@ -1,4 +1,4 @@
-//! Keeps the state folder within its size and age.
+//! Keeps the state directory within its limits on size and age.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -14,7 +14,10 @@ pub struct Retention {
 }
 
 impl Retention {
-    /// Each folder comes with whether its process is running. Those go last, and never for age.
+    /// Deletes directories, oldest first, and returns the bytes that remain.
+    ///
+    /// Each directory comes with whether its process is still running. Those of running processes
+    /// are deleted last, and never because of their age.
     pub(super) fn apply(self, folders: impl Iterator<Item = (bool, PathBuf)>) -> u64 {
         let mut folders: Vec<_> =
             folders.map(|(is_running, path)| (is_running, usage(&path), path)).collect();
@@ -30,16 +33,15 @@ impl Retention {
     }
 }
 
-/// When a folder's files last changed, and their bytes on disk. Its subfolders hold only links.
+/// Returns when a directory's files last changed, and their size on disk. Subdirectories are not
+/// counted, because they contain only hard links.
 fn usage(folder: &Path) -> (SystemTime, u64) {
     let files =
         children(folder).filter_map(|file| file.symlink_metadata().ok()).filter(|it| it.is_file());
-    let changes =
-        files.map(|it| (it.modified().unwrap_or(SystemTime::UNIX_EPOCH), it.blocks() * 512));
-    let newest_and_sum = |a: (SystemTime, u64), b: (SystemTime, u64)| (a.0.max(b.0), a.1 + b.1);
-    let as_folder =
-        || (folder.metadata().and_then(|it| it.modified()).unwrap_or(SystemTime::UNIX_EPOCH), 0);
-    changes.reduce(newest_and_sum).unwrap_or_else(as_folder)
+    let files = Vec::from_iter(files);
+    let newest = files.iter().filter_map(|it| it.modified().ok()).max();
+    let modified = newest.or_else(|| folder.metadata().ok()?.modified().ok());
+    (modified.unwrap_or(SystemTime::UNIX_EPOCH), files.iter().map(|it| it.blocks() * 512).sum())
 }
 
 #[cfg(test)]
