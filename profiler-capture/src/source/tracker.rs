@@ -137,8 +137,8 @@ impl Tracker {
             }
             Input::CloseUnmapped(inodes, read_ns) => self.close_unmapped(time_ns, inodes, *read_ns),
             Input::Snapshot(reply) => {
-                let _ =
-                    self.profile(Role::Primary, time_ns, Ending::Running).map(|it| reply.send(it));
+                let profile = self.profile(Role::Primary, time_ns, Ending::Running);
+                profile.into_iter().for_each(|it| _ = reply.send(it));
             }
             &Input::End(role, ending) => {
                 self.read_losses(time_ns);

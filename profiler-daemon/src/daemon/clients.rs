@@ -12,6 +12,9 @@ use profiler_profile::symbolize::{Profile, Symbolizer};
 
 use crate::sink::{self, Jobs, Sink};
 
+/// Takes the pids that an attach records through the daemon.
+type Answer = Sender<Result<Vec<u32>>>;
+
 enum Job {
     Running(SnapshotHandle),
     Last(Box<Profile>),
@@ -22,7 +25,7 @@ pub struct Clients {
     /// By pid: the connection of the `attach` that records it, and where its profile goes.
     secondaries: BTreeMap<u32, (u64, Sender<Snapshot>)>,
     /// The attaches that are answered once their processes are probed.
-    unanswered: Vec<(Vec<u32>, Sender<Result<Vec<u32>>>)>,
+    unanswered: Vec<(Vec<u32>, Answer)>,
 }
 
 impl Clients {
@@ -34,7 +37,7 @@ impl Clients {
                     Job::Running(handle) => handle.take(),
                     Job::Last(profile) => Some(*profile),
                 };
-                let _ = profile.map(|profile| reply.send(profile.symbolized(&mut symbolizer)));
+                profile.into_iter().for_each(|it| _ = reply.send(it.symbolized(&mut symbolizer)));
             }
         })?;
         Ok(Self { sink, secondaries: BTreeMap::new(), unanswered: Vec::new() })
@@ -50,7 +53,7 @@ impl Clients {
         session: &mut Session,
         connection: u64,
         (pids, policy): (Vec<u32>, Policy),
-        answer: Sender<Result<Vec<u32>>>,
+        answer: Answer,
         profiles: &Sender<Snapshot>,
     ) {
         let started = pids.iter().try_for_each(|&pid| {

@@ -187,7 +187,7 @@ impl Daemon {
         let target =
             session.target(pid).with_context(|| format!("process {pid} is not profiled: {why}"))?;
         let handle =
-            target.snapshot().with_context(|| format!("process {pid} has not had its turn yet"))?;
+            target.snapshot().with_context(|| format!("process {pid} has not been probed yet"))?;
         let handle = Arc::new(handle);
         self.schedule.note_queued(target, &handle);
         // The sites of a process that the registry does not know yet would be dropped.

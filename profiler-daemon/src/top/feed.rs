@@ -16,7 +16,7 @@ use profiler_profile::snapshot::Snapshot;
 use profiler_profile::symbolize::Symbolizer;
 use profiler_profile::terminal::wording::escaped;
 
-/// The pause after a reading is at least this many times as long as the reading.
+/// The pause after reading a heap is at least this many times as long as the reading.
 const REST_FACTOR: u32 = 4;
 
 /// How soon a heap is asked for again that is not there yet.
@@ -81,19 +81,24 @@ impl Feed {
     ) -> Result<Sender<Option<u32>>> {
         let (watch, choices) = mpsc::channel();
         thread::Builder::new().name("feed".into()).spawn(move || {
-            // The list of processes comes at once, however long the heap takes.
+            // The list of processes comes at once and at every interval, however long a heap takes.
             deliver(self.read(None));
+            let mut heap_due = Instant::now();
             loop {
-                let (start, update) = (Instant::now(), self.read(watched));
-                let rest = match &update {
-                    Ok(Update { watched: Some((_, Err(_))), .. }) | Err(_) => {
-                        interval.min(RETRY_AFTER)
-                    }
-                    Ok(_) => interval.max(start.elapsed() * REST_FACTOR),
+                let start = Instant::now();
+                let update = self.read(watched.filter(|_| heap_due <= start));
+                let pause = match update.as_ref().map(|it| &it.watched) {
+                    Ok(Some((_, Err(_)))) | Err(_) => interval.min(RETRY_AFTER),
+                    Ok(_) => interval,
                 };
+                if let Ok(Update { watched: Some((_, Ok(_))), .. }) = update {
+                    heap_due = Instant::now() + start.elapsed() * REST_FACTOR;
+                }
                 deliver(update);
-                match choices.recv_timeout(rest) {
-                    Ok(choice) => watched = choices.try_iter().last().unwrap_or(choice),
+                match choices.recv_timeout(pause) {
+                    Ok(choice) => {
+                        (watched, heap_due) = (choices.try_iter().last().unwrap_or(choice), start)
+                    }
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
@@ -111,12 +116,9 @@ impl Feed {
             }
             Self::Own { requests, symbolizer, ended } => {
                 let answer = requests.ask(watched)?;
-                ended.extend(
-                    answer
-                        .ended
-                        .into_iter()
-                        .map(|it| (it.snapshot.process.pid, it.symbolized(symbolizer))),
-                );
+                for profile in answer.ended {
+                    ended.insert(profile.snapshot.process.pid, profile.symbolized(symbolizer));
+                }
                 let running =
                     answer.snapshot.and_then(|it| it.take()).map(|it| it.symbolized(symbolizer));
                 let heap = |pid| match running.as_ref().or(ended.get(&pid)) {
