@@ -142,7 +142,10 @@ struct Attach {
 
 impl Frontend for Attach {
     fn poll(&mut self, session: &mut Session) -> Result<ControlFlow<()>> {
-        let is_leaving = self.messages.try_recv().is_ok_and(|message| self.take(message));
+        let mut is_leaving = false;
+        while !is_leaving && let Ok(message) = self.messages.try_recv() {
+            is_leaving = self.take(message);
+        }
         let is_over = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
         let is_done = is_leaving || is_over || (session.is_done() && !self.awaits_daemon);
         Ok(if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
