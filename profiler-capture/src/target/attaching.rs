@@ -313,6 +313,12 @@ impl Target {
         self.secondary = Some(Secondary { is_separate, has_had_window: false });
         self.check_safety().inspect_err(|_| self.secondary = None)?;
         self.start_recording(Role::Secondary, config);
+        // The primary recording was told of these before this one began.
+        if self.allocators.spares_any()
+            && self.allocators.risks.safeguards.contains(&Safeguard::Plugin)
+        {
+            self.tracker.event(Event::LateProbe);
+        }
         if is_separate {
             self.give_plan(Source::Allocator, Plan::unlimited(config));
             self.reconcile();
