@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use profiler_profile::os::{monotonic, thread_cpu_time};
 use profiler_profile::snapshot::{Ending, ProcessInfo};
 
@@ -31,7 +31,7 @@ impl Session {
         let mut session = Self::start(options, Some(HostLimits::NONE), waker)?;
         session.chosen = Some(policy);
         for &pid in pids {
-            session.admit(pid, 0, started(pid)?, policy, |_| None)?;
+            session.admit(pid, 0, started(pid)?, policy)?;
         }
         session.step();
         pids.iter().for_each(|&pid| session.flush(pid));
@@ -55,21 +55,17 @@ impl Session {
         self.target(pid).with_context(|| format!("process {pid} has changed its program"))
     }
 
-    /// Puts a process under the governor, unless `refusal` gives a reason. It is probed from the
-    /// next step on, as far as the quota allows. Its age counts from `found`.
+    /// Puts a process under the governor. It is probed from the next step on, as far as the quota
+    /// allows. Its age counts from `found`.
     pub fn admit(
         &mut self,
         pid: u32,
         exec_count: u32,
         found: Instant,
         policy: Policy,
-        refusal: impl FnOnce(&ProcessInfo) -> Option<&'static str>,
     ) -> Result<()> {
         let policy = self.governor.affordable(policy);
         let admitted = self.add_target(pid, exec_count, policy, false).and_then(|target| {
-            if let Some(refusal) = refusal(&target.info) {
-                bail!(refusal);
-            }
             target.check_safety()?;
             target.check_allocator()?;
             let is_forked = process::stat(pid).is_ok_and(|stat| process::is_forked_image(&stat));
@@ -86,7 +82,7 @@ impl Session {
     pub(super) fn admit_loading(&mut self) {
         let Some(policy) = self.chosen else { return };
         for loading @ (pid, exec_count, since) in std::mem::take(&mut self.loading) {
-            match self.admit(pid, exec_count, Instant::now(), policy, |_| None) {
+            match self.admit(pid, exec_count, Instant::now(), policy) {
                 Ok(()) => {}
                 Err(_) if since.elapsed() < LOADING_TIME => self.loading.push(loading),
                 Err(error) => log::warn!("process {pid} is not followed past its exec: {error:#}"),
@@ -129,9 +125,11 @@ impl Session {
         self.ending.push(target.tracker.id);
     }
 
-    /// The same without a profile, for a process that is not under the governor.
+    /// Removes a process's probes, and makes no profile of it.
     pub fn discard(&mut self, pid: u32) {
-        self.targets.remove(&pid).inspect(|target| target.tracker.send(Input::Discard));
+        let Some(target) = self.targets.remove(&pid) else { return };
+        self.governor.remove(pid, &target.usage());
+        target.tracker.send(Input::Discard);
     }
 
     /// One more than that of the process's last image here, whose profile may not be stored yet.

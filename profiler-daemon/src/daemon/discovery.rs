@@ -157,8 +157,9 @@ impl Known {
         }
         let exec_count = store::first_unused_count(&config.fixed.state_dir, info)
             .max(session.next_exec_count(info));
-        // It may have changed its program since it was read.
-        let check = |admitted: &ProcessInfo| config.selection.refusal(admitted);
-        session.admit(pid, exec_count, self.seen, config.policy, check).map_err(in_words)
+        session.admit(pid, exec_count, self.seen, config.policy).map_err(in_words)?;
+        // It may have changed its program since it was read. It has no probes until the next step.
+        let refusal = session.target(pid).and_then(|it| config.selection.refusal(&it.info));
+        refusal.inspect(|_| session.discard(pid)).map_or(Ok(()), |it| Err(it.into()))
     }
 }
