@@ -22,7 +22,7 @@ use crate::event::{Event, Role, Window};
 use crate::files::SearchedFile;
 use crate::governor::{DEFAULT_INTERVAL, Plan};
 use crate::probes::{Link, LinkKind, SlotLease};
-use crate::source::{self, Input, TrackerHandle};
+use crate::source::{self, TrackerHandle};
 use handle::{DetachHandle, Purpose};
 
 /// A file with the places in it that are to be probed.
@@ -45,10 +45,10 @@ impl Attachment {
         let handle =
             DetachHandle { slot, closing, source, linking, tracker: tracker.clone(), open };
         let handle = Arc::new(handle);
-        tracker.send(Input::Slot(source, Arc::clone(&handle.slot)));
         // Links outlive an exec, and would probe the next program unasked.
         let weak = Arc::downgrade(&handle);
-        tracker.on_exec(move || weak.upgrade().iter().for_each(DetachHandle::detach));
+        let on_exec = move || weak.upgrade().iter().for_each(DetachHandle::detach);
+        tracker.attach(source, Arc::clone(&handle.slot), Box::new(on_exec));
         let state = State::Detached;
         Ok(Self { handle, state, is_drained: true, sees_mappings: false, tick_hz: 0 })
     }

@@ -9,7 +9,8 @@ mod router;
 mod router_tests;
 mod tracker;
 
-use std::sync::{Arc, mpsc};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, mpsc};
 
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{Ending, Losses, Source};
@@ -21,7 +22,7 @@ pub use replay::{EventLog, replay};
 pub use tracker::{Tracker, TrackerSetup};
 
 use crate::aggregate::Summary;
-use crate::event::{Event, Lost, Role};
+use crate::event::{Event, Lost, Role, SOURCES};
 use crate::files::SearchedFile;
 use crate::probes::{SlotLease, sideband};
 use crate::process::Mapping;
@@ -37,8 +38,6 @@ pub enum Input {
     ListMappings(Option<bool>),
     /// Close the files that were not among these inodes at this time.
     CloseUnmapped(FxHashSet<u32>, u64),
-    /// Where a source counts its losses.
-    Slot(Source, Arc<SlotLease>),
     /// Each of these is answered with a [`Report`].
     Summarize,
     Flush,
@@ -86,8 +85,6 @@ pub type Reports = wake::Sender<(ImageId, Report)>;
 enum Message {
     Watch(Box<Tracker>),
     Input(u32, Input),
-    /// What to call when the image is replaced.
-    OnExec(u32, Box<dyn Fn() + Send>),
     Sideband(sideband::Record),
     /// A worker has finished with a tracker.
     Returned(Box<Tracker>),
@@ -103,12 +100,21 @@ impl Mailbox {
     }
 }
 
+/// What the reader needs of one source's attachment.
+struct Attached {
+    /// Where the source counts its losses.
+    slot: Arc<SlotLease>,
+    on_exec: Box<dyn Fn() + Send + Sync>,
+}
+
 /// Sends to one tracker from any thread, and never blocks.
 #[derive(Clone)]
 pub struct TrackerHandle {
     pub id: ImageId,
     mailbox: Mailbox,
-    pub reports: Reports,
+    reports: Reports,
+    /// By source.
+    attached: Arc<[OnceLock<Attached>; SOURCES.len()]>,
 }
 
 impl TrackerHandle {
@@ -124,9 +130,18 @@ impl TrackerHandle {
         self.reports.send((self.id, report));
     }
 
-    /// `call` runs on the reader's thread, and must not block.
-    pub fn on_exec(&self, call: impl Fn() + Send + 'static) {
-        self.mailbox.send(Message::OnExec(self.id.number, Box::new(call)));
+    /// Makes a source's slot known. `on_exec` runs on the reader's thread, and must not block.
+    pub fn attach(
+        &self,
+        source: Source,
+        slot: Arc<SlotLease>,
+        on_exec: Box<dyn Fn() + Send + Sync>,
+    ) {
+        self.attached[source as usize].get_or_init(|| Attached { slot, on_exec });
+    }
+
+    fn slot(&self, source: Source) -> Option<&SlotLease> {
+        self.attached[source as usize].get().map(|it| &*it.slot)
     }
 }
 
@@ -144,14 +159,12 @@ impl SnapshotHandle {
 
 /// What the source with this slot has lost so far.
 pub fn lost(slot: &SlotLease) -> Lost {
-    let read =
-        |count: &std::sync::atomic::AtomicU64| count.load(std::sync::atomic::Ordering::Relaxed);
     let events = Losses {
-        ring_full_allocations: read(&slot.lost.allocations),
-        ring_full_frees: read(&slot.lost.frees),
-        ring_full_stacks: read(&slot.lost.stacks),
-        unpaired_calls: read(&slot.lost.unpaired_calls),
+        ring_full_allocations: slot.lost.allocations.load(Relaxed),
+        ring_full_frees: slot.lost.frees.load(Relaxed),
+        ring_full_stacks: slot.lost.stacks.load(Relaxed),
+        unpaired_calls: slot.lost.unpaired_calls.load(Relaxed),
         ..Losses::default()
     };
-    Lost { events, ticks: read(&slot.lost.ticks) }
+    Lost { events, ticks: slot.lost.ticks.load(Relaxed) }
 }

@@ -5,15 +5,14 @@
 //! process is held up.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use rustc_hash::FxHashMap;
 
 use super::{Input, Mailbox, Message, Report, Tracker, TrackerHandle};
 use crate::event::{Body, Event, Hit, Role, SOURCES};
-use crate::probes::SlotLease;
 use crate::probes::sideband::Record;
 
 /// What may wait for one tracker. In the last quarter, allocations wait without their stacks.
@@ -36,8 +35,6 @@ struct Entry {
     tracker: Option<Box<Tracker>>,
     handle: TrackerHandle,
     queue: Queue,
-    slots: [Option<Arc<SlotLease>>; SOURCES.len()],
-    on_exec: Vec<Box<dyn Fn() + Send>>,
     has_dropped_mappings: bool,
 }
 
@@ -90,15 +87,11 @@ impl Router {
             Message::Watch(tracker) => {
                 let (handle, queue) = (tracker.handle.clone(), tracker.queue.clone());
                 self.images.insert(handle.id.pid, handle.id.number);
-                let (tracker, slots, on_exec) = (Some(tracker), Default::default(), Vec::new());
                 let entry =
-                    Entry { tracker, handle, queue, slots, on_exec, has_dropped_mappings: false };
+                    Entry { tracker: Some(tracker), handle, queue, has_dropped_mappings: false };
                 self.entries.insert(entry.handle.id.number, entry);
             }
             Message::Input(image, input) => self.input(time_ns, image, input),
-            Message::OnExec(image, call) => {
-                self.entries.entry(image).and_modify(|entry| entry.on_exec.push(call));
-            }
             Message::Sideband(record) => _ = self.sideband(time_ns, record),
             Message::Returned(mut tracker) => {
                 let image = tracker.handle.id.number;
@@ -119,9 +112,6 @@ impl Router {
 
     fn input(&mut self, time_ns: u64, image: u32, input: Input) {
         let Some(entry) = self.entries.get_mut(&image) else { return };
-        if let Input::Slot(source, slot) = &input {
-            entry.slots[*source as usize] = Some(Arc::clone(slot));
-        }
         let is_last = matches!(input, Input::Discard | Input::End(Role::Primary, _));
         if matches!(input, Input::CodeMapped(_)) && entry.room() == 0 {
             entry.has_dropped_mappings = true;
@@ -154,12 +144,14 @@ impl Router {
             Record::Execed { pid } => {
                 let image = self.images.remove(&pid)?;
                 self.input(time_ns, image, event(Event::Execed));
-                self.entries[&image].on_exec.iter().for_each(|call| call());
-                self.entries[&image].handle.report(Report::Execed);
+                let handle = &self.entries[&image].handle;
+                handle.attached.iter().filter_map(OnceLock::get).for_each(|it| (it.on_exec)());
+                handle.report(Report::Execed);
             }
             Record::Lost => {
                 let is_probed = |entry: &Entry| {
-                    entry.slots.iter().flatten().any(|slot| slot.process.load(Relaxed) != 0)
+                    let mut slots = SOURCES.into_iter().filter_map(|it| entry.handle.slot(it));
+                    slots.any(|slot| slot.process.load(Relaxed) != 0)
                 };
                 let probed = self.entries.iter().filter(|(_, entry)| is_probed(entry));
                 for image in Vec::from_iter(probed.map(|(&image, _)| image)) {
@@ -184,11 +176,11 @@ impl Entry {
     /// What does not fit is counted just as the kernel counts what does not fit in the ring.
     #[cold]
     fn queue_hit(&self, time_ns: u64, hit: &Hit) {
-        let Some(lost) = self.slots[hit.source as usize].as_ref().map(|it| &it.lost) else {
+        let Some(lost) = self.handle.slot(hit.source).map(|it| &it.lost) else {
             return;
         };
         let (mut bytes, room) = (hit.bytes, self.room());
-        let count = |counter: &std::sync::atomic::AtomicU64| _ = counter.fetch_add(1, Relaxed);
+        let count = |counter: &AtomicU64| _ = counter.fetch_add(1, Relaxed);
         match hit.body {
             Body::Returned(_, event, _) if room == 0 => {
                 (event.resized != 0).then(|| count(&lost.frees));

@@ -22,6 +22,7 @@ use super::{
 use crate::event::{Event, Hit, Role};
 use crate::files::FileCache;
 use crate::probes::Slots;
+use crate::probes::sideband::Record;
 use crate::wake::Waker;
 
 const STACK_BYTES: usize = 1000;
@@ -67,7 +68,7 @@ impl Rig {
             log: None,
         };
         let tracker = Tracker::start(setup, &self.mailbox);
-        tracker.send(Input::Slot(Source::Allocator, self.slots.lease().unwrap().into()));
+        tracker.attach(Source::Allocator, self.slots.lease().unwrap().into(), Box::new(|| ()));
         tracker.send(Input::CodeMapped(anonymous_code(JIT)));
         tracker.event(Event::RecordingStarted { role: Role::Primary, tick_hz: 0, unix_ns: 0 });
         tracker
@@ -161,6 +162,18 @@ fn a_full_queue_gives_up_stacks_first_and_counts_all_that_it_loses() {
     assert!(losses.ring_full_stacks > 0 && losses.ring_full_allocations > 0, "{losses:?}");
     assert!((counted - losses.ring_full_stacks) as usize * STACK_BYTES <= MAX_QUEUED_BYTES);
     assert_eq!(counted + losses.ring_full_allocations, sent);
+}
+
+#[test]
+fn an_exec_detaches_a_source_that_was_attached_before_the_exec_was_read() {
+    let mut rig = Rig::new();
+    let tracker = rig.watch(1);
+    rig.mailbox.send(Message::Sideband(Record::Execed { pid: tracker.id.pid }));
+    let (detach, detached) = mpsc::channel();
+    let slot = rig.slots.lease().unwrap().into();
+    tracker.attach(Source::Shim, slot, Box::new(move || detach.send(()).unwrap()));
+    assert_eq!(rig.end(&tracker).capture.ending, Ending::Execed);
+    assert!(detached.try_recv().is_ok());
 }
 
 #[test]

@@ -7,16 +7,15 @@ use std::sync::{Arc, mpsc};
 
 use profiler_profile::file::FileId;
 use profiler_profile::os::{self, monotonic_ns};
-use profiler_profile::snapshot::{Ending, Source};
+use profiler_profile::snapshot::Ending;
 use profiler_profile::symbolize::{ModuleSource, Profile, Unloaded, UnloadedQueue};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::router::{Queue, queued_size};
 use super::{Ended, EventLog, ImageId, Input, Mailbox, Message, Report, Reports, TrackerHandle};
 use crate::aggregate::{Aggregator, Outcome};
-use crate::event::{AboutFile, Event, Hit, Role, Start};
+use crate::event::{AboutFile, Event, Hit, Role, SOURCES, Start};
 use crate::files::{FileCache, SearchedFile};
-use crate::probes::SlotLease;
 use crate::process::{self, Executable, MappedFile, Mapping};
 use crate::unwind::Unloading;
 
@@ -53,7 +52,6 @@ pub struct Tracker {
     first_input: Option<(u64, Input)>,
     setup: TrackerSetup,
     pub(super) aggregator: Aggregator,
-    slots: Vec<(Source, Arc<SlotLease>)>,
     /// Each with the time at which it was last seen to be mapped.
     open_files: FxHashMap<FileId, (Arc<SearchedFile>, u64)>,
     /// A file that is rewritten in place is opened once more, under a new identity.
@@ -67,7 +65,8 @@ pub struct Tracker {
 impl Tracker {
     pub(super) fn start(setup: TrackerSetup, mailbox: &Mailbox) -> TrackerHandle {
         let (id, reports) = (setup.id, setup.reports.clone());
-        let handle = TrackerHandle { id, mailbox: mailbox.clone(), reports };
+        let handle =
+            TrackerHandle { id, mailbox: mailbox.clone(), reports, attached: Arc::default() };
         let (sender, inputs) = mpsc::channel();
         mailbox.send(Message::Watch(Box::new(Self {
             handle: handle.clone(),
@@ -77,7 +76,6 @@ impl Tracker {
             first_input: None,
             aggregator: Aggregator::new(setup.start.clone()),
             setup,
-            slots: Vec::new(),
             open_files: FxHashMap::default(),
             newest_of_inode: FxHashMap::default(),
             unloaded: Vec::new(),
@@ -122,7 +120,6 @@ impl Tracker {
             Input::CodeMapped(mapping) if has_room && (has_time || mapping.inode == 0) => {
                 self.map(time_ns, mapping.clone());
             }
-            Input::Slot(source, slot) => self.slots.push((*source, Arc::clone(slot))),
             Input::Summarize => self.summarize(time_ns),
             Input::Flush => self.handle.report(Report::Flushed),
             Input::ListMappings(None) if time_ns < self.listed_ns => {}
@@ -250,8 +247,9 @@ impl Tracker {
     }
 
     fn read_losses(&mut self, time_ns: u64) {
-        for (source, slot) in self.slots.clone() {
-            self.apply(time_ns, &Event::Lost(source, super::lost(&slot)), true);
+        for source in SOURCES {
+            let Some(lost) = self.handle.slot(source).map(super::lost) else { continue };
+            self.apply(time_ns, &Event::Lost(source, lost), true);
         }
     }
 
