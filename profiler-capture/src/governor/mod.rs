@@ -86,26 +86,25 @@ pub enum Action {
     Suspend,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Phase {
     /// It has a plan, whether or not its probes are on yet.
     On,
     Closing,
+    #[default]
     Off,
 }
 
 /// What is known of one process at a step. The counts are totals.
-#[derive(Clone, Copy)]
-pub struct Usage<'a, File> {
-    /// Those that it has links on, or would have.
-    pub files: &'a [File],
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
     pub source: Source,
     pub phase: Phase,
     pub windows: u64,
     pub overhead_ns: f64,
     pub ticks: u64,
     pub anonymous_bytes: u64,
-    pub summary: &'a Summary,
+    pub summary: Summary,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -162,8 +161,8 @@ impl Governor {
         self.processes.insert(pid, process);
     }
 
-    pub fn remove<File>(&mut self, pid: u32, usage: &Usage<File>) {
-        if let Some(mut process) = self.processes.remove(&pid) {
+    pub fn remove(&mut self, pid: u32, usage: &Usage) {
+        if let Some(process) = self.processes.remove(&pid) {
             self.running_ns += process.newly_spent_ns(usage);
         }
     }
@@ -213,52 +212,54 @@ impl Governor {
         Duration::from_millis(self.random.u64(30..100) + self.processes.len().min(600) as u64 / 4)
     }
 
+    /// `files_of` gives the files that a process has links on, or would have.
     pub fn step<'a, File: Hash + Eq + 'a>(
         &mut self,
         now: Duration,
         host: HostUsage,
-        usage_of: impl Fn(u32) -> Usage<'a, File>,
+        usage_of: impl Fn(u32) -> Usage,
+        files_of: impl Fn(u32) -> &'a [File],
     ) -> Vec<(u32, Action)> {
         self.host_usage = host;
-        let all = self.processes.iter_mut().map(|(&pid, process)| (pid, process, usage_of(pid)));
-        let (mut all, mut actions) = (Vec::from_iter(all), Vec::new());
-        for (_, process, usage) in &mut all {
-            self.running_ns += process.newly_spent_ns(usage);
+        for (&pid, process) in &mut self.processes {
+            let usage = usage_of(pid);
+            self.running_ns += process.newly_spent_ns(&usage);
             process.observe(usage, now, &mut self.random);
         }
+        let (mut all, mut actions) = (Vec::from_iter(&mut self.processes), Vec::new());
         let mut host_left_ns = self.host.update(self.running_ns + host.linking_ns, now);
         if self.running.update(self.running_ns, now) < 0.0 {
             let probed =
-                all.iter_mut().filter(|it| it.2.phase == Phase::On && !it.1.has_priority(now));
-            if let Some(costliest) = probed.max_by(|a, b| a.1.overhead().total_cmp(&b.1.overhead()))
-            {
-                costliest.2.phase = Phase::Closing;
-                actions.push((costliest.0, Action::Detach));
+                all.iter_mut().filter(|(_, it)| it.usage.phase == Phase::On && !it.has_priority());
+            let costliest = probed.max_by(|(_, a), (_, b)| a.overhead().total_cmp(&b.overhead()));
+            if let Some((pid, process)) = costliest {
+                process.usage.phase = Phase::Closing;
+                actions.push((**pid, Action::Detach));
             }
         } else if host_left_ns > 0.0 && host.closing < MAX_CLOSING {
-            let requests = Vec::from_iter(all.iter().map(|(_, it, usage)| it.request(usage, now)));
+            let requests = Vec::from_iter(all.iter().map(|(pid, it)| it.request(files_of(**pid))));
             let grants = quota::assign(&requests, self.limits.links_per_file);
             let is_crowded = grants.contains(&Grant::None);
-            for ((pid, process, usage), grant) in all.iter_mut().zip(grants) {
-                if process.set_grant(grant, is_crowded, usage, now) {
-                    actions.push((*pid, Action::Suspend));
+            for ((pid, process), grant) in all.iter_mut().zip(grants) {
+                if process.set_grant(grant, is_crowded) {
+                    actions.push((**pid, Action::Suspend));
                 }
             }
         }
 
         // Those that have waited longest come first, in case not all can be paid for.
-        all.sort_by_key(|(_, process, _)| process.planned_at);
+        all.sort_by_key(|(_, process)| process.planned_at);
         let (attach_ns, mut attaches) = (host.linking_ns / self.attaches.max(1) as f64, 0);
-        for (pid, process, usage) in all {
+        for (&pid, process) in all {
             let host_can_pay = attaches < MAX_ATTACHES_IN_A_STEP
-                && host_left_ns > process.host_reserve(&usage, now) * self.host.capacity_ns;
-            let action = process.decide(&usage, host_can_pay, now);
-            if action.is_some() && usage.phase != Phase::On {
+                && host_left_ns > process.host_reserve() * self.host.capacity_ns;
+            let Some(action) = process.decide(host_can_pay) else { continue };
+            if process.usage.phase != Phase::On {
                 // It may spend its whole burst before the next step sees that.
                 host_left_ns -= attach_ns + process.bucket.map_or(0.0, |it| it.left_ns());
                 attaches += 1;
             }
-            actions.extend(action.map(|action| (pid, action)));
+            actions.push((pid, action));
         }
         self.attaches += attaches as u64;
         actions

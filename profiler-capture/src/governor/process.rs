@@ -64,28 +64,21 @@ pub(super) struct Process {
     next_window_ns: f64,
     /// The last window that the next one has been planned from.
     reviewed_windows: u64,
-    last: Observation,
+    /// Its usage at the latest step, and the time of that step.
+    pub usage: Usage,
+    now: Duration,
     /// The share of the budget's rate that it has spent since the step before.
     load: f64,
-    spent_ns: f64,
     /// Its total overhead, about once a second.
     recent_overhead: VecDeque<(Duration, f64)>,
     usual_anonymous: Option<f64>,
 }
 
-#[derive(Default)]
-struct Observation {
-    at: Duration,
-    overhead_ns: f64,
-    windows: u64,
-    is_on: bool,
-}
-
 impl Process {
     pub fn new(policy: Policy, tick_ns: f64, found: Duration, now: Duration) -> Self {
-        let mut process =
-            Self { tick_ns, found, recent_overhead: [(now, 0.0)].into(), ..Self::default() };
-        (process.planned_at, process.grant_changed, process.last.at) = (now, now, now);
+        let recent_overhead = [(now, 0.0)].into();
+        let mut process = Self { tick_ns, found, now, recent_overhead, ..Self::default() };
+        (process.planned_at, process.grant_changed) = (now, now);
         process.set_policies(policy, None);
         process
     }
@@ -100,7 +93,7 @@ impl Process {
         // Ticks slow each thread alike, however many there are, so their share is set aside.
         let rate = (budget - self.tick_share()).max(budget / 4.0);
         let burst_ns = (budget * BURST_SECONDS * 1e9).min(MAX_BURST_NS);
-        let full = Bucket::full(rate, burst_ns, self.last.at).counted_from(self.last.overhead_ns);
+        let full = Bucket::full(rate, burst_ns, self.now).counted_from(self.usage.overhead_ns);
         let bucket = self.bucket.get_or_insert(full);
         (bucket.rate, bucket.capacity_ns) = (rate, burst_ns);
         self.next_window_ns = self.next_window_ns.min(burst_ns / 2.0);
@@ -115,34 +108,34 @@ impl Process {
     }
 
     /// Such a process waits neither for the quota nor for the host's budget.
-    pub fn has_priority(&self, now: Duration) -> bool {
-        self.is_chosen || self.secondary.is_some() || now < self.watched_until
+    pub fn has_priority(&self) -> bool {
+        self.is_chosen || self.secondary.is_some() || self.now < self.watched_until
     }
 
-    /// The processor time that probes and ticks have taken from it since the last call.
-    pub fn newly_spent_ns<File>(&mut self, usage: &Usage<File>) -> f64 {
-        let spent_ns = usage.overhead_ns + usage.ticks as f64 * self.tick_ns;
-        spent_ns - std::mem::replace(&mut self.spent_ns, spent_ns)
+    fn is_young(&self) -> bool {
+        self.now - self.found < YOUNG
+    }
+
+    /// The processor time that probes and ticks have taken from it since the latest step.
+    pub fn newly_spent_ns(&self, usage: &Usage) -> f64 {
+        let spent_ns = |it: &Usage| it.overhead_ns + it.ticks as f64 * self.tick_ns;
+        spent_ns(usage) - spent_ns(&self.usage)
     }
 
     pub fn overhead(&self) -> f64 {
-        let probes_ns = self.last.overhead_ns - self.recent_overhead[0].1;
-        let ticks = if self.last.is_on { self.tick_share() } else { 0.0 };
+        let probes_ns = self.usage.overhead_ns - self.recent_overhead[0].1;
+        let ticks = if self.usage.phase == Phase::On { self.tick_share() } else { 0.0 };
         probes_ns / OVERHEAD_SPAN.as_nanos() as f64 + ticks
     }
 
-    pub fn observe<File>(
-        &mut self,
-        usage: &Usage<File>,
-        now: Duration,
-        random: &mut fastrand::Rng,
-    ) {
-        let (&Usage { overhead_ns, windows, .. }, is_on) = (usage, usage.phase == Phase::On);
-        let last =
-            std::mem::replace(&mut self.last, Observation { at: now, overhead_ns, windows, is_on });
+    /// Begins a step. The methods below decide by this usage and this time.
+    pub fn observe(&mut self, usage: Usage, now: Duration, random: &mut fastrand::Rng) {
+        let Usage { overhead_ns, windows, .. } = usage;
+        let last = std::mem::replace(&mut self.usage, usage);
+        let elapsed = now - std::mem::replace(&mut self.now, now);
         if let Some(bucket) = &mut self.bucket {
             bucket.update(overhead_ns, now);
-            let earned_ns = (now - last.at).as_nanos().max(1) as f64 * bucket.rate;
+            let earned_ns = elapsed.as_nanos().max(1) as f64 * bucket.rate;
             self.load = (overhead_ns - last.overhead_ns) / earned_ns;
         }
         if last.windows == 0 && windows > 0 {
@@ -154,7 +147,7 @@ impl Process {
             while self.recent_overhead.pop_front_if(|it| now - it.0 > OVERHEAD_SPAN).is_some() {}
         }
         let usual = self.usual_anonymous.get_or_insert(usage.anonymous_bytes as f64);
-        let forgotten = ((now - last.at).as_secs_f64() / 60.0).min(1.0);
+        let forgotten = (elapsed.as_secs_f64() / 60.0).min(1.0);
         *usual += forgotten * (usage.anonymous_bytes as f64 - *usual);
 
         if usage.phase == Phase::Off
@@ -172,79 +165,69 @@ impl Process {
         }
     }
 
-    pub fn request<'a, File>(&self, usage: &Usage<'a, File>, now: Duration) -> Request<'a, File> {
-        let held = usage.anonymous_bytes as f64;
+    pub fn request<'a, File>(&self, files: &'a [File]) -> Request<'a, File> {
+        let held = self.usage.anonymous_bytes as f64;
         let score = held + GROWTH_WEIGHT * (held - self.usual_anonymous.unwrap_or(held)).max(0.0);
         Request {
-            files: usage.files,
-            score: if self.has_priority(now) { f64::INFINITY } else { score },
+            files,
+            score: if self.has_priority() { f64::INFINITY } else { score },
             grant: self.grant,
-            since: now - self.grant_changed,
-            has_had_a_turn: usage.windows > 0,
-            is_young: now - self.found < YOUNG,
+            since: self.now - self.grant_changed,
+            has_had_a_turn: self.usage.windows > 0,
+            is_young: self.is_young(),
         }
     }
 
     /// Tells whether it has lost its grant.
-    pub fn set_grant<File>(
-        &mut self,
-        grant: Grant,
-        is_crowded: bool,
-        usage: &Usage<File>,
-        now: Duration,
-    ) -> bool {
+    pub fn set_grant(&mut self, grant: Grant, is_crowded: bool) -> bool {
         self.skips_mappings = is_crowded && grant == Grant::RoundRobin;
         let had_one = std::mem::replace(&mut self.grant, grant) != Grant::None;
         if had_one != (grant != Grant::None) {
             // A window that the quota has ended says nothing of how densely to sample.
-            (self.grant_changed, self.reviewed_windows) = (now, usage.windows);
+            (self.grant_changed, self.reviewed_windows) = (self.now, self.usage.windows);
         }
         had_one && grant == Grant::None
     }
 
     /// The share of the host's burst that its links must leave, so that neither a stream of brief
     /// processes nor the windows of busy ones keep a new service waiting.
-    pub fn host_reserve<File>(&self, usage: &Usage<File>, now: Duration) -> f64 {
-        match usage.windows {
-            0 if now - self.found < YOUNG => RESERVE_FROM_YOUNG,
+    pub fn host_reserve(&self) -> f64 {
+        match self.usage.windows {
+            0 if self.is_young() => RESERVE_FROM_YOUNG,
             0 => 0.0,
             _ => 0.3,
         }
     }
 
-    pub fn decide<File>(
-        &mut self,
-        usage: &Usage<File>,
-        host_can_pay: bool,
-        now: Duration,
-    ) -> Option<Action> {
-        if self.grant == Grant::None && self.has_priority(now) {
-            self.set_grant(Grant::Pinned, false, usage, now);
+    pub fn decide(&mut self, host_can_pay: bool) -> Option<Action> {
+        if self.grant == Grant::None && self.has_priority() {
+            self.set_grant(Grant::Pinned, false);
         }
-        let has_too_many = usage.summary.blocks > MAX_BLOCKS && usage.source == Source::Allocator;
-        let wants_plan = match usage.phase {
+        let Usage { phase, source, ref summary, .. } = self.usage;
+        let has_too_many = summary.blocks > MAX_BLOCKS && source == Source::Allocator;
+        let wants_plan = match phase {
             _ if self.grant == Grant::None => false,
             Phase::On if has_too_many && self.bucket.is_some() => {
-                let interval = usage.summary.live_bytes / (MAX_BLOCKS as u64 / 20);
+                let interval = summary.live_bytes / (MAX_BLOCKS as u64 / 20);
                 self.min_sample_bytes = interval.clamp(2, MAX_INTERVAL);
                 return Some(Action::Detach);
             }
-            _ if self.needs_plan && (usage.phase == Phase::On || self.secondary.is_some()) => true,
-            Phase::On if usage.source == Source::Shim => self.adjust_shim_interval(now),
-            Phase::On => self.stop_sampling_if_quiet(now),
+            _ if self.needs_plan && (phase == Phase::On || self.secondary.is_some()) => true,
+            Phase::On if source == Source::Shim => self.adjust_shim_interval(),
+            Phase::On => self.stop_sampling_if_quiet(),
             Phase::Closing => false,
             Phase::Off => {
                 let can_pay = self.bucket.is_none_or(|it| it.left_ns() > self.next_window_ns);
-                can_pay && (host_can_pay || self.has_priority(now))
+                can_pay && (host_can_pay || self.has_priority())
             }
         };
-        wants_plan.then(|| Action::Attach(self.plan(usage.source, now)))
+        wants_plan.then(|| Action::Attach(self.plan()))
     }
 
-    fn plan(&mut self, source: Source, now: Duration) -> Plan {
-        (self.planned_at, self.needs_plan) = (now, false);
+    fn plan(&mut self) -> Plan {
+        (self.planned_at, self.needs_plan) = (self.now, false);
         let wanted = self.secondary.unwrap_or(self.policy).config;
-        let sample_bytes = match (self.bucket, source) {
+        let sample_bytes = match (self.bucket, self.usage.source) {
             (None, _) => wanted.sample_bytes,
             (_, Source::Shim) => self.shim_interval(),
             _ => self.sample_bytes.max(wanted.sample_bytes).max(self.min_sample_bytes),
@@ -263,24 +246,24 @@ impl Process {
 
     /// Widens the shim's interval before the budget runs out, which keeps lifetimes whole, and
     /// narrows it again in calm times. Tells whether it has changed.
-    fn adjust_shim_interval(&mut self, now: Duration) -> bool {
+    fn adjust_shim_interval(&mut self) -> bool {
         let (Some(bucket), before) = (self.bucket, self.shim_interval()) else { return false };
         if self.load > 0.7 && bucket.share_left() < 0.9 {
             let factor = ((2.0 * self.load).min(1e6) as u64 + 1).next_power_of_two();
             self.sample_bytes = before.saturating_mul(factor).min(MAX_INTERVAL);
         } else if self.load > 0.25 {
-            self.planned_at = now;
-        } else if now - self.planned_at > QUIET_AFTER {
+            self.planned_at = self.now;
+        } else if self.now - self.planned_at > QUIET_AFTER {
             self.sample_bytes /= 2;
         }
         self.shim_interval() != before
     }
 
     /// Tells whether it was sampled, and can now afford not to be.
-    fn stop_sampling_if_quiet(&mut self, now: Duration) -> bool {
+    fn stop_sampling_if_quiet(&mut self) -> bool {
         let has_plenty = self.bucket.is_some_and(|it| it.share_left() > 0.9);
         has_plenty
-            && now - self.planned_at > QUIET_AFTER
+            && self.now - self.planned_at > QUIET_AFTER
             && std::mem::take(&mut self.sample_bytes) != 0
     }
 }

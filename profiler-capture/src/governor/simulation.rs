@@ -31,15 +31,14 @@ struct Program {
 }
 
 impl Program {
-    fn usage(&self, now: Duration) -> Usage<'_, u32> {
-        let &Self { source, windows, overhead_ns, anonymous_bytes, ref files, ref summary, .. } =
-            self;
+    fn usage(&self, now: Duration) -> Usage {
+        let &Self { source, windows, overhead_ns, anonymous_bytes, summary, .. } = self;
         let phase = match self.plan {
             Some(_) => Phase::On,
             None if now < self.closed_at => Phase::Closing,
             None => Phase::Off,
         };
-        Usage { files, source, phase, windows, overhead_ns, ticks: 0, anonymous_bytes, summary }
+        Usage { source, phase, windows, overhead_ns, ticks: 0, anonymous_bytes, summary }
     }
 
     fn detach(&mut self, closed_at: Duration) {
@@ -134,7 +133,12 @@ impl Host {
         self.programs.values_mut().for_each(|it| it.run(pause, now, closing_time));
         let closing = self.programs.values().filter(|it| now < it.closed_at).count();
         let host = HostUsage { linking_ns: self.linking_ns, closing };
-        let actions = self.governor.step(now, host, |pid| self.programs[&pid].usage(now));
+        let actions = self.governor.step(
+            now,
+            host,
+            |pid| self.programs[&pid].usage(now),
+            |pid| &self.programs[&pid].files[..],
+        );
         for &(pid, action) in &actions {
             let program = self.programs.get_mut(&pid).unwrap();
             let Action::Attach(mut plan) = action else {

@@ -173,8 +173,9 @@ impl Session {
         let linking = &self.shared.linking;
         let linking_ns = self.admission_ns + linking.cpu_ns();
         let host = HostUsage { linking_ns, closing: linking.closing.amount() };
-        let actions = self.governor.step(monotonic(), host, |pid| self.targets[&pid].usage());
-        for (pid, action) in actions {
+        let usage_of = |pid| self.targets[&pid].usage();
+        let files_of = |pid| &self.targets[&pid].probed_files[..];
+        for (pid, action) in self.governor.step(monotonic(), host, usage_of, files_of) {
             let target = self.targets.get_mut(&pid).expect("the governor has only targets");
             match action {
                 Action::Attach(plan) => target.attach(plan),

@@ -50,9 +50,8 @@ impl Target {
             .any(|it| matches!(it.state(), State::Attaching(_) | State::Detaching { .. }))
     }
 
-    pub(crate) fn usage(&self) -> Usage<'_, profiler_profile::file::FileId> {
+    pub(crate) fn usage(&self) -> Usage {
         Usage {
-            files: &self.probed_files,
             source: self.source,
             phase: match self.state(self.source) {
                 State::Detached => Phase::Off,
@@ -63,7 +62,7 @@ impl Target {
             overhead_ns: self.attachments().map(|it| it.handle.overhead_ns()).sum(),
             ticks: self.attachments().map(|it| it.handle.slot.work.ticks.load(Relaxed)).sum(),
             anonymous_bytes: self.memory.anonymous,
-            summary: &self.summary,
+            summary: self.summary,
         }
     }
 
