@@ -208,10 +208,8 @@ fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
     let call = match kind {
         kind::FREE | kind::RESIZE => {
             let (&raw::Release { address, .. }, len) = read(record)?;
-            return Some((
-                if kind == kind::FREE { Body::Free } else { Body::Resize }(address),
-                len,
-            ));
+            let body = if kind == kind::FREE { Body::Free(address) } else { Body::Resize(address) };
+            return Some((body, len));
         }
         kind::UNMAP | kind::REMAP => {
             let (&raw::Range { address, size, .. }, len) = read(record)?;

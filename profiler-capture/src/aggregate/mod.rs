@@ -95,10 +95,9 @@ impl Aggregator {
                 self.frames.remove(file);
                 // It remembers code by the module's index, which another module may get.
                 self.sampler = Sampler::default();
-                return self
-                    .space
-                    .unload(file)
-                    .map_or(Outcome::Applied, |it| Outcome::Unloaded(it.into()));
+                if let Some(unloading) = self.space.unload(file) {
+                    return Outcome::Unloaded(unloading.into());
+                }
             }
             Event::ThreadStarted => recordings.for_each(|it| it.tick_count.thread_started()),
             Event::Execed => self.execed_ns = Some(time_ns),
@@ -205,9 +204,8 @@ impl Aggregator {
 
         let (capture, annotations) = (&mut snapshot.capture, &self.annotations);
         capture.from_start = self.start.from_start;
-        capture
-            .safeguards
-            .extend(annotations.safeguards.iter().filter_map(|it| Safeguard::from_name(it)));
+        let safeguards = annotations.safeguards.iter().filter_map(|it| Safeguard::from_name(it));
+        capture.safeguards.extend(safeguards);
         capture.resident_bytes = annotations.resident_bytes;
         capture.cold_rule = annotations.cold_rules[role as usize];
         if ending != Ending::Running {

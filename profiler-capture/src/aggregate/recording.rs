@@ -142,7 +142,7 @@ impl Recording {
             Body::Returned(Call::Remap, event, _) => {
                 self.mappings.finish_move(thread, event.address, event.size, context, at);
             }
-            Body::Returned(call, event, _) => self.allocation(call, event, context, at),
+            Body::Returned(call, event, _) => self.allocate(call, event, context, at),
             Body::Free(address) => self.heap.free(address, at),
             Body::Resize(address) => self.heap.begin_resize(thread, address, at),
             Body::Unmap { address, size } => self.mappings.unmap(address, size, at),
@@ -157,13 +157,7 @@ impl Recording {
     }
 
     #[inline]
-    fn allocation(
-        &mut self,
-        call: Call,
-        event: &Allocation,
-        context: Option<ContextId>,
-        at: Moment,
-    ) {
+    fn allocate(&mut self, call: Call, event: &Allocation, context: Option<ContextId>, at: Moment) {
         let &Allocation { header, address, size, weight, resized, .. } = event;
         // No block is the right answer to a size of 0, for which `realloc` frees.
         let failed = address == 0 && size != 0;

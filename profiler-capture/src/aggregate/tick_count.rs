@@ -2,9 +2,8 @@
 //!
 //! A thread's first tick comes after a whole period, so a thread that lives less is never seen.
 
-use rustc_hash::FxHashMap;
-
 use profiler_profile::snapshot::Ticks;
+use rustc_hash::FxHashMap;
 
 /// From here on, the part of a period at a thread's end is small beside the rest.
 const ENOUGH_TICKS: u8 = 10;

@@ -131,7 +131,7 @@ impl DetachHandle {
         }
         open.budget = None;
         let overhead_ns = (open.overhead_ns - open.overhead_before_window_ns) as u64;
-        // Counted under the lock, so that nobody sees it off with nothing closing.
+        // This is counted under the lock, so that the loop never sees it off with nothing closing.
         let _closing = (self.closing.add(1), Closed(Arc::clone(self)));
         drop(open);
         // In this order, no snapshot can call a block live whose free was ignored.

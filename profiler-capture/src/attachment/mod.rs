@@ -21,7 +21,7 @@ use crate::allocators::ProbeSite;
 use crate::event::{Event, Role, Window};
 use crate::files::SearchedFile;
 use crate::governor::{DEFAULT_INTERVAL, Plan};
-use crate::probes::{Link, LinkKind, SlotLease};
+use crate::probes::{Link, LinkKind};
 use crate::source::{self, TrackerHandle};
 use handle::{DetachHandle, Purpose};
 
@@ -96,10 +96,8 @@ impl Attachment {
         slot.sample_bytes.store(in_kernel, Relaxed);
         slot.is_governed.store(plan.budget.is_some().into(), Relaxed);
         // The interval comes first, so that the shim does not sample at its default meanwhile.
-        self.set_interval(
-            &Vec::from_iter(files.iter().map(|it| Arc::clone(&it.0))),
-            plan.config.sample_bytes,
-        )?;
+        let searched = Vec::from_iter(files.iter().map(|(file, _)| Arc::clone(file)));
+        self.set_interval(&searched, plan.config.sample_bytes)?;
         files.into_iter().try_for_each(|file| self.link_file(file))?;
         self.trigger(Trigger::Linked);
         Ok(())
@@ -135,7 +133,7 @@ impl Attachment {
             unix_ns: profiler_profile::os::unix_ns(),
         };
         roles.iter().for_each(|&role| handle.tracker.event(Event::WindowOpened { role, window }));
-        // Only now, so that no block is seen whose free could be missed.
+        // Hits count only from now on, so that no block is seen whose free could be missed.
         handle.count_hits(budget);
         if budget.is_some() {
             handle.linking.enforcer.watch(&handle);
@@ -149,20 +147,16 @@ impl Attachment {
         self.handle.purposes().into_iter().filter_map(file).collect()
     }
 
-    fn make_links(
-        &self,
-        file: &SearchedFile,
-        sites: &[ProbeSite],
-        slot: &SlotLease,
-    ) -> Result<Vec<Link>> {
+    /// Their hits are counted in the slot with this index.
+    fn make_links(&self, file: &SearchedFile, sites: &[ProbeSite], slot: u32) -> Result<Vec<Link>> {
         let (linking, pid) = (&self.handle.linking, self.handle.tracker.id.pid);
-        let links = linking.timed(|| linking.linker.link(&file.mapped, sites, pid, slot.index));
+        let links = linking.timed(|| linking.linker.link(&file.mapped, sites, pid, slot));
         links.with_context(|| format!("cannot set probes in process {pid}"))
     }
 
     pub fn link_file(&self, (file, sites): FileSites) -> Result<()> {
         if !sites.is_empty() {
-            let links = self.make_links(&file, &sites, &self.handle.slot)?;
+            let links = self.make_links(&file, &sites, self.handle.slot.index)?;
             self.handle.add(Purpose::File(file), links);
         }
         Ok(())
@@ -184,7 +178,8 @@ impl Attachment {
         let linked = self.handle.purposes();
         for site @ &ProbeSite { file_offset, .. } in wanted {
             if !linked.iter().any(|it| matches!(it, &Purpose::Interval(at) if at == file_offset)) {
-                let links = self.make_links(shim, std::slice::from_ref(site), &self.handle.slot)?;
+                let links =
+                    self.make_links(shim, std::slice::from_ref(site), self.handle.slot.index)?;
                 self.handle.add(Purpose::Interval(file_offset), links);
             }
         }
@@ -203,7 +198,7 @@ impl Attachment {
                 let (_, interval_probes) =
                     interval::probes_for(&file.points, plan.config.sample_bytes);
                 sites.extend_from_slice(interval_probes);
-                links.extend(self.make_links(&file, &sites, &idle)?);
+                links.extend(self.make_links(&file, &sites, idle.index)?);
             }
             self.handle.linking.close(links, idle);
         }

@@ -12,8 +12,8 @@ use rustc_hash::FxHashMap;
 const FIRST_ROUND: Duration = Duration::from_secs(35);
 const MIN_TURN: Duration = Duration::from_millis(200);
 
-/// Later turns are longer among more processes, because the kernel visits every process of a file for each
-/// probe that comes or goes.
+/// Later turns are longer among more processes, because the kernel visits every process of a
+/// file for each probe that comes or goes.
 const LONG_TURN: Duration = Duration::from_secs(10);
 const LONG_TURN_FOR_EACH_REQUEST: Duration = Duration::from_millis(120);
 

@@ -132,7 +132,8 @@ impl Session {
         target.tracker.send(Input::Discard);
     }
 
-    /// One more than that of the process's last image here, whose profile may not be stored yet.
+    /// The exec count that follows that of the process's last image in this session, whose
+    /// profile may not be stored yet.
     pub fn next_exec_count(&self, process: &ProcessInfo) -> u32 {
         let last =
             self.former.iter().rfind(|it| (it.0, it.1) == (process.pid, process.start_ticks));
@@ -141,9 +142,9 @@ impl Session {
 
     pub fn reconfigure(&mut self, limits: HostLimits, policy: Policy) {
         self.governor.reconfigure(limits, policy);
-        self.targets
-            .values_mut()
-            .for_each(|it| it.set_cold_rule(Role::Primary, policy.config.cold_rule));
+        for target in self.targets.values_mut() {
+            target.set_cold_rule(Role::Primary, policy.config.cold_rule);
+        }
     }
 
     /// Starts a second recording of a process. It has begun when

@@ -33,7 +33,6 @@ use crate::process;
 use crate::source::{ImageId, Reader, Report};
 use crate::target::{Shared, Target};
 use crate::wake::Waker;
-use upkeep::Upkeep;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -69,7 +68,7 @@ pub struct Session {
     /// The released images whose last profiles are still being made.
     ending: Vec<ImageId>,
     /// The last profiles that the front end has yet to take.
-    ended: VecDeque<Ended>,
+    ended: Vec<Ended>,
     /// The pids, start times and counts of the latest images that were released while running.
     former: VecDeque<(u32, u64, u32)>,
     /// Where processes were chosen by a user: their policy, with which they are followed past exec.
@@ -77,13 +76,15 @@ pub struct Session {
     /// The chosen processes that have just called exec, with the count of their new image, and when.
     loading: Vec<(u32, u32, Instant)>,
     governor: Governor,
-    upkeep: Upkeep,
+    /// Until then, no process is searched for files that it has unmapped.
+    next_mappings_read: Instant,
     admission_ns: f64,
     images: u32,
     shared: Arc<Shared>,
     reader: Reader,
     reports: Receiver<(ImageId, Report)>,
-    waker: Waker,
+    /// Makes the loop poll its front end again at once.
+    pub waker: Waker,
 }
 
 impl Session {
@@ -113,12 +114,12 @@ impl Session {
         Ok(Self {
             targets: BTreeMap::new(),
             ending: Vec::new(),
-            ended: VecDeque::new(),
+            ended: Vec::new(),
             former: VecDeque::new(),
             chosen: None,
             loading: Vec::new(),
             governor: Governor::new(limits, processors, tick_ns, fastrand::u64(..)),
-            upkeep: Upkeep::default(),
+            next_mappings_read: Instant::now(),
             admission_ns: 0.0,
             images: 0,
             shared: Arc::new(Shared {
@@ -163,7 +164,7 @@ impl Session {
             self.release(pid, Ending::Detached);
         }
         self.take_reports_until(None, |session| session.ending.is_empty());
-        (std::mem::take(&mut self.ended).into(), self.reader.stop())
+        (std::mem::take(&mut self.ended), self.reader.stop())
     }
 
     fn step(&mut self) {
@@ -196,7 +197,7 @@ impl Session {
                         self.loading.push((id.pid, process.exec_count + 1, Instant::now()));
                     }
                 }
-                self.ended.push_back(*ended);
+                self.ended.push(*ended);
             }
             (Report::Execed, Some(target)) if target.exit.is_some() => {
                 self.release(id.pid, Ending::Execed);

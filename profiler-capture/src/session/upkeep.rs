@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use profiler_profile::snapshot::Ending;
-use rustc_hash::FxHashMap;
 
 use super::Session;
 use crate::event::Event;
@@ -18,13 +17,6 @@ const REFRESH_WAITING_EVERY: Duration = Duration::from_secs(10);
 
 /// After reading mappings, the loop does other things for this many times as long.
 const REST_FACTOR: u32 = 9;
-
-#[derive(Default)]
-pub(super) struct Upkeep {
-    /// By image number: when it was last looked at, and the size of its libraries then.
-    refreshed: FxHashMap<u32, (Instant, Option<u32>)>,
-    rest_until: Option<Instant>,
-}
 
 impl Session {
     /// Releases the processes that have exited, other than those that a tracer reports.
@@ -41,26 +33,24 @@ impl Session {
 
     pub(super) fn keep_up(&mut self, now: Instant) {
         let (mut gone, mut reading_time) = (Vec::new(), Duration::ZERO);
-        let may_read_mappings = self.upkeep.rest_until.is_none_or(|it| it <= now);
-        let mut earlier = std::mem::take(&mut self.upkeep.refreshed);
+        let may_read_mappings = self.next_mappings_read <= now;
         for (&pid, target) in &mut self.targets {
-            let (is_governed, number) = (target.started.is_some(), target.tracker.id.number);
+            let is_governed = target.started.is_some();
             let is_waiting = is_governed && !self.governor.has_grant(pid);
-            let (mut refreshed, mut library_kib) = earlier.remove(&number).unwrap_or((now, None));
-            if now - refreshed >= if is_waiting { REFRESH_WAITING_EVERY } else { REFRESH_EVERY } {
-                refreshed = now;
-                let before = std::mem::replace(&mut library_kib, process::library_kib(pid));
-                target.may_have_unmapped |= before != library_kib;
+            let period = if is_waiting { REFRESH_WAITING_EVERY } else { REFRESH_EVERY };
+            if now - target.refreshed >= period {
+                target.refreshed = now;
+                let before = std::mem::replace(&mut target.library_kib, process::library_kib(pid));
+                target.may_have_unmapped |= before != target.library_kib;
                 if is_governed {
                     target.read_memory();
                     target.tracker.send(Input::Summarize);
                     // No record comes of an exec while it waits, or of one that raises its privilege.
-                    gone.extend(
-                        (target.is_image_of(pid) == Some(false)).then_some((pid, Ending::Execed)),
-                    );
+                    if target.is_image_of(pid) == Some(false) {
+                        gone.push((pid, Ending::Execed));
+                    }
                 }
             }
-            self.upkeep.refreshed.insert(number, (refreshed, library_kib));
             if target.may_have_unmapped && may_read_mappings {
                 let start = Instant::now();
                 target.close_unmapped_files();
@@ -79,7 +69,7 @@ impl Session {
             }
         }
         if may_read_mappings {
-            self.upkeep.rest_until = Some(now + (REST_FACTOR * reading_time).min(REFRESH_EVERY));
+            self.next_mappings_read = now + (REST_FACTOR * reading_time).min(REFRESH_EVERY);
         }
         gone.into_iter().for_each(|(pid, ending)| self.release(pid, ending));
     }

@@ -2,7 +2,6 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -42,9 +41,16 @@ impl Reader {
         for source in sideband.descriptors().map(AsFd::as_fd).chain([ring.as_fd(), waker.as_fd()]) {
             epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         }
-        let (mailbox, side) = (Mailbox(sender), SideInputs { sideband, messages });
+        let fetch = move |router: &mut Router| {
+            let horizon = monotonic_ns();
+            let records = sideband.read().into_iter();
+            let records = records.map(|(time, record)| (time, Message::Sideband(record)));
+            router.schedule(records.chain(messages.try_iter()));
+            horizon
+        };
+        let mailbox = Mailbox(sender);
         let router = Router::new(mailbox.clone());
-        let thread = crate::thread::spawn("events", move || read(ring, side, router, &epoll))?;
+        let thread = crate::thread::spawn("events", move || read(ring, router, &epoll, fetch))?;
         Ok(Self { mailbox, thread: Some(thread) })
     }
 
@@ -58,33 +64,24 @@ impl Reader {
     }
 }
 
-struct SideInputs {
-    sideband: Arc<Sideband>,
-    messages: Receiver<(u64, Message)>,
-}
-
-impl SideInputs {
-    /// Gives a time, before which the router now has everything but the ring's records.
-    fn fetch(&mut self, router: &mut Router) -> u64 {
-        let horizon = monotonic_ns();
-        let records = self.sideband.read().into_iter();
-        let records = records.map(|(time, record)| (time, Message::Sideband(record)));
-        router.schedule(records.chain(self.messages.try_iter()));
-        horizon
-    }
-}
-
-fn read(mut ring: Ring, mut side: SideInputs, mut router: Router, epoll: &Epoll) -> ReaderStats {
+/// `fetch` hands the router all that has come other than the ring's records, and gives the time up
+/// to which that is complete.
+fn read(
+    mut ring: Ring,
+    mut router: Router,
+    epoll: &Epoll,
+    fetch: impl Fn(&mut Router) -> u64,
+) -> ReaderStats {
     os::set_thread_niceness(os::URGENT);
     let mut events = 0;
     while !router.is_stopped {
-        let (started, horizon) = (Instant::now(), side.fetch(&mut router));
+        let (started, horizon) = (Instant::now(), fetch(&mut router));
         let mut has_passed_horizon = false;
         while !has_passed_horizon && let Some(record) = ring.next() {
             events += 1;
             let Some(hit) = Hit::check(&record) else { continue };
             has_passed_horizon = hit.header.time_ns > horizon;
-            let latest = if has_passed_horizon { side.fetch(&mut router) } else { horizon };
+            let latest = if has_passed_horizon { fetch(&mut router) } else { horizon };
             router.hit(hit.header.time_ns.min(latest), &hit);
         }
         // A record that a preempted thread is still writing holds up the ones behind it.

@@ -1,7 +1,5 @@
 //! Drives a target's attachments from its plans and from the files that it maps.
 
-use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,7 +11,7 @@ use crate::attachment::{Attachment, State, Trigger};
 use crate::event::{CaptureConfig, Event, Role, SOURCES};
 use crate::files::SearchedFile;
 use crate::governor::{Phase, Plan, Usage};
-use crate::process;
+use crate::process::{self, Mapping};
 use crate::source::{Input, Report};
 
 const MAX_MOVED_EXECUTABLES: usize = 256;
@@ -103,10 +101,8 @@ impl Target {
         let attachment = self.attachments[source as usize].as_mut().filter(|it| it.is_active());
         let Some(attachment) = attachment else { return Ok(()) };
         attachment.follow_plan(&roles)?;
-        if let Some(secondary) =
-            self.secondary.as_mut().filter(|_| roles.contains(&Role::Secondary))
-        {
-            secondary.has_had_window = true;
+        if let Some(secondary) = &mut self.secondary {
+            secondary.has_had_window |= roles.contains(&Role::Secondary);
         }
         Ok(())
     }
@@ -192,9 +188,8 @@ impl Target {
     }
 
     fn note_spared_plugins(&mut self) {
-        if self.allocators.spares_any()
-            && self.allocators.risks.safeguards.insert(Safeguard::Plugin)
-        {
+        let allocators = &mut self.allocators;
+        if allocators.spares_any() && allocators.risks.safeguards.insert(Safeguard::Plugin) {
             self.tracker.event(Event::LateProbe);
         }
     }
@@ -204,8 +199,7 @@ impl Target {
         match report {
             Report::FileMapped(mapping, file) => {
                 self.may_have_unmapped = true;
-                if let Err(error) = self.add_file(&mapping.path, &file, mapping.start..mapping.end)
-                {
+                if let Err(error) = self.add_file(&mapping, &file) {
                     log::warn!("the allocator in {:?} is not probed: {error:#}", mapping.path);
                     self.tracker.event(Event::LateProbe);
                 }
@@ -231,8 +225,8 @@ impl Target {
         self.reconcile();
     }
 
-    fn add_file(&mut self, path: &Path, file: &Arc<SearchedFile>, code: Range<u64>) -> Result<()> {
-        let is_new = self.allocators.add(path, file, code)?;
+    fn add_file(&mut self, mapping: &Mapping, file: &Arc<SearchedFile>) -> Result<()> {
+        let is_new = self.allocators.add(&mapping.path, file, mapping.start..mapping.end)?;
         self.attachments().for_each(|it| self.allocators.write_to(&it.handle.slot));
         self.choose_source();
         if !self.attachments().any(Attachment::is_active) {
@@ -303,8 +297,8 @@ impl Target {
         }
     }
 
-    /// Starts a second recording, of which it must have none. Tells whether it shares the primary one's probes, in which case
-    /// the next plan opens its window.
+    /// Starts a second recording, of which it must have none. Tells whether it shares the primary
+    /// one's probes, in which case the next plan opens its window.
     pub(crate) fn start_secondary(&mut self, config: CaptureConfig) -> Result<bool> {
         let is_separate = config.ignores_usdt
             && self.source != Source::Allocator

@@ -67,6 +67,9 @@ pub struct Target {
     pub(crate) probed_files: Vec<FileId>,
     pub(crate) unanswered_flushes: u32,
     pub(crate) may_have_unmapped: bool,
+    /// When the loop last looked at it in `/proc`, and the size of its libraries then.
+    pub(crate) refreshed: Instant,
+    pub(crate) library_kib: Option<u32>,
     shared: Arc<Shared>,
     executable_file: Option<Arc<SearchedFile>>,
     /// An exec changes it.
@@ -112,13 +115,16 @@ impl Target {
         let executable =
             executable_file.as_ref().map(|it| Executable::new(Arc::clone(&it.mapped), code_start));
         let start = Start { info: info.clone(), exe, main_stack_top, from_start: is_traced };
-        let log_path =
-            shared.save_events.as_ref().map(|it| it.join(format!("{pid}-{exec_count}.events")));
+        let create_log = |folder: &PathBuf| {
+            EventLog::create(
+                &folder.join(format!("{pid}-{exec_count}.events")),
+                monotonic_ns(),
+                &start,
+            )
+        };
         let tracker = reader.watch(TrackerSetup {
             id,
-            log: log_path
-                .map(|path| EventLog::create(&path, monotonic_ns(), &start))
-                .transpose()?,
+            log: shared.save_events.as_ref().map(create_log).transpose()?,
             start,
             executable: executable.clone(),
             root: root.into(),
@@ -140,6 +146,8 @@ impl Target {
             probed_files: Vec::new(),
             unanswered_flushes: 0,
             may_have_unmapped: false,
+            refreshed: Instant::now(),
+            library_kib: None,
             shared: Arc::clone(shared),
             executable_file,
             main_stack_top,

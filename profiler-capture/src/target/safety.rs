@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use profiler_profile::file::{FileId, file_name};
+use profiler_profile::snapshot::Safeguard;
+
 use crate::allocators::{self, AllocatorRegistry, ProbePoints};
 use crate::files::{FileCache, SearchedFile};
 use crate::process;
-use profiler_profile::file::{FileId, file_name};
-use profiler_profile::snapshot::Safeguard;
 
 /// For this long after its exec, an executable's own code gets no probes without a tracer.
 pub const START_TIME: Duration = Duration::from_secs(10);

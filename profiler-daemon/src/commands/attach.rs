@@ -164,9 +164,7 @@ impl Attach {
     /// Returns when the daemon has no process left, the time is up, or the user leaves.
     fn await_daemon(&mut self) {
         while self.awaits_daemon {
-            let left = self
-                .deadline
-                .map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
+            let left = self.deadline.map_or(Duration::MAX, |it| it - Instant::now());
             if self.messages.recv_timeout(left).map_or(true, |message| self.take(message)) {
                 return;
             }

@@ -70,7 +70,7 @@ impl Writer {
     /// Writes `last`, and prints the summary of everything written.
     pub fn finish(self, stats: ReaderStats, last: Vec<Finished>) -> Result<()> {
         let show_stats = self.show_stats;
-        // Not before, while the terminal is the command's.
+        // Progress is shown only now, because until now the terminal was the command's.
         let (all_written, peak_with_child) = self.progress.clone().shown_during(|| {
             last.into_iter().for_each(|finished| self.write(finished));
             self.sink.finish()

@@ -7,14 +7,13 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use procfs::process::StatFlags;
-use profiler_capture::YOUNG;
 use profiler_capture::session::Session;
+use profiler_capture::{YOUNG, process};
+use profiler_profile::file::FileId;
+use profiler_profile::snapshot::{Capture, Ending, ProcessInfo};
 
 use super::config::Config;
 use super::store;
-use profiler_capture::process;
-use profiler_profile::file::FileId;
-use profiler_profile::snapshot::{Capture, Ending, ProcessInfo};
 
 /// A process is examined from the second scan that sees it.
 const SCAN_EVERY: Duration = Duration::from_millis(200);
@@ -71,10 +70,8 @@ impl Discovery {
     }
 
     pub fn examine(&mut self, pid: u32, session: &mut Session, config: &Config) {
-        self.known
-            .entry(pid)
-            .or_insert_with(|| Known::new(Instant::now()))
-            .examine(pid, session, config);
+        let known = self.known.entry(pid).or_insert_with(|| Known::new(Instant::now()));
+        known.examine(pid, session, config);
     }
 
     /// The session has released the process's image.

@@ -70,7 +70,7 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
     let config = sources.read()?;
     options.registry.user_specs.extend(config.fixed.allocators.iter().cloned());
     options.debug_dirs.clone_from(&config.fixed.debug_dirs);
-    // They hold copies of other programs' stacks.
+    // Saved events would hold copies of other programs' stacks.
     options.save_events = None;
     let waker = Waker::new()?;
     let (sender, messages) = waker.channel();
@@ -129,7 +129,7 @@ fn notify(state: &[NotifyState]) {
 
 impl Frontend for Daemon {
     fn poll(&mut self, session: &mut Session) -> Result<ControlFlow<()>> {
-        // Not those that come meanwhile, or a busy client could keep the loop from its steps.
+        // Messages that come meanwhile wait, or a busy client could keep the loop from its steps.
         for message in Vec::from_iter(self.messages.try_iter()) {
             match message {
                 Message::Command(command) => self.obey(command, session),
@@ -240,8 +240,8 @@ impl Daemon {
                 }
                 session.reconfigure(config.limits, config.policy);
                 self.discovery.reconsider_all(session, &config);
-                self.store_writer
-                    .send(Job::Reconfigure(config.clone().into()), size_of::<Config>());
+                let job = Job::Reconfigure(config.clone().into());
+                self.store_writer.send(job, size_of::<Config>());
                 self.config = config;
                 self.publish(session);
                 log::info!("reloaded");

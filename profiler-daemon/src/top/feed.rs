@@ -7,14 +7,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-
-use super::own_session::Requests;
-use crate::daemon::control::Client;
-use crate::daemon::status::Process;
 use profiler_profile::report::reading::Heap;
 use profiler_profile::snapshot::Snapshot;
 use profiler_profile::symbolize::Symbolizer;
 use profiler_profile::terminal::wording::escaped;
+
+use super::own_session::Requests;
+use crate::daemon::control::Client;
+use crate::daemon::status::Process;
 
 /// The pause after reading a heap is at least this many times as long as the reading.
 const REST_FACTOR: u32 = 4;
@@ -35,7 +35,7 @@ pub struct Update {
 }
 
 pub enum Feed {
-    /// All of its processes, where none is named.
+    /// Shows all of the daemon's processes if `pids` is empty.
     Daemon {
         runtime_dir: PathBuf,
         pids: Vec<u32>,
@@ -125,10 +125,8 @@ impl Feed {
                     Some(snapshot) => Ok(Heap::of(snapshot)),
                     None => bail!("process {pid} has not been probed yet"),
                 };
-                Ok(Update {
-                    processes: answer.processes,
-                    watched: watched.map(|pid| (pid, heap(pid))),
-                })
+                let watched = watched.map(|pid| (pid, heap(pid)));
+                Ok(Update { processes: answer.processes, watched })
             }
         }
     }

@@ -9,6 +9,7 @@ mod tree;
 mod user;
 
 use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
@@ -17,12 +18,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use profiler_capture::CaptureConfig;
 use profiler_capture::session::Session;
 use profiler_capture::wake::Waker;
-use std::os::unix::process::CommandExt;
 
 use super::options::{AccessOptions, CaptureOptions, OutputOptions, ShimOptions};
 use super::writer::Writer;
-use crate::shim;
-use crate::units;
+use crate::{shim, units};
 use tree::Tree;
 
 #[derive(clap::Args)]
@@ -75,15 +74,13 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         CaptureConfig { sample_bytes, ignores_usdt: arguments.exact, ..arguments.access.config() };
     if sample_bytes > 0 {
         let library = shim::store(&arguments.shim.shim_dir)?;
-        command.env(
-            "LD_PRELOAD",
-            shim::in_front_of(&library, &std::env::var_os("LD_PRELOAD").unwrap_or_default()),
-        );
+        let preloads = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+        command.env("LD_PRELOAD", shim::in_front_of(&library, &preloads));
     }
     let writer = Writer::start(&arguments.output)?;
     let root = launch::spawn_paused(command, tracer::seize)?.id();
     signals::forward_to(root)?;
-    let mut tree = Tree::new(&writer, waker.clone(), config, root);
+    let mut tree = Tree::new(&writer, config, root);
     // The kernel tells a tracer of each stop with this signal.
     // SAFETY: the handler only writes to a descriptor.
     unsafe { signal_hook::low_level::register(libc::SIGCHLD, move || waker.wake()) }?;

@@ -7,7 +7,6 @@ use std::ops::ControlFlow;
 
 use anyhow::{Context, Result};
 use profiler_capture::session::{Ended, Frontend, Session};
-use profiler_capture::wake::Waker;
 use profiler_capture::{CaptureConfig, PtraceStop, Target, process};
 use profiler_common::slot::STOP_SIGNAL;
 use profiler_profile::snapshot::{Ending, Safeguard, Source};
@@ -23,7 +22,6 @@ const STOPS_IN_A_POLL: usize = 32;
 
 pub struct Tree<'a> {
     writer: &'a Writer,
-    waker: Waker,
     config: CaptureConfig,
     root: u32,
     /// The command's, once it has ended.
@@ -48,7 +46,7 @@ impl Frontend for Tree<'_> {
                 Some((thread, stop)) => self.take_stop(session, thread, stop),
             }
         }
-        self.waker.wake();
+        session.waker.wake();
         Ok(ControlFlow::Continue(()))
     }
 
@@ -58,18 +56,9 @@ impl Frontend for Tree<'_> {
 }
 
 impl<'a> Tree<'a> {
-    pub fn new(writer: &'a Writer, waker: Waker, config: CaptureConfig, root: u32) -> Self {
+    pub fn new(writer: &'a Writer, config: CaptureConfig, root: u32) -> Self {
         let (threads, loading) = (FxHashSet::from_iter([root]), FxHashMap::default());
-        Self {
-            writer,
-            waker,
-            config,
-            root,
-            status: 0,
-            threads,
-            loading,
-            has_told_of_fallback: false,
-        }
+        Self { writer, config, root, status: 0, threads, loading, has_told_of_fallback: false }
     }
 
     /// Most forks only call exec, and leave an empty profile.
