@@ -23,13 +23,13 @@ pub struct ProbeSite {
     pub function: String,
     pub file_offset: u64,
     pub signature: Signature,
-    /// Bits of [`flag`].
+    /// A combination of the bits in [`flag`].
     pub flags: u16,
     /// Whether only `mmap` and its family need it.
     pub is_for_mappings: bool,
     /// For a USDT probe: the file offset of its semaphore, or 0.
     pub semaphore: u64,
-    /// For a USDT probe that has arguments.
+    /// Where the arguments are, for a USDT probe that has any.
     pub operands: Option<Operands>,
 }
 
@@ -68,7 +68,7 @@ fn makes_blocks(signature: Signature) -> bool {
     )
 }
 
-/// What a file offers to probe.
+/// The places in a file that can be probed, and what else was learned about the file.
 #[derive(Debug, Default)]
 pub struct ProbePoints {
     /// The general-purpose allocator in it, such as "jemalloc".
@@ -83,12 +83,13 @@ pub struct ProbePoints {
     pub usdt_probes: Vec<ProbeSite>,
     /// The shim's USDT probes that each double its sample interval while they are attached.
     pub wider: Vec<ProbeSite>,
-    /// Those that halve it.
+    /// The shim's USDT probes that each halve its sample interval while they are attached.
     pub narrower: Vec<ProbeSite>,
     pub is_go: bool,
     pub traits: Traits,
-    /// The libraries that it is linked with, and its own name as one.
+    /// The libraries that it is linked with.
     pub needed: Vec<String>,
+    /// Its own name as a library.
     pub soname: Option<String>,
     /// Why it is not probed in the usual way.
     pub safeguards: Vec<Safeguard>,
@@ -107,14 +108,14 @@ impl ProbePoints {
 /// The rules by which a file is searched for allocators.
 #[derive(Clone, Debug, Default)]
 pub struct AllocatorRegistry {
-    /// Beside the built-in ones.
+    /// The functions that the user has named, in addition to the built-in ones.
     pub user_specs: Vec<FunctionSpec>,
     pub avoids_return_probes: bool,
     pub hazards: Hazards,
 }
 
 impl AllocatorRegistry {
-    /// If a table in the file is damaged, whatever it would have named is left out.
+    /// If a table in the file is damaged, the probes that depend on that table are left out.
     pub fn search(&self, file: &MappedFile) -> ProbePoints {
         let is_go =
             [".go.buildinfo", ".note.go.buildid"].iter().any(|it| file.elf.section(it).is_some());

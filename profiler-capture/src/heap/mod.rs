@@ -1,4 +1,4 @@
-//! The heap of one process as a pure function of its events: no clock, file or kernel inside.
+//! The heap of one process, as a pure function of its events. It reads no clock and no file.
 
 mod block;
 mod history;
@@ -27,31 +27,31 @@ pub use totals::{AllocationTotals, BucketCounts};
 use block::{Block, Fate};
 use profiler_profile::snapshot::ContextStats;
 
-/// Further live blocks are censored at once.
+/// Once this many blocks are live, a new block is censored at once.
 const MAX_BLOCKS: usize = if cfg!(test) { 50_000 } else { 16_000_000 };
 
 /// When and where something happened.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
-    /// Since the attach.
+    /// The time since the attach.
     pub ns: u64,
     pub cpu: u16,
 }
 
 /// A context's ended blocks, and its share of the live ones.
 #[derive(Clone, Default)]
-struct Tally {
-    /// Of the present window.
+struct ContextState {
+    /// The statistics of the current window.
     stats: ContextStats,
-    /// Of the windows before, scaled up.
+    /// The statistics of the earlier windows, scaled up for the gaps between them.
     earlier: Option<Box<ContextStats>>,
     /// The [`Heap::peaks`] that `stats.peak_bytes` belongs to.
     peak: u64,
 }
 
-impl Tally {
-    /// A context that has not changed since the latest peak held then what it holds now. So a
-    /// peak costs nothing until the context's next change.
+impl ContextState {
+    /// If a context has not changed since the latest peak, its live bytes are still those of that
+    /// peak. So they need to be recorded only just before its next change.
     fn update_peak(&mut self, latest: u64) {
         if self.peak != latest {
             self.peak = latest;
@@ -62,13 +62,13 @@ impl Tally {
 
 #[derive(Default)]
 pub struct Heap {
-    /// By address.
+    /// The live blocks, keyed by address.
     blocks: BTreeMap<u64, Block>,
-    /// By thread: the block that its `realloc` was given. The address may be in use again by
-    /// another thread before that call returns.
+    /// The block that each thread has passed to `realloc`. It is kept apart, because another thread
+    /// may be given the same address before that call returns.
     resizing: FxHashMap<u32, (u64, Block)>,
-    tallies: Vec<Tally>,
-    /// The contexts that have allocated in the present window.
+    contexts: Vec<ContextState>,
+    /// The contexts that have allocated in the current window.
     in_window: Vec<ContextId>,
     window_totals: AllocationTotals,
     earlier_totals: AllocationTotals,
@@ -78,12 +78,12 @@ pub struct Heap {
     peaks: u64,
     pub counts: AnomalyCounters,
     pub history: History,
-    /// 0 where accesses are not sampled.
+    /// The tick rate, or 0 if accesses are not sampled.
     tick_hz: u32,
     ticks: u64,
 }
 
-/// Calls that made or ended no known block.
+/// Counts the calls that did not allocate or free a tracked block.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AnomalyCounters {
     pub unknown_frees: u64,
@@ -104,16 +104,16 @@ impl Heap {
         ns >= self.history.due_ns
     }
 
-    /// Lets time pass, before anything that happens at `ns`.
+    /// Brings the history up to `ns`. Call it before applying an event of that time.
     #[inline]
     pub fn advance(&mut self, ns: u64) {
         if self.is_due(ns) {
-            let by_context = self.tallies.iter().map(|tally| tally.stats.live_bytes);
+            let by_context = self.contexts.iter().map(|state| state.stats.live_bytes);
             self.history.advance(ns, self.live_bytes, by_context);
         }
     }
 
-    /// Adds a block that stands for `weight` of its kind.
+    /// Adds a sampled block that represents `weight` real ones.
     pub fn allocate(
         &mut self,
         address: u64,
@@ -125,8 +125,8 @@ impl Heap {
         self.add(address, Block::new(size, weight, context, at), at);
     }
 
-    /// The same for a pool's block. The memory that the pool took from another allocator stops
-    /// counting as live, or its bytes would count twice.
+    /// Adds a block from a pool. If it lies inside a block that the pool took from another
+    /// allocator, that block is censored so that its bytes do not count twice.
     pub fn allocate_pooled(
         &mut self,
         address: u64,
@@ -153,16 +153,16 @@ impl Heap {
             self.counts.unseen_frees += 1;
             self.retire(stale, at, Fate::Censored);
         }
-        if self.tallies.len() <= context.index() {
-            self.tallies.resize_with(context.index() + 1, Tally::default);
+        if self.contexts.len() <= context.index() {
+            self.contexts.resize_with(context.index() + 1, ContextState::default);
         }
-        let tally = &mut self.tallies[context.index()];
-        if tally.stats.live_count == 0 && tally.stats.mib.alloc_count == 0 {
+        let state = &mut self.contexts[context.index()];
+        if state.stats.live_count == 0 && state.stats.mib.alloc_count == 0 {
             self.in_window.push(context);
         }
-        tally.update_peak(self.peaks);
-        tally.stats.live_count += u64::from(weight);
-        tally.stats.live_bytes = tally.stats.live_bytes.wrapping_add(bytes);
+        state.update_peak(self.peaks);
+        state.stats.live_count += u64::from(weight);
+        state.stats.live_bytes = state.stats.live_bytes.wrapping_add(bytes);
         self.window_totals.sizes.record(size, weight);
         self.live_bytes = self.live_bytes.wrapping_add(bytes);
         self.history.note_total(self.live_bytes);
@@ -194,7 +194,7 @@ impl Heap {
         }
     }
 
-    /// `realloc` has ended the block that it was given.
+    /// Frees the block that the thread passed to `realloc`.
     pub fn commit_resize(&mut self, thread: u32, at: Moment) {
         match self.resizing.remove(&thread) {
             Some((_, block)) => self.retire(block, at, Fate::Freed),
@@ -202,7 +202,7 @@ impl Heap {
         }
     }
 
-    /// `realloc` has left the block that it was given as it was.
+    /// Puts back the block that the thread passed to `realloc`, which has left it unchanged.
     pub fn abort_resize(&mut self, thread: u32, at: Moment) {
         let Some((address, block)) = self.resizing.remove(&thread) else { return };
         if let Entry::Vacant(place) = self.blocks.entry(address) {
@@ -221,7 +221,7 @@ impl Heap {
                 continue;
             };
             let offset = sampled.address - start;
-            // A loop may hold only the end of its array.
+            // The only pointer that a loop keeps in a register may be one past the end of its array.
             if offset < block.size
                 || (offset == block.size && sampled.source == AddressSource::Register)
             {
@@ -230,7 +230,7 @@ impl Heap {
         }
     }
 
-    /// From `ns` on, frees may be missed. No block that is live now can be called so again.
+    /// Censors all live blocks, because frees may be missed from `ns` on.
     pub fn censor(&mut self, ns: u64) {
         self.advance(ns);
         self.history.restart(ns);
@@ -240,15 +240,15 @@ impl Heap {
         }
     }
 
-    /// The probes went off at `ns`. What they saw since they came on stands for `factor` times as much.
+    /// Ends the window because the probes were detached at `ns`, and scales its totals by `factor`.
     pub fn end_window(&mut self, ns: u64, factor: f64) {
         self.censor(ns);
         for context in take(&mut self.in_window) {
-            let tally = &mut self.tallies[context.index()];
-            let mut window = take(&mut tally.stats);
-            tally.stats.peak_bytes = take(&mut window.peak_bytes);
+            let state = &mut self.contexts[context.index()];
+            let mut window = take(&mut state.stats);
+            state.stats.peak_bytes = take(&mut window.peak_bytes);
             window.scale(factor);
-            tally.earlier.get_or_insert_default().merge(&window);
+            state.earlier.get_or_insert_default().merge(&window);
         }
         let add_scaled =
             |sum: u64, more: u64| sum.saturating_add((more as f64 * factor).round() as u64);
@@ -256,12 +256,12 @@ impl Heap {
     }
 
     fn retire(&mut self, block: Block, at: Moment, fate: Fate) {
-        let tally = &mut self.tallies[block.context.index()];
-        tally.update_peak(self.peaks);
-        tally.stats.live_count -= u64::from(block.count());
-        tally.stats.live_bytes = tally.stats.live_bytes.wrapping_sub(block.bytes());
+        let state = &mut self.contexts[block.context.index()];
+        state.update_peak(self.peaks);
+        state.stats.live_count -= u64::from(block.count());
+        state.stats.live_bytes = state.stats.live_bytes.wrapping_sub(block.bytes());
         self.live_bytes = self.live_bytes.wrapping_sub(block.bytes());
-        block.add_life_to(&mut tally.stats, at, fate, self.tick_hz);
+        block.add_life_to(&mut state.stats, at, fate, self.tick_hz);
         if fate == Fate::Freed {
             self.window_totals.lifetimes.record(block.lifetime_us(at), block.count());
             self.history.record_lifetime(block.size, block.lifetime_us(at), block.count());
@@ -295,16 +295,16 @@ impl Heap {
         let resizing = self.resizing.values().map(|(_, block)| block);
         let mut live: Vec<&Block> = self.blocks.values().chain(resizing).collect();
         live.sort_unstable_by_key(|block| Reverse((block.context.index(), block.born_ns)));
-        self.tallies.iter().enumerate().map(move |(context, tally)| {
-            let mut tally = tally.clone();
-            tally.update_peak(self.peaks);
+        self.contexts.iter().enumerate().map(move |(context, state)| {
+            let mut state = state.clone();
+            state.update_peak(self.peaks);
             while let Some(block) = live.pop_if(|block| block.context.index() == context) {
                 let now = Moment { ns: now_ns, cpu: 0 };
-                block.add_life_to(&mut tally.stats, now, Fate::Live, self.tick_hz);
+                block.add_life_to(&mut state.stats, now, Fate::Live, self.tick_hz);
             }
-            tally.stats.history = self.history.readings_of(context);
-            let Some(mut all) = tally.earlier else { return tally.stats };
-            all.merge(&tally.stats);
+            state.stats.history = self.history.readings_of(context);
+            let Some(mut all) = state.earlier else { return state.stats };
+            all.merge(&state.stats);
             *all
         })
     }

@@ -8,7 +8,7 @@ use rustc_hash::FxBuildHasher;
 
 use profiler_profile::snapshot::Truncation;
 
-/// Past either limit, a new stack keeps only its leaf.
+/// Once either limit is reached, a new stack is truncated to its leaf.
 const MAX_CONTEXTS: usize = 500_000;
 const MAX_TOTAL_FRAMES: usize = 32_000_000;
 
@@ -25,7 +25,7 @@ impl ContextId {
 #[derive(Default)]
 pub struct Stacks {
     stacks: Vec<(Arc<[u32]>, Option<Truncation>)>,
-    /// With part of each hash, so that growing the table reads no stack.
+    /// Each entry keeps part of its hash, so that the table can grow without reading the stacks.
     ids: HashTable<(ContextId, u32)>,
     total_frames: usize,
 }
@@ -52,7 +52,7 @@ impl Stacks {
         id
     }
 
-    /// Each stack with its truncation, by id.
+    /// Each stack with its truncation, indexed by [`ContextId::index`].
     pub fn all(&self) -> &[(Arc<[u32]>, Option<Truncation>)] {
         &self.stacks
     }

@@ -14,12 +14,12 @@ use profiler_profile::snapshot::{Location, Module, Segment, Truncation};
 /// A file that the process maps or once mapped.
 pub struct LoadedModule {
     id: FileId,
-    /// `is_main` is not set.
+    /// Its `is_main` is always false here. [`AddressSpace::describe`] sets it.
     description: Module,
     /// `None` once it is unloaded.
     pub file: Option<Arc<MappedFile>>,
     has_locations: bool,
-    /// The locations that it has got since it was last loaded.
+    /// The locations that were first seen since it was last loaded.
     new_locations: Vec<u32>,
 }
 
@@ -33,15 +33,15 @@ impl LoadedModule {
     }
 }
 
-/// What is left to do for a file that is no longer mapped.
+/// A file that is no longer mapped, with the locations in it that must still be symbolized.
 pub struct Unloading {
     pub file: Arc<MappedFile>,
     pub module: Module,
-    /// The index and the offset of each location that it has got since it was last loaded.
+    /// The index and the offset of each location that was first seen since it was last loaded.
     pub locations: Vec<(u32, u64)>,
 }
 
-/// What holds an instruction.
+/// The kind of mapping that an instruction is in.
 pub enum Code {
     File {
         module: u32,
@@ -49,11 +49,11 @@ pub enum Code {
     },
     /// The kernel's page for return probes and single steps.
     Probe,
-    /// Such as a JIT compiler's.
+    /// Code in no known file, such as a JIT compiler's.
     Other,
 }
 
-/// A part of the address space, by its start.
+/// A part of the address space. Its start is its key in [`AddressSpace::regions`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Region {
     end: u64,
@@ -71,11 +71,11 @@ pub(super) struct CallSite {
 
 const MAX_RECENT_SITES: usize = 8192;
 
-/// A stack is truncated at any further call site.
+/// Once there are this many locations, a stack is truncated at the first call site that is new.
 const MAX_LOCATIONS: usize = 1_000_000;
 
-/// An entry of the unwind table is interpreted from its start for each of its call sites. Entries
-/// that are longer than usual may add up to this, which takes about a third of a second.
+/// An entry of the unwind table is interpreted from its start for each of its call sites. This
+/// limits the total bytes interpreted in unusually long entries, to about a third of a second.
 const LONG_ENTRIES_BYTES: usize = 128 << 20;
 const USUAL_ENTRY_BYTES: usize = 1024;
 
@@ -84,14 +84,14 @@ pub struct AddressSpace {
     main_stack_top: u64,
     regions: BTreeMap<u64, Region>,
     modules: Vec<LoadedModule>,
-    /// By address. Forgotten where another mapping takes the address over.
+    /// Keyed by address. A call site is forgotten when another mapping replaces its code.
     sites: FxHashMap<u64, CallSite>,
-    /// The address last seen at each stack position. Most of a stack is as it was a call ago, and
-    /// this lookup need not wait for the return address, which is in another core's cache.
+    /// The address last seen at each stack position. Most of a stack is unchanged since the last
+    /// call, and this lookup need not wait for the return address to leave another core's cache.
     recent: Vec<Option<(u64, CallSite)>>,
     /// The stack pointers of the last stack's frames.
     pub(super) last_frames: Vec<u64>,
-    /// By module and offset, so that a library that is loaded again keeps its locations.
+    /// Keyed by module and offset, so that a library that is loaded again keeps its locations.
     location_ids: FxHashMap<(Option<u32>, u64), u32>,
     locations: Vec<(Option<u32>, u64)>,
     long_entries_bytes: usize,
@@ -132,7 +132,7 @@ impl AddressSpace {
         self.regions.insert(start, new);
     }
 
-    /// The kernel reports no unmapping, so a JIT compiler's old code would pile up for ever.
+    /// The kernel does not report unmappings, so a JIT compiler's old code would otherwise pile up.
     pub fn forget_anonymous_code(&mut self) {
         self.regions.retain(|_, region| region.module.is_some() || region.is_probe);
         let locations = &self.locations;
@@ -144,14 +144,14 @@ impl AddressSpace {
         self.regions.len()
     }
 
-    /// Whether the code at `address` can be examined in the time that there is.
+    /// False if the unwind table for `address` is not parsed yet, and there is no time to parse it.
     pub fn can_decode(&self, address: u64) -> bool {
         let file = || self.modules[self.region(address)?.module? as usize].file.as_ref();
         self.may_parse_tables || file().is_none_or(|file| file.has_parsed_unwind_table())
     }
 
     fn module_index(&mut self, path: PathBuf, file: Arc<MappedFile>) -> u32 {
-        // Once a file is closed, another can have its identity.
+        // The build id is compared too, because the inode of a closed file can be reused.
         let is_same =
             |it: &LoadedModule| it.id == file.id && it.description.build_id == file.elf.build_id;
         if let Some(known) = self.modules.iter().position(is_same) {
@@ -197,7 +197,7 @@ impl AddressSpace {
         self.modules.iter().filter(|it| it.file.is_none() && it.has_locations).count()
     }
 
-    /// A snapshot's modules, the loaded ones first and in their order, and its locations.
+    /// Returns the modules and locations for a snapshot. The loaded modules come first, in order.
     pub fn describe(&self, exe: FileId) -> (Vec<Module>, Vec<Location>) {
         let mut kept = Vec::from_iter(self.modules.iter().enumerate());
         kept.retain(|(_, it)| !it.is_vacant());
@@ -215,7 +215,7 @@ impl AddressSpace {
         (kept.into_iter().map(module).collect(), self.locations.iter().map(location).collect())
     }
 
-    /// The file of a location while it is loaded, and the offset in it.
+    /// Returns a location's file and its offset in that file, if the file is still loaded.
     pub fn place_of(&self, location: u32) -> Option<(FileId, u64)> {
         let (module, offset) = self.locations[location as usize];
         Some((self.modules[module? as usize].file.as_ref()?.id, offset))
@@ -256,7 +256,7 @@ impl AddressSpace {
 
     #[cold]
     fn learn_site(&mut self, pc: u64) -> Result<CallSite, Truncation> {
-        // The return address of a call that was interrupted is with the kernel.
+        // If a return probe has replaced the return address, only the kernel knows the real one.
         let region =
             self.region(pc).filter(|region| !region.is_probe).ok_or(Truncation::UnknownCode)?;
         if !self.can_decode(pc) {
