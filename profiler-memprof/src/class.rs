@@ -10,7 +10,8 @@ pub const COLD_DENSITY: f64 = 0.05;
 pub const COLD_LIFETIME_SECS: u32 = 200;
 
 /// The hint that a context earns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Class {
     Cold,
     NotCold,
@@ -19,12 +20,8 @@ pub enum Class {
 
 impl Class {
     /// The word in clang's match report and in its `"memprof"` attribute.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Cold => "cold",
-            Self::NotCold => "notcold",
-            Self::Hot => "hot",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 

@@ -43,6 +43,12 @@ impl Frame {
         Self { guid: hash::guid(linkage_name), line_offset, column, is_inline }
     }
 
+    /// What the compiler compares: the GUID, the line offset and the column.
+    #[inline]
+    pub fn position(&self) -> (u64, u32, u32) {
+        (self.guid, self.line_offset, self.column)
+    }
+
     /// The bytes that are both stored and hashed.
     pub(crate) fn encode(&self) -> [u8; Self::ENCODED_BYTES] {
         let mut bytes = [0; Self::ENCODED_BYTES];

@@ -24,12 +24,8 @@ pub fn frame_id(frame: &Frame) -> u64 {
     blake3_word(&frame.encode())
 }
 
-/// LLVM's CallStackId: the key of a stack in MemProf version 2.
-pub fn call_stack_id(frames: impl IntoIterator<Item = Frame>) -> u64 {
-    call_stack_id_of_words(frames.into_iter().map(|frame| frame_id(&frame)))
-}
-
-/// The CallStackId of a stack given as FrameIds or, in a raw profile, as program counters.
+/// LLVM's CallStackId: the key of a stack in MemProf version 2. The stack is given as FrameIds or,
+/// in a raw profile, as program counters.
 pub fn call_stack_id_of_words(words: impl IntoIterator<Item = u64>) -> u64 {
     let words: Vec<_> = words.into_iter().map(u64::to_le_bytes).collect();
     blake3_word(words.as_flattened())

@@ -15,3 +15,5 @@ pub mod snapshot;
 pub mod symbolize;
 pub mod terminal;
 pub mod verify;
+
+type IndexSet<T> = indexmap::IndexSet<T, rustc_hash::FxBuildHasher>;

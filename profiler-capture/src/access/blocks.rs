@@ -4,7 +4,6 @@ use rustc_hash::FxHashMap;
 
 use crate::arch::access::{BasicBlock, FunctionLayout, RegisterSet, function_layout};
 use crate::unwind::LoadedModule;
-use profiler_profile::elf::Section;
 use profiler_profile::snapshot::Segment;
 
 /// A larger function is not decoded.
@@ -34,10 +33,7 @@ impl BlockCache {
         }
         let file = module.file.as_ref()?;
         let elf = &file.elf;
-        let read = |vaddr: u64, end: u64| {
-            let section = |file_offset| Section { file_offset, vaddr, size: end - vaddr };
-            elf.offset_of(vaddr).and_then(|at| elf.bytes(section(at)).ok()).unwrap_or_default()
-        };
+        let read = |start: u64, end: u64| elf.code(start, end - start).unwrap_or_default();
         let vaddr = Segment::vaddr_of(&elf.segments, offset)?;
         let function = file.unwind_table().function(vaddr)?;
         if function.end.checked_sub(function.start)? > MAX_FUNCTION_BYTES {

@@ -55,7 +55,6 @@ impl Function {
 
 pub(super) fn find(
     registry: &AllocatorRegistry,
-    avoids_return_probes: bool,
     file: &MappedFile,
     points: &mut ProbePoints,
 ) -> Result<()> {
@@ -177,8 +176,9 @@ pub(super) fn find(
             || is_sanitizer
             || records_stacks
             || registry.hazards.return_probes;
-        let by_exits = has_result(signature) && (never_has_return_probe || avoids_return_probes);
-        let position = match avoids_return_probes && !never_has_return_probe {
+        let by_exits =
+            has_result(signature) && (never_has_return_probe || registry.avoids_return_probes);
+        let position = match registry.avoids_return_probes && !never_has_return_probe {
             true => placement::avoiding_return_probes(&bytes, signature),
             false => placement::preferred(&bytes, signature),
         };

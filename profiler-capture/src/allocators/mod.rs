@@ -123,7 +123,7 @@ impl AllocatorRegistry {
             file.elf.dynamic_names([object::elf::DT_NEEDED, object::elf::DT_SONAME]);
         let soname = sonames.pop();
         let mut points = ProbePoints { is_go, needed, soname, ..ProbePoints::default() };
-        if let Err(error) = functions::find(self, self.avoids_return_probes, file, &mut points) {
+        if let Err(error) = functions::find(self, file, &mut points) {
             log::debug!("cannot look for an allocator in a file: {error:#}");
             points.sites.clear();
         }

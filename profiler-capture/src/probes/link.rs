@@ -16,7 +16,8 @@ use super::{Kernel, uninterrupted};
 use crate::allocators::ProbeSite;
 use crate::process::MappedFile;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum LinkKind {
     /// Two links for a file, which can skip a return that is not needed (Linux 6.13)
     Session,
@@ -54,11 +55,7 @@ pub struct Linker {
 
 impl LinkKind {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Session => "session",
-            Self::Multi => "multi",
-            Self::Perf => "perf",
-        }
+        self.into()
     }
 }
 

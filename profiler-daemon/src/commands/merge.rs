@@ -193,9 +193,9 @@ fn count(items: usize) -> String {
 }
 
 fn memprof_version(text: &str) -> Result<Version, &'static str> {
-    text.parse().ok().and_then(Version::from_number).ok_or("it must be 2, 3 or 4")
+    text.parse().ok().and_then(Version::from_repr).ok_or("it must be 2, 3 or 4")
 }
 
 fn container(text: &str) -> Result<Container, &'static str> {
-    text.parse().ok().and_then(Container::from_number).ok_or("it must be 12 or 13")
+    text.parse().ok().and_then(Container::from_repr).ok_or("it must be 12 or 13")
 }

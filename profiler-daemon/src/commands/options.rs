@@ -129,5 +129,5 @@ fn ring_size(text: &str) -> Result<u32, String> {
 }
 
 pub fn raw_version(text: &str) -> Result<RawVersion, &'static str> {
-    text.parse().ok().and_then(RawVersion::from_number).ok_or("it must be 3, 4 or 5")
+    text.parse().ok().and_then(RawVersion::from_repr).ok_or("it must be 3, 4 or 5")
 }

@@ -65,7 +65,7 @@ fn raw_version_beside(snapshot: &Path) -> RawVersion {
     let mut version = [0; 8];
     let raw = File::open(snapshot.with_extension(export::RAW_EXTENSION));
     let number = raw.and_then(|raw| raw.read_exact_at(&mut version, 8)).ok();
-    number.and_then(|()| RawVersion::from_number(u64::from_le_bytes(version))).unwrap_or_default()
+    number.and_then(|()| RawVersion::from_repr(u64::from_le_bytes(version))).unwrap_or_default()
 }
 
 fn modules_without_debug_info(snapshot: &Snapshot) -> impl Iterator<Item = String> {

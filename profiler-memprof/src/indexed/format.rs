@@ -9,7 +9,8 @@ pub const MAGIC: u64 = 0x8169_666f_7270_6cff;
 pub(super) const HAS_MEMPROF: u64 = 1 << 62;
 
 /// A version of the `.profdata` file around the MemProf section.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::FromRepr)]
+#[repr(u64)]
 pub enum Container {
     /// LLVM 19 and later.
     #[default]
@@ -20,14 +21,11 @@ pub enum Container {
 
 impl Container {
     pub const ALL: [Self; 2] = [Self::V12, Self::V13];
-
-    pub fn from_number(number: u64) -> Option<Self> {
-        Self::ALL.into_iter().find(|&container| container as u64 == number)
-    }
 }
 
 /// A version of the MemProf section.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::FromRepr)]
+#[repr(u64)]
 pub enum Version {
     /// Frames and stacks in hash tables. LLVM 19 and later.
     V2 = 2,
@@ -40,10 +38,6 @@ pub enum Version {
 
 impl Version {
     pub const ALL: [Self; 3] = [Self::V2, Self::V3, Self::V4];
-
-    pub fn from_number(number: u64) -> Option<Self> {
-        Self::ALL.into_iter().find(|&version| version as u64 == number)
-    }
 
     /// The size of a reference to a stack: a CallStackId, or an index into the radix tree.
     pub(super) const fn reference_bytes(self) -> u64 {

@@ -12,7 +12,7 @@ pub struct Profile {
     pub binary_ids: Vec<Vec<u8>>,
     pub(super) frames: FrameTable,
     contexts: IndexMap<Stack, MemInfoBlock>,
-    pub(crate) dropped: u64,
+    pub(super) dropped: u64,
 }
 
 impl Profile {

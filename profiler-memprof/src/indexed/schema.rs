@@ -68,6 +68,10 @@ impl Schema {
         })
     }
 
+    pub fn has(&self, field: Field) -> bool {
+        self.0.contains(&Column::Field(field))
+    }
+
     pub(super) fn encoded_bytes(&self) -> u64 {
         8 + 8 * self.0.len() as u64
     }

@@ -47,7 +47,8 @@ pub struct FrameTable {
 impl FrameTable {
     #[inline]
     pub fn intern(&mut self, frame: Frame) -> FrameRef {
-        FrameRef::new(self.locations.insert_full(location_of(frame)).0, frame.is_inline)
+        let location = (frame.guid, frame.line_offset & Frame::LINE_OFFSET_MASK, frame.column);
+        FrameRef::new(self.locations.insert_full(location).0, frame.is_inline)
     }
 
     #[inline]
@@ -59,11 +60,6 @@ impl FrameTable {
     pub fn index_bound(&self) -> usize {
         self.locations.len() * 2
     }
-}
-
-#[inline]
-fn location_of(frame: Frame) -> (u64, u32, u32) {
-    (frame.guid, frame.line_offset & Frame::LINE_OFFSET_MASK, frame.column)
 }
 
 /// A stack, leaf first. Like a FullStackId, it compares without regard to inlining.

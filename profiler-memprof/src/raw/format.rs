@@ -8,7 +8,8 @@ pub(super) const SEGMENT_BYTES: u64 = 64;
 pub(super) const BUILD_ID_BYTES: usize = 32;
 
 /// A version of the raw format.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::FromRepr)]
+#[repr(u64)]
 pub enum Version {
     /// No histograms. LLVM 18 and later.
     V3 = 3,
@@ -21,10 +22,6 @@ pub enum Version {
 
 impl Version {
     pub const ALL: [Self; 3] = [Self::V3, Self::V4, Self::V5];
-
-    pub fn from_number(number: u64) -> Option<Self> {
-        Self::ALL.into_iter().find(|&version| version as u64 == number)
-    }
 
     /// The size of a stack id, a MemInfoBlock and its histogram.
     pub(super) const fn record_bytes(self, counters: u64) -> u64 {

@@ -21,7 +21,6 @@ mod format;
 mod merge;
 mod profile;
 mod read;
-mod symbolize;
 mod verify;
 mod write;
 

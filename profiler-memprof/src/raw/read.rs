@@ -92,7 +92,7 @@ fn read_dump<'a>(file: &mut Input<'a>, hash: impl Fn(&[u8]) -> u64) -> Result<Du
     let mut header = *file;
     header.expect_magic("a raw", MAGIC)?;
     let (version_at, found) = (header.offset(), header.u64()?);
-    let version = Version::from_number(found).ok_or(
+    let version = Version::from_repr(found).ok_or(
         Cause::UnsupportedVersion { part: "raw", found, supported: "3, 4 and 5" }.at(version_at),
     )?;
     let dump = file.split_off("raw profile", header.u64()?)?;

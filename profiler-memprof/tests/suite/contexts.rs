@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 
+use profiler_memprof::Frame;
 use profiler_memprof::indexed::{self, Format, Profile, Reader};
 use profiler_memprof::raw::{self, RawProfile, Segment};
-use profiler_memprof::{Frame, hash};
 
 use crate::support::*;
 
@@ -23,28 +23,14 @@ fn raw_stacks_with_equal_pcs_add_their_blocks_and_histograms() {
 }
 
 #[test]
-fn symbolizing_merges_alike_contexts_and_counts_empty_ones() {
-    let mut profile = RawProfile::default();
-    for pcs in [&[0x10, 0x99, 0x20][..], &[0x11, 0x20], &[0x99], &[]] {
-        profile.add_context(pcs.iter().copied(), &mib(1, 8, 0, 0), &[1]);
-    }
-    let mut asked = Vec::new();
-    let symbolized = profile.symbolize(|pc| {
-        asked.push(pc);
-        match pc {
-            0x10 | 0x11 => vec![inline_frame(1), frame(2)],
-            0x20 => vec![frame(3)],
-            _ => vec![],
-        }
-    });
+fn alike_contexts_are_merged_and_empty_ones_are_counted() {
+    let (stack, block) = ([inline_frame(1), frame(2), frame(3)], mib(1, 8, 0, 0));
+    let profile = profile_of(&[(&stack, block), (&[], block), (&stack, block), (&[], block)]);
 
-    let contexts: Vec<_> = symbolized
-        .contexts()
-        .map(|context| (hash::call_stack_id(context.frames()), context.mib.alloc_count))
-        .collect();
-    assert_eq!(contexts, [(hash::call_stack_id([inline_frame(1), frame(2), frame(3)]), 2)]);
-    assert_eq!(symbolized.dropped(), 2);
-    assert_eq!(asked, [0x10, 0x99, 0x20, 0x11]);
+    let contexts: Vec<_> =
+        by_frames(&profile).into_iter().map(|(frames, mib)| (frames, mib.alloc_count)).collect();
+    assert_eq!(contexts, [(stack.to_vec(), 2)]);
+    assert_eq!(profile.dropped(), 2);
 }
 
 #[test]

@@ -133,7 +133,7 @@ fn every_record_is_read_with_the_hash_of_its_stack() {
                 for stack in record.alloc_sites.iter().map(|site| site.stack).chain(calls) {
                     assert_eq!(
                         stack.call_stack_id,
-                        hash::call_stack_id(reader.frames(&stack).unwrap())
+                        crate::support::call_stack_id(reader.frames(&stack).unwrap())
                     );
                     assert_eq!(
                         stack.stored == stack.call_stack_id,

@@ -32,7 +32,7 @@ fn frames_hash_as_in_llvm() {
 #[test]
 fn stacks_hash_as_in_llvm() {
     let [stack @ .., _] = frames();
-    assert_eq!(hash::call_stack_id(stack), 0xe9dfe6703b287447);
+    assert_eq!(crate::support::call_stack_id(stack), 0xe9dfe6703b287447);
     assert_eq!(hash::full_stack_id(stack), 2048703063465508575);
 }
 

@@ -4,7 +4,6 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File};
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -42,8 +41,8 @@ pub struct ElfFile {
     pub segments: Vec<Segment>,
     /// The writable segments, without their zero-filled tails.
     data_segments: Vec<Segment>,
-    /// The file offsets of each loaded segment.
-    loaded: Vec<Range<u64>>,
+    /// All loaded segments, without their zero-filled tails.
+    loaded: Vec<Segment>,
     pub eh_frame: Option<Section>,
 }
 
@@ -82,16 +81,14 @@ impl ElfFile {
                 vaddr: program.p_vaddr(LE),
                 size: program.p_memsz(LE),
             };
+            let in_file = Segment { size: program.p_filesz(LE), ..part };
             if program.p_type(LE) == elf::PT_LOAD {
-                loaded
-                    .push(part.file_offset..part.file_offset.saturating_add(program.p_filesz(LE)));
+                loaded.push(in_file);
             }
             match program.p_type(LE) {
                 elf::PT_LOAD if program.p_flags(LE) & elf::PF_X != 0 => segments.push(part),
-                elf::PT_LOAD if program.p_flags(LE) & elf::PF_W != 0 => {
-                    data_segments.push(Segment { size: program.p_filesz(LE), ..part });
-                }
-                elf::PT_NOTE if program.p_filesz(LE) <= MAX_NOTES => {
+                elf::PT_LOAD if program.p_flags(LE) & elf::PF_W != 0 => data_segments.push(in_file),
+                elf::PT_NOTE if in_file.size <= MAX_NOTES => {
                     let notes = program.notes(LE, data).ok().flatten().into_iter().flatten();
                     for note in notes.map_while(Result::ok) {
                         if note.name() == b"GNU"
@@ -197,9 +194,7 @@ impl ElfFile {
             sections.section(table.link(LE))?.file_range(LE).unwrap_or_default();
         let names = self.bytes(Section { file_offset, vaddr: 0, size })?;
         for symbol in table.data_as_array::<elf::Sym64<LE>, _>(LE, data)? {
-            let rest = names.get(symbol.st_name(LE) as usize..).unwrap_or_default();
-            let name = CStr::from_bytes_until_nul(&rest[..rest.len().min(MAX_NAME)]);
-            visit(name.map_or(&[], CStr::to_bytes), symbol);
+            visit(name_at(&names, symbol.st_name(LE).into()).unwrap_or_default(), symbol);
         }
         Ok(())
     }
@@ -209,11 +204,7 @@ impl ElfFile {
         let read = |name| self.section(name).and_then(|it| self.bytes(it).ok()).unwrap_or_default();
         let (entries, names) = (read(".dynamic"), read(".dynstr"));
         let entries = entries.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
-        let name = |[_, offset]: [u64; 2]| {
-            let rest = names.get(offset as usize..)?;
-            let name = CStr::from_bytes_until_nul(&rest[..rest.len().min(MAX_NAME)]).ok()?;
-            Some(name.to_string_lossy().into_owned())
-        };
+        let name = |[_, at]: [u64; 2]| Some(String::from_utf8_lossy(name_at(&names, at)?).into());
         tags.map(|tag| {
             let tagged = entries.clone().filter(|it| it[0] == tag as u64);
             tagged.take(MAX_SECTIONS).filter_map(name).collect()
@@ -222,16 +213,12 @@ impl ElfFile {
 
     /// Whether several segments map the page of this file offset.
     pub fn maps_twice(&self, offset: u64) -> bool {
-        self.loaded.iter().filter(|it| has_page_of(it, offset)).count() > 1
+        segments_with_page_of(&self.loaded, offset) > 1
     }
 
     /// Whether several writable segments map the page of this file offset.
     pub fn maps_twice_as_data(&self, offset: u64) -> bool {
-        let ranges = self
-            .data_segments
-            .iter()
-            .map(|it| it.file_offset..it.file_offset.saturating_add(it.size));
-        ranges.filter(|it| has_page_of(it, offset)).count() > 1
+        segments_with_page_of(&self.data_segments, offset) > 1
     }
 
     /// The file offset of the code at `vaddr`.
@@ -245,9 +232,17 @@ impl ElfFile {
     }
 }
 
-fn has_page_of(segment: &Range<u64>, offset: u64) -> bool {
-    let page = |offset| offset / PAGE_BYTES;
-    !segment.is_empty() && (page(segment.start)..=page(segment.end - 1)).contains(&page(offset))
+fn segments_with_page_of(segments: &[Segment], offset: u64) -> usize {
+    let pages = segments.iter().filter(|it| it.size > 0).map(|it| {
+        it.file_offset / PAGE_BYTES..=it.file_offset.saturating_add(it.size - 1) / PAGE_BYTES
+    });
+    pages.filter(|pages| pages.contains(&(offset / PAGE_BYTES))).count()
+}
+
+/// The name that starts at `offset` in a string table.
+fn name_at(names: &[u8], offset: u64) -> Option<&[u8]> {
+    let rest = names.get(offset as usize..)?;
+    Some(CStr::from_bytes_until_nul(&rest[..rest.len().min(MAX_NAME)]).ok()?.to_bytes())
 }
 
 /// The file offset of `vaddr`, and how much of its segment follows.

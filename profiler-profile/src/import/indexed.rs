@@ -16,8 +16,7 @@ use crate::symbolize::Symbolizer;
 pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> Result<Snapshot> {
     let mut profile = Profile::default();
     let schema = add_indexed(&fs::read(path)?, &mut profile)?.header().schema.clone();
-    let has = |field| schema.fields().any(|stored| stored == field);
-    let lacks_size_range = !has(Field::MinSize) || !has(Field::MaxSize);
+    let lacks_size_range = !schema.has(Field::MinSize) || !schema.has(Field::MaxSize);
     let origin = Provenance { indexed_files: 1, lacks_size_range, ..Provenance::default() };
     let mut snapshot = super::imported(path, binaries.first(), origin);
     let module = |id: &Vec<u8>| match binaries.iter().find(|binary| binary.has_id(id)) {
@@ -32,7 +31,7 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
 
     let names = names(&profile, binaries, symbolizer)?;
     let name = |&frame: &LlvmFrame| {
-        names.get(&position(frame)).cloned().unwrap_or_else(|| unsymbolized_frame(frame))
+        names.get(&frame.position()).cloned().unwrap_or_else(|| unsymbolized_frame(frame))
     };
     let mut indices = FxHashMap::<Vec<LlvmFrame>, u32>::default();
     for context in profile.contexts() {
@@ -44,7 +43,7 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
                 *indices.entry(call.to_vec()).or_insert(snapshot.locations.len() as u32 - 1)
             })
         });
-        let stats = stats::imported(context.mib, &[], has(Field::TotalAccessCount));
+        let stats = stats::imported(context.mib, &[], schema.has(Field::TotalAccessCount));
         snapshot.contexts.push(Context { stack: stack.collect(), truncation: None, stats });
     }
     Ok(snapshot)
@@ -53,32 +52,28 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
 /// Adds a file's contexts to `profile`. Fails if its schema lacks a field that would be read as 0.
 pub fn add_indexed<'a>(file: &'a [u8], profile: &mut Profile) -> Result<indexed::Reader<'a>> {
     let reader = indexed::Reader::new(file)?;
-    let is_absent = |field: &Field| reader.header().schema.fields().all(|it| it != *field);
-    if let Some(field) = Schema::default().fields().find(is_absent) {
+    if let Some(field) = Schema::default().fields().find(|&it| !reader.header().schema.has(it)) {
         bail!("its schema lacks {}, which would be taken for 0", field.name());
     }
     reader.merge_into(profile)?;
     Ok(reader)
 }
 
-/// Maps the profile's frames to source frames, by symbolizing every call in the profile's
-/// functions.
+/// Maps the positions of the profile's frames to source frames, by symbolizing every call in the
+/// profile's functions.
 fn names(
     profile: &Profile,
     binaries: &[Binary],
     symbolizer: &mut Symbolizer,
-) -> Result<FxHashMap<LlvmFrame, Frame>> {
+) -> Result<FxHashMap<(u64, u32, u32), Frame>> {
     let mut names = FxHashMap::default();
     for binary in binaries {
         let frames = profile.contexts().flat_map(|context| context.frames());
         let functions: FxHashSet<u64> = frames.map(|frame| frame.guid).collect();
         for call in binary.calls(&functions, symbolizer)?.calls {
-            names.extend(llvm_frames(&call.frames).into_iter().map(position).zip(call.frames));
+            names
+                .extend(llvm_frames(&call.frames).iter().map(LlvmFrame::position).zip(call.frames));
         }
     }
     Ok(names)
-}
-
-fn position(frame: LlvmFrame) -> LlvmFrame {
-    LlvmFrame { is_inline: false, ..frame }
 }

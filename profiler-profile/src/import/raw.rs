@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result};
 use profiler_memprof::raw::{self, RawProfile};
-use rustc_hash::FxHashMap;
 
 use super::{Binary, ProfileFile, stats};
+use crate::IndexSet;
 use crate::snapshot::{Context, Frame, Location, Module, Provenance, Segment, Snapshot};
 use crate::symbolize::Symbolizer;
 
@@ -81,17 +81,13 @@ fn add_contexts(snapshot: &mut Snapshot, profile: &RawProfile) {
         }
     };
 
-    let mut indices = FxHashMap::default();
+    let mut pcs = IndexSet::default();
     for context in profile.contexts() {
-        let stack = context.pcs().map(|pc| {
-            *indices.entry(pc).or_insert_with(|| {
-                snapshot.locations.push(location(pc));
-                snapshot.locations.len() as u32 - 1
-            })
-        });
+        let stack = context.pcs().map(|pc| pcs.insert_full(pc).0 as u32);
         let stats = stats::imported(context.mib, context.histogram, true);
         snapshot.contexts.push(Context { stack: stack.collect(), truncation: None, stats });
     }
+    snapshot.locations = pcs.into_iter().map(location).collect();
 }
 
 /// Symbolizes the frames in `binaries`, and removes the frames of LLVM's runtime.

@@ -55,7 +55,8 @@ impl CallSite {
             call.frames.first()?;
         }
         let chain = if is_declared { llvm_frames(&call.frames) } else { vec![] };
-        Some(Self { is_new: operator.is_some() || call.is_to_new(), chain, call })
+        let is_new = operator.is_some() || call.callee.as_deref().is_some_and(is_operator_new);
+        Some(Self { is_new, chain, call })
     }
 
     /// `function at file:line`, as far as it is known.

@@ -4,7 +4,7 @@ use profiler_memprof::{Frame, hash};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{Build, CallSite};
-use super::records::{Position, position};
+use super::records::Position;
 use crate::snapshot::operators_new;
 use crate::symbolize::demangle;
 use crate::terminal::wording::escaped;
@@ -96,7 +96,7 @@ impl<'a> SiteIndex<'a> {
         Self {
             build,
             lacks_debug_info: !build.sites.is_empty() && leaves().next().is_none(),
-            by_position: others.chain(news()).map(|(leaf, site)| (position(leaf), site)).collect(),
+            by_position: others.chain(news()).map(|(leaf, site)| (leaf.position(), site)).collect(),
             news_by_line: news()
                 .map(|(leaf, site)| ((leaf.guid, leaf.line_offset), site))
                 .collect(),
@@ -118,7 +118,7 @@ impl<'a> SiteIndex<'a> {
         if self.operators.contains(&leaf.guid) {
             return (Mismatch::OperatorAsLeaf, None);
         }
-        if let Some(&site) = self.by_position.get(&position(&leaf)) {
+        if let Some(&site) = self.by_position.get(&leaf.position()) {
             let mismatch = match site.call.callee.as_deref() {
                 _ if site.is_new => Mismatch::Inlining,
                 Some(callee) if self.tail_callers.contains(callee) => Mismatch::TailCall,

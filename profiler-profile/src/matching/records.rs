@@ -37,10 +37,6 @@ pub struct ListedContext {
     stack: u64,
 }
 
-pub fn position(frame: &Frame) -> Position {
-    (frame.guid, frame.line_offset, frame.column)
-}
-
 /// The frames of the call to the allocator: the inlined ones, and the real function that has them.
 pub fn leaf_call(frames: impl Iterator<Item = Frame>) -> impl Iterator<Item = Frame> {
     let mut is_inside = true;
@@ -75,7 +71,7 @@ impl RecordIndex {
             let (id, frames) = &self.stacks[&site.stack.stored];
             let Some(leaf) = frames.first() else { continue };
             record.has_columns |= leaf.column != 0;
-            record.by_leaf.entry(position(leaf)).or_default().push(ListedContext {
+            record.by_leaf.entry(leaf.position()).or_default().push(ListedContext {
                 id: *id,
                 bytes: site.mib.total_size,
                 class: self.thresholds.classify(&site.mib),
@@ -92,7 +88,7 @@ impl RecordIndex {
             let mut groups = self.stacks[&stack].1.split_inclusive(|frame| frame.guid == function);
             for frame in groups.next().unwrap_or_default() {
                 record.has_columns |= frame.column != 0;
-                record.calls.insert(position(frame));
+                record.calls.insert(frame.position());
             }
         }
         self.by_function.insert(function, record);
@@ -121,7 +117,7 @@ impl RecordIndex {
         let depth = positions.len();
         let begins_alike = move |listed: &&ListedContext| {
             let (_, frames) = &self.stacks[&listed.stack];
-            frames.iter().take(depth).map(position).eq(positions.iter().copied())
+            frames.iter().take(depth).map(Frame::position).eq(positions.iter().copied())
         };
         (depth, candidates.into_iter().flatten().filter(begins_alike))
     }

@@ -38,7 +38,7 @@ pub fn to_indexed(inputs: Inputs, limits: Option<Limits>) -> Result<Indexed> {
         let file = source.bytes()?;
         let reader =
             import::add_indexed(&file, &mut profile).with_context(|| source.cannot_read())?;
-        fields.retain(|&field| reader.header().schema.fields().any(|stored| stored == field));
+        fields.retain(|&field| reader.header().schema.has(field));
         for part in reader.parts_beyond_contexts() {
             log::warn!("{:?} also has {part}; only its contexts are taken", source.path);
         }

@@ -34,7 +34,7 @@ pub fn to_snapshot(Inputs { sources, reader, cold_rule }: Inputs) -> Result<Snap
         }
         sum.add(imported, std::iter::empty());
     }
-    let mut snapshot = sum.merger.into_sum().unwrap_or_default();
+    let mut snapshot = sum.merger.sum().map(std::mem::take).unwrap_or_default();
     snapshot.process = sum.program.unwrap_or_default();
     snapshot.capture.cold_rule = cold_rule(sum.rule.unwrap_or_default());
     Ok(snapshot)

@@ -3,8 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use rustc_hash::FxHashMap;
-
+use crate::IndexSet;
 use crate::snapshot::{Frame, MergedContext, Place, View};
 use crate::symbolize::demangle;
 use crate::terminal::wording;
@@ -130,8 +129,7 @@ impl fmt::Display for Position {
 /// Interns the calls of any number of views.
 #[derive(Default)]
 pub struct Calls {
-    pub all: Vec<Call>,
-    indices: FxHashMap<Call, u32>,
+    pub all: IndexSet<Call>,
 }
 
 impl Calls {
@@ -154,10 +152,7 @@ impl Calls {
     }
 
     pub(crate) fn intern(&mut self, call: Call) -> u32 {
-        *self.indices.entry(call).or_insert_with_key(|call| {
-            self.all.push(call.clone());
-            self.all.len() as u32 - 1
-        })
+        self.all.insert_full(call).0 as u32
     }
 
     pub fn get(&self, index: u32) -> &Call {

@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
 use super::calls::{Call, find_site, is_standard};
 use super::measure::{Amounts, Measure};
@@ -11,9 +12,6 @@ use crate::snapshot::{Frame, MergedContext, View};
 const USUAL_COLUMNS: [Measure; 4] =
     [Measure::Allocated, Measure::Count, Measure::Peak, Measure::Live];
 
-/// A place, and one of its frames.
-type FrameIndex = (usize, usize);
-
 #[derive(PartialEq, Eq, Hash)]
 enum Key<'a> {
     Source(&'a Frame),
@@ -21,8 +19,8 @@ enum Key<'a> {
     Unknown,
 }
 
+#[derive(Default)]
 pub struct Site {
-    frame: Option<FrameIndex>,
     pub amounts: Amounts,
     /// Indices into [`View::contexts`].
     pub contexts: Vec<usize>,
@@ -30,7 +28,7 @@ pub struct Site {
 
 impl Site {
     pub fn name(&self, view: &View) -> String {
-        describe(view, self.frame)
+        name(view, &view.contexts[self.contexts[0]])
     }
 }
 
@@ -50,7 +48,10 @@ pub fn table(view: &View, order: Measure, rows: usize) -> Vec<String> {
 
 /// The site of one context.
 pub fn name(view: &View, context: &MergedContext) -> String {
-    describe(view, site_frame(view, context))
+    match site_frame(view, context) {
+        Some((place, index)) => Call::new(view, &view.places[place], index).to_string(),
+        None => super::NO_STACK.to_owned(),
+    }
 }
 
 /// The names and amounts of the sites that are among the largest `count` by allocated or by live bytes.
@@ -61,14 +62,8 @@ pub fn top_sites(view: &View, count: usize) -> impl Iterator<Item = (String, Amo
     sites.into_iter().take(2 * count).map(|site| (site.name(view).replace("  ", " "), site.amounts))
 }
 
-fn describe(view: &View, frame: Option<FrameIndex>) -> String {
-    match frame {
-        Some((place, index)) => Call::new(view, &view.places[place], index).to_string(),
-        None => super::NO_STACK.to_owned(),
-    }
-}
-
-fn site_frame(view: &View, context: &MergedContext) -> Option<FrameIndex> {
+/// Returns the index of a place, and the index of one of its frames.
+fn site_frame(view: &View, context: &MergedContext) -> Option<(usize, usize)> {
     let frames_at = |place: usize| view.places[place].frame_indices().map(move |it| (place, it));
     find_site(view.stack(context).flat_map(frames_at), |&(place, index)| {
         view.places[place].frames.get(index).is_some_and(is_standard)
@@ -77,25 +72,20 @@ fn site_frame(view: &View, context: &MergedContext) -> Option<FrameIndex> {
 
 /// The largest first.
 pub fn sites(view: &View, order: Measure) -> Vec<Site> {
-    let mut indices = FxHashMap::default();
-    let mut sites = Vec::new();
+    let mut sites = IndexMap::<Key, Site, FxBuildHasher>::default();
     for (number, context) in view.contexts.iter().enumerate() {
-        let frame = site_frame(view, context);
-        let key = match frame {
+        let key = match site_frame(view, context) {
             Some((place, index)) if view.places[place].has_source() => {
                 Key::Source(&view.places[place].frames[index])
             }
             Some((place, _)) => Key::Place(place),
             None => Key::Unknown,
         };
-        let index = *indices.entry(key).or_insert_with(|| {
-            sites.push(Site { frame, amounts: Amounts::default(), contexts: Vec::new() });
-            sites.len() - 1
-        });
-        let site = &mut sites[index];
+        let site = sites.entry(key).or_default();
         site.amounts = site.amounts.plus(Amounts::of(context.stats(), view.snapshot));
         site.contexts.push(number);
     }
+    let mut sites = Vec::from_iter(sites.into_values());
     sites.sort_by_key(|site| Reverse(site.amounts[order]));
     sites
 }

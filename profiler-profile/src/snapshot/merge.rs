@@ -132,10 +132,6 @@ impl Merger {
     pub fn sum(&mut self) -> Option<&mut Snapshot> {
         self.sum.as_mut()
     }
-
-    pub(crate) fn into_sum(self) -> Option<Snapshot> {
-        self.sum
-    }
 }
 
 fn add_contexts(

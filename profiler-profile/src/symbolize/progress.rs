@@ -41,13 +41,9 @@ impl Progress {
         self.0.inc(locations as u64);
     }
 
-    /// Hides the bar while a message is printed.
-    pub fn aside(&self, print: impl FnOnce()) {
-        self.0.suspend(print);
-    }
-
+    /// Hides the bar while the warning is printed.
     pub(super) fn warn(&self, message: String) {
-        self.aside(|| log::warn!("{message}"));
+        self.0.suspend(|| log::warn!("{message}"));
     }
 
     /// Shows the bar once `work` has taken a second, if standard error is a terminal.

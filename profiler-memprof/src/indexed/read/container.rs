@@ -17,7 +17,7 @@ pub fn read(file: Input) -> Result<Parts> {
     header.expect_magic("an indexed", MAGIC)?;
     let (version_at, version_and_flags) = (header.offset(), header.u64()?);
     let found = version_and_flags & u64::from(u32::MAX);
-    let container = Container::from_number(found).ok_or(
+    let container = Container::from_repr(found).ok_or(
         Cause::UnsupportedVersion { part: "container", found, supported: "12 and 13" }
             .at(version_at),
     )?;

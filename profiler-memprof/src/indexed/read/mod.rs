@@ -94,13 +94,10 @@ impl<'a> Reader<'a> {
     }
 
     /// The records in file order, with the CallStackId of every site computed from its frames.
-    /// An error is the last item.
+    /// The caller should stop at the first error.
     pub fn records(&self) -> impl Iterator<Item = Result<Record>> {
-        let mut parser = RecordParser::new(&self.header, &self.stacks, self.file_bytes);
-        let mut items = self.records.iter();
-        std::iter::from_fn(move || {
-            Some(parser.parse(items.next()?).inspect_err(|_| items = [].iter()))
-        })
+        let mut parser = RecordParser::new(self);
+        self.records.iter().map(move |item| parser.parse(item))
     }
 
     /// The frames of a site from [`Self::records`], leaf first and exactly as stored.
@@ -133,6 +130,6 @@ fn read_version(input: &mut Input) -> Result<Version> {
     let (at, word) = (input.offset(), input.u64()?);
     // Version 0, the default of LLVM 19, has no version word. It starts with an offset instead.
     let found = if word > at as u64 { 0 } else { word };
-    Version::from_number(found)
+    Version::from_repr(found)
         .ok_or(Cause::UnsupportedVersion { part: "MemProf", found, supported: "2, 3 and 4" }.at(at))
 }

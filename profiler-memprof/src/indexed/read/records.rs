@@ -4,9 +4,9 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
-use super::Header;
 use super::stacks::Stacks;
 use super::table::Item;
+use super::{Header, Reader};
 use crate::error::{Cause, Result};
 use crate::indexed::Version;
 use crate::wire::Input;
@@ -116,8 +116,7 @@ impl FrameBudget {
 }
 
 pub struct RecordParser<'a> {
-    header: &'a Header,
-    stacks: &'a Stacks<'a>,
+    reader: &'a Reader<'a>,
     frame_ids: Vec<u64>,
     /// Keyed by stored reference, so that each stack is decoded once.
     call_stack_ids: HashMap<u64, u64>,
@@ -125,22 +124,22 @@ pub struct RecordParser<'a> {
 }
 
 impl<'a> RecordParser<'a> {
-    pub fn new(header: &'a Header, stacks: &'a Stacks, file_bytes: usize) -> Self {
+    pub fn new(reader: &'a Reader) -> Self {
         Self {
-            header,
-            stacks,
-            frame_ids: stacks.frames.iter().map(hash::frame_id).collect(),
+            reader,
+            frame_ids: reader.stacks.frames.iter().map(hash::frame_id).collect(),
             call_stack_ids: HashMap::default(),
-            budget: FrameBudget::new(file_bytes),
+            budget: FrameBudget::new(reader.file_bytes),
         }
     }
 
     pub fn parse(&mut self, item: &Item) -> Result<Record> {
-        let stored = StoredRecord::parse(self.header, item)?;
+        let header = &self.reader.header;
+        let stored = StoredRecord::parse(header, item)?;
         let (mut alloc_sites, mut call_sites) = (Vec::new(), Vec::new());
         for (stack, mut mib) in stored.alloc_sites {
             let stack = self.hashed(stack)?;
-            alloc_sites.push(AllocSite { stack, mib: self.header.schema.read_mib(&mut mib)? });
+            alloc_sites.push(AllocSite { stack, mib: header.schema.read_mib(&mut mib)? });
         }
         for (stack, callees) in stored.call_sites {
             call_sites.push(CallSite { stack: self.hashed(stack)?, callees });
@@ -152,7 +151,7 @@ impl<'a> RecordParser<'a> {
         let call_stack_id = match self.call_stack_ids.entry(stack.stored) {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => {
-                let indices = self.budget.decode(self.stacks, stack)?.into_iter();
+                let indices = self.budget.decode(&self.reader.stacks, stack)?.into_iter();
                 *entry.insert(hash::call_stack_id_of_words(indices.map(|it| self.frame_ids[it])))
             }
         };

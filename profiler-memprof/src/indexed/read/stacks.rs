@@ -7,19 +7,15 @@ use crate::Frame;
 use crate::error::{Cause, Result};
 use crate::wire::Input;
 
+#[derive(Default)]
 pub struct Stacks<'a> {
     pub frames: Vec<Frame>,
-    layout: Layout<'a>,
-}
-
-type FrameIndices = HashMap<u64, usize>;
-type FrameIdLists<'a> = HashMap<u64, Input<'a>>;
-
-enum Layout<'a> {
-    /// Version 2: the index of each stored FrameId, and the FrameIds of each stored CallStackId.
-    Hashed { frame_indices: FrameIndices, stacks: FrameIdLists<'a> },
-    /// Versions 3 and 4.
-    RadixTree { elements: &'a [[u8; 4]], offset: usize },
+    /// The index of each stored FrameId. Only version 2 has them.
+    frame_indices: HashMap<u64, usize>,
+    /// The FrameIds of each stored CallStackId. Only version 2 has them.
+    stacks: HashMap<u64, Input<'a>>,
+    /// The call-stack array of versions 3 and 4.
+    radix_tree: Option<Input<'a>>,
 }
 
 impl<'a> Stacks<'a> {
@@ -32,7 +28,7 @@ impl<'a> Stacks<'a> {
         };
         let frames = frame_items.into_iter().map(read_whole).collect::<Result<_>>()?;
         let stacks = stack_items.into_iter().map(|item| (item.key, item.data)).collect();
-        Ok(Self { frames, layout: Layout::Hashed { frame_indices, stacks } })
+        Ok(Self { frames, frame_indices, stacks, radix_tree: None })
     }
 
     pub fn linear(mut frame_array: Input, stack_array: Input<'a>) -> Result<Self> {
@@ -40,48 +36,34 @@ impl<'a> Stacks<'a> {
         while !frame_array.rest().is_empty() {
             frames.push(read_frame(&mut frame_array)?);
         }
-        let elements = stack_array.rest().as_chunks().0;
-        Ok(Self { frames, layout: Layout::RadixTree { elements, offset: stack_array.offset() } })
+        Ok(Self { frames, radix_tree: Some(stack_array), ..Self::default() })
     }
 
     /// The frames of version 2, with their stored FrameIds.
     pub fn frame_keys(&self) -> impl Iterator<Item = (u64, &Frame)> {
-        let keys = self.tables().into_iter().flat_map(|(frame_indices, _)| frame_indices);
-        keys.map(|(&key, &index)| (key, &self.frames[index]))
+        self.frame_indices.iter().map(|(&key, &index)| (key, &self.frames[index]))
     }
 
     /// The stored CallStackIds of version 2.
     pub fn stack_keys(&self) -> impl Iterator<Item = u64> {
-        self.tables().into_iter().flat_map(|(_, stacks)| stacks.keys().copied())
+        self.stacks.keys().copied()
     }
 
     /// The stored FrameIds of a stack. Empty after version 2.
     pub fn frame_ids(&self, reference: u64) -> &'a [u8] {
-        self.tables().and_then(|(_, stacks)| stacks.get(&reference)).map_or(&[], Input::rest)
-    }
-
-    fn tables(&self) -> Option<(&FrameIndices, &FrameIdLists<'a>)> {
-        match &self.layout {
-            Layout::Hashed { frame_indices, stacks } => Some((frame_indices, stacks)),
-            Layout::RadixTree { .. } => None,
-        }
+        self.stacks.get(&reference).map_or(&[], Input::rest)
     }
 
     /// The indices into `frames` of the stack that `reference`, stored at `reference_at`, names.
     pub fn decode(&self, reference: u64, reference_at: usize) -> Result<Vec<usize>> {
         let unknown = Cause::UnknownStack(reference).at(reference_at);
-        match &self.layout {
-            Layout::Hashed { frame_indices, stacks } => {
-                look_up(*stacks.get(&reference).ok_or(unknown)?, frame_indices)
-            }
-            &Layout::RadixTree { elements, offset } => {
-                let start = usize::try_from(reference)
-                    .ok()
-                    .filter(|&start| start < elements.len())
-                    .ok_or(unknown)?;
-                walk(&elements[start..], offset + 4 * start, self.frames.len())
-            }
-        }
+        let Some(tree) = self.radix_tree else {
+            return look_up(*self.stacks.get(&reference).ok_or(unknown)?, &self.frame_indices);
+        };
+        let elements = tree.rest().as_chunks().0;
+        let start = usize::try_from(reference).ok().filter(|&start| start < elements.len());
+        let start = start.ok_or(unknown)?;
+        walk(&elements[start..], tree.offset() + 4 * start, self.frames.len())
     }
 }
 
@@ -94,7 +76,7 @@ fn read_frame(input: &mut Input) -> Result<Frame> {
     })
 }
 
-fn look_up(mut frame_ids: Input, frame_indices: &FrameIndices) -> Result<Vec<usize>> {
+fn look_up(mut frame_ids: Input, frame_indices: &HashMap<u64, usize>) -> Result<Vec<usize>> {
     let mut stack = Vec::with_capacity(frame_ids.rest().len() / 8);
     while !frame_ids.rest().is_empty() {
         let (at, id) = (frame_ids.offset(), frame_ids.u64()?);

@@ -150,7 +150,7 @@ impl<'a> Checker<'a> {
 
     fn cautions(&self) -> Vec<String> {
         let (stored, needed) = (&self.reader.header().schema, Schema::default());
-        let absent = needed.fields().filter(|&field| stored.fields().all(|it| it != field));
+        let absent = needed.fields().filter(|&field| !stored.has(field));
         let mut cautions: Vec<_> = absent
             .map(|field| format!("the schema lacks {}, which clang takes for 0", field.name()))
             .collect();

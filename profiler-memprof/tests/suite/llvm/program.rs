@@ -1,5 +1,7 @@
 //! Builds, runs and symbolizes `sites.cc`.
 
+use std::collections::BTreeMap;
+
 use profiler_memprof::indexed::Profile;
 use profiler_memprof::raw::{RawProfile, Segment};
 use profiler_memprof::{Frame, MemInfoBlock};
@@ -70,10 +72,15 @@ impl Trace {
 /// `profile` with the frames that `llvm-symbolizer` finds in `sites.cc`.
 pub fn symbolize(llvm: &Llvm, profile: &RawProfile) -> Profile {
     let app = &profile.segments[0];
-    profile.symbolize(|pc| match (app.start..app.end).contains(&pc) {
-        true => frames_at(llvm, pc - app.offset),
-        false => Vec::new(),
-    })
+    let (mut known, mut symbolized) = (BTreeMap::new(), Profile::default());
+    for context in profile.contexts() {
+        let in_app = context.pcs().filter(|pc| (app.start..app.end).contains(pc));
+        let frames = in_app.flat_map(|pc| {
+            known.entry(pc).or_insert_with(|| frames_at(llvm, pc - app.offset)).clone()
+        });
+        symbolized.add_context(frames, context.mib);
+    }
+    symbolized
 }
 
 fn frames_at(llvm: &Llvm, address: u64) -> Vec<Frame> {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use profiler_memprof::indexed::{self, Container, Format, Profile, Schema};
 use profiler_memprof::raw::{self, RawProfile};
-use profiler_memprof::{Frame, MemInfoBlock};
+use profiler_memprof::{Frame, MemInfoBlock, hash};
 
 pub fn frame(guid: u64) -> Frame {
     Frame { guid, line_offset: 1, column: 2, is_inline: false }
@@ -34,6 +34,10 @@ pub fn profile_of(contexts: &[(&[Frame], MemInfoBlock)]) -> Profile {
         profile.add_context(frames.iter().copied(), mib);
     }
     profile
+}
+
+pub fn call_stack_id(frames: impl IntoIterator<Item = Frame>) -> u64 {
+    hash::call_stack_id_of_words(frames.into_iter().map(|frame| hash::frame_id(&frame)))
 }
 
 /// Every version in every container, with the full schema.

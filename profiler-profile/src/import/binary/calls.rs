@@ -42,10 +42,6 @@ struct Function<'a> {
 }
 
 impl MachineCall {
-    pub(crate) fn is_to_new(&self) -> bool {
-        self.callee.as_deref().is_some_and(is_operator_new)
-    }
-
     pub(crate) fn takes_hint(&self) -> bool {
         self.callee.as_deref().and_then(hint_position).is_some()
     }

@@ -7,9 +7,8 @@
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
-use rustc_hash::FxHashMap;
-
 use super::Change;
+use crate::IndexSet;
 use crate::report::calls::{Call, Calls, Position};
 use crate::report::measure::Amounts;
 use crate::snapshot::Truncation;
@@ -76,12 +75,8 @@ fn change(old: &[Stack], new: &[Stack], calls: &mut Calls) -> Change {
 
 /// Numbers the calls so that calls with equal keys get the same number.
 fn numbered<'a, K: Hash + Eq>(calls: &'a Calls, key: fn(&'a Call) -> K) -> Vec<u32> {
-    let mut numbers = FxHashMap::default();
-    let number = |call| {
-        let next = numbers.len() as u32;
-        *numbers.entry(key(call)).or_insert(next)
-    };
-    calls.all.iter().map(number).collect()
+    let mut keys = IndexSet::default();
+    calls.all.iter().map(|call| keys.insert_full(key(call)).0 as u32).collect()
 }
 
 /// An unsymbolized call is identified by its module. The executable's name is ignored, because it

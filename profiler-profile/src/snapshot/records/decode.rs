@@ -35,10 +35,7 @@ pub fn decode(
             Some(Kind::Name(name)) => names.push(name),
             Some(Kind::Location(Location { kind: 1.., .. })) => locations.push(Default::default()),
             Some(Kind::Location(record)) => {
-                let problem = "its frames repeat long names far more than a program's do";
-                let left = name_bytes.checked_sub(bytes_of_names(&record, &names));
-                name_bytes = left.ok_or_else(|| ReadError::damaged(problem))?;
-                locations.push(location(record, modules, &names)?);
+                locations.push(location(record, modules, &names, &mut name_bytes)?);
             }
             Some(Kind::Context(record)) => contexts.push(context(record, locations.len())?),
             Some(Kind::Mapping(record)) => mappings.push(context(record, locations.len())?),
@@ -123,28 +120,36 @@ fn module(record: Module) -> model::Module {
     }
 }
 
-fn bytes_of_names(record: &Location, names: &[String]) -> usize {
-    let files = record.frames.iter().filter_map(|frame| Some(frame.source.as_ref()?.file));
-    let used = record.frames.iter().map(|frame| frame.function).chain(files);
-    used.filter_map(|index| names.get(index as usize)).map(String::len).sum()
-}
-
+/// Subtracts from `name_bytes` the length of each name that it copies.
 fn location(
     record: Location,
     modules: &[model::Module],
     names: &[String],
+    name_bytes: &mut usize,
 ) -> Result<model::Location> {
     if let Some(module) = record.module {
         look_up(modules, module, "module")?;
     }
-    let name = |index| look_up(names, index, "name").cloned();
-    let source = |SourcePosition { file, line, column, decl_line, from_gcc }| {
-        name(file).map(|file| model::SourcePosition { file, line, column, decl_line, from_gcc })
+    let mut name = |index| {
+        let name = look_up(names, index, "name")?;
+        let problem = "its frames repeat long names far more than a program's do";
+        *name_bytes =
+            name_bytes.checked_sub(name.len()).ok_or_else(|| ReadError::damaged(problem))?;
+        Result::<_>::Ok(name.clone())
     };
     let mut frames = Vec::with_capacity(record.frames.len());
     for frame in record.frames {
-        let source = frame.source.map(source).transpose()?;
-        frames.push(model::Frame { function: name(frame.function)?, source });
+        let source =
+            frame.source.map(|SourcePosition { file, line, column, decl_line, from_gcc }| {
+                name(file).map(|file| model::SourcePosition {
+                    file,
+                    line,
+                    column,
+                    decl_line,
+                    from_gcc,
+                })
+            });
+        frames.push(model::Frame { function: name(frame.function)?, source: source.transpose()? });
     }
     Ok(model::Location { module: record.module, offset: record.offset, frames })
 }
