@@ -12,7 +12,7 @@ pub struct Profile {
     pub binary_ids: Vec<Vec<u8>>,
     pub(super) frames: FrameTable,
     contexts: IndexMap<Stack, MemInfoBlock>,
-    pub(crate) dropped: u64,
+    pub(super) dropped: u64,
 }
 
 impl Profile {
@@ -43,12 +43,6 @@ impl Profile {
     pub fn context(&self, index: usize) -> Context<'_> {
         let (stack, mib) = self.contexts.get_index(index).expect("the index of a context");
         Context { mib, stack: &stack.0, frames: &self.frames }
-    }
-
-    /// The context of exactly these frames, whatever their inlining.
-    pub fn find(&self, frames: impl IntoIterator<Item = Frame>) -> Option<Context<'_>> {
-        let known = frames.into_iter().map(|frame| self.frames.find(frame));
-        Some(self.context(self.contexts.get_index_of(&Stack(known.collect::<Option<_>>()?))?))
     }
 
     /// Whether there is no context, so that the compiler would learn nothing.
