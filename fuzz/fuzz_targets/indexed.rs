@@ -2,7 +2,7 @@
 #![no_main]
 
 use profiler_memprof::class::Thresholds;
-use profiler_memprof::indexed::{self, Format, Limits, Profile, Version};
+use profiler_memprof::indexed::{self, Format, Limits, Profile, Promoted, Version};
 use profiler_profile::matching::RecordIndex;
 
 fn bytes(profile: &Profile) -> u64 {
@@ -16,9 +16,11 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     };
     drop(RecordIndex::new(file, &thresholds));
 
-    let limits = Limits { max_depth: 3, min_bytes: 2000 };
-    let promoted = profile.promote(limits, |fold| fold.sum(&profile, &thresholds));
-    assert_eq!(bytes(&promoted), bytes(&profile));
+    let mut promoted = Promoted::new(&profile);
+    for fold in (Limits { max_depth: 3, min_bytes: 2000 }).folds(&profile) {
+        promoted.add(&fold, &fold.sum(&profile, &thresholds));
+    }
+    assert_eq!(bytes(&promoted.to_profile()), bytes(&profile));
 
     for version in Version::ALL {
         let mut written = Vec::new();

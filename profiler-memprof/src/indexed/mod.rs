@@ -27,7 +27,7 @@ mod write;
 
 pub use format::{Container, Format, MAGIC, Version};
 pub use profile::{Context, Profile};
-pub use promote::{Fold, Limits};
+pub use promote::{DerivedId, Fold, Limits, Promoted};
 pub use read::{AllocSite, CallSite, Header, Reader, Record, StackRef, read, verify};
 pub use schema::Schema;
 pub use summary::Summary;

@@ -45,6 +45,12 @@ impl Profile {
         Context { mib, stack: &stack.0, frames: &self.frames }
     }
 
+    /// The context of exactly these frames, whatever their inlining.
+    pub fn find(&self, frames: impl IntoIterator<Item = Frame>) -> Option<Context<'_>> {
+        let known = frames.into_iter().map(|frame| self.frames.find(frame));
+        Some(self.context(self.contexts.get_index_of(&Stack(known.collect::<Option<_>>()?))?))
+    }
+
     /// Whether there is no context, so that the compiler would learn nothing.
     pub fn is_empty(&self) -> bool {
         self.contexts.is_empty()

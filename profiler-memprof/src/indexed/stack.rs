@@ -51,6 +51,10 @@ impl FrameTable {
         FrameRef::new(self.locations.insert_full(location).0, frame.is_inline)
     }
 
+    pub fn find(&self, frame: Frame) -> Option<FrameRef> {
+        Some(FrameRef::new(self.locations.get_index_of(&location_of(frame))?, frame.is_inline))
+    }
+
     #[inline]
     pub fn get(&self, frame: FrameRef) -> Frame {
         let (guid, line_offset, column) = self.locations[frame.location() as usize];

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use profiler_memprof::class::{Class, Thresholds};
-use profiler_memprof::indexed::{self, Format, Limits, Profile};
+use profiler_memprof::indexed::{self, Format, Limits, Profile, Promoted};
 use profiler_memprof::{Frame, MemInfoBlock};
 
 use crate::support::*;
@@ -17,9 +17,12 @@ fn is_cold(mib: &MemInfoBlock) -> bool {
     Thresholds::default().classify(mib) == Class::Cold
 }
 
-fn promote(profile: &Profile, max_depth: usize, min_bytes: u64) -> Profile {
-    let limits = Limits { max_depth, min_bytes };
-    profile.promote(limits, |fold| fold.sum(profile, &Thresholds::default()))
+fn promote(profile: &Profile, max_depth: usize, min_bytes: u64) -> Promoted<'_> {
+    let mut promoted = Promoted::new(profile);
+    for fold in (Limits { max_depth, min_bytes }).folds(profile) {
+        promoted.add(&fold, &fold.sum(profile, &Thresholds::default()));
+    }
+    promoted
 }
 
 /// Each digit is a function.
@@ -36,7 +39,7 @@ fn profile(contexts: &[(&str, u64)]) -> Profile {
 }
 
 /// Prints `DIGITS=BYTES` for each context. A star marks a derived context.
-fn shown(promoted: &Profile) -> String {
+fn shown(promoted: &Promoted) -> String {
     let digit =
         |frame: Frame| if frame == Frame::FOLDED { "*".into() } else { frame.guid.to_string() };
     let mut contexts: Vec<_> = (promoted.contexts())
@@ -64,6 +67,36 @@ fn the_inline_chain_of_the_allocating_call_is_never_cut() {
     let measured =
         profile_of(&[(&[inline_frame(1), inline_frame(2), frame(3), frame(4)], cold(1, 8))]);
     assert_eq!(shown(&promote(&measured, 1, 0)), "123*=8");
+}
+
+#[test]
+fn look_ups_try_the_measured_contexts_first() {
+    let measured = profile(&[("123", 1), ("124", 2)]);
+    let promoted = promote(&measured, 2, 0);
+    let found =
+        |digits| promoted.find(&stack(digits)).map(|it| (it.is_derived(), it.mib.total_size));
+    assert_eq!(
+        ["123", "12", "1299", "1"].map(found),
+        [Some((false, 1)), Some((true, 3)), Some((true, 3)), None]
+    );
+}
+
+#[test]
+fn a_derived_context_stays_valid_while_thousands_are_added() {
+    let mut measured = Profile::default();
+    for leaf in 1..5000 {
+        measured.add_context([frame(leaf), frame(0)], &cold(1, leaf));
+    }
+    let mut promoted = Promoted::new(&measured);
+    let folds = (Limits { max_depth: 1, min_bytes: 0 }).folds(&measured);
+    let sum = |fold: &indexed::Fold| fold.sum(&measured, &Thresholds::default());
+    let ids: Vec<_> = folds.iter().map(|fold| promoted.add(fold, &sum(fold))).collect();
+
+    assert_eq!(ids.len(), 4999);
+    for (id, leaf) in ids.into_iter().zip(1..) {
+        assert!(promoted.get(id).frames().eq([frame(leaf), Frame::FOLDED]));
+        assert_eq!(promoted.get(id).mib.total_size, leaf);
+    }
 }
 
 fn totals(profile: &Profile) -> [u64; 3] {
@@ -94,7 +127,7 @@ fn totals_are_conserved_and_no_byte_turns_cold_or_comes_closest_to_a_cold_contex
             );
         }
         let (max_depth, min_bytes) = (rng.usize(1..9), rng.u64(..3) * 200);
-        let written = promote(&measured, max_depth, min_bytes);
+        let written = promote(&measured, max_depth, min_bytes).to_profile();
         let read = indexed::read(&indexed_file(&written, &Format::default())).unwrap();
 
         assert_eq!(totals(&read), totals(&measured), "seed {seed}");
@@ -111,7 +144,7 @@ fn totals_are_conserved_and_no_byte_turns_cold_or_comes_closest_to_a_cold_contex
         };
         assert!(cold_bytes(&read) <= cold_bytes(&measured), "seed {seed}");
         folded += read.contexts().filter(|context| context.is_derived()).count();
-        assert_eq!(totals(&promote(&read, max_depth, min_bytes)), totals(&read));
+        assert_eq!(totals(&promote(&read, max_depth, min_bytes).to_profile()), totals(&read));
     }
     assert!(folded > 1000, "{folded}");
 }

@@ -1,7 +1,7 @@
 //! Folds contexts into shorter ones, and pools the access evidence of those that had too little.
 
 use profiler_memprof::MemInfoBlock;
-use profiler_memprof::indexed::{Fold, Limits, Profile};
+use profiler_memprof::indexed::{Fold, Limits, Profile, Promoted};
 
 use crate::export::mib_for_llvm;
 use crate::snapshot::{Capture, Class, ContextStats, UnknownReason, View};
@@ -20,10 +20,12 @@ pub fn promote(
         }
     }
     let capture = &view.snapshot.capture;
-    profile.promote(limits, |fold| {
+    let mut promoted = Promoted::new(profile);
+    for fold in limits.folds(profile) {
         let sum = fold.sum(profile, &capture.cold_rule.thresholds());
-        cold_by_evidence(fold, &recorded, &sum, capture).unwrap_or(sum)
-    })
+        promoted.add(&fold, &cold_by_evidence(&fold, &recorded, &sum, capture).unwrap_or(sum));
+    }
+    promoted.to_profile()
 }
 
 /// The statistics of a fold, if the pooled evidence of its members proves it cold.
@@ -34,7 +36,7 @@ fn cold_by_evidence(
     capture: &Capture,
 ) -> Option<MemInfoBlock> {
     let mut pool = ContextStats::default();
-    for stats in fold.members.iter().flat_map(|&member| &recorded[member]) {
+    for stats in fold.members().iter().flat_map(|&member| &recorded[member]) {
         may_be_pooled(stats, capture).then(|| pool.merge(stats))?;
     }
     // Blocks from indexed files count in the sum, but have no evidence.

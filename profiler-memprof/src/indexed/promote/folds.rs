@@ -20,10 +20,8 @@ pub struct Limits {
 /// Contexts that are merged into one, whose stack is their common prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fold {
-    /// How many frames are kept.
-    pub(super) depth: usize,
-    /// Indices of the profile's contexts.
-    pub members: Vec<usize>,
+    depth: usize,
+    members: Vec<usize>,
 }
 
 /// A node of the tree, with the contexts that have been pooled at it.
@@ -40,7 +38,7 @@ struct Node {
 
 impl Limits {
     /// Computes the folds. No context is in two folds, and no two folds have the same frames.
-    pub(super) fn folds(&self, profile: &Profile) -> Vec<Fold> {
+    pub fn folds(&self, profile: &Profile) -> Vec<Fold> {
         let mut stacks: Vec<_> =
             profile.contexts().map(|context| context.measured_stack()).zip(0..).collect();
         stacks.sort_unstable_by(|a, b| locations(a.0).cmp(locations(b.0)));
@@ -101,6 +99,16 @@ fn join(path: &mut Vec<Node>, depth: usize, mut node: Node) {
 }
 
 impl Fold {
+    /// How many frames are kept.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
+    /// Indices of the profile's contexts.
+    pub fn members(&self) -> &[usize] {
+        &self.members
+    }
+
     /// Sums the members' statistics. The sum is cold only if every member is.
     ///
     /// Where the mean alone would be cold, the density is raised to twice the threshold.
