@@ -63,13 +63,15 @@ pub struct Plan {
     pub config: CaptureConfig,
     /// Probes on `mmap` and its family would double what a short turn costs.
     pub skips_mappings: bool,
+    /// Whether it allows for a second recording that shares the probes.
+    pub has_secondary: bool,
     /// What it may spend before the enforcer detaches. Without one, calls wait rather than be lost.
     pub budget: Option<Bucket>,
 }
 
 impl Plan {
     pub fn unlimited(config: CaptureConfig) -> Self {
-        Self { config, skips_mappings: false, budget: None }
+        Self { config, skips_mappings: false, has_secondary: true, budget: None }
     }
 
     pub fn sees_mappings(&self, source: Source) -> bool {
@@ -249,7 +251,10 @@ impl Governor {
 
         // Those that have waited longest come first, in case not all can be paid for.
         all.sort_by_key(|(_, process)| process.planned_at);
-        let (attach_ns, mut attaches) = (host.linking_ns / self.attaches.max(1) as f64, 0);
+        // Until one attach has been measured, it counts as costing all that there is.
+        let attach_ns =
+            if self.attaches == 0 { f64::INFINITY } else { host.linking_ns / self.attaches as f64 };
+        let mut attaches = 0;
         for (&pid, process) in all {
             let host_can_pay = attaches < MAX_ATTACHES_IN_A_STEP
                 && host_left_ns > process.host_reserve() * self.host.capacity_ns;

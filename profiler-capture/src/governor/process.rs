@@ -235,6 +235,7 @@ impl Process {
         Plan {
             config: CaptureConfig { tick_hz: self.tick_hz(), sample_bytes, ..wanted },
             skips_mappings: self.skips_mappings && self.secondary.is_none(),
+            has_secondary: self.secondary.is_some(),
             budget: self.bucket,
         }
     }

@@ -50,8 +50,8 @@ impl Session {
         let (id, start) = (ImageId { pid, number: self.images }, thread_cpu_time());
         let target = Target::new(&self.shared, &self.reader, id, exec_count, policy, is_traced)?;
         self.targets.insert(pid, target);
-        self.flush(pid);
         self.admission_ns += (thread_cpu_time() - start).as_nanos() as f64;
+        self.flush(pid);
         self.target(pid).with_context(|| format!("process {pid} has changed its program"))
     }
 
@@ -165,6 +165,9 @@ impl Session {
     pub fn end_secondary(&mut self, pid: u32) {
         self.targets.entry(pid).and_modify(|target| target.end_secondary(Ending::Detached));
         self.governor.set_secondary(pid, None);
+        if !self.governor.has_grant(pid) {
+            self.targets.entry(pid).and_modify(Target::suspend);
+        }
     }
 }
 

@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, mpsc};
 
+use profiler_common::slot::Slot;
 use rustc_hash::FxHashMap;
 
 use super::{Input, Mailbox, Message, Report, Tracker, TrackerHandle};
-use crate::event::{Body, Event, Hit, Role, SOURCES};
+use crate::event::{Body, Event, Hit, Role};
 use crate::probes::sideband::Record;
 
 /// What may wait for one tracker. In the last quarter, allocations wait without their stacks.
@@ -136,7 +137,14 @@ impl Router {
                 self.input(time_ns, *self.images.get(&pid)?, Input::CodeMapped(mapping));
             }
             Record::ThreadStarted { pid } => {
-                self.input(time_ns, *self.images.get(&pid)?, event(Event::ThreadStarted));
+                let image = *self.images.get(&pid)?;
+                match &self.entries[&image] {
+                    entry if entry.room() > 0 => {
+                        self.input(time_ns, image, event(Event::ThreadStarted))
+                    }
+                    // A lost tick weighs as much against "cold" as a thread that no tick has seen.
+                    entry => entry.slots().for_each(|it| _ = it.lost.ticks.fetch_add(1, Relaxed)),
+                }
             }
             Record::Forked { parent, child } => {
                 self.entries[self.images.get(&parent)?].handle.report(Report::Forked(child));
@@ -149,11 +157,8 @@ impl Router {
                 handle.report(Report::Execed);
             }
             Record::Lost => {
-                let is_probed = |entry: &Entry| {
-                    let mut slots = SOURCES.into_iter().filter_map(|it| entry.handle.slot(it));
-                    slots.any(|slot| slot.process.load(Relaxed) != 0)
-                };
-                let probed = self.entries.iter().filter(|(_, entry)| is_probed(entry));
+                let is_open = |slot: &Slot| slot.process.load(Relaxed) != 0;
+                let probed = self.entries.iter().filter(|(_, entry)| entry.slots().any(is_open));
                 for image in Vec::from_iter(probed.map(|(&image, _)| image)) {
                     self.input(time_ns, image, Input::ListMappings(None));
                 }
@@ -164,6 +169,10 @@ impl Router {
 }
 
 impl Entry {
+    fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.handle.attached.iter().filter_map(OnceLock::get).map(|it| &**it.slot)
+    }
+
     fn room(&self) -> usize {
         MAX_QUEUED_BYTES.saturating_sub(self.queue.bytes.load(Relaxed))
     }

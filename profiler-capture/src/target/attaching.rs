@@ -97,7 +97,9 @@ impl Target {
     }
 
     fn follow_plan(&mut self, source: Source) -> Result<()> {
-        let roles = self.roles_of(source);
+        // A second recording waits for the first plan that was made with its settings.
+        let (mut roles, plan) = (self.roles_of(source), self.state(source).plan());
+        roles.retain(|&role| role == Role::Primary || plan.is_some_and(|it| it.has_secondary));
         let attachment = self.attachments[source as usize].as_mut().filter(|it| it.is_active());
         let Some(attachment) = attachment else { return Ok(()) };
         attachment.follow_plan(&roles)?;

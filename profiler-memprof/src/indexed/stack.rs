@@ -44,11 +44,14 @@ pub struct FrameTable {
     locations: IndexSet<(u64, u32, u32)>,
 }
 
+fn location_of(frame: Frame) -> (u64, u32, u32) {
+    (frame.guid, frame.line_offset & Frame::LINE_OFFSET_MASK, frame.column)
+}
+
 impl FrameTable {
     #[inline]
     pub fn intern(&mut self, frame: Frame) -> FrameRef {
-        let location = (frame.guid, frame.line_offset & Frame::LINE_OFFSET_MASK, frame.column);
-        FrameRef::new(self.locations.insert_full(location).0, frame.is_inline)
+        FrameRef::new(self.locations.insert_full(location_of(frame)).0, frame.is_inline)
     }
 
     pub fn find(&self, frame: Frame) -> Option<FrameRef> {
