@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use profiler_profile::os::monotonic;
@@ -92,6 +92,14 @@ impl Session {
     /// cost of a trap need not be measured.
     pub fn start(mut options: Options, limits: Option<HostLimits>, waker: &Waker) -> Result<Self> {
         process::check_proc_mount()?;
+        if let Some(folder) = &options.save_events {
+            let mut entries =
+                folder.read_dir().with_context(|| format!("cannot save events in {folder:?}"))?;
+            ensure!(
+                entries.next().is_none(),
+                "cannot save events in {folder:?}, which is not empty"
+            );
+        }
         // Our memory will hold copies of other programs' stacks. A limit on the size of core dumps
         // does not hold where they are piped to a program.
         prctl::set_dumpable(false)?;

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use profiler_capture::session::{Ended, Frontend, Session};
 use profiler_capture::wake::Waker;
 use profiler_capture::{CaptureConfig, Policy, process};
@@ -43,8 +43,9 @@ pub struct Arguments {
 }
 
 enum Message {
-    /// From the daemon. `None` after its last.
-    Profile(Result<Option<Box<Snapshot>>>),
+    /// These two come from the daemon.
+    Profile(Box<Snapshot>),
+    DaemonDone(Result<()>),
     Leave,
 }
 
@@ -82,12 +83,14 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         Attach { messages, writer, deadline, awaits_daemon: client.is_some(), outcome: Ok(()) };
     if let Some(mut client) = client {
         profiler_capture::thread::spawn("daemon", move || {
-            let mut has_more = true;
-            while has_more {
-                let profile = client.next_profile().map(|it| it.map(Box::new));
-                has_more = matches!(profile, Ok(Some(_)));
-                sender.send(Message::Profile(profile));
-            }
+            // The daemon sends one profile for each process.
+            let forward = |_| {
+                let snapshot = client.next_profile()?.context("the daemon has gone away")?;
+                sender.send(Message::Profile(snapshot.into()));
+                Ok(())
+            };
+            let outcome = shared.into_iter().try_for_each(forward);
+            sender.send(Message::DaemonDone(outcome));
         })?;
     }
     match &mut session {
@@ -175,9 +178,9 @@ impl Attach {
     fn take(&mut self, message: Message) -> bool {
         match message {
             Message::Leave => return true,
-            Message::Profile(Ok(Some(snapshot))) => self.write(Finished::Symbolized(*snapshot)),
-            Message::Profile(Ok(None)) => self.awaits_daemon = false,
-            Message::Profile(Err(error)) => {
+            Message::Profile(snapshot) => self.write(Finished::Symbolized(*snapshot)),
+            Message::DaemonDone(Ok(())) => self.awaits_daemon = false,
+            Message::DaemonDone(Err(error)) => {
                 (self.awaits_daemon, self.outcome) =
                     (false, Err(error.context("the daemon's profile is lost")));
             }
