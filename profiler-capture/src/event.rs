@@ -54,7 +54,7 @@ pub struct Start {
 #[derive(Serialize, Deserialize)]
 pub enum Event<'a> {
     #[serde(skip)]
-    Hit(Hit<'a>),
+    Hit(&'a Hit<'a>),
     Mapped {
         mapping: Mapping,
         /// `None` for code that no readable file backs.
@@ -136,7 +136,7 @@ pub struct Annotations {
 /// A record of a probe or a tick, after it has been checked.
 #[derive(Clone, Copy)]
 pub struct Hit<'a> {
-    pub header: Header,
+    pub header: &'a Header,
     pub source: Source,
     pub body: Body<'a>,
     /// The part of the record that is in use.
@@ -182,14 +182,13 @@ pub fn stream_number(image: u32, source: Source) -> u32 {
 }
 
 impl<'a> Hit<'a> {
-    /// Accepts any bytes, and gives `None` if they do not even name a source. Records are aligned
-    /// to 8 bytes, and one that is not counts as malformed.
+    /// Accepts any bytes, and gives `None` if they do not even name a source, or are not aligned
+    /// to 8 bytes as every record is.
     #[inline]
     pub fn check(record: &'a [u8]) -> Option<Self> {
-        let header: Header = bytemuck::pod_read_unaligned(record.get(..size_of::<Header>())?);
+        let (header, header_len) = read::<Header>(record)?;
         let source = *SOURCES.get(header.process as usize & 3)?;
-        let (body, len) =
-            check_body(header.kind, record).unwrap_or((Body::Malformed, size_of::<Header>()));
+        let (body, len) = check_body(header.kind, record).unwrap_or((Body::Malformed, header_len));
         Some(Self { header, source, body, bytes: &record[..len] })
     }
 
@@ -202,9 +201,6 @@ impl<'a> Hit<'a> {
 /// Gives the body and its length.
 #[inline]
 fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
-    fn read<T: Pod>(record: &[u8]) -> Option<(&T, usize)> {
-        Some((bytemuck::try_from_bytes(record.get(..size_of::<T>())?).ok()?, size_of::<T>()))
-    }
     let call = match kind {
         kind::FREE | kind::RESIZE => {
             let (&raw::Release { address, .. }, len) = read(record)?;
@@ -235,4 +231,10 @@ fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
     event.address.checked_add(event.size)?;
     let stack_len = (record.len() - len).min(event.stack_len.min(MAX_COPIED_BYTES) as usize);
     Some((Body::Returned(call, event, &record[len..][..stack_len]), len + stack_len))
+}
+
+/// Gives the value at the start of a record, and its length.
+#[inline]
+fn read<T: Pod>(record: &[u8]) -> Option<(&T, usize)> {
+    Some((bytemuck::try_from_bytes(record.get(..size_of::<T>())?).ok()?, size_of::<T>()))
 }

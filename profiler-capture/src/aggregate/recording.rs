@@ -126,7 +126,7 @@ impl Recording {
         context: Option<ContextId>,
         addresses: &[SampledAddress],
     ) {
-        let (header, thread) = (&hit.header, hit.header.thread);
+        let (header, thread) = (hit.header, hit.header.thread);
         if self.may_have_missed_free(hit) {
             self.censor();
             if !matches!(hit.body, Body::Malformed) {

@@ -106,9 +106,7 @@ impl Session {
             Some(reason) => target.give_up(reason),
             None => target.attach(Plan::unlimited(config)),
         }
-        self.flush(pid);
-        let failure = self.target(pid).and_then(|target| target.failure.take());
-        failure.map_or(Ok(()), Err).inspect_err(|_| self.discard(pid))
+        target.failure.take().map_or(Ok(()), Err).inspect_err(|_| self.discard(pid))
     }
 
     /// Removes a process's probes. Its last profiles come to [`super::Frontend::ended`].

@@ -131,7 +131,11 @@ pub fn replay(mut input: impl BufRead) -> Result<Vec<Snapshot>> {
             HIT => {
                 let words: Vec<u64> = bytemuck::pod_collect_to_vec(&payload);
                 let hit = Hit::check(&bytemuck::cast_slice(&words)[..payload.len()]);
-                aggregator.apply(time_ns, &Event::Hit(hit.context("a hit names no source")?), true);
+                aggregator.apply(
+                    time_ns,
+                    &Event::Hit(&hit.context("a hit names no source")?),
+                    true,
+                );
             }
             EVENT => {
                 let mut event = serde_json::from_slice(&payload)?;

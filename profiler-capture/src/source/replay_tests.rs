@@ -85,7 +85,7 @@ impl Run {
     fn record(&mut self, parts: &[&[u8]]) {
         let words: Vec<u64> = pod_collect_to_vec(&parts.concat());
         let bytes = &cast_slice(&words)[..parts.concat().len()];
-        Hit::check(bytes).into_iter().for_each(|hit| self.event(Event::Hit(hit)));
+        Hit::check(bytes).into_iter().for_each(|hit| self.event(Event::Hit(&hit)));
     }
 
     fn allocate(&mut self, address: u64, size: u64) {

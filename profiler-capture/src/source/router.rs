@@ -77,7 +77,7 @@ impl Router {
     pub fn hit(&mut self, time_ns: u64, hit: &Hit) {
         self.advance(time_ns);
         let Some(entry) = self.entries.get_mut(&hit.image()) else { return };
-        if !entry.tracker.as_mut().is_some_and(|it| it.apply(time_ns, &Event::Hit(*hit), false)) {
+        if !entry.tracker.as_mut().is_some_and(|it| it.apply(time_ns, &Event::Hit(hit), false)) {
             entry.queue_hit(time_ns, hit);
             entry.move_to_worker(&self.mailbox);
         }

@@ -106,7 +106,7 @@ impl Tracker {
         match input {
             Input::Record(words) => {
                 let hit = Hit::check(bytemuck::cast_slice(words));
-                return hit.is_none_or(|hit| self.apply(time_ns, &Event::Hit(hit), has_time));
+                return hit.is_none_or(|hit| self.apply(time_ns, &Event::Hit(&hit), has_time));
             }
             Input::Event(event) => {
                 if !self.apply(time_ns, event, has_time) {

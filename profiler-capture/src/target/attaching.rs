@@ -126,9 +126,7 @@ impl Target {
         for source in SOURCES {
             let State::Attaching(plan) = self.state(source) else { continue };
             if self.subscription.is_none() {
-                let subscription =
-                    self.subscription.insert(self.shared.sideband.subscribe(self.info.pid));
-                self.tracker.send(Input::ListMappings(Some(subscription.is_complete)));
+                self.list_mappings(true);
                 self.flush();
             } else if self.unanswered_flushes == 0 && !self.is_starting() {
                 self.link(source, plan).unwrap_or_else(|error| self.fail(source, error));

@@ -163,8 +163,15 @@ impl Target {
             annotations: Annotations::default(),
         };
         target.start_recording(Role::Primary, config);
-        target.tracker.send(Input::ListMappings(Some(false)));
+        // A traced process is probed at once, so one listing of its mappings will do.
+        target.list_mappings(is_traced);
         Ok(target)
+    }
+
+    fn list_mappings(&mut self, subscribes: bool) {
+        self.subscription = subscribes.then(|| self.shared.sideband.subscribe(self.info.pid));
+        let is_complete = self.subscription.as_ref().is_some_and(|it| it.is_complete);
+        self.tracker.send(Input::ListMappings(Some(is_complete)));
     }
 
     fn start_recording(&mut self, role: Role, config: CaptureConfig) {

@@ -109,3 +109,18 @@ fn snapshots_of_a_large_heap_lose_no_event_of_another_process() {
         profile.assert_true_to(&truth);
     });
 }
+
+#[test]
+fn an_attach_fails_and_says_why_when_the_daemon_is_killed() {
+    let lab = Lab::new();
+    let daemon = Daemon::start(&lab, &[]);
+    let service = Service::start(&lab.build("gcc", "service.c"));
+    let mut attach = daemon.client("attach");
+    attach.arg(service.pid().to_string()).arg("-o").arg(lab.output_dir());
+    let mut attach = Process::start(&mut attach);
+    assert!(attach.await_stderr("memprofd: attached").contains("through the daemon"));
+    daemon.process.signal(Signal::SIGKILL);
+    let finished = attach.finish();
+    assert_eq!(finished.status.code(), Some(1));
+    assert!(finished.stderr.contains("the daemon's profile is lost"), "{}", finished.stderr);
+}
