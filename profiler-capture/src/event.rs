@@ -184,7 +184,7 @@ pub fn stream_number(image: u32, source: Source) -> u32 {
 impl<'a> Hit<'a> {
     /// Accepts any bytes, and gives `None` if they do not even name a source, or are not aligned
     /// to 8 bytes as every record is.
-    #[inline]
+    #[inline(always)]
     pub fn check(record: &'a [u8]) -> Option<Self> {
         let (header, header_len) = read::<Header>(record)?;
         let source = *SOURCES.get(header.process as usize & 3)?;
@@ -199,7 +199,7 @@ impl<'a> Hit<'a> {
 }
 
 /// Gives the body and its length.
-#[inline]
+#[inline(always)]
 fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
     let call = match kind {
         kind::FREE | kind::RESIZE => {

@@ -72,6 +72,14 @@ impl Aggregator {
     /// Without `has_time`, it neither parses an unwind table nor walks a large heap.
     #[inline]
     pub fn apply(&mut self, time_ns: u64, event: &Event, has_time: bool) -> Outcome {
+        match event {
+            Event::Hit(hit) if self.execed_ns.is_none() => self.hit(time_ns, hit, has_time),
+            _ => self.apply_rare(time_ns, event, has_time),
+        }
+    }
+
+    #[inline(never)]
+    fn apply_rare(&mut self, time_ns: u64, event: &Event, has_time: bool) -> Outcome {
         let mut recordings = self.recordings.iter_mut();
         match event {
             &Event::Lost(source, lost) => self.lost[source as usize] = lost,
@@ -81,8 +89,8 @@ impl Aggregator {
                 self.recordings.push(Recording::new(role, tick_hz, time_ns, unix_ns));
             }
             // Links outlive an exec, and their hits then belong to another image.
+            Event::Hit(_) => {}
             _ if self.execed_ns.is_some() => {}
-            Event::Hit(hit) => return self.hit(time_ns, hit, has_time),
             Event::Mapped { mapping, about, file } => {
                 about.iter().for_each(|about| self.frames.add(about));
                 self.space.map(mapping.clone(), file.clone());
@@ -121,12 +129,15 @@ impl Aggregator {
 
     #[inline]
     fn hit(&mut self, time_ns: u64, hit: &Hit, has_time: bool) -> Outcome {
-        let mut takers = self.recordings.iter().filter(|it| it.takes(hit)).peekable();
-        if takers.peek().is_none() {
-            return Outcome::Applied;
+        let mut is_wanted = false;
+        for recording in self.recordings.iter().filter(|it| it.takes(hit)) {
+            if !has_time && recording.would_walk_heap(time_ns, hit, &self.stacks) {
+                return Outcome::NeedsTime;
+            }
+            is_wanted = true;
         }
-        if !has_time && takers.any(|it| it.would_walk_heap(time_ns, hit, &self.stacks)) {
-            return Outcome::NeedsTime;
+        if !is_wanted {
+            return Outcome::Applied;
         }
         self.space.may_parse_tables = has_time;
         let (context, addresses) = match hit.body {

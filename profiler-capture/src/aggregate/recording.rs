@@ -111,6 +111,7 @@ impl Recording {
     }
 
     /// Any live block may be the one whose free was missed.
+    #[cold]
     fn censor(&mut self) {
         self.heap.censor(self.last_event_ns);
         self.mappings.censor(self.last_event_ns);

@@ -77,12 +77,15 @@ impl Router {
     pub fn hit(&mut self, time_ns: u64, hit: &Hit) {
         self.advance(time_ns);
         let Some(entry) = self.entries.get_mut(&hit.image()) else { return };
-        if !entry.tracker.as_mut().is_some_and(|it| it.apply(time_ns, &Event::Hit(hit), false)) {
+        // This event owns nothing, and dropping it would cost a call for each hit.
+        let event = std::mem::ManuallyDrop::new(Event::Hit(hit));
+        if !entry.tracker.as_mut().is_some_and(|it| it.apply(time_ns, &event, false)) {
             entry.queue_hit(time_ns, hit);
             entry.move_to_worker(&self.mailbox);
         }
     }
 
+    #[inline(never)]
     fn deliver(&mut self, time_ns: u64, message: Message) {
         match message {
             Message::Watch(tracker) => {

@@ -170,6 +170,7 @@ impl Tracker {
         true
     }
 
+    #[cold]
     fn list_mappings(&mut self, time_ns: u64) {
         self.listed_ns = monotonic_ns();
         let mappings = process::executable_mappings(self.handle.id.pid).unwrap_or_default();
@@ -234,6 +235,7 @@ impl Tracker {
         }
     }
 
+    #[cold]
     fn symbolize_unloaded(&mut self, Unloading { file, module, locations }: Unloading) {
         if !locations.is_empty() {
             let unloaded = Unloaded::new(module, self.module_source(&file), &locations);
