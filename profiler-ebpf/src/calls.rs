@@ -8,9 +8,9 @@ use profiler_common::event::{Registers, kind};
 use profiler_common::probe::{flag, role};
 
 use crate::hit::Hit;
-use crate::ptrace_stop;
 use crate::intrinsics::{add, load, saturating_mul, string_bytes, user_word};
 use crate::maps::{PROCESSES, THREADS, key};
+use crate::ptrace_stop;
 use crate::ring::{self, Block};
 use crate::sampling;
 use crate::x86_64::{RETURN_ADDRESS_BYTES, is_trampoline};

@@ -7,13 +7,13 @@
 
 mod calls;
 mod hit;
-mod ptrace_stop;
 mod intrinsics;
 mod maps;
-mod usdt;
+mod ptrace_stop;
 mod ring;
 mod sampling;
 mod ticks;
+mod usdt;
 mod x86_64;
 
 use core::ffi::c_void;

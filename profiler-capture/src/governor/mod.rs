@@ -17,7 +17,6 @@ use profiler_profile::snapshot::Source;
 pub use bucket::Bucket;
 pub use process::{DEFAULT_INTERVAL, YOUNG};
 
-use crate::aggregate::Summary;
 use crate::event::CaptureConfig;
 use process::Process;
 use quota::Grant;
@@ -106,7 +105,10 @@ pub struct Usage {
     pub overhead_ns: f64,
     pub ticks: u64,
     pub anonymous_bytes: u64,
-    pub summary: Summary,
+    pub live_blocks: usize,
+    pub live_bytes: u64,
+    /// The allocations and their bytes in the last window that has closed.
+    pub last_window: (u64, u64),
 }
 
 #[derive(Clone, Copy, Default)]

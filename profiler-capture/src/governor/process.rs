@@ -140,7 +140,7 @@ impl Process {
         }
         if last.windows == 0 && windows > 0 {
             // A first turn is short, and its probes may have come late.
-            self.grant_changed = now;
+            self.grant_changed = now - elapsed;
         }
         if self.recent_overhead.back().is_some_and(|it| (now - it.0).as_secs() >= 1) {
             self.recent_overhead.push_back((now, overhead_ns));
@@ -153,7 +153,7 @@ impl Process {
         if usage.phase == Phase::Off
             && std::mem::replace(&mut self.reviewed_windows, windows) < windows
         {
-            let (count, bytes) = usage.summary.last_window;
+            let (count, bytes) = usage.last_window;
             self.sample_bytes = MAX_INTERVAL.min(match usage.source {
                 Source::Shim => 4 * self.shim_interval(),
                 _ if count > SAMPLES_IN_A_WINDOW => bytes / SAMPLES_IN_A_WINDOW,
@@ -203,12 +203,12 @@ impl Process {
         if self.grant == Grant::None && self.has_priority() {
             self.set_grant(Grant::Pinned, false);
         }
-        let Usage { phase, source, ref summary, .. } = self.usage;
-        let has_too_many = summary.blocks > MAX_BLOCKS && source == Source::Allocator;
+        let Usage { phase, source, live_blocks, live_bytes, .. } = self.usage;
+        let has_too_many = live_blocks > MAX_BLOCKS && source == Source::Allocator;
         let wants_plan = match phase {
             _ if self.grant == Grant::None => false,
             Phase::On if has_too_many && self.bucket.is_some() => {
-                let interval = summary.live_bytes / (MAX_BLOCKS as u64 / 20);
+                let interval = live_bytes / (MAX_BLOCKS as u64 / 20);
                 self.min_sample_bytes = interval.clamp(2, MAX_INTERVAL);
                 return Some(Action::Detach);
             }

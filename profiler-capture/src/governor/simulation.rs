@@ -27,24 +27,32 @@ struct Program {
     overhead_ns: f64,
     overhead_before_window_ns: f64,
     windows: u64,
-    summary: Summary,
+    last_window: (u64, u64),
 }
 
 impl Program {
     fn usage(&self, now: Duration) -> Usage {
-        let &Self { source, windows, overhead_ns, anonymous_bytes, summary, .. } = self;
+        let &Self { source, windows, overhead_ns, anonymous_bytes, last_window, .. } = self;
         let phase = match self.plan {
             Some(_) => Phase::On,
             None if now < self.closed_at => Phase::Closing,
             None => Phase::Off,
         };
-        Usage { source, phase, windows, overhead_ns, ticks: 0, anonymous_bytes, summary }
+        Usage {
+            source,
+            phase,
+            windows,
+            overhead_ns,
+            anonymous_bytes,
+            last_window,
+            ..Usage::default()
+        }
     }
 
     fn detach(&mut self, closed_at: Duration) {
         if self.plan.take().is_some() {
             let calls = ((self.overhead_ns - self.overhead_before_window_ns) / TRAP_NS) as u64;
-            (self.closed_at, self.summary.last_window) = (closed_at, (calls, 100 * calls));
+            (self.closed_at, self.last_window) = (closed_at, (calls, 100 * calls));
         }
     }
 
@@ -92,7 +100,8 @@ impl Host {
     fn spawn(&mut self, file: u32, source: Source, load: f64, anonymous_bytes: u64) -> u32 {
         let (pid, now) = (self.next_pid, self.now);
         self.next_pid += 1;
-        let (plan, overhead_ns, overhead_before_window_ns, windows, summary) = Default::default();
+        let (plan, overhead_ns, overhead_before_window_ns, windows, last_window) =
+            Default::default();
         let (files, closed_at, started) = ([file], now, now);
         let program = Program {
             files,
@@ -105,7 +114,7 @@ impl Host {
             overhead_ns,
             overhead_before_window_ns,
             windows,
-            summary,
+            last_window,
         };
         self.programs.insert(pid, program);
         self.governor.add(

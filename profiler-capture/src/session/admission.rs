@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use profiler_common::slot::MAX_PROCESSES;
 use profiler_profile::os::{monotonic, thread_cpu_time};
 use profiler_profile::snapshot::{Ending, ProcessInfo};
 
@@ -45,6 +46,8 @@ impl Session {
         policy: Policy,
         is_traced: bool,
     ) -> Result<&mut Target> {
+        let has_room = self.targets.len() < MAX_PROCESSES as usize;
+        ensure!(has_room, "{MAX_PROCESSES} processes are probed already");
         // Two bits of the number in a record name its source.
         self.images = self.images % (u32::MAX >> 2) + 1;
         let (id, start) = (ImageId { pid, number: self.images }, thread_cpu_time());

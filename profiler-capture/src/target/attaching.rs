@@ -60,7 +60,9 @@ impl Target {
             overhead_ns: self.attachments().map(|it| it.handle.overhead_ns()).sum(),
             ticks: self.attachments().map(|it| it.handle.slot.work.ticks.load(Relaxed)).sum(),
             anonymous_bytes: self.memory.anonymous,
-            summary: self.summary,
+            live_blocks: self.summary.blocks,
+            live_bytes: self.summary.live_bytes,
+            last_window: self.summary.last_window,
         }
     }
 
@@ -214,7 +216,7 @@ impl Target {
             }
             Report::CodeMoved => self.note_moved_code(),
             Report::Forked(child) if self.exit.is_some() => return self.children.add(child),
-            Report::Summary(summary) => return self.summary = *summary,
+            Report::Summary(summary) => return self.summary = summary,
             Report::Flushed => self.unanswered_flushes -= 1,
             Report::Drained(source) => {
                 self.attachments[source as usize].iter_mut().for_each(|it| it.is_drained = true);

@@ -52,7 +52,7 @@ pub struct Target {
     /// `None` where it cannot be read.
     pub executable: Option<Executable>,
     /// These two are up to a few seconds old.
-    pub summary: Summary,
+    pub summary: Box<Summary>,
     pub memory: Memory,
     /// How many windows its primary recording has had.
     pub windows: u64,
@@ -136,7 +136,7 @@ impl Target {
         let mut target = Self {
             info,
             executable,
-            summary: Summary::default(),
+            summary: Box::default(),
             memory: Memory::default(),
             windows: 0,
             failure: None,
