@@ -44,6 +44,7 @@ pub struct FrameTable {
     locations: IndexSet<(u64, u32, u32)>,
 }
 
+#[inline]
 fn location_of(frame: Frame) -> (u64, u32, u32) {
     (frame.guid, frame.line_offset & Frame::LINE_OFFSET_MASK, frame.column)
 }
