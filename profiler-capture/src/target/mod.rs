@@ -217,7 +217,8 @@ impl Target {
     /// Has the tracker close the files that the process no longer maps.
     pub(crate) fn close_unmapped_files(&mut self) {
         let read_ns = monotonic_ns();
-        self.may_have_unmapped = false;
+        // A library that goes before the next refresh must show as a change from this size.
+        (self.may_have_unmapped, self.library_kib) = (false, process::library_kib(self.info.pid));
         self.tracker.send(Input::CloseUnmapped(process::mapped_inodes(self.info.pid), read_ns));
     }
 
