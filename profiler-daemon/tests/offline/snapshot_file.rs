@@ -37,6 +37,8 @@ fn every_field_survives_a_round_trip() {
         ring_full_frees: 2,
         ring_full_stacks: 3,
         unpaired_calls: 4,
+        evicted_calls: 21,
+        outlived_record: 22,
         unknown: 11,
     };
     let stats = &mut snapshot.contexts[0].stats;

@@ -134,6 +134,12 @@ pub struct Losses {
     /// Blocks that were not followed, because too many were live.
     #[prost(uint64, tag = "6")]
     pub too_many_blocks: u64,
+    /// Allocator calls that were forgotten while they were blocked, to make room for other threads.
+    #[prost(uint64, tag = "7")]
+    pub evicted_calls: u64,
+    /// Processes that were still running when `record` ended.
+    #[prost(uint64, tag = "8")]
+    pub outlived_record: u64,
     /// The sum of the causes that a later release added. The causes above have consecutive tags in
     /// the order of [`Self::by_cause`], and a reader counts every higher tag here.
     #[prost(uint64, tag = "1000")]
@@ -142,7 +148,7 @@ pub struct Losses {
 
 impl Losses {
     /// The count of each cause that this release knows, with its stable name.
-    pub fn by_cause(&self) -> [(&'static str, u64); 6] {
+    pub fn by_cause(&self) -> [(&'static str, u64); 8] {
         [
             ("ring_full_allocations", self.ring_full_allocations),
             ("ring_full_frees", self.ring_full_frees),
@@ -150,6 +156,8 @@ impl Losses {
             ("unpaired_calls", self.unpaired_calls),
             ("late_probes", self.late_probes),
             ("too_many_blocks", self.too_many_blocks),
+            ("evicted_calls", self.evicted_calls),
+            ("outlived_record", self.outlived_record),
         ]
     }
 
@@ -162,6 +170,8 @@ impl Losses {
             unpaired_calls: with(self.unpaired_calls, other.unpaired_calls),
             late_probes: with(self.late_probes, other.late_probes),
             too_many_blocks: with(self.too_many_blocks, other.too_many_blocks),
+            evicted_calls: with(self.evicted_calls, other.evicted_calls),
+            outlived_record: with(self.outlived_record, other.outlived_record),
             unknown: with(self.unknown, other.unknown),
         }
     }
