@@ -39,6 +39,9 @@ fn every_field_survives_a_round_trip() {
         unpaired_calls: 4,
         evicted_calls: 21,
         outlived_record: 22,
+        unseen_allocations: 31,
+        uncounted_growth: 32,
+        bulk_releases: 33,
         unknown: 11,
     };
     let stats = &mut snapshot.contexts[0].stats;

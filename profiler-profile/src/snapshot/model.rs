@@ -140,6 +140,15 @@ pub struct Losses {
     /// Processes that were still running when `record` ended.
     #[prost(uint64, tag = "8")]
     pub outlived_record: u64,
+    /// Blocks that were freed, but that no probed function had allocated.
+    #[prost(uint64, tag = "9")]
+    pub unseen_allocations: u64,
+    /// Processes whose memory grew far past all that was counted.
+    #[prost(uint64, tag = "10")]
+    pub uncounted_growth: u64,
+    /// Calls that freed many blocks without naming them, such as `mi_heap_destroy`.
+    #[prost(uint64, tag = "11")]
+    pub bulk_releases: u64,
     /// The sum of the causes that a later release added. The causes above have consecutive tags in
     /// the order of [`Self::by_cause`], and a reader counts every higher tag here.
     #[prost(uint64, tag = "1000")]
@@ -148,7 +157,7 @@ pub struct Losses {
 
 impl Losses {
     /// The count of each cause that this release knows, with its stable name.
-    pub fn by_cause(&self) -> [(&'static str, u64); 8] {
+    pub fn by_cause(&self) -> [(&'static str, u64); 11] {
         [
             ("ring_full_allocations", self.ring_full_allocations),
             ("ring_full_frees", self.ring_full_frees),
@@ -158,6 +167,9 @@ impl Losses {
             ("too_many_blocks", self.too_many_blocks),
             ("evicted_calls", self.evicted_calls),
             ("outlived_record", self.outlived_record),
+            ("unseen_allocations", self.unseen_allocations),
+            ("uncounted_growth", self.uncounted_growth),
+            ("bulk_releases", self.bulk_releases),
         ]
     }
 
@@ -172,6 +184,9 @@ impl Losses {
             too_many_blocks: with(self.too_many_blocks, other.too_many_blocks),
             evicted_calls: with(self.evicted_calls, other.evicted_calls),
             outlived_record: with(self.outlived_record, other.outlived_record),
+            unseen_allocations: with(self.unseen_allocations, other.unseen_allocations),
+            uncounted_growth: with(self.uncounted_growth, other.uncounted_growth),
+            bulk_releases: with(self.bulk_releases, other.bulk_releases),
             unknown: with(self.unknown, other.unknown),
         }
     }
