@@ -42,6 +42,7 @@ fn every_field_survives_a_round_trip() {
         unseen_allocations: 31,
         uncounted_growth: 32,
         bulk_releases: 33,
+        unreported_frees: 12,
         unknown: 11,
     };
     let stats = &mut snapshot.contexts[0].stats;

@@ -149,6 +149,9 @@ pub struct Losses {
     /// Calls that freed many blocks without naming them, such as `mi_heap_destroy`.
     #[prost(uint64, tag = "11")]
     pub bulk_releases: u64,
+    /// The times when a sampler in the process could not tell which blocks were freed.
+    #[prost(uint64, tag = "12")]
+    pub unreported_frees: u64,
     /// The sum of the causes that a later release added. The causes above have consecutive tags in
     /// the order of [`Self::by_cause`], and a reader counts every higher tag here.
     #[prost(uint64, tag = "1000")]
@@ -157,7 +160,7 @@ pub struct Losses {
 
 impl Losses {
     /// The count of each cause that this release knows, with its stable name.
-    pub fn by_cause(&self) -> [(&'static str, u64); 11] {
+    pub fn by_cause(&self) -> [(&'static str, u64); 12] {
         [
             ("ring_full_allocations", self.ring_full_allocations),
             ("ring_full_frees", self.ring_full_frees),
@@ -170,6 +173,7 @@ impl Losses {
             ("unseen_allocations", self.unseen_allocations),
             ("uncounted_growth", self.uncounted_growth),
             ("bulk_releases", self.bulk_releases),
+            ("unreported_frees", self.unreported_frees),
         ]
     }
 
@@ -187,6 +191,7 @@ impl Losses {
             unseen_allocations: with(self.unseen_allocations, other.unseen_allocations),
             uncounted_growth: with(self.uncounted_growth, other.uncounted_growth),
             bulk_releases: with(self.bulk_releases, other.bulk_releases),
+            unreported_frees: with(self.unreported_frees, other.unreported_frees),
             unknown: with(self.unknown, other.unknown),
         }
     }
