@@ -86,6 +86,8 @@ pub enum Event<'a> {
         source: Source,
         epoch: u8,
         overhead_ns: u64,
+        /// As in [`Window::cpu_ns`].
+        cpu_ns: u64,
     },
     /// What a source has lost since it was first attached.
     Lost(Source, Lost),
@@ -104,7 +106,7 @@ pub struct AboutFile {
     pub allocator_code: Vec<Range<u64>>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Window {
     pub source: Source,
     /// Hits with another epoch belong to an earlier window.
@@ -114,6 +116,8 @@ pub struct Window {
     pub sees_mappings: bool,
     pub lost_before: Lost,
     pub unix_ns: u64,
+    /// The CPU time of all the process's threads so far, or 0 if that is unknown.
+    pub cpu_ns: u64,
 }
 
 /// What a source could not send.

@@ -1,9 +1,13 @@
 //! Turns one process image's events into snapshots. It reads no clock and nothing in `/proc`, so
 //! the same events always give the same snapshot.
 
+mod bursts;
 mod frames;
+mod gaps;
 mod recording;
 mod tick_count;
+#[cfg(test)]
+mod window_tests;
 mod windows;
 
 use profiler_common::event::Allocation;
@@ -118,9 +122,11 @@ impl Aggregator {
             Event::WindowClosed { .. } if !has_time && recordings.any(|it| it.is_large()) => {
                 return Outcome::NeedsTime;
             }
-            &Event::WindowClosed { source, epoch, overhead_ns } => {
+            &Event::WindowClosed { source, epoch, overhead_ns, cpu_ns } => {
                 self.closed_epochs[source as usize] = Some(epoch);
-                self.recordings.iter_mut().for_each(|it| it.close(source, time_ns, overhead_ns));
+                self.recordings
+                    .iter_mut()
+                    .for_each(|it| it.close(source, time_ns, overhead_ns, cpu_ns));
             }
             Event::LateProbe => recordings.for_each(|it| it.own_losses.late_probes += 1),
         }

@@ -1,12 +1,14 @@
 //! One profile in the making. A process has a second one while `attach` goes through the daemon.
 
 use profiler_common::event::Allocation;
-use profiler_profile::snapshot::{Capture, Context, Losses, Snapshot, Source};
+use profiler_profile::snapshot::{Capture, Context, Coverage, Losses, Snapshot, Source};
 
 use super::tick_count::TickCount;
-use super::windows::Windows;
+use super::windows::{WindowEnd, Windows};
 use crate::event::{Body, Call, Hit, Lost, Role, SOURCES, Window};
-use crate::heap::{AllocationTotals, ContextId, Heap, Mappings, Moment, SampledAddress, Stacks};
+use crate::heap::{
+    AllocationTotals, Confidence, ContextId, Heap, Mappings, Moment, SampledAddress, Stacks,
+};
 
 /// To visit more blocks or contexts than this takes over a millisecond or two.
 const MANY_BLOCKS: usize = 10_000;
@@ -22,6 +24,9 @@ pub struct Summary {
     pub losses: Losses,
     /// The share of its time that was probed.
     pub coverage: f64,
+    /// For how long the probes have been off.
+    pub off_ns: u64,
+    pub is_lower_bound: bool,
     /// The allocations and their bytes in the last window that has closed.
     pub last_window: (u64, u64),
 }
@@ -60,22 +65,34 @@ impl Recording {
         if self.open_window.replace(window).is_none() {
             if !self.windows.have_begun() {
                 (self.started_ns, self.started_unix_ns) = (time_ns, window.unix_ns);
+            } else {
+                self.heap.begin_window(self.since_start(time_ns));
             }
-            self.windows.begin(self.since_start(time_ns));
+            self.windows.begin(self.since_start(time_ns), window.cpu_ns);
             self.lost_before[window.source as usize].get_or_insert(window.lost_before);
             self.lost_frees = window.lost_before.events.ring_full_frees as u32;
         }
         self.windows.note_sampling(&window);
     }
 
-    pub fn close(&mut self, source: Source, time_ns: u64, overhead_ns: u64) {
+    pub fn close(&mut self, source: Source, time_ns: u64, overhead_ns: u64, cpu_ns: u64) {
         if self.open_window.take_if(|it| it.source == source).is_some() {
-            let (end_ns, sizes) = (self.since_start(time_ns), &self.heap.window_totals().sizes);
-            self.last_window = (sizes.count(), sizes.sum);
-            let factor = self.windows.end(end_ns, overhead_ns as f64);
-            self.heap.end_window(end_ns, factor);
-            self.mappings.end_window(end_ns, factor);
+            let (ns, (count, bytes)) = (self.since_start(time_ns), self.window_totals());
+            self.last_window = (count, bytes);
+            let gap = self.windows.end(WindowEnd { ns, cpu_ns, overhead_ns, count, bytes });
+            self.heap.end_window(ns, &gap);
+            self.mappings.end_window(ns, &gap);
         }
+    }
+
+    /// The allocations and their bytes in the open window.
+    fn window_totals(&self) -> (u64, u64) {
+        let sizes = &self.heap.window_totals().sizes;
+        (sizes.count(), sizes.sum)
+    }
+
+    fn coverage(&self, duration_ns: u64, losses: &Losses) -> (Coverage, Confidence) {
+        self.windows.coverage(duration_ns, self.window_totals(), losses.total() > 0)
     }
 
     fn since_start(&self, time_ns: u64) -> u64 {
@@ -169,6 +186,7 @@ impl Recording {
             _ => self.heap.commit_resize(header.thread, at),
         }
         let Some(context) = context else { return };
+        self.windows.note_allocation(at.ns);
         self.mappings.forget_around(address);
         match call {
             Call::AllocatePooled => {
@@ -199,13 +217,15 @@ impl Recording {
     }
 
     pub fn summary(&self, time_ns: u64, lost: &[Lost]) -> Summary {
-        let duration_ns = self.since_start(time_ns);
-        let coverage = self.windows.coverage(duration_ns);
+        let (duration_ns, losses) = (self.since_start(time_ns), self.lost(lost).events);
+        let (coverage, _) = self.coverage(duration_ns, &losses);
         Summary {
             totals: self.heap.totals(),
             live_bytes: self.heap.live_bytes(),
             blocks: self.heap.blocks(),
-            losses: self.lost(lost).events,
+            losses,
+            off_ns: self.windows.off_ns(duration_ns),
+            is_lower_bound: coverage.is_understated || losses.total() > 0,
             coverage: if coverage.windows == 0 { 0.0 } else { coverage.share_of(duration_ns) },
             last_window: self.last_window,
         }
@@ -219,7 +239,7 @@ impl Recording {
             self.censor();
         }
         let (duration_ns, lost) = (self.since_start(time_ns), self.lost(lost));
-        let mut coverage = self.windows.coverage(duration_ns);
+        let (mut coverage, confidence) = self.coverage(duration_ns, &lost.events);
         if coverage.source() == Source::Usdt {
             coverage.sample_bytes = self.least_weight.unwrap_or(coverage.sample_bytes);
         }
@@ -245,12 +265,13 @@ impl Recording {
             let (stack, truncation) = stacks.all()[id].clone();
             Context { stack, truncation, stats }
         };
-        let all = self.heap.stats(duration_ns);
+        let all = self.heap.stats(duration_ns, confidence);
         snapshot.contexts.reserve_exact(all.len());
         for (id, mut stats) in all.enumerate().filter(|(_, stats)| stats.mib.alloc_count > 0) {
             stats.evidence.unseen_s = unseen_s;
             snapshot.contexts.push(context((id, stats)));
         }
-        snapshot.mappings = self.mappings.stats(duration_ns).into_iter().map(context).collect();
+        snapshot.mappings =
+            self.mappings.stats(duration_ns, confidence).into_iter().map(context).collect();
     }
 }

@@ -136,7 +136,8 @@ impl DetachHandle {
         drop(open);
         // In this order, no snapshot can call a block live whose free was ignored.
         let epoch = self.slot.epoch.load(Relaxed) as u8;
-        self.tracker.event(Event::WindowClosed { source: self.source, epoch, overhead_ns });
+        let (source, cpu_ns) = (self.source, crate::process::cpu_ns(self.tracker.id.pid));
+        self.tracker.event(Event::WindowClosed { source, epoch, overhead_ns, cpu_ns });
         self.slot.process.store(0, SeqCst);
         self.close(|_| true);
     }

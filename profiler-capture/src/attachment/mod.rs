@@ -131,6 +131,7 @@ impl Attachment {
             sees_mappings: self.sees_mappings,
             lost_before: source::lost(&handle.slot),
             unix_ns: profiler_profile::os::unix_ns(),
+            cpu_ns: crate::process::cpu_ns(handle.tracker.id.pid),
         };
         roles.iter().for_each(|&role| handle.tracker.event(Event::WindowOpened { role, window }));
         // Hits count only from now on, so that no block is seen whose free could be missed.

@@ -58,6 +58,10 @@ impl Block {
         (f64::from(self.weight) + chance) as u32
     }
 
+    pub fn bytes_variance(&self) -> f64 {
+        variance(self.weight.into()) * (self.size as f64).powi(2)
+    }
+
     pub fn lifetime_us(&self, end: Moment) -> u64 {
         end.ns.saturating_sub(self.born_ns) / 1000
     }
@@ -76,9 +80,7 @@ impl Block {
         if self.weight != 1.0 {
             scale_mib(&mut mib, |total| *total = total.saturating_mul(weight));
             mib.total_size = self.bytes();
-            // For any unbiased weight, w(w - 1) estimates its variance without bias.
-            let variance = |weight: f64| (weight * (weight - 1.0)).max(0.0);
-            let bytes_variance = variance(self.weight.into()) * (self.size as f64).powi(2);
+            let bytes_variance = self.bytes_variance();
             let uncertainty = stats.uncertainty.get_or_insert_default();
             uncertainty.count_variance += variance(weight as f64);
             uncertainty.bytes_variance += bytes_variance;
@@ -104,10 +106,15 @@ impl Block {
     }
 }
 
+/// For any unbiased weight, this estimates its variance without bias.
+fn variance(weight: f64) -> f64 {
+    (weight * (weight - 1.0)).max(0.0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::heap::{AddressSource, Heap, SampledAddress};
+    use crate::heap::{AddressSource, Confidence, Gap, Heap, SampledAddress};
 
     #[test]
     fn no_size_weight_or_access_count_overflows_the_statistics() {
@@ -124,12 +131,12 @@ mod tests {
             let source = AddressSource::Operand;
             heap.tick(&[SampledAddress { address, source, accesses, busy_s: 1.0 }]);
             match step % 1000 {
-                0 => heap.end_window(at.ns, 1e9),
+                0 => heap.end_window(at.ns, &Gap { fill: 1e9, ..Gap::default() }),
                 1..500 => heap.free(address, at),
                 _ => {}
             }
         }
-        for it in heap.stats(1 << 50).map(|stats| stats.uncertainty()) {
+        for it in heap.stats(1 << 50, Confidence::Whole).map(|stats| stats.uncertainty()) {
             assert!((it.count_variance + it.bytes_variance + it.live_bytes_variance).is_finite());
         }
         assert_eq!(heap.totals().sizes.sum, u64::MAX);

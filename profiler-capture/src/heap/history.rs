@@ -113,6 +113,10 @@ impl History {
         *count = count.saturating_add(weight.into());
     }
 
+    pub(super) fn readings(&self) -> impl Iterator<Item = (usize, &[u64])> {
+        self.readings.iter().map(|(&context, readings)| (context, &readings[..]))
+    }
+
     pub(super) fn readings_of(&self, context: usize) -> Vec<u64> {
         self.readings.get(&context).cloned().unwrap_or_default()
     }

@@ -8,7 +8,8 @@ use std::mem::take;
 use rustc_hash::FxHashMap;
 
 use super::block::{Block, Fate};
-use super::{ContextId, Moment};
+use super::earlier::EarlierWindows;
+use super::{Confidence, ContextId, Gap, Moment};
 use crate::arch::PAGE_BYTES;
 use profiler_profile::snapshot::ContextStats;
 
@@ -40,7 +41,7 @@ pub struct Mappings {
     moving: FxHashMap<u32, Vec<Piece>>,
     /// The statistics of each context's ended mappings, in this window and in the earlier ones.
     ended: BTreeMap<usize, ContextStats>,
-    earlier: BTreeMap<usize, ContextStats>,
+    earlier: BTreeMap<usize, EarlierWindows>,
 }
 
 impl Mappings {
@@ -144,23 +145,25 @@ impl Mappings {
         }
     }
 
-    pub fn end_window(&mut self, ns: u64, factor: f64) {
+    pub fn end_window(&mut self, ns: u64, gap: &Gap) {
         self.censor(ns);
-        for (context, mut stats) in take(&mut self.ended) {
-            stats.scale(factor);
-            self.earlier.entry(context).or_default().merge(&stats);
+        for (context, stats) in take(&mut self.ended) {
+            self.earlier.entry(context).or_default().add(stats, gap);
         }
     }
 
     /// The statistics of each context. Live mappings count as if they were unmapped at `now_ns`.
-    pub fn stats(&self, now_ns: u64) -> BTreeMap<usize, ContextStats> {
-        let mut all = self.earlier.clone();
-        self.ended.iter().for_each(|(&id, stats)| all.entry(id).or_default().merge(stats));
+    pub fn stats(&self, now_ns: u64, confidence: Confidence) -> BTreeMap<usize, ContextStats> {
+        let mut all = self.ended.clone();
         for (block, left) in self.live.values() {
             let stats = all.entry(block.context.index()).or_default();
             block.add_life_to(stats, Moment { ns: now_ns, cpu: 0 }, Fate::Live, 0);
             stats.live_count += 1;
             stats.live_bytes = stats.live_bytes.saturating_add(*left);
+        }
+        self.earlier.keys().for_each(|&id| _ = all.entry(id).or_default());
+        for (id, stats) in &mut all {
+            *stats = self.earlier.get(id).cloned().unwrap_or_default().with_open(stats, confidence);
         }
         all
     }
@@ -185,7 +188,7 @@ mod tests {
         mappings.forget_around(PAGE_BYTES + 16);
         mappings.begin_move(1, 3 * PAGE_BYTES, PAGE_BYTES);
         mappings.finish_move(1, 9 * PAGE_BYTES, PAGE_BYTES, context, at);
-        assert!(mappings.stats(0).is_empty() && mappings.pieces.is_empty());
+        assert!(mappings.stats(0, Confidence::Whole).is_empty() && mappings.pieces.is_empty());
     }
 
     #[test]
@@ -194,7 +197,7 @@ mod tests {
         for page in 1..=MAX_PIECES as u64 + 2 {
             mappings.map(page * PAGE_BYTES, 1, Some(ContextId(0)), Moment::default());
         }
-        let stats = &mappings.stats(0)[&0];
+        let stats = &mappings.stats(0, Confidence::Whole)[&0];
         let censored = stats.uncertainty.as_ref().unwrap().censored_count;
         assert_eq!((stats.live_count, censored), (MAX_PIECES as u64, 2));
     }
@@ -207,7 +210,7 @@ mod tests {
             mappings.begin_move(thread, 0, 1 << 56);
             assert!(mappings.moving.len() <= MAX_MOVING + 1);
         }
-        assert_eq!(mappings.stats(0)[&0].live_bytes, u64::MAX);
+        assert_eq!(mappings.stats(0, Confidence::Whole)[&0].live_bytes, u64::MAX);
     }
 
     #[test]
@@ -225,7 +228,7 @@ mod tests {
                 _ => mappings.map(start, size, context, at),
             }
         }
-        assert!(mappings.stats(0)[&0].mib.alloc_count > 0);
+        assert!(mappings.stats(0, Confidence::Whole)[&0].mib.alloc_count > 0);
     }
 
     #[test]
@@ -238,7 +241,7 @@ mod tests {
             let size = count as u64 * PAGE_BYTES - random.u64(..PAGE_BYTES);
             mappings.map(first as u64 * PAGE_BYTES, size, context, Moment { ns: step, cpu: 0 });
             pages[first..first + count].fill(context);
-            for (context, stats) in mappings.stats(step) {
+            for (context, stats) in mappings.stats(step, Confidence::Whole) {
                 let held = pages.iter().flatten().filter(|it| it.index() == context).count();
                 assert_eq!(stats.live_bytes, held as u64 * PAGE_BYTES, "step {step}");
             }

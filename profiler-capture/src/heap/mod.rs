@@ -1,12 +1,15 @@
 //! The heap of one process, as a pure function of its events. It reads no clock and no file.
 
 mod block;
+mod earlier;
+mod extrapolation;
 mod history;
 mod mappings;
 #[cfg(test)]
 mod margin_tests;
 mod shadow;
 mod stacks;
+mod suspects;
 #[cfg(test)]
 mod tests;
 mod totals;
@@ -18,6 +21,8 @@ use std::mem::take;
 
 use rustc_hash::FxHashMap;
 
+pub use earlier::Confidence;
+pub use extrapolation::{Estimate, Gap, GapTotals};
 pub use history::History;
 pub use mappings::Mappings;
 pub use shadow::{AddressSource, SampledAddress};
@@ -25,7 +30,9 @@ pub use stacks::{ContextId, Stacks};
 pub use totals::{AllocationTotals, BucketCounts};
 
 use block::{Block, Fate};
-use profiler_profile::snapshot::ContextStats;
+use earlier::EarlierWindows;
+use profiler_profile::snapshot::{ContextStats, Growth};
+use suspects::EarlierSuspects;
 
 /// Once this many blocks are live, a new block is censored at once.
 const MAX_BLOCKS: usize = if cfg!(test) { 50_000 } else { 16_000_000 };
@@ -43,8 +50,7 @@ pub struct Moment {
 struct ContextState {
     /// The statistics of the current window.
     stats: ContextStats,
-    /// The statistics of the earlier windows, scaled up for the gaps between them.
-    earlier: Option<Box<ContextStats>>,
+    earlier: Option<Box<EarlierWindows>>,
     /// The [`Heap::peaks`] that `stats.peak_bytes` belongs to.
     peak: u64,
 }
@@ -78,6 +84,7 @@ pub struct Heap {
     peaks: u64,
     pub counts: AnomalyCounters,
     pub history: History,
+    suspects: EarlierSuspects,
     /// The tick rate, or 0 if accesses are not sampled.
     tick_hz: u32,
     ticks: u64,
@@ -233,6 +240,8 @@ impl Heap {
     /// Censors all live blocks, because frees may be missed from `ns` on.
     pub fn censor(&mut self, ns: u64) {
         self.advance(ns);
+        let growing = self.growing_contexts();
+        self.suspects.note_censoring(ns, growing.into_iter());
         self.history.restart(ns);
         let resizing = take(&mut self.resizing).into_values().map(|(_, block)| block);
         for block in take(&mut self.blocks).into_values().chain(resizing) {
@@ -240,16 +249,38 @@ impl Heap {
         }
     }
 
-    /// Ends the window because the probes were detached at `ns`, and scales its totals by `factor`.
-    pub fn end_window(&mut self, ns: u64, factor: f64) {
+    fn growing_contexts(&self) -> Vec<(usize, Growth)> {
+        let mut variances = FxHashMap::<usize, f64>::default();
+        for block in self.blocks.values().filter(|block| block.weight != 1.0) {
+            *variances.entry(block.context.index()).or_default() += block.bytes_variance();
+        }
+        let growth = |(context, readings): (usize, &[u64])| {
+            let (live, variance) =
+                (self.contexts[context].stats.live_bytes, variances.get(&context));
+            let variance = variance.copied().unwrap_or(0.0);
+            Some((context, Growth::of(readings, live, variance, self.history.step_ns)?))
+        };
+        self.history.readings().filter_map(growth).collect()
+    }
+
+    /// Begins a window after a gap.
+    pub fn begin_window(&mut self, ns: u64) {
+        self.advance(ns);
+        self.history.restart(ns);
+        self.suspects.end_gap(ns);
+    }
+
+    /// Ends the window because the probes were detached at `ns`, and extends its totals over `gap`.
+    pub fn end_window(&mut self, ns: u64, gap: &Gap) {
         self.censor(ns);
+        self.suspects.begin_gap();
         for context in take(&mut self.in_window) {
             let state = &mut self.contexts[context.index()];
             let mut window = take(&mut state.stats);
             state.stats.peak_bytes = take(&mut window.peak_bytes);
-            window.scale(factor);
-            state.earlier.get_or_insert_default().merge(&window);
+            state.earlier.get_or_insert_default().add(window, gap);
         }
+        let factor = 1.0 + gap.fill;
         let add_scaled =
             |sum: u64, more: u64| sum.saturating_add((more as f64 * factor).round() as u64);
         self.earlier_totals.combine(&take(&mut self.window_totals), add_scaled);
@@ -291,7 +322,11 @@ impl Heap {
     }
 
     /// Each context's statistics by its id, with the live blocks as if freed at `now_ns`.
-    pub fn stats(&self, now_ns: u64) -> impl ExactSizeIterator<Item = ContextStats> {
+    pub fn stats(
+        &self,
+        now_ns: u64,
+        confidence: Confidence,
+    ) -> impl ExactSizeIterator<Item = ContextStats> {
         let resizing = self.resizing.values().map(|(_, block)| block);
         let mut live: Vec<&Block> = self.blocks.values().chain(resizing).collect();
         live.sort_unstable_by_key(|block| Reverse((block.context.index(), block.born_ns)));
@@ -303,9 +338,11 @@ impl Heap {
                 block.add_life_to(&mut state.stats, now, Fate::Live, self.tick_hz);
             }
             state.stats.history = self.history.readings_of(context);
-            let Some(mut all) = state.earlier else { return state.stats };
-            all.merge(&state.stats);
-            *all
+            state.stats.earlier_growth = self.suspects.of(context, now_ns).map(Box::new);
+            match (state.earlier, confidence) {
+                (None, Confidence::Whole) => state.stats,
+                (earlier, _) => earlier.unwrap_or_default().with_open(&state.stats, confidence),
+            }
         })
     }
 }

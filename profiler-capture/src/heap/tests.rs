@@ -1,3 +1,5 @@
+use profiler_profile::snapshot::Capture;
+
 use super::*;
 
 const A: ContextId = ContextId(0);
@@ -8,16 +10,16 @@ fn ms(ms: u64) -> Moment {
 }
 
 fn live(heap: &Heap) -> Vec<u64> {
-    heap.stats(0).map(|stats| stats.live_bytes).collect()
+    heap.stats(0, Confidence::Whole).map(|stats| stats.live_bytes).collect()
 }
 
 #[test]
 fn a_live_block_counts_once_however_many_snapshots_see_it() {
     let mut heap = Heap::default();
     heap.allocate(0x100, 40, 1.0, A, ms(10));
-    assert_eq!(heap.stats(ms(30).ns).next().unwrap().mib.total_lifetime, 20);
+    assert_eq!(heap.stats(ms(30).ns, Confidence::Whole).next().unwrap().mib.total_lifetime, 20);
     heap.free(0x100, ms(50));
-    let stats = &heap.stats(ms(90).ns).next().unwrap();
+    let stats = &heap.stats(ms(90).ns, Confidence::Whole).next().unwrap();
     assert_eq!(
         (stats.mib.alloc_count, stats.mib.total_size, stats.mib.total_lifetime),
         (1, 40, 40)
@@ -42,10 +44,10 @@ fn a_failed_realloc_keeps_the_block_and_its_age() {
     let mut heap = Heap::default();
     heap.allocate(0x100, 10, 1.0, A, ms(0));
     heap.begin_resize(1, 0x100, ms(1));
-    assert_eq!(heap.stats(0).next().unwrap().mib.alloc_count, 1);
+    assert_eq!(heap.stats(0, Confidence::Whole).next().unwrap().mib.alloc_count, 1);
     heap.abort_resize(1, ms(2));
     heap.free(0x100, ms(9));
-    assert_eq!(heap.stats(0).next().unwrap().mib.total_lifetime, 9);
+    assert_eq!(heap.stats(0, Confidence::Whole).next().unwrap().mib.total_lifetime, 9);
     assert_eq!(heap.counts, AnomalyCounters::default());
 }
 
@@ -56,7 +58,7 @@ fn blocks_from_before_the_attach_are_counted_apart() {
     heap.begin_resize(1, 0x200, ms(0));
     heap.commit_resize(1, ms(0));
     assert_eq!(heap.counts.unknown_frees, 2);
-    assert_eq!(heap.stats(0).len(), 0);
+    assert_eq!(heap.stats(0, Confidence::Whole).len(), 0);
 }
 
 #[test]
@@ -84,7 +86,7 @@ fn the_model_equals_a_naive_one() {
                 at_peak = held(&blocks);
             }
         }
-        for (context, stats) in heap.stats(ms(400).ns).enumerate() {
+        for (context, stats) in heap.stats(ms(400).ns, Confidence::Whole).enumerate() {
             assert_eq!(
                 (stats.mib.alloc_count, stats.mib.total_size),
                 totals[context],
@@ -110,7 +112,7 @@ fn counters_are_added_by_index_and_cleared_on_reuse() {
     heap.tick(&[operand(0x1008)]);
     heap.allocate(0x1000, 32, 1.0, B, ms(2));
     for _ in 0..2 {
-        let stats: Vec<_> = heap.stats(ms(3).ns).collect();
+        let stats: Vec<_> = heap.stats(ms(3).ns, Confidence::Whole).collect();
         assert_eq!(stats[0].histogram(), Some(vec![0, 20, 0, 10]));
         assert_eq!(stats[1].histogram(), Some(vec![0; 4]));
         assert_eq!((stats[0].mib.total_access_count, stats[1].evidence.ticks), (30, 0));
@@ -123,7 +125,8 @@ fn blocks_four_gibibytes_apart_share_no_counter() {
     heap.allocate(0x1000, 8, 1.0, A, ms(0));
     heap.allocate(0x1_0000_1000, 8, 1.0, B, ms(0));
     heap.tick(&[operand(0x1_0000_1000)]);
-    let counts: Vec<_> = heap.stats(0).map(|stats| stats.histogram().unwrap()).collect();
+    let counts: Vec<_> =
+        heap.stats(0, Confidence::Whole).map(|stats| stats.histogram().unwrap()).collect();
     assert_eq!(counts, [[0], [10]]);
 }
 
@@ -134,7 +137,7 @@ fn counters_saturate_and_a_large_block_gets_a_coarse_histogram() {
     for _ in 0..2 {
         heap.tick(&[SampledAddress { accesses: u64::MAX, ..operand((1 << 40) - 1) }]);
     }
-    let stats = heap.stats(0).next().unwrap();
+    let stats = heap.stats(0, Confidence::Whole).next().unwrap();
     assert_eq!(stats.histogram(), None);
     assert_eq!(stats.coarse_histogram().unwrap().last(), Some(&u64::MAX));
 }
@@ -151,7 +154,8 @@ fn a_register_counts_once_and_only_where_no_operand_does() {
         busy_s: 0.5,
     };
     heap.tick(&[operand(0x1000), held(0x1000), held(0x2020), held(0x2008)]);
-    let busy: Vec<_> = heap.stats(0).map(|stats| stats.evidence.busy_s).collect();
+    let busy: Vec<_> =
+        heap.stats(0, Confidence::Whole).map(|stats| stats.evidence.busy_s).collect();
     assert_eq!(busy, [0.001, 0.5]);
 }
 
@@ -161,10 +165,10 @@ fn a_window_is_scaled_and_its_survivors_are_censored() {
     heap.allocate(0x100, 10, 1.0, A, ms(0));
     heap.allocate(0x200, 10, 1.0, A, ms(0));
     heap.free(0x100, ms(1));
-    heap.end_window(ms(2).ns, 50.0);
+    heap.end_window(ms(2).ns, &Gap { fill: 49.0, ..Gap::default() });
     heap.allocate(0x200, 7, 1.0, A, ms(100));
 
-    let stats = heap.stats(ms(101).ns).next().unwrap();
+    let stats = heap.stats(ms(101).ns, Confidence::Whole).next().unwrap();
     assert_eq!((stats.mib.alloc_count, stats.mib.total_size), (101, 1007));
     assert_eq!(
         (stats.live_bytes, stats.uncertainty().censored_bytes, stats.peak_bytes),
@@ -179,7 +183,7 @@ fn a_window_is_scaled_and_its_survivors_are_censored() {
 fn a_sampled_block_stands_for_its_weight_and_brings_its_variance() {
     let mut heap = Heap::default();
     heap.allocate(0x100, 10, 4.0, A, ms(0));
-    let stats = heap.stats(ms(5).ns).next().unwrap();
+    let stats = heap.stats(ms(5).ns, Confidence::Whole).next().unwrap();
     assert_eq!((stats.mib.alloc_count, stats.live_bytes, stats.mib.total_lifetime), (4, 40, 20));
     assert_eq!(
         (stats.uncertainty().count_variance, stats.uncertainty().live_bytes_variance),
@@ -194,7 +198,7 @@ fn readings_keep_an_even_step_in_bounded_room() {
         heap.advance(ms(1000 * second).ns);
         heap.allocate(second << 8, 100, 1.0, A, ms(1000 * second));
     }
-    let history = heap.stats(0).next().unwrap().history;
+    let history = heap.stats(0, Confidence::Whole).next().unwrap().history;
     assert_eq!((history.len(), heap.history.step_ns), (32, 256_000_000_000));
     assert!(history.windows(2).all(|pair| pair[1] - pair[0] == 25_600), "{history:?}");
     let timeline = heap.history.timeline();
@@ -208,10 +212,39 @@ fn past_the_cap_a_block_is_counted_but_not_followed() {
     for block in 0..MAX_BLOCKS as u64 + 5 {
         heap.allocate(block << 4, 8, 1.0, A, ms(0));
     }
-    let stats = heap.stats(0).next().unwrap();
+    let stats = heap.stats(0, Confidence::Whole).next().unwrap();
     assert_eq!((heap.blocks(), heap.counts.too_many_blocks), (MAX_BLOCKS, 5));
     assert_eq!(
         (stats.mib.alloc_count - stats.live_count, stats.uncertainty().censored_count),
         (5, 5)
     );
+}
+
+#[test]
+fn a_leak_suspect_outlasts_a_gap_until_it_has_been_level_for_as_long_as_it_grew() {
+    let (mut heap, context) = (Heap::default(), Stacks::default().intern(&[], None));
+    let leak = |heap: &mut Heap, times: std::ops::Range<u64>| {
+        for at in times.step_by(100).map(ms) {
+            heap.advance(at.ns);
+            heap.allocate(at.ns + 1, 1000, 1.0, context, at);
+        }
+    };
+    let seconds = |heap: &mut Heap, now_ms| {
+        heap.advance(ms(now_ms).ns);
+        let capture = Capture { history_step_ns: heap.history.step_ns, ..Capture::default() };
+        let growth = heap.stats(ms(now_ms).ns, Confidence::Whole).next()?.growth(&capture)?;
+        assert!((8500.0..11_500.0).contains(&growth.bytes_per_second), "{growth:?}");
+        Some(
+            [growth.age_seconds, growth.unconfirmed_seconds]
+                .map(|it| (it / 2.0).round() as u64 * 2),
+        )
+    };
+    leak(&mut heap, 0..10_000);
+    heap.end_window(ms(10_000).ns, &Gap::default());
+    assert_eq!(seconds(&mut heap, 100_000), Some([10, 90]));
+    heap.begin_window(ms(100_000).ns);
+    leak(&mut heap, 100_000..110_000);
+    heap.censor(ms(110_000).ns);
+    assert_eq!(seconds(&mut heap, 118_000), Some([20, 8]));
+    assert_eq!(seconds(&mut heap, 121_000), None);
 }

@@ -199,6 +199,12 @@ pub fn memory(pid: u32) -> Memory {
     Memory { resident: pages.resident * procfs::page_size(), anonymous }
 }
 
+/// The CPU time of all of a process's threads, or 0 if it has gone.
+pub fn cpu_ns(pid: u32) -> u64 {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid as i32));
+    clock.and_then(clock_gettime).map_or(0, |time| Duration::from(time).as_nanos() as u64)
+}
+
 /// The ids of all processes in our PID namespace.
 pub fn all() -> Vec<u32> {
     numbers_in(Path::new("/proc"))

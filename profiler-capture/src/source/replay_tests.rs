@@ -29,14 +29,7 @@ pub(super) fn anonymous_code(start: u64) -> Mapping {
 
 pub(super) fn window(source: Source, epoch: u8) -> Window {
     let sample_bytes = if source == Source::Allocator { 0 } else { 64 };
-    Window {
-        source,
-        epoch,
-        sample_bytes,
-        sees_mappings: true,
-        lost_before: Lost::default(),
-        unix_ns: 0,
-    }
+    Window { source, epoch, sample_bytes, sees_mappings: true, ..Window::default() }
 }
 
 /// Of the first window of an image's allocator.
@@ -79,7 +72,7 @@ impl Run {
     }
 
     fn close(&mut self, source: Source, epoch: u8) {
-        self.event(Event::WindowClosed { source, epoch, overhead_ns: 0 });
+        self.event(Event::WindowClosed { source, epoch, overhead_ns: 0, cpu_ns: 0 });
     }
 
     fn record(&mut self, parts: &[&[u8]]) {

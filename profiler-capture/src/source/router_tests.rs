@@ -122,7 +122,12 @@ fn a_message_takes_effect_at_its_time_however_late_the_ring_is_read() {
     let (tracker, before_ns) = (rig.watch(1), monotonic_ns());
     Rig::open_window(&tracker);
     let inside_ns = monotonic_ns();
-    tracker.event(Event::WindowClosed { source: Source::Allocator, epoch: 1, overhead_ns: 0 });
+    tracker.event(Event::WindowClosed {
+        source: Source::Allocator,
+        epoch: 1,
+        overhead_ns: 0,
+        cpu_ns: 0,
+    });
     for time_ns in [before_ns - 1, inside_ns - 1, inside_ns - 1, monotonic_ns()] {
         rig.allocate(1, time_ns);
     }

@@ -10,10 +10,11 @@ use super::destination::Destination;
 use super::report::SelectionOptions;
 use crate::units;
 use profiler_profile::report::Measure;
-use profiler_profile::report::diff::{Diff, Format};
+use profiler_profile::report::diff::{Diff, Format, Verdict};
 
-/// The exit status for `--fail-above`. 1 means an error, and 2 a wrong command line.
+/// The exit statuses for `--fail-above`. 1 means an error, and 2 a wrong command line.
 const GREW_TOO_MUCH: u8 = 3;
+const CANNOT_TELL: u8 = 4;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,7 +27,8 @@ pub struct Arguments {
     /// The measure to compare [default: live, or allocated for LLVM's files]
     #[arg(long, value_name = "MEASURE")]
     sort: Option<Measure>,
-    /// Exit with status 3 if the total grew by more than this, such as 10MiB, or 500 for a count
+    /// Exit with status 3 if the total grew by more than this, such as 10MiB, or 500 for a count,
+    /// and with 4 if the profiles cannot tell
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     fail_above: Option<u64>,
     /// The number of rows in each list of the text format
@@ -47,14 +49,18 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     destination.write(|out| Ok(diff.write(format, limit.get(), destination.palette(), out)?))?;
 
     let Some(allowed) = fail_above else { return Ok(ExitCode::SUCCESS) };
-    if !diff.is_exact() {
-        log::warn!("--fail-above is comparing totals that are not exact");
-    }
     let (measure, growth) = (diff.measure(), u64::try_from(diff.growth()).unwrap_or(0));
-    if growth <= allowed {
-        return Ok(ExitCode::SUCCESS);
-    }
+    let (verdict, noun) = (diff.judge(allowed), measure.noun());
     let [growth, allowed] = [growth, allowed].map(|amount| measure.cell(amount));
-    log::error!("the {} grew by {growth}, which is above {allowed}", measure.noun());
-    Ok(ExitCode::from(GREW_TOO_MUCH))
+    Ok(match verdict {
+        Verdict::Within => ExitCode::SUCCESS,
+        Verdict::Above => {
+            log::error!("the {noun} grew by {growth}, which is above {allowed}");
+            ExitCode::from(GREW_TOO_MUCH)
+        }
+        Verdict::Unknown(why) => {
+            log::error!("cannot tell whether the {noun} grew by more than {allowed}: {why}");
+            ExitCode::from(CANNOT_TELL)
+        }
+    })
 }

@@ -85,6 +85,7 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
     let is_shared = runtime_dir.canonicalize().ok() == state_dir.canonicalize().ok();
     let _runtime_lock = (!is_shared).then(|| store::lock_folder(runtime_dir)).transpose()?;
     let metrics = Arc::new(Mutex::new(Registry::default()));
+    metrics::sharing::start(&metrics)?;
     let published = Arc::new(Mutex::new(Published { at: Instant::now(), pprof_files: None }));
     let address = http::serve(*listen, Arc::clone(&metrics), Arc::clone(&published))?;
     let server = Server::start(runtime_dir, move |it| commands.send(Message::Command(it)))?;

@@ -37,6 +37,7 @@ pub struct Process {
     pub coverage: Option<f64>,
     pub overhead: Option<f64>,
     pub windows: Option<u64>,
+    /// These two are also null until the process has been probed.
     pub alloc_count: Option<u64>,
     pub alloc_bytes: Option<u64>,
     /// This is also null while the probes are detached.
@@ -58,7 +59,7 @@ impl Process {
     }
 
     pub fn of(&ManagedProcess { target, state, overhead }: &ManagedProcess) -> Self {
-        let summary = &target.summary;
+        let (summary, is_measured) = (&target.summary, target.windows > 0);
         let reason = match state {
             ProbeState::Probed => None,
             ProbeState::Resting => Some("between windows, to stay inside its budget or the host's"),
@@ -76,8 +77,8 @@ impl Process {
             coverage: Some(summary.coverage),
             overhead: Some(overhead),
             windows: Some(target.windows),
-            alloc_count: Some(summary.totals.sizes.count()),
-            alloc_bytes: Some(summary.totals.sizes.sum),
+            alloc_count: is_measured.then(|| summary.totals.sizes.count()),
+            alloc_bytes: is_measured.then_some(summary.totals.sizes.sum),
             live_bytes: (state == ProbeState::Probed).then_some(summary.live_bytes),
             resident_bytes: Some(target.memory.resident),
             ..Self::new(&target.info, state.name(), reason)

@@ -12,6 +12,7 @@ mod counts;
 mod daemon;
 mod doctor;
 mod errors;
+mod estimates;
 mod faults;
 mod governor;
 mod harmless;

@@ -83,7 +83,7 @@ fn judge(profile: &Profile, truth: &Ledger) -> Vec<bool> {
         let error = context.error.as_ref().unwrap();
         [
             context.alloc_bytes.abs_diff(truth.alloc_bytes) <= error.alloc_bytes,
-            context.live_bytes.abs_diff(truth.live_bytes) <= error.live_bytes,
+            context.live_bytes.abs_diff(truth.live_bytes) <= error.live_bytes.unwrap(),
             context.alloc_count.abs_diff(truth.alloc_count) <= error.alloc_count,
         ]
     });

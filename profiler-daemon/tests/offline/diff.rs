@@ -1,6 +1,6 @@
 //! `memprofd diff`
 
-use profiler_profile::snapshot::{Context, Snapshot};
+use profiler_profile::snapshot::{Context, GapMargins, Snapshot};
 use serde_json::{Value, json};
 
 use crate::profile_dir::{ProfileDir, assert_has};
@@ -103,4 +103,40 @@ fn processes_add_up_and_inexact_or_unmeasured_totals_are_flagged() {
     assert_eq!(diff["new"].get("cold_bytes"), Some(&Value::Null));
     assert_has(&dir.text("diff old new"), &["new: 2 profiles, 1 of them NOT EXACT"]);
     assert_has(&dir.error_of("diff old new --sort cold"), &["accesses were not sampled"]);
+}
+
+#[test]
+fn the_gate_has_a_status_of_its_own_for_figures_that_cannot_tell() {
+    let status = |change_old: fn(&mut Snapshot), change_new: fn(&mut Snapshot), flags: &str| {
+        let [mut old, mut new] = [(); 2].map(|()| synthetic::service(41));
+        new.contexts[1].stats.live_bytes += 1 << 20;
+        change_old(&mut old);
+        change_new(&mut new);
+        let dir = ProfileDir::of(&[("old/a", &old), ("new/a", &new)]);
+        ["100KiB", "1000KiB", "2MiB"].map(|allowed| {
+            dir.run(&format!("diff old new --fail-above {allowed}{flags}")).status.code().unwrap()
+        })
+    };
+    let exact = |_: &mut Snapshot| {};
+    let lossy = |it: &mut Snapshot| it.losses.ring_full_allocations = 1;
+    let sampled = |it: &mut Snapshot| it.capture.coverage.sample_bytes = 64 << 10;
+    let in_windows = |it: &mut Snapshot| {
+        it.capture.coverage.unprobed_ns = 1;
+        it.capture.coverage.gap_margins = Some(GapMargins { count: 9, bytes: 500 << 10 });
+    };
+    assert_eq!(status(exact, exact, ""), [3, 3, 0]);
+    assert_eq!(status(exact, lossy, ""), [3, 3, 4]);
+    assert_eq!(status(lossy, exact, ""), [4, 4, 0]);
+    assert_eq!(status(sampled, sampled, ""), [3, 4, 0]);
+    assert_eq!(status(exact, in_windows, ""), [3, 3, 4]);
+    assert_eq!(status(exact, in_windows, " --sort allocated"), [4, 0, 0]);
+
+    // The daemon has restarted, and the process has grown by more than the new recording saw.
+    let before =
+        |it: &mut Snapshot| (it.capture.from_start, it.capture.resident_bytes) = (false, 50 << 20);
+    let after = |it: &mut Snapshot| {
+        (it.capture.from_start, it.capture.resident_bytes) = (false, 60 << 20);
+        it.capture.started_unix_ns += it.capture.duration_ns;
+    };
+    assert_eq!(status(before, after, ""), [3, 3, 4]);
 }

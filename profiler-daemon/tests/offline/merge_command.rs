@@ -293,3 +293,22 @@ fn a_refusal_names_its_cause_and_keeps_the_earlier_output() {
     }
     assert_has(&dir.error_of("merge out -o absent/out").stderr, &["cannot write \"absent/out\""]);
 }
+
+#[test]
+fn a_merge_keeps_leak_suspects_and_adds_up_no_resident_bytes() {
+    let [mut fast, mut slow, mut level] = [41, 42, 43].map(synthetic::service);
+    (fast.capture.resident_bytes, slow.capture.resident_bytes) = (1 << 30, 1 << 30);
+    slow.capture.history_step_ns *= 2;
+    level.contexts[1].stats.history.fill(10 << 20);
+    let dir = ProfileDir::of(&[("two/a", &fast), ("two/b", &slow), ("level", &level)]);
+    let rates = |path: &str| {
+        let report = dir.json(&format!("report {path}"));
+        let contexts = report["processes"][0]["contexts"].as_array().unwrap().iter();
+        Vec::from_iter(contexts.filter_map(|it| it["growth"]["bytes_per_second"].as_f64()))
+    };
+    let sum = rates("two/a.snapshot")[0] + rates("two/b.snapshot")[0];
+    dir.text("merge two -o two.snapshot");
+    dir.text("merge two.snapshot level.snapshot -o all.snapshot");
+    assert_eq!([rates("two.snapshot"), rates("all.snapshot")], [[sum], [sum]]);
+    assert!(dir.json("report two.snapshot")["processes"][0]["resident_bytes"].is_null());
+}

@@ -2,14 +2,18 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
 use super::{FileKind, ProfileFile};
-use crate::snapshot::{ImageId, Provenance, RecordingId, Snapshot};
+use crate::snapshot::{Ending, ImageId, Provenance, RecordingId, Snapshot};
 
 /// When each image was last recorded, and in which file.
 type Latest = BTreeMap<ImageId, (u64, ProfileFile)>;
+
+/// The executable and the ending of the recording in each file.
+type Programs = BTreeMap<PathBuf, (PathBuf, Ending)>;
 
 /// A snapshot that `merge` wrote.
 struct Sum {
@@ -23,12 +27,14 @@ pub fn each_process_once(sources: Vec<ProfileFile>) -> Result<Vec<ProfileFile>> 
     let (snapshots, llvms): (Vec<_>, Vec<_>) =
         sources.into_iter().partition(|source| source.kind == FileKind::Snapshot);
     let (mut single, mut sums) = (Latest::new(), Vec::new());
+    let mut programs = Programs::new();
     for source in snapshots {
         let head = Snapshot::read_head(&source.path).with_context(|| source.cannot_read())?;
         let recordings = head.recordings();
         if head.origin != Provenance::default() {
             sums.push(Sum { source, recordings, is_imported: head.is_imported() });
         } else {
+            programs.insert(source.path.clone(), (head.process.exe, head.capture.ending));
             note(&mut single, recordings, &source);
         }
     }
@@ -58,8 +64,26 @@ pub fn each_process_once(sources: Vec<ProfileFile>) -> Result<Vec<ProfileFile>> 
         note(&mut summed, recordings, &source);
         chosen.push(source);
     }
-    chosen.extend(single.into_values().map(|(_, source)| source).chain(llvms));
+    chosen.extend(mark_superseded(single, &programs).chain(llvms));
     Ok(chosen)
+}
+
+/// Each start of the daemon gives a process a new exec count. Such a recording differs from one
+/// after an exec in that the one before it did not end with an exec.
+fn mark_superseded(
+    single: Latest,
+    programs: &Programs,
+) -> impl Iterator<Item = ProfileFile> + use<> {
+    let process = |image: &ImageId| (image.pid, image.start_ticks, image.boot_id.clone());
+    let mut all =
+        Vec::from_iter(single.into_iter().map(|(image, it)| (process(&image), it.0, it.1)));
+    all.sort();
+    for at in 1..all.len() {
+        let [(exe, ending), (next_exe, _)] = [at - 1, at].map(|at| &programs[&all[at].2.path]);
+        all[at - 1].2.is_superseded =
+            all[at - 1].0 == all[at].0 && exe == next_exe && !ending.is_final();
+    }
+    all.into_iter().map(|(_, _, source)| source)
 }
 
 fn has_since(latest: &Latest, recording: &RecordingId) -> bool {

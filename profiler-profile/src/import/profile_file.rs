@@ -23,6 +23,9 @@ pub enum FileKind {
 pub struct ProfileFile {
     pub kind: FileKind,
     pub path: PathBuf,
+    /// Whether a later recording of the same process image is among the inputs. The daemon begins
+    /// one at each of its starts.
+    pub is_superseded: bool,
 }
 
 impl ProfileFile {
@@ -38,7 +41,8 @@ impl ProfileFile {
                 _ => bail!("not a memprofd snapshot, nor a raw or indexed MemProf profile"),
             }
         };
-        Ok(Self { kind: kind().with_context(|| cannot_read(path))?, path: path.to_owned() })
+        let kind = kind().with_context(|| cannot_read(path))?;
+        Ok(Self { kind, path: path.to_owned(), is_superseded: false })
     }
 
     /// `None` for a file that is not a profile.

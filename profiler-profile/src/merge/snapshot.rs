@@ -44,11 +44,19 @@ impl Sum {
     /// Each context is added as it is decoded, while it is still in the processor's cache.
     fn add_stored(&mut self, source: &ProfileFile) -> Result<()> {
         let body = Body::read_from(File::open(&source.path)?)?;
-        let (snapshot, contexts) = body.decode()?;
+        let (mut snapshot, contexts) = body.decode()?;
         let own = snapshot.capture.cold_rule;
         self.rule = Some(self.rule.map_or(own, |known| strictest(known, own)));
         let mut outcome = Ok(());
-        self.add(snapshot, contexts.map_while(|it| it.map_err(|error| outcome = Err(error)).ok()));
+        let censor = |mut context: Context| {
+            if source.is_superseded {
+                context.stats.censor_live();
+            }
+            context
+        };
+        snapshot.mappings = snapshot.mappings.into_iter().map(censor).collect();
+        let contexts = contexts.map_while(|it| it.map_err(|error| outcome = Err(error)).ok());
+        self.add(snapshot, contexts.map(censor));
         Ok(outcome?)
     }
 

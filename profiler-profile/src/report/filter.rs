@@ -2,7 +2,7 @@
 
 use regex_lite::Regex;
 
-use crate::snapshot::{Location, Module, ProcessInfo, Snapshot};
+use crate::snapshot::{GapMargins, Location, Module, ProcessInfo, Snapshot};
 use crate::symbolize::demangle;
 use crate::terminal::wording::escaped;
 
@@ -29,12 +29,17 @@ impl Filter {
     }
 
     pub(crate) fn drop_other_contexts(&self, snapshot: &mut Snapshot) {
-        let Snapshot { modules, locations, contexts, mappings, .. } = snapshot;
+        let Snapshot { capture, modules, locations, contexts, mappings, .. } = snapshot;
         for (pattern, is_wanted) in [(&self.focus, true), (&self.ignore, false)] {
             let Some(pattern) = pattern else { continue };
             let matches: Vec<_> = locations.iter().map(|at| is_at(pattern, at, modules)).collect();
             for kind in [&mut *contexts, &mut *mappings] {
                 kind.retain(|it| it.stack.iter().any(|&at| matches[at as usize]) == is_wanted);
+            }
+            // The stored margins are those of all contexts.
+            if let Some(margins) = &mut capture.coverage.gap_margins {
+                let kept = contexts.iter().map(|it| it.stats.uncertainty().gap_margins());
+                *margins = kept.fold(GapMargins::default(), GapMargins::plus);
             }
         }
     }

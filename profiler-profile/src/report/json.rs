@@ -6,10 +6,10 @@ use std::io::{self, Write};
 use regex_lite::Regex;
 use serde::Serialize;
 
-use super::Filter;
 use super::json_stream::{close_list, object, open_list, separate};
 use super::measure::short_lived_bytes;
-use super::totals::{self, Margins, Totals};
+use super::totals::{self, Totals};
+use super::{Filter, Margins};
 use crate::cgroup;
 use crate::snapshot::{
     Capture, Distribution, MergedContext, Module, Place, Snapshot, Truncation, View,
@@ -135,6 +135,7 @@ fn process(snapshot: &Snapshot) -> impl Serialize {
         ending: capture.ending.name(),
         exact: snapshot.is_exact(),
         basis: snapshot.basis(),
+        error: Margins::of_totals(snapshot),
         mode: capture.coverage.mode(),
         source: capture.coverage.source_name(),
         mapped_bytes: (!capture.coverage.lacks_mappings).then(|| totals::mapped_bytes(snapshot)),

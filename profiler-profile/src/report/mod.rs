@@ -8,6 +8,7 @@ mod folded;
 mod html;
 mod json;
 mod json_stream;
+mod margins;
 mod measure;
 mod overview;
 mod profiles;
@@ -24,13 +25,13 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 pub use filter::Filter;
+pub use margins::Margins;
 pub use measure::Measure;
 pub use overview::truncation_note;
 pub use profiles::Selection;
 pub use sites::top_sites;
 pub use summary::{Digest, summary};
 pub use suspects::suspects;
-pub use totals::Margins;
 
 use crate::export::PprofWriter;
 use crate::terminal::palette::Palette;

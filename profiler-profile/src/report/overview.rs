@@ -1,9 +1,10 @@
 //! The sentences about a profile that its reports share.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::totals::{self, Margins, Totals};
-use super::{Filter, accesses};
+use super::totals::{self, Totals};
+use super::{Filter, Margins, accesses};
 use crate::snapshot::{ContextStats, Ending, Snapshot, Truncation, View};
 use crate::terminal::wording::{self, bytes, counted, duration, number, percent};
 
@@ -102,7 +103,8 @@ pub fn blocks(stats: &ContextStats, snapshot: &Snapshot) -> String {
         (min, max) => format!("{} to {}", bytes(min), bytes(max)),
     };
     let margins = Margins::of(stats, capture).map_or(String::new(), |it| {
-        format!(" (± {} allocated, ± {} live)", bytes(it.alloc_bytes), bytes(it.live_bytes))
+        let live = it.live_bytes.map_or(String::new(), |it| format!(", ± {} live", bytes(it)));
+        format!(" (± {} allocated{live})", bytes(it.alloc_bytes))
     });
     let (blocks, lifetime) = (counted(mib.alloc_count, "block"), totals::mean_lifetime_us(stats));
     match snapshot.is_imported() {
@@ -122,10 +124,12 @@ pub fn title(snapshot: &Snapshot) -> String {
 
 pub fn process(snapshot: &Snapshot) -> String {
     let name = wording::escaped(&snapshot.process.comm);
-    match snapshot.origin.recordings.len() {
+    let images = snapshot.recordings().into_iter().map(|it| it.image);
+    let processes = BTreeSet::from_iter(images.map(|it| (it.pid, it.start_ticks, it.boot_id)));
+    match (processes.first(), processes.len()) {
         _ if snapshot.is_imported() => name,
-        0 | 1 => format!("{name} (pid {})", snapshot.process.pid),
-        count => format!("{name} ({count} processes)"),
+        (Some((pid, ..)), 1) => format!("{name} (pid {pid})"),
+        (_, count) => format!("{name} ({count} processes)"),
     }
 }
 
@@ -163,6 +167,11 @@ pub fn exactness(snapshot: &Snapshot) -> String {
     }
     if let censored @ 1.. = Totals::of(snapshot).censored_bytes {
         parts.push(format!("{} censored, neither live nor known to be freed", bytes(censored)));
+    }
+    if let Some(margins) = Margins::of_totals(snapshot).filter(|_| snapshot.basis() == "estimate") {
+        let (size, count) =
+            (bytes(margins.alloc_bytes), counted(margins.alloc_count, "allocation"));
+        parts.push(format!("± {size} in ± {count}"));
     }
     let basis = if snapshot.basis() == "estimate" { "estimates" } else { "lower bounds" };
     format!("NOT EXACT, totals are {basis}: {}", parts.join("; "))

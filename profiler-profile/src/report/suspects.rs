@@ -24,7 +24,14 @@ pub fn suspects(view: &View) -> Vec<Suspect> {
 
 impl Suspect {
     pub(super) fn rate(&self) -> String {
-        let Growth { bytes_per_second, age_seconds } = self.growth;
-        format!("{} a second for {}", bytes(bytes_per_second as u64), duration(age_seconds * 1e6))
+        let Growth { bytes_per_second, age_seconds, unconfirmed_seconds } = self.growth;
+        let (rate, age) = (bytes(bytes_per_second as u64), duration(age_seconds * 1e6));
+        match unconfirmed_seconds > 0.0 {
+            true => format!(
+                "{rate} a second for {age}, until a gap {} ago",
+                duration(unconfirmed_seconds * 1e6)
+            ),
+            false => format!("{rate} a second for {age}"),
+        }
     }
 }

@@ -109,9 +109,13 @@ impl Report<'_> {
             self.heading("Leak suspects: their live bytes grow steadily")?;
         }
         suspects.iter().take(self.rows).try_for_each(|suspect| {
-            let live = bytes(self.view.contexts[suspect.context].stats().live_bytes);
+            let stats = self.view.contexts[suspect.context].stats();
+            let held = match (bytes(stats.live_bytes), stats.uncertainty().censored_bytes) {
+                (live, 0) => format!("{live} live"),
+                (live, censored) => format!("{live} live and {} censored", bytes(censored)),
+            };
             let (rate, number) = (self.palette.paint(WARNING, suspect.rate()), suspect.context + 1);
-            writeln!(self.out, "  {rate}, {live} live  context #{number}: {}", suspect.site)
+            writeln!(self.out, "  {rate}, {held}  context #{number}: {}", suspect.site)
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::snapshot::{Capture, ContextStats, Snapshot, Truncation};
+use crate::snapshot::{ContextStats, Snapshot, Truncation};
 
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Totals {
@@ -57,39 +57,4 @@ pub fn sum(counts: impl IntoIterator<Item = u64>) -> u64 {
 
 pub fn mean_lifetime_us(stats: &ContextStats) -> f64 {
     stats.total_lifetime_us as f64 / stats.mib.alloc_count.max(1) as f64
-}
-
-/// The 95% margins of error that sampling gives to a context's totals.
-#[derive(Clone, Copy, Debug, serde::Serialize)]
-pub struct Margins {
-    pub alloc_count: u64,
-    pub alloc_bytes: u64,
-    pub live_bytes: u64,
-}
-
-impl Margins {
-    /// `None` unless byte sampling is the only uncertainty. The error from gaps between windows is
-    /// unknown.
-    pub fn of(stats: &ContextStats, capture: &Capture) -> Option<Self> {
-        let (uncertainty, step) = (stats.uncertainty(), capture.coverage.sample_bytes as f64);
-        // The variance is itself an estimate, and is too low exactly when the total is. So this
-        // takes the wider side of the score interval, for samples that each add `step`.
-        let margin = |variance: f64, step: f64| {
-            let half = Z * Z * step / 2.0;
-            (half + (half * half + Z * Z * variance).sqrt()).ceil() as u64
-        };
-        const Z: f64 = 2.0;
-        let step = if uncertainty.bytes_variance > 0.0 { step } else { 0.0 };
-        // Sampling misses mostly small blocks, so the mean weight would understate the count's
-        // error.
-        let intervals = (stats.mib.min_size.max(1) as f64 / step).min(1.0);
-        let missed_for_each_seen = if step > 0.0 { intervals.exp_m1().recip() } else { 0.0 };
-        let mean_weight = uncertainty.count_variance / stats.mib.alloc_count.max(1) as f64;
-        let count_step = missed_for_each_seen.max(mean_weight);
-        (capture.coverage.mode() == "sampled").then(|| Self {
-            alloc_count: margin(uncertainty.count_variance, count_step),
-            alloc_bytes: margin(uncertainty.bytes_variance, step),
-            live_bytes: margin(uncertainty.live_bytes_variance, step),
-        })
-    }
 }

@@ -16,8 +16,8 @@ pub struct Coverage {
     /// The largest mean sample interval in bytes. 0 if every allocation was recorded.
     #[prost(uint64, tag = "3")]
     pub sample_bytes: u64,
-    /// Whether scaling cannot make up for some of the time. That happens if a window slowed the
-    /// process too much to measure its true rate, or if no window followed a gap.
+    /// Whether the gaps may hold far more than the windows suggest. That happens if a window closed
+    /// in a burst, if it slowed the process too much to measure its rate, or if no window followed a gap.
     #[prost(bool, tag = "4")]
     pub is_understated: bool,
     /// The highest-numbered [`Source`] that any window used.
@@ -26,6 +26,26 @@ pub struct Coverage {
     /// Whether any window did not see the program's own mappings.
     #[prost(bool, tag = "6")]
     pub lacks_mappings: bool,
+    /// The margins that the gaps give to the heap's totals. `None` if there is no gap, or if they
+    /// are unknown.
+    #[prost(message, optional, tag = "7")]
+    pub gap_margins: Option<GapMargins>,
+}
+
+/// 95% margins of error. This is also the stored form, so a tag is never reused.
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub struct GapMargins {
+    #[prost(uint64, tag = "1")]
+    pub count: u64,
+    #[prost(uint64, tag = "2")]
+    pub bytes: u64,
+}
+
+impl GapMargins {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        let count = self.count.saturating_add(other.count);
+        Self { count, bytes: self.bytes.saturating_add(other.bytes) }
+    }
 }
 
 /// What the probes are attached to. Files store the numbers, so a number is never reused.
@@ -63,6 +83,13 @@ impl Coverage {
     /// The source's name in reports. Prost's `source()` would call an unknown one the allocator.
     pub(crate) fn source_name(&self) -> &'static str {
         Source::try_from(self.source).map_or("unknown", Source::name)
+    }
+
+    /// The gap margins of two profiles together.
+    pub(super) fn gap_margins_with(&self, other: &Self) -> Option<GapMargins> {
+        let with_gaps = Vec::from_iter([self, other].into_iter().filter(|it| it.unprobed_ns > 0));
+        let margins: Option<Vec<_>> = with_gaps.iter().map(|it| it.gap_margins).collect();
+        margins?.into_iter().reduce(GapMargins::plus)
     }
 
     pub fn is_whole(&self) -> bool {

@@ -40,12 +40,18 @@ impl Merger {
     pub(crate) fn add_with(&mut self, snapshot: Snapshot, more: impl Iterator<Item = Context>) {
         let Snapshot { process, capture, losses, origin, modules, locations, contexts, mappings } =
             snapshot;
+        let history_step_ns = self.sum.is_some().then_some(capture.history_step_ns);
         let sum = match &mut self.sum {
             None => self.sum.insert(Snapshot { process, capture, losses, ..Snapshot::default() }),
             Some(sum) => {
+                if let step_ns @ 1.. = sum.capture.history_step_ns {
+                    sum.contexts.iter_mut().for_each(|it| it.stats.judge_history(step_ns));
+                }
                 let (all, one) = (&mut sum.capture, capture);
                 all.started_unix_ns = all.started_unix_ns.min(one.started_unix_ns);
                 (all.timeline, all.history_step_ns) = Default::default();
+                // The processes may share pages, which a sum would count many times.
+                all.resident_bytes = 0;
                 one.size_lifetimes.cells().for_each(|(size, lifetime, count)| {
                     all.size_lifetimes.add(size, lifetime, count)
                 });
@@ -59,6 +65,7 @@ impl Merger {
                 // Compared as unsigned, so that any unknown source wins over the known ones.
                 all.coverage.source =
                     max_by_key(all.coverage.source, one.coverage.source, |&it| it as u32);
+                all.coverage.gap_margins = all.coverage.gap_margins_with(&one.coverage);
                 all.coverage.lacks_mappings |= one.coverage.lacks_mappings;
                 all.coverage.is_understated |= one.coverage.is_understated;
                 all.ticks.hz = all.ticks.hz.max(one.ticks.hz);
@@ -66,7 +73,6 @@ impl Merger {
                     (&mut all.duration_ns, one.duration_ns),
                     (&mut all.unknown_frees, one.unknown_frees),
                     (&mut all.failed_allocations, one.failed_allocations),
-                    (&mut all.resident_bytes, one.resident_bytes),
                     (&mut all.coverage.unprobed_ns, one.coverage.unprobed_ns),
                     (&mut all.coverage.windows, one.coverage.windows),
                     (&mut all.ticks.seen, one.ticks.seen),
@@ -114,7 +120,10 @@ impl Merger {
         };
         let location_ids: Vec<u32> = locations.into_iter().map(&mut location_id).collect();
 
-        let contexts = contexts.into_iter().chain(more);
+        let contexts = contexts.into_iter().chain(more).map(|mut context| {
+            history_step_ns.inspect(|&step_ns| context.stats.judge_history(step_ns));
+            context
+        });
         let known = sum.contexts.len();
         add_contexts(contexts, &location_ids, &mut self.contexts, &mut sum.contexts);
         self.frames += sum.contexts[known..].iter().map(|it| it.stack.len()).sum::<usize>();

@@ -58,7 +58,8 @@ pub struct Capture {
     /// Allocator calls that returned no block.
     pub failed_allocations: u64,
     pub coverage: Coverage,
-    /// The process's resident memory, when it was last seen running. 0 if it never was.
+    /// The process's resident memory, when it was last seen running. 0 if it never was, and in
+    /// a merge of several processes.
     pub resident_bytes: u64,
     pub timeline: Timeline,
     pub size_lifetimes: SizeLifetimeHistogram,

@@ -1,8 +1,10 @@
 //! The statistics of one context, and how they add up.
 
+use std::mem::take;
+
 use profiler_common::mib::MemInfoBlock;
 
-use super::{Distribution, Evidence, Histograms};
+use super::{Distribution, Evidence, GapMargins, Growth, Histograms};
 
 /// What was measured of a context's blocks, scaled up where they were sampled. Live blocks count
 /// as if freed at the snapshot, and censored ones as if freed when they were last seen.
@@ -24,6 +26,8 @@ pub struct ContextStats {
     pub histograms: Histograms,
     /// The live bytes at regular intervals up to the snapshot. Empty if they were always 0.
     pub history: Vec<u64>,
+    /// Its growth before `history` began, if a gap or a merge has ended the readings that showed it.
+    pub earlier_growth: Option<Box<Growth>>,
     /// Boxed to save memory, because the contexts of an exact profile have none.
     pub uncertainty: Option<Box<Uncertainty>>,
 }
@@ -43,6 +47,11 @@ pub struct Uncertainty {
     pub bytes_variance: f64,
     #[prost(double, tag = "5")]
     pub live_bytes_variance: f64,
+    /// The 95% margins that the gaps between windows give to the totals.
+    #[prost(uint64, tag = "6")]
+    pub gap_count_margin: u64,
+    #[prost(uint64, tag = "7")]
+    pub gap_bytes_margin: u64,
     /// Blocks that come from LLVM's files.
     #[prost(uint64, tag = "20")]
     pub imported_count: u64,
@@ -52,12 +61,18 @@ pub struct Uncertainty {
 }
 
 impl Uncertainty {
+    pub(crate) fn gap_margins(&self) -> GapMargins {
+        GapMargins { count: self.gap_count_margin, bytes: self.gap_bytes_margin }
+    }
+
     pub fn add(&mut self, other: &Self) {
         self.censored_count = self.censored_count.saturating_add(other.censored_count);
         self.censored_bytes = self.censored_bytes.saturating_add(other.censored_bytes);
         self.count_variance += other.count_variance;
         self.bytes_variance += other.bytes_variance;
         self.live_bytes_variance += other.live_bytes_variance;
+        self.gap_count_margin = self.gap_count_margin.saturating_add(other.gap_count_margin);
+        self.gap_bytes_margin = self.gap_bytes_margin.saturating_add(other.gap_bytes_margin);
         self.imported_count = self.imported_count.saturating_add(other.imported_count);
         self.uncounted_count = self.uncounted_count.saturating_add(other.uncounted_count);
     }
@@ -82,9 +97,25 @@ impl ContextStats {
         for (own, other) in self.history.iter_mut().zip(&other.history) {
             *own = own.saturating_add(*other);
         }
+        if let Some(&growth) = other.earlier_growth.as_deref() {
+            let sum = self.earlier_growth.as_ref().map_or(growth, |own| own.plus(growth));
+            self.earlier_growth = Some(sum.into());
+        }
         if let Some(uncertainty) = &other.uncertainty {
             self.uncertainty.get_or_insert_default().add(uncertainty);
         }
+    }
+
+    /// For a recording that a later one of the same process follows, and whose heap must therefore
+    /// not add to that one's.
+    pub(crate) fn censor_live(&mut self) {
+        let (count, bytes) = (take(&mut self.live_count), take(&mut self.live_bytes));
+        let censored =
+            Uncertainty { censored_count: count, censored_bytes: bytes, ..Uncertainty::default() };
+        let uncertainty = self.uncertainty.get_or_insert_default();
+        uncertainty.add(&censored);
+        uncertainty.live_bytes_variance = 0.0;
+        (self.peak_bytes, self.history, self.earlier_growth) = Default::default();
     }
 
     /// Multiplies the totals by `factor`. The live totals and the evidence are not scaled.
@@ -102,6 +133,14 @@ impl ContextStats {
             uncertainty.bytes_variance *= factor * factor;
         }
     }
+}
+
+/// The 95% margin of a sum of samples that each add about `step`. The variance is itself an
+/// estimate, and is too low exactly when the sum is, so this is the wider side of the score interval.
+pub fn margin(variance: f64, step: f64) -> f64 {
+    const Z: f64 = 2.0;
+    let half = Z * Z * step / 2.0;
+    half + (half * half + Z * Z * variance).sqrt()
 }
 
 /// Applies `scale` to each field that is a sum over the blocks.

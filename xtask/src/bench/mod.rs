@@ -19,6 +19,7 @@ pub mod samples;
 mod scale;
 mod stalls;
 pub mod table;
+mod windows;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -63,6 +64,8 @@ enum Section {
     Sampled,
     /// How true the shim's estimates are, and how soon they show a leak
     Estimates,
+    /// How true the daemon's totals are for steady and bursty programs that it probes in windows
+    Windows,
     /// Time and memory with ten times the live blocks, contexts and processes, and past their limits
     Scale,
     /// Whether snapshots of 10 million live blocks cost other processes events, or delay their cut-off
@@ -124,6 +127,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Stalls => stalls::run(&bench)?,
             Section::Sampled => sampled::run(&bench)?,
             Section::Estimates => sampled_truth::run(&bench)?,
+            Section::Windows => windows::run(&bench)?,
             Section::Page => page::run(&bench)?,
             Section::Scale => scale::run(&bench)?,
             Section::Isolation => isolation::run(&bench)?,

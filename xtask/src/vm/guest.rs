@@ -31,7 +31,7 @@ pub struct Guest<'a> {
 impl Guest<'_> {
     /// Boots, relays what the checks print, and fails unless every one of them passes.
     pub fn pass(&self, checks: &[String]) -> Result<()> {
-        let mut command = self.qemu();
+        let mut command = self.qemu(checks);
         command.stdin(Stdio::null()).stdout(Stdio::piped());
         let mut qemu =
             command.spawn().with_context(|| format!("cannot start `{}`", command.line()))?;
@@ -60,7 +60,7 @@ impl Guest<'_> {
         verdicts.require_all_passed()
     }
 
-    fn qemu(&self) -> Command {
+    fn qemu(&self, checks: &[String]) -> Command {
         let mut qemu = Command::new("timeout");
         qemu.arg("--foreground").arg((DEADLINE_SECONDS + self.soak_seconds).to_string());
         let (processors, megabytes) =
@@ -70,7 +70,10 @@ impl Guest<'_> {
         qemu.args(["-serial", "stdio", "-serial", &format!("file:{}", self.console().display())]);
         qemu.arg("-kernel").arg(self.image.join(format!("vmlinuz-{}", self.series)));
         let preemption = if self.series == "newest" { " preempt=full" } else { "" };
-        qemu.args(["-append", &format!("{KERNEL_ARGUMENTS}{preemption}")]);
+        qemu.args([
+            "-append",
+            &format!("{KERNEL_ARGUMENTS}{preemption} guest.checks={}", checks.join(",")),
+        ]);
         qemu.args(["-device", "nvme,serial=root,drive=root"]);
         let file = self.disk.display().to_string().replace(',', ",,");
         qemu.args(["-drive", &format!("id=root,file={file},format=raw,if=none,snapshot=on")]);

@@ -30,6 +30,10 @@ pub struct Options {
     #[arg(long)]
     kernel: Vec<Kernel>,
 
+    /// Run each check that does not depend on the kernel on only one of them
+    #[arg(long, conflicts_with = "soak")]
+    spread: bool,
+
     /// Instead of the checks, run a busy workload on the newest kernel and kill the daemon at
     /// random
     #[arg(long, value_name = "MINUTES", conflicts_with = "checks")]
@@ -80,19 +84,26 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         ([], Some(_)) => &[Kernel::Newest],
         (chosen, _) => chosen,
     };
+    let spread = if options.spread { payload::for_any_kernel(workspace, &checks)? } else { vec![] };
     let failures: Vec<String> = thread::scope(|scope| {
-        let boot = |kernel: &Kernel| {
+        let boot = |(index, kernel): (usize, &Kernel)| {
             let series = kernel.series();
             let guest =
                 Guest { series, image: &image, disk: &disk, logs: scratch.path(), soak_seconds };
-            let checks = &checks;
-            scope.spawn(move || guest.pass(checks).map_err(|it| format!("Linux {series}: {it:#}")))
+            let is_elsewhere = |check: &String| {
+                spread
+                    .iter()
+                    .position(|it| it == check)
+                    .is_some_and(|at| at % kernels.len() != index)
+            };
+            let checks = Vec::from_iter(checks.iter().filter(|it| !is_elsewhere(it)).cloned());
+            scope.spawn(move || guest.pass(&checks).map_err(|it| format!("Linux {series}: {it:#}")))
         };
-        let guests: Vec<_> = kernels.iter().map(boot).collect();
+        let guests: Vec<_> = kernels.iter().enumerate().map(boot).collect();
         guests.into_iter().filter_map(|guest| guest.join().unwrap().err()).collect()
     });
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
-    println!("All {} checks passed on each kernel.", checks.len());
+    println!("All {} checks passed.", checks.len());
     Ok(())
 }
 

@@ -58,6 +58,16 @@ pub fn checks(workspace: &Workspace, words: &[String]) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// Those of `checks` that say that they do not depend on the kernel.
+pub fn for_any_kernel(workspace: &Workspace, checks: &[String]) -> Result<Vec<String>> {
+    let mut chosen = Vec::new();
+    for check in checks {
+        let text = fs::read_to_string(workspace.root.join(CHECKS).join(format!("{check}.sh")))?;
+        chosen.extend(text.contains("\n# Any kernel will do.\n").then(|| check.clone()));
+    }
+    Ok(chosen)
+}
+
 /// Returns a copy of `root_image` that holds the payload.
 pub fn make_disk(
     workspace: &Workspace,

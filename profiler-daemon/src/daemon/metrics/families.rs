@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use profiler_capture::BucketCounts;
 use profiler_capture::session::ProbeState;
+use profiler_capture::{AllocationTotals, BucketCounts};
 use profiler_profile::snapshot::Distribution;
 use prometheus::TextEncoder;
 use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
 
-use super::{Labels, Process, Registry, top_sites};
+use super::{Process, Registry, STALE, sharing, top_sites};
 
 type Pairs<'a> = [(&'a str, &'a str)];
 
@@ -101,31 +101,15 @@ impl Family<'_> {
 impl Registry {
     pub fn render(&self) -> String {
         let mut out = Families::default();
-        let mut processes: BTreeMap<&Labels, Vec<&Process>> = BTreeMap::new();
-        for process in self.processes.values() {
-            processes.entry(&process.labels).or_default().push(process);
-        }
+        let running = self.by_labels();
         for (key, group) in &self.groups {
             let labels = &[("exe", key.exe.as_str()), ("unit", key.unit.as_str())];
-            let (sizes, lifetimes) = (&group.totals.sizes, &group.totals.lifetimes);
-            out.counter(
-                "memprofd_allocations_total",
-                "Allocations. An estimate or a lower bound where the coverage is below 1.",
-            )
-            .add(labels, sizes.count() as f64);
-            out.counter(
-                "memprofd_allocated_bytes_total",
-                "Bytes allocated. An estimate or a lower bound where the coverage is below 1.",
-            )
-            .add(labels, sizes.sum as f64);
-            out.histogram("memprofd_allocation_size_bytes", "Sizes of allocations.")
-                .add_histogram(labels, sizes, 2, 1.0);
-            out.histogram(
-                "memprofd_allocation_lifetime_seconds",
-                "Lifetimes of the blocks that were seen freed.",
-            )
-            .add_histogram(labels, lifetimes, 3, 1e6);
-            if let Some(processes) = processes.get(key) {
+            let processes = running.get(key);
+            // A counter that stood still would give a rate of 0.
+            if group.measured.is_some_and(|it| processes.is_none() || it.elapsed() < STALE) {
+                add_totals(&mut out, labels, &group.totals);
+            }
+            if let Some(processes) = processes {
                 add_running(&mut out, labels, processes);
             }
         }
@@ -169,6 +153,27 @@ impl Registry {
     }
 }
 
+fn add_totals(out: &mut Families, labels: &Pairs, totals: &AllocationTotals) {
+    let AllocationTotals { sizes, lifetimes } = totals;
+    out.counter(
+        "memprofd_allocations_total",
+        "Allocations. An estimate or a lower bound where the coverage is below 1.",
+    )
+    .add(labels, sizes.count() as f64);
+    out.counter(
+        "memprofd_allocated_bytes_total",
+        "Bytes allocated. An estimate or a lower bound where the coverage is below 1.",
+    )
+    .add(labels, sizes.sum as f64);
+    out.histogram("memprofd_allocation_size_bytes", "Sizes of allocations.")
+        .add_histogram(labels, sizes, 2, 1.0);
+    out.histogram(
+        "memprofd_allocation_lifetime_seconds",
+        "Lifetimes of the blocks that were seen freed.",
+    )
+    .add_histogram(labels, lifetimes, 3, 1e6);
+}
+
 /// Adds the gauges of a group's running processes.
 fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
     let sum = |of: fn(&Process) -> Option<u64>| {
@@ -181,8 +186,13 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
     .add(labels, sum(|it| it.live_bytes));
     out.gauge("memprofd_cold_bytes", "Live bytes in cold contexts, at the last snapshot.")
         .add(labels, sum(|it| it.site_metrics.cold_bytes));
-    out.gauge("memprofd_resident_bytes", "Resident memory, as the kernel reports it.")
-        .add(labels, sum(|it| Some(it.resident_bytes)));
+    out.gauge("memprofd_resident_bytes", "Resident memory, with shared pages counted once.")
+        .add(labels, sharing::resident_bytes(processes) as f64);
+    out.gauge(
+        "memprofd_lower_bound_processes",
+        "Processes whose allocations may be far more than were counted.",
+    )
+    .add(labels, sum(|it| Some(it.counted.is_lower_bound.into())));
     let coverage =
         processes.iter().map(|it| it.counted.coverage).sum::<f64>() / processes.len() as f64;
     out.gauge(

@@ -1,16 +1,18 @@
 //! The metrics registry. It is separate from the session, so a scrape never waits for the session.
 
 mod families;
+pub mod sharing;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use profiler_capture::process::Memory;
 use profiler_capture::session::{ManagedProcess, ProbeState};
 use profiler_capture::{AllocationTotals, Summary};
 use profiler_profile::cgroup;
 use profiler_profile::report::{self, Measure};
-use profiler_profile::snapshot::{Class, Losses, ProcessInfo, View};
+use profiler_profile::snapshot::{Class, Growth, Losses, ProcessInfo, View};
 use profiler_profile::terminal::wording::escaped;
 use rustc_hash::FxHashMap;
 
@@ -22,6 +24,9 @@ const MAX_LABEL: usize = 200;
 /// A group's series are kept for this long after its last process has ended.
 const LINGER: Duration = Duration::from_secs(300);
 
+/// A process whose probes have been off for this long has no known rate of allocations.
+const STALE: Duration = Duration::from_secs(10);
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Labels {
     exe: String,
@@ -32,17 +37,21 @@ struct Labels {
 struct Group {
     totals: AllocationTotals,
     updated: Instant,
+    /// When the rate of any of its processes was last known.
+    measured: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct Process {
+    pid: u32,
     labels: Labels,
     exec_count: u32,
     /// The totals that have already been added to the counters.
     counted: Summary,
     /// `None` while the process is not probed.
     live_bytes: Option<u64>,
-    resident_bytes: u64,
+    memory: Memory,
+    shared: Option<sharing::Shared>,
     overhead: f64,
     site_metrics: SiteMetrics,
 }
@@ -93,9 +102,13 @@ impl SiteMetrics {
                 ((name.clone(), amounts[Measure::Live]), (name, amounts[Measure::Allocated]))
             })
             .unzip();
-        let suspects = report::suspects(view).into_iter().take(TOP_SITES);
-        let rates = suspects
-            .map(|it| (label(&it.site.replace("  ", " ")), it.growth.bytes_per_second as u64));
+        // A rate that has gone unmeasured for longer than it was measured is out of date.
+        let is_current = |growth: Growth| growth.unconfirmed_seconds <= growth.age_seconds;
+        let suspects =
+            report::suspects(view).into_iter().filter(|it| is_current(it.growth)).take(TOP_SITES);
+        let rates = suspects.map(|it| {
+            (label(&it.site.replace("  ", " ")), it.growth.bytes_per_second.ceil() as u64)
+        });
         Self { cold_bytes, live_bytes, alloc_bytes, growth_rates: rates.collect() }
     }
 }
@@ -111,9 +124,15 @@ impl Registry {
             self.host.states[state as usize] += 1;
             let process = self.count(&target.info, &target.summary);
             process.live_bytes = (state == ProbeState::Probed).then_some(target.summary.live_bytes);
-            (process.resident_bytes, process.overhead) = (target.memory.resident, overhead);
+            (process.memory, process.overhead) = (target.memory, overhead);
         }
         self.groups.retain(|_, group| group.updated.elapsed() < LINGER);
+    }
+
+    fn by_labels(&self) -> BTreeMap<&Labels, Vec<&Process>> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        self.processes.values().for_each(|it| groups.entry(&it.labels).or_default().push(it));
+        groups
     }
 
     pub fn note_end(&mut self, info: &ProcessInfo, summary: &Summary) {
@@ -137,14 +156,19 @@ impl Registry {
             if self.groups.len() >= MAX_GROUPS && !self.groups.contains_key(&labels) {
                 labels = Labels { exe: "other".into(), unit: "other".into() };
             }
-            Process { labels, exec_count: info.exec_count, ..Process::default() }
+            Process { pid: info.pid, labels, exec_count: info.exec_count, ..Process::default() }
         });
         let now = Instant::now();
-        let group = self
-            .groups
-            .entry(process.labels.clone())
-            .or_insert(Group { totals: AllocationTotals::default(), updated: now });
+        let group = self.groups.entry(process.labels.clone()).or_insert(Group {
+            totals: AllocationTotals::default(),
+            updated: now,
+            measured: None,
+        });
         group.updated = now;
+        if summary.coverage > 0.0 {
+            group.measured =
+                group.measured.max(now.checked_sub(Duration::from_nanos(summary.off_ns)));
+        }
         let mut new = summary.totals;
         new.combine(&process.counted.totals, u64::saturating_sub);
         group.totals.combine(&new, u64::saturating_add);
@@ -176,7 +200,7 @@ mod tests {
     use super::*;
 
     fn end(metrics: &mut Registry, exe: &str, bytes: u64) {
-        let mut summary = Summary::default();
+        let mut summary = Summary { coverage: 1.0, ..Summary::default() };
         summary.totals.sizes.sum = bytes;
         metrics.note_end(&ProcessInfo { exe: exe.into(), ..ProcessInfo::default() }, &summary);
     }
@@ -196,6 +220,20 @@ mod tests {
         }
         metrics.update([].into_iter());
         assert!(!metrics.render().contains("exe="));
+    }
+
+    #[test]
+    fn a_rate_that_is_not_being_measured_has_no_series() {
+        let has_series = |coverage, off: Duration| {
+            let summary = Summary { coverage, off_ns: off.as_nanos() as u64, ..Summary::default() };
+            let mut metrics = Registry::default();
+            metrics.count(&ProcessInfo::default(), &summary);
+            let text = metrics.render();
+            assert!(text.contains("\nmemprofd_coverage_ratio{"));
+            text.contains("\nmemprofd_alloc")
+        };
+        assert!(has_series(0.1, Duration::from_secs(1)));
+        assert!(!has_series(0.0, Duration::ZERO) && !has_series(0.1, STALE));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::{Ledger, memprofd, nullable, run};
+use super::{Ledger, Object, memprofd, nullable, run};
 
 #[derive(Deserialize)]
 struct Report {
@@ -44,6 +44,8 @@ pub struct Context {
     pub kind: String,
     #[serde(deserialize_with = "nullable")]
     pub error: Option<Margins>,
+    #[serde(deserialize_with = "nullable")]
+    pub growth: Option<Object>,
     pub frames: Vec<Frame>,
     #[serde(deserialize_with = "nullable")]
     pub cut: Option<String>,
@@ -67,7 +69,8 @@ pub struct Context {
 pub struct Margins {
     pub alloc_count: u64,
     pub alloc_bytes: u64,
-    pub live_bytes: u64,
+    #[serde(deserialize_with = "nullable")]
+    pub live_bytes: Option<u64>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -1,5 +1,6 @@
 //! What grew between two profiles, of one run or of two builds.
 
+mod gate;
 mod json;
 mod matching;
 mod text;
@@ -19,6 +20,8 @@ use super::{Measure, Selection};
 use crate::snapshot::Truncation;
 use crate::terminal::palette::Palette;
 use crate::terminal::wording::{self, counted};
+use gate::Doubt;
+pub use gate::Verdict;
 use matching::Stack;
 
 /// If more processes than this are not exact, only their number is shown.
@@ -55,6 +58,7 @@ struct Side {
     totals: Amounts,
     /// A sentence for each process that is not exact.
     inexact: Vec<String>,
+    doubt: Doubt,
 }
 
 /// One context on both sides.
@@ -107,8 +111,8 @@ impl Diff {
         }
 
         let mut calls = Calls::default();
-        let (old, old_stacks) = Side::read(paths[0], old, &mut calls)?;
-        let (new, new_stacks) = Side::read(paths[1], new, &mut calls)?;
+        let (old, old_stacks) = Side::read(paths[0], old, measure, &mut calls)?;
+        let (new, new_stacks) = Side::read(paths[1], new, measure, &mut calls)?;
         let mut changes = matching::pair(old_stacks, new_stacks, &mut calls);
         changes.sort_by_key(|change| Reverse(change.growth(measure)));
         let filter_note = selection.filter.note();
@@ -124,8 +128,9 @@ impl Diff {
         growth(self.totals(self.measure))
     }
 
-    pub fn is_exact(&self) -> bool {
-        self.old.inexact.is_empty() && self.new.inexact.is_empty()
+    /// Whether the true growth is more than `allowed`.
+    pub fn judge(&self, allowed: u64) -> Verdict {
+        gate::judge(self.growth(), allowed, [&self.old.doubt, &self.new.doubt], self.measure)
     }
 
     pub fn write(
@@ -181,12 +186,18 @@ impl Diff {
 }
 
 impl Side {
-    fn read(path: &Path, profiles: Profiles, calls: &mut Calls) -> Result<(Self, Vec<Stack>)> {
+    fn read(
+        path: &Path,
+        profiles: Profiles,
+        measure: Measure,
+        calls: &mut Calls,
+    ) -> Result<(Self, Vec<Stack>)> {
         let mut side = Self { path: wording::path(path), ..Self::default() };
         let mut stacks = Vec::new();
         profiles.for_each(|view| {
             let snapshot = view.snapshot;
             side.processes += 1;
+            side.doubt.add(snapshot, measure);
             if !snapshot.is_exact() {
                 let process = overview::process(snapshot);
                 side.inexact.push(format!("{process}: {}", overview::exactness(snapshot)));

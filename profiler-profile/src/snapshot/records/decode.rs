@@ -177,6 +177,7 @@ fn context(record: Context, locations: usize) -> Result<model::Context> {
             evidence: record.evidence,
             uncertainty: record.uncertainty,
             history: record.history,
+            earlier_growth: record.earlier_growth,
             histograms: model::Histograms {
                 fine: record.fine_histogram,
                 coarse: record.coarse_histogram,

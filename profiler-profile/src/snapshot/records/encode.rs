@@ -119,6 +119,7 @@ fn context(context: &model::Context) -> Context {
         coarse_histogram: stats.histograms.coarse.clone(),
         uncertainty: stats.uncertainty.clone(),
         history: stats.history.clone(),
+        earlier_growth: stats.earlier_growth.clone(),
     }
 }
 

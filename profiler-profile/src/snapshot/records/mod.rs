@@ -13,7 +13,8 @@ pub use encode::encode;
 use prost::{Message, Oneof};
 
 use super::{
-    Coverage, Evidence, Provenance, Segment, SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
+    Coverage, Evidence, Growth, Provenance, Segment, SizeLifetimeHistogram, Ticks, Timeline,
+    Uncertainty,
 };
 
 #[derive(Message)]
@@ -196,6 +197,8 @@ struct Context {
     uncertainty: Option<Box<Uncertainty>>,
     #[prost(uint64, repeated, tag = "14")]
     history: Vec<u64>,
+    #[prost(message, optional, boxed, tag = "15")]
+    earlier_growth: Option<Box<Growth>>,
 }
 
 #[derive(Message)]

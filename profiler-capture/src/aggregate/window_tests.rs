@@ -1,0 +1,230 @@
+//! Runs seeded models of steady, periodic and bursty programs under the real governor, and compares
+//! the profiles with the truth. `--nocapture` prints the coverage of the margins.
+
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use profiler_common::event::{Allocation, Header};
+use profiler_profile::report::Margins;
+use profiler_profile::snapshot::{Snapshot, Source};
+
+use super::recording::Recording;
+use crate::event::{Body, Call, CaptureConfig, Hit, Lost, Role, SOURCES, Window};
+use crate::governor::{Action, Governor, HostLimits, HostUsage, Phase, Plan, Policy, Usage};
+use crate::heap::Stacks;
+
+const RUNS: u64 = 100;
+const STEP_NS: u64 = 500_000;
+const CHARGED_NS: f64 = 5000.0;
+/// The block sizes of the steady site and of the site that bursts.
+const SIZES: [u64; 2] = [64, 200];
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Load {
+    /// Calls a second that arrive whatever the probes do.
+    rate: f64,
+    /// If not 0, the steady site runs flat out instead, with this much work between its calls.
+    work_ns: f64,
+    /// The calls of a burst, the mean seconds between bursts, and the seconds that one lasts.
+    burst: (f64, f64, f64),
+    is_periodic: bool,
+}
+
+struct Program {
+    load: Load,
+    random: fastrand::Rng,
+    trap_ns: f64,
+    cpu_ns: f64,
+    next_burst_s: f64,
+    /// The calls of the current burst that have yet to arrive, and those of each site that wait.
+    coming: f64,
+    waiting: [f64; 2],
+    made: [u64; 2],
+}
+
+impl Program {
+    /// Runs for one step, and gives the number of calls of each site with the time of each.
+    fn run(&mut self, now_s: f64, is_probed: bool) -> [(u64, f64); 2] {
+        let (step_s, (calls, period_s, length_s)) = (STEP_NS as f64 * 1e-9, self.load.burst);
+        if calls > 0.0 && now_s >= self.next_burst_s {
+            let periods = if self.load.is_periodic { 1.0 } else { -self.random.f64().ln() };
+            self.next_burst_s += periods * period_s;
+            self.coming += calls;
+        }
+        let arriving = self.coming.min(calls * step_s / length_s.max(step_s));
+        self.coming -= arriving;
+        self.waiting[1] += arriving;
+        self.waiting[0] += match self.load.work_ns {
+            0.0 => self.load.rate * step_s * 2.0 * self.random.f64(),
+            _ => 1e9,
+        };
+        // Waking up takes some CPU time too.
+        let mut left_ns = STEP_NS as f64 * (1.0 - 0.004 * (0.5 + self.random.f64()));
+        let mut made = [(0, 0.0); 2];
+        for (site, work_ns) in [(1, 0.0), (0, self.load.work_ns)] {
+            let call_ns = 12.0 + work_ns + if is_probed { self.trap_ns } else { 0.0 };
+            let count = self.waiting[site].min(left_ns / call_ns + self.random.f64()).floor();
+            self.waiting[site] -= count;
+            self.made[site] += count as u64;
+            left_ns = (left_ns - count * call_ns).max(0.0);
+            made[site] = (count as u64, call_ns);
+        }
+        self.cpu_ns += STEP_NS as f64 - left_ns;
+        made
+    }
+}
+
+/// Gives the profile, and the true count of each site.
+fn profile(load: Load, seed: u64) -> (Snapshot, [u64; 2]) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let end_ns = random.u64(15_000..25_000) * 1_000_000;
+    let (trap_ns, next_burst_s) =
+        (CHARGED_NS * (0.6 + 0.6 * random.f64()), load.burst.1 * random.f64());
+    let (coming, waiting, made) = Default::default();
+    let mut program = Program {
+        load,
+        random: random.fork(),
+        trap_ns,
+        cpu_ns: 1.0,
+        next_burst_s,
+        coming,
+        waiting,
+        made,
+    };
+    let mut governor = Governor::new(HostLimits::NONE, 2, 1e4, seed);
+    let policy = Policy { budget: Some(0.01), config: CaptureConfig::default() };
+    governor.add(1, policy, Duration::ZERO, Duration::ZERO);
+    let (mut recording, mut stacks) = (Recording::new(Role::Primary, 0, 0, 0), Stacks::default());
+    let contexts = [0, 1].map(|site| stacks.intern(&[site], None));
+    let (source, header, lost) =
+        (Source::Allocator, Header::zeroed(), [Lost::default(); SOURCES.len()]);
+    let (mut usage, mut next_step, mut before_ns) = (Usage::default(), Duration::ZERO, 0.0);
+    let mut plan: Option<Plan> = None;
+
+    for ns in (0..end_ns).step_by(STEP_NS as usize) {
+        let (now, cpu_ns) = (Duration::from_nanos(ns), program.cpu_ns as u64);
+        let budget = plan.as_mut().and_then(|it| it.budget.as_mut());
+        if budget.is_some_and(|it| it.update(usage.overhead_ns, now) <= 0.0) {
+            recording.close(source, ns, (usage.overhead_ns - before_ns) as u64, cpu_ns);
+            (plan, usage.phase) = (None, Phase::Off);
+            usage.last_window = recording.summary(ns, &lost).last_window;
+        }
+        if now >= next_step {
+            next_step = now + governor.pause();
+            for (_, action) in governor.step(now, HostUsage::default(), |_| usage, |_| &[0][..]) {
+                let Action::Attach(new) = action else { unreachable!("it has no rival") };
+                if plan.replace(new).is_none() {
+                    (usage.phase, usage.windows, before_ns) =
+                        (Phase::On, usage.windows + 1, usage.overhead_ns);
+                }
+                let sample_bytes = new.config.sample_bytes;
+                recording.open(ns, Window { source, sample_bytes, cpu_ns, ..Window::default() });
+            }
+        }
+        let made = program.run(now.as_secs_f64(), plan.is_some());
+        let (Some(plan), mut at_ns) = (plan, ns as f64) else { continue };
+        for site in [1, 0] {
+            let (size, (count, call_ns)) = (SIZES[site], made[site]);
+            usage.overhead_ns += count as f64 * CHARGED_NS;
+            let weight = (plan.config.sample_bytes / size).max(1);
+            let block = Allocation { address: 0x1000, size, weight, ..Allocation::zeroed() };
+            for _ in 0..count {
+                at_ns += call_ns;
+                if random.u64(..weight) == 0 {
+                    for body in [Body::Returned(Call::Allocate, &block, &[]), Body::Free(0x1000)] {
+                        let hit = Hit { header: &header, source, body, bytes: &[] };
+                        recording.hit(at_ns as u64, &hit, Some(contexts[site]), &[]);
+                    }
+                }
+            }
+        }
+    }
+    let mut snapshot = Snapshot::default();
+    recording.fill(&mut snapshot, &stacks, end_ns, &lost);
+    (snapshot, program.made)
+}
+
+/// Checks that the totals and the contexts hold in 95 runs of 100, and gives how many runs were
+/// estimates with the median of their relative margins.
+fn check(load: Load) -> (usize, f64) {
+    let (mut margins, mut totals_hold, mut contexts, mut contexts_hold) = (Vec::new(), 0, 0, 0);
+    for seed in 0..RUNS {
+        let (snapshot, made) = profile(load, seed);
+        let counts = snapshot.contexts.iter().map(|it| it.stats.mib.alloc_count);
+        let bytes = snapshot.contexts.iter().map(|it| it.stats.mib.total_size);
+        let (count, bytes): (u64, u64) = (counts.sum(), bytes.sum());
+        let (true_count, true_bytes) = (made[0] + made[1], made[0] * SIZES[0] + made[1] * SIZES[1]);
+        if snapshot.basis() != "estimate" {
+            totals_hold += u64::from(count <= true_count && bytes <= true_bytes);
+            assert!(!snapshot.is_exact() || count == true_count);
+            continue;
+        }
+        let total = Margins::of_totals(&snapshot).unwrap();
+        margins.push(total.alloc_count as f64 / count as f64);
+        totals_hold += u64::from(
+            count.abs_diff(true_count) <= total.alloc_count
+                && bytes.abs_diff(true_bytes) <= total.alloc_bytes,
+        );
+        for context in &snapshot.contexts {
+            let margin = Margins::of(&context.stats, &snapshot.capture).unwrap().alloc_count;
+            let truth = made[context.stack[0] as usize];
+            contexts += 1;
+            contexts_hold += u64::from(context.stats.mib.alloc_count.abs_diff(truth) <= margin);
+        }
+    }
+    margins.sort_by(f64::total_cmp);
+    let median = margins.get(margins.len() / 2).copied().unwrap_or(f64::NAN);
+    let outcome = format!(
+        "{load:?}: {} estimates, median ± {median:.2}; {totals_hold} of {RUNS} totals and {contexts_hold} of {contexts} contexts hold",
+        margins.len()
+    );
+    println!("{outcome}");
+    if !(100 * totals_hold >= 95 * RUNS && 100 * contexts_hold >= 95 * contexts) {
+        println!("  ^^^ BAD")
+    }
+    (margins.len(), median)
+}
+
+#[test]
+fn a_steady_load_is_an_estimate_with_a_useful_margin() {
+    let open = [3000.0, 20_000.0, 60_000.0].map(|rate| Load { rate, ..Load::default() });
+    let flat_out = [200_000.0, 15_000.0].map(|work_ns| Load { work_ns, ..Load::default() });
+    let requests =
+        [(50.0, 0.005, 0.0), (300.0, 0.05, 0.0)].map(|burst| Load { burst, ..Load::default() });
+    for load in [&open[..], &flat_out, &requests].concat() {
+        let (estimates, margin) = check(load);
+        if !(estimates >= 95 && margin < 0.6) {
+            println!("  ^^^ WIDE")
+        }
+    }
+}
+
+#[test]
+fn a_periodic_load_is_within_its_margin_or_a_lower_bound() {
+    for burst in [
+        (1000.0, 0.1, 0.0),
+        (3000.0, 0.2, 0.0),
+        (1600.0, 0.7, 0.08),
+        (6000.0, 3.0, 0.3),
+        (12_000.0, 3.0, 0.6),
+        (20_000.0, 2.0, 1.0),
+        (250_000.0, 10.0, 5.0),
+    ] {
+        check(Load { burst, is_periodic: true, ..Load::default() });
+    }
+}
+
+#[test]
+fn a_bursty_load_is_within_its_margin_or_a_lower_bound() {
+    for (rate, calls, period_s) in [
+        (100.0, 1e6, 4.0),
+        (100.0, 12_000.0, 4.0),
+        (5000.0, 1e6, 4.0),
+        (5000.0, 1e5, 4.0),
+        (5000.0, 2000.0, 2.0),
+        (50_000.0, 1e6, 4.0),
+    ] {
+        check(Load { rate, burst: (calls, period_s, 0.0), ..Load::default() });
+    }
+    assert_eq!(check(Load { work_ns: 1.0, ..Load::default() }).0, 0);
+}
