@@ -9,7 +9,7 @@ use profiler_memprof::{Field, raw};
 use profiler_profile::export::{RawVersion, write_profile};
 use profiler_profile::snapshot::Snapshot;
 
-use crate::profile_dir::assert_has;
+use crate::profile_dir::{ProfileDir, assert_has};
 use crate::programs::BuildDir;
 use crate::synthetic::{self, at, frame};
 use crate::tools::RELEASES;

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use super::{Filter, Measure, overview};
 use crate::import::{self, ProfileFile, Reader};
 use crate::snapshot::{ColdRule, Snapshot, View};
-use crate::terminal::wording;
+use crate::terminal::wording::{self, counted};
 
 /// How stored profiles are to be read.
 #[derive(Default)]
@@ -59,6 +59,11 @@ impl<'a> Profiles<'a> {
         })?;
         let path = wording::path(path);
         ensure!(!found.is_empty(), "no process in {path} has that --pid or --comm");
+        let superseded = Vec::from_iter(found.extract_if(.., |it| it.source.is_superseded));
+        if let Some(FoundProfile { source, .. }) = superseded.last() {
+            let (all, last) = (counted(superseded.len() as u64, "earlier recording"), &source.path);
+            log::info!("each process counts once, which leaves out {all}, such as {last:?}");
+        }
         found.sort_by_key(|it| Reverse(it.size));
         let mut unavailable = Unavailable::new();
         unavailable
