@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use profiler_common::event::{Allocation, Header};
+use profiler_common::mib::MemInfoBlock;
 use profiler_profile::report::Margins;
-use profiler_profile::snapshot::{Snapshot, Source};
+use profiler_profile::snapshot::{Context, Snapshot, Source};
 
 use super::recording::Recording;
 use crate::event::{Body, Call, CaptureConfig, Hit, Lost, Role, SOURCES, Window};
@@ -144,64 +145,79 @@ fn profile(load: Load, seed: u64) -> (Snapshot, [u64; 2]) {
     (snapshot, program.made)
 }
 
-/// Checks that the totals and the contexts hold in 95 runs of 100, and gives how many runs were
-/// estimates with the median of their relative margins.
-fn check(load: Load) -> (usize, f64) {
-    let (mut margins, mut totals_hold, mut contexts, mut contexts_hold) = (Vec::new(), 0, 0, 0);
+/// What the runs of one load gave.
+#[derive(Debug, Default)]
+struct Tally {
+    totals_that_hold: u64,
+    /// The margin of each run that is an estimate, as a share of its count, smallest first.
+    margins: Vec<f64>,
+    contexts: u64,
+    contexts_that_hold: u64,
+}
+
+fn tally(load: Load) -> Tally {
+    let mut tally = Tally::default();
     for seed in 0..RUNS {
         let (snapshot, made) = profile(load, seed);
-        let counts = snapshot.contexts.iter().map(|it| it.stats.mib.alloc_count);
-        let bytes = snapshot.contexts.iter().map(|it| it.stats.mib.total_size);
-        let (count, bytes): (u64, u64) = (counts.sum(), bytes.sum());
+        let sum = |of: fn(&MemInfoBlock) -> u64| {
+            snapshot.contexts.iter().map(|it| of(&it.stats.mib)).sum::<u64>()
+        };
+        let (count, bytes) = (sum(|it| it.alloc_count), sum(|it| it.total_size));
         let (true_count, true_bytes) = (made[0] + made[1], made[0] * SIZES[0] + made[1] * SIZES[1]);
         if snapshot.basis() != "estimate" {
-            totals_hold += u64::from(count <= true_count && bytes <= true_bytes);
+            tally.totals_that_hold += u64::from(count <= true_count && bytes <= true_bytes);
             assert!(!snapshot.is_exact() || count == true_count);
             continue;
         }
         let total = Margins::of_totals(&snapshot).unwrap();
-        margins.push(total.alloc_count as f64 / count as f64);
-        totals_hold += u64::from(
+        tally.margins.push(total.alloc_count as f64 / count as f64);
+        tally.totals_that_hold += u64::from(
             count.abs_diff(true_count) <= total.alloc_count
                 && bytes.abs_diff(true_bytes) <= total.alloc_bytes,
         );
-        for context in &snapshot.contexts {
-            let margin = Margins::of(&context.stats, &snapshot.capture).unwrap().alloc_count;
-            let truth = made[context.stack[0] as usize];
-            contexts += 1;
-            contexts_hold += u64::from(context.stats.mib.alloc_count.abs_diff(truth) <= margin);
+        for Context { stack, stats, .. } in &snapshot.contexts {
+            let margin = Margins::of(stats, &snapshot.capture).unwrap().alloc_count;
+            let error = stats.mib.alloc_count.abs_diff(made[stack[0] as usize]);
+            tally.contexts += 1;
+            tally.contexts_that_hold += u64::from(error <= margin);
         }
     }
-    margins.sort_by(f64::total_cmp);
-    let median = margins.get(margins.len() / 2).copied().unwrap_or(f64::NAN);
-    let outcome = format!(
-        "{load:?}: {} estimates, median ± {median:.2}; {totals_hold} of {RUNS} totals and {contexts_hold} of {contexts} contexts hold",
-        margins.len()
-    );
-    println!("{outcome}");
-    if !(100 * totals_hold >= 95 * RUNS && 100 * contexts_hold >= 95 * contexts) {
-        println!("  ^^^ BAD")
+    tally.margins.sort_by(f64::total_cmp);
+    tally
+}
+
+/// The totals of each load, and the contexts of all, must hold 95 times in 100.
+fn check(loads: &[Load]) -> Vec<Tally> {
+    let tallies = Vec::from_iter(loads.iter().copied().map(tally));
+    for (load, Tally { totals_that_hold, margins, contexts, contexts_that_hold }) in
+        loads.iter().zip(&tallies)
+    {
+        let (estimates, median) = (margins.len(), margins.get(margins.len() / 2));
+        println!("{load:?}: {estimates} estimates, with a median margin of {median:.2?}");
+        println!(
+            "  {totals_that_hold} of {RUNS} totals hold, and {contexts_that_hold} of {contexts} contexts"
+        );
     }
-    (margins.len(), median)
+    assert!(tallies.iter().all(|it| 100 * it.totals_that_hold >= 95 * RUNS));
+    let sum = |of: fn(&Tally) -> u64| tallies.iter().map(of).sum::<u64>();
+    assert!(100 * sum(|it| it.contexts_that_hold) >= 95 * sum(|it| it.contexts));
+    tallies
 }
 
 #[test]
 fn a_steady_load_is_an_estimate_with_a_useful_margin() {
-    let open = [3000.0, 20_000.0, 60_000.0].map(|rate| Load { rate, ..Load::default() });
+    let paced = [3000.0, 20_000.0, 60_000.0].map(|rate| Load { rate, ..Load::default() });
     let flat_out = [200_000.0, 15_000.0].map(|work_ns| Load { work_ns, ..Load::default() });
     let requests =
         [(50.0, 0.005, 0.0), (300.0, 0.05, 0.0)].map(|burst| Load { burst, ..Load::default() });
-    for load in [&open[..], &flat_out, &requests].concat() {
-        let (estimates, margin) = check(load);
-        if !(estimates >= 95 && margin < 0.6) {
-            println!("  ^^^ WIDE")
-        }
+    for Tally { margins, .. } in check(&[&paced[..], &flat_out, &requests].concat()) {
+        assert!(margins.len() >= 95 && margins[50] < 0.7);
     }
 }
 
 #[test]
 fn a_periodic_load_is_within_its_margin_or_a_lower_bound() {
-    for burst in [
+    let bursts = [
         (1000.0, 0.1, 0.0),
         (3000.0, 0.2, 0.0),
         (1600.0, 0.7, 0.08),
@@ -209,22 +225,28 @@ fn a_periodic_load_is_within_its_margin_or_a_lower_bound() {
         (12_000.0, 3.0, 0.6),
         (20_000.0, 2.0, 1.0),
         (250_000.0, 10.0, 5.0),
-    ] {
-        check(Load { burst, is_periodic: true, ..Load::default() });
-    }
+    ];
+    check(&bursts.map(|burst| Load { burst, is_periodic: true, ..Load::default() }));
 }
 
 #[test]
 fn a_bursty_load_is_within_its_margin_or_a_lower_bound() {
-    for (rate, calls, period_s) in [
+    let loads = [
         (100.0, 1e6, 4.0),
         (100.0, 12_000.0, 4.0),
         (5000.0, 1e6, 4.0),
         (5000.0, 1e5, 4.0),
         (5000.0, 2000.0, 2.0),
         (50_000.0, 1e6, 4.0),
-    ] {
-        check(Load { rate, burst: (calls, period_s, 0.0), ..Load::default() });
-    }
-    assert_eq!(check(Load { work_ns: 1.0, ..Load::default() }).0, 0);
+    ];
+    check(&loads.map(|(rate, calls, period_s)| Load {
+        rate,
+        burst: (calls, period_s, 0.0),
+        ..Load::default()
+    }));
+}
+
+#[test]
+fn a_loop_that_only_allocates_is_a_lower_bound() {
+    assert!(check(&[Load { work_ns: 1.0, ..Load::default() }])[0].margins.is_empty());
 }

@@ -17,8 +17,9 @@ const MAX_SLOWDOWN: f64 = 0.5;
 /// If the gap after the last window is a larger share of the time, the totals are a lower bound.
 const SMALL_GAP: f64 = 0.1;
 
-/// A window closed in a burst if that made at least this share of its latest allocations.
-const MIN_BURST_SHARE: f64 = 0.125;
+/// A burst may be chance if it is below both this share of a window's allocations and this count.
+const BURST_NOISE: f64 = 0.0625;
+const MAX_BURST_NOISE: f64 = 128.0;
 
 /// A short window has a high rate, which a long one does not make up for. The rate over this many
 /// windows together has almost none of that bias.
@@ -43,6 +44,7 @@ pub(super) struct Windows {
     opened: Option<(u64, u64)>,
     arrivals: Arrivals,
     last: WindowEnd,
+    /// Whether the last window closed in a burst of unknown size.
     last_ended_in_burst: bool,
     estimate: Estimate,
     gaps: GapTotals,
@@ -53,6 +55,8 @@ pub(super) struct Windows {
     excess_calls: f64,
     /// The allocations that were missed of bursts of a usual size.
     cut_off_calls: f64,
+    /// The most that can have been missed of bursts of an unknown size.
+    unusual_calls: f64,
     /// The allocations that bursts may have made in gaps, with no window seeing any of them.
     hidden_calls: f64,
 }
@@ -68,7 +72,7 @@ impl Windows {
             let used_ns = cpu_ns.checked_sub(self.last.cpu_ns).filter(|_| self.last.cpu_ns > 0);
             let (used_ns, in_burst) = (used_ns.unwrap_or(gap_ns) as f64, self.last_ended_in_burst);
             let calls = self.activity.add_gap(gap_ns as f64, used_ns, in_burst);
-            *(if in_burst { &mut self.gaps.burst_calls } else { &mut self.hidden_calls }) += calls;
+            *(if in_burst { &mut self.unusual_calls } else { &mut self.hidden_calls }) += calls;
         }
         self.coverage.unprobed_ns += gap_ns;
         self.coverage.windows += 1;
@@ -98,14 +102,19 @@ impl Windows {
         self.activity.add_window(length_ns, end.cpu_ns.saturating_sub(start_cpu_ns) as f64);
 
         let slowdown = end.overhead_ns as f64 / length_ns;
-        self.last_ended_in_burst = self.ends_in_unusual_burst(end) || slowdown > MAX_SLOWDOWN;
         // A process that waits for its work keeps its rate under probes, and one that runs flat out
         // loses the whole slowdown. The correction lies halfway.
         let correction =
             gap_ns / length_ns * (1.0 / (1.0 - slowdown.min(MAX_SLOWDOWN)) - 1.0) / 2.0;
         let fill = gap_ns / length_ns + correction;
-        let gap =
-            Gap { length_ns: gap_ns, fill, correction, ends_in_burst: self.last_ended_in_burst };
+        let (is_cut_off, is_unusual) = self.judge_last_burst(end, fill);
+        self.last_ended_in_burst = is_unusual || slowdown > MAX_SLOWDOWN;
+        let gap = Gap {
+            length_ns: gap_ns,
+            fill,
+            correction,
+            ends_in_burst: is_cut_off || self.last_ended_in_burst,
+        };
         self.estimate.add(end.count, end.bytes, &gap);
 
         self.recent.truncate(POOLED_WINDOWS - 1);
@@ -121,18 +130,21 @@ impl Windows {
         gap
     }
 
-    /// Tells whether the window closed in a burst that is larger than any that was seen whole. For a
-    /// smaller one, it notes what may be missing.
-    fn ends_in_unusual_burst(&mut self, end: WindowEnd) -> bool {
+    /// Tells whether the window closed in a burst, and whether that is larger than any that was
+    /// seen whole. For a smaller one, it notes what may be missing.
+    fn judge_last_burst(&mut self, end: WindowEnd, fill: f64) -> (bool, bool) {
         let bursts = std::mem::take(&mut self.arrivals).bursts(end.ns);
-        let (weight, share) =
-            (end.count as f64 / bursts.all.max(1.0), bursts.unfinished / bursts.searched.max(1.0));
-        self.gaps.largest_burst = self.gaps.largest_burst.max(weight * bursts.largest_whole);
-        let unfinished = weight * bursts.unfinished;
-        // A burst that is small beside the window is cut at a random point, so its rest is about
-        // as large as what was seen. One that fills the window is cut near its start.
-        self.cut_off_calls += unfinished.max(share * self.gaps.largest_burst);
-        unfinished > self.gaps.largest_burst && share >= MIN_BURST_SHARE
+        let weight = end.count as f64 / bursts.all.max(1.0);
+        let largest = self.gaps.largest_burst.max(weight * bursts.largest_whole);
+        self.gaps.largest_burst = largest;
+        let (unfinished, noise) = (
+            weight * bursts.unfinished,
+            weight * (bursts.searched * BURST_NOISE).min(MAX_BURST_NOISE),
+        );
+        if unfinished > noise {
+            self.cut_off_calls += (largest - unfinished).max(0.0) * (1.0 + fill.min(1.0));
+        }
+        (unfinished > noise, unfinished > largest + noise)
     }
 
     /// `open` is the count and the bytes of the window that is open. With `has_losses`, the totals
@@ -157,15 +169,19 @@ impl Windows {
         let last_rate = self.recent.front().map_or(0.0, |it| it.0 / it.1);
         let mean_rate = calls / (now_ns as f64 - unfilled_ns).max(1.0);
         let unfilled_calls = 1.5 * unfilled_ns * last_rate.max(mean_rate);
-        let doubtful_calls =
-            self.excess_calls.abs() + self.cut_off_calls + self.hidden_calls + unfilled_calls;
+        let doubtful_calls = self.excess_calls.abs() + self.hidden_calls + unfilled_calls;
         let probed_ns = now_ns.saturating_sub(coverage.unprobed_ns).max(1) as f64;
         let mean_fill = coverage.unprobed_ns as f64 / probed_ns;
-        let gaps = GapTotals { skew: doubtful_calls / calls, mean_fill, ..self.gaps };
+        let gaps = GapTotals {
+            skew: doubtful_calls / calls,
+            mean_fill,
+            burst_calls: self.unusual_calls + self.cut_off_calls,
+            ..self.gaps
+        };
 
         coverage.is_understated = unfilled_ns > SMALL_GAP * now_ns as f64
             || (self.last_ended_in_burst && self.opened.is_none())
-            || self.gaps.burst_calls + self.hidden_calls > calls;
+            || self.unusual_calls + self.hidden_calls > calls;
         if coverage.is_understated || has_losses {
             let excess = self.excess_calls.max(0.0) / estimate.count.filled.max(1.0);
             return (coverage, Confidence::LowerBound(estimate.sure_share(&gaps, excess)));

@@ -13,7 +13,7 @@ pub struct Gap {
     pub fill: f64,
     /// The part of `fill` that makes up for the slowdown in the window.
     pub correction: f64,
-    /// Whether the window closed in a burst of unknown size.
+    /// Whether the window closed in a burst.
     pub ends_in_burst: bool,
 }
 
@@ -75,7 +75,7 @@ impl Extrapolation {
         let variance =
             residuals * count / (count - 1.0).max(1.0) + self.squared_fills / (count * count);
         // One more burst in a window would have changed the total by this much.
-        let burst = gaps.mean_fill * (gaps.largest_burst.max(1.0) * unit).min(self.seen);
+        let burst = (1.0 + gaps.mean_fill) * (gaps.largest_burst.max(1.0) * unit).min(self.seen);
         margin(variance, (residuals / self.filled.max(1.0)).max(burst))
     }
 }

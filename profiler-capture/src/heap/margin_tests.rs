@@ -44,9 +44,7 @@ fn the_margin_of_a_count_holds_where_sizes_differ() {
         for &blocks in counts {
             let within = runs_within_margin(blocks, draw_size);
             println!("{blocks} blocks, {name}: {within} of 400");
-            if within < 380 {
-                println!("  ^^^ BAD")
-            }
+            assert!(within >= 380);
         }
     }
 }

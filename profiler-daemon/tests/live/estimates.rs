@@ -34,7 +34,9 @@ fn a_burst_gives_a_lower_bound_and_neither_erases_a_leak_nor_passes_the_gate() {
     copy_profiles(&lab, "old");
 
     service.obey('n');
-    daemon.await_entry(service.pid(), |it| it["state"] == "probed" && it["windows"].as_u64() > Some(1));
+    daemon.await_entry(service.pid(), |it| {
+        it["state"] == "probed" && it["windows"].as_u64() > Some(1)
+    });
     let profile = daemon.snapshot(service.pid());
     assert_eq!(profile.basis, "lower_bound");
     assert!(profile.alloc_count() <= 2_000_000 + calls);

@@ -7,8 +7,7 @@ use crate::snapshot::{Capture, ContextStats, GapMargins, Snapshot, Uncertainty, 
 const SMALLEST_BLOCK: f64 = 8.0;
 
 /// Up to this many samples do not show how small a context's blocks can be.
-const FEW_OF_ONE_SIZE: f64 = 3.0;
-const FEW_OF_MANY_SIZES: f64 = 20.0;
+const FEW_SAMPLES: f64 = 20.0;
 
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Margins {
@@ -33,7 +32,13 @@ impl Margins {
         let (capture, mut sum) = (&snapshot.capture, Uncertainty::default());
         snapshot.contexts.iter().for_each(|it| sum.add(&it.stats.uncertainty()));
         let (interval, gaps) = (capture.coverage.sample_bytes as f64, capture.coverage.gap_margins);
-        Self::new(&sum, [interval / SMALLEST_BLOCK, interval], gaps.unwrap_or_default(), capture)
+        // The process's own margins go by its mean block size, which a context's may far exceed.
+        let of_contexts = snapshot.contexts.iter().map(|it| it.stats.uncertainty().gap_margins());
+        let gaps = of_contexts.fold(gaps.unwrap_or_default(), |most, it| GapMargins {
+            count: most.count.max(it.count),
+            bytes: most.bytes.max(it.bytes),
+        });
+        Self::new(&sum, [interval / SMALLEST_BLOCK, interval], gaps, capture)
     }
 
     /// `steps` are what one more sample may add to the count and to the bytes.
@@ -65,9 +70,9 @@ fn count_step(stats: &ContextStats, interval: f64) -> f64 {
         (stats.mib.alloc_count.max(1) as f64, stats.uncertainty().count_variance);
     let [min, max] = [stats.mib.min_size, stats.mib.max_size].map(|size| size.max(1) as f64);
     let samples = count * count / (variance + count);
-    let shows_range = samples > if min == max { FEW_OF_ONE_SIZE } else { FEW_OF_MANY_SIZES };
     // The sizes may reach as far below the smallest sample as they reach above it.
-    let smallest = if shows_range { min * min / max } else { 0.0 }.max(SMALLEST_BLOCK.min(min));
+    let smallest =
+        if samples > FEW_SAMPLES { min * min / max } else { 0.0 }.max(SMALLEST_BLOCK.min(min));
     let missed_for_each_seen = (smallest / interval).min(1.0).exp_m1().recip();
     missed_for_each_seen.max(variance / count)
 }
