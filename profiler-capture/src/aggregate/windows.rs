@@ -18,8 +18,8 @@ const MAX_SLOWDOWN: f64 = 0.5;
 const SMALL_GAP: f64 = 0.1;
 
 /// A burst may be chance if it is below both this share of a window's allocations and this count.
-const BURST_NOISE: f64 = 0.0625;
-const MAX_BURST_NOISE: f64 = 128.0;
+const BURST_NOISE: f64 = 0.03;
+const MAX_BURST_NOISE: f64 = 64.0;
 
 /// A short window has a high rate, which a long one does not make up for. The rate over this many
 /// windows together has almost none of that bias.
