@@ -12,6 +12,9 @@ const MAX_STRIDE: u32 = 64;
 /// Only what comes faster than this multiple of the window's mean rate is part of a burst.
 const BURST_RATE: f64 = 2.0;
 
+/// A longer pause is the program's own, and not a wait for a CPU.
+const MAX_STALL_NS: u64 = 200_000_000;
+
 /// The times of a window's latest allocations.
 #[derive(Default)]
 pub(super) struct Arrivals {
@@ -35,6 +38,8 @@ pub(super) struct Bursts {
     pub largest_whole: f64,
     /// What was seen of the burst that was going on at the end.
     pub unfinished: f64,
+    /// How much of that a steady program could have saved up in the pause just before it.
+    pub catching_up: f64,
 }
 
 impl Arrivals {
@@ -72,14 +77,18 @@ impl Arrivals {
             BURST_RATE * searched / end_ns.saturating_sub(self.start_ns).max(1) as f64;
         let mut bursts = Bursts { all: self.count as f64 + rest, searched, ..Bursts::default() };
         // The peak is unknown for a burst that began before the window.
-        let (mut before_ns, mut peak) = (self.start_ns, None);
+        let (mut before_ns, mut peak, mut earlier) = (self.start_ns, None, 0.0);
         for (ns, count) in self.checkpoints.iter().map(|&ns| (ns, stride)).chain([(end_ns, rest)]) {
-            let served = ns.saturating_sub(before_ns) as f64 * served_per_ns;
+            let pause_ns = ns.saturating_sub(before_ns);
+            let served = pause_ns as f64 * served_per_ns;
             (before_ns, bursts.unfinished) = (ns, (bursts.unfinished + count - served).max(0.0));
             peak = peak.map(|it: f64| it.max(bursts.unfinished));
             if bursts.unfinished == 0.0 {
                 bursts.largest_whole = bursts.largest_whole.max(peak.replace(0.0).unwrap_or(0.0));
+                let rate = earlier / ns.saturating_sub(self.start_ns).max(1) as f64;
+                bursts.catching_up = BURST_RATE * rate * pause_ns.min(MAX_STALL_NS) as f64;
             }
+            earlier += count;
         }
         bursts
     }
@@ -102,6 +111,18 @@ mod tests {
         assert_eq!(bursts.all as u64, parts.iter().map(|it| it.0).sum::<u64>());
         let thousands = |count: f64| (count / 1000.0).round() as u64;
         (thousands(bursts.largest_whole), thousands(bursts.unfinished))
+    }
+
+    #[test]
+    fn a_burst_after_a_stall_may_only_be_catching_up() {
+        let is_catching_up = |stall_ns: u64| {
+            let mut arrivals = Arrivals::since(0);
+            (1..=1000).for_each(|call| arrivals.note(call * 50_000));
+            (0..400).for_each(|call| arrivals.note(50_000_000 + stall_ns + call * 5000));
+            let bursts = arrivals.bursts(52_000_000 + stall_ns);
+            bursts.catching_up >= bursts.unfinished
+        };
+        assert!(is_catching_up(20_000_000) && !is_catching_up(0));
     }
 
     #[test]

@@ -26,6 +26,12 @@ pub(super) struct GapActivity {
     recent: VecDeque<f64>,
     window_ns: f64,
     window_cpu_ns: f64,
+    /// The length and the CPU time of the gaps that began in a burst, until the usual share is known.
+    unjudged: (f64, f64),
+    /// The CPU time that bursts may have used after they closed a window.
+    cut_off_ns: f64,
+    /// The most allocations that bursts could have made which no window saw.
+    pub hidden_calls: f64,
 }
 
 impl GapActivity {
@@ -34,21 +40,34 @@ impl GapActivity {
         self.window_cpu_ns += cpu_ns;
     }
 
-    /// Gives the most allocations that bursts could have made in this gap.
-    pub fn add_gap(&mut self, length_ns: f64, cpu_ns: f64, begins_in_burst: bool) -> f64 {
+    /// The most allocations that bursts could have made after they closed a window.
+    pub fn cut_off_calls(&self) -> f64 {
+        (self.cut_off_ns + self.unjudged.1) / MIN_CALL_NS
+    }
+
+    pub fn add_gap(&mut self, length_ns: f64, cpu_ns: f64, begins_in_burst: bool) {
+        if begins_in_burst {
+            self.unjudged = (self.unjudged.0 + length_ns, self.unjudged.1 + cpu_ns);
+        } else {
+            // The windows show what is usual where every gap has a burst.
+            let in_windows = self.window_cpu_ns / self.window_ns.max(1.0);
+            let usual = self.usual_share().unwrap_or(in_windows).min(in_windows);
+            if usual < MOSTLY_IDLE && cpu_ns > SPIKE * usual * length_ns + NOISE_NS {
+                self.hidden_calls += (cpu_ns - usual * length_ns) / MIN_CALL_NS;
+            }
+            self.recent.truncate(RECENT_GAPS - 1);
+            self.recent.push_front(cpu_ns / length_ns.max(1.0));
+        }
+        if let Some(usual) = self.usual_share() {
+            let (length_ns, cpu_ns) = std::mem::take(&mut self.unjudged);
+            let other_work_ns = if usual < BUSY { SURELY_USUAL * usual * length_ns } else { 0.0 };
+            self.cut_off_ns += (cpu_ns - other_work_ns).max(0.0);
+        }
+    }
+
+    fn usual_share(&self) -> Option<f64> {
         let mut shares = Vec::from_iter(self.recent.iter().copied());
         shares.sort_by(f64::total_cmp);
-        let in_gaps = shares.get(shares.len() / 2).copied();
-        if begins_in_burst {
-            let usual = in_gaps.filter(|&share| share < BUSY).unwrap_or(0.0);
-            return (cpu_ns - SURELY_USUAL * usual * length_ns).max(0.0) / MIN_CALL_NS;
-        }
-        self.recent.truncate(RECENT_GAPS - 1);
-        self.recent.push_front(cpu_ns / length_ns.max(1.0));
-        // The windows show what is usual where every gap has a burst.
-        let in_windows = self.window_cpu_ns / self.window_ns.max(1.0);
-        let usual = in_gaps.unwrap_or(in_windows).min(in_windows);
-        let is_spike = usual < MOSTLY_IDLE && cpu_ns > SPIKE * usual * length_ns + NOISE_NS;
-        if is_spike { (cpu_ns - usual * length_ns) / MIN_CALL_NS } else { 0.0 }
+        shares.get(shares.len() / 2).copied()
     }
 }

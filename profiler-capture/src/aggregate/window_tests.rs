@@ -157,7 +157,7 @@ struct Tally {
 
 fn tally(load: Load) -> Tally {
     let mut tally = Tally::default();
-    for seed in 0..RUNS {
+    for seed in 1000..1000 + RUNS {
         let (snapshot, made) = profile(load, seed);
         let sum = |of: fn(&MemInfoBlock) -> u64| {
             snapshot.contexts.iter().map(|it| of(&it.stats.mib)).sum::<u64>()

@@ -55,10 +55,6 @@ pub(super) struct Windows {
     excess_calls: f64,
     /// The allocations that were missed of bursts of a usual size.
     cut_off_calls: f64,
-    /// The most that can have been missed of bursts of an unknown size.
-    unusual_calls: f64,
-    /// The allocations that bursts may have made in gaps, with no window seeing any of them.
-    hidden_calls: f64,
 }
 
 impl Windows {
@@ -71,8 +67,7 @@ impl Windows {
         if self.have_begun() {
             let used_ns = cpu_ns.checked_sub(self.last.cpu_ns).filter(|_| self.last.cpu_ns > 0);
             let (used_ns, in_burst) = (used_ns.unwrap_or(gap_ns) as f64, self.last_ended_in_burst);
-            let calls = self.activity.add_gap(gap_ns as f64, used_ns, in_burst);
-            *(if in_burst { &mut self.unusual_calls } else { &mut self.hidden_calls }) += calls;
+            self.activity.add_gap(gap_ns as f64, used_ns, in_burst);
         }
         self.coverage.unprobed_ns += gap_ns;
         self.coverage.windows += 1;
@@ -144,7 +139,7 @@ impl Windows {
         if unfinished > noise {
             self.cut_off_calls += (largest - unfinished).max(0.0) * (1.0 + fill.min(1.0));
         }
-        (unfinished > noise, unfinished > largest + noise)
+        (unfinished > noise, unfinished > largest.max(weight * bursts.catching_up) + noise)
     }
 
     /// `open` is the count and the bytes of the window that is open. With `has_losses`, the totals
@@ -169,19 +164,19 @@ impl Windows {
         let last_rate = self.recent.front().map_or(0.0, |it| it.0 / it.1);
         let mean_rate = calls / (now_ns as f64 - unfilled_ns).max(1.0);
         let unfilled_calls = 1.5 * unfilled_ns * last_rate.max(mean_rate);
-        let doubtful_calls = self.excess_calls.abs() + self.hidden_calls + unfilled_calls;
+        let doubtful_calls = self.excess_calls.abs() + self.activity.hidden_calls + unfilled_calls;
         let probed_ns = now_ns.saturating_sub(coverage.unprobed_ns).max(1) as f64;
         let mean_fill = coverage.unprobed_ns as f64 / probed_ns;
         let gaps = GapTotals {
             skew: doubtful_calls / calls,
             mean_fill,
-            burst_calls: self.unusual_calls + self.cut_off_calls,
+            burst_calls: self.activity.cut_off_calls() + self.cut_off_calls,
             ..self.gaps
         };
 
         coverage.is_understated = unfilled_ns > SMALL_GAP * now_ns as f64
             || (self.last_ended_in_burst && self.opened.is_none())
-            || self.unusual_calls + self.hidden_calls > calls;
+            || self.activity.cut_off_calls() + self.activity.hidden_calls > calls;
         if coverage.is_understated || has_losses {
             let excess = self.excess_calls.max(0.0) / estimate.count.filled.max(1.0);
             return (coverage, Confidence::LowerBound(estimate.sure_share(&gaps, excess)));
