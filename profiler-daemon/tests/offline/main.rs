@@ -6,6 +6,7 @@ mod damaged_programs;
 mod debug_files;
 mod debug_forms;
 mod diff;
+mod discarded_code;
 mod files;
 mod input;
 mod later_release;

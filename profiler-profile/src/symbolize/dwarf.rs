@@ -1,20 +1,40 @@
 //! Inlined frames and source positions from DWARF.
+//!
+//! A linker leaves in the DWARF of the code that it discards. GNU ld and lld move it to address 0,
+//! and gold to its offset in the discarded section, so it overlaps the code that was kept. Only
+//! the start of a line sequence shows that reliably, by lying outside the executable sections.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use anyhow::Context;
-use gimli::{DwarfFileType, UnitRef};
+use gimli::{Dwarf, Unit, UnitOffset, UnitRef, UnitType};
 
 use super::declaration::Declarations;
+use super::functions::{self, Functions};
+use super::intervals::Intervals;
+use super::lines::{self, Position, Sequence};
 use super::search::{FoundFile, Search};
 use super::sections::{self, Reader};
-use super::split::SplitUnits;
+use super::split::{SplitUnit, SplitUnits};
 use crate::snapshot::{Frame, SourcePosition};
 
 pub struct DebugInfo<'a> {
-    lines: addr2line::Context<Reader>,
+    dwarf: Arc<Dwarf<Reader>>,
+    code: Intervals<()>,
+    units: Vec<CodeUnit>,
+    /// Indices into `units`.
+    unit_ranges: Intervals<usize>,
     declarations: Declarations,
     split_units: SplitUnits<'a>,
+}
+
+/// Its parts are read on first use.
+struct CodeUnit {
+    unit: Unit<Reader>,
+    lines: OnceCell<Intervals<Sequence>>,
+    split: OnceCell<Option<Box<SplitUnit>>>,
+    functions: OnceCell<Option<Functions>>,
 }
 
 impl<'a> DebugInfo<'a> {
@@ -28,10 +48,30 @@ impl<'a> DebugInfo<'a> {
             dwarf.set_sup(load(&supplement)?);
         }
         let dwarf = Arc::new(dwarf);
+        let code = Intervals::new(file.elf.code_ranges().into_iter().map(|it| (it, ())).collect());
+        let (mut headers, mut units, mut unit_ranges) = (dwarf.units(), vec![], vec![]);
+        while let Some(header) = headers.next()? {
+            let has_code = matches!(header.type_(), UnitType::Compilation | UnitType::Skeleton(_));
+            let Some(Ok(unit)) = has_code.then(|| dwarf.unit(header)) else { continue };
+            let mut ranges = dwarf.unit_ranges(&unit).and_then(functions::collect)?;
+            if ranges.is_empty() && !is_partial(&unit) {
+                let sequences = lines::sequences(unit.unit_ref(&dwarf), &code).unwrap_or_default();
+                ranges.extend(sequences.into_iter().map(|(range, _)| range));
+            }
+            ranges.retain(|range| code.first(range.start).is_some());
+            if !ranges.is_empty() {
+                unit_ranges.extend(ranges.into_iter().map(|range| (range, units.len())));
+                let (lines, split, functions) = Default::default();
+                units.push(CodeUnit { unit, lines, split, functions });
+            }
+        }
         Ok(Self {
-            lines: addr2line::Context::from_arc_dwarf(dwarf.clone())?,
-            declarations: Declarations::new(dwarf),
+            declarations: Declarations::new(dwarf.clone()),
             split_units: SplitUnits::new(search),
+            unit_ranges: Intervals::new(unit_ranges),
+            dwarf,
+            code,
+            units,
         })
     }
 
@@ -39,23 +79,33 @@ impl<'a> DebugInfo<'a> {
     ///
     /// `symbol` names the real function where DWARF has no linkage name for it.
     pub fn frames_at(&self, address: u64, symbol: Option<&str>) -> Option<Vec<Frame>> {
-        let unit = self.split_units.complete(self.lines.find_dwarf_and_unit(address))?;
-        // The skeleton of a split unit has lines, but not the functions that they belong to.
-        if unit.dwo_id.is_some() && unit.dwarf.file_type != DwarfFileType::Dwo {
-            return None;
-        }
-        let from_gcc = is_from_gcc(unit);
-        let mut iter = self.split_units.complete(self.lines.find_frames(address)).ok()?;
-        let found = std::iter::from_fn(|| iter.next().transpose());
-        let found = found.collect::<Result<Vec<_>, _>>().ok()?;
+        let mut units = self.unit_ranges.containing(address);
+        units.find_map(|(_, &index)| self.frames_in(&self.units[index], address, symbol))
+    }
 
-        let mut frames = Vec::with_capacity(found.len());
-        for (depth, frame) in found.iter().enumerate() {
-            let declared = match frame.dw_die_offset {
+    fn frames_in(&self, own: &CodeUnit, address: u64, symbol: Option<&str>) -> Option<Vec<Frame>> {
+        // The skeleton of a split unit has lines, but not the functions that they belong to.
+        let skeleton = own.unit.unit_ref(&self.dwarf);
+        let read_lines = || lines::sequences(skeleton, &self.code).unwrap_or_default();
+        let lines = own.lines.get_or_init(|| Intervals::new(read_lines()));
+        let (range, sequence) = lines.first(address)?;
+        let unit = match skeleton.dwo_id {
+            None => skeleton,
+            Some(_) => {
+                let load = || self.split_units.load(skeleton).map(Box::new);
+                let (dwarf, unit) = own.split.get_or_init(load).as_deref()?;
+                unit.unit_ref(dwarf)
+            }
+        };
+        let functions = own.functions.get_or_init(|| Functions::read(unit, lines).ok()).as_ref()?;
+        let function = functions.at(address, range, sequence);
+
+        let from_gcc = is_from_gcc(unit);
+        let frame = |entry: Option<UnitOffset>, at: Position, symbol: Option<&str>| {
+            let declared = match entry {
                 Some(entry) => self.declarations.of(unit, entry).ok()?,
                 None => Default::default(),
             };
-            let symbol = symbol.filter(|_| depth + 1 == found.len());
             let function = match (&declared.linkage_name, symbol, &declared.name) {
                 (Some(linkage_name), ..) => String::from_utf8_lossy(linkage_name),
                 // g++ gives a static function no linkage name, and -gmlt gives none to any.
@@ -63,18 +113,29 @@ impl<'a> DebugInfo<'a> {
                 (.., Some(name)) => String::from_utf8_lossy(name),
                 _ => symbol?.into(),
             };
-            let at = frame.location.as_ref();
             let source = SourcePosition {
-                file: at.and_then(|at| at.file).unwrap_or_default().to_owned(),
-                line: at.and_then(|at| at.line).unwrap_or(0),
-                column: at.and_then(|at| at.column).unwrap_or(0),
+                file: at.file.and_then(|it| lines::file_name(skeleton, it)).unwrap_or_default(),
+                line: at.line,
+                column: at.column,
                 decl_line: declared.line.unwrap_or(0),
                 from_gcc,
             };
-            frames.push(Frame { function: function.into_owned(), source: Some(source) });
+            Some(Frame { function: function.into_owned(), source: Some(source) })
+        };
+        let inlined = function.map_or(Some(vec![]), |it| it.inlined_at(unit, address))?;
+        let (mut frames, mut at) = (Vec::new(), sequence.position_at(address));
+        for call in inlined.iter().rev() {
+            frames.push(frame(Some(call.entry), at, None)?);
+            at = call.position;
         }
-        (!frames.is_empty()).then_some(frames)
+        frames.push(frame(function.map(|it| it.entry), at, symbol)?);
+        Some(frames)
     }
+}
+
+/// Before DWARF 5, only its tag marks a unit of dwz's, which borrows another unit's line table.
+fn is_partial(unit: &Unit<Reader>) -> bool {
+    unit.entry(unit.header.root_offset()).is_ok_and(|root| root.tag() == gimli::DW_TAG_partial_unit)
 }
 
 fn is_from_gcc(unit: UnitRef<Reader>) -> bool {

@@ -1,13 +1,15 @@
 //! An ELF file, mapped into memory.
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::file::descriptor_path;
 use gimli::{EndianSlice, LittleEndian, Reader};
 use memmap2::Mmap;
-use object::{Object, ObjectSection};
+use object::elf::SHF_EXECINSTR;
+use object::{Object, ObjectSection, SectionFlags};
 
 pub struct Elf {
     file: Arc<File>,
@@ -57,6 +59,16 @@ impl Elf {
 
     pub fn is_supplement(&self, id: &[u8]) -> bool {
         self.build_id() == Some(id) || self.debug_sup() == Some((b"", id))
+    }
+
+    /// The addresses of the executable sections, which a separate debug file also lists.
+    pub fn code_ranges(&self) -> Vec<Range<u64>> {
+        let Ok(elf) = self.parse() else { return vec![] };
+        let code = elf.sections().filter(|section| match section.flags() {
+            SectionFlags::Elf { sh_flags } => sh_flags & u64::from(SHF_EXECINSTR) != 0,
+            _ => false,
+        });
+        code.map(|it| it.address()..it.address().saturating_add(it.size())).collect()
     }
 
     pub fn has_debug_info(&self) -> bool {

@@ -13,10 +13,9 @@ use super::elf::Elf;
 pub type Reader = EndianReader<LittleEndian, Bytes>;
 
 /// The sections that frames need. Location lists, large and slow to decompress, are not among them.
-const NEEDED_SECTIONS: [SectionId; 10] = [
+const NEEDED_SECTIONS: [SectionId; 9] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
-    SectionId::DebugAranges,
     SectionId::DebugInfo,
     SectionId::DebugLine,
     SectionId::DebugLineStr,

@@ -1,13 +1,14 @@
 //! Split DWARF: the units that a module leaves to `.dwo` and `.dwp` files.
 
 use std::cell::OnceCell;
-use std::sync::Arc;
 
-use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
-use gimli::{Dwarf, DwarfPackage, SectionId};
+use gimli::{Dwarf, DwarfPackage, SectionId, Unit, UnitRef};
 
 use super::search::Search;
 use super::sections::{self, Reader};
+
+/// A unit, and the sections that it is in.
+pub type SplitUnit = (Dwarf<Reader>, Unit<Reader>);
 
 pub struct SplitUnits<'a> {
     search: &'a Search<'a>,
@@ -19,36 +20,30 @@ impl<'a> SplitUnits<'a> {
         Self { search, packages: OnceCell::new() }
     }
 
-    /// Runs a lookup to its end, loading the split units that it asks for.
-    pub fn complete<L: LookupContinuation<Buf = Reader>>(
-        &self,
-        mut step: LookupResult<L>,
-    ) -> L::Output {
-        loop {
-            step = match step {
-                LookupResult::Output(output) => return output,
-                LookupResult::Load { load, continuation } => {
-                    let unit = self.packaged(&load).or_else(|| self.loose(&load));
-                    continuation.resume(unit.map(Arc::new))
-                }
-            };
-        }
+    /// The unit that a skeleton stands for.
+    pub fn load(&self, skeleton: UnitRef<Reader>) -> Option<SplitUnit> {
+        let with_unit = |dwarf: Dwarf<Reader>| {
+            let mut unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
+            unit.copy_relocated_attributes(&skeleton);
+            (unit.dwo_id == skeleton.dwo_id).then_some((dwarf, unit))
+        };
+        self.packaged(skeleton).and_then(with_unit).or_else(|| {
+            let name = skeleton.attr_string(skeleton.dwo_name().ok()??).ok()?;
+            let folder = skeleton.comp_dir.as_deref().unwrap_or_default();
+            self.search.split_files(folder, &name).find_map(|found| {
+                let mut dwarf = sections::load(&found.elf, SectionId::dwo_name).ok()?;
+                dwarf.make_dwo(skeleton.dwarf);
+                with_unit(dwarf)
+            })
+        })
     }
 
-    fn packaged(&self, wanted: &SplitDwarfLoad<Reader>) -> Option<Dwarf<Reader>> {
+    fn packaged(&self, skeleton: UnitRef<Reader>) -> Option<Dwarf<Reader>> {
         let packages = self.packages.get_or_init(|| {
             self.search.packages().filter_map(|it| sections::load_package(&it.elf).ok()).collect()
         });
-        packages.iter().find_map(|package| package.find_cu(wanted.dwo_id, &wanted.parent).ok()?)
-    }
-
-    fn loose(&self, wanted: &SplitDwarfLoad<Reader>) -> Option<Dwarf<Reader>> {
-        let folder = wanted.comp_dir.as_deref().unwrap_or_default();
-        self.search.split_files(folder, wanted.path.as_ref()?).find_map(|found| {
-            let mut dwarf = sections::load(&found.elf, SectionId::dwo_name).ok()?;
-            dwarf.make_dwo(&wanted.parent);
-            let unit = dwarf.unit(dwarf.units().next().ok()??).ok()?;
-            (unit.dwo_id == Some(wanted.dwo_id)).then_some(dwarf)
-        })
+        packages
+            .iter()
+            .find_map(|package| package.find_cu(skeleton.dwo_id?, skeleton.dwarf).ok()?)
     }
 }
