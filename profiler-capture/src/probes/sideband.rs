@@ -70,13 +70,15 @@ impl Sideband {
             aya::util::online_cpus().map_err(|(path, error)| anyhow::anyhow!("{path}: {error}"))?;
         let bytes = (PAGE_BYTES + BUFFER_BYTES) as usize;
         let buffers = cpus.into_iter().map(|cpu| {
-            let owner = open_event(&mut dummy_event(), std::process::id(), cpu as i32)?;
-            let memory = MmapOptions::new().len(bytes).map_raw(&owner)?;
+            let owner = open_event(&mut dummy_event(), std::process::id(), cpu as i32).context(
+                "cannot open perf events; memprofd needs CONFIG_PERF_EVENTS and root, and no seccomp filter that forbids them",
+            )?;
+            let memory = MmapOptions::new().len(bytes).map_raw(&owner).context(
+                "cannot map a perf buffer; raise the limit on locked memory (ulimit -l, LimitMEMLOCK=)",
+            )?;
             Ok(Buffer { cpu: cpu as i32, owner, memory })
         });
-        let buffers = buffers.collect::<io::Result<_>>().context(
-            "cannot open perf events; memprofd needs CONFIG_PERF_EVENTS and root, and no seccomp filter that forbids them",
-        )?;
+        let buffers = buffers.collect::<Result<_>>()?;
         Ok(Self { buffers, layout: record_layout()? })
     }
 

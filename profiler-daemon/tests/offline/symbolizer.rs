@@ -1,12 +1,16 @@
 //! The child processes that parse files, their limits, and the cache in front of them.
 
 use std::fs::{self, File};
-use std::os::unix::fs::PermissionsExt;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::process::Command;
 use std::time::Duration;
 
 use object::{Object, ObjectSection};
 use profiler_profile::snapshot::{Frame, Module, Snapshot};
-use profiler_profile::symbolize::{ModuleSource, Settings, Symbolizer};
+use profiler_profile::symbolize::{ModuleSource, Settings, Symbolizer, WORKER_COMMAND};
 
 use crate::programs::{self, BuildDir};
 
@@ -180,4 +184,20 @@ fn a_damaged_file_costs_only_its_own_names() {
     assert!(changed > 48, "only {changed} kinds of damage reached the parsers");
     app.dir.run("cp app sound");
     assert_eq!(read("sound"), truth);
+}
+
+#[test]
+fn a_worker_leaves_no_core() {
+    let (mut socket, theirs) = UnixStream::pair().unwrap();
+    // The /proc files of a process that is not dumpable go to root's group, so it needs another.
+    let group = if nix::unistd::getegid().as_raw() == 0 { "--regid=1 --clear-groups" } else { "" };
+    let mut command = Command::new("setpriv");
+    command.args(group.split_whitespace()).arg(settings().program);
+    command.args([WORKER_COMMAND, "--memory-bytes=1000000000"]).stdin(OwnedFd::from(theirs));
+    let mut worker = command.spawn().unwrap();
+    drop(command);
+    socket.read_exact(&mut [0]).unwrap();
+    let status = fs::metadata(format!("/proc/{}/status", worker.id())).unwrap();
+    worker.kill().and_then(|()| worker.wait()).unwrap();
+    assert_eq!(status.gid(), 0);
 }

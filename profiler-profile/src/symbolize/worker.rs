@@ -67,6 +67,8 @@ fn confine(memory_bytes: u64) -> Result<()> {
     setrlimit(Resource::RLIMIT_DATA, limit, limit)?;
     // Ask the OOM killer to take the worker first. This is optional, since /proc may be read-only.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    // The limit does not hold for a core that is piped, and exec has undone the parent's setting.
+    prctl::set_dumpable(false)?;
     Ok(())
 }
 

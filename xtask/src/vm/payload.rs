@@ -104,6 +104,8 @@ pub fn make_disk(
         let compiler = if source.ends_with(".cc") { "g++" } else { "gcc" };
         fixtures::compile(compiler, source, &programs.join(name)).args(flags).run()?;
     }
+    let debug_file = tree.join("root/usr/lib/debug/usr/local/bin/leak.debug");
+    split_off_debug_file(&programs.join("leak"), &debug_file)?;
 
     Command::new("tar").current_dir(scratch).args(["-cf", ARCHIVE, "-C", "payload", "."]).run()?;
     // One disk only, since the kernel numbers several in whatever order they answer.
@@ -113,6 +115,12 @@ pub fn make_disk(
     debugfs.current_dir(scratch).args(["-w", "-R", &format!("write {ARCHIVE} {ARCHIVE}")]);
     debugfs.arg(&disk).capture()?;
     Ok(disk)
+}
+
+fn split_off_debug_file(program: &Path, debug_file: &Path) -> Result<()> {
+    copy(program, debug_file)?;
+    let link = format!("--add-gnu-debuglink={}", debug_file.display());
+    Command::new("objcopy").args(["--strip-all", &link]).arg(program).run()
 }
 
 /// Libraries go where the loader looks last, so that the guest keeps those that it has.
