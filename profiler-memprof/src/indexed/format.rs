@@ -17,10 +17,12 @@ pub enum Container {
     V12 = 12,
     /// LLVM 22 and later.
     V13 = 13,
+    /// LLVM 23 and later. It adds only to the records of instrumentation counters.
+    V14 = 14,
 }
 
 impl Container {
-    pub const ALL: [Self; 2] = [Self::V12, Self::V13];
+    pub const ALL: [Self; 3] = [Self::V12, Self::V13, Self::V14];
 }
 
 /// A version of the MemProf section.
@@ -56,7 +58,7 @@ impl Version {
     }
 }
 
-/// How to write a profile. The default suits LLVM 19 to 22.
+/// How to write a profile. The default suits LLVM 19 to 23.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Format {
     pub container: Container,

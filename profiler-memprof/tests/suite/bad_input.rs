@@ -144,7 +144,11 @@ fn indexed_faults_are_named_where_they_are() {
     let bad_table = |fault| Cause::BadTable { part: "record table", fault };
     for (offset, word, cause) in [
         (8, 12, Cause::NoMemProf),
-        (8, 14, Cause::UnsupportedVersion { part: "container", found: 14, supported: "12 and 13" }),
+        (
+            8,
+            15,
+            Cause::UnsupportedVersion { part: "container", found: 15, supported: "12, 13 and 14" },
+        ),
         (40, 999, Cause::BadOffset { part: "MemProf header", start: 999 }),
         (160, 5, Cause::UnsupportedVersion { part: "MemProf", found: 5, supported: "2, 3 and 4" }),
         (200, 28, Cause::BadSchemaTag(28)),

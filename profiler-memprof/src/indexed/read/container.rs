@@ -18,7 +18,7 @@ pub fn read(file: Input) -> Result<Parts> {
     let (version_at, version_and_flags) = (header.offset(), header.u64()?);
     let found = version_and_flags & u64::from(u32::MAX);
     let container = Container::from_repr(found).ok_or(
-        Cause::UnsupportedVersion { part: "container", found, supported: "12 and 13" }
+        Cause::UnsupportedVersion { part: "container", found, supported: "12, 13 and 14" }
             .at(version_at),
     )?;
     if version_and_flags & HAS_MEMPROF == 0 {

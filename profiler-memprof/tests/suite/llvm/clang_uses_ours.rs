@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use profiler_memprof::class::Thresholds;
-use profiler_memprof::indexed::{Container, Format, Profile, Version};
+use profiler_memprof::indexed::{Format, Profile};
 
 use super::program::{COMPILE, Trace, size, symbolize};
 use super::tools::Llvm;
@@ -65,9 +65,7 @@ fn every_context_matches_in_each_format_that_the_release_knows() {
         assert_eq!(profile.contexts().len(), 6);
         for format in formats() {
             llvm.write("ours", &indexed_file(&profile, &format));
-            if llvm.release == 22
-                || (format.container == Container::V12 && format.version != Version::V4)
-            {
+            if llvm.reads(&format) {
                 assert_eq!(
                     matches(&llvm, ""),
                     predicted_matches(&profile, Thresholds::default()),
@@ -124,7 +122,7 @@ fn its_classes_are_ours_at_the_edges() {
             "LLVM {}",
             llvm.release
         );
-        if llvm.release == 22 {
+        if llvm.release >= 22 {
             let thresholds = Thresholds { use_hot_hints: true, ..thresholds };
             assert_eq!(
                 matches(&llvm, "-mllvm -memprof-use-hot-hints"),
@@ -152,7 +150,7 @@ fn the_rebuilt_program_gets_the_cold_hint_for_cold_contexts_only() {
     let linker_options =
         ["optimize-hot-cold-new", "supports-hot-cold-new", "enable-memprof-context-disambiguation"];
     let linker_flags = linker_options.map(|option| format!("-Wl,-mllvm,-{option}")).join(" ");
-    for llvm in Llvm::releases() {
+    for llvm in Llvm::all_releases() {
         llvm.write("ours", &indexed_file(&profile_of_build(&llvm, ""), &Format::default()));
         let rebuilt = Trace::of_build(&llvm, &format!("{USE} -flto=thin {linker_flags}"));
 

@@ -1,4 +1,4 @@
-//! Tests against the real LLVM 19 and 22. All their files are generated while the tests run.
+//! Tests against the real LLVM 19, 22 and 23. All their files are generated while the tests run.
 
 mod clang_uses_ours;
 mod profdata_reads_ours;

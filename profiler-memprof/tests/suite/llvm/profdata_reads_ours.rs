@@ -16,7 +16,7 @@ const SHOW_RAW: &str = "llvm-profdata show --memory app.memprofraw --profiled-bi
 
 #[test]
 fn raw_files_show_every_field_frame_and_counter() {
-    for llvm in Llvm::releases() {
+    for llvm in Llvm::all_releases() {
         let mut rng = Rng::with_seed(3);
         // Odd lengths need padding in version 5, where 4097 is also rounded.
         let profile =
@@ -90,8 +90,9 @@ fn our_records_are_those_that_it_builds_from_the_same_stacks() {
 /// Release 19 cannot show indexed MemProf files; its clang reads them in the other tests.
 #[test]
 fn indexed_files_show_every_field_frame_and_binary_id() {
-    let llvm = Llvm::new(22);
-    for (seed, format) in (0..).zip(formats().chain(formats())) {
+    let releases = [22, 23].map(Llvm::new);
+    let cases = releases.iter().flat_map(|llvm| formats().map(move |format| (llvm, format)));
+    for (seed, (llvm, format)) in (0..).zip(cases.filter(|(llvm, format)| llvm.reads(format))) {
         let profile = random::indexed_profile(seed);
         llvm.write("ours", &indexed_file(&profile, &format));
         let yaml = llvm.run("llvm-profdata show --memory ours");

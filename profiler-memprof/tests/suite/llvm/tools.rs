@@ -3,7 +3,11 @@
 use std::fs;
 use std::process::{Command, Output};
 
+use profiler_memprof::indexed::{Container, Format, Version};
 use tempfile::TempDir;
+
+/// Where `scripts/fetch-llvm-23` puts the tools.
+const LLVM_23: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../llvm-23/bin");
 
 pub struct Llvm {
     pub release: u32,
@@ -23,6 +27,19 @@ impl Llvm {
         [19, 22].map(Self::new)
     }
 
+    /// For the tests that show that a release's files are read, and that it uses ours.
+    pub fn all_releases() -> [Self; 3] {
+        [19, 22, 23].map(Self::new)
+    }
+
+    pub fn reads(&self, format: &Format) -> bool {
+        match self.release {
+            19 => format.container == Container::V12 && format.version != Version::V4,
+            22 => format.container != Container::V14,
+            _ => true,
+        }
+    }
+
     pub fn write(&self, name: &str, bytes: &[u8]) {
         fs::write(self.folder.path().join(name), bytes).unwrap();
     }
@@ -34,7 +51,10 @@ impl Llvm {
     /// Runs a line such as `clang++ -c a.cc` with this release's tool, which may fail.
     pub fn attempt(&self, line: &str) -> Output {
         let mut words = line.split_whitespace();
-        let tool = format!("{}-{}", words.next().unwrap(), self.release);
+        let tool = match (words.next().unwrap(), self.release) {
+            (name, 23) => format!("{LLVM_23}/{name}"),
+            (name, release) => format!("{name}-{release}"),
+        };
         let output = Command::new(&tool).args(words).current_dir(&self.folder).output();
         output.unwrap_or_else(|error| {
             panic!("cannot run {tool} ({error}); scripts/install-test-tools installs it")

@@ -23,7 +23,7 @@ fn instrumented_run(llvm: &Llvm, flags: &str) -> Vec<u8> {
 
 #[test]
 fn raw_files_of_the_runtime_read_as_llvm_profdata_shows_them() {
-    for llvm in Llvm::releases() {
+    for llvm in Llvm::all_releases() {
         for flags in ["", "-mllvm -memprof-histogram"] {
             let file = instrumented_run(&llvm, flags);
             let version = if llvm.release == 19 { raw::Version::V4 } else { raw::Version::V5 };
@@ -42,7 +42,7 @@ fn raw_files_of_the_runtime_read_as_llvm_profdata_shows_them() {
             }
 
             // Release 19 writes histograms of zeros.
-            if llvm.release == 22 && !flags.is_empty() {
+            if llvm.release >= 22 && !flags.is_empty() {
                 let touched =
                     ours.contexts().find(|context| context.mib.total_size == size::TOUCHED);
                 assert_eq!(touched.unwrap().histogram, Vec::from_iter(0..128));
@@ -53,13 +53,13 @@ fn raw_files_of_the_runtime_read_as_llvm_profdata_shows_them() {
 
 #[test]
 fn indexed_files_of_every_version_read_as_their_raw_source() {
-    for llvm in Llvm::releases() {
+    for llvm in Llvm::all_releases() {
         let source = raw::read(&instrumented_run(&llvm, "")).unwrap();
         let expected = by_frames(&symbolize(&llvm, &source));
         assert_eq!(expected.len(), 6);
 
         for version in
-            Version::ALL.into_iter().filter(|&version| version != Version::V4 || llvm.release == 22)
+            Version::ALL.into_iter().filter(|&version| version != Version::V4 || llvm.release >= 22)
         {
             llvm.run(&format!("{MERGE} --memprof-version={}", version as u8));
             let default_schema = llvm.read("theirs");
