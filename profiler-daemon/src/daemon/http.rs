@@ -15,8 +15,9 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use profiler_profile::export::PprofWriter;
-use profiler_profile::snapshot::{Snapshot, View};
+use profiler_profile::export::Scrapes;
+use profiler_profile::os;
+use profiler_profile::snapshot::Snapshot;
 use tokio::task::JoinHandle;
 
 use super::metrics::Registry;
@@ -33,15 +34,16 @@ type Answer = Response<Full<Bytes>>;
 /// The state that the daemon's loop publishes for the endpoints other than `/metrics`.
 pub struct Published {
     pub at: Instant,
-    /// The snapshot files of the running processes, or `None` if the pprof endpoint is off.
+    /// The snapshot files of the processes that run or have just ended, or `None` if the pprof
+    /// endpoint is off.
     pub pprof_files: Option<Vec<PathBuf>>,
 }
 
 struct Endpoints {
     metrics: Arc<Mutex<Registry>>,
     published: Arc<Mutex<Published>>,
-    /// Ensures that only one pprof profile is built at a time, which bounds the memory.
-    pprof_lock: Arc<tokio::sync::Mutex<()>>,
+    /// Its lock ensures that only one pprof profile is built at a time, which bounds the memory.
+    scrapes: Arc<tokio::sync::Mutex<Scrapes>>,
 }
 
 /// Starts the server on its own thread, and returns the address that it is bound to.
@@ -56,7 +58,7 @@ pub fn serve(
     let address = listener.local_addr()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-    let endpoints = Arc::new(Endpoints { metrics, published, pprof_lock: Arc::default() });
+    let endpoints = Arc::new(Endpoints { metrics, published, scrapes: Arc::default() });
     thread::Builder::new()
         .name("http".into())
         .spawn(move || runtime.block_on(accept(listener, endpoints)))?;
@@ -108,24 +110,21 @@ impl Endpoints {
                 text(StatusCode::OK, "ok\n")
             }
             "/healthz" => text(StatusCode::SERVICE_UNAVAILABLE, "the governor is stuck\n"),
-            "/debug/pprof/heap" | "/debug/pprof/allocs" => self.pprof().await,
+            "/debug/pprof/heap" => self.pprof("inuse_space").await,
+            "/debug/pprof/allocs" => self.pprof("alloc_space").await,
             _ => text(StatusCode::NOT_FOUND, "try /metrics or /healthz\n"),
         }
     }
 
-    async fn pprof(&self) -> Answer {
+    async fn pprof(&self, default_type: &'static str) -> Answer {
         let Some(files) = self.published.lock().unwrap().pprof_files.clone() else {
             return text(StatusCode::NOT_FOUND, "this endpoint is off; --pprof turns it on\n");
         };
-        let lock = Arc::clone(&self.pprof_lock).lock_owned().await;
+        let mut scrapes = Arc::clone(&self.scrapes).lock_owned().await;
         let profile = tokio::task::spawn_blocking(move || {
-            let (_lock, mut bytes) = (lock, Vec::new());
-            let mut writer = PprofWriter::new(&mut bytes);
             // A process has no file until its first interval is over.
-            for snapshot in files.iter().filter_map(|file| Snapshot::read(file).ok()) {
-                writer.add(&View::new(&snapshot))?;
-            }
-            writer.finish().map(|()| bytes)
+            let snapshots = files.iter().filter_map(|file| Snapshot::read(file).ok());
+            scrapes.next_profile(snapshots, os::unix_ns(), default_type)
         });
         match profile.await {
             Ok(Ok(bytes)) => respond(StatusCode::OK, "application/octet-stream", bytes),

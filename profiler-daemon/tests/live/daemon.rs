@@ -230,8 +230,23 @@ fn http_only_reads_and_serves_stacks_only_when_asked_to() {
     let _stalled = Vec::from_iter((0..200).map(|_| daemon.connect_http()));
     until(|| daemon.metric(&["memprofd_live_bytes"]).filter(|&bytes| bytes == 100_000.0));
     assert_eq!(daemon.metric(&["memprofd_site_live_bytes", "site_kept"]), Some(100_000.0));
-    fs::write(lab.path("heap.gz"), daemon.request("GET", "/debug/pprof/heap").1).unwrap();
-    assert!(run(Command::new("zcat").arg(lab.path("heap.gz"))).stdout.contains("site_kept"));
+    let scrape = |endpoint: &str| {
+        let (_, body) = daemon.request("GET", &format!("/debug/pprof/{endpoint}"));
+        fs::write(lab.path("heap.gz"), body).unwrap();
+        run(Command::new("go").args(["tool", "pprof", "-top", "-unit=B"]).arg(lab.path("heap.gz")))
+            .stdout
+    };
+    let heap = scrape("heap");
+    for part in ["Type: inuse_space", "of 100000B total", "site_kept"] {
+        assert!(heap.contains(part) && !heap.contains("Duration"), "{heap}");
+    }
+
+    // What it allocates after the last scrape of its life is served too.
+    service.keep_blocks();
+    service.0.finish().succeeded();
+    until(|| daemon.stored().into_iter().find(|it| it.ending == "exited"));
+    until(|| scrape("allocs").contains("of 200000B total").then_some(()));
+    assert!(!scrape("heap").contains("site_kept"));
 }
 
 #[test]

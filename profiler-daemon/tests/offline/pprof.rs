@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::Read;
 
 use flate2::read::GzDecoder;
-use profiler_profile::export::{RawVersion, write_profile};
+use profiler_profile::export::{RawVersion, Scrapes, write_profile};
+use profiler_profile::snapshot::{Ending, Snapshot};
 use prost::encoding::decode_varint;
 
 use crate::profile_dir::ProfileDir;
@@ -100,4 +101,32 @@ fn a_report_of_two_processes_is_one_profile_with_pid_labels() {
     let (app, library) = ("/usr/bin/app", "/lib/libstdc++.so.6");
     let samples: Vec<_> = profile.all(2).iter().map(describe).collect();
     assert_eq!(samples, [("41", app), ("41", library), ("42", app), ("42", library)]);
+}
+
+#[test]
+fn a_scrape_has_its_own_time_no_duration_and_totals_that_never_fall() {
+    let mut scrapes = Scrapes::default();
+    let mut scrape = |snapshot: &Snapshot| {
+        let file = scrapes.next_profile([snapshot.clone()].into_iter(), 77, "inuse_space");
+        let bytes = gunzip(&*file.unwrap());
+        let profile = Message(&bytes);
+        assert_eq!((profile.numbers(9), profile.numbers(10)), (vec![77], vec![]));
+        let period_type = [1, 2].map(|field| profile.string(profile.all(11)[0].number(field)));
+        assert_eq!(period_type, ["space", "bytes"]);
+        assert_eq!(profile.string(profile.number(14)), "inuse_space");
+        let sample = profile.all(2)[0];
+        let labels = sample.all(3).into_iter().map(|it| profile.string(it.number(2)));
+        (Vec::from_iter(labels).join(" "), sample.numbers(2))
+    };
+    let mut snapshot = synthetic::app(41);
+    snapshot.capture.ending = Ending::Running;
+    assert_eq!(scrape(&snapshot), ("41 app 0".into(), vec![10, 40960, 1, 4096]));
+
+    let mib = &mut snapshot.contexts[1].stats.mib;
+    (mib.alloc_count, mib.total_size) = (9, 50000);
+    assert_eq!(scrape(&snapshot).1, [10, 50000, 1, 4096]);
+
+    // After an exec or a restart of the daemon, the counts start again in another series.
+    (snapshot.process.exec_count, snapshot.capture.ending) = (1, Ending::Exited);
+    assert_eq!(scrape(&snapshot), ("41 app 1".into(), vec![9, 50000, 0, 0]));
 }

@@ -47,10 +47,26 @@ pub fn write_atomically<T>(
         let mut out = BufWriter::with_capacity(WRITE_BUFFER, temporary.as_file());
         let outcome = write(&mut out)?;
         out.into_inner().map_err(io::Error::from)?;
-        temporary.persist(path).map_err(io::Error::from)?;
+        replace(temporary, path)?;
         anyhow::Ok(outcome)
     };
     attempt().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn is_disk_full(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+}
+
+/// Renames `temporary` to `path`. If a file is mounted there, only its contents can be replaced.
+pub fn replace(temporary: NamedTempFile, path: &Path) -> io::Result<()> {
+    match temporary.persist(path) {
+        Ok(_) => Ok(()),
+        Err(failed) if failed.error.kind() == io::ErrorKind::ResourceBusy => {
+            io::copy(&mut failed.file.reopen()?, &mut File::create(path)?).map(drop)
+        }
+        Err(failed) => Err(failed.error),
+    }
 }
 
 #[cfg(test)]

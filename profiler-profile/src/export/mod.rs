@@ -10,9 +10,11 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 pub(crate) use accesses::mib_for_llvm;
-pub use folder::{name as folder_name, write_atomically};
+pub use folder::{
+    create as create_folder, is_disk_full, name as folder_name, replace, write_atomically,
+};
 pub use indexed::indexed_profile;
-pub use pprof::PprofWriter;
+pub use pprof::{PprofWriter, Scrapes};
 pub use profiler_memprof::raw::Version as RawVersion;
 pub use raw::raw_profile;
 
@@ -61,12 +63,24 @@ pub fn write_profile_at(
     snapshot: &Snapshot,
     raw_version: RawVersion,
 ) -> anyhow::Result<Written> {
-    let folder = snapshot_file.parent().unwrap_or(&snapshot_file).to_owned();
-    let [raw, indexed, pprof] = [RAW_EXTENSION, "profdata", "pb.gz"]
-        .map(|extension| snapshot_file.with_extension(extension));
-
     // Only the snapshot is synced, because the other files can be regenerated from it.
     write_snapshot(&snapshot_file, snapshot)?;
+    write_derived(snapshot_file, snapshot, raw_version)
+}
+
+/// The files that are made from a snapshot, and lie beside it.
+pub fn derived_files(snapshot_file: &Path) -> [PathBuf; 3] {
+    [RAW_EXTENSION, "profdata", "pb.gz"].map(|extension| snapshot_file.with_extension(extension))
+}
+
+/// Writes only the [`derived_files`] of a snapshot that is in `snapshot_file` already.
+pub fn write_derived(
+    snapshot_file: PathBuf,
+    snapshot: &Snapshot,
+    raw_version: RawVersion,
+) -> anyhow::Result<Written> {
+    let folder = snapshot_file.parent().unwrap_or(&snapshot_file).to_owned();
+    let [raw, indexed, pprof] = derived_files(&snapshot_file);
     let view = View::new(snapshot);
     let dropped_from_raw = write_atomically(&raw, |out| {
         let profile = raw_profile(&view);

@@ -1,6 +1,7 @@
 //! Streams heap profiles in pprof's format.
 
 mod messages;
+mod scrapes;
 
 use std::io::{self, Write};
 
@@ -9,8 +10,9 @@ use flate2::write::GzEncoder;
 use messages::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueType};
 use prost::Message;
 use rustc_hash::FxHashMap;
+pub use scrapes::Scrapes;
 
-use crate::snapshot::{Capture, ContextStats, Frame, Place, Segment, View};
+use crate::snapshot::{Capture, ContextStats, Frame, MergedContext, Place, Segment, View};
 use crate::symbolize::demangle;
 
 const SAMPLE_TYPES: [(&str, &str); 4] = [
@@ -23,7 +25,7 @@ const SAMPLE_TYPES: [(&str, &str); 4] = [
 /// How many locations or samples are held before they are written.
 const BATCH: usize = 256;
 
-/// One gzipped profile of any number of processes, which the labels `pid` and `comm` tell apart.
+/// One gzipped profile of any number of processes, which their samples' labels tell apart.
 pub struct PprofWriter<W: Write> {
     out: GzEncoder<W>,
     /// How many of [`SAMPLE_TYPES`] are written.
@@ -61,10 +63,28 @@ impl<W: Write> PprofWriter<W> {
             let sample_type = ValueType { kind: writer.string(kind), unit: writer.string(unit) };
             writer.unwritten.sample_type.push(sample_type);
         }
+        // Pyroscope and Parca name a profile by these too, and know Go's as a heap profile.
+        let period_type = ValueType { kind: writer.string("space"), unit: writer.string("bytes") };
+        // The values are not to be scaled, since estimates are so already.
+        (writer.unwritten.period_type, writer.unwritten.period) = (Some(period_type), 1);
         writer
     }
 
     pub fn add(&mut self, view: &View) -> io::Result<()> {
+        self.add_adjusted(view, |_, values| values)
+    }
+
+    pub(crate) fn add_comment(&mut self, text: &str) {
+        let comment = self.string(text);
+        self.unwritten.comment.push(comment);
+    }
+
+    /// `adjust` may change a context's values, which are in the order of [`SAMPLE_TYPES`].
+    fn add_adjusted(
+        &mut self,
+        view: &View,
+        mut adjust: impl FnMut(&MergedContext, [u64; 4]) -> [u64; 4],
+    ) -> io::Result<()> {
         self.add_capture(view);
         let first_mappings = self.add_mappings(view);
         let first_location = self.location_count + 1;
@@ -74,12 +94,16 @@ impl<W: Write> PprofWriter<W> {
         }
 
         let process = &view.snapshot.process;
-        let labels =
-            [self.label("pid", &process.pid.to_string()), self.label("comm", &process.comm)];
+        let labels = [
+            self.label("pid", &process.pid.to_string()),
+            self.label("comm", &process.comm),
+            self.label("exec_count", &process.exec_count.to_string()),
+        ];
         for contexts in view.contexts.chunks(BATCH) {
             for context in contexts {
                 let ContextStats { mib, live_count, live_bytes, .. } = context.stats();
-                let values = [mib.alloc_count, mib.total_size, *live_count, *live_bytes];
+                let values =
+                    adjust(context, [mib.alloc_count, mib.total_size, *live_count, *live_bytes]);
                 let truncation =
                     context.truncation().map(|truncation| self.label("cut", truncation.name()));
                 self.unwritten.sample.push(Sample {
@@ -93,12 +117,16 @@ impl<W: Write> PprofWriter<W> {
         Ok(())
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
+    pub fn finish(self) -> io::Result<()> {
         let (start, end) = self.span_ns.unwrap_or_default();
-        self.unwritten.time_nanos = signed(start);
-        self.unwritten.duration_nanos = signed(end - start);
         // pprof defaults to the last type, which is near zero for a program that ran to its end.
-        self.unwritten.default_sample_type = self.string("alloc_space");
+        self.finish_as(start, end - start, "alloc_space")
+    }
+
+    fn finish_as(mut self, unix_ns: u64, duration_ns: u64, default_type: &str) -> io::Result<()> {
+        self.unwritten.time_nanos = signed(unix_ns);
+        self.unwritten.duration_nanos = signed(duration_ns);
+        self.unwritten.default_sample_type = self.string(default_type);
         self.write_batch()?;
         self.out.try_finish()
     }
@@ -113,8 +141,7 @@ impl<W: Write> PprofWriter<W> {
                 (snapshot.process.pid, snapshot.losses.total(), snapshot.basis());
             let Capture { coverage, duration_ns, .. } = snapshot.capture;
             let (mode, share) = (coverage.mode(), coverage.share_of(duration_ns));
-            let comment = self.string(&format!("pid {pid} is not exact: {lost} events were lost; mode {mode}, coverage {share:.4}, basis {basis}"));
-            self.unwritten.comment.push(comment);
+            self.add_comment(&format!("pid {pid} is not exact: {lost} events were lost; mode {mode}, coverage {share:.4}, basis {basis}"));
         }
     }
 
