@@ -31,27 +31,30 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let sources = import::find(std::slice::from_ref(&arguments.profile), &arguments.input, None)?;
     let mut reader = Reader::new(&arguments.input)?;
     let cold_rule = &|stored| arguments.cold.over(stored);
     // An indexed file is read as clang would read it. Anything else is first converted as by
     // `merge`.
-    let (file, dropped_bytes, thresholds) = match &sources[..] {
+    let mut convert = |sources: &[ProfileFile]| match sources {
         [source @ ProfileFile { kind: FileKind::Indexed, .. }] => {
-            (source.bytes()?, 0, cold_rule(ColdRule::default()).thresholds())
+            anyhow::Ok((source.bytes()?, 0, cold_rule(ColdRule::default()).thresholds()))
         }
         sources => {
             let sum = merge::to_indexed(Inputs { sources, reader: &mut reader, cold_rule }, None)?;
             let mut file = Vec::new();
             indexed::write(&sum.profile, &Format::default(), &mut file)?;
-            (file, sum.dropped_bytes, sum.thresholds)
+            Ok((file, sum.dropped_bytes, sum.thresholds))
         }
     };
+    let paths = std::slice::from_ref(&arguments.profile);
+    let (((file, dropped_bytes, thresholds), sources), skipped) =
+        import::skipping_damaged(paths, &arguments.input, None, |it| Ok((convert(&it)?, it)))?;
     let thresholds = Thresholds { use_hot_hints: arguments.hot_hints, ..thresholds };
     let index = RecordIndex::new(&file, &thresholds).with_context(|| sources[0].cannot_read())?;
 
     let share = matching::run(&index, dropped_bytes, &mut reader, &mut super::standard_output())?;
     let least = arguments.fail_below.unwrap_or(0.0);
+    ensure!(least == 0.0 || skipped.is_empty(), "--fail-below cannot pass, as files are left out");
     ensure!(share >= least, "less than {}% of the bytes match", (least * 1e4).round() / 100.0);
     Ok(())
 }

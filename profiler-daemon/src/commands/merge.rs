@@ -12,8 +12,8 @@ use profiler_memprof::{Field, raw};
 
 use super::options::{ColdOptions, raw_version};
 use crate::units;
-use profiler_profile::export::RAW_EXTENSION;
-use profiler_profile::import::{self, FileKind, Reader};
+use profiler_profile::export::{self, RAW_EXTENSION};
+use profiler_profile::import::{self, FileKind, ProfileFile, Reader};
 use profiler_profile::merge::{self, Inputs};
 use profiler_profile::snapshot;
 use profiler_profile::terminal::wording::{bytes, number};
@@ -66,7 +66,7 @@ struct IndexedOptions {
     /// The MemProf version: 2, 3 or 4; version 4 needs LLVM 21 [default: 3]
     #[arg(long, value_name = "N", value_parser = memprof_version)]
     memprof_version: Option<Version>,
-    /// The container version: 12 or 13; version 13 needs LLVM 22 [default: 12]
+    /// The container version: 12, 13 for LLVM 22 and later, or 14 for LLVM 23 [default: 12]
     #[arg(long, value_name = "N", value_parser = container)]
     container_version: Option<Container>,
     /// Store every field that the inputs have, and not only the four that clang reads
@@ -88,18 +88,21 @@ pub fn run(arguments: Arguments) -> Result<()> {
     );
     ensure!(format == Format::Raw || raw_version.is_none(), "--raw-version needs --format raw");
 
-    let sources = import::find(&arguments.paths, &arguments.input, Some(output))?;
-    let inputs = Inputs {
-        sources: &sources,
-        reader: &mut Reader::new(&arguments.input)?,
-        cold_rule: &|stored| arguments.cold.over(stored),
+    let write = |sources: Vec<ProfileFile>| {
+        let inputs = Inputs {
+            sources: &sources,
+            reader: &mut Reader::new(&arguments.input)?,
+            cold_rule: &|stored| arguments.cold.over(stored),
+        };
+        let contexts = match format {
+            Format::Snapshot => write_snapshot(inputs, output)?,
+            Format::Raw => write_raw(inputs, raw_version.unwrap_or_default(), output)?,
+            Format::Profdata | Format::Yaml => arguments.indexed.write(inputs, format, output)?,
+        };
+        log::info!("{output:?}: profiles {}, contexts {}", count(sources.len()), count(contexts));
+        Ok(())
     };
-    let contexts = match format {
-        Format::Snapshot => write_snapshot(inputs, output)?,
-        Format::Raw => write_raw(inputs, raw_version.unwrap_or_default(), output)?,
-        Format::Profdata | Format::Yaml => arguments.indexed.write(inputs, format, output)?,
-    };
-    log::info!("{output:?}: profiles {}, contexts {}", count(sources.len()), count(contexts));
+    import::skipping_damaged(&arguments.paths, &arguments.input, Some(output), write)?;
     Ok(())
 }
 
@@ -168,22 +171,30 @@ impl IndexedOptions {
     }
 }
 
-/// A regular file is replaced atomically, so the output may be one of the inputs.
+/// A regular file is replaced once all of the output is ready, so the output may be one of the inputs.
 fn save(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let attempt = || {
         if path == Path::new("-") {
             let mut out = super::standard_output();
             return write(&mut out).and_then(|()| out.flush());
         }
-        if fs::metadata(path).is_ok_and(|it| !it.is_file()) {
-            return write(&mut File::options().write(true).open(path)?);
+        // A device, a pipe, or a link to a file that does not exist yet.
+        if fs::metadata(path).map_or(path.is_symlink(), |it| !it.is_file()) {
+            return write(&mut File::create(path)?);
         }
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        let mut temporary = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(path.parent().unwrap_or(&path))?;
+        let mut builder = tempfile::Builder::new();
+        let builder = builder.permissions(Permissions::from_mode(0o666));
+        let mut temporary = match builder.tempfile_in(path.parent().unwrap_or(&path)) {
+            // A file can be writable in a directory that is not.
+            Err(error) if path.exists() && error.kind() != io::ErrorKind::StorageFull => {
+                let mut bytes = Vec::new();
+                return write(&mut bytes).and_then(|()| fs::write(&path, bytes));
+            }
+            temporary => temporary?,
+        };
         write(temporary.as_file_mut())?;
-        temporary.persist(&path).map(drop).map_err(io::Error::from)
+        export::replace(temporary, &path)
     };
     attempt().with_context(|| format!("cannot write {path:?}"))
 }
@@ -197,5 +208,5 @@ fn memprof_version(text: &str) -> Result<Version, &'static str> {
 }
 
 fn container(text: &str) -> Result<Container, &'static str> {
-    text.parse().ok().and_then(Container::from_repr).ok_or("it must be 12 or 13")
+    text.parse().ok().and_then(Container::from_repr).ok_or("it must be 12, 13 or 14")
 }

@@ -1,9 +1,9 @@
 //! Expands the paths that the user gave into the files to read.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,6 +11,9 @@ use super::choose::each_process_once;
 use super::{FileKind, Options, ProfileFile};
 use crate::file::file_name;
 use crate::snapshot::EXTENSION;
+
+/// Ends the name of a file that is kept only for its owner to look at.
+pub const SET_ASIDE_EXTENSION: &str = "aside";
 
 /// Finds the profiles at or under `paths`. The result does not depend on the order of `paths`.
 ///
@@ -22,13 +25,30 @@ pub fn find(
     options: &Options,
     except: Option<&Path>,
 ) -> Result<Vec<ProfileFile>> {
-    let mut sources = Vec::new();
-    for path in paths {
-        match path.is_dir() {
-            true => sources.extend(in_folder(path, options, except)?),
-            false => sources.push(ProfileFile::at(path)?),
+    choose(&Listing::of(paths, options, except)?)
+}
+
+pub(super) struct Listing {
+    pub named: Vec<PathBuf>,
+    pub in_folders: Vec<PathBuf>,
+}
+
+impl Listing {
+    pub fn of(paths: &[PathBuf], options: &Options, except: Option<&Path>) -> Result<Self> {
+        let (folders, named): (Vec<_>, _) = paths.iter().cloned().partition(|path| path.is_dir());
+        let mut in_folders = Vec::new();
+        for folder in folders {
+            in_folders.extend(in_folder(&folder, options, except)?);
         }
+        in_folders.sort();
+        in_folders.dedup();
+        Ok(Self { named, in_folders })
     }
+}
+
+pub(super) fn choose(Listing { named, in_folders }: &Listing) -> Result<Vec<ProfileFile>> {
+    let sources = named.iter().chain(in_folders).map(|path| ProfileFile::at(path));
+    let mut sources = sources.collect::<Result<Vec<_>>>()?;
     sources.sort();
     let mut seen = BTreeSet::new();
     sources.retain(|source| {
@@ -56,7 +76,7 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>> {
 
 /// Takes only one kind of file from a directory, because the other kinds are usually derived from
 /// it.
-fn in_folder(dir: &Path, options: &Options, except: Option<&Path>) -> Result<Vec<ProfileFile>> {
+fn in_folder(dir: &Path, options: &Options, except: Option<&Path>) -> Result<Vec<PathBuf>> {
     let (mut files, except) = (files_under(dir)?, except.and_then(identity));
     files.retain(|file| except.is_none() || identity(file) != except);
     let (snapshots, mut others): (Vec<_>, Vec<_>) =
@@ -64,22 +84,24 @@ fn in_folder(dir: &Path, options: &Options, except: Option<&Path>) -> Result<Vec
     if !snapshots.is_empty() {
         others.retain(|file| is_named_llvms(file) && !file.with_extension(EXTENSION).exists());
         note_left_out(others.iter(), "snapshots");
-        return snapshots.iter().map(|path| ProfileFile::at(path)).collect();
+        return Ok(snapshots);
     }
 
-    let mut sources = Vec::new();
+    let (mut raw, mut indexed, mut damaged) = (vec![], vec![], vec![]);
     for file in others {
-        if is_llvms(&file)? {
-            sources.push(ProfileFile::at(&file)?);
+        match ProfileFile::kind_at(&file) {
+            Ok(Some(FileKind::Raw)) => raw.push(file),
+            Ok(Some(FileKind::Indexed)) => indexed.push(file),
+            Ok(_) if !is_named_llvms(&file) => {}
+            _ => damaged.push(file),
         }
     }
-    ensure!(!sources.is_empty(), no_profile(dir));
-    let (raw, indexed): (Vec<_>, Vec<_>) =
-        sources.into_iter().partition(|it| it.kind == FileKind::Raw);
     let takes_raw = indexed.is_empty() || !(raw.is_empty() || options.binaries.is_empty());
-    let (taken, left, kind) =
+    let (mut taken, left, kind) =
         if takes_raw { (raw, indexed, "raw files") } else { (indexed, raw, "indexed files") };
-    note_left_out(left.iter().map(|source| &source.path), kind);
+    note_left_out(left.iter(), kind);
+    taken.append(&mut damaged);
+    ensure!(!taken.is_empty(), no_profile(dir));
     Ok(taken)
 }
 
@@ -123,17 +145,23 @@ fn identity(file: &Path) -> Option<(u64, u64)> {
 }
 
 /// Does not follow symbolic links to directories, which could loop. Skips files still being
-/// written.
+/// written, and those that the daemon has set aside.
 fn files_under(top: &Path) -> Result<Vec<PathBuf>> {
     let (mut folders, mut files) = (vec![top.to_owned()], vec![]);
     while let Some(folder) = folders.pop() {
         let cannot_list = || format!("cannot list {folder:?}");
-        for entry in fs::read_dir(&folder).with_context(cannot_list)? {
+        let entries = match fs::read_dir(&folder) {
+            // The daemon has just deleted an old profile.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            entries => entries.with_context(cannot_list)?,
+        };
+        for entry in entries {
             let entry = entry.with_context(cannot_list)?;
-            let is_temporary = entry.file_name().as_encoded_bytes().starts_with(b".tmp");
+            let is_passed_over = entry.file_name().as_encoded_bytes().starts_with(b".tmp")
+                || entry.path().extension().is_some_and(|it| it == SET_ASIDE_EXTENSION);
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 folders.push(entry.path());
-            } else if !is_temporary && entry.path().is_file() {
+            } else if !is_passed_over && entry.path().is_file() {
                 files.push(entry.path());
             }
         }

@@ -8,6 +8,7 @@ mod find;
 mod indexed;
 mod profile_file;
 mod raw;
+mod skipping;
 mod stats;
 
 use std::path::{Path, PathBuf};
@@ -15,11 +16,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 pub use binary::Binary;
 pub(crate) use binary::{MachineCall, MachineCalls};
-pub use find::{files, find};
+pub use find::{SET_ASIDE_EXTENSION, files, find};
 pub(crate) use indexed::add_indexed;
 pub use profile_file::{FileKind, ProfileFile};
 pub(crate) use raw::sum_of_raw;
 use rustc_hash::FxHashSet;
+pub use skipping::{Skipped, skipping_damaged};
 
 use crate::file::file_name;
 use crate::snapshot::{Capture, Ending, ProcessInfo, Provenance, Snapshot};

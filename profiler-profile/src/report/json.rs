@@ -11,6 +11,7 @@ use super::measure::short_lived_bytes;
 use super::totals::{self, Totals};
 use super::{Filter, Margins};
 use crate::cgroup;
+use crate::import::Skipped;
 use crate::snapshot::{
     Capture, Distribution, MergedContext, Module, Place, Snapshot, Truncation, View,
 };
@@ -68,10 +69,11 @@ pub struct JsonWriter<W> {
 }
 
 impl<W: Write> JsonWriter<W> {
-    pub fn new(mut out: W, filter: &Filter) -> io::Result<Self> {
+    pub fn new(mut out: W, filter: &Filter, skipped: &[Skipped]) -> io::Result<Self> {
         let [focus, ignore] =
             [&filter.focus, &filter.ignore].map(|it| it.as_ref().map(Regex::as_str));
-        let head = object! { version: VERSION, focus: focus, ignore: ignore };
+        let head =
+            object! { version: VERSION, focus: focus, ignore: ignore, skipped_files: skipped };
         open_list(&mut out, &head, &[], "processes")?;
         Ok(Self { out, process_count: 0 })
     }

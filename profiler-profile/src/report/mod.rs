@@ -35,6 +35,7 @@ pub use suspects::suspects;
 
 use crate::export::PprofWriter;
 use crate::terminal::palette::Palette;
+use overview::Fact;
 use profiles::Profiles;
 
 const NO_STACK: &str = "(no stack)";
@@ -79,11 +80,16 @@ pub fn run(
     if let Some(why) = profiles.unavailable.get(&order) {
         bail!("{why}");
     }
+    let skipped = profiles.skipped.clone();
+    let warnings = Vec::from_iter(skipped.iter().map(|it| Fact::warning(it.sentence())));
     match options.format {
-        Format::Text => profiles.for_each(|view| text::write(&view, filter, options, out))?,
+        Format::Text => {
+            text::write_facts(&warnings, options.palette, out)?;
+            profiles.for_each(|view| text::write(&view, filter, options, out))?;
+        }
         Format::Folded => profiles.for_each(|view| folded::write(&view, order, out))?,
         Format::Json => {
-            let mut writer = json::JsonWriter::new(out, filter)?;
+            let mut writer = json::JsonWriter::new(out, filter, &skipped)?;
             profiles.for_each(|mut view| {
                 let snapshot = view.snapshot;
                 view.contexts.sort_by_cached_key(|it| Reverse(order.of(it.stats(), snapshot)));
@@ -93,12 +99,17 @@ pub fn run(
         }
         Format::Html => {
             let mut page = html::Page::new(out)?;
-            profiles.for_each(|view| page.add(&html::PageData::of(&view, filter, options.sort)))?;
+            profiles.for_each(|view| {
+                let mut data = html::PageData::of(&view, filter, options.sort);
+                data.facts.extend_from_slice(&warnings);
+                page.add(&data)
+            })?;
             page.finish()?;
         }
         Format::Pprof => {
             let has_live = !profiles.unavailable.contains_key(&Measure::Live);
             let mut writer = PprofWriter::with_live(out, has_live);
+            skipped.iter().for_each(|file| writer.add_comment(&file.sentence()));
             profiles.for_each(|view| writer.add(&view))?;
             writer.finish()?;
         }

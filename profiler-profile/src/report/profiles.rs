@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::{Filter, Measure, overview};
-use crate::import::{self, ProfileFile, Reader};
+use crate::import::{self, ProfileFile, Reader, Skipped};
 use crate::snapshot::{ColdRule, Snapshot, View};
 use crate::terminal::wording::{self, counted};
 
@@ -27,6 +27,8 @@ pub struct Profiles<'a> {
     found: Vec<FoundProfile>,
     /// The measures that any of the profiles lacks. The largest such profile gives the reason.
     pub unavailable: Unavailable,
+    /// The files that could not be read, so that totals over the profiles may be too low.
+    pub skipped: Vec<Skipped>,
 }
 
 /// For each measure that was not recorded, a sentence that says why.
@@ -41,22 +43,25 @@ struct FoundProfile {
 }
 
 impl<'a> Profiles<'a> {
-    /// Finds the profiles at or under `path`, largest first by `order`. A damaged one is an error.
+    /// Finds the profiles at or under `path`, largest first by `order`.
     pub fn find(path: &Path, selection: &'a Selection, order: Measure) -> Result<Self> {
-        let sources = import::find(&[path.to_owned()], &selection.input, None)?;
-        let (mut reader, is_alone) = (Reader::new(&selection.input)?, sources.len() == 1);
-        let mut found = Vec::new();
-        reader.progress().shown_during(|| {
-            for source in sources {
-                let snapshot = selection.read(&mut reader, &source)?;
-                if selection.filter.admits(&snapshot.process) {
-                    let (size, unavailable) = (order.total(&snapshot), unavailable(&snapshot));
-                    let snapshot = is_alone.then_some(snapshot);
-                    found.push(FoundProfile { source, snapshot, size, unavailable });
+        let mut reader = Reader::new(&selection.input)?;
+        let read = |sources: Vec<ProfileFile>| {
+            let (is_alone, mut found) = (sources.len() == 1, Vec::new());
+            reader.progress().shown_during(|| {
+                for source in sources {
+                    let snapshot = selection.read(&mut reader, &source)?;
+                    if selection.filter.admits(&snapshot.process) {
+                        let (size, unavailable) = (order.total(&snapshot), unavailable(&snapshot));
+                        let snapshot = is_alone.then_some(snapshot);
+                        found.push(FoundProfile { source, snapshot, size, unavailable });
+                    }
                 }
-            }
-            anyhow::Ok(())
-        })?;
+                Ok(found)
+            })
+        };
+        let (mut found, skipped) =
+            import::skipping_damaged(&[path.to_owned()], &selection.input, None, read)?;
         let path = wording::path(path);
         ensure!(!found.is_empty(), "no process in {path} has that --pid or --comm");
         let superseded = Vec::from_iter(found.extract_if(.., |it| it.source.is_superseded));
@@ -68,7 +73,7 @@ impl<'a> Profiles<'a> {
         let mut unavailable = Unavailable::new();
         unavailable
             .extend(found.iter_mut().rev().flat_map(|it| std::mem::take(&mut it.unavailable)));
-        Ok(Self { selection, reader, found, unavailable })
+        Ok(Self { selection, reader, found, unavailable, skipped })
     }
 
     pub fn for_each(mut self, mut visit: impl FnMut(View) -> std::io::Result<()>) -> Result<()> {

@@ -15,7 +15,7 @@ const STRIP_CELLS: usize = 64;
 #[derive(Default, Serialize)]
 pub struct PageData {
     pub title: String,
-    facts: Vec<Fact>,
+    pub facts: Vec<Fact>,
     columns: Vec<Column>,
     opening_column: &'static str,
     /// The string table. Frames and notes hold indices into it.

@@ -1,0 +1,61 @@
+//! Reads the profiles of a directory without those that are damaged.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use profiler_memprof::{indexed, raw};
+
+use super::find::{Listing, choose};
+use super::{FileKind, Options, ProfileFile};
+use crate::snapshot::Snapshot;
+
+/// A file that was found in a directory, and could not be read.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Skipped {
+    pub path: String,
+    /// Names the file too.
+    pub error: String,
+}
+
+/// Gives `read` what [`super::find`] finds. If that fails because files in a directory cannot be
+/// read, it warns of them and calls `read` again with the rest. A file that is named must be sound.
+///
+/// The files are checked only after a failure, so that sound ones are read once.
+pub fn skipping_damaged<T>(
+    paths: &[PathBuf],
+    options: &Options,
+    except: Option<&Path>,
+    mut read: impl FnMut(Vec<ProfileFile>) -> Result<T>,
+) -> Result<(T, Vec<Skipped>)> {
+    let mut listing = Listing::of(paths, options, except)?;
+    let error = match choose(&listing).and_then(&mut read) {
+        Ok(outcome) => return Ok((outcome, Vec::new())),
+        Err(error) => error,
+    };
+    let mut skipped = Vec::new();
+    listing.in_folders.retain(|file| {
+        let path = file.to_string_lossy().into_owned();
+        check(file).map_err(|it| skipped.push(Skipped { path, error: format!("{it:#}") })).is_ok()
+    });
+    if skipped.is_empty() || (listing.named.is_empty() && listing.in_folders.is_empty()) {
+        return Err(error);
+    }
+    skipped.iter().for_each(|file| log::warn!("{}", file.sentence()));
+    Ok((choose(&listing).and_then(read)?, skipped))
+}
+
+impl Skipped {
+    pub fn sentence(&self) -> String {
+        format!("a file is left out: {}", self.error)
+    }
+}
+
+fn check(path: &Path) -> Result<()> {
+    let source = ProfileFile::at(path)?;
+    let cannot_read = || source.cannot_read();
+    match source.kind {
+        FileKind::Snapshot => Snapshot::read(path).map(drop).with_context(cannot_read),
+        FileKind::Raw => raw::read(&source.bytes()?).map(drop).with_context(cannot_read),
+        FileKind::Indexed => indexed::read(&source.bytes()?).map(drop).with_context(cannot_read),
+    }
+}
