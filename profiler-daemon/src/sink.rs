@@ -23,7 +23,12 @@ pub struct Sink<T, R = ()> {
 }
 
 /// A job counts as queued until the next one is asked for.
-pub struct Jobs<T>(mpsc::Receiver<(T, PendingPart)>, Option<PendingPart>);
+pub struct Jobs<T> {
+    receiver: mpsc::Receiver<(T, PendingPart)>,
+    current: Option<PendingPart>,
+    /// What the thread keeps for later can be added, so that it counts as queued too.
+    pub queued_bytes: Pending,
+}
 
 impl<T: Send + 'static, R: Send + 'static> Sink<T, R> {
     pub fn start(
@@ -31,8 +36,9 @@ impl<T: Send + 'static, R: Send + 'static> Sink<T, R> {
         work: impl FnOnce(Jobs<T>) -> R + Send + 'static,
     ) -> std::io::Result<Self> {
         let (jobs, receiver) = mpsc::channel();
-        let thread = thread::spawn(name, || work(Jobs(receiver, None)))?;
-        Ok(Self { jobs, queued_bytes: Pending::default(), thread })
+        let queued_bytes = Pending::default();
+        let queue = Jobs { receiver, current: None, queued_bytes: queued_bytes.clone() };
+        Ok(Self { jobs, queued_bytes, thread: thread::spawn(name, || work(queue))? })
     }
 
     /// `bytes` is the memory that the job holds.
@@ -58,9 +64,9 @@ impl<T: Send + 'static, R: Send + 'static> Sink<T, R> {
 
 impl<T> Jobs<T> {
     pub fn next_within(&mut self, time: Duration) -> Result<T, RecvTimeoutError> {
-        self.1 = None;
-        let (job, bytes) = self.0.recv_timeout(time)?;
-        self.1 = Some(bytes);
+        self.current = None;
+        let (job, bytes) = self.receiver.recv_timeout(time)?;
+        self.current = Some(bytes);
         Ok(job)
     }
 }

@@ -1,12 +1,14 @@
 //! The sink that symbolizes and writes the last profiles of `record` and `attach`, and sums them up.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use profiler_capture::process;
 use profiler_capture::session::ReaderStats;
 use profiler_profile::export;
 use profiler_profile::os::{peak_resident_bytes, release_free_memory};
 use profiler_profile::report::{self, Digest};
-use profiler_profile::snapshot::Snapshot;
+use profiler_profile::snapshot::{EXTENSION, Snapshot};
 use profiler_profile::symbolize::{Profile, Progress, Symbolizer};
 
 use super::options::OutputOptions;
@@ -42,7 +44,7 @@ impl Writer {
         let mut symbolizer = Symbolizer::new(options.debug_dir.clone());
         let progress = symbolizer.progress();
         let sink = Sink::start("write", move |jobs: Jobs<Finished>| {
-            let mut peak_with_child = 0;
+            let (mut peak_with_child, mut spare_folder) = (0, None);
             let write = |finished| {
                 release_free_memory();
                 let resident = process::memory(std::process::id()).resident;
@@ -52,7 +54,8 @@ impl Writer {
                 };
                 peak_with_child = peak_with_child.max(resident + symbolizer.peak_child_rss_bytes());
                 release_free_memory();
-                let written = export::write_profile(&folder, &snapshot, raw_version)?;
+                let written = export::write_profile(&folder, &snapshot, raw_version)
+                    .map_err(|error| rescue(&snapshot, &mut spare_folder, error))?;
                 Ok(Digest::new(&snapshot, written))
             };
             (jobs.map(write).collect(), peak_with_child)
@@ -93,5 +96,26 @@ impl Writer {
             eprintln!("{line}");
         }
         outcome
+    }
+}
+
+/// A run may be impossible to repeat, so on a full disk its snapshots go to a temporary directory.
+/// Returns `error`, with where they are.
+fn rescue(
+    snapshot: &Snapshot,
+    folder: &mut Option<PathBuf>,
+    error: anyhow::Error,
+) -> anyhow::Error {
+    if !export::is_disk_full(&error) {
+        return error;
+    }
+    if folder.is_none() {
+        *folder = tempfile::TempDir::with_prefix("memprofd-").ok().map(tempfile::TempDir::keep);
+    }
+    let Some(folder) = folder else { return error };
+    let name = format!("{}.{EXTENSION}", export::folder_name(&snapshot.process));
+    match export::write_snapshot(&folder.join(name), snapshot) {
+        Ok(()) => error.context(format!("snapshots that did not fit are in {folder:?}")),
+        Err(_) => error,
     }
 }

@@ -152,8 +152,8 @@ impl Known {
         if session.has(pid) {
             return Ok(());
         }
-        let exec_count = store::first_unused_count(&config.fixed.state_dir, info)
-            .max(session.next_exec_count(info));
+        let exec_count =
+            store::first_unused_count(&config.fixed, info, session.next_exec_count(info));
         session.admit(pid, exec_count, self.seen, config.policy).map_err(in_words)?;
         // It may have changed its program since it was read. It has no probes until the next step.
         let refusal = session.target(pid).and_then(|it| config.selection.refusal(&it.info));

@@ -14,6 +14,7 @@ mod store_writer;
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -40,6 +41,10 @@ use store_writer::Job;
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
 
+/// The pprof endpoint serves a process for this long after its end, so that a scraper gets its last
+/// allocations.
+const SERVE_ENDED_FOR: Duration = Duration::from_secs(120);
+
 /// A reload waits until no further SIGHUP has come for this long, but no longer than the limit.
 const RELOAD_AFTER_QUIET: Duration = Duration::from_millis(100);
 const MAX_RELOAD_DELAY: Duration = Duration::from_secs(10);
@@ -63,6 +68,8 @@ struct Daemon {
     published: Arc<Mutex<Published>>,
     next_publication: Instant,
     recent_spending: VecDeque<(Instant, f64)>,
+    /// The snapshot files of processes that have ended, and when they did.
+    ended_files: VecDeque<(Instant, PathBuf)>,
     write_failures: u64,
 }
 
@@ -103,6 +110,7 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
         published,
         next_publication: Instant::now(),
         recent_spending: VecDeque::new(),
+        ended_files: VecDeque::new(),
         write_failures: 0,
     };
     daemon.publish(&session);
@@ -165,6 +173,8 @@ impl Frontend for Daemon {
         self.discovery.note_end(pid, &snapshot.capture);
         self.metrics.lock().unwrap().note_end(&snapshot.process, &summary);
         if self.schedule.forget(pid) || !snapshot.is_empty() {
+            let file = store::snapshot_file(&self.config.fixed.state_dir, &snapshot.process);
+            self.ended_files.push_back((Instant::now(), file));
             let bytes = sink::bytes_of(snapshot);
             self.store_writer.send(Job::Last(profile.into()), bytes);
         }
@@ -274,6 +284,8 @@ impl Daemon {
 
         let state_dir = &self.config.fixed.state_dir;
         let files = session.processes().map(|it| store::snapshot_file(state_dir, &it.target.info));
+        while self.ended_files.pop_front_if(|it| now - it.0 > SERVE_ENDED_FOR).is_some() {}
+        let files = files.chain(self.ended_files.iter().map(|(_, file)| file.clone()));
         *self.published.lock().unwrap() =
             Published { at: now, pprof_files: self.config.pprof.then(|| files.collect()) };
     }

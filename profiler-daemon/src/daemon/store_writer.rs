@@ -13,11 +13,14 @@ use profiler_profile::symbolize::{Profile, Symbolizer};
 
 use super::config::Config;
 use super::metrics::{Registry, SiteMetrics};
-use super::store::Store;
+use super::store::{Backlog, Store};
 use crate::sink::{Jobs, Sink};
 
 /// How soon a build's merged profile follows the end of one of its processes.
 const MERGE_AFTER: Duration = Duration::from_secs(5);
+/// After a failure, the wait is at least this long, and this many times as long as the attempt.
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+const RETRY_WAIT_PER_ATTEMPT: u32 = 20;
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
 const NICENESS: i32 = 5;
@@ -34,30 +37,40 @@ pub enum Job {
 
 struct StoreWriter {
     store: Store,
+    backlog: Backlog,
     symbolizer: Symbolizer,
     config: Config,
     metrics: Arc<Mutex<Registry>>,
     merge_due: Option<Instant>,
+    retry_due: Instant,
+    has_stale_files: bool,
     expiry_due: Instant,
     warning_due: Instant,
 }
 
 pub fn start(store: Store, config: &Config, metrics: &Arc<Mutex<Registry>>) -> Result<Sink<Job>> {
-    let writer = StoreWriter {
-        store,
-        symbolizer: Symbolizer::new(config.fixed.debug_dirs.clone()),
-        config: config.clone(),
-        metrics: Arc::clone(metrics),
-        merge_due: Some(Instant::now()),
-        expiry_due: Instant::now(),
-        warning_due: Instant::now(),
-    };
-    Ok(Sink::start("store", |jobs| writer.run(jobs))?)
+    let (config, metrics) = (config.clone(), Arc::clone(metrics));
+    Ok(Sink::start("store", move |jobs| {
+        let writer = StoreWriter {
+            store,
+            backlog: Backlog::open(&config.fixed.runtime_dir, jobs.queued_bytes.clone()),
+            symbolizer: Symbolizer::new(config.fixed.debug_dirs.clone()),
+            config,
+            metrics,
+            merge_due: Some(Instant::now()),
+            retry_due: Instant::now(),
+            has_stale_files: true,
+            expiry_due: Instant::now(),
+            warning_due: Instant::now(),
+        };
+        writer.run(jobs);
+    })?)
 }
 
 impl StoreWriter {
     fn run(mut self, mut jobs: Jobs<Job>) {
         os::set_thread_niceness(NICENESS);
+        self.backlog.names().for_each(|name| self.store.expect_last_profile(name));
         loop {
             match jobs.next_within(Duration::from_millis(500)) {
                 Ok(Job::Periodic(handle)) => drop(handle.take().map(|it| self.write(it))),
@@ -77,9 +90,12 @@ impl StoreWriter {
                     (self.config, self.expiry_due) = (*config, Instant::now());
                 }
                 Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return drop(self.merge_builds()),
+                Err(RecvTimeoutError::Disconnected) => return self.finish(),
             }
             let now = Instant::now();
+            if self.retry_due <= now && self.catch_up().is_err() {
+                self.retry_due = next_attempt(now);
+            }
             if self.merge_due.take_if(|due| *due <= now).is_some() {
                 let _counted = self.merge_builds();
             }
@@ -98,20 +114,54 @@ impl StoreWriter {
             let sites = SiteMetrics::of(&View::new(&snapshot));
             self.metrics.lock().unwrap().note_sites(&snapshot.process, sites);
         }
+        let written = self.store.write(&snapshot).map(|written| written.folder);
+        // A running process has a newer profile by the time that there is room.
+        if written.is_err() && snapshot.capture.ending != Ending::Running {
+            self.backlog.push(&snapshot);
+        }
         // Many processes of one build are merged once an interval, not once for each.
         let wait = match snapshot.capture.ending {
             Ending::Running => self.config.interval / 2,
             _ => self.config.interval.min(MERGE_AFTER),
         };
-        let due = Instant::now() + wait;
-        self.merge_due = Some(self.merge_due.map_or(due, |earlier| earlier.min(due)));
-        let written = self.store.write(&snapshot).map(|written| written.folder);
+        self.merge_by(Instant::now() + wait);
         self.count_failure(written)
     }
 
+    /// Writes what could not be written before, up to the first failure.
+    fn catch_up(&mut self) -> Result<()> {
+        for _ in 0..self.backlog.names().count() {
+            let written = self.backlog.retry_first(|it| self.store.write(it).map(drop));
+            self.count_failure(written)?;
+            self.merge_by(Instant::now());
+        }
+        if self.has_stale_files {
+            let restored = self.store.restore_derived_files();
+            self.count_failure(restored)?;
+            self.has_stale_files = false;
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) {
+        // The runtime directory does not outlive the reboot that may follow.
+        if self.catch_up().is_err() {
+            for _ in 0..self.backlog.names().count() {
+                let _kept = self.backlog.retry_first(|it| self.store.write_making_room(it));
+            }
+        }
+        let _counted = self.merge_builds();
+        self.backlog.close();
+    }
+
+    fn merge_by(&mut self, due: Instant) {
+        self.merge_due = Some(self.merge_due.map_or(due, |earlier| earlier.min(due)));
+    }
+
     fn merge_builds(&mut self) -> Result<()> {
+        let start = Instant::now();
         let merged = self.store.merge_builds(self.config.policy.config.cold_rule);
-        self.count_failure(merged)
+        self.count_failure(merged).inspect_err(|_| self.merge_by(next_attempt(start)))
     }
 
     fn count_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
@@ -123,4 +173,8 @@ impl StoreWriter {
             }
         })
     }
+}
+
+fn next_attempt(failed_start: Instant) -> Instant {
+    Instant::now() + RETRY_AFTER.max(failed_start.elapsed() * RETRY_WAIT_PER_ATTEMPT)
 }

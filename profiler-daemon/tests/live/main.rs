@@ -30,4 +30,5 @@ mod sampling;
 mod sessions;
 mod siblings;
 mod stacks;
+mod store;
 mod terminal;

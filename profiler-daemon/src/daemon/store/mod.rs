@@ -1,27 +1,35 @@
 //! The state directory. `profiles/` has a subdirectory for each process image, and `builds/` has
 //! one for each build id.
 
+mod backlog;
 mod builds;
 mod retention;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use profiler_profile::export::{self, RawVersion, Written};
+use profiler_profile::file::file_name;
 use profiler_profile::snapshot::{ColdRule, Ending, ProcessInfo, Snapshot};
 
+use super::config::Fixed;
+pub use backlog::Backlog;
+use builds::Build;
 pub use retention::Retention;
 
 const PROFILES: &str = "profiles";
 const BUILDS: &str = "builds";
 
 pub struct Store {
-    root: PathBuf,
-    /// The directory names of the process images that are still running.
+    profiles: PathBuf,
+    builds: PathBuf,
+    /// The directory names of the process images whose last profile is still to be written.
     running: BTreeSet<String>,
     /// The builds whose merged profile is out of date.
     changed_builds: BTreeSet<PathBuf>,
@@ -42,14 +50,15 @@ pub fn lock_folder(folder: &Path) -> Result<File> {
     Ok(lock)
 }
 
-/// Returns the lowest `exec_count` that has no stored profile, so that a restarted daemon does not
-/// overwrite an earlier profile of the same process.
-pub fn first_unused_count(root: &Path, process: &ProcessInfo) -> u32 {
+/// Returns the lowest `exec_count` from `least` on that has no profile, so that a restarted daemon
+/// does not overwrite an earlier profile of the same process.
+pub fn first_unused_count(folders: &Fixed, process: &ProcessInfo, least: u32) -> u32 {
     let is_unused = |&exec_count: &u32| {
         let name = export::folder_name(&ProcessInfo { exec_count, ..process.clone() });
-        !root.join(PROFILES).join(name).exists()
+        !backlog::has(&folders.runtime_dir, &name)
+            && !folders.state_dir.join(PROFILES).join(name).exists()
     };
-    (0..).find(is_unused).unwrap_or_default()
+    (least..).find(is_unused).unwrap_or(least)
 }
 
 pub fn snapshot_file(root: &Path, process: &ProcessInfo) -> PathBuf {
@@ -59,67 +68,128 @@ pub fn snapshot_file(root: &Path, process: &ProcessInfo) -> PathBuf {
 impl Store {
     /// `lock` is the result of [`lock_folder`] for `root`.
     pub fn open(root: &Path, lock: File) -> Result<Self> {
-        for folder in [PROFILES, BUILDS].map(|name| root.join(name)) {
-            (fs::create_dir_all(&folder)
-                .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o700))))
+        let [profiles, builds] = [PROFILES, BUILDS].map(|name| root.join(name));
+        for folder in [&profiles, &builds] {
+            (fs::create_dir_all(folder)
+                .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o700))))
             .with_context(|| format!("cannot use {}", folder.display()))?;
+            children(folder).for_each(|it| remove_partial_files(&it));
         }
-        for folder in children(&root.join(PROFILES)).chain(children(&root.join(BUILDS))) {
-            remove_partial_files(&folder);
-        }
-        let changed_builds =
-            children(&root.join(BUILDS)).filter(|build| builds::has_parts(build)).collect();
-        Ok(Self { root: root.to_owned(), running: BTreeSet::new(), changed_builds, _lock: lock })
+        let needs_merge = |folder: &PathBuf| Build { folder, profiles: &profiles }.needs_merge();
+        let changed_builds = children(&builds).filter(needs_merge).collect();
+        Ok(Self { profiles, builds, running: BTreeSet::new(), changed_builds, _lock: lock })
+    }
+
+    /// Keeps a process out of its build's sum until its last profile is written.
+    pub fn expect_last_profile(&mut self, name: &str) {
+        self.running.insert(name.to_owned());
     }
 
     pub fn write(&mut self, snapshot: &Snapshot) -> Result<Written> {
-        let name = export::folder_name(&snapshot.process);
-        match snapshot.capture.ending {
-            Ending::Running => self.running.insert(name.clone()),
-            _ => self.running.remove(&name),
-        };
-        let written = export::write_profile(&self.root.join(PROFILES), snapshot, RawVersion::V4)?;
-        let main = snapshot
-            .modules
-            .iter()
-            .find(|module| module.is_main && (1..=64).contains(&module.build_id.len()));
-        if let Some(main) = main.filter(|_| !snapshot.contexts.is_empty()) {
-            let build = self.root.join(BUILDS).join(hex::encode(&main.build_id));
-            builds::add(&build, &name, &written.snapshot)
-                .with_context(|| format!("cannot write to {}", build.display()))?;
-            self.changed_builds.insert(build);
+        // The build comes first, so that no kill leaves a profile that it does not know of.
+        let added = self.add_to_build(snapshot);
+        let written = export::write_profile(&self.profiles, snapshot, RawVersion::V4)?;
+        added?;
+        if snapshot.capture.ending != Ending::Running {
+            self.running.remove(&file_name(&written.folder));
         }
         Ok(written)
+    }
+
+    /// Writes only the snapshot. On a full disk, it takes the room of files that
+    /// [`Self::restore_derived_files`] can make again.
+    pub fn write_making_room(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let mut victims = children(&self.profiles)
+            .flat_map(|it| export::derived_files(&export::snapshot_in(&it)));
+        let mut wanted_bytes = 16 << 10;
+        loop {
+            let added = self.add_to_build(snapshot);
+            let outcome = export::create_folder(&self.profiles, &snapshot.process)
+                .and_then(|folder| export::write_snapshot(&export::snapshot_in(&folder), snapshot))
+                .and(added);
+            if !outcome.as_ref().is_err_and(export::is_disk_full)
+                || delete(&mut victims, wanted_bytes) == 0
+            {
+                return outcome;
+            }
+            wanted_bytes *= 2;
+        }
+    }
+
+    /// Makes the files beside each snapshot again where they are missing or out of date, as after a
+    /// kill between two writes.
+    pub fn restore_derived_files(&self) -> Result<()> {
+        let written = |file: &Path| file.metadata().ok().filter(|it| it.len() > 0)?.modified().ok();
+        for file in children(&self.profiles).map(|folder| export::snapshot_in(&folder)) {
+            let is_stale =
+                export::derived_files(&file).iter().any(|it| written(it) < written(&file));
+            // Reports tell of a snapshot that cannot be read.
+            if let Some(Ok(snapshot)) = is_stale.then(|| Snapshot::read(&file)) {
+                export::write_derived(file, &snapshot, RawVersion::V4)?;
+            }
+        }
+        Ok(())
     }
 
     /// Brings every build's merged profile up to date. A failed merge is retried on the next call.
     pub fn merge_builds(&mut self, rule: ColdRule) -> Result<()> {
         let mut outcome = Ok(());
-        self.changed_builds.retain(|build| match builds::merge(build, &self.running, rule) {
-            Ok(()) => false,
-            Err(error) => {
-                outcome =
-                    Err(error.context(format!("cannot merge the profiles in {}", build.display())));
-                build.exists()
-            }
+        self.changed_builds.retain(|folder| {
+            let build = Build { folder, profiles: &self.profiles };
+            let Err(error) = build.merge(&self.running, rule) else { return false };
+            outcome =
+                Err(error.context(format!("cannot merge the profiles in {}", folder.display())));
+            folder.exists()
         });
         outcome
     }
 
     /// Deletes the profiles that exceed the age or size limit, and returns the bytes that remain.
     pub fn expire(&self, retention: Retention) -> u64 {
-        let is_running = |folder: &Path| {
-            folder.file_name().is_some_and(|name| self.running.contains(&*name.to_string_lossy()))
+        let builds = self.changed_builds.iter();
+        let parts = builds.flat_map(|folder| Build { folder, profiles: &self.profiles }.parts());
+        let unmerged = BTreeSet::from_iter(parts.map(|part| file_name(&part)));
+        let is_used = |name| self.running.contains(&name) || unmerged.contains(&name);
+        let profiles = children(&self.profiles).map(|folder| (is_used(file_name(&folder)), folder));
+        retention.apply(profiles.chain(children(&self.builds).map(|folder| (false, folder))))
+    }
+
+    fn add_to_build(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let name = export::folder_name(&snapshot.process);
+        self.expect_last_profile(&name);
+        let Some(folder) = build_name(snapshot).map(|it| self.builds.join(it)) else {
+            return Ok(());
         };
-        let profiles =
-            children(&self.root.join(PROFILES)).map(|folder| (is_running(&folder), folder));
-        retention
-            .apply(profiles.chain(children(&self.root.join(BUILDS)).map(|folder| (false, folder))))
+        (Build { folder: &folder, profiles: &self.profiles }.add(&name))
+            .with_context(|| format!("cannot write to {}", folder.display()))?;
+        self.changed_builds.insert(folder);
+        Ok(())
     }
 }
 
+/// `None` if the snapshot adds nothing to a build.
+fn build_name(snapshot: &Snapshot) -> Option<String> {
+    let mut modules = snapshot.modules.iter();
+    let main = modules.find(|it| it.is_main && (1..=64).contains(&it.build_id.len()))?;
+    (!snapshot.contexts.is_empty()).then(|| hex::encode(&main.build_id))
+}
+
+/// Deletes files until `wanted_bytes` are free, and returns how many are.
+fn delete(files: &mut impl Iterator<Item = PathBuf>, wanted_bytes: u64) -> u64 {
+    let mut freed = 0;
+    while freed < wanted_bytes
+        && let Some(file) = files.next()
+    {
+        let bytes = file.metadata().map_or(0, |it| it.blocks() * 512);
+        freed += fs::remove_file(file).map_or(0, |()| bytes);
+    }
+    freed
+}
+
+/// Leaves out the directory that a file system has for itself where it is mounted.
 fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path()).filter(|path| !path.ends_with("lost+found"))
 }
 
 /// Removes the temporary files that a killed daemon left half written.

@@ -16,15 +16,15 @@ pub struct Retention {
 impl Retention {
     /// Deletes directories, oldest first, and returns the bytes that remain.
     ///
-    /// Each directory comes with whether its process is still running. Those of running processes
-    /// are deleted last, and never because of their age.
+    /// Each directory comes with whether it is in use. Those in use are deleted last, and never
+    /// because of their age.
     pub(super) fn apply(self, folders: impl Iterator<Item = (bool, PathBuf)>) -> u64 {
         let mut folders: Vec<_> =
-            folders.map(|(is_running, path)| (is_running, usage(&path), path)).collect();
+            folders.map(|(is_used, path)| (is_used, usage(&path), path)).collect();
         folders.sort();
         let mut total: u64 = folders.iter().map(|(_, (_, bytes), _)| bytes).sum();
-        for (is_running, (modified, bytes), path) in folders {
-            let is_old = !is_running && modified.elapsed().is_ok_and(|age| age > self.max_age);
+        for (is_used, (modified, bytes), path) in folders {
+            let is_old = !is_used && modified.elapsed().is_ok_and(|age| age > self.max_age);
             if (is_old || total > self.max_bytes) && fs::remove_dir_all(path).is_ok() {
                 total -= bytes;
             }
@@ -34,7 +34,7 @@ impl Retention {
 }
 
 /// Returns when a directory's files last changed, and their size on disk. Subdirectories are not
-/// counted, because they contain only hard links.
+/// counted, because they contain only empty files.
 fn usage(folder: &Path) -> (SystemTime, u64) {
     let files =
         children(folder).filter_map(|file| file.symlink_metadata().ok()).filter(|it| it.is_file());

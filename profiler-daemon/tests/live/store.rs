@@ -1,0 +1,194 @@
+//! The daemon's store on a full disk, and files that are written across mounts.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::signal::Signal;
+
+use crate::support::{Daemon, Lab, Ledger, Profile, Service, memprofd, run, until};
+
+/// A mount that only this thread and its children see.
+struct Mount(PathBuf);
+
+impl Mount {
+    fn new(arguments: &[&str], at: PathBuf) -> Self {
+        unshare(CloneFlags::CLONE_NEWNS).unwrap();
+        run(Command::new("mount").args(["--make-rprivate", "/"]));
+        run(Command::new("mount").args(arguments).arg(&at));
+        Self(at)
+    }
+
+    fn small_disk(at: PathBuf) -> Self {
+        fs::create_dir_all(&at).unwrap();
+        Self::new(&["-t", "tmpfs", "-o", "size=2m", "small"], at)
+    }
+
+    fn fill(&self) {
+        let mut filler = File::create(self.0.join("filler")).unwrap();
+        let error = io::copy(&mut io::repeat(0), &mut filler).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::StorageFull);
+    }
+
+    fn make_room(&self) {
+        fs::remove_file(self.0.join("filler")).unwrap();
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
+    }
+}
+
+fn probed(program: &Path, daemon: &Daemon) -> Service {
+    let service = Service::start(program);
+    daemon.await_state(service.pid(), "probed");
+    service
+}
+
+/// Lets it allocate once more, and exit.
+fn end(mut service: Service) -> (u32, Ledger) {
+    let ended = (service.pid(), service.keep_blocks());
+    service.0.finish().succeeded();
+    ended
+}
+
+fn await_failure(daemon: &Daemon) {
+    until(|| daemon.metric(&["write_failures_total"]).filter(|&failures| failures > 0.0));
+}
+
+fn await_last_profile(daemon: &Daemon, (pid, truth): &(u32, Ledger)) {
+    let is_last = |it: &Profile| it.pid == *pid && it.ending == "exited";
+    until(|| daemon.stored().into_iter().find(is_last)).assert_true_to(truth);
+}
+
+fn merged_allocations(lab: &Lab) -> u64 {
+    allocations_in(&lab.path("state/builds"))
+}
+
+fn allocations_in(path: &Path) -> u64 {
+    let report = run(memprofd().args(["report", "--format", "json"]).arg(path)).stdout;
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    report["processes"][0]["alloc_count"].as_u64().unwrap()
+}
+
+#[test]
+fn last_profiles_that_meet_a_full_disk_are_written_once_there_is_room() {
+    let lab = Lab::new();
+    let (disk, program) = (Mount::small_disk(lab.path("state")), lab.build("gcc", "service.c"));
+    let daemon = Daemon::start(&lab, &[]);
+    let [mut stored, unstored] = [(); 2].map(|()| probed(&program, &daemon));
+    stored.keep_blocks();
+    daemon.snapshot(stored.pid());
+
+    disk.fill();
+    let ended = [stored, unstored].map(end);
+    until(|| fs::read_dir(lab.path("run/unwritten")).ok()?.flatten().nth(1));
+    disk.make_room();
+    ended.iter().for_each(|it| await_last_profile(&daemon, it));
+    daemon.stop();
+    assert_eq!(merged_allocations(&lab), 300);
+}
+
+#[test]
+fn they_outlive_a_daemon_that_is_stopped_or_killed_meanwhile() {
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        let lab = Lab::new();
+        let disk = Mount::small_disk(lab.path("state"));
+        let daemon = Daemon::start(&lab, &[]);
+        let service = probed(&lab.build("gcc", "service.c"), &daemon);
+        disk.fill();
+        let ended = end(service);
+        await_failure(&daemon);
+        daemon.process.signal(signal);
+        daemon.process.finish();
+
+        disk.make_room();
+        let daemon = Daemon::start(&lab, &[]);
+        await_last_profile(&daemon, &ended);
+        daemon.stop();
+        assert_eq!(merged_allocations(&lab), 100);
+    }
+}
+
+#[test]
+fn a_stop_on_a_full_disk_trades_derived_files_for_a_snapshot_so_a_reboot_loses_nothing() {
+    let lab = Lab::new();
+    let disk = Mount::small_disk(lab.path("state"));
+    let daemon = Daemon::start(&lab, &[]);
+    let mut service = probed(&lab.build("gcc", "service.c"), &daemon);
+    service.keep_blocks();
+    let folder = run(daemon.client("snapshot").arg(service.pid().to_string())).stdout;
+    disk.fill();
+    let ended = end(service);
+    await_failure(&daemon);
+    daemon.stop();
+    fs::remove_dir_all(lab.path("run")).unwrap();
+
+    disk.make_room();
+    let daemon = Daemon::start(&lab, &[]);
+    await_last_profile(&daemon, &ended);
+    daemon.stop();
+    assert_eq!(run(memprofd().args(["verify", folder.trim()])).stdout.matches(": ok").count(), 3);
+    assert_eq!(merged_allocations(&lab), 200);
+}
+
+#[test]
+fn record_saves_a_snapshot_elsewhere_if_its_disk_fills() {
+    let lab = Lab::new();
+    let disk = Mount::small_disk(lab.output_dir());
+    fs::create_dir(lab.path("spare")).unwrap();
+    let mut record = lab.record_command(&[], &Command::new(lab.build("gcc", "service.c")));
+    let mut service = Service::start_with(record.env("TMPDIR", lab.path("spare")));
+    let truth = service.keep_blocks();
+    disk.fill();
+    let failed = service.0.finish();
+    assert!(!failed.status.success() && failed.stderr.contains("/spare/memprofd-"), "{failed}");
+    Profile::all_under(&lab.path("spare"))[0].assert_true_to(&truth);
+}
+
+#[test]
+fn profiles_and_builds_may_be_on_different_mounts() {
+    for mount in ["state/profiles", "elsewhere"] {
+        let lab = Lab::new();
+        let disk = Mount::small_disk(lab.path(mount));
+        fs::create_dir_all(lab.path("state")).unwrap();
+        if mount == "elsewhere" {
+            symlink(&disk.0, lab.path("state/profiles")).unwrap();
+        }
+        fs::create_dir(disk.0.join("lost+found")).unwrap();
+        let daemon = Daemon::start(&lab, &[]);
+        let mut service = probed(&lab.build("gcc", "service.c"), &daemon);
+        let truth = service.keep_blocks();
+        daemon.snapshot(service.pid()).assert_true_to(&truth);
+        daemon.stop();
+        assert_eq!(merged_allocations(&lab), 100);
+        assert!(disk.0.join("lost+found").exists());
+    }
+}
+
+#[test]
+fn an_output_may_be_on_another_mount_behind_a_link_or_a_mount_itself() {
+    let lab = Lab::new();
+    let disk = Mount::small_disk(lab.output_dir());
+    let count = lab.record(&lab.build("gcc", "functions.c")).profile.alloc_count();
+    let [plain, linked, bound] = ["plain", "linked", "bound"].map(|name| disk.0.join(name));
+    symlink(&linked, lab.path("link")).unwrap();
+    for file in [&bound, &lab.path("mount")] {
+        fs::write(file, [0; 100_000]).unwrap();
+    }
+    let _mount = Mount::new(&["--bind", bound.to_str().unwrap()], lab.path("mount"));
+
+    for (output, file) in
+        [(&plain, &plain), (&lab.path("link"), &linked), (&lab.path("mount"), &bound)]
+    {
+        run(memprofd().args(["merge", "--format", "snapshot", "-o"]).args([output, &disk.0]));
+        assert_eq!(allocations_in(file), count);
+        run(memprofd().args(["report", "-o"]).args([output, &disk.0]));
+        assert!(fs::read_to_string(file).unwrap().starts_with("== "));
+    }
+}
