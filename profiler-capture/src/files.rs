@@ -11,19 +11,35 @@ use rustc_hash::FxHashMap;
 use crate::allocators::{AllocatorRegistry, ProbePoints, ProbeSite};
 use crate::process::MappedFile;
 
+/// A new file is compared with at most this many inodes of its size and build.
+const MAX_COMPARED_INODES: usize = 256;
+
 pub struct SearchedFile {
     pub mapped: Arc<MappedFile>,
     pub points: ProbePoints,
     without_return_probes: OnceLock<ProbePoints>,
+    pub(crate) inode: Arc<ProbedInode>,
+}
+
+/// What the kernel sets probes on. All containers of one image share it, though `stat` gives each
+/// of them another file.
+pub(crate) struct ProbedInode {
+    /// That of the first such file.
+    pub id: FileId,
     /// How many processes have probes on it. Each one makes the others' traps slower.
-    pub(crate) linked_processes: AtomicU32,
+    pub linked_processes: AtomicU32,
 }
 
 impl SearchedFile {
     pub fn new(mapped: MappedFile, registry: &AllocatorRegistry) -> Arc<Self> {
-        let (without_return_probes, linked_processes) = Default::default();
+        let inode = ProbedInode { id: mapped.id, linked_processes: AtomicU32::new(0) }.into();
         let points = registry.search(&mapped);
-        Arc::new(Self { mapped: mapped.into(), points, without_return_probes, linked_processes })
+        Arc::new(Self {
+            mapped: mapped.into(),
+            points,
+            without_return_probes: OnceLock::new(),
+            inode,
+        })
     }
 
     /// The probe points for a process that must have no return probe.
@@ -58,8 +74,26 @@ impl FileCache {
         if let Some(known) = self.open.lock().unwrap().get(&id).and_then(Weak::upgrade) {
             return Ok(known);
         }
-        let new = SearchedFile::new(MappedFile::read(reopen(named)?)?, &self.registry);
+        let mut new = SearchedFile::new(MappedFile::read(reopen(named)?)?, &self.registry);
+        let mut compared = Vec::new();
         let mut open = self.open.lock().unwrap();
+        while !new.points.is_empty() && compared.len() < MAX_COMPARED_INODES {
+            let may_be_same = |it: &Arc<SearchedFile>| {
+                it.mapped.may_be_same_as(&new.mapped) && !compared.contains(&it.inode.id)
+            };
+            let Some(other) = open.values().filter_map(Weak::upgrade).find(may_be_same) else {
+                break;
+            };
+            drop(open);
+            compared.push(other.inode.id);
+            let inode = other.mapped.is_same_as(&new.mapped).then(|| Arc::clone(&other.inode));
+            drop(other);
+            open = self.open.lock().unwrap();
+            if let Some(inode) = inode {
+                Arc::get_mut(&mut new).expect("nothing else has it yet").inode = inode;
+                break;
+            }
+        }
         if open.len() == open.capacity() {
             open.retain(|_, file| file.strong_count() > 0);
         }

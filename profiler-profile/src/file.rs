@@ -37,6 +37,10 @@ impl FileId {
         (self.device, self.inode) == (other.device, other.inode)
     }
 
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
     pub fn low_inode(&self) -> u32 {
         self.inode as u32
     }

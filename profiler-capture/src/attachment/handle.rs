@@ -61,7 +61,7 @@ impl DetachHandle {
     fn lock(&self) -> MutexGuard<'_, OpenLinks> {
         let mut open = self.open.lock().unwrap();
         let linked_processes = open.sets.iter().map(|(purpose, _)| match purpose {
-            Purpose::File(file) => file.linked_processes.load(Relaxed),
+            Purpose::File(file) => file.inode.linked_processes.load(Relaxed),
             _ => 0,
         });
         let (links, now) = (linked_processes.max().unwrap_or(0), WorkDone::read(&self.slot.work));
@@ -90,7 +90,7 @@ impl DetachHandle {
     /// The links are closed at once if the attachment was detached while they were being made.
     pub(super) fn add(self: &Arc<Self>, purpose: Purpose, links: Vec<Link>) {
         if let Purpose::File(file) = &purpose {
-            file.linked_processes.fetch_add(1, Relaxed);
+            file.inode.linked_processes.fetch_add(1, Relaxed);
         }
         let mut open = self.lock();
         open.sets.push((purpose, links));
@@ -151,7 +151,7 @@ impl DetachHandle {
         let (mut first, mut last) = (Vec::new(), sets);
         for (purpose, links) in &mut last {
             if let Purpose::File(file) = purpose {
-                file.linked_processes.fetch_sub(1, Relaxed);
+                file.inode.linked_processes.fetch_sub(1, Relaxed);
                 first.append(links);
             }
         }

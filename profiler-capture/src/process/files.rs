@@ -9,6 +9,7 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use profiler_profile::elf::ElfFile;
 use profiler_profile::file::{FileId, descriptor_path};
 
+use super::page_cache::share_page_cache;
 use super::{Mapping, UnwindTable, map_files_path, open_path, proc_path};
 
 /// An open ELF file, which stays readable when it is deleted or its process exits.
@@ -38,6 +39,19 @@ impl MappedFile {
 
     pub fn has_parsed_unwind_table(&self) -> bool {
         self.unwind_table.get().is_some()
+    }
+
+    /// A quick test that [`Self::is_same_as`] can be true.
+    pub fn may_be_same_as(&self, other: &Self) -> bool {
+        self.id.size() == other.id.size() && self.elf.build_id == other.elf.build_id
+    }
+
+    /// Whether a probe on one is a probe on the other. Where the kernel does not say, equal inode
+    /// numbers count as the same, since that only makes the limits on probes stricter.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        share_page_cache([&self.elf.file, &other.elf.file])
+            .inspect_err(|error| log::debug!("cannot compare two files: {error:#}"))
+            .unwrap_or(self.id.low_inode() == other.id.low_inode())
     }
 
     /// A path that names this very file in any mount namespace.

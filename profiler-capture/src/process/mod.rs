@@ -4,6 +4,7 @@ mod cgroup;
 mod eh_frame;
 mod files;
 mod moved_code;
+mod page_cache;
 mod quota;
 
 use std::fs::{self, File, OpenOptions};

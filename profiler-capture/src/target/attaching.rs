@@ -158,7 +158,7 @@ impl Target {
             }
             plan.into_iter().for_each(|plan| self.give_plan(best, plan));
         }
-        self.probed_files = self.allocators.of(self.source).map(|file| file.mapped.id).collect();
+        self.probed_files = self.allocators.of(self.source).map(|file| file.inode.id).collect();
     }
 
     fn link(&mut self, source: Source, plan: Plan) -> Result<()> {

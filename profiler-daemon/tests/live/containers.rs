@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{Lab, Ledger, Process, Service, memprofd, run};
+use crate::support::{Daemon, Lab, Ledger, Process, Service, memprofd, run, until};
 
 /// Returns the pid of the only child of a process.
 fn child_of(pid: u32) -> u32 {
@@ -60,4 +60,32 @@ fn equal_inode_numbers_on_two_file_systems_are_not_confused() {
         let program = lab.path(&format!("{name}.d/program"));
         profiles.iter().find(|it| it.exe == program).unwrap().assert_true_to(&truth);
     }
+}
+
+#[test]
+fn containers_of_one_image_share_the_cap_on_links_and_a_copy_of_the_image_does_not() {
+    let lab = Lab::new();
+    lab.build("gcc", "service.c");
+    for image in ["image", "copy"] {
+        std::fs::create_dir(lab.path(image)).unwrap();
+        crate::fixtures::copy_libc(&lab.path(image)).unwrap();
+    }
+    std::fs::create_dir(lab.path("root")).unwrap();
+    let script = "mount -t tmpfs none root && mkdir root/upper root/work root/lib
+        mount -t overlay -o lowerdir=$0,upperdir=root/upper,workdir=root/work none root/lib
+        LD_LIBRARY_PATH=root/lib exec ./service";
+    let [copy, containers @ ..] = ["copy", "image", "image", "image"].map(|image| {
+        let mut container = Command::new("unshare");
+        container.args(["--mount", "sh", "-ec", script, image]).current_dir(lab.dir());
+        Service::start_with(&mut container)
+    });
+    let daemon = Daemon::start(&lab, &["--max-links", "2"]);
+    until(|| {
+        let entries = daemon.processes();
+        let probed = entries.iter().filter(|it| it["state"] == "probed");
+        let (copies, others): (Vec<_>, Vec<_>) = probed.partition(|it| it["pid"] == copy.pid());
+        assert!(others.len() <= 2, "{entries:?}");
+        let have_had_turns = entries.iter().filter(|it| it["windows"].as_u64() > Some(0)).count();
+        (have_had_turns > containers.len() && (copies.len(), others.len()) == (1, 2)).then_some(())
+    });
 }
