@@ -165,6 +165,8 @@ pub enum Body<'a> {
         size: u64,
     },
     Tick(&'a Tick),
+    /// Any live block may have been freed without a record.
+    UnreportedFrees,
     /// It may have been any of the others.
     Malformed,
 }
@@ -220,6 +222,7 @@ fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
                 _ => (Body::Remap { address, size }, len),
             });
         }
+        kind::UNREPORTED_FREES => return Some((Body::UnreportedFrees, size_of::<Header>())),
         kind::TICK => {
             let (tick, len) = read::<Tick>(record)?;
             return (tick.period_ns <= MAX_TICK_PERIOD_NS).then_some((Body::Tick(tick), len));

@@ -27,6 +27,8 @@ pub mod kind {
     pub const REMAP: u8 = 9;
     /// As `ALLOCATION`, at the return of `mremap`.
     pub const REMAPPED: u8 = 10;
+    /// A [`Release`](super::Release) of no address: any live block may have been freed unseen.
+    pub const UNREPORTED_FREES: u8 = 32;
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

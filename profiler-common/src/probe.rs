@@ -33,6 +33,14 @@ pub mod role {
     pub const SEMAPHORE: u8 = 13;
     /// `ptrace`, at which `record` stops the thread. The pointer argument is the request.
     pub const TRACE: u8 = 14;
+    /// The shim's probe `memprofd:resize`, before a sampled block is passed to `realloc`.
+    pub const SAMPLED_RESIZE: u8 = 32;
+    /// The shim's probe `memprofd:resized`, with that block, the call's result and the new size.
+    pub const SAMPLED_RESIZED: u8 = 33;
+    /// The shim's probe `memprofd:unreported`: any sampled block may have been freed.
+    pub const UNREPORTED_FREES: u8 = 34;
+    /// As `SAMPLED_ALLOCATION`, in a file that has no probe for frees.
+    pub const SAMPLED_WITHOUT_FREE: u8 = 35;
 }
 
 /// The bits of [`Cookie::flags`].

@@ -23,7 +23,7 @@ use aya_ebpf::helpers::bpf_get_func_ip;
 use aya_ebpf::macros::{perf_event, uprobe, uretprobe};
 use aya_ebpf::programs::{PerfEventContext, ProbeContext, RetProbeContext};
 use profiler_common::event::kind;
-use profiler_common::probe::role;
+use profiler_common::probe::{flag, role};
 
 use crate::hit::Hit;
 use crate::intrinsics::{add, load};
@@ -98,8 +98,8 @@ fn dispatch(hit: &Hit) {
         }
         role::LOAD => ptrace_stop::stop_thread(hit),
         role::TRACE => ptrace_stop::stop_thread_if_attaching(hit),
-        role::SAMPLED_ALLOCATION | role::SAMPLED_FREE => _ = usdt::read(hit),
         role::SEMAPHORE => {}
+        _ if hit.flags & flag::USDT != 0 => _ = usdt::read(hit),
         _ => _ = calls::enter(hit),
     }
 }

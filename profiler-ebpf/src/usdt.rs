@@ -1,4 +1,4 @@
-//! Reads the `otel_memory` USDT probes, at which a process reports the samples that it chose.
+//! Reads the USDT probes at which a process reports the samples that it chose.
 
 use profiler_common::event::kind;
 use profiler_common::probe::{Operand, role};
@@ -11,23 +11,37 @@ use crate::ring::{self, Block};
 
 #[inline(always)]
 pub fn read(hit: &Hit) -> Option<()> {
+    let role = hit.signature.role;
+    if role == role::UNREPORTED_FREES {
+        ring::send_release(hit, kind::UNREPORTED_FREES, 0);
+        return Some(());
+    }
     let number = u16::from_le_bytes([hit.signature.size, hit.signature.count]);
-    let [pointer, size, weight] = OPERANDS.get(number.into())?;
+    let [pointer, second, third] = OPERANDS.get(number.into())?;
     let address = value(hit, pointer);
     if address == 0 {
         return None;
     }
     // Ticks find their process through it.
     calls::current_thread(hit);
-    if hit.signature.role == role::SAMPLED_FREE {
-        ring::send_release(hit, kind::FREE, address);
-    } else {
-        let (size, weight) = (value(hit, size), value(hit, weight));
-        let mut here = hit.registers.for_unwinding();
-        // Unwinding takes it for a return address, and steps back.
-        here.ip += 1;
-        let block = Block { kind: kind::SAMPLE, address, size, weight: weight.max(1), resized: 0 };
-        ring::send_allocation(hit, &block, &here);
+    if matches!(role, role::SAMPLED_FREE | role::SAMPLED_RESIZE) {
+        let kind = if role == role::SAMPLED_FREE { kind::FREE } else { kind::RESIZE };
+        ring::send_release(hit, kind, address);
+        return Some(());
+    }
+    let (second, third, kind) = (value(hit, second), value(hit, third), kind::SAMPLE);
+    let block = match role {
+        role::SAMPLED_RESIZED => {
+            Block { kind, address: second, size: third, weight: 0, resized: address }
+        }
+        _ => Block { kind, address, size: second, weight: third.max(1), resized: 0 },
+    };
+    let mut here = hit.registers.for_unwinding();
+    // Unwinding takes it for a return address, and steps back.
+    here.ip += 1;
+    ring::send_allocation(hit, &block, &here);
+    if role == role::SAMPLED_WITHOUT_FREE {
+        ring::send_release(hit, kind::UNREPORTED_FREES, 0);
     }
     Some(())
 }

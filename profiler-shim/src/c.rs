@@ -26,19 +26,32 @@ pub extern "C" fn malloc(size: u64) -> usize {
     allocate(Function::malloc, [size, 0, 0], size)
 }
 
+/// For a block that is counted already, and a `malloc` that may call the shim's wrappers.
+pub extern "C" fn pass_on_malloc(size: u64) -> usize {
+    pass_on(Function::malloc, [size, 0, 0])
+}
+
 pub extern "C" fn calloc(count: u64, size: u64) -> usize {
     allocate(Function::calloc, [count, size, 0], count.saturating_mul(size))
 }
 
-/// A reported free cannot be undone, so a sampled block counts as freed even if resizing it fails.
+#[inline(always)]
+fn resize(function: Function, arguments: [u64; 3], size: u64) -> usize {
+    let old = arguments[0] as usize;
+    let is_sampled = sampler::begin_resize(old);
+    let new = pass_on(function, arguments);
+    if is_sampled {
+        sampler::end_resize(old, new, size);
+    }
+    thread().count(new, size)
+}
+
 pub extern "C" fn realloc(old: u64, size: u64) -> usize {
-    sampler::forget(old as usize);
-    allocate(Function::realloc, [old, size, 0], size)
+    resize(Function::realloc, [old, size, 0], size)
 }
 
 pub extern "C" fn reallocarray(old: u64, count: u64, size: u64) -> usize {
-    sampler::forget(old as usize);
-    allocate(Function::reallocarray, [old, count, size], count.saturating_mul(size))
+    resize(Function::reallocarray, [old, count, size], count.saturating_mul(size))
 }
 
 pub unsafe extern "C" fn posix_memalign(into: *mut usize, alignment: u64, size: u64) -> i32 {

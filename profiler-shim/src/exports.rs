@@ -3,7 +3,7 @@
 
 use core::arch::naked_asm;
 
-use crate::next::{self, Function, NEXT, SAMPLED};
+use crate::next::{self, Function, SAMPLED, UNSAMPLED_MALLOC};
 use crate::{c, live, sampler};
 
 /// Preserves the three argument registers across a call. The stack must be aligned as at a
@@ -50,19 +50,21 @@ macro_rules! export {
     };
 }
 
-// The next `malloc` never calls back into the shim, so the fast path can be a jump. A thread's
-// countdown stays 0, which forces the slow path, until that function is known.
+// A known allocator's `malloc` never calls back into the shim, so the fast path can be a jump. A
+// thread's countdown stays 0, which forces the slow path, until that function is known.
 export!(
     malloc,
     [
+        "test rdi, rdi",
+        "jz 2f",
         "mov rax, [rip + memprofd_thread@GOTTPOFF]",
         "sub fs:[rax], rdi",
         "jbe 3f",
-        "jmp [rip + {next} + 8 * {index}]",
+        "jmp [rip + {next}]",
         "3: mov qword ptr fs:[rax], 0"
     ],
     ["jmp {body}"],
-    next = sym NEXT,
+    next = sym UNSAMPLED_MALLOC,
     body = sym c::malloc,
 );
 
@@ -138,21 +140,24 @@ unsafe extern "C" fn pass_on_new() {
         "add rsp, 24",
         ".cfi_adjust_cfa_offset -24",
         "mov rdi, rax",
+        "test rsi, rsi",
+        "jz {count}",
         "sub fs:[r11], rsi",
         "jbe {sample}",
         "ret",
         ".cfi_endproc",
         personality = sym exception_passes,
+        count = sym sampler::count,
         sample = sym sampler::sample,
     )
 }
 
-/// The unwinder calls this for a frame of [`pass_on_new`]. It needs no runtime of our own.
-extern "C" fn exception_passes(_version: i32, actions: i32) -> i32 {
+/// The unwinder calls this for a frame of the shim's assembly. It needs no runtime of our own.
+pub extern "C" fn exception_passes(_version: i32, actions: i32) -> i32 {
     const CLEANUP_PHASE: i32 = 2;
     const CONTINUE_UNWIND: i32 = 8;
     if actions & CLEANUP_PHASE != 0 {
-        sampler::thread().outer_call.set(0);
+        sampler::abandon_call();
     }
     CONTINUE_UNWIND
 }

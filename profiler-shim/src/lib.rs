@@ -1,7 +1,8 @@
 //! A preload library that forwards every allocator call, and reports a sample of them through the
 //! `otel_memory` USDT probes.
 //!
-//! It is built as a library, with its exports, only under `--cfg preload`.
+//! It is built as a library, with its exports, only under `--cfg preload`. That build links no
+//! other code, not even `core`, so it fails if anything can panic.
 
 #![cfg_attr(not(test), no_std)]
 #![cfg_attr(not(preload), allow(dead_code))]
@@ -13,7 +14,12 @@ mod loader;
 mod markers;
 mod next;
 mod poisson;
+mod rebind;
 mod sampler;
+mod specs;
+mod sys;
+mod wrappers;
+mod writer;
 
 #[cfg(preload)]
 #[panic_handler]

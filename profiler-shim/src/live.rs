@@ -23,6 +23,10 @@ fn bucket(address: usize) -> (&'static AtomicU8, &'static [AtomicUsize; 8]) {
 
 pub fn insert(address: usize) {
     let (count, places) = bucket(address);
+    // An entry stays behind if its block is freed with a whole heap.
+    if places.iter().any(|place| place.load(Relaxed) == !address) {
+        return;
+    }
     if places.iter().any(|place| place.compare_exchange(0, !address, Relaxed, Relaxed).is_ok()) {
         count.fetch_add(1, Relaxed);
     } else {

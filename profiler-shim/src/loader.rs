@@ -1,4 +1,4 @@
-//! Reads the dynamic loader's list of files, and their symbol tables.
+//! Reads the dynamic loader's list of files, and their symbols and relocations.
 //!
 //! The shim cannot use `dlsym`, which allocates, changes `dlerror`, and misses the hidden symbol
 //! versions that glibc's debugging allocator uses. It may also be intercepted by a sanitizer that
@@ -6,24 +6,36 @@
 
 use core::arch::asm;
 use core::cell::Cell;
+use core::ffi::CStr;
 use core::iter::successors;
 use core::mem::transmute;
+use core::slice;
 
+use crate::specs::Name;
+use crate::writer::Writer;
+
+const DT_PLTRELSZ: usize = 2;
 const DT_HASH: usize = 4;
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
+const DT_RELA: usize = 7;
+const DT_RELASZ: usize = 8;
+const DT_JMPREL: usize = 23;
 const DT_GNU_HASH: usize = 0x6fff_fef5;
 const DT_VERSYM: usize = 0x6fff_fff0;
+const DT_RELACOUNT: usize = 0x6fff_fff9;
 const DT_VERDEF: usize = 0x6fff_fffc;
+const STT_OBJECT: u8 = 1;
+const STT_FUNC: u8 = 2;
+const STT_TLS: u8 = 6;
 const STT_GNU_IFUNC: u8 = 10;
-const PAGE_BYTES: usize = 4096;
 
 /// The public part of `struct link_map`.
 #[repr(C)]
 pub struct File {
-    bias: usize,
+    pub bias: usize,
     pub name: Cell<*const u8>,
-    dynamic: *const [usize; 2],
+    pub dynamic: *const [usize; 2],
     next: Option<&'static File>,
 }
 
@@ -36,13 +48,26 @@ struct Rendezvous {
 
 /// `Elf64_Sym`.
 #[repr(C)]
-pub struct Symbol {
+struct Symbol {
     name: u32,
     info: u8,
     other: u8,
     section: u16,
     value: usize,
     size: usize,
+}
+
+/// An index into a file's symbol table.
+#[derive(Clone, Copy)]
+pub struct SymbolIndex(u32);
+
+/// `Elf64_Rela`.
+#[repr(C)]
+pub struct Relocation {
+    vaddr: usize,
+    pub kind: u32,
+    symbol: u32,
+    addend: isize,
 }
 
 /// `Elf64_Verdef`.
@@ -86,47 +111,134 @@ impl File {
         self.dynamic == own
     }
 
+    pub fn defines(&self, name: Name) -> bool {
+        self.definitions(name).next().is_some()
+    }
+
     pub fn version_of(&self, name: &str) -> Version {
-        self.version_at(self.definition(name, None)?.0)
+        self.version_at(self.definitions(&[name]).next()?)
     }
 
     /// The address of the function that a reference to this name and version would get here.
     pub fn function(&self, name: &str, version: Version) -> Option<usize> {
-        // SAFETY: it is an entry of the file's table.
-        let symbol = unsafe { self.definition(name, version)?.1.read() };
-        let address = self.bias.wrapping_add(symbol.value);
-        if symbol.info & 0xf != STT_GNU_IFUNC {
-            return Some(address);
+        let has_version = |&symbol: &SymbolIndex| {
+            version.is_none_or(|wanted| self.version_at(symbol).is_none_or(|it| it == wanted))
+        };
+        self.function_of(self.definitions(&[name]).find(has_version)?)
+    }
+
+    pub fn function_of(&self, symbol: SymbolIndex) -> Option<usize> {
+        let address = self.address_of(symbol)?;
+        match self.symbol(symbol).info & 0xf {
+            STT_OBJECT | STT_TLS => None,
+            // SAFETY: such a symbol is a function that returns the real one.
+            STT_GNU_IFUNC => {
+                Some(unsafe { transmute::<usize, extern "C" fn() -> usize>(address) }())
+            }
+            _ => Some(address),
         }
-        // SAFETY: such a symbol is a function that returns the real one.
-        Some(unsafe { transmute::<usize, extern "C" fn() -> usize>(address) }())
+    }
+
+    /// `None` unless this file defines it. The loaders of glibc and musl both skip a symbol without
+    /// a value.
+    pub fn address_of(&self, symbol: SymbolIndex) -> Option<usize> {
+        let Symbol { section, value, .. } = self.symbol(symbol);
+        (section != 0 && value != 0).then(|| self.bias.wrapping_add(value))
+    }
+
+    pub fn size_of(&self, symbol: SymbolIndex) -> usize {
+        self.symbol(symbol).size
+    }
+
+    pub fn name_of(&self, symbol: SymbolIndex) -> &str {
+        let Some(names) = self.table::<u8>(DT_STRTAB) else { return "" };
+        // SAFETY: the table's names end with a 0.
+        let name = unsafe { CStr::from_ptr(names.add(self.symbol(symbol).name as usize).cast()) };
+        // SAFETY: ASCII is UTF-8.
+        if name.to_bytes().is_ascii() {
+            unsafe { str::from_utf8_unchecked(name.to_bytes()) }
+        } else {
+            ""
+        }
     }
 
     /// Hides one of the shim's own definitions from the loader's later lookups.
-    pub fn withdraw(&self, name: &str) {
-        const READ: usize = 1;
-        const READ_WRITE: usize = 3;
-        let Some((_, symbol)) = self.definition(name, None) else { return };
-        // SAFETY: the shim is linked so that its symbol table is on pages of read-only data. The
-        // loaders of glibc and musl both skip a symbol without a value.
-        unsafe {
-            let value = &raw mut (*symbol).value;
-            if protect_page(value as usize, READ_WRITE) {
-                value.write_volatile(0);
-                protect_page(value as usize, READ);
-            }
+    pub fn withdraw(&self, name: &str, writer: &mut Writer) {
+        for symbol in self.definitions(&[name]) {
+            // SAFETY: it is an entry of the table, and lookups go on to the next file.
+            unsafe { writer.write(&raw mut (*self.entry(symbol)).value, 0) };
         }
     }
 
-    fn table<T>(&self, tag: usize) -> Option<*mut T> {
+    /// Makes the loader's later lookups of a function give `address`. Tells whether it could.
+    ///
+    /// # Safety
+    /// A function that does the same must be there.
+    pub unsafe fn redirect(
+        &self,
+        symbol: SymbolIndex,
+        address: usize,
+        writer: &mut Writer,
+    ) -> bool {
+        let (entry, info) = (self.entry(symbol), self.symbol(symbol).info);
+        // SAFETY: the caller's promise. The new function is no resolver, even if the old one was.
+        unsafe {
+            writer.write(&raw mut (*entry).value, address.wrapping_sub(self.bias))
+                && writer.write(&raw mut (*entry).info, info & 0xf0 | STT_FUNC)
+        }
+    }
+
+    /// The relocations that name a symbol.
+    pub fn relocations(&self) -> impl Iterator<Item = &Relocation> {
+        let list = |table, size| match self.table::<Relocation>(table).zip(self.value(size)) {
+            // SAFETY: the loader has read the same table.
+            Some((first, size)) => unsafe {
+                slice::from_raw_parts(first, size / size_of::<Relocation>())
+            },
+            None => &[],
+        };
+        // The linker puts that many relative ones first.
+        let data = list(DT_RELA, DT_RELASZ).iter().skip(self.value(DT_RELACOUNT).unwrap_or(0));
+        data.chain(list(DT_JMPREL, DT_PLTRELSZ)).filter(|it| it.symbol != 0)
+    }
+
+    pub fn symbol_of(&self, relocation: &Relocation) -> SymbolIndex {
+        SymbolIndex(relocation.symbol)
+    }
+
+    pub fn place_of(&self, relocation: &Relocation) -> *mut usize {
+        self.bias.wrapping_add(relocation.vaddr) as *mut usize
+    }
+
+    pub fn symbols(&self) -> Option<*mut ()> {
+        self.table(DT_SYMTAB)
+    }
+
+    fn entry(&self, symbol: SymbolIndex) -> *mut Symbol {
+        self.symbols().unwrap_or_default().cast::<Symbol>().wrapping_add(symbol.0 as usize)
+    }
+
+    fn symbol(&self, symbol: SymbolIndex) -> Symbol {
+        // SAFETY: an index comes from the file's own hash table or relocations.
+        unsafe { self.entry(symbol).read() }
+    }
+
+    fn value(&self, tag: usize) -> Option<usize> {
+        if self.dynamic.is_null() {
+            return None;
+        }
         // SAFETY: the entries end with a tag of 0.
         let entries = (0..).map(|index| unsafe { self.dynamic.add(index).read() });
-        let [_, address] = entries.take_while(|it| it[0] != 0).find(|it| it[0] == tag)?;
+        entries.take_while(|it| it[0] != 0).find(|it| it[0] == tag).map(|it| it[1])
+    }
+
+    fn table<T>(&self, tag: usize) -> Option<*mut T> {
+        let address = self.value(tag)?;
         // glibc adds the load bias if the section is writable, and musl never does.
         Some(if address < self.bias { address.wrapping_add(self.bias) } else { address } as *mut T)
     }
 
-    fn version_at(&self, symbol: u32) -> Version {
+    fn version_at(&self, SymbolIndex(symbol): SymbolIndex) -> Version {
         const HIDDEN: u16 = 0x8000;
         // SAFETY: the first table has an entry for each symbol, and the second is a linked list.
         unsafe {
@@ -140,80 +252,57 @@ impl File {
         }
     }
 
-    /// Returns the symbol together with its index.
-    fn definition(&self, name: &str, version: Version) -> Option<(u32, *mut Symbol)> {
-        if self.dynamic.is_null() {
-            return None;
+    /// The symbols of this name that the file defines, in all their versions.
+    pub fn definitions<'a>(&'a self, name: Name<'a>) -> impl Iterator<Item = SymbolIndex> + 'a {
+        let bytes = || name.iter().flat_map(|part| part.bytes());
+        let (names, gnu) = (self.table::<u8>(DT_STRTAB), self.table(DT_GNU_HASH));
+        let sysv = if gnu.is_none() { self.table(DT_HASH) } else { None };
+        // SAFETY: these are the tables that the loader itself uses, and their names end with a 0.
+        unsafe {
+            let gnu = gnu.map(|table| gnu_hash_chain(table, bytes())).into_iter().flatten();
+            let sysv = sysv.map(|table| sysv_hash_chain(table, bytes())).into_iter().flatten();
+            gnu.chain(sysv).map(SymbolIndex).filter(move |&symbol| {
+                let Some(text) = names.map(|it| it.add(self.symbol(symbol).name as usize)) else {
+                    return false;
+                };
+                bytes().chain([0]).enumerate().all(|(at, byte)| text.add(at).read() == byte)
+                    && self.address_of(symbol).is_some()
+            })
         }
-        let (symbols, names) = (self.table::<Symbol>(DT_SYMTAB)?, self.table::<u8>(DT_STRTAB)?);
-        // SAFETY: the index is from the file's own hash table, and its names end with a 0.
-        let is_it = |index: u32| unsafe {
-            let symbol = symbols.add(index as usize).read();
-            let text = names.add(symbol.name as usize);
-            let mut bytes = name.bytes().chain([0]).enumerate();
-            symbol.section != 0
-                && symbol.value != 0
-                && bytes.all(|(at, byte)| text.add(at).read_volatile() == byte)
-                && version.is_none_or(|wanted| self.version_at(index).is_none_or(|it| it == wanted))
-        };
-        // SAFETY: these are the tables that the loader itself uses.
-        let index = unsafe {
-            match self.table(DT_GNU_HASH) {
-                Some(table) => search_gnu_hash(table, name, is_it),
-                None => search_sysv_hash(self.table(DT_HASH)?, name, is_it),
-            }
-        }?;
-        Some((index, symbols.wrapping_add(index as usize)))
     }
 }
 
+/// The indices of the symbols that may have this name.
+///
 /// # Safety
 /// `table` must be a whole `.gnu.hash`.
-unsafe fn search_gnu_hash(table: *mut u32, name: &str, is_it: impl Fn(u32) -> bool) -> Option<u32> {
+unsafe fn gnu_hash_chain(
+    table: *mut u32,
+    name: impl Iterator<Item = u8>,
+) -> impl Iterator<Item = u32> {
     // SAFETY: the caller's promise.
-    let word = |index: u32| unsafe { table.add(index as usize).read() };
-    let hash =
-        name.bytes().fold(5381u32, |sum, byte| sum.wrapping_mul(33).wrapping_add(byte.into()));
+    let word = move |index: u32| unsafe { table.add(index as usize).read() };
+    let hash = name.fold(5381u32, |sum, byte| sum.wrapping_mul(33).wrapping_add(byte.into()));
     let (bucket_count, first_symbol, buckets) = (word(0), word(1), 4 + 2 * word(2));
-    let first = Some(word(buckets + hash.checked_rem(bucket_count)?)).filter(|&it| it != 0);
-    let is_last = |index| word(buckets + bucket_count + (index - first_symbol)) & 1 != 0;
-    successors(first, |&index| (!is_last(index)).then_some(index + 1)).find(|&it| is_it(it))
+    let first = hash.checked_rem(bucket_count).map(|it| word(buckets + it)).filter(|&it| it != 0);
+    // The lowest bit of a symbol's hash marks the end of its chain.
+    let hash_of = move |index| word(buckets + bucket_count + (index - first_symbol));
+    let chain = successors(first, move |&index| (hash_of(index) & 1 == 0).then_some(index + 1));
+    chain.filter(move |&index| hash_of(index) | 1 == hash | 1)
 }
 
 /// # Safety
 /// `table` must be a whole `.hash`.
-unsafe fn search_sysv_hash(
+unsafe fn sysv_hash_chain(
     table: *mut u32,
-    name: &str,
-    is_it: impl Fn(u32) -> bool,
-) -> Option<u32> {
+    name: impl Iterator<Item = u8>,
+) -> impl Iterator<Item = u32> {
     // SAFETY: the caller's promise.
-    let word = |index: u32| unsafe { table.add(index as usize).read() };
-    let hash = name.bytes().fold(0u32, |sum, byte| {
+    let word = move |index: u32| unsafe { table.add(index as usize).read() };
+    let hash = name.fold(0u32, |sum, byte| {
         let sum = (sum << 4).wrapping_add(byte.into());
         (sum ^ (sum >> 24 & 0xf0)) & 0x0fff_ffff
     });
-    let first = word(2 + hash.checked_rem(word(0))?);
-    let chain = successors(Some(first), |&index| Some(word(2 + word(0) + index)));
-    chain.take_while(|&index| index != 0).find(|&it| is_it(it))
-}
-
-/// `mprotect`, without the C library.
-unsafe fn protect_page(address: usize, protection: usize) -> bool {
-    const MPROTECT: usize = 10;
-    let result: usize;
-    // SAFETY: the caller knows what is on the page.
-    unsafe {
-        asm!(
-            "syscall",
-            inout("rax") MPROTECT => result,
-            in("rdi") address & !(PAGE_BYTES - 1),
-            in("rsi") PAGE_BYTES,
-            in("rdx") protection,
-            out("rcx") _,
-            out("r11") _,
-            options(nostack),
-        );
-    }
-    result == 0
+    let first = hash.checked_rem(word(0)).map(|bucket| word(2 + bucket));
+    successors(first, move |&index| Some(word(2 + word(0) + index))).take_while(|&index| index != 0)
 }

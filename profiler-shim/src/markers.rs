@@ -18,9 +18,15 @@ static WIDER: AtomicU16 = AtomicU16::new(0);
 static NARROWER: AtomicU16 = AtomicU16::new(0);
 
 macro_rules! marker {
+    ($($words:literal),*) => {
+        concat!("770: nop\n", note!($($words),*))
+    };
+}
+
+/// Describes the instruction of the last `marker!`.
+macro_rules! note {
     ($provider:literal, $name:literal, $semaphore:literal, $arguments:literal) => {
         concat!(
-            "770: nop\n",
             ".pushsection .note.stapsdt, \"\", @note\n",
             ".balign 4\n",
             ".long 8, 772f - 771f, 3\n",
@@ -97,5 +103,48 @@ pub fn free(address: usize) {
                 options(att_syntax, nostack, preserves_flags),
             );
         }
+    }
+}
+
+/// Other readers see a free here. memprofd waits for [`resized`], since the call may fail.
+#[inline(never)]
+pub fn resize(address: usize) {
+    if FREE.load(Relaxed) != 0 {
+        // SAFETY: the only instruction is a nop.
+        unsafe {
+            asm!(
+                marker!("memprofd", "resize", "{semaphore}", "8@%rdi"),
+                note!("otel_memory", "free", "{semaphore}", "8@%rdi"),
+                semaphore = sym FREE,
+                in("rdi") address,
+                options(att_syntax, nostack, preserves_flags),
+            );
+        }
+    }
+}
+
+#[inline(never)]
+pub fn resized(old: usize, new: usize, size: u64) {
+    // SAFETY: the only instruction is a nop.
+    unsafe {
+        asm!(
+            marker!("memprofd", "resized", "0", "8@%rdi 8@%rsi 8@%rdx"),
+            in("rdi") old,
+            in("rsi") new,
+            in("rdx") size,
+            options(att_syntax, nostack, preserves_flags),
+        );
+    }
+}
+
+/// Any sampled block may have been freed.
+#[inline(never)]
+pub fn unreported_frees() {
+    // SAFETY: the only instruction is a nop.
+    unsafe {
+        asm!(
+            marker!("memprofd", "unreported", "0", ""),
+            options(att_syntax, nostack, preserves_flags)
+        );
     }
 }

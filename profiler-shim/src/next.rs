@@ -4,7 +4,9 @@ use core::mem::transmute;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use crate::loader;
+use crate::loader::{self, File};
+use crate::rebind;
+use crate::writer::Writer;
 
 macro_rules! functions {
     ($($name:ident)*) => {
@@ -40,6 +42,9 @@ pub static NEXT: Table = [const { AtomicUsize::new(0) }; NAMES.len()];
 /// A copy of [`NEXT`] that stays 0 if sampling is disabled. The exports then only jump to [`NEXT`].
 pub static SAMPLED: Table = [const { AtomicUsize::new(0) }; NAMES.len()];
 
+/// Where the shim's `malloc` jumps for a block that is not sampled.
+pub static UNSAMPLED_MALLOC: AtomicUsize = AtomicUsize::new(0);
+
 static IS_RESOLVED: AtomicBool = AtomicBool::new(false);
 
 /// Every sanitizer that has an allocator exports this.
@@ -48,9 +53,22 @@ const SANITIZER: &str = "__sanitizer_get_allocated_size";
 /// The shim is linked with `-z initfirst`, so glibc runs this before any other constructor, even a
 /// sanitizer's. It must therefore call nothing outside the shim.
 #[cfg_attr(preload, used, unsafe(link_section = ".init_array"))]
-static CONSTRUCTOR: extern "C" fn() = resolve;
+static CONSTRUCTOR: extern "C" fn() = start;
 
-extern "C" fn resolve() {
+extern "C" fn start() {
+    resolve();
+    let mut later = loader::files();
+    let Some(shim) = later.find(|file| file.is_the_shim()) else { return };
+    let malloc = Some(SAMPLED[Function::malloc as usize].load(Relaxed));
+    // No file has it if the shim stands aside, or was not preloaded.
+    if let Some(file) = later.find(|it| it.function("malloc", shim.version_of("malloc")) == malloc)
+    {
+        // SAFETY: the loader runs a constructor once, after it has relocated the files.
+        unsafe { rebind::all(shim, file) };
+    }
+}
+
+fn resolve() {
     if IS_RESOLVED.load(Acquire) {
         return;
     }
@@ -64,17 +82,25 @@ extern "C" fn resolve() {
         // AddressSanitizer exits unless it is the first library that has a name.
         shim.name.set(c"".as_ptr().cast());
     }
+    let mut writer = Writer::new(shim);
     for ((name, next), sampled) in NAMES.iter().zip(&NEXT).zip(&SAMPLED) {
         let found = look_up(name);
         // Without the shim, the name would be looked up among a plugin's own libraries, or fail.
         if found.is_none() || stands_aside {
-            shim.withdraw(name);
+            shim.withdraw(name, &mut writer);
         }
         let address = found.unwrap_or_else(|| substitute(name));
         next.store(address, Relaxed);
+        UNSAMPLED_MALLOC.store(NEXT[Function::malloc as usize].load(Relaxed), Relaxed);
         sampled.store(if stands_aside { 0 } else { address }, Relaxed);
     }
     IS_RESOLVED.store(true, Release);
+}
+
+/// The address of the shim's export that forwards to `target`, if there is one.
+pub fn export_for(shim: &File, target: usize) -> Option<usize> {
+    let mut forwarding = NAMES.iter().zip(&NEXT).filter(|it| it.1.load(Relaxed) == target);
+    forwarding.find_map(|(name, _)| shim.function(name, None))
 }
 
 /// Picks a fallback for a weak reference that the loader bound before the symbol was hidden. The

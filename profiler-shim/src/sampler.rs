@@ -2,8 +2,8 @@
 
 use core::arch::{asm, global_asm};
 use core::cell::Cell;
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::{live, markers, poisson};
 
@@ -18,7 +18,18 @@ pub struct Thread {
     /// The interval from which the countdown was drawn, or 0 before the first draw.
     interval: Cell<u64>,
     random: Cell<u64>,
+    /// The sampled block that is being resized, or 0.
+    resized: Cell<usize>,
 }
+
+/// Varies the seeds of new threads, which may reuse an address.
+static THREAD_SEEDS: AtomicU64 = AtomicU64::new(0);
+
+/// Whether a block can be freed at any time without the shim's knowledge.
+static MISSES_FREES: AtomicBool = AtomicBool::new(false);
+
+/// Whether a block has been sampled since the last [`forget_any`].
+static HAS_NEW_SAMPLES: AtomicBool = AtomicBool::new(false);
 
 // Stable Rust has no thread-locals without std. Those of a preloaded library are at a fixed offset
 // from the thread pointer, so accessing them needs no function call.
@@ -62,20 +73,37 @@ impl Thread {
     pub fn pass_on<T>(&self, call: impl FnOnce() -> T) -> T {
         let outer = self.outer_call.replace(stack_pointer());
         let result = call();
-        // An outer call that is not higher on the stack is stale, because `longjmp` abandoned it.
-        self.outer_call.set(if outer > stack_pointer() { outer } else { 0 });
+        self.restore_outer_call(outer, stack_pointer());
         result
     }
 
+    /// An outer call that is not higher on the stack is stale, because `longjmp` abandoned it.
+    #[inline(always)]
+    pub fn restore_outer_call(&self, outer: usize, own: usize) {
+        self.outer_call.set(if outer > own { outer } else { 0 });
+    }
+
+    /// An empty block counts as one byte, or it could never be sampled.
     #[inline(always)]
     pub fn count(&self, address: usize, size: u64) -> usize {
-        match self.countdown.get().saturating_sub(size) {
+        match self.countdown.get().saturating_sub(size.max(1)) {
             0 => sample(address, size),
             left => {
                 self.countdown.set(left);
                 address
             }
         }
+    }
+
+    /// Seeds the thread if it has not drawn yet, and tells whether that was so.
+    fn seed_if_new(&self) -> bool {
+        let is_new = self.interval.get() == 0;
+        if is_new {
+            // The address varies the seed between runs.
+            let mut number = THREAD_SEEDS.fetch_add(1, Relaxed);
+            self.random.set(&raw const *self as u64 ^ poisson::random(&mut number));
+        }
+        is_new
     }
 
     fn draw(&self) -> u64 {
@@ -87,20 +115,19 @@ impl Thread {
     }
 }
 
+pub extern "C" fn count(address: usize, size: u64) -> usize {
+    thread().count(address, size)
+}
+
 /// Handles a block that has used up the countdown, and returns its address.
 #[cold]
 pub extern "C" fn sample(address: usize, size: u64) -> usize {
-    static THREADS: AtomicU64 = AtomicU64::new(0);
     let thread = thread();
-    if thread.interval.get() == 0 {
-        // The address varies the seed between runs. The counter covers threads that reuse an
-        // address.
-        let mut number = THREADS.fetch_add(1, Relaxed);
-        thread.random.set(&raw const *thread as u64 ^ poisson::random(&mut number));
-        if let left @ 1.. = thread.draw().saturating_sub(size) {
-            thread.countdown.set(left);
-            return address;
-        }
+    if thread.seed_if_new()
+        && let left @ 1.. = thread.draw().saturating_sub(size.max(1))
+    {
+        thread.countdown.set(left);
+        return address;
     }
     let interval = thread.interval.get();
     thread.countdown.set(thread.draw());
@@ -110,7 +137,11 @@ pub extern "C" fn sample(address: usize, size: u64) -> usize {
     }
     if address != 0 && !is_nested && markers::is_watched() {
         live::insert(address);
-        markers::alloc(address, size, poisson::weight(size, interval));
+        markers::alloc(address, size, poisson::weight(size.max(1), interval));
+        HAS_NEW_SAMPLES.store(true, Relaxed);
+        if MISSES_FREES.load(Relaxed) {
+            markers::unreported_frees();
+        }
     }
     address
 }
@@ -120,4 +151,62 @@ pub extern "C" fn forget(address: usize) {
     if live::remove(address) {
         markers::free(address);
     }
+}
+
+/// As [`forget`], for a call that may fail. If it returns `true`, [`end_resize`] must follow.
+#[inline(always)]
+pub fn begin_resize(address: usize) -> bool {
+    let is_sampled = live::remove(address);
+    if is_sampled {
+        thread().resized.set(address);
+        markers::resize(address);
+    }
+    is_sampled
+}
+
+/// No new block for a size other than 0 means that the old one is still there.
+#[cold]
+pub fn end_resize(old: usize, new: usize, size: u64) {
+    thread().resized.set(0);
+    if new == 0 && size != 0 {
+        live::insert(old);
+    }
+    markers::resized(old, new, size);
+}
+
+/// An exception leaves the allocator.
+pub fn abandon_call() {
+    thread().outer_call.set(0);
+    if let old @ 1.. = thread().resized.get() {
+        end_resize(old, 0, 1);
+    }
+}
+
+/// The allocator is about to free blocks that the call does not name.
+pub fn forget_any() {
+    if HAS_NEW_SAMPLES.swap(false, Relaxed) {
+        markers::unreported_frees();
+    }
+}
+
+/// From now on, no block may count as live.
+pub fn stop_following() {
+    MISSES_FREES.store(true, Relaxed);
+    forget_any();
+}
+
+/// Gives the thread the random state that its child is to inherit, and returns a seed with which
+/// the parent goes on. A countdown has no memory, so drawing it again biases nothing.
+pub fn seed_child() -> u64 {
+    thread().seed_if_new();
+    let mut state = thread().random.get();
+    seed(poisson::random(&mut state));
+    poisson::random(&mut state)
+}
+
+pub fn seed(mut state: u64) {
+    let thread = thread();
+    THREAD_SEEDS.store(poisson::random(&mut state), Relaxed);
+    thread.random.set(poisson::random(&mut state));
+    thread.countdown.set(thread.draw());
 }

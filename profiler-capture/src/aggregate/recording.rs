@@ -118,7 +118,8 @@ impl Recording {
 
     #[inline]
     fn may_have_missed_free(&self, hit: &Hit) -> bool {
-        matches!(hit.body, Body::Malformed) || self.is_new_count(hit.header.lost_frees)
+        matches!(hit.body, Body::Malformed | Body::UnreportedFrees)
+            || self.is_new_count(hit.header.lost_frees)
     }
 
     /// Two threads may read the count of lost frees in one order, and reach the ring in the other.
@@ -147,7 +148,7 @@ impl Recording {
         let (header, thread) = (hit.header, hit.header.thread);
         if self.may_have_missed_free(hit) {
             self.censor();
-            if !matches!(hit.body, Body::Malformed) {
+            if !matches!(hit.body, Body::Malformed) && self.is_new_count(header.lost_frees) {
                 self.lost_frees = header.lost_frees;
             }
         }
@@ -170,6 +171,7 @@ impl Recording {
                 self.tick_count.tick(thread);
                 self.heap.tick(addresses);
             }
+            Body::UnreportedFrees => self.own_losses.unreported_frees += 1,
             Body::Malformed => self.own_losses.unpaired_calls += 1,
         }
     }
@@ -194,7 +196,10 @@ impl Recording {
             }
             Call::Sample => {
                 self.least_weight = Some(self.least_weight.map_or(weight, |it| it.min(weight)));
-                let blocks = if size == 0 { 1.0 } else { weight as f64 / size as f64 };
+                // The shim samples an empty block as if it had one byte.
+                let is_of_shim = self.open_window.is_some_and(|it| it.source == Source::Shim);
+                let is_unweighted = size == 0 && !is_of_shim;
+                let blocks = if is_unweighted { 1.0 } else { weight as f64 / size.max(1) as f64 };
                 self.heap.allocate(address, size, blocks as f32, context, at);
             }
             _ => self.heap.allocate(address, size, weight as f32, context, at),

@@ -75,11 +75,13 @@ pub struct ProbePoints {
     pub allocator: Option<&'static str>,
     /// Whether it has a function that the user has named with `--allocator`.
     pub has_user_allocator: bool,
+    /// Whether the dynamic loader can bind to its allocator, as the shim needs.
+    pub exports_allocator: bool,
     /// The probes on its allocator functions.
     pub sites: Vec<ProbeSite>,
     /// The file offsets that those functions take up.
     pub code: Vec<std::ops::Range<u64>>,
-    /// Its `otel_memory` USDT probes.
+    /// The USDT probes at which it reports samples.
     pub usdt_probes: Vec<ProbeSite>,
     /// The shim's USDT probes that each double its sample interval while they are attached.
     pub wider: Vec<ProbeSite>,
@@ -98,6 +100,11 @@ pub struct ProbePoints {
 impl ProbePoints {
     pub fn is_empty(&self) -> bool {
         self.sites.is_empty() && self.usdt_probes.is_empty()
+    }
+
+    /// Whether its USDT probes report allocations, and no frees.
+    pub fn lacks_free_probe(&self) -> bool {
+        self.usdt_probes.iter().any(|it| it.signature.role == role::SAMPLED_WITHOUT_FREE)
     }
 
     pub fn is_shim(&self) -> bool {
@@ -126,6 +133,11 @@ impl AllocatorRegistry {
         if let Err(error) = functions::find(self, file, &mut points) {
             log::debug!("cannot look for an allocator in a file: {error:#}");
             points.sites.clear();
+        }
+        if !points.sites.is_empty() {
+            let allocates =
+                |name: &[u8]| specs::built_in(name).is_some_and(|it| makes_blocks(it.1));
+            points.exports_allocator = file.elf.exports_any(allocates);
         }
         if let Err(error) = usdt::find(&file.elf, self.hazards, &mut points) {
             log::warn!("a file's USDT probes are not used: {error:#}");

@@ -23,6 +23,7 @@ const MAX_PROBES: usize = 256;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Note {
+    is_datadogs: bool,
     name: &'static str,
     role: u8,
     vaddr: u64,
@@ -42,8 +43,16 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, points: &mut ProbePoints) ->
     let address_of = |name: &str| variables.get(&FxBuildHasher.hash_one(name.as_bytes())).copied();
     let may_be_mapped_again = LazyCell::new(|| is_library(elf) || can_exec(elf));
     let base = elf.section(".stapsdt.base").map(|section| section.vaddr);
-    for note in read_notes(&elf.bytes(section)?, base, address_of)? {
-        let Note { name, role, vaddr, semaphore, operands } = note;
+    let mut notes = read_notes(&elf.bytes(section)?, base, address_of)?;
+    // A file that has both providers would report each sample twice.
+    if notes.iter().any(|it| it.name == "alloc" && !it.is_datadogs) {
+        notes.retain(|it| !it.is_datadogs);
+    }
+    let has = |name| notes.iter().any(|it| it.name == name);
+    let has_free = has("free");
+    ensure!(has("alloc") || !has_free, "it has a probe for frees, and none for allocations");
+    for Note { name, role, vaddr, semaphore, operands, .. } in notes {
+        let role = if name == "alloc" && !has_free { role::SAMPLED_WITHOUT_FREE } else { role };
         let code = elf.code(vaddr, MAX_INSTRUCTION_BYTES).zip(elf.offset_of(vaddr));
         let (code, offset) = code.context("a USDT probe is not in the file's code")?;
         let semaphore = match semaphore {
@@ -67,16 +76,12 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, points: &mut ProbePoints) ->
             "narrower" => &mut points.narrower,
             _ => &mut points.usdt_probes,
         };
+        // The first note of an instruction wins, so the shim's `resize` hides a `free`.
         if list.iter().all(|known| known.file_offset != offset) {
             let site = ProbeSite::new(name, offset, signature, flags);
             list.push(ProbeSite { semaphore, operands, ..site });
         }
     }
-    let has = |name| points.usdt_probes.iter().any(|probe| probe.function == name);
-    ensure!(
-        has("alloc") == has("free"),
-        "it has only one of otel_memory:alloc and otel_memory:free"
-    );
     Ok(())
 }
 
@@ -111,8 +116,11 @@ pub fn read_notes(
         let mut texts = texts.split(|&byte| byte == 0).map(String::from_utf8_lossy);
         let [provider, name, arguments] = [(); 3].map(|()| texts.next().unwrap_or_default());
         let (name, role, needed) = match (&*provider, &*name) {
-            ("otel_memory", "alloc") => ("alloc", role::SAMPLED_ALLOCATION, 3),
-            ("otel_memory", "free") => ("free", role::SAMPLED_FREE, 1),
+            ("otel_memory" | "ddheap", "alloc") => ("alloc", role::SAMPLED_ALLOCATION, 3),
+            ("otel_memory" | "ddheap", "free") => ("free", role::SAMPLED_FREE, 1),
+            ("memprofd", "resize") => ("resize", role::SAMPLED_RESIZE, 1),
+            ("memprofd", "resized") => ("resized", role::SAMPLED_RESIZED, 3),
+            ("memprofd", "unreported") => ("unreported", role::UNREPORTED_FREES, 0),
             ("memprofd", "wider") => ("wider", role::SEMAPHORE, 0),
             ("memprofd", "narrower") => ("narrower", role::SEMAPHORE, 0),
             _ => continue,
@@ -128,13 +136,20 @@ pub fn read_notes(
         for slot in &mut operands[..needed] {
             let word = words
                 .next()
-                .with_context(|| format!("otel_memory:{name} needs {needed} arguments"))?;
+                .with_context(|| format!("{provider}:{name} needs {needed} arguments"))?;
             *slot = operand(word, |symbol| Some(address_of(symbol)?.wrapping_sub(vaddr)))
-                .with_context(|| format!("otel_memory:{name} has the argument {word:?}"))?;
+                .with_context(|| format!("{provider}:{name} has the argument {word:?}"))?;
         }
         let semaphore = if semaphore == 0 { 0 } else { semaphore.wrapping_add(moved) };
         let operands = (needed > 0).then_some(operands);
-        found.push(Note { name, role, vaddr, semaphore, operands });
+        found.push(Note {
+            is_datadogs: provider == "ddheap",
+            name,
+            role,
+            vaddr,
+            semaphore,
+            operands,
+        });
     }
     Ok(found)
 }

@@ -12,6 +12,7 @@ use profiler_profile::file::FileId;
 use profiler_profile::snapshot::Source;
 
 use super::safety::Risks;
+use super::shim_reach::ShimReach;
 use crate::allocators::{ProbePoints, ProbeSite};
 use crate::attachment::FileSites;
 use crate::files::{FileCache, SearchedFile};
@@ -23,6 +24,7 @@ pub(super) struct Allocators {
     files: [Option<(Arc<SearchedFile>, Range<u64>)>; MAX_ALLOCATOR_FILES],
     cache: Arc<FileCache>,
     pub risks: Risks,
+    pub shim_reach: ShimReach,
     pub maps_go_code: bool,
     /// Whether a tracer takes the signals with which the probes stop a thread.
     pub is_traced: bool,
@@ -31,7 +33,8 @@ pub(super) struct Allocators {
 impl Allocators {
     pub fn new(pid: u32, exe: FileId, cache: Arc<FileCache>, is_traced: bool) -> Self {
         let (files, risks) = (Default::default(), Risks::of_process(pid));
-        Self { exe, files, cache, risks, maps_go_code: false, is_traced }
+        let shim_reach = ShimReach::new(risks.preloads.clone());
+        Self { exe, files, cache, risks, shim_reach, maps_go_code: false, is_traced }
     }
 
     pub fn points<'a>(&self, file: &'a SearchedFile) -> &'a ProbePoints {
@@ -67,6 +70,7 @@ impl Allocators {
     /// Tells whether the file had something to probe.
     pub fn remove(&mut self, id: FileId) -> bool {
         self.risks.forget_file(id);
+        self.shim_reach.forget(id);
         self.files.iter_mut().any(|place| place.take_if(|it| it.0.mapped.id == id).is_some())
     }
 
@@ -87,7 +91,13 @@ impl Allocators {
     }
 
     pub fn spares_any(&self) -> bool {
-        self.files.iter().flatten().any(|(file, _)| self.is_spared(file))
+        let is_useful = |it: &ProbePoints| !it.sites.is_empty() || !it.lacks_free_probe();
+        self.files.iter().flatten().any(|(file, _)| self.is_spared(file) && is_useful(&file.points))
+    }
+
+    /// Whether an allocator's calls would pass the shim by.
+    pub fn has_any_past_shim(&self) -> bool {
+        self.shim_reach.misses_any(self.exe, self.of(Source::Allocator))
     }
 
     /// The files that may get probes.
@@ -110,12 +120,16 @@ impl Allocators {
                 || points.traits.is_sanitizer
                 || (is_exe && !points.sites.is_empty())
         });
+        // Without frees nothing is known of live blocks, so any other source is better.
+        let lacks_frees = self.of(Source::Usdt).any(|file| file.points.lacks_free_probe());
         if ignores_usdt && offers(Source::Allocator) {
             Source::Allocator
-        } else if offers(Source::Usdt) {
+        } else if offers(Source::Usdt) && !lacks_frees {
             Source::Usdt
         } else if offers(Source::Shim) && !bypasses_shim {
             Source::Shim
+        } else if lacks_frees && !offers(Source::Allocator) {
+            Source::Usdt
         } else {
             Source::Allocator
         }
@@ -129,12 +143,8 @@ impl Allocators {
             true => self.is_traced,
             false => sees_mappings || !site.is_for_mappings,
         };
-        // The tracer needs its stops beside USDT probes too. The shim is never unloaded.
-        let is_extra = |site: &&ProbeSite| match site.signature.role {
-            role::TRACE => source != Source::Allocator,
-            role::LOAD => source == Source::Usdt,
-            _ => false,
-        };
+        // The tracer needs its stops beside USDT probes too.
+        let is_extra = |site: &&ProbeSite| is_for_tracer(site) && source != Source::Allocator;
         let of_file = |file: &Arc<SearchedFile>| {
             let points = self.points(file);
             let sites = sites_of(points, source).iter().chain(points.sites.iter().filter(is_extra));

@@ -186,7 +186,19 @@ impl Target {
         self.follow_plan(source)?;
         self.windows += u64::from(source == self.source);
         self.note_spared_plugins();
+        self.note_bypassed_shim();
         Ok(())
+    }
+
+    fn note_bypassed_shim(&mut self) {
+        let (allocators, safeguard) = (&mut self.allocators, Safeguard::BypassesShim);
+        if self.source == Source::Shim
+            && !allocators.risks.safeguards.contains(&safeguard)
+            && allocators.has_any_past_shim()
+        {
+            allocators.risks.safeguards.insert(safeguard);
+            self.tracker.event(Event::LateProbe);
+        }
     }
 
     fn note_spared_plugins(&mut self) {
@@ -228,11 +240,15 @@ impl Target {
     }
 
     fn add_file(&mut self, mapping: &Mapping, file: &Arc<SearchedFile>) -> Result<()> {
+        self.allocators.shim_reach.note_mapping(mapping, file);
         let is_new = self.allocators.add(&mapping.path, file, mapping.start..mapping.end)?;
         self.attachments().for_each(|it| self.allocators.write_to(&it.handle.slot));
         self.choose_source();
         if !self.attachments().any(Attachment::is_active) {
             return Ok(());
+        }
+        if !file.points.sites.is_empty() {
+            self.note_bypassed_shim();
         }
         if let Some(reason) = self.refusal() {
             self.give_up(reason);
@@ -309,8 +325,9 @@ impl Target {
         self.check_safety().inspect_err(|_| self.secondary = None)?;
         self.start_recording(Role::Secondary, config);
         // The primary recording was told of these before this one began.
-        if self.allocators.spares_any()
-            && self.allocators.risks.safeguards.contains(&Safeguard::Plugin)
+        let applies = |safeguard| self.allocators.risks.safeguards.contains(&safeguard);
+        if (self.allocators.spares_any() && applies(Safeguard::Plugin))
+            || (!is_separate && applies(Safeguard::BypassesShim))
         {
             self.tracker.event(Event::LateProbe);
         }

@@ -4,6 +4,7 @@ mod allocators;
 mod attaching;
 mod children;
 mod safety;
+mod shim_reach;
 mod traced;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -63,7 +64,7 @@ pub struct Target {
     pub(crate) exit: Option<OwnedFd>,
     /// When its program started, or at least was found. `None` under a tracer.
     pub(crate) started: Option<Instant>,
-    /// The files that have its primary source's probes, or would get them.
+    /// The inodes that have its primary source's probes, or would get them.
     pub(crate) probed_files: Vec<FileId>,
     pub(crate) unanswered_flushes: u32,
     pub(crate) may_have_unmapped: bool,

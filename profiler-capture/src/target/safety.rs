@@ -29,6 +29,8 @@ pub(super) struct Risks {
     pub copies_code: bool,
     pub abandoned_for: Option<Safeguard>,
     pub safeguards: BTreeSet<Safeguard>,
+    /// The file names of the libraries that are preloaded.
+    pub preloads: BTreeSet<String>,
     /// The file names of the libraries that are preloaded, or that another file is linked with.
     dependencies: BTreeSet<String>,
     /// The libraries with something to probe that may have come by `dlopen`, with their names.
@@ -40,9 +42,11 @@ impl Risks {
         let environment = process::environment(pid);
         let text = String::from_utf8_lossy(&environment);
         let preloads = text.split('\0').filter_map(|it| it.strip_prefix("LD_PRELOAD="));
-        let preloads = preloads.flat_map(|it| it.split([' ', ':']));
+        let preloads = preloads.flat_map(|it| it.split([' ', ':'])).filter(|it| !it.is_empty());
+        let preloads = BTreeSet::from_iter(preloads.map(|it| file_name(it.as_ref())));
         Self {
-            dependencies: preloads.map(|it| file_name(it.as_ref())).collect(),
+            dependencies: preloads.clone(),
+            preloads,
             has_heap_profiler: allocators::starts_heap_profiler(&environment),
             leak_checks_are_off: allocators::stops_leak_checks(&environment),
             ..Self::default()

@@ -50,6 +50,7 @@ fn of_safeguard(safeguard: Safeguard) -> Finding {
         Safeguard::CodeMoved => Finding::problem(TOPIC, detail, SHARED_ALLOCATOR),
         Safeguard::Translator => Finding::problem(TOPIC, detail, "profile a run without it"),
         Safeguard::Plugin => Finding::warning(TOPIC, detail, "use `memprofd record`"),
+        Safeguard::BypassesShim => Finding::warning(TOPIC, detail, "use `memprofd record`"),
         Safeguard::ShadowStack => Finding::problem(TOPIC, detail, "use Linux 7.2 or later"),
         Safeguard::UnsafeMarkers => Finding::warning(
             TOPIC,

@@ -28,6 +28,7 @@ mod record;
 mod replay;
 mod sampling;
 mod sessions;
+mod shim;
 mod siblings;
 mod stacks;
 mod store;

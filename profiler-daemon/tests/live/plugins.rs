@@ -65,7 +65,9 @@ fn under_the_shim_plugins_bind_and_unload_as_they_do_alone() {
     let answers = Vec::from_iter(alone.lines().filter_map(|line| line.strip_prefix("answer ")));
     assert_eq!(answers, ["101", "201", "201", "101", "300"]);
     assert_eq!(output_of(&mut lab.sample_command("64", &host), LETTERS), alone);
-    assert_eq!(lab.profile().source, "shim");
+    let profile = lab.profile();
+    assert_eq!((&*profile.source, &*profile.basis), ("shim", "lower_bound"));
+    assert_eq!(profile.safeguards(), ["bypasses_shim"]);
 }
 
 #[test]

@@ -15,6 +15,8 @@ fn a_programs_own_usdt_probes_are_preferred_unless_it_is_to_be_exact() {
         ("clang-22", &["-fuse-ld=lld"], &[], "usdt"),
         ("clang-22", &["-static"], &["--links", "multi"], "usdt"),
         ("gcc", &[], &["--exact"], "allocator"),
+        ("gcc", &["-DDATADOG"], &[], "usdt"),
+        ("gcc", &["-DDATADOG", "-DNO_FREE"], &[], "allocator"),
     ] {
         let lab = Lab::new();
         let recording =
@@ -24,6 +26,18 @@ fn a_programs_own_usdt_probes_are_preferred_unless_it_is_to_be_exact() {
         assert_eq!((&*profile.source, profile.exact), (source, source == "allocator"));
         profile.assert_sites_are_leaves();
     }
+}
+
+#[test]
+fn usdt_probes_without_a_free_are_the_last_resort_and_show_no_live_block() {
+    let lab = Lab::new();
+    let flags = ["-DDATADOG", "-DNO_FREE", "-static", "-s"];
+    let recording = lab.record(&lab.build_with("gcc", "markers.c", &flags));
+    let (profile, truth) = (recording.profile, Ledger::printed_in(&recording.run.stdout));
+    assert_eq!((&*profile.source, &*profile.basis, profile.live_bytes), ("usdt", "lower_bound", 0));
+    assert_eq!(profile.alloc_count(), truth.alloc_count());
+    assert!(profile.contexts.iter().all(|it| it.censored_count == it.alloc_count));
+    assert_eq!(profile.losses["unreported_frees"], profile.lost_events);
 }
 
 #[test]
@@ -119,7 +133,7 @@ fn the_shim_serves_musl_and_cxx_that_a_c_program_loads() {
     let recording = lab.run_recording(
         &mut lab.sample_command("64", &Command::new(lab.build("musl-gcc", "family.c"))),
     );
-    assert_eq!(recording.profile.source, "shim");
+    assert_eq!((&*recording.profile.source, &*recording.profile.basis), ("shim", "estimate"));
     assert!(recording.profile.context_of("site_aligned").alloc_bytes > 27_000_000);
 
     let lab = Lab::new();
@@ -128,6 +142,7 @@ fn the_shim_serves_musl_and_cxx_that_a_c_program_loads() {
     python.args(["-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1]).main()"]).arg(library);
     let profile = lab.run_recording(&mut lab.sample_command("64", &python)).profile;
     assert!(profile.context_of("site_new_array_aligned").alloc_bytes > 400_000);
+    assert_eq!(profile.basis, "estimate");
 }
 
 #[test]

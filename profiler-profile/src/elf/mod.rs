@@ -156,6 +156,15 @@ impl ElfFile {
         })
     }
 
+    /// Whether the dynamic symbol table defines a name that `is_wanted` accepts.
+    pub fn exports_any(&self, is_wanted: impl Fn(&[u8]) -> bool) -> bool {
+        let mut is_found = false;
+        let visit = |name: &[u8], symbol: &elf::Sym64<LE>| {
+            is_found |= !symbol.is_undefined(LE) && is_wanted(name);
+        };
+        self.visit_table(elf::SHT_DYNSYM, visit).is_ok() && is_found
+    }
+
     /// The file's GOT slots, keyed by their addresses.
     pub fn imports<T: Copy>(
         &self,

@@ -15,6 +15,7 @@ pub enum Safeguard {
     Sanitizer,
     LeakChecker,
     Debugger,
+    BypassesShim,
     /// A safeguard that a later release added.
     Unknown,
 }
@@ -73,6 +74,10 @@ impl Safeguard {
                  process's children or its exec"
             }
             Self::Debugger => "a debugger or tracer took it over, so its profile ends there",
+            Self::BypassesShim => {
+                "it has an allocator that the shim cannot wrap, because it was loaded later or is \
+                 private to a library; its blocks are missing, and `--exact` counts them"
+            }
             Self::Unknown => "a later release of memprofd applied it; upgrade to see what it is",
         }
     }

@@ -1,0 +1,217 @@
+//! The functions that get wrappers, and the meanings of their arguments.
+
+/// The parts of a symbol's name.
+pub type Name<'a> = &'a [&'a str];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// Returns a block.
+    Allocate,
+    /// Stores a block through its pointer argument, and returns 0.
+    AllocateInto,
+    /// Returns a new string, unless its pointer argument gives it a buffer.
+    CopyString,
+    /// Stores a new string through its pointer argument, and returns 0.
+    CopyStringInto,
+    /// Replaces the block in its pointer argument, and returns the new one.
+    Resize,
+    /// The same, but it frees the block if it fails.
+    ResizeOrFree,
+    /// Replaces the block to which its pointer argument points, and returns 0.
+    ResizeInto,
+    /// Resizes the block in its pointer argument where it is, and returns the size that it has then.
+    ResizeInPlace,
+    Free,
+    /// Frees all blocks of a heap.
+    FreeHeap,
+    /// Runs the jemalloc control that its pointer argument names.
+    Control,
+    /// Gives the number of that control.
+    LookUpControl,
+    /// Makes a process, and returns 0 in that one.
+    Fork,
+}
+
+/// What a function does, and the positions of its arguments.
+#[derive(Clone, Copy)]
+pub struct Signature {
+    pub role: Role,
+    pub size: u8,
+    /// A second factor of the size, as in `calloc`.
+    pub count: u8,
+    pub pointer: u8,
+}
+
+/// Stands for an argument that a function does not have.
+const NO: u8 = u8::MAX;
+
+impl Signature {
+    pub const fn of(role: Role) -> Self {
+        Self { role, size: NO, count: NO, pointer: NO }
+    }
+
+    const fn at(self, pointer: u8) -> Self {
+        Self { pointer, ..self }
+    }
+
+    const fn sized(self, size: u8) -> Self {
+        Self { size, ..self }
+    }
+
+    /// The count comes just before the size.
+    const fn counted(self, count: u8) -> Self {
+        Self { count, size: count + 1, ..self }
+    }
+
+    /// The same with another argument in front.
+    fn shifted(self) -> Self {
+        let [size, count, pointer] =
+            [self.size, self.count, self.pointer].map(|it| it.saturating_add(1));
+        Self { size, count, pointer, ..self }
+    }
+}
+
+const ALLOCATE: Signature = Signature::of(Role::Allocate);
+const RESIZE: Signature = Signature::of(Role::Resize);
+const FREE: Signature = Signature::of(Role::Free).at(0);
+const COPY_STRING: Signature = Signature::of(Role::CopyString);
+
+/// Signatures, each with the names of its functions.
+type Table = &'static [(Signature, &'static str)];
+
+/// A file has an allocator under one of these prefixes if it has `malloc` and `free` with it.
+const PREFIXES: [(&str, Table); 6] = [
+    ("", &[]),
+    ("__libc_", &[]),
+    ("je_", &[]),
+    ("_rjem_", &[]),
+    ("tc_", TCMALLOC),
+    ("mi_", MIMALLOC),
+];
+
+/// These are looked for under every prefix.
+const C: Table = &[
+    (ALLOCATE.sized(0), "malloc valloc pvalloc mallocx malloc_with_usize alloc_at_least"),
+    (
+        ALLOCATE.sized(1),
+        "aligned_alloc memalign __aligned_alloc aligned_alloc_at_least _aligned_malloc",
+    ),
+    (ALLOCATE.counted(0), "calloc calloc_with_usize"),
+    (Signature::of(Role::AllocateInto).at(0).sized(2), "posix_memalign __posix_memalign"),
+    (RESIZE.at(0).sized(1), "realloc rallocx realloc_with_usize"),
+    (RESIZE.at(0).counted(1), "reallocarray"),
+    (Signature::of(Role::ResizeOrFree).at(0).sized(1), "reallocf"),
+    (Signature::of(Role::ResizeInto).at(0).counted(1), "reallocarr"),
+    (Signature::of(Role::ResizeInPlace).at(0).sized(1), "xallocx"),
+    (FREE, "free cfree vfree free_sized free_aligned_sized dallocx sdallocx free_with_usize"),
+    (Signature::of(Role::Control).at(0), "mallctl"),
+    (Signature::of(Role::LookUpControl).at(0), "mallctlnametomib"),
+];
+
+/// The C library's own call `malloc`, and those of an allocator that overrides them may not.
+const STRING_COPIES: Table =
+    &[(COPY_STRING, "strdup strndup __strdup __strndup"), (COPY_STRING.at(1), "realpath")];
+
+const FORKS: Table = &[(Signature::of(Role::Fork), "fork __fork _Fork forkpty daemon clone")];
+
+/// The starts of the names, which each have eight forms.
+const OPERATORS: Table =
+    &[(ALLOCATE.sized(0), "_Znwm _Znam"), (FREE, "_ZdlPv _ZdaPv _ZdlPvm _ZdaPvm")];
+
+const TCMALLOC: Table = &[
+    (
+        ALLOCATE.sized(0),
+        "malloc_skip_new_handler new new_nothrow new_aligned new_aligned_nothrow
+        newarray newarray_nothrow newarray_aligned newarray_aligned_nothrow",
+    ),
+    (
+        FREE,
+        "delete delete_sized delete_nothrow delete_aligned delete_sized_aligned
+        delete_aligned_nothrow deletearray deletearray_sized deletearray_nothrow
+        deletearray_aligned deletearray_sized_aligned deletearray_aligned_nothrow",
+    ),
+];
+
+/// Each also has a form with `heap_` and one with `theap_`, whose first argument is the heap.
+const MIMALLOC_WITH_HEAPS: Table = &[
+    (
+        ALLOCATE.sized(0),
+        "malloc zalloc malloc_small zalloc_small malloc_aligned malloc_aligned_at zalloc_aligned
+        zalloc_aligned_at alloc_new",
+    ),
+    (ALLOCATE.counted(0), "calloc mallocn calloc_aligned calloc_aligned_at alloc_new_n"),
+    (
+        RESIZE.at(0).sized(1),
+        "realloc rezalloc realloc_aligned realloc_aligned_at rezalloc_aligned rezalloc_aligned_at",
+    ),
+    (RESIZE.at(0).counted(1), "reallocn recalloc recalloc_aligned recalloc_aligned_at"),
+    (Signature::of(Role::ResizeOrFree).at(0).sized(1), "reallocf"),
+    (COPY_STRING, "strdup strndup"),
+    (COPY_STRING.at(1), "realpath"),
+];
+
+/// `mi_wcsdup` is left out, because the width of its characters depends on the version.
+const MIMALLOC: Table = &[
+    (
+        ALLOCATE.sized(0),
+        "umalloc umalloc_small umalloc_aligned uzalloc_small uzalloc_aligned
+        new new_nothrow new_aligned new_aligned_nothrow",
+    ),
+    (ALLOCATE.counted(0), "ucalloc new_n"),
+    (RESIZE.at(0).sized(1), "expand _expand urealloc new_realloc"),
+    (RESIZE.at(0).counted(1), "aligned_recalloc aligned_offset_recalloc new_reallocn"),
+    (COPY_STRING, "mbsdup"),
+    (Signature::of(Role::CopyStringInto).at(0), "dupenv_s"),
+    (FREE, "free_size free_aligned free_size_aligned free_small ufree"),
+    (Signature::of(Role::FreeHeap).at(0), "heap_destroy subproc_destroy"),
+];
+
+/// Clang's `-fsanitize=alloc-token` calls functions with these prefixes.
+const TOKEN_PREFIXES: [&str; 3] = ["__alloc_token_", "__alloc_token_0_", "__alloc_token_1_"];
+
+fn entries(table: Table) -> impl Iterator<Item = (&'static str, Signature)> {
+    let of_row = |&(signature, names): &(_, &'static str)| {
+        names.split_ascii_whitespace().map(move |name| (name, signature))
+    };
+    table.iter().flat_map(of_row)
+}
+
+/// Visits the names that a file may have, given those that it `defines`. A name may come twice.
+pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Signature)) {
+    let has_allocator = |prefix| defines(&[prefix, "malloc"]) && defines(&[prefix, "free"]);
+    for (prefix, own) in PREFIXES.into_iter().filter(|it| has_allocator(it.0)) {
+        entries(C).chain(entries(own)).for_each(|(name, it)| visit(&[prefix, name], it));
+    }
+    for (name, signature) in entries(if has_allocator("mi_") { MIMALLOC_WITH_HEAPS } else { &[] }) {
+        visit(&["mi_", name], signature);
+        visit(&["mi_heap_", name], signature.shifted());
+        visit(&["mi_theap_", name], signature.shifted());
+    }
+    if defines(&["__libc_start_main"]) {
+        entries(FORKS).for_each(|(name, it)| visit(&[name], it));
+    } else if has_allocator("") {
+        entries(STRING_COPIES).for_each(|(name, it)| visit(&[name], it));
+    }
+    if defines(&["_Znwm"]) || defines(&["_Znwm12__hot_cold_t"]) {
+        for_each_operator("", visit);
+    }
+    for prefix in TOKEN_PREFIXES {
+        if defines(&[prefix, "malloc"]) || defines(&[prefix, "_Znwm"]) {
+            entries(C).for_each(|(name, it)| visit(&[prefix, name], it));
+            for_each_operator(prefix, visit);
+        }
+    }
+}
+
+fn for_each_operator(prefix: &str, visit: &mut dyn FnMut(Name, Signature)) {
+    for forms in 0..8 {
+        let part = |bit, text| if forms & bit == 0 { "" } else { text };
+        let [a, b, c] =
+            [part(1, "St11align_val_t"), part(2, "RKSt9nothrow_t"), part(4, "12__hot_cold_t")];
+        entries(OPERATORS).for_each(|(start, it)| visit(&[prefix, start, a, b, c], it));
+        let [a, b, c] = [part(1, "_aligned"), part(2, "_hot_cold"), part(4, "_nothrow")];
+        for start in ["__size_returning_new", "tcmalloc_size_returning_operator_new"] {
+            visit(&[prefix, start, a, b, c], ALLOCATE.sized(0));
+        }
+    }
+}
