@@ -54,9 +54,13 @@ fn note_failure(signature: Signature) {
 
 fn wrap_definitions(file: &'static File, shim: &File, wrappers: &mut Wrappers) {
     let mut writer = Writer::new(file);
-    specs::for_each(|name| file.defines(name), &mut |name, signature| {
+    specs::for_each(&|name| file.defines(name), &mut |name, signature| {
         for symbol in file.definitions(name) {
             let Some(target) = file.function_of(symbol) else { continue };
+            let was_visited = wrappers.all().any(|it| it.entry == target);
+            if was_visited {
+                continue;
+            }
             // Aliases share a wrapper, so their addresses stay equal.
             let known = wrappers.around(target).map(|it| it.entry);
             let add = || wrappers.add(target, signature, next::export_for(shim, target));

@@ -134,11 +134,10 @@ impl AllocatorRegistry {
             log::debug!("cannot look for an allocator in a file: {error:#}");
             points.sites.clear();
         }
-        if !points.sites.is_empty() {
-            let allocates =
-                |name: &[u8]| specs::built_in(name).is_some_and(|it| makes_blocks(it.1));
-            points.exports_allocator = file.elf.exports_any(allocates);
-        }
+        // Another library that exports only prefixed functions is likely to call them directly.
+        points.exports_allocator = !points.sites.is_empty()
+            && (points.soname.as_deref().is_some_and(is_allocator_library)
+                || file.elf.exports_any(|name| name == b"malloc" || name.starts_with(b"_Znwm")));
         if let Err(error) = usdt::find(&file.elf, self.hazards, &mut points) {
             log::warn!("a file's USDT probes are not used: {error:#}");
             points.usdt_probes.clear();

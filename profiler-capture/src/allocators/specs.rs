@@ -78,11 +78,12 @@ const fn signature(role: u8, size: u8, count: u8, pointer: u8) -> Signature {
 }
 
 const NO: u8 = NO_ARGUMENT;
-const SYSTEM: [(&str, Signature); 6] = [
+const SYSTEM: [(&str, Signature); 7] = [
     ("mmap", signature(role::MAP, 1, NO, 3)),
     ("mremap", signature(role::REMAP, 2, 1, 0)),
     ("munmap", signature(role::UNMAP, 1, NO, 0)),
     ("dlopen", signature(role::LOAD, NO, NO, NO)),
+    ("dlmopen", signature(role::LOAD, NO, NO, NO)),
     ("dlclose", signature(role::LOAD, NO, NO, NO)),
     ("ptrace", signature(role::TRACE, NO, NO, 0)),
 ];

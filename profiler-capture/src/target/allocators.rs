@@ -100,6 +100,10 @@ impl Allocators {
         self.shim_reach.misses_any(self.exe, self.of(Source::Allocator))
     }
 
+    pub fn has_copy_past_shim(&self) -> bool {
+        self.shim_reach.misses_copy(self.exe, self.of(Source::Allocator))
+    }
+
     /// The files that may get probes.
     pub fn all(&self) -> impl Iterator<Item = &Arc<SearchedFile>> {
         self.files.iter().flatten().map(|it| &it.0).filter(|file| !self.is_spared(file))
@@ -126,7 +130,7 @@ impl Allocators {
             Source::Allocator
         } else if offers(Source::Usdt) && !lacks_frees {
             Source::Usdt
-        } else if offers(Source::Shim) && !bypasses_shim {
+        } else if offers(Source::Shim) && !bypasses_shim && !self.has_copy_past_shim() {
             Source::Shim
         } else if lacks_frees && !offers(Source::Allocator) {
             Source::Usdt

@@ -143,11 +143,15 @@ impl Target {
     }
 
     /// An active source stays, because the other would not see the frees of its blocks. A process
-    /// that is stopped since its exec has none yet.
+    /// that is stopped since its exec has none yet, and the shim gives way once it would miss frees.
     fn choose_source(&mut self) {
         let (old, best) = (self.source, self.allocators.best_source(self.config.ignores_usdt));
         let is_starting = self.ptrace_stop == PtraceStop::SinceExec;
-        if best != old && (is_starting || !self.is_probed()) {
+        let misses_frees = || old == Source::Shim && self.allocators.has_copy_past_shim();
+        if best != old && (is_starting || !self.is_probed() || misses_frees()) {
+            if self.is_probed() && !is_starting {
+                self.tracker.event(Event::LateProbe);
+            }
             let plan = self.state(old).plan();
             self.source = best;
             if self.roles_of(old).is_empty() {

@@ -55,10 +55,19 @@ impl ShimReach {
         mut allocators: impl Iterator<Item = &'a Arc<SearchedFile>>,
     ) -> bool {
         let of_start = self.files_of_start(exe);
-        allocators.any(|file| {
-            let id = file.mapped.id;
-            let has_second_copy = self.files.get(&id).is_some_and(|it| it.has_second_copy);
-            has_second_copy || !of_start.contains(&id) || !file.points.exports_allocator
+        allocators.any(|it| !of_start.contains(&it.mapped.id) || !it.points.exports_allocator)
+    }
+
+    /// Whether a `malloc` that the shim wraps has a copy without wrappers. That one can free the
+    /// large blocks of the first, which are mappings of their own.
+    pub fn misses_copy<'a>(
+        &self,
+        exe: FileId,
+        allocators: impl Iterator<Item = &'a Arc<SearchedFile>>,
+    ) -> bool {
+        allocators.filter(|it| it.points.allocator.is_some()).map(|it| it.mapped.id).any(|id| {
+            self.files.get(&id).is_some_and(|it| it.has_second_copy)
+                && self.files_of_start(exe).contains(&id)
         })
     }
 

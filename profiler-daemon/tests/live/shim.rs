@@ -130,13 +130,24 @@ fn no_block_is_live_where_the_shim_cannot_write_an_allocators_symbols() {
 }
 
 #[test]
-fn an_allocator_in_another_namespace_is_a_counted_loss() {
+fn the_shim_gives_way_to_probes_when_a_second_c_library_is_loaded() {
     let lab = Lab::new();
     let mut record = lab.sample_command("64", direct_calls(&lab, &[]).arg("namespace"));
-    let recording = lab.run_recording(&mut record);
-    let profile = recording.profile;
-    assert_eq!((&*profile.basis, profile.safeguards()), ("lower_bound", vec!["bypasses_shim"]));
-    assert_eq!(Ledger::measured_in(&profile), Ledger::printed_in(&recording.run.stdout));
+    let profile = lab.run_recording(&mut record).profile;
+    assert_eq!((&*profile.basis, profile.losses["late_probes"]), ("lower_bound", 1));
+    let given = profile.context_of("site_given_away");
+    assert!(given.live_count == 0 && given.censored_count > 0, "{given:?}");
+    assert_eq!(profile.context_of("site_in_namespace").live_bytes, 10_000);
+}
+
+#[test]
+fn programs_that_load_modules_of_the_c_library_stay_estimates() {
+    let lab = Lab::new();
+    let script = "iconv -f UTF-16 -t KOI8-R /dev/null; getent -s compat passwd root; true";
+    run(&mut lab.sample_command("64", Command::new("sh").args(["-ec", script])));
+    let profiles = lab.profiles();
+    assert!(profiles.iter().any(|it| it.exe.ends_with("iconv")), "{profiles:?}");
+    assert!(profiles.iter().all(|it| (&*it.source, &*it.basis) == ("shim", "estimate")));
 }
 
 #[test]

@@ -209,7 +209,8 @@ impl<'a> Tree<'a> {
         {
             log::warn!(
                 "{:?} was sampled in BPF, at a trap for every call: the shim cannot serve a static \
-                 program, one with a sanitizer or an allocator of its own, or one that loses LD_PRELOAD",
+                 program, one with a sanitizer, an allocator of its own or a second C library, or one that \
+                 loses LD_PRELOAD",
                 target.info.exe
             );
         }
