@@ -57,3 +57,15 @@ fn an_earlier_snapshot_stands_in_for_a_damaged_one_of_its_process() {
     fs::write(dir.path("b.snapshot"), &bytes[..bytes.len() - 1]).unwrap();
     assert_eq!(dir.json("report .")["processes"], dir.json("report a.snapshot")["processes"]);
 }
+
+#[test]
+fn a_diff_names_it_and_its_gate_cannot_tell() {
+    let app = synthetic::app(41);
+    let dir = ProfileDir::of(&[("whole/a", &app), ("part/a", &app)]);
+    fs::write(dir.path("part/b.snapshot"), b"MEMPROFD").unwrap();
+    assert_has(&dir.text("diff whole part"), &["new: a file is left out", "part/b.snapshot"]);
+    assert_eq!(dir.json("diff whole part")["new"]["exact"], false);
+    for (paths, status) in [("whole whole", 0), ("whole part", 4), ("part whole", 4)] {
+        assert_eq!(dir.run(&format!("diff {paths} --fail-above 1MiB")).status.code(), Some(status));
+    }
+}

@@ -38,7 +38,7 @@ pub fn write(diff: &Diff, mut out: &mut dyn Write) -> io::Result<()> {
 fn totals(diff: &Diff, side: &Side) -> impl Serialize {
     object! {
         processes: side.processes,
-        exact: side.inexact.is_empty(),
+        exact: side.inexact.is_empty() && side.skipped.is_empty(),
         #[serde(flatten)]
         values: values(diff, side.totals),
     }

@@ -17,6 +17,7 @@ use super::measure::Amounts;
 use super::overview::{self, Fact};
 use super::profiles::{Profiles, Unavailable};
 use super::{Measure, Selection};
+use crate::import::Skipped;
 use crate::snapshot::Truncation;
 use crate::terminal::palette::Palette;
 use crate::terminal::wording::{self, counted};
@@ -59,6 +60,7 @@ struct Side {
     /// A sentence for each process that is not exact.
     inexact: Vec<String>,
     doubt: Doubt,
+    skipped: Vec<Skipped>,
 }
 
 /// One context on both sides.
@@ -130,6 +132,9 @@ impl Diff {
 
     /// Whether the true growth is more than `allowed`.
     pub fn judge(&self, allowed: u64) -> Verdict {
+        if let Some(file) = self.new.skipped.iter().chain(&self.old.skipped).next() {
+            return Verdict::Unknown(file.sentence());
+        }
         gate::judge(self.growth(), allowed, [&self.old.doubt, &self.new.doubt], self.measure)
     }
 
@@ -192,7 +197,8 @@ impl Side {
         measure: Measure,
         calls: &mut Calls,
     ) -> Result<(Self, Vec<Stack>)> {
-        let mut side = Self { path: wording::path(path), ..Self::default() };
+        let skipped = profiles.skipped.clone();
+        let mut side = Self { path: wording::path(path), skipped, ..Self::default() };
         let mut stacks = Vec::new();
         profiles.for_each(|view| {
             let snapshot = view.snapshot;
@@ -214,12 +220,16 @@ impl Side {
 
     fn facts(&self, name: &str) -> Vec<Fact> {
         let profiles = counted(self.processes, "profile");
-        match self.inexact.len() {
+        let mut facts = match self.inexact.len() {
             0 => vec![Fact::plain(format!("{name}: {profiles}, exact"))],
             count @ ..=MAX_LISTED_INEXACT if count as u64 == self.processes => {
                 self.inexact.iter().map(|note| Fact::warning(format!("{name}: {note}"))).collect()
             }
             count => vec![Fact::warning(format!("{name}: {profiles}, {count} of them NOT EXACT"))],
-        }
+        };
+        facts.extend(
+            self.skipped.iter().map(|it| Fact::warning(format!("{name}: {}", it.sentence()))),
+        );
+        facts
     }
 }
