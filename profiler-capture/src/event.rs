@@ -93,6 +93,10 @@ pub enum Event<'a> {
     Lost(Source, Lost),
     /// An allocator could be called while it had no probes.
     LateProbe,
+    /// The process runs on after `record` has ended.
+    OutlivedRecord,
+    /// The number of ticks that were due and never fired has changed by this much.
+    TicksMissed(Source, i64),
     Annotated(Annotations),
 }
 
@@ -152,6 +156,8 @@ pub struct Hit<'a> {
 pub enum Body<'a> {
     /// An allocator call, `mmap` or `mremap` has returned. The bytes are the caller's stack.
     Returned(Call, &'a Allocation, &'a [u8]),
+    /// The thread's next record is of a call in a signal handler, and this is the stack under it.
+    InterruptedStack(&'a Allocation, &'a [u8]),
     Free(u64),
     /// `realloc` was entered with this address.
     Resize(u64),
@@ -227,7 +233,7 @@ fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
             let (tick, len) = read::<Tick>(record)?;
             return (tick.period_ns <= MAX_TICK_PERIOD_NS).then_some((Body::Tick(tick), len));
         }
-        kind::ALLOCATION => Call::Allocate,
+        kind::ALLOCATION | kind::INTERRUPTED_STACK => Call::Allocate,
         kind::POOLED => Call::AllocatePooled,
         kind::SAMPLE => Call::Sample,
         kind::MAP => Call::Map,
@@ -237,7 +243,12 @@ fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
     let (event, len) = read::<Allocation>(record)?;
     event.address.checked_add(event.size)?;
     let stack_len = (record.len() - len).min(event.stack_len.min(MAX_COPIED_BYTES) as usize);
-    Some((Body::Returned(call, event, &record[len..][..stack_len]), len + stack_len))
+    let stack = &record[len..][..stack_len];
+    let body = match kind {
+        kind::INTERRUPTED_STACK => Body::InterruptedStack(event, stack),
+        _ => Body::Returned(call, event, stack),
+    };
+    Some((body, len + stack_len))
 }
 
 /// Gives the value at the start of a record, and its length.

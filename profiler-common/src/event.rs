@@ -29,6 +29,9 @@ pub mod kind {
     pub const REMAPPED: u8 = 10;
     /// A [`Release`](super::Release) of no address: any live block may have been freed unseen.
     pub const UNREPORTED_FREES: u8 = 32;
+    /// Comes before an allocation on an alternate signal stack, with the same record but the stack
+    /// that the signal interrupted.
+    pub const INTERRUPTED_STACK: u8 = 11;
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -143,4 +146,6 @@ pub struct Settings {
     pub thread_pointer_offset: u64,
     /// Where `struct task_struct` holds the blocked signals.
     pub blocked_signals_offset: u64,
+    /// Where it holds the start and the size of the alternate signal stack.
+    pub signal_stack_offsets: [u32; 2],
 }

@@ -12,6 +12,7 @@ pub const MAX_ALLOCATOR_FILES: usize = 8;
 pub const STOP_SIGNAL: u32 = 23;
 
 pub const FILTER_WORDS: usize = 256;
+pub const THREAD_WORDS: usize = 16;
 
 /// The word and the bit of [`Slot::sampled`] that stand for an address.
 #[inline(always)]
@@ -41,6 +42,8 @@ pub struct Slot {
     pub allocator_code: [[AtomicU64; 2]; MAX_ALLOCATOR_FILES],
     pub lost: Lost,
     pub work: Work,
+    /// A bit for each thread that has been trapped in this epoch, by the low bits of its id.
+    pub threads: [AtomicU64; THREAD_WORDS],
     /// While sampling, a free is sent only if its bit is set here. Bits stay until probing resumes.
     pub sampled: [AtomicU64; FILTER_WORDS],
 }
@@ -65,5 +68,6 @@ pub struct Lost {
     pub frees: AtomicU64,
     pub stacks: AtomicU64,
     pub unpaired_calls: AtomicU64,
+    pub evicted_calls: AtomicU64,
     pub ticks: AtomicU64,
 }

@@ -6,10 +6,11 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use bytemuck::Zeroable;
 use profiler_common::event::{Registers, kind};
 use profiler_common::probe::{flag, role};
+use profiler_common::slot::THREAD_WORDS;
 
 use crate::hit::Hit;
-use crate::intrinsics::{add, load, saturating_mul, string_bytes, user_word};
-use crate::maps::{PROCESSES, THREADS, key};
+use crate::intrinsics::{add, load, saturating_mul, set_bits, string_bytes, user_word};
+use crate::maps::{PROCESSES, SLOTS, THREADS, key};
 use crate::ptrace_stop;
 use crate::ring::{self, Block};
 use crate::sampling;
@@ -55,6 +56,9 @@ pub struct Thread {
     slot: u64,
     /// Where it was last trapped.
     pub trapped_at: u64,
+    /// The highest stack pointer at which it has entered a call since this entry was made, if an
+    /// earlier entry may have been evicted. Otherwise the highest number.
+    highest_sp: u64,
     call: Call,
     /// A call that may still be open under `call`, as when a signal handler allocates.
     interrupted: Call,
@@ -74,9 +78,7 @@ pub fn enter(hit: &Hit) -> bool {
     {
         pointer = 0;
     }
-    if (role == role::FREE && pointer == 0)
-        || (role == role::MAP && pointer & (MAP_ANONYMOUS | MAP_FIXED) == 0)
-    {
+    if role == role::FREE && pointer == 0 {
         return false;
     }
     let Some(thread) = current_thread(hit) else {
@@ -85,6 +87,10 @@ pub fn enter(hit: &Hit) -> bool {
     };
 
     let sp = hit.registers.sp() + 8 * u64::from(hit.flags >> flag::PUSHED_SHIFT);
+    thread.highest_sp = thread.highest_sp.max(sp);
+    if role == role::MAP && pointer & (MAP_ANONYMOUS | MAP_FIXED) == 0 {
+        return false;
+    }
     if thread.call.sp != 0 && !looks_open(&thread.call, sp, hit.registers.ip()) {
         abandon(hit, &mut thread.call);
     }
@@ -147,6 +153,11 @@ pub fn enter(hit: &Hit) -> bool {
 #[inline(always)]
 pub fn leave(hit: &Hit, is_exit: bool) {
     let Some(thread) = current_thread(hit) else { return };
+    let sp = hit.registers.sp() - if is_exit { 0 } else { RETURN_ADDRESS_BYTES };
+    if sp > thread.highest_sp {
+        thread.highest_sp = u64::MAX;
+        add(&hit.slot.lost.evicted_calls, 1);
+    }
     if is_exit && thread.call.is(flag::COPIES_STRING) && thread.call.sp == hit.registers.sp() {
         measure_string(hit, &mut thread.call);
     }
@@ -232,6 +243,10 @@ pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
         (thread.owner, thread.slot) = (owner, hit.slot_index.into());
         thread.call.sp = 0;
         thread.interrupted.sp = 0;
+        let word = &hit.slot.threads[hit.thread as usize / 64 % THREAD_WORDS];
+        let bit = 1 << (hit.thread % 64);
+        thread.highest_sp = if load(word) & bit == 0 { u64::MAX } else { 0 };
+        set_bits(word, bit);
         let _ = PROCESSES.insert(
             key((bpf_get_current_pid_tgid() >> 32) as u32, is_usdt),
             [hit.slot_index, hit.process],
@@ -242,11 +257,18 @@ pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
     Some(thread)
 }
 
-/// The slot under which the running thread last entered a call.
+/// The slot under which the running thread last entered a call, or its process if the thread's entry
+/// was evicted.
 #[inline(always)]
 pub fn last_slot() -> Option<u64> {
+    let ids = bpf_get_current_pid_tgid();
     // SAFETY: only the thread itself uses its entry.
-    unsafe { THREADS.get(bpf_get_current_pid_tgid() as u32) }.map(|thread| thread.slot)
+    if let Some(thread) = unsafe { THREADS.get(ids as u32) } {
+        return Some(thread.slot);
+    }
+    // SAFETY: the value is copied at once, and checked against the slot.
+    let [index, process] = *unsafe { PROCESSES.get((ids >> 32) as u32) }?;
+    (load(&SLOTS.get(index)?.process) == u64::from(process)).then_some(index.into())
 }
 
 /// An open call lies above the stack pointer, and its return address is as it was left: the

@@ -3,9 +3,7 @@
 use core::arch::asm;
 use core::sync::atomic::AtomicU64;
 
-use aya_ebpf::helpers::{
-    bpf_get_current_task, bpf_probe_read_kernel, bpf_probe_read_user, generated,
-};
+use aya_ebpf::helpers::{bpf_probe_read_user, generated};
 
 use crate::maps::{STRING_PIECE_BYTES, STRING_SCRATCH};
 
@@ -82,11 +80,12 @@ pub fn string_bytes(address: u64) -> u64 {
     0
 }
 
-/// A word of the thread's `struct task_struct`.
+/// A word of the thread's `struct task_struct`. The offset must be a setting, which the verifier
+/// knows as a constant.
 #[inline(always)]
 pub fn task_word(offset: u64) -> u64 {
-    // SAFETY: the helper checks the address.
-    unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.unwrap_or(0)
+    // SAFETY: the verifier checks the offset against the kernel's types.
+    unsafe { generated::bpf_get_current_task_btf().byte_add(offset as usize).cast::<u64>().read() }
 }
 
 /// `u64::saturating_mul` needs a 128-bit product, which BPF does not have.

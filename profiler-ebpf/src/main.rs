@@ -19,7 +19,7 @@ mod x86_64;
 use core::ffi::c_void;
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::bpf_get_func_ip;
+use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_get_func_ip};
 use aya_ebpf::macros::{perf_event, uprobe, uretprobe};
 use aya_ebpf::programs::{PerfEventContext, ProbeContext, RetProbeContext};
 use profiler_common::event::kind;
@@ -120,7 +120,9 @@ fn tick(context: &PerfEventContext, is_usdt: bool) -> u32 {
     // The context begins with the interrupted registers.
     // SAFETY: the pointer is the program's context.
     let period_ns = unsafe { (*context.ctx).sample_period };
-    ticks::tick(x86_64::UserRegisters::new(context.as_ptr()), period_ns, is_usdt);
+    // SAFETY: as above.
+    let cookie = unsafe { bpf_get_attach_cookie(context.as_ptr()) };
+    ticks::tick(x86_64::UserRegisters::new(context.as_ptr()), period_ns, cookie, is_usdt);
     0
 }
 

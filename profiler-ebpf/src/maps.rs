@@ -13,8 +13,12 @@ use profiler_common::slot::{MAX_PROCESSES, Slot};
 use crate::calls::Thread;
 
 #[unsafe(no_mangle)]
-pub static SETTINGS: Global<Settings> =
-    Global::new(Settings { ring_bytes: 0, thread_pointer_offset: 0, blocked_signals_offset: 0 });
+pub static SETTINGS: Global<Settings> = Global::new(Settings {
+    ring_bytes: 0,
+    thread_pointer_offset: 0,
+    blocked_signals_offset: 0,
+    signal_stack_offsets: [0; 2],
+});
 
 /// One ring for all CPUs, so that a free is always read before the reuse of its address.
 /// The loader sets its size.
@@ -34,12 +38,13 @@ pub fn key(id: u32, is_usdt: bool) -> u32 {
     id | u32::from(is_usdt) << 31
 }
 
-/// Entries are never deleted, which is cheaper for a call: those of dead threads age out.
+/// Entries are never deleted, which is cheaper for a call: those of dead threads age out. So can
+/// that of a thread that is blocked in a call, which is then counted when it returns.
 #[map]
 pub static THREADS: LruHashMap<u32, Thread> = LruHashMap::with_max_entries(16384, 0);
 
-/// Each process's slot and number, by its id in the host's PID namespace. A tick has no cookie to
-/// go by, as a new thread inherits its timer without one.
+/// Each process's slot and number, by its id in the host's PID namespace. A new thread inherits
+/// its timer without the cookie, so its ticks go by this.
 #[map]
 pub static PROCESSES: LruHashMap<u32, [u32; 2]> =
     LruHashMap::with_max_entries(4 * MAX_PROCESSES, 0);

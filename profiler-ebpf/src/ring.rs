@@ -2,12 +2,12 @@
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_user};
-use profiler_common::event::{Allocation, MAX_STACK_BYTES, Range, Registers, Release};
+use profiler_common::event::{Allocation, MAX_STACK_BYTES, Range, Registers, Release, kind};
 
 use crate::hit::Hit;
-use crate::intrinsics::{add, load, opaque};
+use crate::intrinsics::{add, load, opaque, task_word};
 use crate::maps::{EVENTS, SETTINGS};
-use crate::x86_64::{PAGE_BYTES, thread_pointer};
+use crate::x86_64::{PAGE_BYTES, interrupted_sp, thread_pointer};
 
 /// A stack pointer further than this below a known top is on some other stack.
 const MAX_STACK_SIZE: u64 = 64 << 20;
@@ -69,7 +69,13 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
     };
     let needs_stack = address != 0 && weight != 0;
     if needs_stack {
-        let end = stack_end(hit, caller.sp);
+        let end = match signal_stack_top(caller.sp) {
+            Some(top) => {
+                send_interrupted_stack(hit, &event, top);
+                top.min(caller.sp + MAX_STACK_BYTES)
+            }
+            None => stack_end(hit, caller.sp),
+        };
         if is_governed {
             add(&hit.slot.work.copied_bytes, end - caller.sp);
         }
@@ -144,6 +150,28 @@ fn stack_end(hit: &Hit, sp: u64) -> u64 {
         used = FOREIGN_STACK_BYTES;
     }
     sp + used.clamp(8, MAX_STACK_BYTES)
+}
+
+/// The end of the thread's alternate signal stack, if `sp` is on it.
+#[inline(always)]
+fn signal_stack_top(sp: u64) -> Option<u64> {
+    let [start, size] = SETTINGS.load().signal_stack_offsets;
+    let (start, size) = (task_word(start.into()), task_word(size.into()));
+    (sp.wrapping_sub(start) < size).then_some(start.wrapping_add(size))
+}
+
+/// Without this copy, the allocation's stack is truncated at the signal.
+#[inline(always)]
+fn send_interrupted_stack(hit: &Hit, event: &Allocation, signal_stack_top: u64) {
+    let sp = interrupted_sp(signal_stack_top);
+    if sp != 0 {
+        let base = sp & !(PAGE_BYTES - 1);
+        let len = (stack_end(hit, sp) - base).next_multiple_of(PAGE_BYTES);
+        let mut event = *event;
+        event.header.kind = kind::INTERRUPTED_STACK;
+        add(&hit.slot.work.copied_bytes, len);
+        copy_stack::<true>(&event, base, len, waiting_bytes());
+    }
 }
 
 enum Copy {

@@ -2,6 +2,7 @@
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use profiler_common::event::{Tick, kind};
+use profiler_common::slot::Slot;
 
 use crate::hit::header;
 use crate::intrinsics::{add, load};
@@ -11,11 +12,9 @@ use crate::x86_64::{self, UserRegisters};
 
 /// `interrupted` may be the kernel's registers.
 #[inline(always)]
-pub fn tick(interrupted: UserRegisters, period_ns: u64, is_usdt: bool) -> Option<()> {
+pub fn tick(interrupted: UserRegisters, period_ns: u64, cookie: u64, is_usdt: bool) -> Option<()> {
     let ids = bpf_get_current_pid_tgid();
-    // SAFETY: the value is copied at once, and checked against the slot.
-    let [index, process] = *unsafe { PROCESSES.get(key((ids >> 32) as u32, is_usdt)) }?;
-    let slot = SLOTS.get(index).filter(|slot| load(&slot.process) == u64::from(process))?;
+    let (slot, process) = owner(key((ids >> 32) as u32, is_usdt), cookie)?;
 
     add(&slot.work.ticks, 1);
     let user = x86_64::saved_user_registers()?;
@@ -38,4 +37,26 @@ pub fn tick(interrupted: UserRegisters, period_ns: u64, is_usdt: bool) -> Option
         add(&slot.lost.ticks, 1);
     }
     Some(())
+}
+
+/// The slot and the number of the process with this key. A timer's cookie is its slot's index plus
+/// one, or 0 if the timer was inherited.
+#[inline(always)]
+fn owner(key: u32, cookie: u64) -> Option<(&'static Slot, u32)> {
+    // SAFETY: the value is copied at once, and checked against the slot.
+    if let Some(&[index, process]) = unsafe { PROCESSES.get(key) }
+        && let Some(slot) = SLOTS.get(index)
+        && load(&slot.process) == u64::from(process)
+    {
+        return Some((slot, process));
+    }
+    // The process has not called its allocator yet, or its entry was evicted.
+    let index = (cookie as u32).checked_sub(1)?;
+    let slot = SLOTS.get(index)?;
+    let process = load(&slot.process) as u32;
+    if process == 0 {
+        return None;
+    }
+    let _ = PROCESSES.insert(key, [index, process], 0);
+    Some((slot, process))
 }

@@ -7,7 +7,7 @@ use aya_ebpf::helpers::bpf_probe_read_kernel;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
 use profiler_common::event::{Registers, SavedRegisters};
 
-use crate::intrinsics::task_word;
+use crate::intrinsics::{opaque, task_word, user_word};
 use crate::maps::SETTINGS;
 
 pub const PAGE_BYTES: u64 = 4096;
@@ -137,4 +137,25 @@ pub fn thread_pointer() -> u64 {
 #[inline(always)]
 pub fn is_trampoline(address: u64) -> bool {
     address.is_multiple_of(PAGE_BYTES) && address >> 40 != 0
+}
+
+/// The stack pointer that a signal interrupted when it switched to the alternate stack that ends at
+/// `top`, or 0.
+///
+/// The kernel puts the vector registers there, aligned to 64 bytes and of a size that depends on the
+/// processor. Below them is the `ucontext_t`, which points back at them: see `get_sigframe`.
+#[inline(never)]
+pub fn interrupted_sp(top: u64) -> u64 {
+    const MAX_VECTOR_BYTES: u64 = 16 << 10;
+    const POINTER_BELOW: u64 = 224;
+    const SP_BELOW: u64 = 288;
+    let mut bytes = 512;
+    while bytes < MAX_VECTOR_BYTES {
+        let vectors = (top & !63) - bytes;
+        if user_word(vectors - POINTER_BELOW) == vectors {
+            return user_word(vectors - SP_BELOW);
+        }
+        bytes = opaque(bytes + 64);
+    }
+    0
 }

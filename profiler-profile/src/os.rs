@@ -7,10 +7,32 @@ use nix::time::{ClockId, clock_gettime};
 /// The niceness of threads that use little CPU time but must keep up with many busy threads.
 pub const URGENT: i32 = -15;
 
+/// For a thread that must get ahead of those too.
+pub const MOST_URGENT: i32 = -20;
+
 pub fn set_thread_niceness(niceness: i32) {
     // SAFETY: the call takes no pointers. On Linux it affects this thread alone.
     if unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, niceness) } != 0 {
         log::debug!("a thread keeps its priority, without CAP_SYS_NICE");
+    }
+}
+
+/// From Linux 6.12, a thread with a short slice preempts others as soon as it wakes.
+pub fn shorten_time_slice() {
+    // SAFETY: zeros are valid attributes, and both calls are given their size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(
+            libc::SYS_sched_getattr,
+            0,
+            &raw mut attributes,
+            size_of_val(&attributes),
+            0,
+        ) == 0
+        {
+            attributes.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 mod bursts;
 mod frames;
 mod gaps;
+mod interrupted;
 mod recording;
 mod tick_count;
 #[cfg(test)]
@@ -21,6 +22,7 @@ use crate::event::{Annotations, Body, Call, Event, Hit, Lost, Role, SOURCES, Sta
 use crate::heap::{ContextId, Stacks};
 use crate::unwind::{self, AddressSpace, Unloading};
 use frames::AllocatorFrames;
+use interrupted::InterruptedStacks;
 use recording::Recording;
 
 /// Where some threads' mappings go unreported, they are listed again at most this often.
@@ -49,6 +51,7 @@ pub struct Aggregator {
     frames: AllocatorFrames,
     /// The stack of the hit at hand.
     locations: Vec<u32>,
+    interrupted: InterruptedStacks,
     stacks: Stacks,
     sampler: Sampler,
     recordings: Vec<Recording>,
@@ -129,6 +132,10 @@ impl Aggregator {
                     .for_each(|it| it.close(source, time_ns, overhead_ns, cpu_ns));
             }
             Event::LateProbe => recordings.for_each(|it| it.own_losses.late_probes += 1),
+            Event::OutlivedRecord => recordings.for_each(|it| it.own_losses.outlived_record = 1),
+            &Event::TicksMissed(source, change) => {
+                recordings.for_each(|it| it.miss_ticks(source, change));
+            }
         }
         Outcome::Applied
     }
@@ -153,6 +160,10 @@ impl Aggregator {
                     Err(outcome) => return outcome,
                 }
             }
+            Body::InterruptedStack(event, stack) => {
+                self.interrupted.keep(event, stack);
+                return Outcome::Applied;
+            }
             Body::Tick(tick) if !self.space.can_decode(tick.user.ip) => return Outcome::NeedsTime,
             Body::Tick(tick) => (None, self.sampler.addresses(tick, &self.space)),
             _ => (None, &[][..]),
@@ -173,7 +184,8 @@ impl Aggregator {
     ) -> Result<Option<ContextId>, Outcome> {
         let (space, stack) = (&mut self.space, &mut self.locations);
         let copy = StackCopy { base: event.stack_base, bytes };
-        let truncation = unwind::unwind(space, event.caller, copy, stack);
+        let interrupted = || self.interrupted.under(event);
+        let truncation = unwind::unwind(space, event.caller, copy, interrupted, stack);
         if std::mem::take(&mut space.lacks_table) {
             return Err(Outcome::NeedsTime);
         }

@@ -95,6 +95,12 @@ impl Recording {
         self.windows.coverage(duration_ns, self.window_totals(), losses.total() > 0)
     }
 
+    pub fn miss_ticks(&mut self, source: Source, change: i64) {
+        if self.lost_before[source as usize].is_some() {
+            self.tick_count.missed = self.tick_count.missed.saturating_add_signed(change);
+        }
+    }
+
     fn since_start(&self, time_ns: u64) -> u64 {
         time_ns.saturating_sub(self.started_ns)
     }
@@ -166,6 +172,7 @@ impl Recording {
             Body::Resize(address) => self.heap.begin_resize(thread, address, at),
             Body::Unmap { address, size } => self.mappings.unmap(address, size, at),
             Body::Remap { address, size } => self.mappings.begin_move(thread, address, size),
+            Body::InterruptedStack(..) => {}
             Body::Tick(_) if self.tick_hz == 0 => {}
             Body::Tick(_) => {
                 self.tick_count.tick(thread);
@@ -250,8 +257,11 @@ impl Recording {
         }
         self.heap.advance(duration_ns);
         let ticks = self.tick_count.total(self.tick_hz, lost.ticks);
-        let unseen_s =
-            (ticks.lost as f64 + ticks.brief_threads as f64) / f64::from(ticks.hz.max(1));
+        // The time of brief threads may be among the missed ticks too.
+        let unseen = ticks.lost as f64 + ticks.brief_threads.max(ticks.missed) as f64;
+        let unseen_s = unseen / f64::from(ticks.hz.max(1));
+        // Any context may own a block that was not seen, or use one after the recording's end.
+        let unwatched = lost.events.evicted_calls.saturating_add(lost.events.outlived_record);
         snapshot.losses = lost.events;
         snapshot.capture = Capture {
             started_unix_ns: self.started_unix_ns,
@@ -274,6 +284,7 @@ impl Recording {
         snapshot.contexts.reserve_exact(all.len());
         for (id, mut stats) in all.enumerate().filter(|(_, stats)| stats.mib.alloc_count > 0) {
             stats.evidence.unseen_s = unseen_s;
+            stats.evidence.unwatched_blocks += unwatched;
             snapshot.contexts.push(context((id, stats)));
         }
         snapshot.mappings =

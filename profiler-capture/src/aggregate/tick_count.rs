@@ -13,6 +13,7 @@ const MAX_THREADS: usize = 1 << 16;
 #[derive(Default)]
 pub(super) struct TickCount {
     seen: u64,
+    pub missed: u64,
     by_thread: FxHashMap<u32, u8>,
     started_threads: u64,
     threads_with_enough: u64,
@@ -35,6 +36,7 @@ impl TickCount {
 
     pub fn total(&self, hz: u32, lost: u64) -> Ticks {
         let brief_threads = self.started_threads.saturating_sub(self.threads_with_enough);
-        Ticks { hz, seen: self.seen, lost, brief_threads: if hz == 0 { 0 } else { brief_threads } }
+        let (brief_threads, missed) = if hz == 0 { (0, 0) } else { (brief_threads, self.missed) };
+        Ticks { hz, seen: self.seen, lost, brief_threads, missed }
     }
 }

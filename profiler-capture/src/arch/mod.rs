@@ -23,6 +23,16 @@ impl StackCopy<'_> {
         self.bytes.get(address.wrapping_sub(self.base) as usize..)?.first_chunk()
     }
 
+    pub fn contains(&self, address: u64) -> bool {
+        self.bytes_at(address).is_some()
+    }
+
+    /// Whether the page at `address` may have been unreadable, which leaves zeros in the copy.
+    pub fn is_blank_around(&self, address: u64) -> bool {
+        let page = address & !(PAGE_BYTES - 1);
+        (0..PAGE_BYTES).step_by(8).all(|offset| self.word(page + offset).unwrap_or(0) == 0)
+    }
+
     #[inline]
     fn word(&self, address: u64) -> Option<u64> {
         self.bytes_at(address).copied().map(u64::from_le_bytes)

@@ -13,7 +13,7 @@ use super::Linking;
 use crate::event::{Event, stream_number};
 use crate::files::SearchedFile;
 use crate::governor::Bucket;
-use crate::probes::{Link, SlotLease, WorkDone};
+use crate::probes::{Link, SlotLease, Timers, WorkDone};
 use crate::source::{Report, TrackerHandle};
 use crate::thread::Pending;
 
@@ -23,7 +23,7 @@ pub enum Purpose {
     File(Arc<SearchedFile>),
     /// The USDT probe at this file offset, which changes the shim's interval.
     Interval(u64),
-    Ticks,
+    Ticks(Arc<Timers>),
 }
 
 pub struct DetachHandle {

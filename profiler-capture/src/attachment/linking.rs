@@ -1,8 +1,8 @@
 //! Makes and closes links for all processes, and counts the processor time that this takes.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use anyhow::Result;
@@ -14,6 +14,8 @@ use crate::thread::Pending;
 
 pub struct Linking {
     pub linker: Linker,
+    thread_linker: OnceLock<Linker>,
+    kernel: Kernel,
     pub slots: Arc<Slots>,
     /// For the allocator's functions, and for USDT probes.
     pub(super) tickers: [Ticker; 2],
@@ -26,16 +28,31 @@ pub struct Linking {
 }
 
 impl Linking {
-    pub fn new(kernel: &Kernel, kind: Option<LinkKind>) -> Result<Self> {
+    pub fn new(kernel: Kernel, kind: Option<LinkKind>) -> Result<Self> {
         Ok(Self {
-            linker: Linker::new(kernel, kind)?,
+            linker: Linker::new(&kernel, kind)?,
+            thread_linker: OnceLock::new(),
             slots: Arc::clone(&kernel.slots),
-            tickers: [Ticker::new(kernel, "on_tick")?, Ticker::new(kernel, "on_usdt_tick")?],
+            tickers: [Ticker::new(&kernel, "on_tick")?, Ticker::new(&kernel, "on_usdt_tick")?],
             costs: Costs::default(),
             cpu_ns: AtomicU64::new(0),
             closing: Pending::default(),
             enforcer: Enforcer::start()?,
+            kernel,
         })
+    }
+
+    /// Only perf links can name a thread other than the main one. Few processes need that, so their
+    /// programs are loaded on demand.
+    pub(super) fn thread_linker(&self) -> Result<&Linker> {
+        match self.thread_linker.get() {
+            _ if self.linker.kind() == LinkKind::Perf => Ok(&self.linker),
+            Some(linker) => Ok(linker),
+            None => {
+                let linker = Linker::new(&self.kernel, Some(LinkKind::Perf))?;
+                Ok(self.thread_linker.get_or_init(|| linker))
+            }
+        }
     }
 
     /// The processor time that all changes of links have taken.
@@ -55,7 +72,7 @@ impl Linking {
     /// grace period, and threads can wait for one together. Perf links queue in the kernel anyway.
     pub fn close(self: &Arc<Self>, mut links: Vec<Link>, last: impl Send + 'static) {
         let closer = || thread::Builder::new().name("unlink".into());
-        let in_sequence = if self.linker.kind() == LinkKind::Perf { links.len() } else { 1 };
+        let in_sequence = if links.iter().any(Link::is_perf) { links.len() } else { 1 };
         let in_parallel = links.split_off(in_sequence.min(links.len()));
         // If no thread can be started, this is dropped here, in the same order.
         let (linking, parts) = (Arc::clone(self), (in_parallel, links, last, self.closing.add(1)));

@@ -5,6 +5,7 @@ mod enforcer;
 mod handle;
 mod interval;
 mod linking;
+mod missed_ticks;
 mod state;
 
 use std::sync::Arc;
@@ -22,8 +23,10 @@ use crate::event::{Event, Role, Window};
 use crate::files::SearchedFile;
 use crate::governor::{DEFAULT_INTERVAL, Plan};
 use crate::probes::{Link, LinkKind};
+use crate::process;
 use crate::source::{self, TrackerHandle};
 use handle::{DetachHandle, Purpose};
+use missed_ticks::{MissedTicks, Reading};
 
 /// A file with the places in it that are to be probed.
 pub type FileSites = (Arc<SearchedFile>, Vec<ProbeSite>);
@@ -37,6 +40,7 @@ pub struct Attachment {
     /// These are of the open window.
     pub sees_mappings: bool,
     tick_hz: u32,
+    missed_ticks: Option<MissedTicks>,
 }
 
 impl Attachment {
@@ -50,7 +54,14 @@ impl Attachment {
         let on_exec = move || weak.upgrade().iter().for_each(DetachHandle::detach);
         tracker.attach(source, Arc::clone(&handle.slot), Box::new(on_exec));
         let state = State::Detached;
-        Ok(Self { handle, state, is_drained: true, sees_mappings: false, tick_hz: 0 })
+        Ok(Self {
+            handle,
+            state,
+            is_drained: true,
+            sees_mappings: false,
+            tick_hz: 0,
+            missed_ticks: None,
+        })
     }
 
     pub fn state(&self) -> State<Plan> {
@@ -86,9 +97,10 @@ impl Attachment {
         let State::Attaching(plan) = self.state() else { return Ok(()) };
         let (slot, is_allocator) = (&self.handle.slot, self.handle.source == Source::Allocator);
         self.handle.begin();
-        (self.is_drained, self.tick_hz) = (false, 0);
+        (self.is_drained, self.tick_hz, self.missed_ticks) = (false, 0, None);
         self.sees_mappings = plan.sees_mappings(self.handle.source);
         slot.epoch.fetch_add(1, SeqCst);
+        slot.threads.iter().for_each(|word| word.store(0, Relaxed));
         let in_kernel = if is_allocator { plan.config.sample_bytes } else { 0 };
         if in_kernel != 0 {
             slot.sampled.iter().for_each(|word| word.store(0, Relaxed));
@@ -105,7 +117,7 @@ impl Attachment {
 
     /// In the state `Active`, brings the sampling, the ticks and the budget in line with the plan,
     /// and opens a window for each of `roles` that has none.
-    pub fn follow_plan(&mut self, roles: &[Role]) -> Result<()> {
+    pub fn follow_plan(&mut self, roles: &[Role], sees_every_thread: bool) -> Result<()> {
         let State::Active(Plan { config, budget, .. }) = self.state() else { return Ok(()) };
         let (handle, source, files) = (Arc::clone(&self.handle), self.handle.source, self.files());
         // Sampling in the kernel can only be turned off, because its filter for frees lacks the
@@ -118,11 +130,15 @@ impl Attachment {
             _ => self.set_interval(&files, config.sample_bytes)?,
         };
         if std::mem::replace(&mut self.tick_hz, config.tick_hz) != config.tick_hz {
+            self.check_ticks(sees_every_thread);
+            self.missed_ticks = None;
             let ticker = &handle.linking.tickers[usize::from(source != Source::Allocator)];
-            let start = || ticker.start(handle.tracker.id.pid, config.tick_hz);
+            let start = || ticker.start(handle.tracker.id.pid, config.tick_hz, handle.slot.index);
             let timers = (config.tick_hz > 0).then(|| handle.linking.timed(start)).transpose()?;
-            handle.close(|purpose| matches!(purpose, Purpose::Ticks));
-            timers.into_iter().for_each(|timers| handle.add(Purpose::Ticks, timers));
+            handle.close(|purpose| matches!(purpose, Purpose::Ticks(_)));
+            timers
+                .into_iter()
+                .for_each(|(timers, links)| handle.add(Purpose::Ticks(timers.into()), links));
         }
         let window = Window {
             source,
@@ -139,7 +155,35 @@ impl Attachment {
         if budget.is_some() {
             handle.linking.enforcer.watch(&handle);
         }
+        if self.missed_ticks.is_none() {
+            self.check_ticks(sees_every_thread);
+        }
         Ok(())
+    }
+
+    /// Tells the tracker of the ticks that have not fired since the first call for these timers.
+    pub fn check_ticks(&mut self, sees_every_thread: bool) {
+        let handle = &self.handle;
+        let timers =
+            |purpose| if let Purpose::Ticks(timers) = purpose { Some(timers) } else { None };
+        let Some(timers) = handle.purposes().into_iter().find_map(timers) else { return };
+        let (pid, is_first) = (handle.tracker.id.pid, self.missed_ticks.is_none());
+        // The threads run on meanwhile. In this order, that can only lower the shortfall.
+        let fired_before = handle.slot.work.ticks.load(Relaxed);
+        let (timers, cpu) = (timers.running_time(), process::cpu_time(pid));
+        let fired = if is_first { fired_before } else { handle.slot.work.ticks.load(Relaxed) };
+        let exited = (!sees_every_thread).then(|| process::exited_cpu_time(pid)).flatten();
+        let exited = exited.map(|[least, most]| if is_first { most } else { least });
+        let reading = Reading { fired, timers, cpu, exited };
+        match &mut self.missed_ticks {
+            // After a detach, ticks are no longer counted.
+            _ if !handle.is_on() => {}
+            None => self.missed_ticks = Some(MissedTicks::new(self.tick_hz, reading)),
+            Some(missed) => match missed.update(reading) {
+                0 => {}
+                change => handle.tracker.event(Event::TicksMissed(handle.source, change)),
+            },
+        }
     }
 
     /// The files that it has links on.
@@ -148,16 +192,18 @@ impl Attachment {
         self.handle.purposes().into_iter().filter_map(file).collect()
     }
 
-    /// Their hits are counted in the slot with this index.
-    fn make_links(&self, file: &SearchedFile, sites: &[ProbeSite], slot: u32) -> Result<Vec<Link>> {
-        let (linking, pid) = (&self.handle.linking, self.handle.tracker.id.pid);
-        let links = linking.timed(|| linking.linker.link(&file.mapped, sites, pid, slot));
+    fn make_links(&self, file: &SearchedFile, sites: &[ProbeSite]) -> Result<Vec<Link>> {
+        let (linking, tracker) = (&self.handle.linking, &self.handle.tracker);
+        let (pid, thread) = (tracker.id.pid, tracker.linked_thread());
+        let slot = self.handle.slot.index;
+        let linker = if thread == pid { &linking.linker } else { linking.thread_linker()? };
+        let links = linking.timed(|| linker.link(&file.mapped, sites, thread, slot));
         links.with_context(|| format!("cannot set probes in process {pid}"))
     }
 
     pub fn link_file(&self, (file, sites): FileSites) -> Result<()> {
         if !sites.is_empty() {
-            let links = self.make_links(&file, &sites, self.handle.slot.index)?;
+            let links = self.make_links(&file, &sites)?;
             self.handle.add(Purpose::File(file), links);
         }
         Ok(())
@@ -179,8 +225,7 @@ impl Attachment {
         let linked = self.handle.purposes();
         for site @ &ProbeSite { file_offset, .. } in wanted {
             if !linked.iter().any(|it| matches!(it, &Purpose::Interval(at) if at == file_offset)) {
-                let links =
-                    self.make_links(shim, std::slice::from_ref(site), self.handle.slot.index)?;
+                let links = self.make_links(shim, std::slice::from_ref(site))?;
                 self.handle.add(Purpose::Interval(file_offset), links);
             }
         }
@@ -192,16 +237,18 @@ impl Attachment {
     /// by themselves, at a child's first trap.
     pub fn clear_children(&self, files: Vec<FileSites>) -> Result<()> {
         let State::Active(plan) = self.state() else { return Ok(()) };
-        if self.handle.linking.linker.kind() != LinkKind::Perf {
+        let (linking, pid) = (&self.handle.linking, self.handle.tracker.id.pid);
+        if linking.linker.kind() != LinkKind::Perf {
             // Its hits are ignored, as it names no process.
-            let (idle, mut links) = (self.handle.linking.slots.lease()?, Vec::new());
+            let (idle, mut links) = (linking.slots.lease()?, Vec::new());
             for (file, mut sites) in files.into_iter().filter(|(_, sites)| !sites.is_empty()) {
                 let (_, interval_probes) =
                     interval::probes_for(&file.points, plan.config.sample_bytes);
                 sites.extend_from_slice(interval_probes);
-                links.extend(self.make_links(&file, &sites, idle.index)?);
+                let link = || linking.linker.link(&file.mapped, &sites, pid, idle.index);
+                links.extend(linking.timed(link)?);
             }
-            self.handle.linking.close(links, idle);
+            linking.close(links, idle);
         }
         Ok(())
     }

@@ -3,14 +3,15 @@
 //! `Documentation/bpf/btf.rst`.
 
 use anyhow::{Context, Result};
+use profiler_common::event::Settings;
 
 use crate::arch::THREAD_POINTER_PATH;
 
 pub const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
 const STRUCT: u32 = 4;
 
-/// The offsets of the thread pointer and of the blocked signals in `struct task_struct`.
-pub fn task_offsets() -> Result<(u64, u64)> {
+/// The settings, with the offsets in `struct task_struct` that this kernel has.
+pub fn settings(ring_bytes: u32) -> Result<Settings> {
     let bytes = std::fs::read(VMLINUX).with_context(|| {
         format!("cannot read {VMLINUX}; mount /sys, and use a kernel with CONFIG_DEBUG_INFO_BTF")
     })?;
@@ -18,8 +19,13 @@ pub fn task_offsets() -> Result<(u64, u64)> {
         member_offset(&bytes, structure, member)
             .with_context(|| format!("{VMLINUX} does not describe {structure}.{member}"))
     };
-    let thread_pointer = THREAD_POINTER_PATH.iter().map(offset).sum::<Result<u64>>()?;
-    Ok((thread_pointer, offset(&("task_struct", "blocked"))?))
+    let in_task = |member| offset(&("task_struct", member));
+    Ok(Settings {
+        ring_bytes: ring_bytes.into(),
+        thread_pointer_offset: THREAD_POINTER_PATH.iter().map(offset).sum::<Result<u64>>()?,
+        blocked_signals_offset: in_task("blocked")?,
+        signal_stack_offsets: [in_task("sas_ss_sp")? as u32, in_task("sas_ss_size")? as u32],
+    })
 }
 
 /// Whether any of the kernel's names ends with `suffix`.

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Map, MapData, RingBuf};
 use aya::{Ebpf, EbpfLoader};
 use aya_obj::generated::bpf_prog_type;
-use profiler_common::event::Settings;
 
 use super::operands::OperandTable;
 use super::{Privileges, Slots, btf, preemption, syscall};
@@ -36,12 +35,7 @@ impl Kernel {
             Privileges::held()?.may_probe,
             "no privilege to set probes (CAP_BPF and CAP_PERFMON); run memprofd as root, with sudo"
         );
-        let (thread_pointer_offset, blocked_signals_offset) = btf::task_offsets()?;
-        let settings = Settings {
-            ring_bytes: ring_bytes.into(),
-            thread_pointer_offset,
-            blocked_signals_offset,
-        };
+        let settings = btf::settings(ring_bytes)?;
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)

@@ -1,6 +1,7 @@
 //! Sets probes on a file for one process, with the best kind of BPF link that the kernel has.
 
 use std::ffi::CString;
+use std::io;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
@@ -28,18 +29,29 @@ pub enum LinkKind {
 }
 
 /// Dropping a link removes its probes, which can block in the kernel for a tenth of a second.
-pub struct Link(RawFd);
+pub struct Link {
+    descriptor: RawFd,
+    is_perf: bool,
+}
 
-impl From<OwnedFd> for Link {
-    fn from(descriptor: OwnedFd) -> Self {
-        Self(descriptor.into_raw_fd())
+impl Link {
+    /// Runs `program` each time that a perf event fires.
+    pub(super) fn to_event(program: &OwnedFd, event: &OwnedFd, cookie: u64) -> io::Result<Self> {
+        let descriptor = syscall::link_to_event(program, event, cookie)?.into_raw_fd();
+        Ok(Self { descriptor, is_perf: true })
+    }
+
+    pub fn is_perf(&self) -> bool {
+        self.is_perf
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
         // SAFETY: the descriptor is this link's alone.
-        let _ = unsafe { uninterrupted::syscall(libc::SYS_close, [self.0 as usize, 0, 0, 0, 0]) };
+        let _ = unsafe {
+            uninterrupted::syscall(libc::SYS_close, [self.descriptor as usize, 0, 0, 0, 0])
+        };
     }
 }
 
@@ -95,7 +107,8 @@ impl Linker {
         self.kind
     }
 
-    /// Probes `sites` of `file` in process `pid` only. The hits are accounted to `slot`.
+    /// Probes `sites` of `file` in process `pid` only. The hits are accounted to `slot`. For perf
+    /// links, `pid` may be any thread of the process.
     pub fn link(
         &self,
         file: &MappedFile,
@@ -126,7 +139,7 @@ impl Linker {
                 let returns = site.needs_return_probe().then_some((exit, true));
                 for (program, is_return) in returns.into_iter().chain([(entry, false)]) {
                     let event = source.open(&path, probe, is_return, pid)?;
-                    links.push(syscall::link_to_event(program, &event, probe.cookie)?.into());
+                    links.push(Link::to_event(program, &event, probe.cookie)?);
                 }
             }
             return Ok(links);
@@ -135,7 +148,7 @@ impl Linker {
             let wanted = Vec::from_iter(probes.iter().filter(|it| wants(it.0)).map(|it| it.1));
             if !wanted.is_empty() {
                 let link = syscall::link_uprobes(program, attach_type, flags, &path, &wanted, pid);
-                links.push(link?.into());
+                links.push(Link { descriptor: link?.into_raw_fd(), is_perf: false });
             }
             anyhow::Ok(())
         };

@@ -21,5 +21,5 @@ pub use link::{Link, LinkKind, Linker};
 pub use perf::UPROBE_TYPE;
 pub use privileges::Privileges;
 pub use slots::{SlotLease, Slots};
-pub use ticks::{Ticker, try_own_clock};
+pub use ticks::{Ticker, Timers, try_own_clock};
 pub use uninterrupted::cpu_time as delegated_cpu_time;

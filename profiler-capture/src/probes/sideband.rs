@@ -6,19 +6,33 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, RwLock};
 
 use anyhow::{Context, Result};
 use byteorder::NativeEndian;
 use linux_perf_event_reader::{self as reader, EventRecord, Mmap2FileId, RecordParseInfo};
 use memmap2::{MmapOptions, MmapRaw};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mmap_page};
 use perf_event_open_sys::ioctls::SET_OUTPUT;
+use profiler_profile::os::monotonic_ns;
 
 use super::perf::{event_of_type, open_event};
 use crate::arch::PAGE_BYTES;
-use crate::process::{self, Mapping};
+use crate::process::{self, Mapping, PinnedFile};
+use crate::thread::Pending;
+use crate::wake::Waker;
 
 const BUFFER_BYTES: u64 = 128 << 10;
+
+/// A mapping's record with the longest path.
+const MAX_RECORD_BYTES: u64 = libc::PATH_MAX as u64 + 256;
+
+/// Beyond this many, a file is opened only when its record is handled.
+const MAX_PINNED_FILES: usize = 1024;
+
+/// Tells the stop from a buffer among the descriptors that are waited for.
+const STOP: u64 = 1;
 
 /// The kernel needs a descriptor for each thread on each CPU. Threads beyond this many descriptors
 /// are not watched. A thread that a watched one starts later inherits its events, and needs none.
@@ -40,14 +54,30 @@ pub enum Record {
     ThreadStarted {
         pid: u32,
     },
-    /// A buffer overflowed.
+    ThreadExited {
+        pid: u32,
+        thread: u32,
+    },
+    /// A buffer may have overflowed.
     Lost,
 }
 
 /// One buffer for each CPU, shared by all watched processes.
 pub struct Sideband {
-    buffers: Vec<Buffer>,
+    buffers: RwLock<Vec<Buffer>>,
     layout: RecordParseInfo,
+    epoll: Epoll,
+    stop: Waker,
+    collected: Mutex<Collected>,
+    pinned_files: Pending,
+    overflows: AtomicU64,
+}
+
+/// What has been taken out of the buffers.
+#[derive(Default)]
+struct Collected {
+    records: Vec<(u64, Record, PinnedFile)>,
+    unopened: Vec<PinnedFile>,
 }
 
 struct Buffer {
@@ -62,28 +92,33 @@ pub struct Subscription {
     _events: Vec<OwnedFd>,
     /// Whether every thread is watched.
     pub is_complete: bool,
+    overflows_before: u64,
 }
 
 impl Sideband {
     pub fn new() -> Result<Self> {
-        let cpus =
-            aya::util::online_cpus().map_err(|(path, error)| anyhow::anyhow!("{path}: {error}"))?;
-        let bytes = (PAGE_BYTES + BUFFER_BYTES) as usize;
-        let buffers = cpus.into_iter().map(|cpu| {
-            let owner = open_event(&mut dummy_event(), std::process::id(), cpu as i32).context(
-                "cannot open perf events; memprofd needs CONFIG_PERF_EVENTS and root, and no seccomp filter that forbids them",
-            )?;
-            let memory = MmapOptions::new().len(bytes).map_raw(&owner).context(
-                "cannot map a perf buffer; raise the limit on locked memory (ulimit -l, LimitMEMLOCK=)",
-            )?;
-            Ok(Buffer { cpu: cpu as i32, owner, memory })
-        });
-        let buffers = buffers.collect::<Result<_>>()?;
-        Ok(Self { buffers, layout: record_layout()? })
+        let (epoll, stop) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, Waker::new()?);
+        epoll.add(&stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
+        let (buffers, collected, pinned_files, overflows) = Default::default();
+        let layout = record_layout()?;
+        let sideband = Self { buffers, layout, epoll, stop, collected, pinned_files, overflows };
+        sideband.add_new_cpus()?;
+        Ok(sideband)
     }
 
-    pub fn descriptors(&self) -> impl Iterator<Item = &OwnedFd> {
-        self.buffers.iter().map(|buffer| &buffer.owner)
+    /// Tells whether a CPU has come online. Earlier subscriptions do not cover it.
+    pub fn add_new_cpus(&self) -> Result<bool> {
+        let mut cpus =
+            aya::util::online_cpus().map_err(|(path, error)| anyhow::anyhow!("{path}: {error}"))?;
+        let known = Vec::from_iter(self.buffers.read().unwrap().iter().map(|it| it.cpu as u32));
+        cpus.retain(|cpu| !known.contains(cpu));
+        for &cpu in &cpus {
+            let buffer = Buffer::new(cpu as i32)?;
+            let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
+            self.epoll.add(&buffer.owner, EpollEvent::new(flags, 0))?;
+            self.buffers.write().unwrap().push(buffer);
+        }
+        Ok(!cpus.is_empty())
     }
 
     pub fn subscribe(&self, pid: u32) -> Subscription {
@@ -95,12 +130,13 @@ impl Sideband {
         attributes.set_inherit(1);
         attributes.set_inherit_thread(1);
 
-        let threads = process::threads(pid);
-        let watched = threads.len().min((MAX_DESCRIPTORS / self.buffers.len()).max(1));
+        let (threads, buffers) = (process::threads(pid), self.buffers.read().unwrap());
+        let overflows_before = self.overflows.load(Ordering::Relaxed);
+        let watched = threads.len().min((MAX_DESCRIPTORS / buffers.len()).max(1));
         let mut events = Vec::new();
         for &thread in &threads[..watched] {
             // This can fail, since a thread may have exited after it was listed.
-            events.extend(self.buffers.iter().filter_map(|Buffer { cpu, owner, .. }| {
+            events.extend(buffers.iter().filter_map(|Buffer { cpu, owner, .. }| {
                 let event = open_event(&mut attributes, thread, *cpu).ok()?;
                 // SAFETY: both descriptors are perf events.
                 (unsafe { SET_OUTPUT(event.as_raw_fd(), owner.as_raw_fd()) } == 0).then_some(event)
@@ -108,23 +144,78 @@ impl Sideband {
         }
         // A thread that started meanwhile may be the child of one that was not watched yet.
         let is_complete =
-            events.len() == threads.len() * self.buffers.len() && process::threads(pid) == threads;
-        Subscription { _events: events, is_complete }
+            events.len() == threads.len() * buffers.len() && process::threads(pid) == threads;
+        Subscription { _events: events, is_complete, overflows_before }
     }
 
-    /// The records that have come since the last call, each with its time, oldest first. Only one
-    /// thread may call this.
-    pub fn read(&self) -> Vec<(u64, Record)> {
-        let unread = self.buffers.iter().map(Buffer::take);
-        let mut records = Vec::from_iter(unread.flat_map(|bytes| parse_all(&bytes, self.layout)));
-        records.sort_by_key(|&(time, _)| time);
-        records
+    /// Whether every record of the subscription's process has come.
+    pub fn has_delivered_all(&self, subscription: &Subscription) -> bool {
+        subscription.is_complete
+            && subscription.overflows_before == self.overflows.load(Ordering::Relaxed)
+    }
+
+    /// Opens each file as soon as it is mapped, and then wakes the reader. Returns at [`Self::stop`].
+    pub fn pin_files(&self, reader: &Waker) {
+        let mut events = [EpollEvent::empty(); 16];
+        while events.iter().all(|it| it.data() != STOP) {
+            let unopened = std::mem::take(&mut self.collect().unopened);
+            unopened.into_iter().for_each(|file| _ = file.open());
+            reader.wake();
+            let _interrupted = self.epoll.wait(&mut events, EpollTimeout::NONE);
+        }
+    }
+
+    pub fn stop(&self) {
+        self.stop.wake();
+    }
+
+    /// The records that have come since the last call, each with its time and any file that it maps.
+    pub fn read(&self) -> Vec<(u64, Record, PinnedFile)> {
+        std::mem::take(&mut self.collect().records)
+    }
+
+    fn collect(&self) -> MutexGuard<'_, Collected> {
+        let mut collected = self.collected.lock().unwrap();
+        for buffer in self.buffers.read().unwrap().iter() {
+            let (bytes, was_full) = buffer.take();
+            let mut records = parse_all(&bytes, self.layout);
+            if was_full {
+                self.overflows.fetch_add(1, Ordering::Relaxed);
+                // Records are missing from the last one until now.
+                let times = records.last().map(|it| it.0).into_iter().chain([monotonic_ns()]);
+                records.extend(times.map(|time| (time, Record::Lost)));
+            }
+            for (time, record) in records {
+                let mut file = PinnedFile::default();
+                if let Record::Mapped { pid, mapping } = &record
+                    && mapping.inode != 0
+                    && self.pinned_files.amount() < MAX_PINNED_FILES
+                {
+                    file = PinnedFile::new(*pid, mapping.clone(), self.pinned_files.add(1));
+                    collected.unopened.push(file.clone());
+                }
+                collected.records.push((time, record, file));
+            }
+        }
+        collected
     }
 }
 
 impl Buffer {
-    /// Copies the unread bytes out, and lets the kernel reuse their space.
-    fn take(&self) -> Vec<u8> {
+    fn new(cpu: i32) -> Result<Self> {
+        let owner = open_event(&mut dummy_event(), std::process::id(), cpu).context(
+            "cannot open perf events; memprofd needs CONFIG_PERF_EVENTS and root, and no seccomp filter that forbids them",
+        )?;
+        let bytes = (PAGE_BYTES + BUFFER_BYTES) as usize;
+        let memory = MmapOptions::new().len(bytes).map_raw(&owner).context(
+            "cannot map a perf buffer; raise the limit on locked memory (ulimit -l, LimitMEMLOCK=)",
+        )?;
+        Ok(Self { cpu, owner, memory })
+    }
+
+    /// Copies the unread bytes out, and lets the kernel reuse their space. Also tells whether a
+    /// record may not have fitted, which the kernel itself reports only before the next record.
+    fn take(&self) -> (Vec<u8>, bool) {
         let page = self.memory.as_mut_ptr().cast::<perf_event_mmap_page>();
         // SAFETY: the mapping starts with this page, whose two positions are aligned words.
         let (head, tail) = unsafe {
@@ -133,13 +224,13 @@ impl Buffer {
                 AtomicU64::from_ptr(&raw mut (*page).data_tail),
             )
         };
-        let end = head.load(Ordering::Acquire);
+        let (start, end) = (tail.load(Ordering::Relaxed), head.load(Ordering::Acquire));
         let data = self.memory.as_ptr().wrapping_add(PAGE_BYTES as usize);
         // SAFETY: the byte is in the data area, and the kernel leaves unread bytes alone.
         let byte_at = |position| unsafe { data.add((position % BUFFER_BYTES) as usize).read() };
-        let bytes = (tail.load(Ordering::Relaxed)..end).map(byte_at).collect();
-        tail.store(end, Ordering::Release);
-        bytes
+        let bytes = (start..end).map(byte_at).collect();
+        tail.store(end, Ordering::SeqCst);
+        (bytes, head.load(Ordering::SeqCst) - start + MAX_RECORD_BYTES > BUFFER_BYTES)
     }
 }
 
@@ -183,7 +274,7 @@ fn convert(record: EventRecord<'_>) -> Option<Record> {
         EventRecord::Comm(it) if it.is_execve => Record::Execed { pid: it.pid as u32 },
         EventRecord::Fork(it) if it.pid == it.ppid => Record::ThreadStarted { pid: it.pid as u32 },
         EventRecord::Fork(it) => Record::Forked { parent: it.ppid as u32, child: it.pid as u32 },
-        EventRecord::Lost(_) => Record::Lost,
+        EventRecord::Exit(it) => Record::ThreadExited { pid: it.pid as u32, thread: it.tid as u32 },
         _ => return None,
     })
 }
@@ -196,7 +287,7 @@ fn dummy_event() -> perf_event_attr {
     attributes.set_sample_id_all(1);
     attributes.set_use_clockid(1);
     attributes.clockid = libc::CLOCK_MONOTONIC;
-    // Wake the reader for each record, so that a file is opened while it is still there.
+    // Wake up for each record, so that a file is opened while it is still there.
     attributes.set_watermark(1);
     attributes.wakeup_watermark = 1;
     attributes
@@ -239,7 +330,7 @@ mod tests {
     }
 
     #[test]
-    fn execs_forks_threads_and_losses_have_their_times_and_other_records_are_skipped() {
+    fn execs_forks_and_threads_have_their_times_and_other_records_are_skipped() {
         let exec = perf::PERF_RECORD_MISC_COMM_EXEC;
         let bytes = [
             record(perf::PERF_RECORD_COMM, 0, &[pair(7, 8)], b"renamed\0", 1),
@@ -253,7 +344,7 @@ mod tests {
             (2, Record::Execed { pid: 7 }),
             (3, Record::Forked { parent: 7, child: 9 }),
             (4, Record::ThreadStarted { pid: 7 }),
-            (6, Record::Lost),
+            (5, Record::ThreadExited { pid: 9, thread: 9 }),
         ];
         assert_eq!(parse(&bytes.concat()), expected);
     }

@@ -1,12 +1,15 @@
 //! Ticks: timer samples of each thread of a process, on the thread's own CPU clock.
 
+use std::fs::File;
+use std::io::Read;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use perf_event_open_sys::bindings as perf;
 
 use super::perf::{event_of_type, open_event};
-use super::{Kernel, Link, syscall};
+use super::{Kernel, Link};
 use crate::process;
 
 const ATTEMPTS: usize = 4;
@@ -15,13 +18,29 @@ pub struct Ticker {
     program: OwnedFd,
 }
 
+/// The timers of a process. They run until both this and their links are dropped.
+pub struct Timers(Vec<File>);
+
+impl Timers {
+    /// For how long they have run, with those that later threads have inherited. This includes the
+    /// time in which the kernel has throttled them, and can be read after the threads have exited.
+    pub fn running_time(&self) -> Duration {
+        let of = |mut timer: &File| {
+            let mut count_and_time = [0u64; 2];
+            timer.read_exact(bytemuck::bytes_of_mut(&mut count_and_time)).ok()?;
+            Some(Duration::from_nanos(count_and_time[1]))
+        };
+        self.0.iter().filter_map(of).sum()
+    }
+}
+
 impl Ticker {
     pub fn new(kernel: &Kernel, program: &str) -> Result<Self> {
         Ok(Self { program: kernel.load_program(program, 0)? })
     }
 
     /// Threads that start later inherit a timer. Child processes do not.
-    pub fn start(&self, pid: u32, hz: u32) -> Result<Vec<Link>> {
+    pub fn start(&self, pid: u32, hz: u32, slot: u32) -> Result<(Timers, Vec<Link>)> {
         let (mut links, mut timed) = (Vec::new(), Vec::new());
         for attempt in 0..2 * ATTEMPTS {
             let mut fresh = process::threads(pid);
@@ -38,27 +57,33 @@ impl Ticker {
                 fresh = process::threads(pid);
             }
             for &thread in &fresh {
-                links.extend(self.time(thread, hz).with_context(|| {
+                links.extend(self.time(thread, hz, slot).with_context(|| {
                     format!("cannot sample thread {thread}; --access-hz 0 profiles without ticks")
                 })?);
             }
             timed.extend(fresh);
             timed.sort_unstable();
         }
-        Ok(links)
+        let (timers, links) = links.into_iter().unzip();
+        Ok((Timers(timers), links))
     }
 
     /// Starts a timer on one thread. Returns `None` if the thread has exited.
-    fn time(&self, thread: u32, hz: u32) -> std::io::Result<Option<Link>> {
+    fn time(&self, thread: u32, hz: u32, slot: u32) -> std::io::Result<Option<(File, Link)>> {
         let mut attributes = cpu_clock();
         attributes.sample_period = 1_000_000_000 / u64::from(hz);
+        attributes.read_format = perf::PERF_FORMAT_TOTAL_TIME_RUNNING.into();
         attributes.set_inherit(1);
         attributes.set_inherit_thread(1);
         // A thread that is cloned before the program is linked inherits a timer without the
         // program. The next attempt in `start` finds that thread.
         match open_event(&mut attributes, thread, -1) {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
-            event => syscall::link_to_event(&self.program, &event?, 0).map(|it| Some(it.into())),
+            Err(error) => Err(error),
+            Ok(event) => {
+                let link = Link::to_event(&self.program, &event, u64::from(slot) + 1)?;
+                Ok(Some((event.into(), link)))
+            }
         }
     }
 }

@@ -5,7 +5,9 @@ mod eh_frame;
 mod files;
 mod moved_code;
 mod page_cache;
+mod pinned;
 mod quota;
+mod threads;
 
 use std::fs::{self, File, OpenOptions};
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -24,6 +26,8 @@ use rustc_hash::FxHashSet;
 pub use eh_frame::UnwindTable;
 pub use files::{MappedFile, open_executable, open_mapped};
 pub use moved_code::Executable;
+pub use pinned::PinnedFile;
+pub use threads::{cpu_time, exited_cpu_time, is_live, live_thread, outlives, threads};
 
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::ProcessInfo;
@@ -83,14 +87,16 @@ pub fn describe(stat: &Stat) -> Result<ProcessInfo> {
         // This is the effective uid. The owner of `/proc/PID` would not do, since that is root once
         // a process has changed its user.
         uid: status.numbers("Uid:").nth(1).with_context(|| denied(pid))?,
-        inner_pid: status.numbers("NSpid:").last().unwrap_or(pid),
+        inner_pid: status.numbers("NStgid:").last().unwrap_or(pid),
         cgroup: cgroup::of(pid),
         ..ProcessInfo::default()
     })
 }
 
 pub fn exe_id(pid: u32) -> io::Result<FileId> {
-    fs::metadata(proc_path(pid, "exe")).map(|metadata| FileId::of(&metadata))
+    let exe =
+        fs::metadata(thread_path(pid, "exe")).or_else(|_| fs::metadata(proc_path(pid, "exe")));
+    exe.map(|metadata| FileId::of(&metadata))
 }
 
 fn denied(pid: u32) -> String {
@@ -103,8 +109,13 @@ pub fn shares_pid_namespace(pid: u32) -> bool {
     namespace(pid) == namespace(std::process::id())
 }
 
+/// An entry of a process, as one of its threads that has not exited shows it.
 pub fn proc_path(pid: u32, entry: &str) -> PathBuf {
-    format!("/proc/{pid}/{entry}").into()
+    thread_path(live_thread(pid), entry)
+}
+
+fn thread_path(thread: u32, entry: &str) -> PathBuf {
+    format!("/proc/{thread}/{entry}").into()
 }
 
 /// The link in `/proc` to the mapped file. It works even if the file was deleted or replaced.
@@ -112,8 +123,17 @@ pub fn map_files_path(pid: u32, mapping: &Mapping) -> PathBuf {
     proc_path(pid, &format!("map_files/{:x}-{:x}", mapping.start, mapping.end))
 }
 
+/// The state is `Z` only when every thread has exited.
 pub fn stat(pid: u32) -> Result<Stat> {
-    Stat::from_file(proc_path(pid, "stat")).map_err(|_| no_such(pid))
+    let mut stat = Stat::from_file(thread_path(pid, "stat")).map_err(|_| no_such(pid))?;
+    if stat.startstack == 0
+        && stat.num_threads > 1
+        && let Ok(live) = Stat::from_file(proc_path(pid, "stat"))
+    {
+        (stat.state, stat.startstack, stat.startcode) =
+            (live.state, live.startstack, live.startcode);
+    }
+    Ok(stat)
 }
 
 /// Whether the process has not called `exec` since it was forked.
@@ -211,11 +231,6 @@ pub fn all() -> Vec<u32> {
     numbers_in(Path::new("/proc"))
 }
 
-/// The ids of a process's threads, oldest first. The list is empty once it has exited.
-pub fn threads(pid: u32) -> Vec<u32> {
-    numbers_in(&proc_path(pid, "task"))
-}
-
 fn numbers_in(folder: &Path) -> Vec<u32> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
@@ -247,10 +262,7 @@ pub fn mappings(pid: u32, permission: char) -> io::Result<Vec<Mapping>> {
 /// The low 32 bits of the inode numbers of all mapped files. The set is empty once the process has
 /// exited.
 pub fn mapped_inodes(pid: u32) -> FxHashSet<u32> {
-    let read = |entry: String| fs::read(proc_path(pid, &entry)).ok().filter(|it| !it.is_empty());
-    // If the main thread has exited, its `maps` is empty, so ask another thread.
-    let of_any_thread = || threads(pid).into_iter().find_map(|it| read(format!("task/{it}/maps")));
-    let maps = read("maps".into()).or_else(of_any_thread).unwrap_or_default();
+    let maps = fs::read(proc_path(pid, "maps")).unwrap_or_default();
     let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(line, None));
     mappings.map(|mapping| mapping.inode as u32).collect()
 }

@@ -111,7 +111,7 @@ impl Session {
         options.registry.hazards = hazards;
         log::debug!("{hazards:?}");
         let (mut linking, sideband) =
-            (Linking::new(&kernel, options.links)?, Arc::new(Sideband::new()?));
+            (Linking::new(kernel, options.links)?, Arc::new(Sideband::new()?));
         let reader = Reader::start(ring, Arc::clone(&sideband))?;
         if limits.is_some() {
             linking.costs = Costs::measure(&linking.linker, &linking.slots, hazards.return_probes)?;
@@ -227,6 +227,7 @@ impl Session {
     /// Returns when every file that the process has mapped so far has been searched for an
     /// allocator, and probed if the process has a plan. That also happens by itself, a moment later.
     pub fn flush(&mut self, pid: u32) {
+        self.watch_new_cpus();
         self.targets.entry(pid).and_modify(Target::flush);
         self.take_reports_until(None, |it| {
             it.targets.get(&pid).is_none_or(|it| it.unanswered_flushes == 0)

@@ -1,6 +1,7 @@
 //! What the loop reads from `/proc` at its steps, because the kernel sends no record of it.
 
 use std::os::fd::AsFd;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -10,6 +11,7 @@ use super::Session;
 use crate::event::Event;
 use crate::process;
 use crate::source::Input;
+use crate::target::Target;
 
 /// How often a process is looked at, and how often while it waits for the quota.
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
@@ -31,7 +33,18 @@ impl Session {
         }
     }
 
+    pub(super) fn watch_new_cpus(&mut self) {
+        static WARNING: Once = Once::new();
+        match self.shared.sideband.add_new_cpus() {
+            Ok(false) => {}
+            Ok(true) => self.targets.values_mut().for_each(Target::subscribe_again),
+            Err(error) => WARNING
+                .call_once(|| log::warn!("a CPU that has come online is not watched: {error:#}")),
+        }
+    }
+
     pub(super) fn keep_up(&mut self, now: Instant) {
+        self.watch_new_cpus();
         let (mut gone, mut reading_time) = (Vec::new(), Duration::ZERO);
         let may_read_mappings = self.next_mappings_read <= now;
         for (&pid, target) in &mut self.targets {
@@ -42,6 +55,10 @@ impl Session {
                 target.refreshed = now;
                 let before = std::mem::replace(&mut target.library_kib, process::library_kib(pid));
                 target.may_have_unmapped |= before != target.library_kib;
+                if target.is_probed() {
+                    // The record of its exit may have been lost.
+                    target.check_linked_thread();
+                }
                 if is_governed {
                     target.read_memory();
                     target.tracker.send(Input::Summarize);
@@ -50,6 +67,9 @@ impl Session {
                         gone.push((pid, Ending::Execed));
                     }
                 }
+            }
+            if target.next_tick_check <= now {
+                target.check_ticks();
             }
             if target.may_have_unmapped && may_read_mappings {
                 let start = Instant::now();

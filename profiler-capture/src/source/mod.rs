@@ -9,6 +9,7 @@ mod router;
 mod router_tests;
 mod tracker;
 
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, mpsc};
 
@@ -25,7 +26,7 @@ use crate::aggregate::Summary;
 use crate::event::{Event, Lost, Role, SOURCES};
 use crate::files::SearchedFile;
 use crate::probes::{SlotLease, sideband};
-use crate::process::Mapping;
+use crate::process::{Mapping, PinnedFile};
 use crate::wake;
 
 /// What a tracker is sent. It takes these in the order of their times.
@@ -33,7 +34,7 @@ pub enum Input {
     /// A record from the ring that had to wait.
     Record(Vec<u64>),
     Event(Box<Event<'static>>),
-    CodeMapped(Mapping),
+    CodeMapped(Mapping, PinnedFile),
     /// Read the mappings from `/proc`. With a value, it tells whether later ones will be reported.
     ListMappings(Option<bool>),
     /// Close the files that were not among these inodes at this time.
@@ -55,6 +56,8 @@ pub enum Report {
     FileClosed(FileId),
     Execed,
     Forked(u32),
+    /// The thread that its links name has exited.
+    LinkedThreadExited,
     Summary(Box<Summary>),
     /// Every earlier input has been handled.
     Flushed,
@@ -85,7 +88,7 @@ pub type Reports = wake::Sender<(ImageId, Report)>;
 enum Message {
     Watch(Box<Tracker>),
     Input(u32, Input),
-    Sideband(sideband::Record),
+    Sideband(sideband::Record, PinnedFile),
     /// A worker has finished with a tracker.
     Returned(Box<Tracker>),
     Stop,
@@ -111,6 +114,8 @@ struct Attached {
 #[derive(Clone)]
 pub struct TrackerHandle {
     pub id: ImageId,
+    /// The thread that the process's links name.
+    linked_thread: Arc<AtomicU32>,
     mailbox: Mailbox,
     reports: Reports,
     /// By source.
@@ -140,6 +145,14 @@ impl TrackerHandle {
         self.attached[source as usize].get_or_init(|| Attached { slot, on_exec });
     }
 
+    pub fn linked_thread(&self) -> u32 {
+        self.linked_thread.load(Relaxed)
+    }
+
+    pub fn set_linked_thread(&self, thread: u32) {
+        self.linked_thread.store(thread, Relaxed);
+    }
+
     fn slot(&self, source: Source) -> Option<&SlotLease> {
         self.attached[source as usize].get().map(|it| &*it.slot)
     }
@@ -164,6 +177,7 @@ pub fn lost(slot: &SlotLease) -> Lost {
         ring_full_frees: slot.lost.frees.load(Relaxed),
         ring_full_stacks: slot.lost.stacks.load(Relaxed),
         unpaired_calls: slot.lost.unpaired_calls.load(Relaxed),
+        evicted_calls: slot.lost.evicted_calls.load(Relaxed),
         ..Losses::default()
     };
     Lost { events, ticks: slot.lost.ticks.load(Relaxed) }

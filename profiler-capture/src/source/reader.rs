@@ -28,6 +28,7 @@ pub struct ReaderStats {
 
 pub struct Reader {
     mailbox: Mailbox,
+    sideband: Arc<Sideband>,
     thread: Option<JoinHandle<ReaderStats>>,
 }
 
@@ -38,20 +39,27 @@ impl Reader {
         // Edge-triggered, because the ring is readable whenever it holds anything, and should wake
         // its reader only for a batch.
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        for source in sideband.descriptors().map(AsFd::as_fd).chain([ring.as_fd(), waker.as_fd()]) {
+        for source in [ring.as_fd(), waker.as_fd()] {
             epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         }
+        let (for_files, for_records) = (Arc::clone(&sideband), Arc::clone(&sideband));
+        let _detached = crate::thread::spawn("mappings", move || {
+            os::set_thread_niceness(os::MOST_URGENT);
+            os::shorten_time_slice();
+            for_files.pin_files(&waker);
+        })?;
         let fetch = move |router: &mut Router| {
             let horizon = monotonic_ns();
-            let records = sideband.read().into_iter();
-            let records = records.map(|(time, record)| (time, Message::Sideband(record)));
+            let records = for_records.read().into_iter();
+            let records =
+                records.map(|(time, record, file)| (time, Message::Sideband(record, file)));
             router.schedule(records.chain(messages.try_iter()));
             horizon
         };
         let mailbox = Mailbox(sender);
         let router = Router::new(mailbox.clone());
         let thread = crate::thread::spawn("events", move || read(ring, router, &epoll, fetch))?;
-        Ok(Self { mailbox, thread: Some(thread) })
+        Ok(Self { mailbox, sideband, thread: Some(thread) })
     }
 
     pub fn watch(&self, setup: TrackerSetup) -> TrackerHandle {
@@ -59,6 +67,7 @@ impl Reader {
     }
 
     pub fn stop(&mut self) -> ReaderStats {
+        self.sideband.stop();
         self.mailbox.send(Message::Stop);
         self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_default()
     }

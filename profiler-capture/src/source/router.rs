@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 use super::{Input, Mailbox, Message, Report, Tracker, TrackerHandle};
 use crate::event::{Body, Event, Hit, Role};
 use crate::probes::sideband::Record;
+use crate::process::PinnedFile;
 
 /// What may wait for one tracker. In the last quarter, allocations wait without their stacks.
 pub(super) const MAX_QUEUED_BYTES: usize = if cfg!(test) { 1 << 20 } else { 64 << 20 };
@@ -96,7 +97,7 @@ impl Router {
                 self.entries.insert(entry.handle.id.number, entry);
             }
             Message::Input(image, input) => self.input(time_ns, image, input),
-            Message::Sideband(record) => _ = self.sideband(time_ns, record),
+            Message::Sideband(record, file) => _ = self.sideband(time_ns, record, file),
             Message::Returned(mut tracker) => {
                 let image = tracker.handle.id.number;
                 let is_idle = tracker.work_off_queue(false);
@@ -117,7 +118,7 @@ impl Router {
     fn input(&mut self, time_ns: u64, image: u32, input: Input) {
         let Some(entry) = self.entries.get_mut(&image) else { return };
         let is_last = matches!(input, Input::Discard | Input::End(Role::Primary, _));
-        if matches!(input, Input::CodeMapped(_)) && entry.room() == 0 {
+        if matches!(input, Input::CodeMapped(..)) && entry.room() == 0 {
             entry.has_dropped_mappings = true;
         } else if !entry.tracker.as_mut().is_some_and(|it| it.handle(time_ns, &input, false)) {
             entry.enqueue(time_ns, input);
@@ -133,11 +134,11 @@ impl Router {
     }
 
     /// Gives `None` for a record of a process that is not watched.
-    fn sideband(&mut self, time_ns: u64, record: Record) -> Option<()> {
+    fn sideband(&mut self, time_ns: u64, record: Record, file: PinnedFile) -> Option<()> {
         let event = |event: Event<'static>| Input::Event(event.into());
         match record {
             Record::Mapped { pid, mapping } => {
-                self.input(time_ns, *self.images.get(&pid)?, Input::CodeMapped(mapping));
+                self.input(time_ns, *self.images.get(&pid)?, Input::CodeMapped(mapping, file));
             }
             Record::ThreadStarted { pid } => {
                 let image = *self.images.get(&pid)?;
@@ -147,6 +148,12 @@ impl Router {
                     }
                     // A lost tick weighs as much against "cold" as a thread that no tick has seen.
                     entry => entry.slots().for_each(|it| _ = it.lost.ticks.fetch_add(1, Relaxed)),
+                }
+            }
+            Record::ThreadExited { pid, thread } => {
+                let handle = &self.entries[self.images.get(&pid)?].handle;
+                if thread == handle.linked_thread() {
+                    handle.report(Report::LinkedThreadExited);
                 }
             }
             Record::Forked { parent, child } => {
@@ -161,9 +168,14 @@ impl Router {
             }
             Record::Lost => {
                 let is_open = |slot: &Slot| slot.process.load(Relaxed) != 0;
-                let probed = self.entries.iter().filter(|(_, entry)| entry.slots().any(is_open));
-                for image in Vec::from_iter(probed.map(|(&image, _)| image)) {
-                    self.input(time_ns, image, Input::ListMappings(None));
+                let input_for = |entry: &Entry| match entry.slots().any(is_open) {
+                    true => Input::ListMappings(None),
+                    // It lists them when a stack first has unknown code.
+                    false => event(Event::MappingsListed { is_complete: false }),
+                };
+                let inputs = self.entries.iter().map(|(&image, entry)| (image, input_for(entry)));
+                for (image, input) in Vec::from_iter(inputs) {
+                    self.input(time_ns, image, input);
                 }
             }
         }
@@ -198,6 +210,7 @@ impl Entry {
                 (event.resized != 0).then(|| count(&lost.frees));
                 return count(&lost.allocations);
             }
+            Body::InterruptedStack(..) if room < MAX_QUEUED_BYTES / 4 => return,
             Body::Tick(_) if room == 0 => return count(&lost.ticks),
             _ if room == 0 => return count(&lost.frees),
             Body::Returned(.., stack) if room < MAX_QUEUED_BYTES / 4 && !stack.is_empty() => {

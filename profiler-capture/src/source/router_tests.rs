@@ -69,7 +69,7 @@ impl Rig {
         };
         let tracker = Tracker::start(setup, &self.mailbox);
         tracker.attach(Source::Allocator, self.slots.lease().unwrap().into(), Box::new(|| ()));
-        tracker.send(Input::CodeMapped(anonymous_code(JIT)));
+        tracker.send(Input::CodeMapped(anonymous_code(JIT), Default::default()));
         tracker.event(Event::RecordingStarted { role: Role::Primary, tick_hz: 0, unix_ns: 0 });
         tracker
     }
@@ -173,7 +173,7 @@ fn a_full_queue_gives_up_stacks_first_and_counts_all_that_it_loses() {
 fn an_exec_detaches_a_source_that_was_attached_before_the_exec_was_read() {
     let mut rig = Rig::new();
     let tracker = rig.watch(1);
-    rig.mailbox.send(Message::Sideband(Record::Execed { pid: tracker.id.pid }));
+    rig.mailbox.send(Message::Sideband(Record::Execed { pid: tracker.id.pid }, Default::default()));
     let (detach, detached) = mpsc::channel();
     let slot = rig.slots.lease().unwrap().into();
     tracker.attach(Source::Shim, slot, Box::new(move || detach.send(()).unwrap()));
@@ -189,7 +189,11 @@ fn code_that_a_jit_compiler_has_dropped_does_not_pile_up() {
         panic!("no tracker")
     };
     for page in 0..10 * SPARE_REGIONS as u64 {
-        assert!(tracker.handle(0, &Input::CodeMapped(anonymous_code(JIT + (page << 13))), true));
+        assert!(tracker.handle(
+            0,
+            &Input::CodeMapped(anonymous_code(JIT + (page << 13)), Default::default()),
+            true
+        ));
         assert!(tracker.aggregator.space().regions() < 2 * SPARE_REGIONS);
     }
 }

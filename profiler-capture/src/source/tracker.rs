@@ -16,7 +16,7 @@ use super::{Ended, EventLog, ImageId, Input, Mailbox, Message, Report, Reports, 
 use crate::aggregate::{Aggregator, Outcome};
 use crate::event::{AboutFile, Event, Hit, Role, SOURCES, Start};
 use crate::files::{FileCache, SearchedFile};
-use crate::process::{self, Executable, MappedFile, Mapping};
+use crate::process::{self, Executable, MappedFile, Mapping, PinnedFile};
 use crate::unwind::Unloading;
 
 /// The files that are mapped, and those that stacks still refer to. Code in further ones gets no
@@ -65,8 +65,9 @@ pub struct Tracker {
 impl Tracker {
     pub(super) fn start(setup: TrackerSetup, mailbox: &Mailbox) -> TrackerHandle {
         let (id, reports) = (setup.id, setup.reports.clone());
+        let (linked_thread, attached) = (Arc::new(id.pid.into()), Arc::default());
         let handle =
-            TrackerHandle { id, mailbox: mailbox.clone(), reports, attached: Arc::default() };
+            TrackerHandle { id, linked_thread, mailbox: mailbox.clone(), reports, attached };
         let (sender, inputs) = mpsc::channel();
         mailbox.send(Message::Watch(Box::new(Self {
             handle: handle.clone(),
@@ -117,16 +118,16 @@ impl Tracker {
                     self.handle.report(Report::Drained(source));
                 }
             }
-            Input::CodeMapped(mapping) if has_room && (has_time || mapping.inode == 0) => {
-                self.map(time_ns, mapping.clone());
+            Input::CodeMapped(mapping, file) if has_room && (has_time || mapping.inode == 0) => {
+                self.map(time_ns, mapping.clone(), file);
             }
             Input::Summarize => self.summarize(time_ns),
             Input::Flush => self.handle.report(Report::Flushed),
             Input::ListMappings(None) if time_ns < self.listed_ns => {}
             _ if !has_time => return false,
-            Input::CodeMapped(mapping) => {
+            Input::CodeMapped(mapping, file) => {
                 self.list_mappings(time_ns);
-                self.map(time_ns, mapping.clone());
+                self.map(time_ns, mapping.clone(), file);
             }
             Input::ListMappings(is_complete) => {
                 self.sees_every_mapping = is_complete.unwrap_or(self.sees_every_mapping);
@@ -176,10 +177,10 @@ impl Tracker {
         let mappings = process::executable_mappings(self.handle.id.pid).unwrap_or_default();
         self.listed_regions = mappings.len();
         self.apply(time_ns, &Event::MappingsListed { is_complete: self.sees_every_mapping }, true);
-        mappings.into_iter().for_each(|mapping| self.map(time_ns, mapping));
+        mappings.into_iter().for_each(|mapping| self.map(time_ns, mapping, &PinnedFile::default()));
     }
 
-    fn map(&mut self, time_ns: u64, mut mapping: Mapping) {
+    fn map(&mut self, time_ns: u64, mut mapping: Mapping, pinned: &PinnedFile) {
         let executable = self.setup.executable.as_ref();
         let (file, about) = match executable.and_then(|it| it.code_replaced_by(&mapping)) {
             // A copy of the executable's code counts as a mapping of the executable.
@@ -188,17 +189,20 @@ impl Tracker {
                 mapping = Mapping { path: self.setup.start.info.exe.clone(), ..copy };
                 (executable.map(|it| Arc::clone(&it.file)), None)
             }
-            None => self.open(&mapping).map(|it| (Arc::clone(&it.mapped), about(&it))).unzip(),
+            None => {
+                self.open(&mapping, pinned).map(|it| (Arc::clone(&it.mapped), about(&it))).unzip()
+            }
         };
         self.apply(time_ns, &Event::Mapped { mapping, about, file }, true);
     }
 
-    fn open(&mut self, mapping: &Mapping) -> Option<Arc<SearchedFile>> {
+    fn open(&mut self, mapping: &Mapping, pinned: &PinnedFile) -> Option<Arc<SearchedFile>> {
         if mapping.inode == 0 {
             return None;
         }
-        let file = process::open_mapped(self.handle.id.pid, &self.setup.root, mapping)
-            .and_then(|named| self.setup.files.get(&named))
+        let TrackerSetup { id, root, files, .. } = &self.setup;
+        let open_now = || files.get(&process::open_mapped(id.pid, root, mapping)?);
+        let file = (pinned.checked().map_or_else(open_now, |named| files.get(named)))
             .inspect_err(|error| log::debug!("cannot read {:?}: {error:#}", mapping.path))
             .ok()?;
         let id = file.mapped.id;

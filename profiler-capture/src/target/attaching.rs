@@ -102,9 +102,10 @@ impl Target {
         // A second recording waits for the first plan that was made with its settings.
         let (mut roles, plan) = (self.roles_of(source), self.state(source).plan());
         roles.retain(|&role| role == Role::Primary || plan.is_some_and(|it| it.has_secondary));
+        let sees_every_thread = self.sees_every_thread();
         let attachment = self.attachments[source as usize].as_mut().filter(|it| it.is_active());
         let Some(attachment) = attachment else { return Ok(()) };
-        attachment.follow_plan(&roles)?;
+        attachment.follow_plan(&roles, sees_every_thread)?;
         if let Some(secondary) = &mut self.secondary {
             secondary.has_had_window |= roles.contains(&Role::Secondary);
         }
@@ -182,12 +183,20 @@ impl Target {
             self.trigger(source, Trigger::SemaphoresNotReady);
             return Ok(());
         }
+        self.check_linked_thread();
         if let Some(attachment) = &mut self.attachments[source as usize] {
             attachment.handle.slot.main_stack_top.store(self.main_stack_top, Relaxed);
             self.allocators.write_to(&attachment.handle.slot);
-            attachment.link(self.allocators.sites(source, plan.sees_mappings(source)))?;
+            let linked = attachment.link(self.allocators.sites(source, plan.sees_mappings(source)));
+            if linked.is_err() && self.check_linked_thread() {
+                self.trigger(source, Trigger::Stop);
+                self.trigger(source, Trigger::Plan(plan));
+                return Ok(());
+            }
+            linked?;
         }
         self.follow_plan(source)?;
+        log::debug!("process {pid} is probed through thread {}", self.tracker.linked_thread());
         self.windows += u64::from(source == self.source);
         self.note_spared_plugins();
         self.note_bypassed_shim();
@@ -230,6 +239,7 @@ impl Target {
                     attachment.unlink_file(file);
                 }
             }
+            Report::LinkedThreadExited => _ = self.check_linked_thread(),
             Report::CodeMoved => self.note_moved_code(),
             Report::Forked(child) if self.exit.is_some() => return self.children.add(child),
             Report::Summary(summary) => return self.summary = summary,

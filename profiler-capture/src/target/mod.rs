@@ -5,6 +5,7 @@ mod attaching;
 mod children;
 mod safety;
 mod shim_reach;
+mod threads;
 mod traced;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -71,6 +72,7 @@ pub struct Target {
     /// When the loop last looked at it in `/proc`, and the size of its libraries then.
     pub(crate) refreshed: Instant,
     pub(crate) library_kib: Option<u32>,
+    pub(crate) next_tick_check: Instant,
     shared: Arc<Shared>,
     executable_file: Option<Arc<SearchedFile>>,
     /// An exec changes it.
@@ -149,6 +151,7 @@ impl Target {
             may_have_unmapped: false,
             refreshed: Instant::now(),
             library_kib: None,
+            next_tick_check: Instant::now(),
             shared: Arc::clone(shared),
             executable_file,
             main_stack_top,
@@ -175,6 +178,13 @@ impl Target {
         self.tracker.send(Input::ListMappings(Some(is_complete)));
     }
 
+    /// Watches its threads on every CPU that is online now.
+    pub(crate) fn subscribe_again(&mut self) {
+        if self.subscription.is_some() {
+            self.list_mappings(true);
+        }
+    }
+
     fn start_recording(&mut self, role: Role, config: CaptureConfig) {
         let CaptureConfig { tick_hz, cold_rule, .. } = config;
         self.tracker.event(Event::RecordingStarted { role, tick_hz, unix_ns: unix_ns() });
@@ -195,6 +205,8 @@ impl Target {
     }
 
     fn annotate(&mut self) {
+        self.check_linked_thread();
+        self.check_ticks();
         self.annotations.safeguards = self.safeguards().iter().map(|it| it.name().into()).collect();
         self.tracker.event(Event::Annotated(self.annotations.clone()));
     }

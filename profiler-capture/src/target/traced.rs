@@ -9,6 +9,7 @@ use profiler_profile::snapshot::Safeguard;
 
 use super::Target;
 use crate::attachment::{State, Trigger};
+use crate::event::Event;
 use crate::files::SearchedFile;
 use crate::process::{self, MappedFile};
 
@@ -61,6 +62,12 @@ impl Target {
         self.allocators.is_traced = false;
         self.attachments().for_each(|it| self.allocators.write_to(&it.handle.slot));
         Ok(())
+    }
+
+    /// The tracer is about to leave it running.
+    pub fn note_outliving(&mut self) {
+        self.note_safeguard(Safeguard::OutlivedRecord);
+        self.tracker.event(Event::OutlivedRecord);
     }
 
     pub fn note_safeguard(&mut self, safeguard: Safeguard) {

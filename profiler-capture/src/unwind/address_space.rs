@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::arch::unwind::Rule;
+use crate::arch::MAX_INSTRUCTION_BYTES;
+use crate::arch::unwind::{Rule, ends_fiber};
 use crate::process::{MappedFile, Mapping};
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{Location, Module, Segment, Truncation};
@@ -272,7 +273,16 @@ impl AddressSpace {
             let file = self.modules[module as usize].file.as_ref()?;
             let vaddr = Segment::vaddr_of(&file.elf.segments, offset)?;
             let table = file.unwind_table();
-            let entry = table.entry(vaddr)?;
+            let next = vaddr.checked_add(1)?;
+            let code_at = |start| file.elf.code(start, MAX_INSTRUCTION_BYTES);
+            let Some(entry) = table.entry(vaddr).filter(|it| it.contains(vaddr)) else {
+                let before = code_at(next.checked_sub(MAX_INSTRUCTION_BYTES)?)?;
+                return Some(Rule::from_code(&before, &code_at(next)?));
+            };
+            // Without padding between them, the entry is that of the function before.
+            if entry.end_address() == next && code_at(next).is_some_and(|it| ends_fiber(&it)) {
+                return Some(Rule::NoCall);
+            }
             let bytes = entry.entry_len() + entry.cie().entry_len();
             if bytes > USUAL_ENTRY_BYTES {
                 self.long_entries_bytes += bytes;

@@ -18,11 +18,12 @@ use profiler_profile::snapshot::Truncation;
 const MAX_FRAMES: usize = 4096;
 
 /// Fills `locations` with the stack's call sites, leaf first. Returns the reason if the stack is
-/// truncated.
-pub fn unwind(
+/// truncated. `interrupted` gives the stack under an alternate signal stack.
+pub fn unwind<'a>(
     space: &mut AddressSpace,
     registers: Registers,
-    stack: StackCopy<'_>,
+    mut stack: StackCopy<'a>,
+    interrupted: impl Fn() -> Option<StackCopy<'a>>,
     locations: &mut Vec<u32>,
 ) -> Option<Truncation> {
     let mut registers = Cursor::from(registers);
@@ -34,6 +35,8 @@ pub fn unwind(
     }
     // A return address points after its call, and may already be in the next function.
     let mut pc = registers.ip.wrapping_sub(1);
+    // Whether unwind information led to it. A frame pointer may lead to any number.
+    let mut is_return_address = false;
     loop {
         // The kernel's return-probe trampoline is at the start of a page, so the byte before it
         // belongs to another mapping.
@@ -43,7 +46,16 @@ pub fn unwind(
             return Some(Truncation::UnknownCode);
         }
         let site = match space.site(pc, registers.sp) {
+            // Fibers end with a return address that no call has pushed, or with 0.
+            Ok(site) if matches!(site.rule, Rule::NoCall) && is_return_address => {
+                let root = space.site(registers.ip, registers.sp);
+                return root.map(|root| locations.push(root.location)).err();
+            }
             Ok(site) => site,
+            Err(_) if registers.ip == 0 && is_return_address => {
+                let is_unread = stack.is_blank_around(registers.sp.wrapping_sub(8));
+                return is_unread.then_some(Truncation::UnknownCode);
+            }
             Err(truncation) => return Some(truncation),
         };
         locations.push(site.location);
@@ -51,13 +63,19 @@ pub fn unwind(
         if stack.bytes.is_empty() {
             return Some(Truncation::RingFull);
         }
+        is_return_address = matches!(site.rule, Rule::Frame { .. });
         match site.rule.step(&mut registers, stack) {
             Step::Root => return None,
             Step::Caller => pc = registers.ip.wrapping_sub(1),
-            Step::Interrupted => pc = registers.ip,
+            Step::Interrupted => {
+                pc = registers.ip;
+                stack = interrupted().filter(|it| it.contains(registers.sp)).unwrap_or(stack);
+            }
             // The loader's entry code has no unwind information, but nothing can be above it.
             Step::Stuck if space.is_top_of_main_stack(registers.sp) => return None,
-            Step::Stuck if site.rule == Rule::Unknown => return Some(Truncation::NoUnwindInfo),
+            Step::Stuck if matches!(site.rule, Rule::Unknown | Rule::NoCall) => {
+                return Some(Truncation::NoUnwindInfo);
+            }
             Step::Stuck => return Some(Truncation::StackTooLarge),
         }
         if locations.len() == MAX_FRAMES {
@@ -101,7 +119,7 @@ mod tests {
             let words: [u64; 256] = std::array::from_fn(|_| word());
             let registers = Registers { sp: base, ..bytemuck::cast([(); 4].map(|()| word())) };
             let stack = StackCopy { base, bytes: bytemuck::bytes_of(&words) };
-            unwind(&mut space, registers, stack, &mut locations);
+            unwind(&mut space, registers, stack, || None, &mut locations);
             deepest = deepest.max(locations.len());
 
             let user = bytemuck::cast([(); 21].map(|()| word()));

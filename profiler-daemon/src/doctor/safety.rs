@@ -57,6 +57,9 @@ fn of_safeguard(safeguard: Safeguard) -> Finding {
             detail,
             "use <sys/sdt.h>, and link with -Wl,-z,separate-loadable-segments",
         ),
+        Safeguard::MainThreadExited | Safeguard::OutlivedRecord => {
+            Finding::warning(TOPIC, detail, "use `memprofd attach`")
+        }
         Safeguard::RecordsStacks
         | Safeguard::Sanitizer
         | Safeguard::LeakChecker

@@ -3,6 +3,8 @@
 use std::fs;
 use std::process::Command;
 
+use nix::sys::signal::Signal;
+
 use crate::support::{Lab, Ledger, Process, Profile, Service, run};
 
 /// Returns the printed ledger, and the fixture's profiles in the order in which they started.
@@ -91,4 +93,34 @@ fn files_that_an_upgrade_has_replaced_are_probed_and_symbolized_as_they_were_map
     service.0.finish().succeeded();
     attach.finish().succeeded();
     lab.profile().assert_true_to(&truth);
+}
+
+#[test]
+fn record_follows_a_child_that_outlives_the_command() {
+    let lab = Lab::new();
+    let command = Command::new(lab.build("gcc", "detaches.c"));
+    let printed = run(&mut lab.record_command(&["--linger", "1h"], &command)).stdout;
+    let daemon = lab.profiles().into_iter().find(|it| it.alloc_count() > 0).unwrap();
+    daemon.assert_true_to(&Ledger::printed_in(&printed));
+}
+
+#[test]
+fn record_lets_a_daemon_go_by_itself_or_at_a_signal_and_says_so() {
+    for options in [&[][..], &["--linger", "0"], &["--linger", "1h"]] {
+        let lab = Lab::new();
+        let command = Command::new(lab.build("gcc", "detaches.c"));
+        let mut record = Process::start(&mut lab.record_command(options, &command));
+        if options.contains(&"1h") {
+            record.await_stdout("done");
+            record.signal(Signal::SIGTERM);
+        }
+        let summary = record.await_stderr("next:").to_owned();
+        assert!(record.finish().succeeded().stdout.ends_with("done\n"));
+
+        let let_go = lab.profiles().into_iter().find(|it| it.ending == "detached").expect(&summary);
+        assert_eq!((&*let_go.basis, let_go.losses["outlived_record"]), ("lower_bound", 1));
+        assert_eq!(let_go.safeguards(), ["outlived_record"]);
+        let warning = summary.lines().find(|it| it.contains("were let go")).expect(&summary);
+        assert!(warning.contains(&format!("\"detaches\" (pid {})", let_go.pid)), "{summary}");
+    }
 }

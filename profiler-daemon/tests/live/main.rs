@@ -9,6 +9,7 @@ mod allocators;
 mod attach;
 mod containers;
 mod counts;
+mod crowds;
 mod daemon;
 mod doctor;
 mod errors;

@@ -1,9 +1,14 @@
 //! Libraries that are loaded and unloaded. They must bind and unload as they do without memprofd,
 //! and their disk space must be freed when they are deleted.
 
-use std::fs;
+use std::fs::{self, DirEntry};
 use std::path::PathBuf;
 use std::process::Command;
+
+use nix::sys::ptrace;
+use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 
 use crate::fixtures;
 use crate::support::{Daemon, Lab, Process, Profile, run, until};
@@ -36,13 +41,6 @@ fn host_with_disk(lab: &Lab) -> Command {
         r#"mount -t tmpfs -o size=8m none "$1" && exec "$0" "$@""#,
     ]);
     fixtures::wrap(unshare, &host(lab, "gcc"))
-}
-
-fn obey(host: &mut Process, letters: &str) {
-    for letter in letters.chars() {
-        host.send(&letter.to_string());
-        host.await_stdout("done");
-    }
 }
 
 fn output_of(command: &mut Command, letters: &str) -> String {
@@ -101,9 +99,9 @@ fn the_daemon_closes_deleted_plugins_and_keeps_their_symbols() {
     let calls = || calls_of_plugins(&daemon.snapshot(pid));
     for _ in 0..3 {
         let before = calls();
-        obey(&mut host, "02");
+        host.obey("02");
         let loaded = until(|| Some(calls()).filter(|&now| now > before));
-        obey(&mut host, "ue");
+        host.obey("ue");
         assert_eq!(calls(), loaded);
     }
     // The first plugin's own allocator was not probed.
@@ -148,9 +146,75 @@ fn record_counts_more_unloaded_allocators_than_it_can_probe_at_once() {
     let lab = Lab::new();
     let mut host = Process::start(&mut lab.record_command(&[], &host_with_disk(&lab)));
     host.await_stdout("ready");
-    obey(&mut host, &"012ue".repeat(5));
+    host.obey(&"012ue".repeat(5));
     host.finish().succeeded();
     let profile = lab.profiles().into_iter().find(|it| it.exe == lab.path("plugin_host")).unwrap();
     profile.assert_exact();
     assert_eq!(calls_of_plugins(&profile), 15);
+}
+
+/// Gives the host and an `attach` to it.
+fn attach_to_nameless_plugins(lab: &Lab, plugin_flags: &[&str]) -> (Process, Process) {
+    let plugin = lab.path("plugin.so");
+    let mut build = fixtures::compile("gcc", "nameless_plugin.c", &plugin);
+    run(build.args(["-shared", "-fPIC", "-DPLUGIN"]).args(plugin_flags));
+    let mut host = Process::start(Command::new(lab.build("gcc", "nameless_plugin.c")).arg(plugin));
+    host.await_stdout("ready");
+    let attach = lab.attach(&host, &[]);
+    (host, attach)
+}
+
+/// How many blocks have a whole stack with the plugin's function in it.
+fn named_blocks(lab: &Lab) -> u64 {
+    let mut contexts = lab.profile().contexts;
+    contexts.retain(|it| it.cut.is_none() && it.functions().starts_with(&["site_plugin", "main"]));
+    contexts.iter().map(|it| it.alloc_count).sum()
+}
+
+fn load_while_attach_is_stopped(plugin_flags: &[&str], letters: &str) {
+    let lab = Lab::new();
+    let (mut host, attach) = attach_to_nameless_plugins(&lab, plugin_flags);
+    attach.stop();
+    host.obey(letters);
+    attach.signal(Signal::SIGCONT);
+    attach.signal(Signal::SIGINT);
+    attach.finish().succeeded();
+    assert_eq!(named_blocks(&lab), 100);
+}
+
+#[test]
+fn a_plugin_is_found_although_its_record_was_lost_and_no_other_follows() {
+    load_while_attach_is_stopped(&[], "olc");
+}
+
+#[test]
+fn a_nameless_plugin_is_found_although_its_data_is_mapped_over_its_code() {
+    load_while_attach_is_stopped(&["-Wl,-z,noseparate-code"], "lc");
+}
+
+#[test]
+fn a_nameless_plugin_is_found_although_it_is_unloaded_before_its_events_are_read() {
+    let lab = Lab::new();
+    let (mut host, attach) = attach_to_nameless_plugins(&lab, &[]);
+    let entries = |folder| fs::read_dir(format!("/proc/{}/{folder}", attach.pid())).unwrap();
+    let is_reader =
+        |it: &DirEntry| fs::read(it.path().join("comm")).is_ok_and(|it| it == b"events\n");
+    let reader = entries("task").flatten().find(is_reader).unwrap();
+    let reader = Pid::from_raw(reader.file_name().to_str().unwrap().parse().unwrap());
+    // Only that thread is stopped, while it waits and so holds no lock.
+    until(|| {
+        ptrace::seize(reader, ptrace::Options::empty()).unwrap();
+        ptrace::interrupt(reader).unwrap();
+        waitpid(reader, Some(WaitPidFlag::__WALL)).unwrap();
+        let is_waiting = ptrace::getregs(reader).unwrap().orig_rax == libc::SYS_epoll_wait as u64;
+        is_waiting.then_some(()).or_else(|| ptrace::detach(reader, None).err().map(drop))
+    });
+    host.obey("l");
+    let files = || entries("fd").flatten().filter_map(|it| fs::read_link(it.path()).ok());
+    until(|| files().find(|it| it.to_string_lossy().contains("memfd:plugin")));
+    host.obey("cu");
+    host.finish().succeeded();
+    ptrace::detach(reader, None).unwrap();
+    attach.finish().succeeded();
+    assert_eq!(named_blocks(&lab), 100);
 }

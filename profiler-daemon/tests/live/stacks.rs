@@ -1,7 +1,7 @@
 //! Stacks without frame pointers: they are unwound in full where possible, and marked as
 //! truncated otherwise.
 
-use crate::support::{Context, Lab};
+use crate::support::{Context, Lab, Ledger};
 
 #[track_caller]
 fn assert_whole(context: &Context, leaf_to_main: &[&str]) {
@@ -61,4 +61,22 @@ fn many_long_and_generated_stacks_stay_distinct_and_a_huge_frame_is_a_counted_tr
     assert_whole(profile.context_of("site_generated"), &["site_generated", "compiled script"]);
     assert_eq!(profile.context_of("site_huge_frame").cut.as_deref(), Some("stack_too_large"));
     assert_eq!(profile.cut_stacks, 1);
+}
+
+#[test]
+fn a_fibers_stack_is_whole_and_a_handlers_goes_on_below_its_signal_stack() {
+    let lab = Lab::new();
+    let recording = lab.record(&lab.build("gcc", "own_stacks.c"));
+    let profile = &recording.profile;
+    profile.assert_true_to(&Ledger::printed_in(&recording.run.stdout));
+    assert_eq!(profile.cut_stacks, 0, "{profile:#?}");
+    let functions = |site| profile.context_of(site).functions();
+    assert_eq!(functions("site_fiber"), ["site_fiber", "__start_context"]);
+    assert_eq!(functions("site_bare_fiber"), ["site_bare_fiber", "never_returns"]);
+    for (site, caller) in
+        [("site_static", "main"), ("site_local", "main"), ("site_thread", "in_thread")]
+    {
+        let functions = functions(site);
+        assert!(functions.windows(2).any(|it| it == ["interrupt", caller]), "{functions:?}");
+    }
 }

@@ -24,7 +24,7 @@ pub fn overview(view: &View) -> String {
     if view.snapshot.is_imported() {
         return format!("{cold} cold, {not_cold} not cold, {unknown} unknown, by LLVM's rule");
     }
-    let lost = match capture.ticks.lost {
+    let lost = match capture.ticks.lost.saturating_add(capture.ticks.missed) {
         0 => String::new(),
         lost => format!(" ({} lost)", number(lost)),
     };

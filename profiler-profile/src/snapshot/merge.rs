@@ -76,6 +76,7 @@ impl Merger {
                     (&mut all.coverage.unprobed_ns, one.coverage.unprobed_ns),
                     (&mut all.coverage.windows, one.coverage.windows),
                     (&mut all.ticks.seen, one.ticks.seen),
+                    (&mut all.ticks.missed, one.ticks.missed),
                     (&mut all.ticks.lost, one.ticks.lost),
                     (&mut all.ticks.brief_threads, one.ticks.brief_threads),
                 ] {

@@ -85,6 +85,9 @@ pub struct Ticks {
     /// Threads that ran too briefly for their ticks to be representative.
     #[prost(uint64, tag = "4")]
     pub brief_threads: u64,
+    /// Ticks that the threads' CPU time called for, but that never fired.
+    #[prost(uint64, tag = "5")]
+    pub missed: u64,
 }
 
 /// Why a snapshot was taken. Files store the numbers, so a number is never reused.

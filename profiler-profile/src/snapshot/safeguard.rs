@@ -16,6 +16,8 @@ pub enum Safeguard {
     LeakChecker,
     Debugger,
     BypassesShim,
+    MainThreadExited,
+    OutlivedRecord,
     /// A safeguard that a later release added.
     Unknown,
 }
@@ -77,6 +79,14 @@ impl Safeguard {
             Self::BypassesShim => {
                 "it has an allocator that the shim cannot wrap, because it was loaded later or is \
                  private to a library; its blocks are missing, and `--exact` counts them"
+            }
+            Self::MainThreadExited => {
+                "its main thread exited, and the kernel ties probes to a thread; they were set \
+                 again for another one, and the calls in between were not seen"
+            }
+            Self::OutlivedRecord => {
+                "it was still running when `record` ended, so its profile ends there; \
+                 `--linger` waits longer"
             }
             Self::Unknown => "a later release of memprofd applied it; upgrade to see what it is",
         }

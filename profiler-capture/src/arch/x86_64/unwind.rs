@@ -5,6 +5,7 @@ use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use gimli::{CfaRule, Operation, Reader, RegisterRule, UnwindExpression, UnwindTableRow, X86_64};
 use profiler_common::event::Registers;
 
+use super::{decoder, is_call};
 use crate::arch::StackCopy;
 
 /// How to find the caller at one address, in a compact form of DWARF's call frame information.
@@ -21,6 +22,9 @@ pub enum Rule {
     Root,
     /// There is no information, so the frame pointer is tried.
     Unknown,
+    /// There is no information, and no call ends here either. A return address that points here
+    /// was put at the bottom of a fiber's stack, for when its function returns.
+    NoCall,
 }
 
 /// The register from which the caller's stack pointer (the CFA) is computed.
@@ -89,18 +93,40 @@ impl Rule {
     /// Moves `registers` to the caller's frame, or leaves them unchanged if that fails.
     #[inline]
     pub fn step(self, registers: &mut Cursor, stack: StackCopy<'_>) -> Step {
-        let (caller, step) = match self {
+        let caller = match self {
             Self::Root => return Step::Root,
-            Self::Signal => (interrupted(registers.sp, stack).map(Cursor::from), Step::Interrupted),
-            Self::Unknown => (FRAME_POINTER.caller(registers, stack), Step::Caller),
-            Self::Frame { .. } => (self.caller(registers, stack), Step::Caller),
+            // The handler may have another stack, at any address.
+            Self::Signal => {
+                let Some(before) = interrupted(registers.sp, stack) else { return Step::Stuck };
+                *registers = before.into();
+                return Step::Interrupted;
+            }
+            Self::Unknown | Self::NoCall => FRAME_POINTER.caller(registers, stack),
+            Self::Frame { .. } => self.caller(registers, stack),
         };
         match caller {
             Some(caller) if caller.sp > registers.sp => {
                 *registers = caller;
-                step
+                Step::Caller
             }
             _ => Step::Stuck,
+        }
+    }
+
+    /// The rule for a return address that has no unwind information, from the code around it.
+    pub fn from_code(before: &[u8], after: &[u8]) -> Self {
+        /// `mov $15, %rax; syscall`
+        const SIGRETURN: &[u8] = b"\x48\xc7\xc0\x0f\0\0\0\x0f\x05";
+        let is_call_from = |start: usize| {
+            let instruction = decoder(&before[start..]).decode();
+            is_call(&instruction) && start + instruction.len() == before.len()
+        };
+        if after.starts_with(SIGRETURN) {
+            Self::Signal
+        } else if (0..before.len()).any(is_call_from) {
+            Self::Unknown
+        } else {
+            Self::NoCall
         }
     }
 
@@ -166,6 +192,12 @@ impl Rule {
         let (bp, bx) = (saved(X86_64::RBP)?, saved(X86_64::RBX)?);
         Some(Self::Frame { base, offset: offset.try_into().ok()?, bp, bx })
     }
+}
+
+/// Whether this is the code of glibc's `__start_context`, which begins with `mov %rbx, %rsp`.
+pub fn ends_fiber(code: &[u8]) -> bool {
+    const ENDBR64: &[u8] = b"\xf3\x0f\x1e\xfa";
+    code.strip_prefix(ENDBR64).unwrap_or(code).starts_with(b"\x48\x89\xdc")
 }
 
 /// Starts to load the return address of the frame whose caller has the stack pointer `sp`.

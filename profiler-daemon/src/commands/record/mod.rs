@@ -11,6 +11,7 @@ mod user;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::prctl;
@@ -34,6 +35,9 @@ pub struct Arguments {
     /// Preload the shim, to sample one allocation in about this many bytes, such as 512KiB
     #[arg(long, value_name = "SIZE", value_parser = units::sample_size, conflicts_with = "exact")]
     sample: Option<u64>,
+    /// After the command exits, go on profiling the processes that it left running for this long
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = units::duration)]
+    linger: Duration,
     /// Run the command as this user, by name or id, such as "$USER" under sudo
     #[arg(long)]
     user: Option<String>,
@@ -80,7 +84,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let writer = Writer::start(&arguments.output)?;
     let root = launch::spawn_paused(command, tracer::seize)?.id();
     signals::forward_to(root)?;
-    let mut tree = Tree::new(&writer, config, root);
+    let mut tree = Tree::new(&writer, config, root, arguments.linger);
     // The kernel tells a tracer of each stop with this signal.
     // SAFETY: the handler only writes to a descriptor.
     unsafe { signal_hook::low_level::register(libc::SIGCHLD, move || waker.wake()) }?;

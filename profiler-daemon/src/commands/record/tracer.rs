@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
+use profiler_capture::process;
 
 pub use profiler_capture::arch::ptrace::retry_breakpoint;
 
@@ -25,7 +26,9 @@ pub enum Stop {
     Signal(i32),
     /// Job control has stopped it.
     Suspended,
-    /// It has forked, or it is new, or job control has continued it.
+    /// It has started this thread or process, which has a first stop of its own.
+    Started(u32),
+    /// It is new, or job control has continued it.
     Other,
 }
 
@@ -45,7 +48,10 @@ pub fn seize(pid: u32) -> Result<()> {
 /// Gives the next thread that needs attention, if there is one.
 pub fn try_wait() -> io::Result<Option<(u32, Stop)>> {
     // Only peek at the stop. If we consumed it and were then killed, its signal would be lost.
-    let info = wait_for(libc::P_ALL, 0, libc::WNOWAIT | libc::WNOHANG)?;
+    let info = match wait_for(libc::P_ALL, 0, libc::WNOWAIT | libc::WNOHANG) {
+        Err(error) if error.raw_os_error() == Some(libc::ECHILD) => return Ok(None),
+        info => info?,
+    };
     let (thread, stop) = read_stop(&info);
     if matches!(stop, Stop::Ended(_) | Stop::Execed) {
         // These must be consumed. When a thread other than the first has called `exec`, the kernel
@@ -53,6 +59,11 @@ pub fn try_wait() -> io::Result<Option<(u32, Stop)>> {
         wait_for(libc::P_PID, thread, libc::WNOHANG)?;
     }
     Ok((thread != 0).then_some((thread, stop)))
+}
+
+/// Whether a thread is still ours to wait for.
+pub fn is_traced(thread: u32) -> bool {
+    wait_for(libc::P_PID, thread, libc::WNOWAIT | libc::WNOHANG).is_ok()
 }
 
 /// The thread id is 0 if no thread has stopped.
@@ -67,6 +78,10 @@ fn read_stop(info: &libc::siginfo_t) -> (u32, Stop) {
         (_, 0) => Stop::Signal(signal),
         (_, libc::PTRACE_EVENT_EXEC) => Stop::Execed,
         (_, libc::PTRACE_EVENT_EXIT) => Stop::Exiting,
+        (_, libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE) => {
+            let child = ptrace::getevent(Pid::from_raw(thread as i32));
+            child.map_or(Stop::Other, |child| Stop::Started(child as u32))
+        }
         (_, libc::PTRACE_EVENT_STOP) if signal != libc::SIGTRAP => Stop::Suspended,
         _ => Stop::Other,
     };
@@ -128,6 +143,7 @@ pub fn interrupt(thread: u32) -> Option<Stop> {
 /// Whether a child runs in its parent's memory, as after `vfork`.
 pub fn shares_memory(parent: u32, child: u32) -> bool {
     const KCMP_VM: i32 = 1;
+    let parent = process::live_thread(parent);
     // SAFETY: this comparison takes no pointers.
     unsafe { libc::syscall(libc::SYS_kcmp, parent, child, KCMP_VM, 0usize, 0usize) == 0 }
 }

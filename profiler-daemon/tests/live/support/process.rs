@@ -80,6 +80,12 @@ impl Process {
         self.child.stdin.as_mut().unwrap().write_all(input.as_bytes()).unwrap();
     }
 
+    /// Sends each letter to a fixture that prints "done" after a command, and waits for that.
+    pub fn obey(&mut self, letters: &str) {
+        self.send(letters);
+        letters.chars().for_each(|_| _ = self.await_stdout("done"));
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(self.nix_pid(), signal).unwrap();
     }

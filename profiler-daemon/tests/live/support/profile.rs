@@ -35,6 +35,7 @@ pub struct Profile {
     safeguards: Vec<BTreeMap<String, String>>,
     pub unknown_frees: u64,
     pub failed_allocations: u64,
+    pub ticks: BTreeMap<String, u64>,
     pub cut_stacks: u64,
     pub contexts: Vec<Context>,
 }
@@ -76,6 +77,8 @@ pub struct Margins {
 #[derive(Debug, Deserialize)]
 pub struct Evidence {
     pub ticks: u64,
+    pub unwatched_blocks: u64,
+    pub unseen_s: f64,
 }
 
 #[derive(Debug, Deserialize)]

@@ -1,9 +1,11 @@
 //! The front end of `record`. It makes each process image under the command a target, before that
 //! image runs.
 
+mod ending;
 mod release;
 
 use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use profiler_capture::session::{Ended, Frontend, Session};
@@ -12,9 +14,9 @@ use profiler_common::slot::STOP_SIGNAL;
 use profiler_profile::snapshot::{Ending, Safeguard, Source};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::breakpoints;
 use super::loader::{self, Progress};
 use super::tracer::{self, Stop};
+use super::{breakpoints, signals};
 use crate::commands::writer::{Finished, Writer};
 
 /// After this many stops, the session gets to do its own work.
@@ -26,8 +28,13 @@ pub struct Tree<'a> {
     root: u32,
     /// The command's, once it has ended.
     pub status: u8,
+    /// When the command ended, and for how long its children are followed from then on.
+    root_ended: Option<Instant>,
+    linger: Duration,
     /// Those that are traced.
     threads: FxHashSet<u32>,
+    /// Those that are traced, and have yet to reach their first stop.
+    expected: FxHashSet<u32>,
     /// The threads whose system calls are followed, each with its process and the stops it has left.
     loading: FxHashMap<u32, (u32, u32)>,
     has_told_of_fallback: bool,
@@ -37,17 +44,19 @@ impl Frontend for Tree<'_> {
     fn poll(&mut self, session: &mut Session) -> Result<ControlFlow<()>> {
         for _ in 0..STOPS_IN_A_POLL {
             match tracer::try_wait().context("cannot wait for the command")? {
-                None => return Ok(ControlFlow::Continue(())),
-                Some((thread, Stop::Ended(status))) if thread == self.root => {
-                    self.status = status;
-                    self.finish_all(session);
-                    return Ok(ControlFlow::Break(()));
+                None => return Ok(self.end_if_due(session)),
+                Some((thread, Stop::Ended(status)))
+                    if thread == self.root && self.root_ended.is_none() =>
+                {
+                    signals::stop_forwarding();
+                    (self.status, self.root_ended) = (status, Some(Instant::now()));
+                    self.forget(session, thread, Ending::Exited);
                 }
                 Some((thread, stop)) => self.take_stop(session, thread, stop),
             }
         }
         session.waker.wake();
-        Ok(ControlFlow::Continue(()))
+        Ok(self.end_if_due(session))
     }
 
     fn ended(&mut self, ended: Ended) {
@@ -56,9 +65,20 @@ impl Frontend for Tree<'_> {
 }
 
 impl<'a> Tree<'a> {
-    pub fn new(writer: &'a Writer, config: CaptureConfig, root: u32) -> Self {
+    pub fn new(writer: &'a Writer, config: CaptureConfig, root: u32, linger: Duration) -> Self {
         let (threads, loading) = (FxHashSet::from_iter([root]), FxHashMap::default());
-        Self { writer, config, root, status: 0, threads, loading, has_told_of_fallback: false }
+        Self {
+            writer,
+            config,
+            root,
+            status: 0,
+            root_ended: None,
+            linger,
+            threads,
+            expected: FxHashSet::default(),
+            loading,
+            has_told_of_fallback: false,
+        }
     }
 
     /// Most forks only call exec, and leave an empty profile.
@@ -72,13 +92,17 @@ impl<'a> Tree<'a> {
 
     fn take_stop(&mut self, session: &mut Session, thread: u32, mut stop: Stop) {
         let is_new = self.threads.insert(thread);
+        self.expected.remove(&thread);
         match stop {
             Stop::Ended(_) => self.forget(session, thread, Ending::Exited),
             Stop::Execed => self.restart(session, thread),
             Stop::Signal(signal) if self.takes_signal(session, thread, signal) => {
                 stop = Stop::Other
             }
-            Stop::Exiting => _ = session.target(thread).map(Target::read_memory),
+            Stop::Started(child) if !self.threads.contains(&child) && tracer::is_traced(child) => {
+                self.expected.insert(child);
+            }
+            Stop::Exiting => note_exit(session, thread),
             Stop::Syscall => self.step_loader(session, thread),
             _ if is_new && process::leader_of(thread) == Some(thread) => {
                 self.start_child(session, thread)
@@ -181,18 +205,6 @@ impl<'a> Tree<'a> {
         self.finish(session, thread, ending);
     }
 
-    /// What the command leaves running is let go when memprofd exits.
-    fn finish_all(&mut self, session: &mut Session) {
-        self.finish(session, self.root, Ending::Exited);
-        session.release_exited();
-        for pid in session.pids() {
-            let has_exited = process::stat(pid).is_ok_and(|stat| stat.state == 'Z');
-            // Nobody will be there for its first trap.
-            session.target(pid).into_iter().for_each(restore_moved_code);
-            self.finish(session, pid, if has_exited { Ending::Exited } else { Ending::Detached });
-        }
-    }
-
     fn finish(&mut self, session: &mut Session, pid: u32, ending: Ending) {
         self.loading.remove(&pid);
         let Some(target) = session.target(pid) else { return };
@@ -215,6 +227,17 @@ impl<'a> Tree<'a> {
             );
         }
         session.release(pid, ending);
+    }
+}
+
+/// The thread is about to exit, and its process can still be read.
+fn note_exit(session: &mut Session, thread: u32) {
+    if let Some(target) = session.target(thread) {
+        target.read_memory();
+        target.check_ticks();
+    }
+    if let Some(target) = process::leader_of(thread).and_then(|pid| session.target(pid)) {
+        target.note_thread_exit(thread);
     }
 }
 

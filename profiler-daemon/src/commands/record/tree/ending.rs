@@ -1,0 +1,66 @@
+//! Waits a little for the processes that outlive the command, and then lets them go.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+
+use profiler_capture::process;
+use profiler_capture::session::Session;
+use profiler_profile::snapshot::Ending;
+
+use super::{Tree, restore_moved_code};
+use crate::commands::record::{signals, tracer};
+
+const MAX_NAMED: usize = 8;
+
+impl Tree<'_> {
+    pub(super) fn end_if_due(&mut self, session: &mut Session) -> ControlFlow<()> {
+        let Some(root_ended) = self.root_ended else { return ControlFlow::Continue(()) };
+        session.release_exited();
+        // A thread that calls exec takes its process's id, and no end is reported for its own.
+        let mut threads = self.threads.iter().chain(&self.expected);
+        let is_any_left = threads.any(|&it| tracer::is_traced(it)) || !session.pids().is_empty();
+        if is_any_left && root_ended.elapsed() < self.linger && !signals::has_come() {
+            return ControlFlow::Continue(());
+        }
+        self.let_go(session);
+        ControlFlow::Break(())
+    }
+
+    /// The kernel lets them run on when memprofd exits.
+    fn let_go(&mut self, session: &mut Session) {
+        for thread in std::mem::take(&mut self.expected) {
+            // It gets a profile too, which says that it was not followed.
+            if tracer::is_traced(thread) && process::leader_of(thread) == Some(thread) {
+                self.threads.insert(thread);
+                self.start_child(session, thread);
+            }
+        }
+        let traced = self.threads.iter().copied().filter(|&it| tracer::is_traced(it));
+        let pids = BTreeSet::from_iter(traced.filter_map(process::leader_of).chain(session.pids()));
+        let mut names = Vec::new();
+        for pid in pids {
+            let Some(stat) = process::stat(pid).ok().filter(|stat| stat.state != 'Z') else {
+                self.finish(session, pid, Ending::Exited);
+                continue;
+            };
+            names.push(format!("{:?} (pid {pid})", stat.comm));
+            if let Some(target) = session.target(pid) {
+                // Nobody will be there for its first trap.
+                restore_moved_code(target);
+                target.note_outliving();
+            }
+            self.finish(session, pid, Ending::Detached);
+        }
+        if names.len() > MAX_NAMED {
+            let more = names.drain(MAX_NAMED..).count();
+            names.push(format!("{more} more"));
+        }
+        if !names.is_empty() {
+            log::warn!(
+                "the recording is incomplete, as these outlive the command and were let go: {}; \
+                 --linger waits longer",
+                names.join(", ")
+            );
+        }
+    }
+}
