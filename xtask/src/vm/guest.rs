@@ -63,8 +63,9 @@ impl Guest<'_> {
     fn qemu(&self, checks: &[String]) -> Command {
         let mut qemu = Command::new("timeout");
         qemu.arg("--foreground").arg((DEADLINE_SECONDS + self.soak_seconds).to_string());
-        let (processors, megabytes) =
-            if self.soak_seconds > 0 { ("2", "2048") } else { ("1", "1024") };
+        let (online, megabytes) = if self.soak_seconds > 0 { ("2", "2048") } else { ("1", "1024") };
+        // That check brings a second processor online.
+        let processors = if checks.iter().any(|it| it.contains("late-cpu")) { "2" } else { online };
         qemu.args(["qemu-system-x86_64", "-accel", "tcg", "-smp", processors, "-m", megabytes]);
         qemu.args(["-nodefaults", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-serial", &format!("file:{}", self.console().display())]);
@@ -72,7 +73,10 @@ impl Guest<'_> {
         let preemption = if self.series == "newest" { " preempt=full" } else { "" };
         qemu.args([
             "-append",
-            &format!("{KERNEL_ARGUMENTS}{preemption} guest.checks={}", checks.join(",")),
+            &format!(
+                "{KERNEL_ARGUMENTS} maxcpus={online}{preemption} guest.checks={}",
+                checks.join(",")
+            ),
         ]);
         qemu.args(["-device", "nvme,serial=root,drive=root"]);
         let file = self.disk.display().to_string().replace(',', ",,");

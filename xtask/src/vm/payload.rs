@@ -14,11 +14,14 @@ use crate::workspace::Workspace;
 const ARCHIVE: &str = "payload.tar";
 const CHECKS: &str = "fixtures/guest/checks";
 /// Each program's name in the guest, its source, and further flags.
-const PROGRAMS: [(&str, &str, &[&str]); 13] = [
+const PROGRAMS: [(&str, &str, &[&str]); 16] = [
     ("confined", "confined.c", &[]),
     ("functions", "functions.c", &[]),
     ("leak", "leak.c", &[]),
+    ("main_exits", "main_exits.c", &[]),
     ("mappings", "mappings.c", &[]),
+    ("nameless_plugin", "nameless_plugin.c", &[]),
+    ("nameless_plugin.so", "nameless_plugin.c", &["-shared", "-fPIC", "-DPLUGIN"]),
     ("nested", "nested.c", &[]),
     ("pairs", "pairs.c", &[]),
     ("plugin", "plugin.cc", &["-shared", "-fPIC", "-DVERSION=1", "-DOWN_NEW"]),
