@@ -30,8 +30,8 @@ impl Target {
         if thread != self.tracker.linked_thread() || !process::outlives(pid, thread) {
             return false;
         }
-        let others = process::threads(pid).into_iter().filter(|&it| it != thread);
-        let next = others.clone().find(|&it| process::is_live(pid, it)).or(others.last());
+        let mut others = process::threads(pid).into_iter().filter(|&it| it != thread);
+        let next = others.clone().find(|&it| process::is_live(pid, it)).or(others.next_back());
         self.tracker.set_linked_thread(next.unwrap_or(pid));
         for source in SOURCES {
             let State::Active(plan) = self.state(source) else { continue };
