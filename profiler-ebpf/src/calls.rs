@@ -112,6 +112,14 @@ pub fn enter(hit: &Hit) -> bool {
         return false;
     }
 
+    if needs_return && thread.call.sp != 0 && sp > thread.call.sp && !thread.call.is(flag::BY_EXITS)
+    {
+        // From a signal stack above the open call, a return probe would make the kernel drop that
+        // call's, and then kill the thread when it returns: see `cleanup_return_instances`.
+        add(&hit.slot.lost.unpaired_calls, 1);
+        return false;
+    }
+
     let weight = match role {
         role::FREE => {
             ring::send_release(hit, kind::FREE, pointer);
@@ -272,10 +280,11 @@ pub fn last_slot() -> Option<u64> {
 }
 
 /// An open call lies above the stack pointer, and its return address is as it was left: the
-/// kernel's, or its own. The latter is also so when the same call is made again.
+/// kernel's, or its own. The latter is also so when the same call is made again. An alternate signal
+/// stack may lie anywhere.
 #[inline(always)]
 fn looks_open(call: &Call, sp: u64, ip: u64) -> bool {
-    sp <= call.sp && {
+    (sp <= call.sp || ring::signal_stack_top(sp).is_some()) && {
         let address = user_word(call.sp);
         let is_repeated = sp == call.sp && ip == call.entry;
         is_trampoline(address)

@@ -154,7 +154,7 @@ fn stack_end(hit: &Hit, sp: u64) -> u64 {
 
 /// The end of the thread's alternate signal stack, if `sp` is on it.
 #[inline(always)]
-fn signal_stack_top(sp: u64) -> Option<u64> {
+pub fn signal_stack_top(sp: u64) -> Option<u64> {
     let [start, size] = SETTINGS.load().signal_stack_offsets;
     let (start, size) = (task_word(start.into()), task_word(size.into()));
     (sp.wrapping_sub(start) < size).then_some(start.wrapping_add(size))

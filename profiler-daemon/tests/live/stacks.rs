@@ -1,6 +1,8 @@
 //! Stacks without frame pointers: they are unwound in full where possible, and marked as
 //! truncated otherwise.
 
+use std::process::Command;
+
 use crate::support::{Context, Lab, Ledger};
 
 #[track_caller]
@@ -78,5 +80,25 @@ fn a_fibers_stack_is_whole_and_a_handlers_goes_on_below_its_signal_stack() {
     {
         let functions = functions(site);
         assert!(functions.windows(2).any(|it| it == ["interrupt", caller]), "{functions:?}");
+    }
+}
+
+#[test]
+fn a_call_that_a_handler_interrupts_from_a_higher_stack_returns_and_is_counted() {
+    for (call, options, unpaired) in [
+        ("free", &[][..], 0),
+        ("malloc", &["--no-return-probes"], 0),
+        ("malloc", &["--links", "session"], 1),
+    ] {
+        let lab = Lab::new();
+        // Another process's session link on the same file would ask for a return probe.
+        crate::fixtures::copy_libc(lab.dir()).unwrap();
+        let mut program = Command::new(lab.build("gcc", "handler_above.c"));
+        let recording =
+            lab.record_with(options, program.arg(call).env("LD_LIBRARY_PATH", lab.dir()));
+        let profile = recording.profile;
+        let made_by = |site| profile.contexts.iter().find(|it| it.functions()[0] == site).unwrap();
+        let live = ["site_early", "site_interrupted"].map(|site| made_by(site).live_bytes);
+        assert_eq!((live, profile.lost_events), ([0, 100], unpaired), "{call} {options:?}");
     }
 }
