@@ -29,6 +29,8 @@ macro_rules! export {
         #[allow(non_snake_case)]
         unsafe extern "C" fn $name() {
             naked_asm!(
+                // This aligns the function's section, so that a fast path is in one cache line.
+                ".p2align 6",
                 ".cfi_startproc",
                 $($first,)*
                 "2: mov rax, [rip + {sampled} + 8 * {index}]",
@@ -115,21 +117,23 @@ forms_of_new! {
     _ZnwmSt11align_val_tRKSt9nothrow_t _ZnamSt11align_val_tRKSt9nothrow_t
 }
 
-/// Does the work of [`sampler::Thread::pass_on`] and then `count`, for the operator in `rax`.
+/// Does the work of [`sampler::Thread::pass_on`] and then `count`, for the function in `rax`, whose
+/// first argument is the size. It keeps all arguments, and a second result in `rdx`.
 #[unsafe(naked)]
-unsafe extern "C" fn pass_on_new() {
+pub unsafe extern "C" fn pass_on_new() {
     naked_asm!(
+        ".p2align 6",
         ".cfi_startproc",
         // A 32-bit offset from here.
         ".cfi_personality 0x1b, {personality}",
         "sub rsp, 24",
         ".cfi_adjust_cfa_offset 24",
         "mov r11, [rip + memprofd_thread@GOTTPOFF]",
-        "mov rcx, fs:[r11 + 8]",
-        "xor r8d, r8d",
-        "cmp rcx, rsp",
-        "cmovbe rcx, r8",
-        "mov [rsp], rcx",
+        "mov r10, fs:[r11 + 8]",
+        "cmp r10, rsp",
+        "ja 2f",
+        "xor r10d, r10d",
+        "2: mov [rsp], r10",
         "mov [rsp + 8], rdi",
         "mov fs:[r11 + 8], rsp",
         "call rax",
@@ -137,18 +141,23 @@ unsafe extern "C" fn pass_on_new() {
         "mov rcx, [rsp]",
         "mov rsi, [rsp + 8]",
         "mov fs:[r11 + 8], rcx",
-        "add rsp, 24",
-        ".cfi_adjust_cfa_offset -24",
-        "mov rdi, rax",
         "test rsi, rsi",
-        "jz {count}",
+        "jz 5f",
         "sub fs:[r11], rsi",
-        "jbe {sample}",
+        "jbe 4f",
+        "3: add rsp, 24",
+        ".cfi_adjust_cfa_offset -24",
         "ret",
+        ".cfi_adjust_cfa_offset 24",
+        "4: mov qword ptr fs:[r11], 0",
+        "5: mov [rsp], rdx",
+        "mov rdi, rax",
+        "call {count}",
+        "mov rdx, [rsp]",
+        "jmp 3b",
         ".cfi_endproc",
         personality = sym exception_passes,
         count = sym sampler::count,
-        sample = sym sampler::sample,
     )
 }
 

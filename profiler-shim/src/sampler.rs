@@ -121,7 +121,7 @@ pub extern "C" fn count(address: usize, size: u64) -> usize {
 
 /// Handles a block that has used up the countdown, and returns its address.
 #[cold]
-pub extern "C" fn sample(address: usize, size: u64) -> usize {
+fn sample(address: usize, size: u64) -> usize {
     let thread = thread();
     if thread.seed_if_new()
         && let left @ 1.. = thread.draw().saturating_sub(size.max(1))

@@ -60,8 +60,11 @@ impl Wrappers {
         export: Option<usize>,
     ) -> Option<usize> {
         let index = Some(self.count).filter(|&it| it < MAX_WRAPPERS)?;
-        let is_plain_free = signature.role == Role::Free && signature.pointer == 0;
-        let body = if is_plain_free { release as *const () } else { call as *const () } as usize;
+        let body = match signature {
+            Signature { role: Role::Free, pointer: 0, .. } => release as *const (),
+            Signature { role: Role::Allocate, size: 0, .. } => allocate as *const (),
+            _ => call as *const (),
+        } as usize;
         let entry = export.unwrap_or(entry_points as *const () as usize + ENTRY_BYTES * index);
         // SAFETY: nothing calls this entry point yet.
         unsafe { WRAPPERS[index] = Wrapper { body, target, entry, signature } };
@@ -113,6 +116,19 @@ unsafe extern "C" fn release() {
         counts = sym live::COUNTS,
         call = sym call,
         target = const offset_of!(Wrapper, target),
+    )
+}
+
+/// The body for a function whose first argument is the size of the block that it returns.
+#[unsafe(naked)]
+unsafe extern "C" fn allocate() {
+    naked_asm!(
+        ".cfi_startproc",
+        "mov rax, [r11 + {target}]",
+        "jmp {pass_on}",
+        ".cfi_endproc",
+        target = const offset_of!(Wrapper, target),
+        pass_on = sym exports::pass_on_new,
     )
 }
 
