@@ -131,8 +131,8 @@ impl File {
         let address = self.address_of(symbol)?;
         match self.symbol(symbol).info & 0xf {
             STT_OBJECT | STT_TLS => None,
-            // SAFETY: such a symbol is a function that returns the real one.
             STT_GNU_IFUNC => {
+                // SAFETY: such a symbol is a function that returns the real one.
                 Some(unsafe { transmute::<usize, extern "C" fn() -> usize>(address) }())
             }
             _ => Some(address),
@@ -150,15 +150,14 @@ impl File {
         self.symbol(symbol).size
     }
 
+    /// Empty unless it is ASCII, as the names of the wrapped functions are.
     pub fn name_of(&self, symbol: SymbolIndex) -> &str {
         let Some(names) = self.table::<u8>(DT_STRTAB) else { return "" };
-        // SAFETY: the table's names end with a 0.
-        let name = unsafe { CStr::from_ptr(names.add(self.symbol(symbol).name as usize).cast()) };
-        // SAFETY: ASCII is UTF-8.
-        if name.to_bytes().is_ascii() {
-            unsafe { str::from_utf8_unchecked(name.to_bytes()) }
-        } else {
-            ""
+        // SAFETY: the table's names end with a 0, and ASCII is UTF-8.
+        unsafe {
+            let start = names.add(self.symbol(symbol).name as usize);
+            let name = CStr::from_ptr(start.cast()).to_bytes();
+            if name.is_ascii() { str::from_utf8_unchecked(name) } else { "" }
         }
     }
 
