@@ -1,10 +1,13 @@
 //! The calls that pass the shim's exports by, and what the shim cannot see at all.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
+use profiler_capture::allocators::AllocatorRegistry;
+use profiler_capture::process::MappedFile;
 
 use crate::fixtures;
 use crate::support::{Daemon, Lab, Ledger, Process, Profile, memprofd, run};
@@ -62,6 +65,31 @@ fn direct_calls_of_an_allocators_own_functions_are_counted() {
         let lab = Lab::new();
         let flags = [allocator[0], allocator[1], &format!("-Wl,-z,{binding}")];
         assert_recorded_truly(&lab, &mut direct_calls(&lab, &flags));
+    }
+}
+
+/// The shim has a table of its own, which must not fall behind that of the probes.
+#[test]
+fn the_shim_wraps_every_allocator_function_that_would_be_probed() {
+    const PRINT_UNWRAPPED: &str = "import ctypes, sys
+library = ctypes.CDLL(sys.argv[1])
+maps = (line.split()[0] for line in open('/proc/self/maps') if 'libmemprofd_shim' in line)
+shim = [range(*(int(end, 16) for end in it.split('-'))) for it in maps]
+for name in sys.argv[2:]:
+    address = ctypes.cast(library[name], ctypes.c_void_p).value
+    if not any(address in it for it in shim): print(name)";
+    const OTHERS: &str = "exit mmap mremap munmap dlopen dlmopen dlclose ptrace mallctlbymib";
+    let lab = Lab::new();
+    let shim = lab.shim();
+    for name in ["libc.so.6", "libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"] {
+        let path = format!("/usr/lib/x86_64-linux-gnu/{name}");
+        let file = MappedFile::read(File::open(&path).unwrap()).unwrap();
+        let mut sites = AllocatorRegistry::default().search(&file).sites;
+        sites.retain(|site| !OTHERS.split(' ').any(|it| it == site.function));
+        assert!(sites.len() > 5, "{name}: {sites:?}");
+        let mut python = Command::new("/usr/bin/python3");
+        python.args(["-c", PRINT_UNWRAPPED, &path]).args(sites.iter().map(|it| &it.function));
+        assert_eq!(run(python.env("LD_PRELOAD", format!("{shim} {path}"))).stdout, "", "{name}");
     }
 }
 
