@@ -15,6 +15,9 @@ use crate::process::{self, MappedFile, Mapping};
 
 const MS: u64 = 1_000_000;
 
+/// The CPU time of a process that uses none in its gaps.
+const IDLE_CPU_NS: u64 = 1;
+
 /// Code that no file backs, in which made-up calls return.
 pub(super) const JIT: u64 = 0x10_0000;
 
@@ -29,7 +32,14 @@ pub(super) fn anonymous_code(start: u64) -> Mapping {
 
 pub(super) fn window(source: Source, epoch: u8) -> Window {
     let sample_bytes = if source == Source::Allocator { 0 } else { 64 };
-    Window { source, epoch, sample_bytes, sees_mappings: true, ..Window::default() }
+    Window {
+        source,
+        epoch,
+        sample_bytes,
+        sees_mappings: true,
+        cpu_ns: IDLE_CPU_NS,
+        ..Window::default()
+    }
 }
 
 /// Of the first window of an image's allocator.
@@ -72,7 +82,7 @@ impl Run {
     }
 
     fn close(&mut self, source: Source, epoch: u8) {
-        self.event(Event::WindowClosed { source, epoch, overhead_ns: 0, cpu_ns: 0 });
+        self.event(Event::WindowClosed { source, epoch, overhead_ns: 0, cpu_ns: IDLE_CPU_NS });
     }
 
     fn record(&mut self, parts: &[&[u8]]) {
