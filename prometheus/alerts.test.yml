@@ -30,13 +30,17 @@ tests:
                 It gained 30MiB in the last half hour.
                 memprofd_site_live_bytes shows where it was allocated.
 
-  - name: steady losses fire, and one loss does not
+  - name: steady losses fire, and neither one loss nor a program's own ways do
     interval: 1m
     input_series:
       - series: memprofd_lost_events_total{instance="a", cause="ring_full"}
         values: 0+10x30
       - series: memprofd_lost_events_total{instance="b", cause="ring_full"}
         values: 0x17 500x12
+      - series: memprofd_lost_events_total{instance="c", cause="bulk_releases"}
+        values: 0+10x30
+      - series: memprofd_lost_events_total{instance="c", cause="uncounted_growth"}
+        values: 0+1x30
     alert_rule_test:
       - alertname: MemprofdLosingEvents
         eval_time: 20m

@@ -18,8 +18,9 @@ groups:
             It gained {{ $value | humanize1024 }}B in the last half hour.
             memprofd_site_live_bytes shows where it was allocated.
 
+      # These two causes come from how a program manages its memory, which no operator can change.
       - alert: MemprofdLosingEvents
-        expr: rate(memprofd_lost_events_total[5m]) > 0
+        expr: rate(memprofd_lost_events_total{cause!~"bulk_releases|uncounted_growth"}[5m]) > 0
         for: 15m
         labels:
           severity: warning

@@ -9,7 +9,7 @@ use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{ColdRule, Losses, ProcessInfo, Source};
 use serde::{Deserialize, Serialize};
 
-use crate::process::{MappedFile, Mapping};
+use crate::process::{MappedFile, Mapping, MemoryReading};
 
 /// The sources that a process can be probed by, in the order of their numbers.
 pub const SOURCES: [Source; 3] = [Source::Allocator, Source::Shim, Source::Usdt];
@@ -49,6 +49,8 @@ pub struct Start {
     pub main_stack_top: u64,
     /// Whether it was stopped before its first instruction.
     pub from_start: bool,
+    /// Whether it then had its parent's blocks.
+    pub is_forked: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,6 +99,8 @@ pub enum Event<'a> {
     OutlivedRecord,
     /// The number of ticks that were due and never fired has changed by this much.
     TicksMissed(Source, i64),
+    /// One comes when a recording's first window has opened, and more as the memory grows.
+    MemoryRead(MemoryReading),
     Annotated(Annotations),
 }
 
@@ -108,6 +112,8 @@ pub struct AboutFile {
     pub is_shim: bool,
     /// The file offsets of its allocator functions.
     pub allocator_code: Vec<Range<u64>>,
+    /// The file offsets at which the C library maps and frees for itself.
+    pub c_library_code: Vec<Range<u64>>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -159,6 +165,8 @@ pub enum Body<'a> {
     /// The thread's next record is of a call in a signal handler, and this is the stack under it.
     InterruptedStack(&'a Allocation, &'a [u8]),
     Free(u64),
+    /// Any of the live blocks may have been freed.
+    FreeAll,
     /// `realloc` was entered with this address.
     Resize(u64),
     Unmap {
@@ -204,6 +212,11 @@ impl<'a> Hit<'a> {
         Some(Self { header, source, body, bytes: &record[..len] })
     }
 
+    /// All of the record of a [`Body::Free`].
+    pub fn release(&self) -> Option<&'a raw::Release> {
+        read(self.bytes).filter(|_| matches!(self.body, Body::Free(_))).map(|it| it.0)
+    }
+
     /// The number of its process image.
     pub fn image(&self) -> u32 {
         self.header.process >> 2
@@ -219,6 +232,7 @@ fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
             let body = if kind == kind::FREE { Body::Free(address) } else { Body::Resize(address) };
             return Some((body, len));
         }
+        kind::FREE_ALL => return Some((Body::FreeAll, read::<raw::Release>(record)?.1)),
         kind::UNMAP | kind::REMAP => {
             let (&raw::Range { address, size, .. }, len) = read(record)?;
             // A program may pass such a range, and the kernel then leaves its memory as it is.

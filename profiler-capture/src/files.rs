@@ -1,6 +1,7 @@
 //! Shares the files that processes map, so that each is opened and searched for allocators once.
 
 use std::fs::File;
+use std::path::Path;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
@@ -31,9 +32,17 @@ pub(crate) struct ProbedInode {
 }
 
 impl SearchedFile {
-    pub fn new(mapped: MappedFile, registry: &AllocatorRegistry) -> Arc<Self> {
+    /// The file is at `path` inside `root`, where its debug file is looked for.
+    pub fn new(
+        mut mapped: MappedFile,
+        root: &File,
+        path: &Path,
+        registry: &AllocatorRegistry,
+    ) -> Arc<Self> {
         let inode = ProbedInode { id: mapped.id, linked_processes: AtomicU32::new(0) }.into();
+        mapped.debug_file = registry.debug_file(&mapped, root, path);
         let points = registry.search(&mapped);
+        mapped.debug_file.take_if(|_| points.sites.is_empty());
         Arc::new(Self {
             mapped: mapped.into(),
             points,
@@ -69,12 +78,13 @@ impl FileCache {
     }
 
     /// `named` may be open with `O_PATH`. A new file takes as long as reading its symbol table.
-    pub fn get(&self, named: &File) -> Result<Arc<SearchedFile>> {
+    pub fn get(&self, named: &File, root: &File, path: &Path) -> Result<Arc<SearchedFile>> {
         let id = FileId::of(&named.metadata()?);
         if let Some(known) = self.open.lock().unwrap().get(&id).and_then(Weak::upgrade) {
             return Ok(known);
         }
-        let mut new = SearchedFile::new(MappedFile::read(reopen(named)?)?, &self.registry);
+        let mut new =
+            SearchedFile::new(MappedFile::read(reopen(named)?)?, root, path, &self.registry);
         let mut compared = Vec::new();
         let mut open = self.open.lock().unwrap();
         while !new.points.is_empty() && compared.len() < MAX_COMPARED_INODES {

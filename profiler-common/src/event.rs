@@ -27,11 +27,21 @@ pub mod kind {
     pub const REMAP: u8 = 9;
     /// As `ALLOCATION`, at the return of `mremap`.
     pub const REMAPPED: u8 = 10;
+    /// A [`Release`](super::Release) at the entry of a call that frees many blocks at once.
+    pub const FREE_ALL: u8 = 20;
     /// A [`Release`](super::Release) of no address: any live block may have been freed unseen.
     pub const UNREPORTED_FREES: u8 = 32;
     /// Comes before an allocation on an alternate signal stack, with the same record but the stack
     /// that the signal interrupted.
     pub const INTERRUPTED_STACK: u8 = 11;
+}
+
+/// The bits of [`Release::flags`].
+pub mod free_flag {
+    /// It seems to come from another function that frees, whose own block has been reported.
+    pub const NESTED: u64 = 1;
+    /// It is a pool's function.
+    pub const POOLED: u64 = 2;
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -57,6 +67,10 @@ pub struct Header {
 pub struct Release {
     pub header: Header,
     pub address: u64,
+    /// The return address of an allocator's `free`, or 0.
+    pub caller: u64,
+    /// Bits of [`free_flag`].
+    pub flags: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

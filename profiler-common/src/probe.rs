@@ -33,6 +33,14 @@ pub mod role {
     pub const SEMAPHORE: u8 = 13;
     /// `ptrace`, at which `record` stops the thread. The pointer argument is the request.
     pub const TRACE: u8 = 14;
+    /// Frees its pointer argument even if it fails, and returns a new block: `reallocf`.
+    pub const REPLACE: u8 = 20;
+    /// Resizes the block whose address is stored at its pointer argument, and returns 0.
+    pub const RESIZE_THROUGH: u8 = 21;
+    /// Frees all blocks of the heap in its pointer argument.
+    pub const FREE_ALL: u8 = 22;
+    /// `mallctl`, whose pointer argument is a name. With a size argument, it is that many numbers.
+    pub const CONTROL: u8 = 23;
     /// The shim's probe `memprofd:resize`, before a sampled block is passed to `realloc`.
     pub const SAMPLED_RESIZE: u8 = 32;
     /// The shim's probe `memprofd:resized`, with that block, the call's result and the new size.
@@ -59,7 +67,8 @@ pub mod flag {
     pub const POOLED: u16 = 32;
     /// It is a USDT probe.
     pub const USDT: u16 = 64;
-    /// It returns a copy of a string, whose length gives the size.
+    /// It returns a copy of a string, whose length gives the size. If it has a pointer argument for a
+    /// buffer, as `realpath` has, it allocates only when that is null.
     pub const COPIES_STRING: u16 = 128;
     /// The bits from here up count the words that the function has pushed before the probe.
     pub const PUSHED_SHIFT: u32 = 8;

@@ -3,13 +3,15 @@
 //! A depth counter would stick when `longjmp` leaves a call, so the stack decides what is nested.
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use bytemuck::Zeroable;
 use profiler_common::event::{Registers, kind};
-use profiler_common::probe::{flag, role};
+use profiler_common::probe::{NO_ARGUMENT, flag, role};
 use profiler_common::slot::THREAD_WORDS;
 
+use crate::frees::{self, LastFree};
 use crate::hit::Hit;
-use crate::intrinsics::{add, load, saturating_mul, set_bits, string_bytes, user_word};
+use crate::intrinsics::{
+    add, forget_memory, load, saturating_mul, set_bits, string_bytes, user_word,
+};
 use crate::maps::{PROCESSES, SLOTS, THREADS, key};
 use crate::ptrace_stop;
 use crate::ring::{self, Block};
@@ -34,6 +36,8 @@ struct Call {
     return_address: u64,
     size: u64,
     pointer: u64,
+    /// Where it stores its block, if it does not return that.
+    into: u64,
     role: u8,
     flags: u8,
     /// Deeper heap calls that were taken as part of this one.
@@ -62,17 +66,32 @@ pub struct Thread {
     call: Call,
     /// A call that may still be open under `call`, as when a signal handler allocates.
     interrupted: Call,
+    last_free: LastFree,
+    /// What the call that is returning has given.
+    returned: Block,
 }
 
+/// A new entry is copied from here, because it would take up much of a program's stack.
 // SAFETY: it holds only integers.
-unsafe impl Zeroable for Thread {}
+static NEW_THREAD: Thread = unsafe { core::mem::zeroed() };
 
 /// Handles an entry, and tells whether a return probe is needed.
 #[inline(always)]
 pub fn enter(hit: &Hit) -> bool {
     let (signature, role) = (hit.signature, hit.signature.role);
     let mut pointer = hit.registers.argument(signature.pointer, 0);
-    let ends_a_block = matches!(role, role::FREE | role::RESIZE | role::RESIZE_IN_PLACE);
+    let into = pointer;
+    if role == role::RESIZE_THROUGH {
+        pointer = user_word(into);
+    }
+    let copies_string = hit.flags & flag::COPIES_STRING != 0;
+    if copies_string && role == role::ALLOCATE && pointer != 0 {
+        return false;
+    }
+    let ends_a_block = matches!(
+        role,
+        role::FREE | role::RESIZE | role::RESIZE_IN_PLACE | role::RESIZE_THROUGH | role::REPLACE
+    );
     // In place, the pointer is also the result.
     if ends_a_block && role != role::RESIZE_IN_PLACE && !sampling::may_be_sampled(hit.slot, pointer)
     {
@@ -108,7 +127,8 @@ pub fn enter(hit: &Hit) -> bool {
     // What a failing `new` allocates and frees, in a handler or as the exception, is not its block.
     let may_serve_it = !thread.call.is(flag::MAY_THROW) || size >= thread.call.size.max(1);
     if thread.call.sp != 0 && may_serve_it && called_by_allocator(hit, sp) {
-        thread.call.absorbed = thread.call.absorbed.saturating_add((role < role::MAP).into());
+        let is_heap_call = !matches!(role, role::MAP | role::REMAP);
+        thread.call.absorbed = thread.call.absorbed.saturating_add(is_heap_call.into());
         return false;
     }
 
@@ -122,7 +142,7 @@ pub fn enter(hit: &Hit) -> bool {
 
     let weight = match role {
         role::FREE => {
-            ring::send_release(hit, kind::FREE, pointer);
+            frees::report(hit, &mut thread.last_free, pointer, sp);
             return false;
         }
         role::MAP => u32::from(pointer & MAP_ANONYMOUS != 0),
@@ -134,14 +154,22 @@ pub fn enter(hit: &Hit) -> bool {
             1
         }
         // It is drawn once its size is known.
-        _ if hit.flags & flag::COPIES_STRING != 0 => 1,
+        _ if copies_string => {
+            // `realpath` also gives null for a missing file, which is no failed allocation.
+            size = (signature.pointer == NO_ARGUMENT).into();
+            1
+        }
         _ => sampling::draw(hit.slot, size),
     };
     if weight == 0 && hit.flags & flag::LEAF != 0 {
         return false;
     }
     if ends_a_block && pointer != 0 {
-        ring::send_release(hit, kind::RESIZE, pointer);
+        ring::send_release(
+            hit,
+            if role == role::REPLACE { kind::FREE } else { kind::RESIZE },
+            pointer,
+        );
     }
     if thread.call.sp != 0 {
         if thread.interrupted.sp != 0 {
@@ -153,7 +181,7 @@ pub fn enter(hit: &Hit) -> bool {
     let return_address = if needs_return { 0 } else { user_word(sp) };
     let (entry, flags) = (hit.registers.ip(), hit.flags as u8);
     thread.call =
-        Call { sp, entry, return_address, size, pointer, role, flags, absorbed: 0, weight };
+        Call { sp, entry, return_address, size, pointer, into, role, flags, absorbed: 0, weight };
     needs_return
 }
 
@@ -169,7 +197,7 @@ pub fn leave(hit: &Hit, is_exit: bool) {
     if is_exit && thread.call.is(flag::COPIES_STRING) && thread.call.sp == hit.registers.sp() {
         measure_string(hit, &mut thread.call);
     }
-    let (call, mut caller) = (thread.call, hit.registers.for_unwinding());
+    let (call, mut caller) = (&mut thread.call, hit.registers.for_unwinding());
     if is_exit {
         if !call.is(flag::BY_EXITS) {
             return;
@@ -181,8 +209,6 @@ pub fn leave(hit: &Hit, is_exit: bool) {
         // A nested call, or one that began before the probes were on.
         return;
     }
-    thread.call = thread.interrupted;
-    thread.interrupted.sp = 0;
 
     let returned = hit.registers.result();
     let result =
@@ -190,8 +216,14 @@ pub fn leave(hit: &Hit, is_exit: bool) {
     let mapped = if result == u64::MAX { 0 } else { result };
     let block = if call.is(flag::POOLED) { kind::POOLED } else { kind::ALLOCATION };
     let (kind, address, resized) = match call.role {
-        role::ALLOCATE_INTO if result as u32 == 0 => (block, user_word(call.pointer), 0),
-        role::ALLOCATE_INTO => (block, 0, 0),
+        role::ALLOCATE_INTO | role::RESIZE_THROUGH => {
+            let address = if result as u32 == 0 { user_word(call.into) } else { 0 };
+            if result as u32 != 0 {
+                // Without a size, it would pass for a call that has freed its block.
+                call.size = call.size.max((call.role == role::RESIZE_THROUGH).into());
+            }
+            (block, address, if call.role == role::RESIZE_THROUGH { call.pointer } else { 0 })
+        }
         role::RESIZE => (block, result, call.pointer),
         role::RESIZE_IN_PLACE if result >= call.size => (block, call.pointer, call.pointer),
         role::RESIZE_IN_PLACE => (block, 0, call.pointer),
@@ -199,23 +231,30 @@ pub fn leave(hit: &Hit, is_exit: bool) {
         role::REMAP => (kind::REMAPPED, mapped, call.pointer),
         _ => (block, result, 0),
     };
-    if kind == block {
-        if call.weight != 0 {
-            sampling::remember(hit.slot, address);
-        } else if resized == 0 {
-            return;
-        }
+    let is_wanted = kind != block || call.weight != 0 || resized != 0;
+    if kind == block && call.weight != 0 {
+        sampling::remember(hit.slot, address);
     }
-    let block = Block { kind, address, size: call.size, weight: call.weight.into(), resized };
-    ring::send_allocation(hit, &block, &caller);
+    thread.returned = Block { kind, address, size: call.size, weight: call.weight.into(), resized };
+    thread.call = thread.interrupted;
+    thread.interrupted.sp = 0;
+    if !is_wanted {
+        return;
+    }
+    // With the block read from the map, the verifier follows one path from here on, and not one for
+    // each kind of call.
+    forget_memory();
+    ring::send_allocation(hit, &thread.returned, &caller);
 }
 
 /// The size goes straight into the map, so that the verifier follows one path from here on, and not
 /// one for each length.
 #[inline(never)]
 fn measure_string(hit: &Hit, call: &mut Call) {
-    let copy = hit.registers.argument(hit.signature.pointer, hit.registers.result());
-    call.size = 1;
+    let copy = match call.role {
+        role::ALLOCATE_INTO => user_word(call.into),
+        _ => hit.registers.argument(hit.signature.pointer, hit.registers.result()),
+    };
     if copy != 0 {
         // SAFETY: a valid, aligned word.
         let size = unsafe {
@@ -241,7 +280,7 @@ pub fn current_thread(hit: &Hit) -> Option<&'static mut Thread> {
     let is_usdt = hit.flags & flag::USDT != 0;
     let id = key(hit.thread, is_usdt);
     let entry = THREADS.get_ptr_mut(id).or_else(|| {
-        THREADS.insert(id, Thread::zeroed(), 0).ok()?;
+        THREADS.insert(id, &NEW_THREAD, 0).ok()?;
         THREADS.get_ptr_mut(id)
     })?;
     // SAFETY: only the thread itself uses its entry.

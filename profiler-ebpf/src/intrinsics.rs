@@ -34,6 +34,13 @@ pub fn opaque(mut value: u64) -> u64 {
     value
 }
 
+/// Makes the optimiser read from a map again what it has just written there.
+#[inline(always)]
+pub fn forget_memory() {
+    // SAFETY: the assembly is only a comment.
+    unsafe { asm!("/* */", options(nostack)) };
+}
+
 /// A word of the target's memory, or 0 where it is not resident.
 #[inline(always)]
 pub fn user_word(address: u64) -> u64 {
@@ -78,6 +85,15 @@ pub fn string_bytes(address: u64) -> u64 {
         }
     }
     0
+}
+
+/// The same for a string of under 32 bytes. A longer one gives 32.
+#[inline(always)]
+pub fn short_string_bytes(address: u64) -> u64 {
+    let Some(scratch) = STRING_SCRATCH.get_ptr_mut(0) else { return 0 };
+    // SAFETY: the helper checks the address, and the scratch is larger.
+    unsafe { generated::bpf_probe_read_user_str(scratch.cast(), 32, address as *const _) }.max(0)
+        as u64
 }
 
 /// A word of the thread's `struct task_struct`. The offset must be a setting, which the verifier

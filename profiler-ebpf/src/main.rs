@@ -6,6 +6,7 @@
 #![feature(asm_experimental_arch)]
 
 mod calls;
+mod frees;
 mod hit;
 mod intrinsics;
 mod maps;
@@ -96,6 +97,8 @@ fn dispatch(hit: &Hit) {
                 argument(signature.size),
             );
         }
+        role::FREE_ALL => ring::send_release(hit, kind::FREE_ALL, 0),
+        role::CONTROL => frees::report_control(hit),
         role::LOAD => ptrace_stop::stop_thread(hit),
         role::TRACE => ptrace_stop::stop_thread_if_attaching(hit),
         role::SEMAPHORE => {}

@@ -27,7 +27,14 @@ const ALLOCATION_BYTES: u64 = size_of::<Allocation>() as u64;
 
 #[inline(always)]
 pub fn send_release(hit: &Hit, kind: u8, address: u64) {
-    if !send(Release { header: hit.header(kind), address }) {
+    if !send(Release { header: hit.header(kind), address, caller: 0, flags: 0 }) {
+        add(&hit.slot.lost.frees, 1);
+    }
+}
+
+#[inline(always)]
+pub fn send_free(hit: &Hit, address: u64, caller: u64, flags: u64) {
+    if !send(Release { header: hit.header(kind::FREE), address, caller, flags }) {
         add(&hit.slot.lost.frees, 1);
     }
 }

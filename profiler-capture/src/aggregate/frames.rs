@@ -4,7 +4,16 @@ use profiler_profile::file::FileId;
 use rustc_hash::FxHashMap;
 
 use crate::event::AboutFile;
-use crate::unwind::AddressSpace;
+use crate::unwind::{AddressSpace, Code};
+
+/// Whose code has made a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    Program,
+    CLibrary,
+    /// The shared library of another allocator.
+    Allocator,
+}
 
 #[derive(Default)]
 pub(super) struct AllocatorFrames {
@@ -20,7 +29,10 @@ impl AllocatorFrames {
 
     pub fn add(&mut self, about: &AboutFile) {
         self.shim = about.is_shim.then_some(about.id).or(self.shim);
-        if about.has_allocator || !about.allocator_code.is_empty() {
+        if about.has_allocator
+            || !about.allocator_code.is_empty()
+            || !about.c_library_code.is_empty()
+        {
             self.files.insert(about.id, about.clone());
         }
     }
@@ -32,6 +44,20 @@ impl AllocatorFrames {
     /// Whether all of a file's code works for its allocator.
     fn is_allocator_library(&self, file: FileId) -> bool {
         file != self.exe && self.files.get(&file).is_some_and(|it| it.has_allocator)
+    }
+
+    pub fn caller_at(&self, space: &AddressSpace, return_address: u64) -> Caller {
+        let Code::File { module, offset } = space.code_at(return_address.wrapping_sub(1)) else {
+            return Caller::Program;
+        };
+        let file = space.modules()[module as usize].file.as_ref();
+        match file.and_then(|file| self.files.get(&file.id)) {
+            Some(it) if it.c_library_code.iter().any(|code| code.contains(&offset)) => {
+                Caller::CLibrary
+            }
+            Some(it) if self.is_allocator_library(it.id) => Caller::Allocator,
+            _ => Caller::Program,
+        }
     }
 
     /// A USDT probe is inside the allocator. Tells how many frames lie below the program's call.

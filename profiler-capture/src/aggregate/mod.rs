@@ -1,7 +1,9 @@
 //! Turns one process image's events into snapshots. It reads no clock and nothing in `/proc`, so
 //! the same events always give the same snapshot.
 
+mod address_set;
 mod bursts;
+mod cross_check;
 mod frames;
 mod gaps;
 mod interrupted;
@@ -21,6 +23,7 @@ use crate::arch::StackCopy;
 use crate::event::{Annotations, Body, Call, Event, Hit, Lost, Role, SOURCES, Start};
 use crate::heap::{ContextId, Stacks};
 use crate::unwind::{self, AddressSpace, Unloading};
+use cross_check::CrossCheck;
 use frames::AllocatorFrames;
 use interrupted::InterruptedStacks;
 use recording::Recording;
@@ -93,7 +96,10 @@ impl Aggregator {
             Event::Annotated(annotations) => self.annotations.clone_from(annotations),
             &Event::RecordingStarted { role, tick_hz, unix_ns } => {
                 self.recordings.retain(|it| it.role != role);
-                self.recordings.push(Recording::new(role, tick_hz, time_ns, unix_ns));
+                let mut recording = Recording::new(role, tick_hz, time_ns, unix_ns);
+                recording.cross_check =
+                    CrossCheck::new(self.start.from_start && !self.start.is_forked);
+                self.recordings.push(recording);
             }
             // Links outlive an exec, and their hits then belong to another image.
             Event::Hit(_) => {}
@@ -131,6 +137,7 @@ impl Aggregator {
                     .iter_mut()
                     .for_each(|it| it.close(source, time_ns, overhead_ns, cpu_ns));
             }
+            &Event::MemoryRead(reading) => recordings.for_each(|it| it.read_memory(reading)),
             Event::LateProbe => recordings.for_each(|it| it.own_losses.late_probes += 1),
             Event::OutlivedRecord => recordings.for_each(|it| it.own_losses.outlived_record = 1),
             &Event::TicksMissed(source, change) => {
@@ -170,6 +177,9 @@ impl Aggregator {
         };
         for recording in self.recordings.iter_mut().filter(|it| it.takes(hit)) {
             recording.hit(time_ns, hit, context, addresses);
+            recording.check(hit, context.is_some(), |address| {
+                self.frames.caller_at(&self.space, address)
+            });
         }
         Outcome::Applied
     }

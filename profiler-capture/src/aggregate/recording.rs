@@ -3,12 +3,15 @@
 use profiler_common::event::Allocation;
 use profiler_profile::snapshot::{Capture, Context, Coverage, Losses, Snapshot, Source};
 
+use super::cross_check::CrossCheck;
+use super::frames::Caller;
 use super::tick_count::TickCount;
 use super::windows::{WindowEnd, Windows};
 use crate::event::{Body, Call, Hit, Lost, Role, SOURCES, Window};
 use crate::heap::{
     AllocationTotals, Confidence, ContextId, Heap, Mappings, Moment, SampledAddress, Stacks,
 };
+use crate::process::MemoryReading;
 
 /// To visit more blocks or contexts than this takes over a millisecond or two.
 const MANY_BLOCKS: usize = 10_000;
@@ -41,6 +44,7 @@ pub(super) struct Recording {
     last_event_ns: u64,
     heap: Heap,
     mappings: Mappings,
+    pub cross_check: CrossCheck,
     /// The least weight of a USDT sample, which by their convention is the interval.
     least_weight: Option<u64>,
     pub tick_count: TickCount,
@@ -73,10 +77,12 @@ impl Recording {
             self.lost_frees = window.lost_before.events.ring_full_frees as u32;
         }
         self.windows.note_sampling(&window);
+        self.cross_check.open(&window);
     }
 
     pub fn close(&mut self, source: Source, time_ns: u64, overhead_ns: u64, cpu_ns: u64) {
         if self.open_window.take_if(|it| it.source == source).is_some() {
+            self.cross_check.close();
             let (ns, (count, bytes)) = (self.since_start(time_ns), self.window_totals());
             self.last_window = (count, bytes);
             let gap = self.windows.end(WindowEnd { ns, cpu_ns, overhead_ns, count, bytes });
@@ -99,6 +105,18 @@ impl Recording {
         if self.lost_before[source as usize].is_some() {
             self.tick_count.missed = self.tick_count.missed.saturating_add_signed(change);
         }
+    }
+
+    pub fn read_memory(&mut self, reading: MemoryReading) {
+        if self.open_window.is_some() {
+            self.cross_check.read_memory(reading);
+        }
+    }
+
+    /// Call this after [`Self::hit`].
+    #[inline]
+    pub fn check(&mut self, hit: &Hit, is_counted: bool, caller_at: impl Fn(u64) -> Caller) {
+        self.cross_check.hit(hit, is_counted, &self.heap, caller_at);
     }
 
     fn since_start(&self, time_ns: u64) -> u64 {
@@ -124,7 +142,7 @@ impl Recording {
 
     #[inline]
     fn may_have_missed_free(&self, hit: &Hit) -> bool {
-        matches!(hit.body, Body::Malformed | Body::UnreportedFrees)
+        matches!(hit.body, Body::Malformed | Body::UnreportedFrees | Body::FreeAll)
             || self.is_new_count(hit.header.lost_frees)
     }
 
@@ -169,6 +187,7 @@ impl Recording {
             }
             Body::Returned(call, event, _) => self.allocate(call, event, context, at),
             Body::Free(address) => self.heap.free(address, at),
+            Body::FreeAll => self.own_losses.bulk_releases += 1,
             Body::Resize(address) => self.heap.begin_resize(thread, address, at),
             Body::Unmap { address, size } => self.mappings.unmap(address, size, at),
             Body::Remap { address, size } => self.mappings.begin_move(thread, address, size),
@@ -196,7 +215,9 @@ impl Recording {
         }
         let Some(context) = context else { return };
         self.windows.note_allocation(at.ns);
-        self.mappings.forget_around(address);
+        if let Some(range) = self.mappings.forget_around(address) {
+            self.cross_check.forget_mapping(range);
+        }
         match call {
             Call::AllocatePooled => {
                 self.heap.allocate_pooled(address, size, weight as f32, context, at);
@@ -225,6 +246,7 @@ impl Recording {
         let unexplained = self.heap.counts.unseen_frees.saturating_sub(sum.events.ring_full_frees);
         sum.events.unpaired_calls = sum.events.unpaired_calls.saturating_add(unexplained);
         sum.events.too_many_blocks = self.heap.counts.too_many_blocks;
+        self.cross_check.add_to(&mut sum.events);
         sum
     }
 
@@ -267,7 +289,11 @@ impl Recording {
             started_unix_ns: self.started_unix_ns,
             duration_ns,
             // Unless every block is tracked, most frees are of unknown ones.
-            unknown_frees: if coverage.is_whole() { self.heap.counts.unknown_frees } else { 0 },
+            unknown_frees: if coverage.is_whole() {
+                self.heap.counts.unknown_frees - self.cross_check.nested_frees
+            } else {
+                0
+            },
             failed_allocations: self.heap.counts.failed_allocations,
             timeline: self.heap.history.timeline(),
             size_lifetimes: self.heap.history.size_lifetimes(),

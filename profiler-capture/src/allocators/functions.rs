@@ -1,120 +1,36 @@
-//! Finds a file's allocator functions, and chooses where to probe each one and how to read its
-//! result.
+//! Chooses where to probe each of a file's allocator functions, and how to read its result.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
-use profiler_common::probe::{Signature, flag, role};
+use anyhow::Result;
+use profiler_common::probe::{flag, role};
+use profiler_profile::snapshot::Safeguard;
 use rustc_hash::FxHashMap;
 
-use super::specs::{self, Family};
+use super::specs::{Family, Spec};
+use super::symbols::{Function, Symbols, returns_first_argument};
 use super::{AllocatorRegistry, ProbePoints, ProbeSite, has_result, makes_blocks, traits};
-use crate::arch::exits::{Code, Kind};
+use crate::arch::exits::{Code, Forwarding, Kind};
 use crate::arch::{MAX_INSTRUCTION_BYTES, placement};
 use crate::process::MappedFile;
-use profiler_profile::snapshot::Safeguard;
 
-/// Symbols that identify the implementation of `malloc`. An earlier entry wins over a later one.
-const IDENTIFYING_SYMBOLS: [(&str, &str); 8] = [
-    ("tc_malloc", "tcmalloc"),
-    ("mi_malloc", "mimalloc"),
-    ("mi_malloc_aligned", "mimalloc"),
-    ("mallocx", "jemalloc"),
-    ("je_malloc", "jemalloc"),
-    ("_rjem_malloc", "jemalloc"),
-    ("__malloc_context", "musl"),
-    ("__libc_mallopt", "glibc"),
-];
-
-/// Only a shared C library has these symbols.
-const SHARED_GLIBC: &[u8] = b"__libc_early_init";
-const SHARED_MUSL: &[u8] = b"_dlstart";
-
-const RETURN_FIRST_ARGUMENT: [&[u8]; 3] = [b"memset", b"memcpy", b"memmove"];
-
-/// No real allocator has more functions than this, and each of them would take a probe.
-const MAX_FUNCTIONS: usize = 512;
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
-
-struct Function {
-    name: String,
-    size: u64,
-    family: Family,
-    signature: Signature,
-    /// Whether any of its aliases may call the C++ new handler, which can throw.
-    may_throw: bool,
-}
-
-impl Function {
-    /// Ranks the aliases of a function. The shortest name is the usual one: `free`, not `cfree`.
-    fn preference(&self) -> (u8, Reverse<usize>) {
-        (self.family.rank(), Reverse(self.name.len()))
-    }
-}
 
 pub(super) fn find(
     registry: &AllocatorRegistry,
     file: &MappedFile,
     points: &mut ProbePoints,
 ) -> Result<()> {
-    let user_spec =
-        |name: &[u8]| registry.user_specs.iter().find(|it| it.function.as_bytes() == name);
-    let spec = |name: &[u8]| {
-        user_spec(name)
-            .map(|it| (Family::UserDefined, it.signature))
-            .or_else(|| specs::built_in(name))
+    let mut symbols = Symbols::read(registry, file, points)?;
+    let mut functions = std::mem::take(&mut symbols.functions);
+    let (flavor, has_c_allocator) = (symbols.allocator(), symbols.has_c_allocator);
+    let offsets = |code: &std::ops::Range<u64>| {
+        let start = file.elf.offset_of(code.start)?;
+        Some(start..start.saturating_add(code.end - code.start))
     };
-    // `flavor` is the index of the best match in `IDENTIFYING_SYMBOLS`, or its length for none.
-    let (mut named, mut flavor, mut is_shared_glibc) =
-        (BTreeMap::new(), IDENTIFYING_SYMBOLS.len(), false);
-    let mut kinds = FxHashMap::default();
-    file.elf.for_each_symbol(|symbol| {
-        points.traits.note_definition(symbol.name);
-        if RETURN_FIRST_ARGUMENT.contains(&symbol.name) {
-            kinds.insert(symbol.vaddr, Kind::ReturnsArgument);
-        }
-        let name = if symbol.name == SHARED_MUSL { b"__malloc_context" } else { symbol.name };
-        flavor = IDENTIFYING_SYMBOLS[..flavor]
-            .iter()
-            .position(|it| it.0.as_bytes() == name)
-            .unwrap_or(flavor);
-        is_shared_glibc |= name == SHARED_GLIBC;
-        if let Some(spec) =
-            spec(name).filter(|_| symbol.is_function && named.len() <= MAX_FUNCTIONS)
-        {
-            let name = String::from_utf8_lossy(name).into_owned();
-            named.insert((symbol.vaddr, name), (symbol.size, spec));
-        }
-    })?;
-    ensure!(named.len() <= MAX_FUNCTIONS, "it has over {MAX_FUNCTIONS} allocator functions");
-    if flavor == IDENTIFYING_SYMBOLS.len() && named.keys().any(|(_, name)| name == "malloc") {
-        points.traits.look_for_stripped_sanitizer(&file.elf);
-    }
-
-    let has = |family, is_wanted: fn(Signature) -> bool| {
-        named.values().any(|(_, spec)| spec.0 == family && is_wanted(spec.1))
-    };
-    let is_complete = |family| has(family, makes_blocks) && has(family, |it| it.role == role::FREE);
-    let has_c_allocator = specs::PREFIXES.iter().any(|&prefix| is_complete(Family::C(prefix)));
-    // Keyed by address, so that a function with aliases is probed once.
-    let mut functions: BTreeMap<u64, Function> = BTreeMap::new();
-    for ((vaddr, name), &(size, (family, signature))) in &named {
-        let is_allocator = match family {
-            Family::C(_) => is_complete(family),
-            Family::System => has_c_allocator,
-            Family::StringCopies => points.traits.is_sanitizer,
-            Family::Operators | Family::UserDefined => true,
-        };
-        if is_allocator {
-            let may_throw = family == Family::UserDefined
-                || ["_Zn", "tc_new", "mi_new"].iter().any(|it| name.starts_with(it));
-            let known = functions.remove(vaddr);
-            let may_throw = may_throw || known.as_ref().is_some_and(|known| known.may_throw);
-            let new = Function { name: name.clone(), size, family, signature, may_throw };
-            let best = known.filter(|known| known.preference() >= new.preference()).unwrap_or(new);
-            functions.insert(*vaddr, Function { may_throw, ..best });
-        }
+    points.c_library_code = symbols.thread_exit.iter().filter_map(offsets).collect();
+    if symbols.is_c_library {
+        points.c_library_code.push(0..u64::MAX);
     }
     if functions.is_empty() {
         return Ok(());
@@ -123,43 +39,42 @@ pub(super) fn find(
     let mut inspects_callers = false;
     let imports = file.elf.imports(|name| {
         inspects_callers |= traits::inspects_callers(name);
-        match spec(name) {
-            Some((Family::C(_) | Family::Operators | Family::UserDefined, _)) => Kind::Allocator,
-            _ if RETURN_FIRST_ARGUMENT.contains(&name) => Kind::ReturnsArgument,
+        match registry.spec(name) {
+            Some(spec) if spec.family != Family::StringCopies && handles_one_block(spec) => {
+                Kind::Allocator
+            }
+            _ if returns_first_argument(name) => Kind::ReturnsArgument,
             _ => Kind::Other,
         }
     })?;
-    let allocating = functions.iter().filter(|(_, it)| it.family != Family::System);
-    kinds.extend(allocating.map(|(&vaddr, _)| (vaddr, Kind::Allocator)));
+    let returning = symbols.returning_argument.iter().map(|&vaddr| (vaddr, Kind::ReturnsArgument));
+    let allocating = functions.values().filter(|it| handles_one_block(it.spec));
+    let kinds =
+        FxHashMap::from_iter(returning.chain(allocating.map(|it| (it.vaddr, Kind::Allocator))));
     let function_at = &|vaddr| file.unwind_table().function(vaddr);
     let mut code = Code { elf: &file.elf, function_at, imports, kinds, visited: 0 };
-    // Wrappers are not probed. The C++ runtime's operators call `malloc` and `free`, and probing
-    // only those is far cheaper.
-    functions.retain(|&vaddr, it| {
-        let is_free = it.signature.role == role::FREE;
-        !(it.family == Family::Operators || is_free) || !code.only_forwards(vaddr, is_free)
-    });
-    if !functions.values().any(|it| it.family == Family::UserDefined || makes_blocks(it.signature))
-    {
+    remove_wrappers(&mut functions, &code, flavor.is_some() && !symbols.is_libc());
+    let is_user_defined = |it: &Function| it.spec.family == Family::UserDefined;
+    if !functions.values().any(|it| is_user_defined(it) || makes_blocks(it.spec.signature)) {
         return Ok(());
     }
     let is_sanitizer = points.traits.is_sanitizer;
     let unnamed = if is_sanitizer { "a sanitizer's malloc" } else { "malloc" };
-    points.allocator =
-        has_c_allocator.then(|| IDENTIFYING_SYMBOLS.get(flavor).map_or(unnamed, |it| it.1));
+    points.allocator = has_c_allocator.then(|| flavor.unwrap_or(unnamed));
     // An unknown allocator may record its callers' stacks, as heaptrack and glibc's debugging
     // allocator do. The known allocators do that only when they are told to.
-    let records_stacks = has_c_allocator && flavor == IDENTIFYING_SYMBOLS.len() && inspects_callers;
+    let records_stacks = has_c_allocator && flavor.is_none() && inspects_callers;
     if is_sanitizer || records_stacks {
         let safeguard = if is_sanitizer { Safeguard::Sanitizer } else { Safeguard::RecordsStacks };
         points.safeguards.push(safeguard);
     }
-    points.has_user_allocator = functions.values().any(|it| it.family == Family::UserDefined);
+    points.has_user_allocator = functions.values().any(is_user_defined);
 
     // The exits that only `mmap` and its family use are kept apart, since they are not always probed.
     let (mut exits, mut exits_for_mappings) = (BTreeMap::new(), BTreeMap::new());
     for (vaddr, function) in functions {
-        let Function { name, size, family, signature, may_throw } = function;
+        let Function { name, size, spec, .. } = function;
+        let Spec { family, signature, may_throw, copies_string, .. } = spec;
         let size = size.min(MAX_FUNCTION_BYTES);
         // A function without a size is probed at its entry.
         let (Some(start), Some(bytes)) = (file.elf.offset_of(vaddr), file.elf.code(vaddr, size))
@@ -168,9 +83,11 @@ pub(super) fn find(
         };
         // A return probe replaces the return address, which exceptions and stack walkers cannot
         // handle, and on which Go's runtime aborts. `mmap` may be called by a signal handler on
-        // another stack, and the kernel then drops the return probe of the interrupted call.
+        // another stack, and the kernel then drops the return probe of the interrupted call. A string is
+        // measured only at an exit.
         let never_has_return_probe = !has_result(signature)
             || may_throw
+            || copies_string
             || points.is_go
             || family == Family::System
             || is_sanitizer
@@ -193,15 +110,15 @@ pub(super) fn find(
         let exits = if is_for_mappings { &mut exits_for_mappings } else { &mut exits };
         let is_open_ended = by_exits && !code.add_exits(vaddr, exits);
         let is_pooled = family == Family::UserDefined
-            || (family == Family::Operators && points.allocator.is_none_or(is_libc));
+            || (family == Family::Operators && (!has_c_allocator || symbols.is_libc()));
         let flags = [
             (flag::STEPPED, placement::is_stepped(&probed)),
-            (flag::LEAF, is_shared_glibc && name == "malloc"),
+            (flag::LEAF, flavor == Some("glibc") && name == "malloc"),
             (flag::BY_EXITS, by_exits),
             (flag::OPEN_ENDED, is_open_ended),
             (flag::MAY_THROW, may_throw),
             (flag::POOLED, is_pooled),
-            (flag::COPIES_STRING, family == Family::StringCopies),
+            (flag::COPIES_STRING, copies_string),
         ];
         let flags = flags.iter().filter(|it| it.1).map(|it| it.0).sum::<u16>()
             | u16::from(position.pushed) << flag::PUSHED_SHIFT;
@@ -220,6 +137,33 @@ pub(super) fn find(
     Ok(())
 }
 
-fn is_libc(allocator: &str) -> bool {
-    ["glibc", "musl"].contains(&allocator)
+fn handles_one_block(spec: Spec) -> bool {
+    makes_blocks(spec.signature) || spec.signature.role == role::FREE
+}
+
+/// Leaves out the functions whose every block is seen in another one. The C++ runtime's operators
+/// call `malloc` and `free`, and probing only those is far cheaper. `is_known` tells whether the
+/// file has jemalloc, tcmalloc or mimalloc, many of whose functions only jump to another.
+fn remove_wrappers(functions: &mut BTreeMap<u64, Function>, code: &Code, is_known: bool) {
+    functions.retain(|&vaddr, Function { name, spec, .. }| {
+        let forwarding = match spec.family {
+            _ if !makes_blocks(spec.signature) => return true,
+            Family::Operators => Forwarding::Calls,
+            // The next function would be asked for a rounded size.
+            Family::C(_) if is_known && !name.ends_with("pvalloc") => {
+                Forwarding::Jumps { may_work: spec.signature.role == role::ALLOCATE }
+            }
+            _ => return true,
+        };
+        !code.only_forwards(vaddr, forwarding)
+    });
+    let has_own_new = functions
+        .values()
+        .any(|it| it.spec.family == Family::Operators && makes_blocks(it.spec.signature));
+    functions.retain(|&vaddr, Function { spec, .. }| {
+        // A block must be freed by the address at which it was seen allocated.
+        let keeps_address = spec.family != Family::Operators || has_own_new;
+        let is_plain_free = spec.signature.role == role::FREE && spec.family != Family::UserDefined;
+        !is_plain_free || !code.only_forwards(vaddr, Forwarding::Frees { keeps_address })
+    });
 }

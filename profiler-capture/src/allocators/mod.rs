@@ -2,8 +2,15 @@
 
 mod functions;
 mod specs;
+mod symbols;
+mod table;
+#[cfg(test)]
+mod table_tests;
 mod traits;
 mod usdt;
+
+use std::fs::File;
+use std::path::Path;
 
 use profiler_common::probe::{Operands, Signature, flag, role};
 
@@ -15,7 +22,10 @@ pub use usdt::read_notes as read_usdt_notes;
 
 pub use crate::arch::Hazards;
 use crate::process::MappedFile;
+use profiler_profile::elf::ElfFile;
 use profiler_profile::snapshot::Safeguard;
+use profiler_profile::symbolize::DebugSymbols;
+use specs::{Family, Spec};
 
 /// One probe in a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +58,7 @@ impl ProbeSite {
 
     /// Whether it is `malloc` or `free`, which take most of a program's calls.
     pub fn is_busiest(&self) -> bool {
-        let mut names = specs::PREFIXES.iter().filter_map(|it| self.function.strip_prefix(it));
+        let mut names = table::PREFIXES.iter().filter_map(|it| self.function.strip_prefix(it));
         names.any(|name| matches!(name, "malloc" | "free"))
     }
 
@@ -64,7 +74,12 @@ fn has_result(signature: Signature) -> bool {
 fn makes_blocks(signature: Signature) -> bool {
     matches!(
         signature.role,
-        role::ALLOCATE | role::ALLOCATE_INTO | role::RESIZE | role::RESIZE_IN_PLACE
+        role::ALLOCATE
+            | role::ALLOCATE_INTO
+            | role::RESIZE
+            | role::RESIZE_IN_PLACE
+            | role::RESIZE_THROUGH
+            | role::REPLACE
     )
 }
 
@@ -81,6 +96,8 @@ pub struct ProbePoints {
     pub sites: Vec<ProbeSite>,
     /// The file offsets that those functions take up.
     pub code: Vec<std::ops::Range<u64>>,
+    /// The file offsets at which the C library maps and frees for itself.
+    pub c_library_code: Vec<std::ops::Range<u64>>,
     /// The USDT probes at which it reports samples.
     pub usdt_probes: Vec<ProbeSite>,
     /// The shim's USDT probes that each double its sample interval while they are attached.
@@ -119,9 +136,30 @@ pub struct AllocatorRegistry {
     pub user_specs: Vec<FunctionSpec>,
     pub avoids_return_probes: bool,
     pub hazards: Hazards,
+    pub debug_symbols: DebugSymbols,
 }
 
 impl AllocatorRegistry {
+    fn spec(&self, name: &[u8]) -> Option<Spec> {
+        let named = self.user_specs.iter().find(|it| it.function.as_bytes() == name);
+        named
+            .map(|it| Spec::new(Family::UserDefined, it.signature))
+            .or_else(|| table::built_in(name))
+    }
+
+    /// The debug file of a stripped file that may hide an allocator.
+    pub(crate) fn debug_file(
+        &self,
+        file: &MappedFile,
+        root: &File,
+        path: &Path,
+    ) -> Option<ElfFile> {
+        let [sonames] = file.elf.dynamic_names([object::elf::DT_SONAME]);
+        let exports_all = sonames.iter().any(|it| is_allocator_library(it));
+        let is_stripped = !exports_all && file.elf.section(".symtab").is_none();
+        is_stripped.then(|| self.debug_symbols.find(&file.elf, root, path))?
+    }
+
     /// If a table in the file is damaged, the probes that depend on that table are left out.
     pub fn search(&self, file: &MappedFile) -> ProbePoints {
         let is_go =
@@ -148,8 +186,6 @@ impl AllocatorRegistry {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::File;
-
     use super::*;
 
     #[test]

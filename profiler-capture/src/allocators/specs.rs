@@ -1,11 +1,8 @@
-//! Function specs: the names of allocator functions, and the meanings of their arguments.
+//! Function specs: what an allocator function does, and the meanings of its arguments.
 
 use std::str::FromStr;
-use std::sync::LazyLock;
 
-use profiler_common::probe::{NO_ARGUMENT, Signature, role};
-use profiler_profile::snapshot::{operator_overloads, operators_new};
-use rustc_hash::FxHashMap;
+use profiler_common::probe::{NO_ARGUMENT as NO, Signature, role};
 
 /// A function and the positions of its arguments. It is written as `NAME:size=1,count=0`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,11 +17,11 @@ pub struct FunctionSpec {
 pub(super) enum Family {
     /// The C functions under one prefix.
     C(&'static str),
-    /// C++'s operators.
+    /// C++'s operators, and other hooks that a compiler calls. Many only pass the call on.
     Operators,
     /// `mmap`, `dlopen` and the other functions that are probed in any C library.
     System,
-    /// `strdup` and its like, which a sanitizer implements without calling `malloc`.
+    /// `strdup` and its like, which sanitizers and mimalloc implement without calling `malloc`.
     StringCopies,
     UserDefined,
 }
@@ -41,86 +38,41 @@ impl Family {
     }
 }
 
-pub(super) const PREFIXES: [&str; 5] = ["", "je_", "_rjem_", "tc_", "mi_"];
-
-/// Each of these is also recognized with every prefix.
-const C: &str = "
-    malloc:size=0  calloc:count=0,size=1  realloc:pointer=0,size=1  free:pointer=0
-    reallocarray:pointer=0,count=1,size=2  posix_memalign:into=0,size=2  aligned_alloc:size=1
-    memalign:size=1  valloc:size=0  pvalloc:size=0  cfree:pointer=0  free_sized:pointer=0
-    free_aligned_sized:pointer=0
-    mallocx:size=0  rallocx:pointer=0,size=1  xallocx:in_place=0,size=1  dallocx:pointer=0
-    sdallocx:pointer=0";
-
-/// tcmalloc's other names for the C++ operators are aliases of the standard ones.
-const TCMALLOC: &str = "
-    tc_malloc_skip_new_handler:size=0  tc_new:size=0  tc_new_nothrow:size=0  tc_new_aligned:size=0
-    tc_new_aligned_nothrow:size=0  tc_delete:pointer=0  tc_delete_sized:pointer=0
-    tc_delete_nothrow:pointer=0  tc_delete_aligned:pointer=0  tc_delete_sized_aligned:pointer=0
-    tc_delete_aligned_nothrow:pointer=0";
-
-const MIMALLOC: &str = "
-    mi_zalloc:size=0  mi_malloc_small:size=0  mi_zalloc_small:size=0  mi_mallocn:count=0,size=1
-    mi_malloc_aligned:size=0  mi_zalloc_aligned:size=0  mi_calloc_aligned:count=0,size=1
-    mi_malloc_aligned_at:size=0  mi_zalloc_aligned_at:size=0  mi_expand:pointer=0,size=1
-    mi_reallocn:pointer=0,count=1,size=2  mi_reallocf:pointer=0,size=1  mi_rezalloc:pointer=0,size=1
-    mi_recalloc:pointer=0,count=1,size=2  mi_realloc_aligned:pointer=0,size=1
-    mi_rezalloc_aligned:pointer=0,size=1  mi_free_size:pointer=0  mi_free_aligned:pointer=0
-    mi_free_size_aligned:pointer=0
-    mi_heap_malloc:size=1  mi_heap_zalloc:size=1  mi_heap_calloc:count=1,size=2
-    mi_heap_malloc_small:size=1  mi_heap_malloc_aligned:size=1  mi_heap_zalloc_aligned:size=1
-    mi_heap_realloc:pointer=1,size=2  mi_heap_realloc_aligned:pointer=1,size=2
-    mi_new:size=0  mi_new_n:count=0,size=1  mi_new_nothrow:size=0  mi_new_aligned:size=0
-    mi_new_aligned_nothrow:size=0  mi_new_realloc:pointer=0,size=1";
-
-const fn signature(role: u8, size: u8, count: u8, pointer: u8) -> Signature {
-    Signature { role, size, count, pointer }
+/// What must be true of a file before a function's name is believed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Proof {
+    /// Nothing, since the name is reserved.
+    Name,
+    /// The function lies among the allocator's others, or its library exports it.
+    Position,
+    /// The file has other symbols of that allocator.
+    Jemalloc,
+    Tcmalloc,
+    Mimalloc,
+    /// The file is Redis, with a jemalloc of its own.
+    Redis,
 }
 
-const NO: u8 = NO_ARGUMENT;
-const SYSTEM: [(&str, Signature); 7] = [
-    ("mmap", signature(role::MAP, 1, NO, 3)),
-    ("mremap", signature(role::REMAP, 2, 1, 0)),
-    ("munmap", signature(role::UNMAP, 1, NO, 0)),
-    ("dlopen", signature(role::LOAD, NO, NO, NO)),
-    ("dlmopen", signature(role::LOAD, NO, NO, NO)),
-    ("dlclose", signature(role::LOAD, NO, NO, NO)),
-    ("ptrace", signature(role::TRACE, NO, NO, 0)),
-];
+/// All that a function's name tells.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Spec {
+    pub family: Family,
+    pub signature: Signature,
+    pub proof: Proof,
+    /// Whether it may call the C++ new handler, or throw in some other way.
+    pub may_throw: bool,
+    pub copies_string: bool,
+}
 
-static BUILT_IN: LazyLock<FxHashMap<Vec<u8>, (Family, Signature)>> = LazyLock::new(|| {
-    let parse = |text: &'static str| {
-        text.split_whitespace().map(|spec| spec.parse::<FunctionSpec>().expect("a valid spec"))
-    };
-    let mut all = FxHashMap::default();
-    let mut add =
-        |name: String, family, signature| all.insert(name.into_bytes(), (family, signature));
-    for (prefix, FunctionSpec { function, signature }) in
-        PREFIXES.iter().flat_map(|&it| parse(C).map(move |spec| (it, spec)))
-    {
-        add(format!("{prefix}{function}"), Family::C(prefix), signature);
+impl Spec {
+    pub fn new(family: Family, signature: Signature) -> Self {
+        let may_throw = family == Family::UserDefined;
+        Self { family, signature, proof: Proof::Name, may_throw, copies_string: false }
     }
-    for (prefix, text) in [("tc_", TCMALLOC), ("mi_", MIMALLOC)] {
-        parse(text).for_each(|spec| _ = add(spec.function, Family::C(prefix), spec.signature));
-    }
-    for (name, signature) in SYSTEM {
-        add(name.into(), Family::System, signature);
-    }
-    for name in ["strdup", "__strdup", "strndup", "__strndup"] {
-        add(name.into(), Family::StringCopies, signature(role::ALLOCATE, NO, NO, NO));
-    }
-    let (new, delete) = (signature(role::ALLOCATE, 0, NO, NO), signature(role::FREE, NO, NO, 0));
-    for name in operators_new() {
-        add(name, Family::Operators, new);
-    }
-    for name in operator_overloads(&["_ZdlPv", "_ZdaPv", "_ZdlPvm", "_ZdaPvm"]) {
-        add(name, Family::Operators, delete);
-    }
-    all
-});
+}
 
-pub(super) fn built_in(name: &[u8]) -> Option<(Family, Signature)> {
-    BUILT_IN.get(name).copied()
+pub(super) const fn signature(role: u8, size: u8, count: u8, pointer: u8) -> Signature {
+    Signature { role, size, count, pointer }
 }
 
 impl FromStr for FunctionSpec {
@@ -185,6 +137,5 @@ mod tests {
         ] {
             assert!(read(bad).is_err(), "{bad}");
         }
-        assert_eq!(built_in(b"_rjem_sdallocx").unwrap().0, Family::C("_rjem_"));
     }
 }

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::mem::take;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
@@ -95,15 +96,14 @@ impl Mappings {
     }
 
     /// Forgets the mapping around a heap block at `address`. That mapping belongs to an allocator,
-    /// and its bytes would be counted twice.
+    /// and its bytes would be counted twice. Gives the addresses of the piece around the block.
     #[inline]
-    pub fn forget_around(&mut self, address: u64) {
-        if let Some((_, &Piece { start, end, mapping })) = self.pieces.range(..=address).next_back()
-            && address < end
-        {
-            self.live.remove(&mapping);
-            self.pieces.remove(&start);
-        }
+    pub fn forget_around(&mut self, address: u64) -> Option<Range<u64>> {
+        let (_, &Piece { start, end, mapping }) =
+            self.pieces.range(..=address).next_back().filter(|it| address < it.1.end)?;
+        self.live.remove(&mapping);
+        self.pieces.remove(&start);
+        Some(start..end)
     }
 
     fn remove_range(&mut self, start: u64, size: u64) -> Vec<Piece> {
@@ -224,7 +224,7 @@ mod tests {
                 0 => mappings.unmap(start, size, at),
                 1 => mappings.begin_move(thread, start, size),
                 2 => mappings.finish_move(thread, start * random.u64(..2), size, context, at),
-                3 => mappings.forget_around(start),
+                3 => _ = mappings.forget_around(start),
                 _ => mappings.map(start, size, context, at),
             }
         }

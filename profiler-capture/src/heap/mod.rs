@@ -192,6 +192,13 @@ impl Heap {
         }
     }
 
+    pub fn is_inside_block(&self, address: u64) -> bool {
+        self.blocks
+            .range(..address)
+            .next_back()
+            .is_some_and(|(start, it)| address - start < it.size)
+    }
+
     /// `realloc` was called on `address`. [`Self::commit_resize`] or [`Self::abort_resize`] follows.
     pub fn begin_resize(&mut self, thread: u32, address: u64, at: Moment) {
         // An earlier call may never have returned.

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-use profiler_profile::elf::ElfFile;
+use profiler_profile::elf::{ElfFile, Symbol};
 use profiler_profile::file::{FileId, descriptor_path};
 
 use super::page_cache::share_page_cache;
@@ -16,6 +16,8 @@ use super::{Mapping, UnwindTable, map_files_path, open_path, proc_path};
 pub struct MappedFile {
     pub id: FileId,
     pub elf: ElfFile,
+    /// The file with its symbol table, if it is stripped and has something to probe.
+    pub debug_file: Option<ElfFile>,
     unwind_table: OnceLock<UnwindTable>,
 }
 
@@ -25,7 +27,17 @@ impl MappedFile {
     }
 
     pub fn new(elf: ElfFile) -> Result<Self> {
-        Ok(Self { id: FileId::of(&elf.file.metadata()?), elf, unwind_table: OnceLock::new() })
+        Ok(Self {
+            id: FileId::of(&elf.file.metadata()?),
+            elf,
+            debug_file: None,
+            unwind_table: OnceLock::new(),
+        })
+    }
+
+    pub fn for_each_symbol(&self, mut visit: impl FnMut(Symbol<'_>)) -> Result<()> {
+        self.elf.for_each_symbol(&mut visit)?;
+        self.debug_file.iter().try_for_each(|it| it.for_each_symbol(&mut visit))
     }
 
     /// The first call parses the table, which can take a second for a large program.

@@ -3,6 +3,7 @@
 mod cgroup;
 mod eh_frame;
 mod files;
+mod memory_reading;
 mod moved_code;
 mod page_cache;
 mod pinned;
@@ -25,6 +26,7 @@ use rustc_hash::FxHashSet;
 
 pub use eh_frame::UnwindTable;
 pub use files::{MappedFile, open_executable, open_mapped};
+pub use memory_reading::MemoryReading;
 pub use moved_code::Executable;
 pub use pinned::PinnedFile;
 pub use threads::{cpu_time, exited_cpu_time, is_live, live_thread, outlives, threads};

@@ -17,6 +17,9 @@ use crate::target::Target;
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
 const REFRESH_WAITING_EVERY: Duration = Duration::from_secs(10);
 
+/// One process at a time has its memory looked at this often, so that a short run's growth is seen.
+const MEMORY_TURN: Duration = Duration::from_millis(50);
+
 /// After reading mappings, the loop does other things for this many times as long.
 const REST_FACTOR: u32 = 9;
 
@@ -47,7 +50,9 @@ impl Session {
         self.watch_new_cpus();
         let (mut gone, mut reading_time) = (Vec::new(), Duration::ZERO);
         let may_read_mappings = self.next_mappings_read <= now;
+        let memory_period = MEMORY_TURN * self.targets.len() as u32;
         for (&pid, target) in &mut self.targets {
+            target.look_for_growth_every(memory_period, now);
             let is_governed = target.started.is_some();
             let is_waiting = is_governed && !self.governor.has_grant(pid);
             let period = if is_waiting { REFRESH_WAITING_EVERY } else { REFRESH_EVERY };

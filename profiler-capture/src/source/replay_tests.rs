@@ -23,7 +23,13 @@ pub(super) const JIT: u64 = 0x10_0000;
 
 pub(super) fn start() -> Start {
     let exe = process::exe_id(std::process::id()).unwrap();
-    Start { info: ProcessInfo::default(), exe, main_stack_top: 0, from_start: true }
+    Start {
+        info: ProcessInfo::default(),
+        exe,
+        main_stack_top: 0,
+        from_start: true,
+        is_forked: false,
+    }
 }
 
 pub(super) fn anonymous_code(start: u64) -> Mapping {
@@ -97,7 +103,8 @@ impl Run {
     }
 
     fn release(&mut self, kind: u8, address: u64) {
-        self.record(&[bytes_of(&Release { header: Header { kind, ..self.header }, address })]);
+        let header = Header { kind, ..self.header };
+        self.record(&[bytes_of(&Release { header, address, caller: 0, flags: 0 })]);
     }
 
     fn bytes(mut self) -> Vec<u8> {

@@ -201,8 +201,9 @@ impl Tracker {
             return None;
         }
         let TrackerSetup { id, root, files, .. } = &self.setup;
-        let open_now = || files.get(&process::open_mapped(id.pid, root, mapping)?);
-        let file = (pinned.checked().map_or_else(open_now, |named| files.get(named)))
+        let search = |named: &File| files.get(named, root, &mapping.path);
+        let open_now = || search(&process::open_mapped(id.pid, root, mapping)?);
+        let file = (pinned.checked().map_or_else(open_now, search))
             .inspect_err(|error| log::debug!("cannot read {:?}: {error:#}", mapping.path))
             .ok()?;
         let id = file.mapped.id;
@@ -284,5 +285,6 @@ impl Tracker {
 fn about(file: &SearchedFile) -> AboutFile {
     let (id, points) = (file.mapped.id, &file.points);
     let (has_allocator, is_shim) = (points.allocator.is_some(), points.is_shim());
-    AboutFile { id, has_allocator, is_shim, allocator_code: points.code.clone() }
+    let (allocator_code, c_library_code) = (points.code.clone(), points.c_library_code.clone());
+    AboutFile { id, has_allocator, is_shim, allocator_code, c_library_code }
 }

@@ -106,8 +106,12 @@ impl Target {
         let attachment = self.attachments[source as usize].as_mut().filter(|it| it.is_active());
         let Some(attachment) = attachment else { return Ok(()) };
         attachment.follow_plan(&roles, sees_every_thread)?;
+        let starts_secondary = self.awaits_secondary_window() && roles.contains(&Role::Secondary);
         if let Some(secondary) = &mut self.secondary {
-            secondary.has_had_window |= roles.contains(&Role::Secondary);
+            secondary.has_had_window |= starts_secondary;
+        }
+        if self.windows == 0 || starts_secondary {
+            self.start_watching_growth();
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod allocators;
 mod attaching;
 mod children;
+mod growth;
 mod safety;
 mod shim_reach;
 mod threads;
@@ -35,6 +36,7 @@ use crate::source::{
 };
 use allocators::Allocators;
 use children::Children;
+use growth::GrowthWatch;
 
 /// What all targets of a session use.
 pub struct Shared {
@@ -89,6 +91,7 @@ pub struct Target {
     /// Whether the links of an unloaded file may still be closing.
     has_unlinked_file: bool,
     children: Children,
+    growth: GrowthWatch,
     annotations: Annotations,
 }
 
@@ -113,11 +116,15 @@ impl Target {
         let exit = (!is_traced).then(|| process::open_pidfd(pid)).transpose()?;
         let ProcessImage { info, main_stack_top, code_start, exe, root } =
             ProcessImage::read(pid, exec_count)?;
-        let executable_file =
-            process::open_executable(pid).and_then(|it| shared.files.get(&it)).ok();
+        let executable_file = process::open_executable(pid)
+            .and_then(|it| shared.files.get(&it, &root, &info.exe))
+            .ok();
         let executable =
             executable_file.as_ref().map(|it| Executable::new(Arc::clone(&it.mapped), code_start));
-        let start = Start { info: info.clone(), exe, main_stack_top, from_start: is_traced };
+        let is_forked =
+            is_traced && process::stat(pid).is_ok_and(|it| process::is_forked_image(&it));
+        let start =
+            Start { info: info.clone(), exe, main_stack_top, from_start: is_traced, is_forked };
         let create_log = |folder: &PathBuf| {
             EventLog::create(
                 &folder.join(format!("{pid}-{exec_count}.events")),
@@ -164,6 +171,7 @@ impl Target {
             ptrace_stop: PtraceStop::None,
             has_unlinked_file: false,
             children: Children::default(),
+            growth: GrowthWatch::default(),
             annotations: Annotations::default(),
         };
         target.start_recording(Role::Primary, config);
@@ -222,6 +230,7 @@ impl Target {
     pub fn read_memory(&mut self) {
         self.look_for_moved_code();
         self.memory = process::memory(self.info.pid);
+        self.note_anonymous_bytes(self.memory.anonymous);
         if self.memory.resident > 0 {
             self.annotations.resident_bytes = self.memory.resident;
         }
@@ -248,7 +257,9 @@ impl Target {
     pub fn check_allocator(&self) -> Result<()> {
         let cure = match self.allocators.maps_go_code {
             true => "it is a Go program, whose own heap only Go's runtime/pprof can see",
-            false => "a static program needs its symbol table, and another allocator --allocator",
+            false => {
+                "a static program needs its symbol table or its debug file, and another allocator --allocator"
+            }
         };
         let (pid, has_any) = (self.info.pid, !self.probed_files.is_empty());
         ensure!(has_any, "process {pid} maps no file that names a known allocator; {cure}");

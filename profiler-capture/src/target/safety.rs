@@ -13,7 +13,7 @@ use profiler_profile::snapshot::Safeguard;
 
 use crate::allocators::{self, AllocatorRegistry, ProbePoints};
 use crate::files::{FileCache, SearchedFile};
-use crate::process;
+use crate::process::{self, ProcessImage};
 
 /// For this long after its exec, an executable's own code gets no probes without a tracer.
 pub const START_TIME: Duration = Duration::from_secs(10);
@@ -124,8 +124,9 @@ pub fn safeguards_of(
 pub fn start_time_left(registry: &AllocatorRegistry, pid: u32) -> Duration {
     let left = process::image_age(pid).map_or(Duration::ZERO, |age| START_TIME.saturating_sub(age));
     let is_probed = || {
-        let file =
-            process::open_executable(pid).and_then(|it| FileCache::new(registry.clone()).get(&it));
+        let file = ProcessImage::read(pid, 0).and_then(|ProcessImage { root, info, .. }| {
+            FileCache::new(registry.clone()).get(&process::open_executable(pid)?, &root, &info.exe)
+        });
         file.is_ok_and(|it| !it.points.is_empty() && !it.points.traits.may_copy_own_code())
     };
     if !left.is_zero() && is_probed() { left } else { Duration::ZERO }

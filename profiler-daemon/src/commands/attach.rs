@@ -109,7 +109,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
 
 /// Waits until the processes may be probed, so that all of `--duration` is of use.
 fn await_starts(arguments: &Arguments, messages: &Receiver<Message>) -> Result<()> {
-    let registry = arguments.capture.get(&[]).registry;
+    let registry = arguments.capture.get(&arguments.output.debug_dir).registry;
     for &pid in &arguments.pids {
         let left = profiler_capture::start_time_left(&registry, pid);
         if !left.is_zero() {

@@ -8,6 +8,7 @@ use profiler_capture::probes::LinkKind;
 use profiler_capture::{CaptureConfig, session};
 use profiler_profile::export::RawVersion;
 use profiler_profile::snapshot::{ColdRule, MAX_TICK_HZ};
+use profiler_profile::symbolize::DebugSymbols;
 
 use crate::daemon::config::DEFAULT_RUNTIME_DIR;
 use crate::units;
@@ -34,6 +35,7 @@ impl CaptureOptions {
         let registry = AllocatorRegistry {
             user_specs: self.allocator.clone(),
             avoids_return_probes: self.no_return_probes,
+            debug_symbols: DebugSymbols::new(debug_dirs.to_owned()),
             ..AllocatorRegistry::default()
         };
         session::Options {

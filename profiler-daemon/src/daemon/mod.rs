@@ -77,6 +77,8 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
     let config = sources.read()?;
     options.registry.user_specs.extend(config.fixed.allocators.iter().cloned());
     options.debug_dirs.clone_from(&config.fixed.debug_dirs);
+    options.registry.debug_symbols =
+        profiler_profile::symbolize::DebugSymbols::new(options.debug_dirs.clone());
     // Saved events would hold copies of other programs' stacks.
     options.save_events = None;
     let waker = Waker::new()?;

@@ -42,7 +42,7 @@ pub fn examine(files: &[(PathBuf, Arc<SearchedFile>)], is_running: bool) -> Find
             "name a running process, whose libraries are searched",
         )
     } else {
-        let cure = "a static program needs its symbol table, and another allocator --allocator";
+        let cure = "a static program needs its symbol table or its debug file, and another allocator --allocator";
         Finding::problem(TOPIC, "no known one is named in it", cure)
     }
 }

@@ -39,7 +39,9 @@ enum Detail {
 impl Program {
     pub fn binary(path: &Path, registry: &AllocatorRegistry) -> Result<Self> {
         let elf = ElfFile::open_linked(path).with_context(|| format!("cannot read {path:?}"))?;
-        let file = SearchedFile::new(MappedFile::new(elf)?, registry);
+        let real_path = fs::canonicalize(path)?;
+        let file =
+            SearchedFile::new(MappedFile::new(elf)?, &File::open("/")?, &real_path, registry);
         let files = vec![(std::path::absolute(path)?, file)];
         Ok(Self { title: path.display().to_string(), files, process: None, has_moved_code: false })
     }
@@ -49,7 +51,7 @@ impl Program {
         process::open_pidfd(pid)?;
         let ProcessImage { info, code_start, root, .. } = ProcessImage::read(pid, 0)?;
         let cache = FileCache::new(registry.clone());
-        let file = (process::open_executable(pid).and_then(|it| cache.get(&it)))
+        let file = (process::open_executable(pid).and_then(|it| cache.get(&it, &root, &info.exe)))
             .with_context(|| format!("cannot read the executable of process {pid}"))?;
         let executable = Executable::new(Arc::clone(&file.mapped), code_start);
         let (mut files, mut has_moved_code) = (vec![(info.exe.clone(), file)], false);
@@ -57,7 +59,9 @@ impl Program {
             if executable.code_replaced_by(&mapping).is_some() {
                 has_moved_code = true;
             } else if mapping.inode != 0 {
-                match process::open_mapped(pid, &root, &mapping).and_then(|it| cache.get(&it)) {
+                match process::open_mapped(pid, &root, &mapping)
+                    .and_then(|it| cache.get(&it, &root, &mapping.path))
+                {
                     Ok(file) if files.iter().any(|(_, known)| Arc::ptr_eq(known, &file)) => {}
                     Ok(file) => files.push((mapping.path, file)),
                     Err(error) => log::warn!("cannot read {:?}: {error:#}", mapping.path),
@@ -100,7 +104,7 @@ impl Program {
             let (path, build_id, segments) = (path.clone(), build_id.clone(), segments.clone());
             snapshot.modules.push(Module { path, build_id, is_main: index == 0, segments });
             let location = |offset| Location { module: Some(index), offset, frames: vec![] };
-            snapshot.locations.extend(sample_offsets(&file.elf).into_iter().map(location));
+            snapshot.locations.extend(sample_offsets(file).into_iter().map(location));
             let root = self.process.as_ref().map(|(_, root)| Arc::clone(root));
             sources.push(ModuleSource { file: Arc::clone(&file.elf.file), root });
         }
@@ -137,10 +141,10 @@ impl Program {
 
 /// Chooses offsets to symbolize: some functions, and evenly spaced offsets in the code. The latter
 /// are needed because a stripped file has few symbols, while its debug file may have all of them.
-fn sample_offsets(elf: &ElfFile) -> Vec<u64> {
-    let (mut functions, mut offsets) = (Vec::new(), Vec::new());
+fn sample_offsets(file: &MappedFile) -> Vec<u64> {
+    let (elf, mut functions, mut offsets) = (&file.elf, Vec::new(), Vec::new());
     // A damaged symbol table only means that there are fewer functions to try.
-    let _ = elf.for_each_symbol(|symbol| {
+    let _ = file.for_each_symbol(|symbol| {
         let list = if symbol.name == b"main" { &mut offsets } else { &mut functions };
         list.extend(elf.offset_of(symbol.vaddr).filter(|_| symbol.is_function));
     });

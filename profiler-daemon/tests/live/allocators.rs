@@ -102,9 +102,16 @@ fn jemalloc_with_prefix(lab: &Lab, prefix: &str) -> String {
 
 #[test]
 fn jemalloc_with_a_prefix() {
-    let lab = Lab::new();
-    let flags = ["-DPREFIX=je_", "-DMALLOCX", &jemalloc_with_prefix(&lab, "je_"), "-lm"];
-    assert_true(&lab.record(&lab.build_with("gcc", "family.c", &flags)));
+    for prefix in ["je_", "own_"] {
+        let lab = Lab::new();
+        let flags = [
+            &format!("-DPREFIX={prefix}"),
+            "-DMALLOCX",
+            &jemalloc_with_prefix(&lab, prefix),
+            "-lm",
+        ];
+        assert_true(&lab.record(&lab.build_with("gcc", "family.c", &flags)));
+    }
 }
 
 #[test]
@@ -202,4 +209,36 @@ fn the_growth_of_redis_is_that_of_its_own_count() {
         live.map(|it| it.live_count * size_class(it.live_bytes / it.live_count)).sum();
     eprintln!("used_memory grew by {growth}; live {}, rounded {rounded}", profile.live_bytes);
     assert!(growth > 5e6 && (rounded as f64 / growth - 1.0).abs() < 0.05);
+}
+
+#[test]
+fn the_live_bytes_of_redis_7_and_8_are_within_5_percent_of_its_own_count() {
+    for program in ["redis-server".to_owned(), fixtures::current_allocators("bin/redis-server")] {
+        let lab = Lab::new();
+        let socket = lab.path("redis.socket");
+        let mut server = Command::new(&program);
+        server
+            .args(["--port", "0", "--save", "", "--dir"])
+            .arg(lab.dir())
+            .arg("--unixsocket")
+            .arg(&socket);
+        let record = Process::start(&mut lab.record_command(&["--ring-size", "128MiB"], &server));
+        until(|| socket.exists().then_some(()));
+        let load =
+            ["-q", "-n", "6000", "-r", "1000000", "-d", "2000", "-P", "16", "-t", "set,get,sadd"];
+        run(Command::new("redis-benchmark").arg("-s").arg(&socket).args(load));
+        let ask = |words: [&str; 2]| {
+            run(Command::new("redis-cli").arg("-s").arg(&socket).args(words)).stdout
+        };
+        // The first answer makes the buffers that the second one counts.
+        let [_, info] = [(); 2].map(|()| ask(["info", "memory"]));
+        let used: f64 = fixtures::figure(&info, "used_memory:").unwrap();
+        ask(["shutdown", "nosave"]);
+        record.finish().succeeded();
+
+        let profile = lab.profiles().into_iter().max_by_key(|it| it.live_bytes).unwrap();
+        profile.assert_exact();
+        eprintln!("{program}: used_memory {used}, live {}", profile.live_bytes);
+        assert!(used > 1e7 && (profile.live_bytes as f64 / used - 1.0).abs() < 0.05);
+    }
 }

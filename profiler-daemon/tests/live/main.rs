@@ -5,10 +5,12 @@ mod fixtures;
 mod support;
 
 mod accesses;
+mod allocator_functions;
 mod allocators;
 mod attach;
 mod containers;
 mod counts;
+mod cross_check;
 mod crowds;
 mod daemon;
 mod doctor;
@@ -33,4 +35,5 @@ mod shim;
 mod siblings;
 mod stacks;
 mod store;
+mod stripped;
 mod terminal;

@@ -53,6 +53,19 @@ pub struct Symbol<'a> {
     pub size: u64,
     /// False for an IFUNC, whose address is that of its resolver.
     pub is_function: bool,
+    pub linkage: Linkage,
+}
+
+/// How far a symbol is visible, from the narrowest to the widest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Linkage {
+    /// In one source file. lld also lists a symbol so that a version script has hidden.
+    Static,
+    /// It is local, but may have been global before the link.
+    Local,
+    Global,
+    /// It is in the dynamic symbol table.
+    Exported,
 }
 
 /// A GOT slot, which the dynamic loader fills with an address.
@@ -127,6 +140,13 @@ impl ElfFile {
         find_section(&self.reader().ok()?, name)
     }
 
+    /// The address and the size of a section, whose contents a debug file need not have.
+    pub fn addresses_of(&self, name: &str) -> Option<(u64, u64)> {
+        let data = &self.reader().ok()?;
+        let (_, section) = sections(data).ok()?.section_by_name(LE, name.as_bytes())?;
+        Some((section.sh_addr(LE), section.sh_size(LE)))
+    }
+
     pub fn bytes(&self, section: Section) -> Result<Vec<u8>> {
         ensure!(section.size <= MAX_TABLE, "a table of {} bytes is too large", section.size);
         let mut bytes = vec![0; section.size as usize];
@@ -143,14 +163,25 @@ impl ElfFile {
     /// Visits the definitions in both symbol tables.
     pub fn for_each_symbol(&self, mut visit: impl FnMut(Symbol<'_>)) -> Result<()> {
         [elf::SHT_DYNSYM, elf::SHT_SYMTAB].into_iter().try_for_each(|kind| {
+            // GNU ld lists the symbols that it has made local under a file without a name.
+            let mut is_in_source_file = false;
             self.visit_table(kind, |name, symbol| {
+                if symbol.st_type() == elf::STT_FILE {
+                    is_in_source_file = !name.is_empty();
+                }
+                let linkage = match (symbol.st_bind(), symbol.st_visibility()) {
+                    (elf::STB_LOCAL, elf::STV_DEFAULT) if is_in_source_file => Linkage::Static,
+                    (elf::STB_LOCAL, _) => Linkage::Local,
+                    _ if kind == elf::SHT_DYNSYM => Linkage::Exported,
+                    _ => Linkage::Global,
+                };
                 let is_function = symbol.st_type() == elf::STT_FUNC;
                 let is_wanted = is_function
                     || [elf::STT_OBJECT, elf::STT_GNU_IFUNC, elf::STT_NOTYPE]
                         .contains(&symbol.st_type());
                 if is_wanted && !symbol.is_undefined(LE) {
                     let (vaddr, size) = (symbol.st_value(LE), symbol.st_size(LE));
-                    visit(Symbol { name, vaddr, size, is_function });
+                    visit(Symbol { name, vaddr, size, is_function, linkage });
                 }
             })
         })

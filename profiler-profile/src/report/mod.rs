@@ -1,6 +1,7 @@
 //! Reports of snapshots, for people and for scripts.
 
 mod accesses;
+mod advice;
 mod calls;
 pub mod diff;
 mod filter;

@@ -52,11 +52,14 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
         tally("failed allocations", capture.failed_allocations),
         Some(Fact::plain(accesses::overview(view))),
     ];
-    facts.into_iter().flatten().chain(safeguards(snapshot).map(Fact::warning)).collect()
+    facts.into_iter().flatten().chain(cautions(snapshot).map(Fact::warning)).collect()
 }
 
-pub fn safeguards(snapshot: &Snapshot) -> impl Iterator<Item = String> {
-    snapshot.capture.safeguards.iter().map(|it| format!("safeguard: {}", it.detail()))
+/// The signs of calls that were not seen, and the safeguards.
+pub fn cautions(snapshot: &Snapshot) -> impl Iterator<Item = String> {
+    let safeguards =
+        snapshot.capture.safeguards.iter().map(|it| format!("safeguard: {}", it.detail()));
+    super::advice::unseen_calls(snapshot).into_iter().chain(safeguards)
 }
 
 /// The totals, and any warnings about them.

@@ -35,7 +35,7 @@ impl Digest {
             details.extend(sites::table(&view, Measure::Allocated, TOP_SITES));
         }
         details.push(overview::exactness(snapshot));
-        details.extend(overview::safeguards(snapshot));
+        details.extend(overview::cautions(snapshot));
         details.extend((snapshot.capture.ticks.hz > 0).then(|| accesses::overview(&view)));
         if let Some(suspect) = suspects(&view).first() {
             details.push(format!("leak suspect, {}: {}", suspect.rate(), suspect.site));

@@ -4,6 +4,7 @@
 
 mod cache;
 mod child;
+mod debug_symbols;
 mod debuginfod;
 mod declaration;
 mod demangle;
@@ -29,6 +30,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 pub use cache::has_debug_info;
+pub use debug_symbols::DebugSymbols;
 pub(crate) use demangle::demangle;
 pub use perf_map::symbolize_jit_frames;
 pub use profile::Profile;

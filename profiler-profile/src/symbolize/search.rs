@@ -16,7 +16,7 @@ use super::{WorkerOptions, debuginfod, rooted};
 use crate::file::descriptor_path;
 use crate::snapshot::Module;
 
-const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
+pub(super) const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
 /// The limit on directory entries to scan for debug files that are not stored by build id.
 const MAX_LISTED: usize = 20_000;
 
@@ -170,7 +170,7 @@ fn open(root: &Arc<File>, path: &Path) -> Option<FoundFile> {
 }
 
 /// Lists files breadth first. Skips `.build-id` and does not follow symbolic links to directories.
-fn list(tops: &[PathBuf]) -> Vec<PathBuf> {
+pub(super) fn list(tops: &[PathBuf]) -> Vec<PathBuf> {
     let (mut folders, mut files) = (VecDeque::from(tops.to_vec()), vec![]);
     let mut remaining = MAX_LISTED;
     while let Some(folder) = folders.pop_front() {
@@ -186,7 +186,7 @@ fn list(tops: &[PathBuf]) -> Vec<PathBuf> {
     files
 }
 
-fn mirrored(path: &Path) -> PathBuf {
+pub(super) fn mirrored(path: &Path) -> PathBuf {
     Path::new(SYSTEM_DEBUG_DIR).join(path.strip_prefix("/").unwrap_or(path))
 }
 

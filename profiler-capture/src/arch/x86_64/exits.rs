@@ -35,6 +35,18 @@ pub enum Kind {
     Other,
 }
 
+/// How a wrapper may leave its work to other allocator functions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Forwarding {
+    /// It calls one or jumps to one.
+    Calls,
+    /// It jumps to one in its own file. With `may_work`, it may first store, or call other code.
+    Jumps { may_work: bool },
+    /// As `Calls`, but it may also return without any effect, as `free` does for a null pointer.
+    /// With `keeps_address`, it must pass its first argument on as the first.
+    Frees { keeps_address: bool },
+}
+
 pub struct Code<'a> {
     pub elf: &'a ElfFile,
     /// Gives the bounds of the function around an address, if the unwind table has them.
@@ -123,21 +135,20 @@ impl Code<'_> {
     }
 
     /// Whether the function at `entry` is a wrapper that leaves all its work to other allocator
-    /// functions, and calls them directly. With `may_do_nothing` it may also return without any
-    /// effect, as `free` does for a null pointer.
-    pub fn only_forwards(&self, entry: u64, may_do_nothing: bool) -> bool {
+    /// functions, and reaches them directly.
+    pub fn only_forwards(&self, entry: u64, how: Forwarding) -> bool {
         let own = (self.function_at)(entry);
         let (mut pending, mut seen, mut forwards) =
-            (vec![(entry, false)], FxHashSet::default(), false);
-        while let Some((vaddr, mut has_worked)) = pending.pop() {
-            if !seen.insert((vaddr, has_worked)) {
+            (vec![(entry, false, bit(Register::RDI))], FxHashSet::default(), false);
+        while let Some(state @ (vaddr, mut has_worked, mut copies)) = pending.pop() {
+            if !seen.insert(state) {
                 continue;
             }
             let instruction = self.instruction(vaddr);
             let flow = instruction.flow_control();
             let is_call = is_call(&instruction);
-            if seen.len() > MAX_WRAPPER_INSTRUCTIONS
-                || (flow == FlowControl::Return && (has_worked || !may_do_nothing))
+            let may_return = matches!(how, Forwarding::Frees { .. }) && !has_worked;
+            if seen.len() > MAX_WRAPPER_INSTRUCTIONS || (flow == FlowControl::Return && !may_return)
             {
                 return false;
             }
@@ -146,8 +157,19 @@ impl Code<'_> {
             if is_call || is_jump(flow) || flow == FlowControl::XbeginXabortXend {
                 let (kind, target) = self.target(&instruction);
                 if kind == Kind::Allocator && target != Some(entry) {
+                    let is_allowed = match how {
+                        Forwarding::Jumps { may_work } => {
+                            !is_call && target.is_some() && (may_work || !has_worked)
+                        }
+                        Forwarding::Frees { keeps_address: true } => {
+                            copies & bit(Register::RDI) != 0
+                        }
+                        _ => true,
+                    };
                     // After a jump into another function, that one's frame would be the leaf.
-                    if is_call && own.as_ref().is_some_and(|own| !own.contains(&vaddr)) {
+                    if !is_allowed
+                        || (is_call && own.as_ref().is_some_and(|own| !own.contains(&vaddr)))
+                    {
                         return false;
                     }
                     forwards = true;
@@ -156,15 +178,38 @@ impl Code<'_> {
                     }
                 } else if !is_call {
                     let Some(target) = target else { return false };
-                    pending.push((target, has_worked));
+                    pending.push((target, has_worked, copies));
                 }
             }
+            if how == (Forwarding::Frees { keeps_address: true }) {
+                copies = copies_after(&instruction, copies);
+            }
             if falls_through(flow) && !self.is_last(&instruction) {
-                pending.push((instruction.next_ip(), has_worked));
+                pending.push((instruction.next_ip(), has_worked, copies));
             }
         }
         forwards
     }
+}
+
+fn bit(register: Register) -> u16 {
+    if register.is_gpr() { 1 << register.full_register().number() } else { 0 }
+}
+
+/// Which registers hold some value after an instruction, given the bits of those that do before it.
+fn copies_after(instruction: &Instruction, copies: u16) -> u16 {
+    use Register::{R12, R13, R14, R15, RBP, RBX};
+    if is_call(instruction) {
+        return copies & [RBX, RBP, R12, R13, R14, R15].map(bit).into_iter().sum::<u16>();
+    }
+    let (to, from) = (instruction.op0_register(), instruction.op1_register());
+    if instruction.mnemonic() == Mnemonic::Mov && to.is_gpr64() && copies & bit(from) != 0 {
+        return copies | bit(to);
+    }
+    let mut factory = InstructionInfoFactory::new();
+    let written =
+        factory.info(instruction).used_registers().iter().filter(|it| is_write(it.access()));
+    written.fold(copies, |copies, it| copies & !bit(it.register()))
 }
 
 fn is_jump(flow: FlowControl) -> bool {

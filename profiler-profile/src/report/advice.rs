@@ -1,0 +1,41 @@
+//! What to try when a profile may lack an allocator.
+
+use super::totals::{self, Totals};
+use crate::snapshot::Snapshot;
+use crate::terminal::wording::bytes;
+
+/// Less mapped memory than this is not worth a word.
+const MANY_MAPPED_BYTES: u64 = 20 << 20;
+
+const CURE: &str =
+    "name its functions with --allocator, or for a stripped program install its debug file";
+
+/// A sentence for each sign of calls that were not seen.
+pub fn unseen_calls(snapshot: &Snapshot) -> Vec<String> {
+    let (losses, mut sentences) = (&snapshot.losses, Vec::new());
+    let signs = [
+        (losses.unseen_allocations, "it freed blocks that no probed function had allocated"),
+        (losses.uncounted_growth, "its memory grew far past all that was counted"),
+    ];
+    let signs = Vec::from_iter(signs.into_iter().filter(|it| it.0 > 0).map(|it| it.1));
+    if !signs.is_empty() {
+        sentences
+            .push(format!("an allocator has no probes, since {}; {CURE}", signs.join(" and ")));
+    }
+    if losses.bulk_releases > 0 {
+        sentences.push(
+            "it freed a whole heap or arena at once, so the blocks that were live then are censored".into(),
+        );
+    }
+    // Mappings are counted, but nothing tells whether blocks are carved from them.
+    let (mapped, resident) = (totals::mapped_bytes(snapshot), snapshot.capture.resident_bytes);
+    if mapped.min(resident)
+        > MANY_MAPPED_BYTES.max(Totals::of(snapshot).peak_bytes.saturating_mul(2))
+    {
+        sentences.push(format!(
+            "the heap leaves out {} that it mapped itself; if an allocator hands that out, {CURE}",
+            bytes(mapped)
+        ));
+    }
+    sentences
+}
