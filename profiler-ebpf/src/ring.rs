@@ -3,6 +3,7 @@
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_user};
 use profiler_common::event::{Allocation, MAX_STACK_BYTES, Range, Registers, Release, kind};
+use profiler_common::slot::Slot;
 
 use crate::hit::Hit;
 use crate::intrinsics::{add, load, opaque, task_word};
@@ -60,8 +61,8 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
     let (&Block { kind, address, size, weight, resized }, &caller) = (block, caller);
     let is_governed = load(&hit.slot.is_governed) != 0;
     let mut waiting = waiting_bytes();
-    if !is_governed && is_reader_behind(waiting) {
-        waiting = wait_for_reader();
+    if !is_governed && is_reader_behind(hit.slot, waiting) {
+        waiting = wait_for_reader(hit.slot);
     }
     let header = hit.header(kind);
     let event = Allocation {
@@ -102,22 +103,22 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
 
 /// Past three quarters of the ring, the reader is taken to be stuck, and not worth waiting for.
 #[inline(always)]
-fn is_reader_behind(waiting: u64) -> bool {
+fn is_reader_behind(slot: &Slot, waiting: u64) -> bool {
     let eighth = SETTINGS.load().ring_bytes / 8;
-    waiting.wrapping_sub(2 * eighth) < 4 * eighth
+    waiting < 6 * eighth && (waiting >= 2 * eighth || load(&slot.is_backlogged) != 0)
 }
 
 /// Slows the thread down while the reader is behind, by a third of a millisecond at most. Gives
 /// the bytes that are waiting then.
 #[inline(never)]
-fn wait_for_reader() -> u64 {
+fn wait_for_reader(slot: &Slot) -> u64 {
     for _ in 0..WAIT_ROUNDS {
         // These programs cannot sleep, and the verifier limits a loop's rounds but not their time.
         for _ in 0..8 {
             // SAFETY: the helper takes no arguments.
             unsafe { bpf_ktime_get_ns() };
         }
-        if !is_reader_behind(waiting_bytes()) {
+        if !is_reader_behind(slot, waiting_bytes()) {
             break;
         }
     }
