@@ -172,6 +172,9 @@ impl AllocatorRegistry {
             log::debug!("cannot look for an allocator in a file: {error:#}");
             points.sites.clear();
         }
+        if points.sites.is_empty() && file.debug_file.is_none() {
+            points.traits.look_for_stripped_allocator(&file.elf);
+        }
         // Another library that exports only prefixed functions is likely to call them directly.
         points.exports_allocator = !points.sites.is_empty()
             && (points.soname.as_deref().is_some_and(is_allocator_library)

@@ -26,6 +26,10 @@ const CALLER_INSPECTORS: [&[u8]; 7] = [
     arch::LIBUNWIND_STEP,
 ];
 
+/// Text that jemalloc, gperftools and mimalloc leave in a program that is linked with them.
+const ALLOCATOR_TEXTS: [&str; 3] =
+    ["<jemalloc>: Error in ", "TCMALLOC_RELEASE_RATE", "mimalloc: error: "];
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traits {
     /// The file, which may be a library, has code that copies the executable's code.
@@ -33,6 +37,8 @@ pub struct Traits {
     /// The file contains the runtime of a sanitizer that has its own allocator.
     pub is_sanitizer: bool,
     pub checks_leaks: bool,
+    /// The file is an executable with a known allocator, whose symbols are nowhere to be found.
+    pub has_stripped_allocator: bool,
     names_end_of_text: bool,
     is_built_for_gprof: bool,
 }
@@ -54,11 +60,20 @@ impl Traits {
         if self.is_sanitizer || elf.section(".preinit_array").is_none() {
             return;
         }
-        let constants =
-            elf.section(".rodata").and_then(|it| elf.bytes(it).ok()).unwrap_or_default();
-        let contains = |text: &[u8]| constants.windows(text.len()).any(|it| it == text);
-        self.is_sanitizer = contains(b"/sanitizer_common/");
-        self.checks_leaks = self.is_sanitizer && contains(b"LeakSanitizer");
+        let constants = constants(elf);
+        self.is_sanitizer = contains(&constants, "/sanitizer_common/");
+        self.checks_leaks = self.is_sanitizer && contains(&constants, "LeakSanitizer");
+    }
+
+    /// Call this for a file in which no allocator was found, and that has no debug file.
+    pub(super) fn look_for_stripped_allocator(&mut self, elf: &ElfFile) {
+        let is_stripped_program =
+            elf.section(".interp").is_some() && elf.section(".symtab").is_none();
+        // CPython contains mimalloc from 3.13 on, and uses it only when asked to.
+        if is_stripped_program && !elf.exports_any(|name| name == b"PyMem_Malloc") {
+            let constants = constants(elf);
+            self.has_stripped_allocator = ALLOCATOR_TEXTS.iter().any(|it| contains(&constants, it));
+        }
     }
 
     /// This applies to executables. A linker defines `etext` only for a program that asks where its
@@ -66,6 +81,14 @@ impl Traits {
     pub fn may_copy_own_code(self) -> bool {
         self.moves_code || (self.names_end_of_text && !self.is_built_for_gprof)
     }
+}
+
+fn constants(elf: &ElfFile) -> Vec<u8> {
+    elf.section(".rodata").and_then(|it| elf.bytes(it).ok()).unwrap_or_default()
+}
+
+fn contains(bytes: &[u8], text: &str) -> bool {
+    memchr::memmem::find(bytes, text.as_bytes()).is_some()
 }
 
 /// Whether this is the file name of a C library or of an allocator library.

@@ -202,7 +202,7 @@ impl Target {
         self.follow_plan(source)?;
         log::debug!("process {pid} is probed through thread {}", self.tracker.linked_thread());
         self.windows += u64::from(source == self.source);
-        self.note_spared_plugins();
+        self.note_unprobed_allocators();
         self.note_bypassed_shim();
         Ok(())
     }
@@ -218,10 +218,15 @@ impl Target {
         }
     }
 
-    fn note_spared_plugins(&mut self) {
-        let allocators = &mut self.allocators;
-        if allocators.spares_any() && allocators.risks.safeguards.insert(Safeguard::Plugin) {
-            self.tracker.event(Event::LateProbe);
+    fn note_unprobed_allocators(&mut self) {
+        let (spares_any, risks) = (self.allocators.spares_any(), &mut self.allocators.risks);
+        let is_stripped = risks.has_stripped_allocator;
+        for (applies, safeguard) in
+            [(spares_any, Safeguard::Plugin), (is_stripped, Safeguard::StrippedAllocator)]
+        {
+            if applies && risks.safeguards.insert(safeguard) {
+                self.tracker.event(Event::LateProbe);
+            }
         }
     }
 
@@ -271,7 +276,7 @@ impl Target {
         if let Some(reason) = self.refusal() {
             self.give_up(reason);
         } else if is_new {
-            self.note_spared_plugins();
+            self.note_unprobed_allocators();
             // Beside the links of its last loading, each call would count twice.
             self.await_unloaded_links();
             SOURCES.into_iter().try_for_each(|source| self.link_new_file(source, file))?;
@@ -345,6 +350,7 @@ impl Target {
         // The primary recording was told of these before this one began.
         let applies = |safeguard| self.allocators.risks.safeguards.contains(&safeguard);
         if (self.allocators.spares_any() && applies(Safeguard::Plugin))
+            || applies(Safeguard::StrippedAllocator)
             || (!is_separate && applies(Safeguard::BypassesShim))
         {
             self.tracker.event(Event::LateProbe);

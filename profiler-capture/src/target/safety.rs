@@ -27,6 +27,7 @@ pub(super) struct Risks {
     pub checks_leaks: bool,
     leak_checks_are_off: bool,
     pub copies_code: bool,
+    pub has_stripped_allocator: bool,
     pub abandoned_for: Option<Safeguard>,
     pub safeguards: BTreeSet<Safeguard>,
     /// The file names of the libraries that are preloaded.
@@ -67,6 +68,7 @@ impl Risks {
         let traits = file.traits;
         self.copies_code |=
             if is_executable { traits.may_copy_own_code() } else { traits.moves_code };
+        self.has_stripped_allocator |= is_executable && traits.has_stripped_allocator;
         self.checks_leaks |= traits.checks_leaks && !self.leak_checks_are_off;
         self.safeguards.extend(&file.safeguards);
         if self.has_heap_profiler && file.allocator.is_some() {
@@ -114,6 +116,7 @@ pub fn safeguards_of(
     if files.iter().any(|(_, file)| risks.is_plugin(file.mapped.id)) {
         risks.safeguards.insert(Safeguard::Plugin);
     }
+    risks.safeguards.extend(risks.has_stripped_allocator.then_some(Safeguard::StrippedAllocator));
     let probes_executable = files.first().is_some_and(|it| !it.1.points.is_empty());
     risks.abandoned_for = (has_moved_code && probes_executable).then_some(Safeguard::CodeMoved);
     let refusal = risks.refusal(probes_executable, false, false);

@@ -48,7 +48,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     };
     let paths = std::slice::from_ref(&arguments.profile);
     let (((file, dropped_bytes, thresholds), sources), skipped) =
-        import::skipping_damaged(paths, &arguments.input, None, |it| Ok((convert(&it)?, it)))?;
+        import::skipping_damaged(paths, &arguments.input, None, |it, _| Ok((convert(&it)?, it)))?;
     let thresholds = Thresholds { use_hot_hints: arguments.hot_hints, ..thresholds };
     let index = RecordIndex::new(&file, &thresholds).with_context(|| sources[0].cannot_read())?;
 

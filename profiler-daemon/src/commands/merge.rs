@@ -88,14 +88,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
     );
     ensure!(format == Format::Raw || raw_version.is_none(), "--raw-version needs --format raw");
 
-    let write = |sources: Vec<ProfileFile>| {
+    let write = |sources: Vec<ProfileFile>, skipped| {
         let inputs = Inputs {
             sources: &sources,
             reader: &mut Reader::new(&arguments.input)?,
             cold_rule: &|stored| arguments.cold.over(stored),
         };
         let contexts = match format {
-            Format::Snapshot => write_snapshot(inputs, output)?,
+            Format::Snapshot => write_snapshot(inputs, skipped, output)?,
             Format::Raw => write_raw(inputs, raw_version.unwrap_or_default(), output)?,
             Format::Profdata | Format::Yaml => arguments.indexed.write(inputs, format, output)?,
         };
@@ -106,8 +106,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-fn write_snapshot(inputs: Inputs, output: &Path) -> Result<usize> {
-    let sum = merge::to_snapshot(inputs)?;
+fn write_snapshot(inputs: Inputs, skipped: usize, output: &Path) -> Result<usize> {
+    let mut sum = merge::to_snapshot(inputs)?;
+    sum.losses.skipped_files = sum.losses.skipped_files.saturating_add(skipped as u64);
     let mut file = Cursor::new(Vec::new());
     sum.write_to(&mut file)?;
     save(output, |out| out.write_all(file.get_ref()))?;

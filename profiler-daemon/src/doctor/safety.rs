@@ -51,6 +51,9 @@ fn of_safeguard(safeguard: Safeguard) -> Finding {
         Safeguard::Translator => Finding::problem(TOPIC, detail, "profile a run without it"),
         Safeguard::Plugin => Finding::warning(TOPIC, detail, "use `memprofd record`"),
         Safeguard::BypassesShim => Finding::warning(TOPIC, detail, "use `memprofd record`"),
+        Safeguard::StrippedAllocator => {
+            Finding::problem(TOPIC, detail, "give the folder of its debug file with --debug-dir")
+        }
         Safeguard::ShadowStack => Finding::problem(TOPIC, detail, "use Linux 7.2 or later"),
         Safeguard::UnsafeMarkers => Finding::warning(
             TOPIC,

@@ -66,6 +66,7 @@ fn a_process_counts_once_however_often_the_daemon_restarts() {
         assert_eq!(Vec::from_iter(figures), [(100_000, calls)]);
     }
     assert_eq!(gate(&lab.path("old"), &store, "150KB"), Some(0));
+    assert_eq!(gate(&lab.path("old"), &merged, "150KB"), Some(4));
 }
 
 #[test]

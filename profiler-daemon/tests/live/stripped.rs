@@ -90,3 +90,18 @@ fn doctor_names_it_unless_the_debug_file_is_a_strangers_or_another_builds() {
     fs::rename(other, &debug).unwrap();
     assert_is_refused();
 }
+
+#[test]
+fn without_its_debug_file_the_profile_is_a_lower_bound_that_says_why() {
+    let lab = Lab::new();
+    let (program, debug) = build_stripped(&lab, "family.c", &HIDDEN_JEMALLOC);
+    fs::remove_file(debug).unwrap();
+    assert!(doctor(&program).contains("without symbols"));
+    let sampling = Lab::new();
+    let sampled =
+        sampling.run_recording(&mut sampling.sample_command("4KiB", &Command::new(&program)));
+    for recording in [lab.record(&program), sampled] {
+        assert_eq!(recording.profile.basis, "lower_bound");
+        assert_eq!(recording.profile.safeguards(), ["stripped_allocator"]);
+    }
+}

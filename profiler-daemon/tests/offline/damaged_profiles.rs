@@ -38,6 +38,9 @@ fn reports_and_merges_of_a_directory_go_on_without_it() {
             assert_eq!(merged.stdout, dir.text(&format!("merge {good} --format yaml -o -")));
             assert_has(&merged.stderr, &["a file is left out", &bad]);
         }
+        dir.text(&format!("merge {extension} -o rest.snapshot"));
+        let gate = dir.run("diff rest.snapshot rest.snapshot --fail-above 1MiB");
+        assert_eq!(gate.status.code(), Some(4), "{gate:?}");
         for format in ["text", "html"] {
             let report = dir.text(&format!("report {extension} --format {format}"));
             assert_has(&report, &["a file is left out", &bad]);

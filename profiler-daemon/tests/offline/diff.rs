@@ -139,4 +139,17 @@ fn the_gate_has_a_status_of_its_own_for_figures_that_cannot_tell() {
         it.capture.started_unix_ns += it.capture.duration_ns;
     };
     assert_eq!(status(before, after, ""), [3, 3, 4]);
+    let restarted = |it: &mut Snapshot| {
+        (it.capture.from_start, it.process.exec_count) = (false, 1);
+        it.capture.started_unix_ns += it.capture.duration_ns;
+    };
+    assert_eq!(status(before, after, " --sort count"), [0, 0, 0]);
+    assert_eq!(status(before, restarted, " --sort allocated"), [4, 4, 4]);
+
+    let maps_much = |it: &mut Snapshot| {
+        it.capture.resident_bytes = 1 << 30;
+        it.mappings.push(synthetic::context(&[0], 1, 1 << 30));
+    };
+    assert_eq!(status(exact, maps_much, ""), [3, 3, 4]);
+    assert_eq!(status(maps_much, maps_much, ""), [3, 3, 0]);
 }

@@ -43,6 +43,7 @@ fn every_field_survives_a_round_trip() {
         uncounted_growth: 32,
         bulk_releases: 33,
         unreported_frees: 12,
+        skipped_files: 13,
         unknown: 11,
     };
     let stats = &mut snapshot.contexts[0].stats;

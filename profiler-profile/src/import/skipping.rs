@@ -18,17 +18,18 @@ pub struct Skipped {
 }
 
 /// Gives `read` what [`super::find`] finds. If that fails because files in a directory cannot be
-/// read, it warns of them and calls `read` again with the rest. A file that is named must be sound.
+/// read, it warns of them and calls `read` again with the rest and their number. A file that is
+/// named must be sound.
 ///
 /// The files are checked only after a failure, so that sound ones are read once.
 pub fn skipping_damaged<T>(
     paths: &[PathBuf],
     options: &Options,
     except: Option<&Path>,
-    mut read: impl FnMut(Vec<ProfileFile>) -> Result<T>,
+    mut read: impl FnMut(Vec<ProfileFile>, usize) -> Result<T>,
 ) -> Result<(T, Vec<Skipped>)> {
     let mut listing = Listing::of(paths, options, except)?;
-    let error = match choose(&listing).and_then(&mut read) {
+    let error = match choose(&listing).and_then(|files| read(files, 0)) {
         Ok(outcome) => return Ok((outcome, Vec::new())),
         Err(error) => error,
     };
@@ -41,7 +42,7 @@ pub fn skipping_damaged<T>(
         return Err(error);
     }
     skipped.iter().for_each(|file| log::warn!("{}", file.sentence()));
-    Ok((choose(&listing).and_then(read)?, skipped))
+    Ok((choose(&listing).and_then(|files| read(files, skipped.len()))?, skipped))
 }
 
 impl Skipped {

@@ -27,15 +27,19 @@ pub fn unseen_calls(snapshot: &Snapshot) -> Vec<String> {
             "it freed a whole heap or arena at once, so the blocks that were live then are censored".into(),
         );
     }
-    // Mappings are counted, but nothing tells whether blocks are carved from them.
-    let (mapped, resident) = (totals::mapped_bytes(snapshot), snapshot.capture.resident_bytes);
-    if mapped.min(resident)
-        > MANY_MAPPED_BYTES.max(Totals::of(snapshot).peak_bytes.saturating_mul(2))
-    {
+    if let mapped @ 1.. = mapped_beside_heap(snapshot) {
         sentences.push(format!(
             "the heap leaves out {} that it mapped itself; if an allocator hands that out, {CURE}",
             bytes(mapped)
         ));
     }
     sentences
+}
+
+/// The bytes that the program mapped itself, if they dwarf its heap, or else 0. Mappings are
+/// counted, but nothing tells whether blocks are carved from them.
+pub fn mapped_beside_heap(snapshot: &Snapshot) -> u64 {
+    let (mapped, resident) = (totals::mapped_bytes(snapshot), snapshot.capture.resident_bytes);
+    let many = MANY_MAPPED_BYTES.max(Totals::of(snapshot).peak_bytes.saturating_mul(2));
+    if mapped.min(resident) > many { mapped } else { 0 }
 }

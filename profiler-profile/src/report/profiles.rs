@@ -46,7 +46,7 @@ impl<'a> Profiles<'a> {
     /// Finds the profiles at or under `path`, largest first by `order`.
     pub fn find(path: &Path, selection: &'a Selection, order: Measure) -> Result<Self> {
         let mut reader = Reader::new(&selection.input)?;
-        let read = |sources: Vec<ProfileFile>| {
+        let read = |sources: Vec<ProfileFile>, _| {
             let (is_alone, mut found) = (sources.len() == 1, Vec::new());
             reader.progress().shown_during(|| {
                 for source in sources {

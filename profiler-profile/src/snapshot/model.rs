@@ -156,6 +156,9 @@ pub struct Losses {
     /// The times when a sampler in the process could not tell which blocks were freed.
     #[prost(uint64, tag = "12")]
     pub unreported_frees: u64,
+    /// The inputs that `merge` left out, because they could not be read.
+    #[prost(uint64, tag = "13")]
+    pub skipped_files: u64,
     /// The sum of the causes that a later release added. The causes above have consecutive tags in
     /// the order of [`Self::by_cause`], and a reader counts every higher tag here.
     #[prost(uint64, tag = "1000")]
@@ -164,7 +167,7 @@ pub struct Losses {
 
 impl Losses {
     /// The count of each cause that this release knows, with its stable name.
-    pub fn by_cause(&self) -> [(&'static str, u64); 12] {
+    pub fn by_cause(&self) -> [(&'static str, u64); 13] {
         [
             ("ring_full_allocations", self.ring_full_allocations),
             ("ring_full_frees", self.ring_full_frees),
@@ -178,6 +181,7 @@ impl Losses {
             ("uncounted_growth", self.uncounted_growth),
             ("bulk_releases", self.bulk_releases),
             ("unreported_frees", self.unreported_frees),
+            ("skipped_files", self.skipped_files),
         ]
     }
 
@@ -196,6 +200,7 @@ impl Losses {
             uncounted_growth: with(self.uncounted_growth, other.uncounted_growth),
             bulk_releases: with(self.bulk_releases, other.bulk_releases),
             unreported_frees: with(self.unreported_frees, other.unreported_frees),
+            skipped_files: with(self.skipped_files, other.skipped_files),
             unknown: with(self.unknown, other.unknown),
         }
     }

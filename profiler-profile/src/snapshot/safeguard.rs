@@ -18,6 +18,7 @@ pub enum Safeguard {
     BypassesShim,
     MainThreadExited,
     OutlivedRecord,
+    StrippedAllocator,
     /// A safeguard that a later release added.
     Unknown,
 }
@@ -64,7 +65,7 @@ impl Safeguard {
                  a page between segments, so its allocator is probed instead"
             }
             Self::RecordsStacks => {
-                "its allocator records its callers, which a return probe would hide, so results \
+                "its allocator may record its callers, which a return probe would hide, so results \
                  are taken at each `ret`, which is slower"
             }
             Self::Sanitizer => {
@@ -87,6 +88,10 @@ impl Safeguard {
             Self::OutlivedRecord => {
                 "it was still running when `record` ended, so its profile ends there; \
                  `--linger` waits longer"
+            }
+            Self::StrippedAllocator => {
+                "its executable contains jemalloc, tcmalloc or mimalloc without symbols, so that \
+                 allocator's blocks are missing; install the program's debug file"
             }
             Self::Unknown => "a later release of memprofd applied it; upgrade to see what it is",
         }

@@ -1,8 +1,9 @@
 //! Decides whether a total grew by more than is allowed, or that the profiles cannot tell.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::report::{Margins, Measure, overview};
+use crate::report::totals::{self, Totals};
+use crate::report::{Margins, Measure, advice, overview};
 use crate::snapshot::{Snapshot, margin};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,9 +20,20 @@ pub(super) struct Doubt {
     /// The sum of the squares of its processes' 95% margins.
     squared_margin: f64,
     /// Why the truth may be any amount higher.
-    pub unbounded: Option<String>,
-    /// For each process: when its recording began, its total and its resident bytes.
-    recordings: BTreeMap<(String, u32, u64), (u64, u64, u64)>,
+    unbounded: Option<String>,
+    /// The recording of each process that was attached to while it ran.
+    recordings: BTreeMap<(String, u32, u64), Recording>,
+    mapped_bytes: f64,
+    /// Whether an allocator without probes may hand out the mapped bytes.
+    has_large_mappings: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Recording {
+    started_unix_ns: u64,
+    exec_count: u32,
+    total: f64,
+    resident_bytes: f64,
 }
 
 impl Doubt {
@@ -39,26 +51,47 @@ impl Doubt {
             (_, None) => None,
         };
         self.squared_margin += own_margin.unwrap_or(0.0).powi(2);
-        if own_margin.is_none() || snapshot.basis() == "lower_bound" {
+        if own_margin.is_none()
+            || snapshot.basis() == "lower_bound"
+            || (measure == Measure::Live && spans_restart(snapshot))
+        {
             let (name, noun) = (overview::process(snapshot), measure.noun());
             self.unbounded.get_or_insert(format!("{name} has only a lower bound of its {noun}"));
         }
-        if measure == Measure::Live && origin.recordings.is_empty() && !snapshot.is_imported() {
-            let recording = (capture.started_unix_ns, total, capture.resident_bytes);
-            let id = (process.boot_id.clone(), process.pid, process.start_ticks);
-            self.recordings.extend((!capture.from_start).then_some((id, recording)));
+        self.mapped_bytes += totals::mapped_bytes(snapshot) as f64;
+        self.has_large_mappings |= advice::mapped_beside_heap(snapshot) > 0;
+        if origin.recordings.is_empty() && !snapshot.is_imported() && !capture.from_start {
+            let recording = Recording {
+                started_unix_ns: capture.started_unix_ns,
+                exec_count: process.exec_count,
+                total: total as f64,
+                resident_bytes: capture.resident_bytes as f64,
+            };
+            self.recordings
+                .insert((process.boot_id.clone(), process.pid, process.start_ticks), recording);
         }
     }
 }
 
-/// A later recording of a process does not see the blocks of an earlier one, which may all still be
-/// live. Gives how much of those the growth of its resident memory leaves room for.
-fn unseen_growth(old: &Doubt, new: &Doubt) -> f64 {
-    let unseen = new.recordings.iter().filter_map(|(id, &(started, total, resident))| {
-        let &(old_started, old_total, old_resident) = old.recordings.get(id)?;
-        let beyond_seen =
-            (resident as f64 - old_resident as f64) - (total as f64 - old_total as f64);
-        (started > old_started).then_some(beyond_seen.clamp(0.0, old_total as f64))
+/// Whether it is a merge that has censored a process's blocks from before a restart of the daemon.
+fn spans_restart(snapshot: &Snapshot) -> bool {
+    let images = snapshot.origin.recordings.iter().map(|it| &it.image);
+    let processes = BTreeSet::from_iter(images.map(|it| (it.pid, it.start_ticks, &it.boot_id)));
+    processes.len() < snapshot.origin.recordings.len() && Totals::of(snapshot).censored_bytes > 0
+}
+
+/// A later recording of a process lacks the blocks of an earlier one. Gives how much that can hide.
+fn growth_between_recordings(old: &Doubt, new: &Doubt, measure: Measure) -> f64 {
+    let unseen = new.recordings.iter().filter_map(|(id, new)| {
+        let old = old.recordings.get(id).filter(|old| old.started_unix_ns < new.started_unix_ns)?;
+        // Those blocks may all still be live, as far as the resident memory leaves room for them.
+        let room = (new.resident_bytes - old.resident_bytes) - (new.total - old.total);
+        Some(match measure {
+            Measure::Live | Measure::Peak => room.clamp(0.0, old.total),
+            // Two attaches are two periods to compare, but the daemon's totals have started over.
+            _ if new.exec_count == old.exec_count => 0.0,
+            _ => old.total,
+        })
     });
     unseen.sum()
 }
@@ -71,6 +104,7 @@ pub(super) fn judge(
 ) -> Verdict {
     let margin = (old.squared_margin + new.squared_margin).sqrt();
     let excess = (growth - i128::from(allowed)) as f64;
+    let may_be_heap = new.has_large_mappings && measure != Measure::Count;
     let is_above = excess > margin;
     // A higher truth in the old profile would undo a failure, and one in the new profile a pass.
     if let Some(why) = &(if is_above { old } else { new }).unbounded {
@@ -82,9 +116,14 @@ pub(super) fn judge(
             "the growth has a margin of ± {}",
             measure.cell(margin.ceil() as u64)
         ))
-    } else if excess + margin + unseen_growth(old, new) > 0.0 {
-        let why = "the new profile began after the old one's blocks were allocated, and the resident memory grew";
-        Verdict::Unknown(why.into())
+    } else if excess + margin + growth_between_recordings(old, new, measure) > 0.0 {
+        Verdict::Unknown(
+            "a process was attached to anew, so the new profile lacks its earlier blocks".into(),
+        )
+    } else if may_be_heap && excess + margin + new.mapped_bytes - old.mapped_bytes > 0.0 {
+        Verdict::Unknown(
+            "the program's own mappings grew, and an allocator may hand those out".into(),
+        )
     } else {
         Verdict::Within
     }
