@@ -19,7 +19,7 @@ const FOREIGN_STACK_BYTES: u64 = 64 << 10;
 /// The reader is woken each time that this much more is waiting, and otherwise by its own timer.
 const WAKE_BYTES: u64 = 1 << 20;
 
-const WAIT_ROUNDS: u32 = 1500;
+const WAIT_ROUNDS: u32 = 188;
 
 /// The kernel's own header on each record.
 const RECORD_OVERHEAD: u64 = 8;
@@ -113,11 +113,15 @@ fn is_reader_behind(slot: &Slot, waiting: u64) -> bool {
 #[inline(never)]
 fn wait_for_reader(slot: &Slot) -> u64 {
     for _ in 0..WAIT_ROUNDS {
-        // These programs cannot sleep, and the verifier limits a loop's rounds but not their time.
-        for _ in 0..8 {
-            // SAFETY: the helper takes no arguments.
-            unsafe { bpf_ktime_get_ns() };
+        // These programs cannot sleep. Each branch costs the verifier far more time than a call
+        // does, so a round is a long run of calls.
+        macro_rules! eight_times {
+            ($it:expr) => {
+                [$it, $it, $it, $it, $it, $it, $it, $it]
+            };
         }
+        // SAFETY: the helper takes no arguments.
+        let _ = unsafe { eight_times!(eight_times!(bpf_ktime_get_ns())) };
         if !is_reader_behind(slot, waiting_bytes()) {
             break;
         }
