@@ -163,6 +163,8 @@ impl Target {
                 self.trigger(old, Trigger::Stop);
             }
             if is_starting {
+                // The new recording must count this loss too, when it is linked.
+                self.allocators.risks.safeguards.remove(&Safeguard::StrippedAllocator);
                 self.start_recording(Role::Primary, self.config);
             }
             plan.into_iter().for_each(|plan| self.give_plan(best, plan));

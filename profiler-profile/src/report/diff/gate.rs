@@ -53,6 +53,7 @@ impl Doubt {
         self.squared_margin += own_margin.unwrap_or(0.0).powi(2);
         if own_margin.is_none()
             || snapshot.basis() == "lower_bound"
+            || snapshot.losses.skipped_files > 0
             || (measure == Measure::Live && spans_restart(snapshot))
         {
             let (name, noun) = (overview::process(snapshot), measure.noun());
