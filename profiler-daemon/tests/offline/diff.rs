@@ -80,6 +80,7 @@ fn the_gate_fails_only_above_its_size_and_not_for_what_has_moved() {
     assert_eq!(status("diff new old --fail-above 0"), 0);
     assert_eq!(status("diff old new --fail-above 0 --sort count"), 0);
     assert_eq!(status("diff old new --fail-above 0 --ignore remember"), 0);
+    assert_eq!(status("diff old new --fail-above 0 --focus remembre"), 4);
     let failed = dir.run("diff old new --fail-above 2047");
     assert_eq!(failed.status.code(), Some(3));
     assert_has(&String::from_utf8_lossy(&failed.stderr), &["bytes still live grew by 2.0 KiB"]);

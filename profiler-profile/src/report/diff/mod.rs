@@ -135,6 +135,9 @@ impl Diff {
         if let Some(file) = self.new.skipped.iter().chain(&self.old.skipped).next() {
             return Verdict::Unknown(file.sentence());
         }
+        if self.filter_note.is_some() && self.changes.is_empty() {
+            return Verdict::Unknown("the filters keep no stack of either profile".into());
+        }
         gate::judge(self.growth(), allowed, [&self.old.doubt, &self.new.doubt], self.measure)
     }
 
