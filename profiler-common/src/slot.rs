@@ -31,6 +31,8 @@ pub struct Slot {
     /// 0 where there is no budget: a call then waits for the reader rather than be lost, and
     /// [`Self::work`] is not counted.
     pub is_governed: AtomicU64,
+    /// 1 while this process's events pile up after the ring, which is a reason to wait too.
+    pub is_backlogged: AtomicU64,
     /// The mean bytes between samples. 0 takes every allocation.
     pub sample_bytes: AtomicU64,
     /// Not 0 where a tracer takes the signal that stops a thread.

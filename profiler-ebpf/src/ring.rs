@@ -3,6 +3,7 @@
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_user};
 use profiler_common::event::{Allocation, MAX_STACK_BYTES, Range, Registers, Release, kind};
+use profiler_common::slot::Slot;
 
 use crate::hit::Hit;
 use crate::intrinsics::{add, load, opaque, task_word};
@@ -18,7 +19,7 @@ const FOREIGN_STACK_BYTES: u64 = 64 << 10;
 /// The reader is woken each time that this much more is waiting, and otherwise by its own timer.
 const WAKE_BYTES: u64 = 1 << 20;
 
-const WAIT_ROUNDS: u32 = 1500;
+const WAIT_ROUNDS: u32 = 188;
 
 /// The kernel's own header on each record.
 const RECORD_OVERHEAD: u64 = 8;
@@ -60,8 +61,8 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
     let (&Block { kind, address, size, weight, resized }, &caller) = (block, caller);
     let is_governed = load(&hit.slot.is_governed) != 0;
     let mut waiting = waiting_bytes();
-    if !is_governed && is_reader_behind(waiting) {
-        waiting = wait_for_reader();
+    if !is_governed && is_reader_behind(hit.slot, waiting) {
+        waiting = wait_for_reader(hit.slot);
     }
     let header = hit.header(kind);
     let event = Allocation {
@@ -102,22 +103,28 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
 
 /// Past three quarters of the ring, the reader is taken to be stuck, and not worth waiting for.
 #[inline(always)]
-fn is_reader_behind(waiting: u64) -> bool {
+fn is_reader_behind(slot: &Slot, waiting: u64) -> bool {
     let eighth = SETTINGS.load().ring_bytes / 8;
-    waiting.wrapping_sub(2 * eighth) < 4 * eighth
+    // From a quarter of the ring, or from 0 for a backlog. A second branch would cost the verifier.
+    let least = (2 * eighth) & load(&slot.is_backlogged).wrapping_sub(1);
+    waiting.wrapping_sub(least) < 6 * eighth - least
 }
 
 /// Slows the thread down while the reader is behind, by a third of a millisecond at most. Gives
 /// the bytes that are waiting then.
 #[inline(never)]
-fn wait_for_reader() -> u64 {
+fn wait_for_reader(slot: &Slot) -> u64 {
     for _ in 0..WAIT_ROUNDS {
-        // These programs cannot sleep, and the verifier limits a loop's rounds but not their time.
-        for _ in 0..8 {
-            // SAFETY: the helper takes no arguments.
-            unsafe { bpf_ktime_get_ns() };
+        // These programs cannot sleep. Each branch costs the verifier far more time than a call
+        // does, so a round is a long run of calls.
+        macro_rules! eight_times {
+            ($it:expr) => {
+                [$it, $it, $it, $it, $it, $it, $it, $it]
+            };
         }
-        if !is_reader_behind(waiting_bytes()) {
+        // SAFETY: the helper takes no arguments.
+        let _ = unsafe { eight_times!(eight_times!(bpf_ktime_get_ns())) };
+        if !is_reader_behind(slot, waiting_bytes()) {
             break;
         }
     }

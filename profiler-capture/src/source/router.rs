@@ -104,6 +104,7 @@ impl Router {
                 match self.entries.get_mut(&image) {
                     Some(entry) if is_idle => {
                         entry.tracker = Some(tracker);
+                        entry.slots().for_each(|slot| slot.is_backlogged.store(0, Relaxed));
                         if std::mem::take(&mut entry.has_dropped_mappings) {
                             self.input(time_ns, image, Input::ListMappings(None));
                         }
@@ -200,10 +201,11 @@ impl Entry {
     /// What does not fit is counted just as the kernel counts what does not fit in the ring.
     #[cold]
     fn queue_hit(&self, time_ns: u64, hit: &Hit) {
-        let Some(lost) = self.handle.slot(hit.source).map(|it| &it.lost) else {
-            return;
-        };
-        let (mut bytes, room) = (hit.bytes, self.room());
+        let Some(slot) = self.handle.slot(hit.source) else { return };
+        let (mut bytes, room, lost) = (hit.bytes, self.room(), &slot.lost);
+        // The ring is empty meanwhile, so nothing else would slow the process down.
+        let is_backlogged = (MAX_QUEUED_BYTES / 4..MAX_QUEUED_BYTES / 8 * 7).contains(&room);
+        slot.is_backlogged.store(is_backlogged.into(), Relaxed);
         let count = |counter: &AtomicU64| _ = counter.fetch_add(1, Relaxed);
         match hit.body {
             Body::Returned(_, event, _) if room == 0 => {

@@ -170,6 +170,20 @@ fn a_full_queue_gives_up_stacks_first_and_counts_all_that_it_loses() {
 }
 
 #[test]
+fn a_process_is_told_to_wait_while_its_queue_fills_but_not_once_it_is_stuck() {
+    let mut rig = Rig::new();
+    let tracker = rig.watch(1);
+    Rig::open_window(&tracker);
+    let _snapshot = Rig::begin_endless_snapshot(&tracker);
+    let waits = [(); 4].map(|()| {
+        (0..MAX_QUEUED_BYTES * 3 / 10 / STACK_BYTES).for_each(|_| rig.allocate(1, monotonic_ns()));
+        let slot = tracker.slot(Source::Allocator).unwrap();
+        slot.is_backlogged.load(std::sync::atomic::Ordering::Relaxed)
+    });
+    assert_eq!(waits, [1, 1, 0, 0]);
+}
+
+#[test]
 fn an_exec_detaches_a_source_that_was_attached_before_the_exec_was_read() {
     let mut rig = Rig::new();
     let tracker = rig.watch(1);
