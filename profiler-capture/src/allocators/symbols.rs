@@ -31,8 +31,9 @@ const MIMALLOC: [&[u8]; 4] = [
     b"_mi_malloc_generic",
     b"_Z18_mi_malloc_generic",
 ];
-/// These may follow `_rjem_` and `je_`.
-const JEMALLOC: [&[u8]; 3] = [b"mallctl", b"arena_malloc_hard", b"tcache_bin_flush_"];
+/// These may follow `_rjem_` and `je_`. So may `mallctl`, but only as a whole name, since jemalloc's
+/// users name their wrappers after it.
+const JEMALLOC: [&[u8]; 2] = [b"arena_malloc_hard", b"tcache_bin_flush_"];
 
 /// With these, glibc frees the blocks in a thread's cache a second time, when the thread exits.
 const THREAD_EXIT: [&[u8]; 3] =
@@ -131,8 +132,9 @@ impl Symbols {
     fn note(&mut self, &Symbol { name, vaddr, size, .. }: &Symbol) {
         let starts_with = |name: &[u8], list: &[&[u8]]| list.iter().any(|it| name.starts_with(it));
         let plain = name.strip_prefix(b"_rjem_").unwrap_or(name);
-        self.has_jemalloc |= name == b"_rjem_malloc"
-            || starts_with(plain.strip_prefix(b"je_").unwrap_or(plain), &JEMALLOC);
+        let plain = plain.strip_prefix(b"je_").unwrap_or(plain);
+        self.has_jemalloc |=
+            name == b"_rjem_malloc" || plain == b"mallctl" || starts_with(plain, &JEMALLOC);
         self.has_tcmalloc |= starts_with(name, &TCMALLOC);
         self.has_mimalloc |= starts_with(name, &MIMALLOC);
         match name {

@@ -112,6 +112,16 @@ fn every_export_of_jemalloc_is_known() {
 }
 
 #[test]
+fn programs_that_only_call_an_allocator_have_none_of_their_own() {
+    // Debian's Redis is linked with the shared jemalloc, and defines `zmalloc` and `mallctl_int`.
+    for program in ["redis-server", "sqlite3", "perl", "bash"] {
+        let file = File::open(Path::new("/usr/bin").join(program)).expect(program);
+        let points = AllocatorRegistry::default().search(&MappedFile::read(file).unwrap());
+        assert_eq!((points.allocator, points.sites), (None, vec![]), "{program}");
+    }
+}
+
+#[test]
 fn every_export_of_tcmalloc_is_known() {
     for name in ["libtcmalloc.so.4", "libtcmalloc_minimal.so.4"] {
         assert_knows_all(&system(name), "tcmalloc", TCMALLOC, whole);
