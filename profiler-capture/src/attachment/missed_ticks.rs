@@ -28,20 +28,24 @@ pub struct MissedTicks {
     hz: f64,
     first: Reading,
     stolen: Duration,
+    /// CPU time in which the timers stood still.
+    untimed: Duration,
     exited: Duration,
     missed: i64,
 }
 
 impl MissedTicks {
     pub fn new(hz: u32, first: Reading) -> Self {
-        Self { hz: hz.into(), first, stolen: Duration::ZERO, exited: Duration::ZERO, missed: 0 }
+        let [stolen, untimed, exited] = [Duration::ZERO; 3];
+        Self { hz: hz.into(), first, stolen, untimed, exited, missed: 0 }
     }
 
     /// Tells by how much the count has changed.
     pub fn update(&mut self, now: Reading) -> i64 {
         let timers = now.timers.saturating_sub(self.first.timers);
         if let Some((now, first)) = now.cpu.zip(self.first.cpu) {
-            self.stolen = timers.saturating_sub(now.saturating_sub(first));
+            let cpu = now.saturating_sub(first);
+            (self.stolen, self.untimed) = (timers.saturating_sub(cpu), cpu.saturating_sub(timers));
         }
         if let Some(exited) = now.exited {
             self.exited = exited.saturating_sub(self.first.exited.unwrap_or_default());
@@ -50,8 +54,10 @@ impl MissedTicks {
         let fired = now.fired.saturating_sub(self.first.fired) as f64;
         let shortfall = (due - fired).max(0.0);
         log::debug!("{shortfall:.0} of {due:.0} ticks have not fired");
-        // However small their share, unreported threads may be the only users of a block.
-        let of_brief_threads = shortfall.min(self.exited.as_secs_f64() * self.hz);
+        // However small their share, unreported threads may be the only users of a block. Other
+        // threads' ticks can follow either clock, so by the slower one they could hide that share.
+        let most_due = (timers + self.untimed).as_secs_f64() * self.hz;
+        let of_brief_threads = (most_due - fired).min(self.exited.as_secs_f64() * self.hz);
         let of_gaps = match shortfall > USUAL_SHARE_MISSED * due {
             true => shortfall,
             false => shortfall.min(PERIODS_IN_BOUND * shortfall / fired.max(1.0)),
@@ -96,5 +102,9 @@ mod tests {
         let exited = Some(Duration::from_millis(250));
         assert_eq!(started().update(Reading { exited, ..reading(7 + 950, 10, Some(60)) }), 25);
         assert_eq!(started().update(Reading { exited, ..reading(7 + 1000, 10, Some(60)) }), 0);
+        for (fired, timers_s, cpu_s) in [(900, 9, 60), (900, 10, 59)] {
+            let reading = Reading { exited, ..reading(7 + fired, timers_s, Some(cpu_s)) };
+            assert_eq!(started().update(reading), 25);
+        }
     }
 }
