@@ -87,6 +87,9 @@ fn a_fibers_stack_is_whole_and_a_handlers_goes_on_below_its_signal_stack() {
 fn a_call_that_a_handler_interrupts_from_a_higher_stack_returns_and_is_counted() {
     for (call, options, unpaired) in [
         ("free", &[][..], 0),
+        ("mmap", &["--links", "session"], 0),
+        ("mmap", &["--links", "multi"], 0),
+        ("mmap", &["--links", "perf"], 0),
         ("malloc", &["--no-return-probes"], 0),
         ("malloc", &["--links", "session"], 1),
     ] {
