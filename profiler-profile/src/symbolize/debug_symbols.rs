@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use nix::fcntl::OFlag;
 
 use super::rooted;
-use super::search::{SYSTEM_DEBUG_DIR, list, mirrored};
+use super::search::{SYSTEM_DEBUG_DIR, build_id_path, list, mirrored};
 use crate::elf::ElfFile;
 use crate::file::reopen;
 
@@ -45,8 +45,7 @@ impl DebugSymbols {
         let (own_root, id, link) =
             (&File::open("/").ok()?, &stripped.build_id, debug_link(stripped));
         let (system, mut places) = (Path::new(SYSTEM_DEBUG_DIR), Vec::new());
-        if let Some((first, rest)) = id.split_first() {
-            let name = format!(".build-id/{first:02x}/{}.debug", hex::encode(rest));
+        if let Some(name) = build_id_path(id) {
             let named = self.debug_dirs.iter().map(|folder| (own_root, folder.as_path()));
             let folders = named.chain([(root, system), (own_root, system)]);
             places.extend(folders.map(|(root, folder)| (root, folder.join(&name))));

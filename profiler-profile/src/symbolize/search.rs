@@ -108,9 +108,7 @@ impl<'a> Search<'a> {
 
     /// Build ids are globally unique, so our own root is searched for a container's modules too.
     fn by_build_id(&self, id: &[u8]) -> impl Iterator<Item = FoundFile> {
-        let name = id.split_first().map(|(first, rest)| {
-            PathBuf::from(format!(".build-id/{first:02x}/{}.debug", hex::encode(rest)))
-        });
+        let name = build_id_path(id);
         let system = Path::new(SYSTEM_DEBUG_DIR);
         let named = self.options.debug_dirs.iter().map(|folder| (&self.own_root, folder.as_path()));
         let places = named.chain([(&self.target_root, system), (&self.own_root, system)]);
@@ -184,6 +182,12 @@ pub(super) fn list(tops: &[PathBuf]) -> Vec<PathBuf> {
         }
     }
     files
+}
+
+/// Where a debug folder keeps the file with this build id. `None` for an empty id.
+pub(super) fn build_id_path(id: &[u8]) -> Option<PathBuf> {
+    let (first, rest) = id.split_first()?;
+    Some(format!(".build-id/{first:02x}/{}.debug", hex::encode(rest)).into())
 }
 
 pub(super) fn mirrored(path: &Path) -> PathBuf {
