@@ -12,7 +12,7 @@ use crate::hit::Hit;
 use crate::intrinsics::{
     add, forget_memory, load, saturating_mul, set_bits, string_bytes, user_word,
 };
-use crate::maps::{PROCESSES, SLOTS, THREADS, key};
+use crate::maps::{PROCESSES, THREADS, key, known_process};
 use crate::ptrace_stop;
 use crate::ring::{self, Block};
 use crate::sampling;
@@ -313,9 +313,7 @@ pub fn last_slot() -> Option<u64> {
     if let Some(thread) = unsafe { THREADS.get(ids as u32) } {
         return Some(thread.slot);
     }
-    // SAFETY: the value is copied at once, and checked against the slot.
-    let [index, process] = *unsafe { PROCESSES.get((ids >> 32) as u32) }?;
-    (load(&SLOTS.get(index)?.process) == u64::from(process)).then_some(index.into())
+    known_process((ids >> 32) as u32).map(|([index, _], _)| index.into())
 }
 
 /// An open call lies above the stack pointer, and its return address is as it was left: the

@@ -11,6 +11,7 @@ use profiler_common::probe::{MAX_OPERAND_SETS, Operands};
 use profiler_common::slot::{MAX_PROCESSES, Slot};
 
 use crate::calls::Thread;
+use crate::intrinsics::load;
 
 #[unsafe(no_mangle)]
 pub static SETTINGS: Global<Settings> = Global::new(Settings {
@@ -48,6 +49,15 @@ pub static THREADS: LruHashMap<u32, Thread> = LruHashMap::with_max_entries(16384
 #[map]
 pub static PROCESSES: LruHashMap<u32, [u32; 2]> =
     LruHashMap::with_max_entries(4 * MAX_PROCESSES, 0);
+
+/// The entry of [`PROCESSES`] with its slot, unless the slot has passed to another process.
+#[inline(always)]
+pub fn known_process(key: u32) -> Option<([u32; 2], &'static Slot)> {
+    // SAFETY: the value is copied at once, and checked against the slot.
+    let [index, process] = *unsafe { PROCESSES.get(key) }?;
+    let slot = SLOTS.get(index).filter(|slot| load(&slot.process) == u64::from(process))?;
+    Some(([index, process], slot))
+}
 
 pub const STRING_PIECE_BYTES: usize = 256 << 10;
 

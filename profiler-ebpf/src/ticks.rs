@@ -6,7 +6,7 @@ use profiler_common::slot::Slot;
 
 use crate::hit::header;
 use crate::intrinsics::{add, load};
-use crate::maps::{PROCESSES, SLOTS, THREADS, key};
+use crate::maps::{PROCESSES, SLOTS, THREADS, key, known_process};
 use crate::ring;
 use crate::x86_64::{self, UserRegisters};
 
@@ -43,11 +43,7 @@ pub fn tick(interrupted: UserRegisters, period_ns: u64, cookie: u64, is_usdt: bo
 /// one, or 0 if the timer was inherited.
 #[inline(always)]
 fn owner(key: u32, cookie: u64) -> Option<(&'static Slot, u32)> {
-    // SAFETY: the value is copied at once, and checked against the slot.
-    if let Some(&[index, process]) = unsafe { PROCESSES.get(key) }
-        && let Some(slot) = SLOTS.get(index)
-        && load(&slot.process) == u64::from(process)
-    {
+    if let Some(([_, process], slot)) = known_process(key) {
         return Some((slot, process));
     }
     // The process has not called its allocator yet, or its entry was evicted.
