@@ -85,16 +85,15 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         (chosen, _) => chosen,
     };
     let spread = if options.spread { payload::for_any_kernel(workspace, &checks)? } else { vec![] };
+    // The newest kernel is the slowest to emulate, so the first two share those checks.
+    let sharing = kernels.len().min(2);
     let failures: Vec<String> = thread::scope(|scope| {
         let boot = |(index, kernel): (usize, &Kernel)| {
             let series = kernel.series();
             let guest =
                 Guest { series, image: &image, disk: &disk, logs: scratch.path(), soak_seconds };
             let is_elsewhere = |check: &String| {
-                spread
-                    .iter()
-                    .position(|it| it == check)
-                    .is_some_and(|at| at % kernels.len() != index)
+                spread.iter().position(|it| it == check).is_some_and(|at| at % sharing != index)
             };
             let checks = Vec::from_iter(checks.iter().filter(|it| !is_elsewhere(it)).cloned());
             scope.spawn(move || guest.pass(&checks).map_err(|it| format!("Linux {series}: {it:#}")))
