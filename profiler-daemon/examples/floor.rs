@@ -25,7 +25,7 @@ fn main() -> Result<ExitCode> {
     let linker = Linker::empty(&kernel)?;
     let mut links = Vec::new();
     let status = spawn_paused(command, |pid| {
-        links = linker.link(&libc, &sites, pid, 0)?;
+        links = linker.link(None, &libc, &sites, pid, 0)?;
         Ok(())
     })?
     .wait()?;

@@ -217,7 +217,8 @@ impl Aggregator {
 
     pub fn summary(&self, role: Role, time_ns: u64) -> Summary {
         let recording = self.recordings.iter().find(|it| it.role == role);
-        recording.map(|it| it.summary(time_ns, &self.lost)).unwrap_or_default()
+        let summary = recording.map(|it| it.summary(time_ns, &self.lost)).unwrap_or_default();
+        Summary { contexts: self.stacks.all().len(), ..summary }
     }
 
     /// The state of one recording. Unless `ending` is `Running`, that recording is over, and after

@@ -30,8 +30,11 @@ pub struct Summary {
     /// For how long the probes have been off.
     pub off_ns: u64,
     pub is_lower_bound: bool,
-    /// The allocations and their bytes in the last window that has closed.
+    /// The allocations and their bytes in the last window that has closed, and its length.
     pub last_window: (u64, u64),
+    pub last_window_ns: u64,
+    /// How many distinct stacks the process has been seen to have.
+    pub contexts: usize,
 }
 
 #[derive(Default)]
@@ -262,6 +265,8 @@ impl Recording {
             is_lower_bound: coverage.is_understated || losses.total() > 0,
             coverage: if coverage.windows == 0 { 0.0 } else { coverage.share_of(duration_ns) },
             last_window: self.last_window,
+            last_window_ns: self.windows.last_length_ns(),
+            contexts: 0,
         }
     }
 

@@ -105,8 +105,8 @@ fn profile(load: Load, seed: u64) -> (Snapshot, [u64; 2]) {
     for ns in (0..end_ns).step_by(STEP_NS as usize) {
         let (now, cpu_ns) = (Duration::from_nanos(ns), program.cpu_ns as u64);
         let budget = plan.as_mut().and_then(|it| it.budget.as_mut());
-        if budget.is_some_and(|it| it.update(usage.overhead_ns, now) <= 0.0) {
-            recording.close(source, ns, (usage.overhead_ns - before_ns) as u64, cpu_ns);
+        if budget.is_some_and(|it| it.update(usage.overhead.probes_ns, now) <= 0.0) {
+            recording.close(source, ns, (usage.overhead.probes_ns - before_ns) as u64, cpu_ns);
             (plan, usage.phase) = (None, Phase::Off);
             usage.last_window = recording.summary(ns, &lost).last_window;
         }
@@ -116,7 +116,7 @@ fn profile(load: Load, seed: u64) -> (Snapshot, [u64; 2]) {
                 let Action::Attach(new) = action else { unreachable!("it has no rival") };
                 if plan.replace(new).is_none() {
                     (usage.phase, usage.windows, before_ns) =
-                        (Phase::On, usage.windows + 1, usage.overhead_ns);
+                        (Phase::On, usage.windows + 1, usage.overhead.probes_ns);
                 }
                 let sample_bytes = new.config.sample_bytes;
                 recording.open(ns, Window { source, sample_bytes, cpu_ns, ..Window::default() });
@@ -126,7 +126,7 @@ fn profile(load: Load, seed: u64) -> (Snapshot, [u64; 2]) {
         let (Some(plan), mut at_ns) = (plan, ns as f64) else { continue };
         for site in [1, 0] {
             let (size, (count, call_ns)) = (SIZES[site], made[site]);
-            usage.overhead_ns += count as f64 * CHARGED_NS;
+            usage.overhead.probes_ns += count as f64 * CHARGED_NS;
             let weight = (plan.config.sample_bytes / size).max(1);
             let block = Allocation { address: 0x1000, size, weight, ..Allocation::zeroed() };
             for _ in 0..count {

@@ -85,6 +85,10 @@ impl Windows {
         self.arrivals.note(ns);
     }
 
+    pub fn last_length_ns(&self) -> u64 {
+        self.recent.front().map_or(0, |it| it.1 as u64)
+    }
+
     /// For how long the probes have been off.
     pub fn off_ns(&self, now_ns: u64) -> u64 {
         if self.opened.is_some() { 0 } else { now_ns.saturating_sub(self.last.ns) }

@@ -1,4 +1,5 @@
 //! Takes a process's probes off when its budget is spent, on a thread that waits for nothing else.
+//! It also renews the lease, so the probes come off by themselves if this thread does not run.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
@@ -6,7 +7,8 @@ use std::time::Duration;
 
 use profiler_profile::os;
 
-use super::DetachHandle;
+use super::{DetachHandle, Lease};
+use crate::probes::holder::RENEW_EVERY;
 
 const MIN_WAIT: Duration = Duration::from_millis(1);
 const MAX_WAIT: Duration = Duration::from_millis(25);
@@ -14,9 +16,9 @@ const MAX_WAIT: Duration = Duration::from_millis(25);
 pub struct Enforcer(mpsc::Sender<Weak<DetachHandle>>);
 
 impl Enforcer {
-    pub fn start() -> std::io::Result<Self> {
+    pub fn start(lease: Option<Arc<Lease>>) -> std::io::Result<Self> {
         let (sender, receiver) = mpsc::channel();
-        crate::thread::spawn("enforcer", move || enforce(&receiver))?;
+        crate::thread::spawn("enforcer", move || enforce(&receiver, lease.as_deref()))?;
         Ok(Self(sender))
     }
 
@@ -26,11 +28,20 @@ impl Enforcer {
     }
 }
 
-fn enforce(receiver: &mpsc::Receiver<Weak<DetachHandle>>) {
+fn enforce(receiver: &mpsc::Receiver<Weak<DetachHandle>>, lease: Option<&Lease>) {
     os::set_thread_niceness(os::URGENT);
     let mut watched: Vec<Weak<DetachHandle>> = Vec::new();
+    let mut next_renewal = Duration::ZERO;
     loop {
         let mut wait = if watched.is_empty() { Duration::MAX } else { MAX_WAIT };
+        if let Some(lease) = lease {
+            let now = os::monotonic();
+            if now >= next_renewal {
+                lease.renew();
+                next_renewal = now + RENEW_EVERY;
+            }
+            wait = wait.min(next_renewal - now);
+        }
         watched.retain(|handle| {
             let left_ns = handle.upgrade().and_then(|handle| handle.enforce(os::monotonic()));
             // Half of what is left is soon enough for two threads that do nothing but trap.

@@ -7,13 +7,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use profiler_profile::os::monotonic_ns;
 use profiler_profile::snapshot::Source;
 
 use super::Linking;
+use super::charges::Charges;
 use crate::event::{Event, stream_number};
 use crate::files::SearchedFile;
 use crate::governor::Bucket;
-use crate::probes::{Link, SlotLease, Timers, WorkDone};
+use crate::probes::{Holder, Link, SlotLease, Timers};
 use crate::source::{Report, TrackerHandle};
 use crate::thread::Pending;
 
@@ -42,9 +44,9 @@ pub(super) struct OpenLinks {
     is_on: bool,
     sets: Vec<(Purpose, Vec<Link>)>,
     budget: Option<Bucket>,
-    work_done: WorkDone,
-    overhead_ns: f64,
-    overhead_before_window_ns: f64,
+    holder: Option<Arc<Holder>>,
+    pub charges: Charges,
+    probes_before_window_ns: f64,
 }
 
 /// Tells the session when it is dropped, which is after the links before it have closed.
@@ -58,15 +60,14 @@ impl Drop for Closed {
 
 impl DetachHandle {
     /// Also brings the overhead up to date.
-    fn lock(&self) -> MutexGuard<'_, OpenLinks> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, OpenLinks> {
         let mut open = self.open.lock().unwrap();
         let linked_processes = open.sets.iter().map(|(purpose, _)| match purpose {
             Purpose::File(file) => file.inode.linked_processes.load(Relaxed),
             _ => 0,
         });
-        let (links, now) = (linked_processes.max().unwrap_or(0), WorkDone::read(&self.slot.work));
-        open.overhead_ns += self.linking.costs.between(open.work_done, now, links);
-        open.work_done = now;
+        let links = linked_processes.max().unwrap_or(0);
+        open.charges.update(self, links);
         open
     }
 
@@ -74,17 +75,20 @@ impl DetachHandle {
         self.open.lock().unwrap().is_on
     }
 
-    /// The time that the probes have taken from the process, while they had a budget.
-    pub fn overhead_ns(&self) -> f64 {
-        self.lock().overhead_ns
-    }
-
     pub(super) fn purposes(&self) -> Vec<Purpose> {
         self.lock().sets.iter().map(|(purpose, _)| purpose.clone()).collect()
     }
 
-    pub(super) fn begin(&self) {
-        self.lock().is_on = true;
+    pub(super) fn begin(&self, holder: Option<Arc<Holder>>) {
+        let mut open = self.lock();
+        let _earlier = std::mem::replace(&mut open.holder, holder);
+        open.is_on = true;
+        drop(open);
+    }
+
+    /// That of the latest window.
+    pub(super) fn holder(&self) -> Option<Arc<Holder>> {
+        self.open.lock().unwrap().holder.clone()
     }
 
     /// The links are closed at once if the attachment was detached while they were being made.
@@ -100,21 +104,23 @@ impl DetachHandle {
         }
     }
 
-    /// Lets hits count, within `budget`.
-    pub(super) fn count_hits(&self, budget: Option<Bucket>) {
+    /// Lets hits count, within `budget`. `switch_ns` is what a context switch costs meanwhile.
+    pub(super) fn count_hits(&self, budget: Option<Bucket>, switch_ns: f64) {
         let mut open = self.lock();
-        open.budget = budget.map(|bucket| bucket.counted_from(open.overhead_ns));
+        open.budget = budget.map(|bucket| bucket.counted_from(open.charges.overhead.enforced_ns()));
+        let is_charged = open.is_on && budget.is_some();
+        open.charges.set_switch_cost(if is_charged { switch_ns } else { 0.0 });
         self.slot.is_governed.store(budget.is_some().into(), Relaxed);
         let stream = stream_number(self.tracker.id.number, self.source);
         if open.is_on && self.slot.process.swap(stream.into(), SeqCst) == 0 {
-            open.overhead_before_window_ns = open.overhead_ns;
+            open.probes_before_window_ns = open.charges.overhead.probes_ns;
         }
     }
 
     /// Detaches if the budget is spent. Otherwise gives what is left of it, if there is one.
     pub(super) fn enforce(self: &Arc<Self>, now: Duration) -> Option<f64> {
         let mut open = self.lock();
-        let overhead_ns = open.overhead_ns;
+        let overhead_ns = open.charges.overhead.enforced_ns();
         let left_ns = open.budget.as_mut()?.update(overhead_ns, now);
         drop(open);
         if left_ns <= 0.0 {
@@ -125,19 +131,29 @@ impl DetachHandle {
 
     /// Hits stop counting at once, and the probes go a little later.
     pub(super) fn detach(self: &Arc<Self>) {
+        self.detach_since(None);
+    }
+
+    /// With a time, the probes may have been off since then.
+    pub(super) fn detach_since(self: &Arc<Self>, time_ns: Option<u64>) {
         let mut open = self.lock();
         if !std::mem::take(&mut open.is_on) {
             return;
         }
         open.budget = None;
-        let overhead_ns = (open.overhead_ns - open.overhead_before_window_ns) as u64;
+        open.charges.set_switch_cost(0.0);
+        let overhead_ns = (open.charges.overhead.probes_ns - open.probes_before_window_ns) as u64;
         // This is counted under the lock, so that the loop never sees it off with nothing closing.
         let _closing = (self.closing.add(1), Closed(Arc::clone(self)));
         drop(open);
         // In this order, no snapshot can call a block live whose free was ignored.
         let epoch = self.slot.epoch.load(Relaxed) as u8;
-        let (source, cpu_ns) = (self.source, crate::process::cpu_ns(self.tracker.id.pid));
-        self.tracker.event(Event::WindowClosed { source, epoch, overhead_ns, cpu_ns });
+        let (time_ns, cpu_ns) = match time_ns {
+            Some(time_ns) => (time_ns, 0),
+            None => (monotonic_ns(), crate::process::cpu_ns(self.tracker.id.pid)),
+        };
+        let closed = Event::WindowClosed { source: self.source, epoch, overhead_ns, cpu_ns };
+        self.tracker.event_at(time_ns, closed);
         self.slot.process.store(0, SeqCst);
         self.close(|_| true);
     }
@@ -149,12 +165,13 @@ impl DetachHandle {
         }
         // The interval stays as it is until the probes that sample at it are gone.
         let (mut first, mut last) = (Vec::new(), sets);
+        let timers = Vec::from_iter(last.extract_if(.., |it| matches!(it.0, Purpose::Ticks(_))));
         for (purpose, links) in &mut last {
             if let Purpose::File(file) = purpose {
                 file.inode.linked_processes.fetch_sub(1, Relaxed);
                 first.append(links);
             }
         }
-        self.linking.close(first, (last, self.closing.add(1), Closed(Arc::clone(self))));
+        self.linking.close(timers, first, (last, self.closing.add(1), Closed(Arc::clone(self))));
     }
 }

@@ -8,8 +8,10 @@ use std::thread;
 use anyhow::Result;
 use profiler_profile::os::thread_cpu_time;
 
+use super::Lease;
+use super::children::ChildFollower;
 use super::enforcer::Enforcer;
-use crate::probes::{self, Costs, Kernel, Link, LinkKind, Linker, Slots, Ticker};
+use crate::probes::{self, Costs, Holder, Kernel, Link, LinkKind, Linker, Slots, Ticker};
 use crate::thread::Pending;
 
 pub struct Linking {
@@ -25,10 +27,14 @@ pub struct Linking {
     /// How many sets of links are being closed.
     pub closing: Pending,
     pub(super) enforcer: Enforcer,
+    pub(super) children: ChildFollower,
+    /// `None` where the probes stay on while memprofd is stopped.
+    pub lease: Option<Arc<Lease>>,
 }
 
 impl Linking {
-    pub fn new(kernel: Kernel, kind: Option<LinkKind>) -> Result<Self> {
+    pub fn new(kernel: Kernel, kind: Option<LinkKind>, has_lease: bool) -> Result<Self> {
+        let lease = has_lease.then(Arc::default);
         Ok(Self {
             linker: Linker::new(&kernel, kind)?,
             thread_linker: OnceLock::new(),
@@ -37,9 +43,15 @@ impl Linking {
             costs: Costs::default(),
             cpu_ns: AtomicU64::new(0),
             closing: Pending::default(),
-            enforcer: Enforcer::start()?,
+            enforcer: Enforcer::start(lease.clone())?,
+            children: ChildFollower::start()?,
+            lease,
             kernel,
         })
+    }
+
+    pub fn holder(&self) -> Result<Option<Arc<Holder>>> {
+        self.lease.as_ref().map(|lease| lease.holder()).transpose()
     }
 
     /// Only perf links can name a thread other than the main one. Few processes need that, so their
@@ -68,16 +80,23 @@ impl Linking {
         outcome
     }
 
-    /// Closes `links`, and then drops `last`, on other threads. Closing a link waits for an RCU
-    /// grace period, and threads can wait for one together. Perf links queue in the kernel anyway.
-    pub fn close(self: &Arc<Self>, mut links: Vec<Link>, last: impl Send + 'static) {
+    /// Drops `first`, closes `links`, and then drops `last`, on other threads. Closing a link waits
+    /// for an RCU grace period, and threads can wait for one together. Perf links queue in the kernel anyway.
+    pub fn close(
+        self: &Arc<Self>,
+        first: impl Send + 'static,
+        mut links: Vec<Link>,
+        last: impl Send + 'static,
+    ) {
         let closer = || thread::Builder::new().name("unlink".into());
-        let in_sequence = if links.iter().any(Link::is_perf) { links.len() } else { 1 };
+        let in_sequence = if links.iter().any(|it| it.is_perf) { links.len() } else { 1 };
         let in_parallel = links.split_off(in_sequence.min(links.len()));
         // If no thread can be started, this is dropped here, in the same order.
-        let (linking, parts) = (Arc::clone(self), (in_parallel, links, last, self.closing.add(1)));
+        let (linking, parts) =
+            (Arc::clone(self), (first, in_parallel, links, last, self.closing.add(1)));
         let _detached = closer().spawn(move || {
-            let (in_parallel, links, last, _closing) = std::convert::identity(parts);
+            let (first, in_parallel, links, last, _closing) = std::convert::identity(parts);
+            linking.timed(|| drop(first));
             thread::scope(|scope| {
                 for link in in_parallel {
                     let _ = closer().spawn_scoped(scope, || linking.timed(|| drop(link)));

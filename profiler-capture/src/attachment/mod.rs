@@ -1,20 +1,25 @@
 //! The probes of one source in one process. [`State`] is their life cycle, and this module does
 //! what each change of state calls for.
 
+mod charges;
+mod children;
 mod enforcer;
 mod handle;
 mod interval;
+mod lease;
 mod linking;
 mod missed_ticks;
 mod state;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::Source;
 
+pub use lease::Lease;
 pub use linking::Linking;
 pub use state::{State, Trigger};
 
@@ -41,6 +46,8 @@ pub struct Attachment {
     pub sees_mappings: bool,
     tick_hz: u32,
     missed_ticks: Option<MissedTicks>,
+    /// While the timers are shed: their rate, and the CPU time up to which they count as missed.
+    shed_ticks: Option<(u32, Duration)>,
 }
 
 impl Attachment {
@@ -49,10 +56,9 @@ impl Attachment {
         let handle =
             DetachHandle { slot, closing, source, linking, tracker: tracker.clone(), open };
         let handle = Arc::new(handle);
-        // Links outlive an exec, and would probe the next program unasked.
         let weak = Arc::downgrade(&handle);
-        let on_exec = move || weak.upgrade().iter().for_each(DetachHandle::detach);
-        tracker.attach(source, Arc::clone(&handle.slot), Box::new(on_exec));
+        let observer = move |activity| weak.upgrade().iter().for_each(|it| it.note(activity));
+        tracker.attach(source, Arc::clone(&handle.slot), Box::new(observer));
         let state = State::Detached;
         Ok(Self {
             handle,
@@ -61,6 +67,7 @@ impl Attachment {
             sees_mappings: false,
             tick_hz: 0,
             missed_ticks: None,
+            shed_ticks: None,
         })
     }
 
@@ -96,7 +103,11 @@ impl Attachment {
     pub fn link(&mut self, files: Vec<FileSites>) -> Result<()> {
         let State::Attaching(plan) = self.state() else { return Ok(()) };
         let (slot, is_allocator) = (&self.handle.slot, self.handle.source == Source::Allocator);
-        self.handle.begin();
+        match &self.handle.linking.lease {
+            Some(lease) => lease.begin(&self.handle)?,
+            None => self.handle.begin(None),
+        }
+        self.shed_ticks = None;
         (self.is_drained, self.tick_hz, self.missed_ticks) = (false, 0, None);
         self.sees_mappings = plan.sees_mappings(self.handle.source);
         slot.epoch.fetch_add(1, SeqCst);
@@ -118,7 +129,9 @@ impl Attachment {
     /// In the state `Active`, brings the sampling, the ticks and the budget in line with the plan,
     /// and opens a window for each of `roles` that has none.
     pub fn follow_plan(&mut self, roles: &[Role], sees_every_thread: bool) -> Result<()> {
-        let State::Active(Plan { config, budget, .. }) = self.state() else { return Ok(()) };
+        let State::Active(Plan { config, budget, sheds_perf_events, .. }) = self.state() else {
+            return Ok(());
+        };
         let (handle, source, files) = (Arc::clone(&self.handle), self.handle.source, self.files());
         // Sampling in the kernel can only be turned off, because its filter for frees lacks the
         // blocks that are live.
@@ -129,16 +142,20 @@ impl Attachment {
             Source::Allocator => handle.slot.sample_bytes.load(Relaxed),
             _ => self.set_interval(&files, config.sample_bytes)?,
         };
-        if std::mem::replace(&mut self.tick_hz, config.tick_hz) != config.tick_hz {
+        let tick_hz = if sheds_perf_events { 0 } else { config.tick_hz };
+        if std::mem::replace(&mut self.tick_hz, tick_hz) != tick_hz {
             self.check_ticks(sees_every_thread);
-            self.missed_ticks = None;
+            (self.missed_ticks, self.shed_ticks) = (None, None);
             let ticker = &handle.linking.tickers[usize::from(source != Source::Allocator)];
-            let start = || ticker.start(handle.tracker.id.pid, config.tick_hz, handle.slot.index);
-            let timers = (config.tick_hz > 0).then(|| handle.linking.timed(start)).transpose()?;
+            let (holder, pid) = (handle.holder(), handle.tracker.id.pid);
+            let start = || ticker.start(holder.as_ref(), pid, tick_hz, handle.slot.index);
+            let timers = (tick_hz > 0).then(|| handle.linking.timed(start)).transpose()?;
             handle.close(|purpose| matches!(purpose, Purpose::Ticks(_)));
-            timers
-                .into_iter()
-                .for_each(|(timers, links)| handle.add(Purpose::Ticks(timers.into()), links));
+            timers.into_iter().for_each(|it| handle.add(Purpose::Ticks(it.into()), Vec::new()));
+        }
+        if sheds_perf_events && self.shed_ticks.is_none() {
+            self.shed_ticks =
+                process::cpu_time(handle.tracker.id.pid).map(|it| (config.tick_hz, it));
         }
         let window = Window {
             source,
@@ -151,7 +168,8 @@ impl Attachment {
         };
         roles.iter().for_each(|&role| handle.tracker.event(Event::WindowOpened { role, window }));
         // Hits count only from now on, so that no block is seen whose free could be missed.
-        handle.count_hits(budget);
+        let switch_ns = handle.linking.costs.switch_ns(tick_hz > 0);
+        handle.count_hits(budget, if sheds_perf_events { 0.0 } else { switch_ns });
         if budget.is_some() {
             handle.linking.enforcer.watch(&handle);
         }
@@ -164,13 +182,21 @@ impl Attachment {
     /// Tells the tracker of the ticks that have not fired since the first call for these timers.
     pub fn check_ticks(&mut self, sees_every_thread: bool) {
         let handle = &self.handle;
+        if let Some((hz, counted)) = &mut self.shed_ticks
+            && handle.is_on()
+            && let Some(cpu) = process::cpu_time(handle.tracker.id.pid)
+        {
+            let missed = (cpu.saturating_sub(*counted).as_secs_f64() * f64::from(*hz)) as u32;
+            *counted += Duration::from_secs(missed.into()) / (*hz).max(1);
+            handle.tracker.event(Event::TicksMissed(handle.source, missed.into()));
+        }
         let timers =
             |purpose| if let Purpose::Ticks(timers) = purpose { Some(timers) } else { None };
         let Some(timers) = handle.purposes().into_iter().find_map(timers) else { return };
         let (pid, is_first) = (handle.tracker.id.pid, self.missed_ticks.is_none());
         // The threads run on meanwhile. In this order, that can only lower the shortfall.
         let fired_before = handle.slot.work.ticks.load(Relaxed);
-        let (timers, cpu) = (timers.running_time(), process::cpu_time(pid));
+        let (Some(timers), cpu) = (timers.running_time(), process::cpu_time(pid)) else { return };
         let fired = if is_first { fired_before } else { handle.slot.work.ticks.load(Relaxed) };
         let exited = (!sees_every_thread).then(|| process::exited_cpu_time(pid)).flatten();
         let exited = exited.map(|[least, most]| if is_first { most } else { least });
@@ -195,9 +221,11 @@ impl Attachment {
     fn make_links(&self, file: &SearchedFile, sites: &[ProbeSite]) -> Result<Vec<Link>> {
         let (linking, tracker) = (&self.handle.linking, &self.handle.tracker);
         let (pid, thread) = (tracker.id.pid, tracker.linked_thread());
-        let slot = self.handle.slot.index;
+        let (slot, holder) = (self.handle.slot.index, self.handle.holder());
         let linker = if thread == pid { &linking.linker } else { linking.thread_linker()? };
-        let links = linking.timed(|| linker.link(&file.mapped, sites, thread, slot));
+        let links =
+            linking.timed(|| linker.link(holder.as_ref(), &file.mapped, sites, thread, slot));
+        self.handle.charge_page_copies(sites.len());
         links.with_context(|| format!("cannot set probes in process {pid}"))
     }
 
@@ -240,15 +268,17 @@ impl Attachment {
         let (linking, pid) = (&self.handle.linking, self.handle.tracker.id.pid);
         if linking.linker.kind() != LinkKind::Perf {
             // Its hits are ignored, as it names no process.
-            let (idle, mut links) = (linking.slots.lease()?, Vec::new());
+            let (idle, holder, mut links) =
+                (linking.slots.lease()?, self.handle.holder(), Vec::new());
             for (file, mut sites) in files.into_iter().filter(|(_, sites)| !sites.is_empty()) {
                 let (_, interval_probes) =
                     interval::probes_for(&file.points, plan.config.sample_bytes);
                 sites.extend_from_slice(interval_probes);
-                let link = || linking.linker.link(&file.mapped, &sites, pid, idle.index);
+                let link =
+                    || linking.linker.link(holder.as_ref(), &file.mapped, &sites, pid, idle.index);
                 links.extend(linking.timed(link)?);
             }
-            linking.close(links, idle);
+            linking.close((), links, idle);
         }
         Ok(())
     }

@@ -23,6 +23,11 @@ impl Bucket {
         Self { spent_ns, ..self }
     }
 
+    /// The same bucket, with no more than this left.
+    pub fn drained_to(self, tokens_ns: f64) -> Self {
+        Self { tokens_ns: self.tokens_ns.min(tokens_ns), ..self }
+    }
+
     /// As of the last update.
     pub fn left_ns(&self) -> f64 {
         self.tokens_ns

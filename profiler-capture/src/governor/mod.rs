@@ -3,10 +3,15 @@
 //! Times are readings of any monotonic clock.
 
 mod bucket;
+mod budget;
+mod host;
+mod overhead;
 mod process;
 mod quota;
+mod settling;
 #[cfg(test)]
 mod simulation;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -16,14 +21,12 @@ use profiler_profile::snapshot::Source;
 
 pub use bucket::Bucket;
 pub use process::{DEFAULT_INTERVAL, YOUNG};
+pub use usage::{HostUsage, Overhead, Phase, Usage};
 
 use crate::event::CaptureConfig;
+use host::HostBudget;
 use process::Process;
 use quota::Grant;
-
-/// The host may spend this many seconds' budget at once. On two processors, that pays for
-/// attaching to 500 processes once.
-const HOST_BURST_SECONDS: f64 = 120.0;
 
 /// The quota is not handed out again while this many detaches are pending.
 const MAX_CLOSING: usize = 16;
@@ -31,15 +34,12 @@ const MAX_CLOSING: usize = 16;
 /// A detach is charged only when it ends, so new processes are admitted only while few are pending.
 const MAX_CLOSING_FOR_YOUNG: usize = 4;
 
-/// What attaching will cost is only an estimate, so one step does not do much of it.
-const MAX_ATTACHES_IN_A_STEP: usize = 16;
-
 /// How long a process keeps its priority after `top` has last looked at it.
 const WATCH_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Policy {
-    /// The share of its wall time that a process may lose. `None` for no limit.
+    /// The share of its usable time that a process may lose. `None` for no limit.
     pub budget: Option<f64>,
     pub config: CaptureConfig,
 }
@@ -64,13 +64,21 @@ pub struct Plan {
     pub skips_mappings: bool,
     /// Whether it allows for a second recording that shares the probes.
     pub has_secondary: bool,
+    /// It has no ticks and no side-band records for now, because they cost it too much.
+    pub sheds_perf_events: bool,
     /// What it may spend before the enforcer detaches. Without one, calls wait rather than be lost.
     pub budget: Option<Bucket>,
 }
 
 impl Plan {
     pub fn unlimited(config: CaptureConfig) -> Self {
-        Self { config, skips_mappings: false, has_secondary: true, budget: None }
+        Self {
+            config,
+            skips_mappings: false,
+            has_secondary: true,
+            sheds_perf_events: false,
+            budget: None,
+        }
     }
 
     pub fn sees_mappings(&self, source: Source) -> bool {
@@ -83,40 +91,26 @@ pub enum Action {
     /// Also changes the probes that are on.
     Attach(Plan),
     Detach,
-    /// The same for a long time, so its mappings need not be followed either.
-    Suspend,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Phase {
-    /// It has a plan, whether or not its probes are on yet.
-    On,
-    Closing,
-    #[default]
-    Off,
-}
-
-/// What is known of one process at a step. The counts are totals.
-#[derive(Clone, Copy, Default)]
-pub struct Usage {
-    pub source: Source,
-    pub phase: Phase,
-    pub windows: u64,
-    pub overhead_ns: f64,
-    pub ticks: u64,
-    pub anonymous_bytes: u64,
-    pub live_blocks: usize,
-    pub live_bytes: u64,
-    /// The allocations and their bytes in the last window that has closed.
-    pub last_window: (u64, u64),
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct HostUsage {
-    /// The processor time that admissions and changes of links have taken in all.
-    pub linking_ns: f64,
-    /// How many detaches are pending.
-    pub closing: usize,
+/// Why a process's own budget keeps it from a window. If it is unaffordable, that is so for over a
+/// minute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RestCause {
+    Traps {
+        is_unaffordable: bool,
+    },
+    Children {
+        is_unaffordable: bool,
+    },
+    PerfEvents {
+        is_unaffordable: bool,
+    },
+    ShortOfCpu {
+        is_unaffordable: bool,
+    },
+    /// It could pay, but its profile needs few more windows.
+    Settled,
 }
 
 #[derive(Default)]
@@ -125,24 +119,19 @@ pub struct Governor {
     limits: HostLimits,
     pub processors: usize,
     tick_ns: f64,
-    /// Pays for everything. While it is empty, no link is made.
-    host: Bucket,
-    /// Pays for hits and ticks alone. While it is empty, probes go. Changes of links are left out,
-    /// since removing probes to pay for those would cost more of them.
-    running: Bucket,
-    running_ns: f64,
-    host_usage: HostUsage,
-    attaches: u64,
+    host: HostBudget,
+    closing: usize,
+    /// Whether some process is left without a grant.
+    is_crowded: bool,
     random: fastrand::Rng,
 }
 
 impl Governor {
     /// `tick_ns` is what one tick costs.
     pub fn new(limits: HostLimits, processors: usize, tick_ns: f64, seed: u64) -> Self {
-        let (rate, capacity_ns) = host_allowance(limits, processors);
-        let (host, random) =
-            (Bucket::full(rate, capacity_ns, Duration::ZERO), fastrand::Rng::with_seed(seed));
-        Self { limits, processors, tick_ns, host, running: host, random, ..Self::default() }
+        let host = HostBudget::full(limits.budget * processors as f64);
+        let random = fastrand::Rng::with_seed(seed);
+        Self { limits, processors, tick_ns, host, random, ..Self::default() }
     }
 
     /// Gives `policy` with ticks that take at most half of its budget.
@@ -154,8 +143,7 @@ impl Governor {
 
     /// Whether a young process could be probed. If not, admitting it would only add to the debt.
     pub fn affords_young(&self) -> bool {
-        self.host.share_left() > process::RESERVE_FROM_YOUNG
-            && self.host_usage.closing < MAX_CLOSING_FOR_YOUNG
+        self.host.affords_young() && !self.is_crowded && self.closing < MAX_CLOSING_FOR_YOUNG
     }
 
     /// Its age counts from `found`.
@@ -167,16 +155,14 @@ impl Governor {
 
     pub fn remove(&mut self, pid: u32, usage: &Usage) {
         if let Some(process) = self.processes.remove(&pid) {
-            self.running_ns += process.newly_spent_ns(usage);
+            self.host.charge(&process, usage);
         }
     }
 
     /// A process keeps its rate of ticks, because its evidence rests on that.
     pub fn reconfigure(&mut self, limits: HostLimits, policy: Policy) {
         self.limits = limits;
-        for bucket in [&mut self.host, &mut self.running] {
-            (bucket.rate, bucket.capacity_ns) = host_allowance(limits, self.processors);
-        }
+        self.host.set_rate(limits.budget * self.processors as f64);
         for process in self.processes.values_mut() {
             let config =
                 CaptureConfig { sample_bytes: policy.config.sample_bytes, ..process.policy.config };
@@ -199,21 +185,24 @@ impl Governor {
         self.processes.get(&pid).is_some_and(|it| it.grant != Grant::None)
     }
 
-    /// The share of the last minute that probes took from a process, with that of the ticks in a
-    /// busy thread.
+    pub fn rest_cause(&self, pid: u32) -> Option<RestCause> {
+        self.processes.get(&pid)?.rest_cause()
+    }
+
+    /// The share of its usable time in the last minute that a process has lost.
     pub fn overhead(&self, pid: u32) -> f64 {
         self.processes.get(&pid).map_or(0.0, Process::overhead)
     }
 
     /// The processor time that probes, ticks and changes of links have taken on the host.
     pub fn spent_ns(&self) -> f64 {
-        self.running_ns + self.host_usage.linking_ns
+        self.host.spent_ns()
     }
 
     /// How long to wait for the next step. It is random, since windows open at steps, and longer
     /// among many processes, since a step visits each.
     pub fn pause(&mut self) -> Duration {
-        Duration::from_millis(self.random.u64(30..100) + self.processes.len().min(600) as u64 / 4)
+        Duration::from_millis(self.random.u64(30..100) + self.processes.len().min(1600) as u64 / 4)
     }
 
     /// `files_of` gives the files that a process has links on, or would have.
@@ -224,56 +213,47 @@ impl Governor {
         usage_of: impl Fn(u32) -> Usage,
         files_of: impl Fn(u32) -> &'a [File],
     ) -> Vec<(u32, Action)> {
-        self.host_usage = host;
+        self.closing = host.closing;
         for (&pid, process) in &mut self.processes {
             let usage = usage_of(pid);
-            self.running_ns += process.newly_spent_ns(&usage);
+            self.host.charge(process, &usage);
             process.observe(usage, now, &mut self.random);
         }
         let (mut all, mut actions) = (Vec::from_iter(&mut self.processes), Vec::new());
-        let mut host_left_ns = self.host.update(self.running_ns + host.linking_ns, now);
-        if self.running.update(self.running_ns, now) < 0.0 {
-            let probed =
-                all.iter_mut().filter(|(_, it)| it.usage.phase == Phase::On && !it.has_priority());
-            let costliest = probed.max_by(|(_, a), (_, b)| a.overhead().total_cmp(&b.overhead()));
+        let unseen = all.iter().filter(|(_, it)| it.usage.windows == 0).count();
+        self.host.begin_step(host.linking_ns, unseen, now);
+        if self.host.is_overrun() {
+            let probed = |it: &Process| it.usage.phase == Phase::On && !it.has_priority();
+            let probed = Vec::from_iter(all.iter_mut().filter(|(_, it)| probed(it)));
+            // To cut off a process that costs next to nothing would not pay the debt.
+            let fair_share = self.host.rate() / (2 * probed.len()) as f64;
+            let costly = probed.into_iter().filter(|(_, it)| it.overhead() > fair_share);
+            let costliest = costly.max_by(|(_, a), (_, b)| a.overhead().total_cmp(&b.overhead()));
             if let Some((pid, process)) = costliest {
                 process.usage.phase = Phase::Closing;
                 actions.push((**pid, Action::Detach));
             }
-        } else if host_left_ns > 0.0 && host.closing < MAX_CLOSING {
+        } else if self.host.has_any_left() && host.closing < MAX_CLOSING {
             let requests = Vec::from_iter(all.iter().map(|(pid, it)| it.request(files_of(**pid))));
             let grants = quota::assign(&requests, self.limits.links_per_file);
-            let is_crowded = grants.contains(&Grant::None);
+            self.is_crowded = grants.contains(&Grant::None);
             for ((pid, process), grant) in all.iter_mut().zip(grants) {
-                if process.set_grant(grant, is_crowded) {
-                    actions.push((**pid, Action::Suspend));
+                if process.set_grant(grant, self.is_crowded) {
+                    actions.push((**pid, Action::Detach));
                 }
             }
         }
 
         // Those that have waited longest come first, in case not all can be paid for.
+        all.retain(|(_, it)| it.grant != Grant::None || it.has_priority());
         all.sort_by_key(|(_, process)| process.planned_at);
-        // Until one attach has been measured, it counts as costing all that there is.
-        let attach_ns =
-            if self.attaches == 0 { f64::INFINITY } else { host.linking_ns / self.attaches as f64 };
-        let mut attaches = 0;
         for (&pid, process) in all {
-            let host_can_pay = attaches < MAX_ATTACHES_IN_A_STEP
-                && host_left_ns > process.host_reserve() * self.host.capacity_ns;
-            let Some(action) = process.decide(host_can_pay) else { continue };
+            let Some(action) = process.decide(self.host.can_pay_for(process)) else { continue };
             if process.usage.phase != Phase::On {
-                // It may spend its whole burst before the next step sees that.
-                host_left_ns -= attach_ns + process.bucket.map_or(0.0, |it| it.left_ns());
-                attaches += 1;
+                self.host.note_attach(process);
             }
             actions.push((pid, action));
         }
-        self.attaches += attaches as u64;
         actions
     }
-}
-
-fn host_allowance(limits: HostLimits, processors: usize) -> (f64, f64) {
-    let rate = limits.budget * processors as f64;
-    (rate, rate * HOST_BURST_SECONDS * 1e9)
 }

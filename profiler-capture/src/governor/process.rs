@@ -1,24 +1,38 @@
 //! What the governor keeps of one process: its budget, its windows, and how densely they sample.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use profiler_profile::snapshot::Source;
 
+use super::budget::Budget;
+use super::overhead::RecentOverhead;
 use super::quota::{Grant, Request};
-use super::{Action, Bucket, Phase, Plan, Policy, Usage};
+use super::settling::Settling;
+use super::{Action, Bucket, Overhead, Phase, Plan, Policy, RestCause, Usage};
 use crate::event::CaptureConfig;
 
 /// That of the `otel_memory` convention, and the shim's while nothing changes it.
 pub const DEFAULT_INTERVAL: u64 = 512 << 10;
 const MAX_INTERVAL: u64 = 1 << 30;
 
-/// A process may spend this many seconds' budget at once, up to the longest burst.
-const BURST_SECONDS: f64 = 5.0;
-const MAX_BURST_NS: f64 = 100e6;
-
 /// A window is opened with about this share of the burst to spend.
 const WINDOW_SHARE: f64 = 0.15;
+
+/// A settled process is probed for about this share of the time, so that its 99th percentile of
+/// latency does not show it. Its window still has this much to spend.
+const SETTLED_COVERAGE: f64 = 0.002;
+const MIN_SETTLED_WINDOW_NS: f64 = 0.5e6;
+
+/// Costs that are only estimated bring no events, and may be wrong. So the rest after a window is as
+/// long as if they were this many times as large, up to the limit.
+const ESTIMATE_WEIGHT: f64 = 4.0;
+const MAX_ESTIMATE_REST: Duration = Duration::from_secs(9);
+
+/// A process that uses more of a processor than this may be allocating, whatever its size.
+const BUSY_CPU_SHARE: f64 = 0.02;
+
+/// An open window gets a new plan when its budget's rate has changed by this factor.
+const RATE_CHANGE: f64 = 1.3;
 
 /// A window that saw more blocks is followed by one that samples about this many.
 const SAMPLES_IN_A_WINDOW: u64 = 2000;
@@ -31,11 +45,6 @@ const QUIET_AFTER: Duration = Duration::from_secs(10);
 
 /// Most processes that are younger than this are about to end.
 pub const YOUNG: Duration = Duration::from_secs(3);
-
-/// The share of the host's burst that no young process may spend.
-pub(super) const RESERVE_FROM_YOUNG: f64 = 0.6;
-
-const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
 
 /// Memory gained in about the last minute counts this many times.
 const GROWTH_WEIGHT: f64 = 10.0;
@@ -55,13 +64,22 @@ pub(super) struct Process {
     skips_mappings: bool,
     found: Duration,
     tick_ns: f64,
-    pub bucket: Option<Bucket>,
+    budget: Option<Budget>,
+    /// The rate of its budget in its last plan, and whether that shed the perf events.
+    planned: (f64, bool),
     /// Whether the policies have changed since its last plan.
     needs_plan: bool,
     sample_bytes: u64,
     min_sample_bytes: u64,
-    /// What its budget must hold before the next window.
-    next_window_ns: f64,
+    /// From 0.5 to 1.5. It scales the wait for the next window.
+    jitter: f64,
+    /// When its last window was found closed, its overhead until then, and what that window cost.
+    closed: Duration,
+    overhead_at_close: Overhead,
+    last_window_cost: Overhead,
+    /// Whether its budget has ended its last window, and it has not gone quiet since.
+    was_cut_off: bool,
+    settling: Settling,
     /// The last window that the next one has been planned from.
     reviewed_windows: u64,
     /// Its usage at the latest step, and the time of that step.
@@ -69,15 +87,13 @@ pub(super) struct Process {
     now: Duration,
     /// The share of the budget's rate that it has spent since the step before.
     load: f64,
-    /// Its total overhead, about once a second.
-    recent_overhead: VecDeque<(Duration, f64)>,
+    recent_overhead: RecentOverhead,
     usual_anonymous: Option<f64>,
 }
 
 impl Process {
     pub fn new(policy: Policy, tick_ns: f64, found: Duration, now: Duration) -> Self {
-        let recent_overhead = [(now, 0.0)].into();
-        let mut process = Self { tick_ns, found, now, recent_overhead, ..Self::default() };
+        let mut process = Self { tick_ns, found, now, ..Self::default() };
         (process.planned_at, process.grant_changed) = (now, now);
         process.set_policies(policy, None);
         process
@@ -87,16 +103,16 @@ impl Process {
         self.needs_plan |= (policy, secondary) != (self.policy, self.secondary);
         (self.policy, self.secondary) = (policy, secondary);
         let budgets = policy.budget.zip(secondary.map_or(Some(0.0), |it| it.budget));
-        let Some(budget) = budgets.map(|(own, other)| own.max(other)) else {
-            return (self.sample_bytes, self.bucket) = (0, None);
+        let Some(share) = budgets.map(|(own, other)| own.max(other)) else {
+            return (self.sample_bytes, self.budget) = (0, None);
         };
-        // Ticks slow each thread alike, however many there are, so their share is set aside.
-        let rate = (budget - self.tick_share()).max(budget / 4.0);
-        let burst_ns = (budget * BURST_SECONDS * 1e9).min(MAX_BURST_NS);
-        let full = Bucket::full(rate, burst_ns, self.now).counted_from(self.usage.overhead_ns);
-        let bucket = self.bucket.get_or_insert(full);
-        (bucket.rate, bucket.capacity_ns) = (rate, burst_ns);
-        self.next_window_ns = self.next_window_ns.min(burst_ns / 2.0);
+        let (tick_share, usage, now) = (self.tick_share(), &self.usage, self.now);
+        let budget = self.budget.get_or_insert_with(|| Budget::full(share, tick_share, usage, now));
+        budget.set_share(share, tick_share, usage, now);
+    }
+
+    fn bucket(&self) -> Option<Bucket> {
+        self.budget.as_ref().map(|it| it.bucket)
     }
 
     fn tick_hz(&self) -> u32 {
@@ -112,57 +128,115 @@ impl Process {
         self.is_chosen || self.secondary.is_some() || self.now < self.watched_until
     }
 
-    fn is_young(&self) -> bool {
+    pub fn is_young(&self) -> bool {
         self.now - self.found < YOUNG
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.was_cut_off || self.usage.cpu_share > BUSY_CPU_SHARE
     }
 
     /// The processor time that probes and ticks have taken from it since the latest step.
     pub fn newly_spent_ns(&self, usage: &Usage) -> f64 {
-        let spent_ns = |it: &Usage| it.overhead_ns + it.ticks as f64 * self.tick_ns;
+        let spent_ns = |it: &Usage| it.overhead.total_ns() + it.ticks as f64 * self.tick_ns;
         spent_ns(usage) - spent_ns(&self.usage)
     }
 
     pub fn overhead(&self) -> f64 {
-        let probes_ns = self.usage.overhead_ns - self.recent_overhead[0].1;
-        let ticks = if self.usage.phase == Phase::On { self.tick_share() } else { 0.0 };
-        probes_ns / OVERHEAD_SPAN.as_nanos() as f64 + ticks
+        self.recent_overhead.share(1.0 - self.usage.waiting_share, self.now)
     }
 
     /// Begins a step. The methods below decide by this usage and this time.
     pub fn observe(&mut self, usage: Usage, now: Duration, random: &mut fastrand::Rng) {
-        let Usage { overhead_ns, windows, .. } = usage;
+        let Usage { overhead, windows, .. } = usage;
         let last = std::mem::replace(&mut self.usage, usage);
         let elapsed = now - std::mem::replace(&mut self.now, now);
-        if let Some(bucket) = &mut self.bucket {
-            bucket.update(overhead_ns, now);
-            let earned_ns = elapsed.as_nanos().max(1) as f64 * bucket.rate;
-            self.load = (overhead_ns - last.overhead_ns) / earned_ns;
+        let elapsed_ns = elapsed.as_nanos().max(1) as f64;
+        if let Some(budget) = &mut self.budget {
+            budget.update(&usage, now);
+            let spent_ns = overhead.enforced_ns() - last.overhead.enforced_ns();
+            self.load = spent_ns / (elapsed_ns * budget.bucket.rate);
         }
         if last.windows == 0 && windows > 0 {
             // A first turn is short, and its probes may have come late.
             self.grant_changed = now - elapsed;
         }
-        if self.recent_overhead.back().is_some_and(|it| (now - it.0).as_secs() >= 1) {
-            self.recent_overhead.push_back((now, overhead_ns));
-            while self.recent_overhead.pop_front_if(|it| now - it.0 > OVERHEAD_SPAN).is_some() {}
-        }
+        // Ticks slow all threads at once, so the process loses no more than one thread does.
+        let ticks_ns = (usage.ticks - last.ticks) as f64 * self.tick_ns / usage.cpu_share.max(1.0);
+        let lost_ns = overhead.total_ns() - last.overhead.total_ns() + ticks_ns;
+        self.recent_overhead.add(lost_ns, elapsed_ns * (1.0 - usage.waiting_share), now);
         let usual = self.usual_anonymous.get_or_insert(usage.anonymous_bytes as f64);
         let forgotten = (elapsed.as_secs_f64() / 60.0).min(1.0);
         *usual += forgotten * (usage.anonymous_bytes as f64 - *usual);
 
+        self.settling.observe(&usage, now);
+        if usage.phase == Phase::On && now - self.planned_at > QUIET_AFTER {
+            self.was_cut_off = false;
+            // It is probed without gaps, so nothing is known of how its windows would differ.
+            self.settling.note_change(&usage, now);
+        }
         if usage.phase == Phase::Off
             && std::mem::replace(&mut self.reviewed_windows, windows) < windows
         {
-            let (count, bytes) = usage.last_window;
-            self.sample_bytes = MAX_INTERVAL.min(match usage.source {
-                Source::Shim => 4 * self.shim_interval(),
-                _ if count > SAMPLES_IN_A_WINDOW => bytes / SAMPLES_IN_A_WINDOW,
-                _ => 0,
-            });
-            // At random, so that windows do not fall in step with the process's own rhythm.
-            let burst_ns = self.bucket.map_or(0.0, |it| it.capacity_ns);
-            self.next_window_ns = burst_ns * WINDOW_SHARE * (0.5 + random.f64());
+            self.review_window(random);
         }
+    }
+
+    fn review_window(&mut self, random: &mut fastrand::Rng) {
+        let Usage { last_window: (count, bytes), overhead, source, .. } = self.usage;
+        self.sample_bytes = MAX_INTERVAL.min(match source {
+            Source::Shim => 4 * self.shim_interval(),
+            _ if count > SAMPLES_IN_A_WINDOW => bytes / SAMPLES_IN_A_WINDOW,
+            _ => 0,
+        });
+        self.settling.review(&self.usage, count.min(SAMPLES_IN_A_WINDOW), self.now);
+        self.last_window_cost =
+            overhead.since(std::mem::replace(&mut self.overhead_at_close, overhead));
+        // At random, so that windows do not fall in step with the process's own rhythm.
+        (self.jitter, self.closed, self.was_cut_off) = (0.5 + random.f64(), self.now, true);
+    }
+
+    /// The mean time between its windows, if they are to be rare.
+    fn settled_gap(&self) -> Option<Duration> {
+        self.settling.gap(self.now).filter(|_| self.was_cut_off && !self.has_priority())
+    }
+
+    /// Why it cannot have a window now, as far as its own budget goes.
+    pub fn rest_cause(&self) -> Option<RestCause> {
+        let (budget, cost) = (self.budget.as_ref()?, self.last_window_cost);
+        let (bucket, rested) = (budget.bucket, self.now - self.closed);
+        let is_unaffordable = budget.is_unaffordable(&self.usage);
+        let estimated_ns = cost.children_ns + cost.perf_events_ns;
+        let rest_ns =
+            ESTIMATE_WEIGHT * estimated_ns / bucket.rate - self.usage.last_window_ns as f64;
+        let is_resting = is_unaffordable
+            || bucket.share_left() <= WINDOW_SHARE * self.jitter
+            || (rested < MAX_ESTIMATE_REST
+                && (rested.as_nanos() as f64) < rest_ns
+                && !self.has_priority());
+        if !is_resting {
+            let is_early = self.settled_gap().is_some_and(|it| rested < it.mul_f64(self.jitter));
+            return is_early.then_some(RestCause::Settled);
+        }
+        Some(match () {
+            () if self.usage.waiting_share > 0.8 => RestCause::ShortOfCpu { is_unaffordable },
+            () if ESTIMATE_WEIGHT * estimated_ns <= cost.probes_ns => {
+                RestCause::Traps { is_unaffordable }
+            }
+            () if cost.children_ns > cost.perf_events_ns => RestCause::Children { is_unaffordable },
+            () => RestCause::PerfEvents { is_unaffordable },
+        })
+    }
+
+    /// What its next window may spend before it must live on what it earns.
+    pub fn window_budget(&self) -> Option<Bucket> {
+        let (bucket, Some(gap)) = (self.bucket()?, self.settled_gap()) else {
+            return self.bucket();
+        };
+        let load = self.last_window_cost.enforced_ns() / self.usage.last_window_ns.max(1) as f64;
+        let wanted_ns =
+            (load * SETTLED_COVERAGE * gap.as_nanos() as f64).max(MIN_SETTLED_WINDOW_NS);
+        Some(bucket.drained_to(wanted_ns.min(WINDOW_SHARE * bucket.capacity_ns)))
     }
 
     pub fn request<'a, File>(&self, files: &'a [File]) -> Request<'a, File> {
@@ -175,6 +249,7 @@ impl Process {
             since: self.now - self.grant_changed,
             has_had_a_turn: self.usage.windows > 0,
             is_young: self.is_young(),
+            busy: self.is_busy().then(|| (self.usage.phase, self.rest_cause().is_none())),
         }
     }
 
@@ -189,16 +264,6 @@ impl Process {
         had_one && grant == Grant::None
     }
 
-    /// The share of the host's burst that its links must leave, so that neither a stream of brief
-    /// processes nor the windows of busy ones keep a new service waiting.
-    pub fn host_reserve(&self) -> f64 {
-        match self.usage.windows {
-            0 if self.is_young() => RESERVE_FROM_YOUNG,
-            0 => 0.0,
-            _ => 0.3,
-        }
-    }
-
     pub fn decide(&mut self, host_can_pay: bool) -> Option<Action> {
         if self.grant == Grant::None && self.has_priority() {
             self.set_grant(Grant::Pinned, false);
@@ -207,27 +272,47 @@ impl Process {
         let has_too_many = live_blocks > MAX_BLOCKS && source == Source::Allocator;
         let wants_plan = match phase {
             _ if self.grant == Grant::None => false,
-            Phase::On if has_too_many && self.bucket.is_some() => {
+            Phase::On if has_too_many && self.budget.is_some() => {
                 let interval = live_bytes / (MAX_BLOCKS as u64 / 20);
                 self.min_sample_bytes = interval.clamp(2, MAX_INTERVAL);
                 return Some(Action::Detach);
             }
             _ if self.needs_plan && (phase == Phase::On || self.secondary.is_some()) => true,
-            Phase::On if source == Source::Shim => self.adjust_shim_interval(),
-            Phase::On => self.stop_sampling_if_quiet(),
-            Phase::Closing => false,
-            Phase::Off => {
-                let can_pay = self.bucket.is_none_or(|it| it.left_ns() > self.next_window_ns);
-                can_pay && (host_can_pay || self.has_priority())
+            Phase::On => {
+                let has_new_sampling = match source {
+                    Source::Shim => self.adjust_shim_interval(),
+                    _ => self.stop_sampling_if_quiet(),
+                };
+                if !has_new_sampling && self.has_new_budget() {
+                    // It does not count as a new plan, since a process must be quiet for a while after one.
+                    return Some(Action::Attach(self.current_plan()));
+                }
+                has_new_sampling
             }
+            Phase::Closing => false,
+            Phase::Off => (host_can_pay || self.has_priority()) && self.rest_cause().is_none(),
         };
         wants_plan.then(|| Action::Attach(self.plan()))
     }
 
+    fn has_new_budget(&self) -> bool {
+        let ((rate, sheds_perf_events), Some(budget)) = (self.planned, &self.budget) else {
+            return false;
+        };
+        budget.sheds_perf_events != sheds_perf_events
+            || !(rate / RATE_CHANGE..rate * RATE_CHANGE).contains(&budget.bucket.rate)
+    }
+
     fn plan(&mut self) -> Plan {
         (self.planned_at, self.needs_plan) = (self.now, false);
+        self.current_plan()
+    }
+
+    fn current_plan(&mut self) -> Plan {
+        self.planned =
+            self.budget.as_ref().map_or((0.0, false), |it| (it.bucket.rate, it.sheds_perf_events));
         let wanted = self.secondary.unwrap_or(self.policy).config;
-        let sample_bytes = match (self.bucket, self.usage.source) {
+        let sample_bytes = match (self.bucket(), self.usage.source) {
             (None, _) => wanted.sample_bytes,
             (_, Source::Shim) => self.shim_interval(),
             _ => self.sample_bytes.max(wanted.sample_bytes).max(self.min_sample_bytes),
@@ -236,7 +321,12 @@ impl Process {
             config: CaptureConfig { tick_hz: self.tick_hz(), sample_bytes, ..wanted },
             skips_mappings: self.skips_mappings && self.secondary.is_none(),
             has_secondary: self.secondary.is_some(),
-            budget: self.bucket,
+            sheds_perf_events: self.planned.1,
+            budget: if self.usage.phase == Phase::Off {
+                self.window_budget()
+            } else {
+                self.bucket()
+            },
         }
     }
 
@@ -248,7 +338,7 @@ impl Process {
     /// Widens the shim's interval before the budget runs out, which keeps lifetimes whole, and
     /// narrows it again in calm times. Tells whether it has changed.
     fn adjust_shim_interval(&mut self) -> bool {
-        let (Some(bucket), before) = (self.bucket, self.shim_interval()) else { return false };
+        let (Some(bucket), before) = (self.bucket(), self.shim_interval()) else { return false };
         if self.load > 0.7 && bucket.share_left() < 0.9 {
             let factor = ((2.0 * self.load).min(1e6) as u64 + 1).next_power_of_two();
             self.sample_bytes = before.saturating_mul(factor).min(MAX_INTERVAL);
@@ -262,7 +352,7 @@ impl Process {
 
     /// Tells whether it was sampled, and can now afford not to be.
     fn stop_sampling_if_quiet(&mut self) -> bool {
-        let has_plenty = self.bucket.is_some_and(|it| it.share_left() > 0.9);
+        let has_plenty = self.bucket().is_some_and(|it| it.share_left() > 0.9);
         has_plenty
             && self.now - self.planned_at > QUIET_AFTER
             && std::mem::take(&mut self.sample_bytes) != 0

@@ -1,12 +1,15 @@
 //! The attach quota: chooses which processes get links when more want them than a file may have.
 //!
 //! Three quarters of a file's quota is pinned to the processes that hold or gain the most memory.
-//! The other processes share the rest round robin.
+//! The other processes share the rest round robin. Busy ones need a link only for their windows,
+//! so half of that rest goes to them first.
 
 use std::hash::Hash;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+
+use super::Phase;
 
 /// A first turn comes for everyone within about this long.
 const FIRST_ROUND: Duration = Duration::from_secs(35);
@@ -38,6 +41,8 @@ pub(super) struct Request<'a, File> {
     pub has_had_a_turn: bool,
     /// A young process displaces no other.
     pub is_young: bool,
+    /// For a busy process: its phase, and whether it could pay for a window now.
+    pub busy: Option<(Phase, bool)>,
 }
 
 /// Gives each request's new grant.
@@ -73,11 +78,27 @@ pub(super) fn assign<File: Hash + Eq>(
     let young = Vec::from_iter(order.extract_if(.., may_only_fill_in));
     hand_out(&order, Grant::Pinned, links_per_file - turns);
 
+    let rank_as_busy = |&index: &usize| {
+        let Request { grant, since, busy, .. } = requests[index];
+        let rank = match (busy?, grant != Grant::None) {
+            ((Phase::Off, true), true) => (0, since),
+            ((Phase::On, _), true) if since < LONG_TURN => (0, since),
+            ((Phase::Off, true), false) => (1, Duration::MAX - since),
+            (_, true) => (2, since),
+            (_, false) => return None,
+        };
+        Some((rank, index))
+    };
+    let mut busy = Vec::from_iter(order.iter().filter_map(rank_as_busy));
+    busy.sort_unstable();
+    let busy = Vec::from_iter(busy.into_iter().map(|(_, index)| index));
+    hand_out(&busy, Grant::RoundRobin, links_per_file - turns.div_ceil(2));
+
     let short_turn = (FIRST_ROUND * turns.min(requests.len()) as u32
         / requests.len().max(1) as u32)
         .clamp(MIN_TURN, LONG_TURN);
     let long_turn = LONG_TURN.max(LONG_TURN_FOR_EACH_REQUEST * requests.len() as u32);
-    order.sort_by_key(|&index| {
+    order.sort_by_cached_key(|&index| {
         let Request { grant, since, has_had_a_turn, .. } = requests[index];
         match (grant != Grant::None, has_had_a_turn) {
             (true, _) if since < short_turn => (0, since),
@@ -105,6 +126,7 @@ mod tests {
             since: Duration::ZERO,
             has_had_a_turn: false,
             is_young: false,
+            busy: None,
         })
     }
 

@@ -42,7 +42,7 @@ impl Program {
             source,
             phase,
             windows,
-            overhead_ns,
+            overhead: Overhead { probes_ns: overhead_ns, ..Overhead::default() },
             anonymous_bytes,
             last_window,
             ..Usage::default()
@@ -186,7 +186,7 @@ impl Host {
             *links.entry(program.files[0]).or_default() += usize::from(program.plan.is_some());
         }
         assert!(links.values().all(|&count| count <= LIMITS.links_per_file), "{links:?}");
-        let seconds = (self.now - self.started).as_secs_f64() + HOST_BURST_SECONDS;
+        let seconds = (self.now - self.started).as_secs_f64() + host::BURST_SECONDS;
         let allowed_ns = LIMITS.budget * PROCESSORS as f64 * seconds * 1e9;
         // A window that opens just before the host's bucket empties still runs its course.
         assert!(self.governor.spent_ns() <= 1.05 * allowed_ns, "the host is over its budget");

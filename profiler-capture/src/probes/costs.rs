@@ -32,6 +32,8 @@ const COPY_NS_PER_BYTE: f64 = 0.15;
 pub struct Costs {
     pub trap_ns: f64,
     pub single_step_ns: f64,
+    /// Each has a perf event of its own in every watched thread.
+    pub processors: usize,
 }
 
 /// The counters of [`Work`] at one moment.
@@ -50,6 +52,7 @@ impl Costs {
         linker: &Linker,
         slots: &Arc<Slots>,
         avoids_return_probes: bool,
+        processors: usize,
     ) -> Result<Self> {
         let file = MappedFile::read(File::open("/proc/self/exe")?)?;
         let mappings = process::executable_mappings(std::process::id())?;
@@ -73,7 +76,7 @@ impl Costs {
         // one can be.
         slot.main_stack_top.store(&raw const slot as u64, Relaxed);
         let sites = sites.context("cannot find memprofd's own code")?;
-        let links = linker.link(&file, &sites, std::process::id(), slot.index).context(
+        let links = linker.link(None, &file, &sites, std::process::id(), slot.index).context(
             "cannot set a probe; on Linux before 6.6 that needs CAP_SYS_ADMIN, so run memprofd as root",
         )?;
         let [emulated, stepped] = dummies.map(|dummy| {
@@ -88,12 +91,43 @@ impl Costs {
         });
         std::thread::spawn(move || drop((links, slot)));
         let traps = if avoids_return_probes { 1.0 } else { 2.0 };
-        Ok(Self { trap_ns: emulated / traps, single_step_ns: (stepped - emulated).max(0.0) })
+        let single_step_ns = (stepped - emulated).max(0.0);
+        Ok(Self { trap_ns: emulated / traps, single_step_ns, processors })
     }
 
     /// The cost of one tick. Under a hypervisor, a timer interrupt takes several VM exits.
     pub fn tick_ns(&self) -> f64 {
         (8.0 * self.trap_ns).max(10_000.0)
+    }
+
+    /// The estimates below are multiples of this. Interrupts and timers are no quicker where a trap is.
+    fn unit_ns(&self) -> f64 {
+        self.trap_ns.max(1000.0)
+    }
+
+    /// What a context switch costs more in a thread that has perf events, and perhaps a timer.
+    pub fn switch_ns(&self, has_timer: bool) -> f64 {
+        self.unit_ns() * if has_timer { 1.6 } else { 0.7 }
+    }
+
+    /// The cost of a side-band record, which is mostly that of waking its reader.
+    pub fn record_ns(&self) -> f64 {
+        8.0 * self.unit_ns()
+    }
+
+    /// A new thread copies its creator's perf events, and has records of its start and its end.
+    pub fn thread_ns(&self) -> f64 {
+        (2.0 * self.processors as f64 + 4.0) * self.unit_ns() + 2.0 * self.record_ns()
+    }
+
+    /// To set a probe and to remove it each replace a page of the process's code.
+    pub fn page_copies_ns(&self, probes: usize) -> f64 {
+        6.0 * self.unit_ns() * probes as f64
+    }
+
+    /// A fork copies the page tables of probed code. The child may also have to remove a few probes.
+    pub fn fork_ns(&self, removes_probes: bool) -> f64 {
+        10.0 * self.unit_ns() + if removes_probes { self.page_copies_ns(8) } else { 0.0 }
     }
 
     /// Estimates the nanoseconds that probes took between two readings, when `links` processes have

@@ -1,8 +1,7 @@
 //! Sets probes on a file for one process, with the best kind of BPF link that the kernel has.
 
 use std::ffi::CString;
-use std::io;
-use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
@@ -12,8 +11,8 @@ use profiler_common::probe::Cookie;
 
 use super::operands::OperandTable;
 use super::perf::UprobeSource;
-use super::syscall::{self, Probe, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION};
-use super::{Kernel, uninterrupted};
+use super::syscall::{self, Probe, ProbeArrays, TRACE_UPROBE_MULTI, TRACE_UPROBE_SESSION};
+use super::{Held, Holder, Kernel};
 use crate::allocators::ProbeSite;
 use crate::process::MappedFile;
 
@@ -30,29 +29,8 @@ pub enum LinkKind {
 
 /// Dropping a link removes its probes, which can block in the kernel for a tenth of a second.
 pub struct Link {
-    descriptor: RawFd,
-    is_perf: bool,
-}
-
-impl Link {
-    /// Runs `program` each time that a perf event fires.
-    pub(super) fn to_event(program: &OwnedFd, event: &OwnedFd, cookie: u64) -> io::Result<Self> {
-        let descriptor = syscall::link_to_event(program, event, cookie)?.into_raw_fd();
-        Ok(Self { descriptor, is_perf: true })
-    }
-
-    pub fn is_perf(&self) -> bool {
-        self.is_perf
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        // SAFETY: the descriptor is this link's alone.
-        let _ = unsafe {
-            uninterrupted::syscall(libc::SYS_close, [self.descriptor as usize, 0, 0, 0, 0])
-        };
-    }
+    _held: Held,
+    pub is_perf: bool,
 }
 
 pub struct Linker {
@@ -111,6 +89,7 @@ impl Linker {
     /// links, `pid` may be any thread of the process.
     pub fn link(
         &self,
+        holder: Option<&Arc<Holder>>,
         file: &MappedFile,
         sites: &[ProbeSite],
         pid: u32,
@@ -129,6 +108,7 @@ impl Linker {
         let mut probes = Vec::from_iter(sites.iter().zip(probes));
         let path = CString::new(file.descriptor_path().into_os_string().into_vec())?;
         let (entry, exit, mut links) = (&self.entry_program, &self.return_program, Vec::new());
+        let elf = file.elf.file.as_fd();
 
         // A return probe is always set before its entry probe, so that no call is seen to start
         // and never to end.
@@ -138,17 +118,25 @@ impl Linker {
             for (site, probe) in probes {
                 let returns = site.needs_return_probe().then_some((exit, true));
                 for (program, is_return) in returns.into_iter().chain([(entry, false)]) {
-                    let event = source.open(&path, probe, is_return, pid)?;
-                    links.push(Link::to_event(program, &event, probe.cookie)?);
+                    // The rarer functions wait until every process's busiest ones are closed.
+                    let is_urgent = site.is_busiest() || site.operands.is_some();
+                    let _held = Held::link(holder, is_urgent, [program.as_fd(), elf], || {
+                        let event = source.open(&path, probe, is_return, pid)?;
+                        syscall::link_to_event(program, &event, probe.cookie)
+                    })?;
+                    links.push(Link { _held, is_perf: true });
                 }
             }
             return Ok(links);
         }
-        let mut link = |program, attach_type, flags, wants: fn(&ProbeSite) -> bool| {
+        let mut link = |program: &OwnedFd, attach_type, flags, wants: fn(&ProbeSite) -> bool| {
             let wanted = Vec::from_iter(probes.iter().filter(|it| wants(it.0)).map(|it| it.1));
             if !wanted.is_empty() {
-                let link = syscall::link_uprobes(program, attach_type, flags, &path, &wanted, pid);
-                links.push(Link { descriptor: link?.into_raw_fd(), is_perf: false });
+                let wanted = ProbeArrays::from_iter(wanted);
+                let _held = Held::link(holder, true, [program.as_fd(), elf], || {
+                    syscall::link_uprobes(program, attach_type, flags, &path, &wanted, pid)
+                })?;
+                links.push(Link { _held, is_perf: false });
             }
             anyhow::Ok(())
         };
@@ -179,8 +167,9 @@ fn supports(kernel: &Kernel, kind: LinkKind) -> bool {
         LinkKind::Perf => return true,
     };
     let Ok(program) = kernel.load_program("on_nothing", attach_type) else { return false };
+    let probes = ProbeArrays::from_iter([Probe::default()]);
     let error_for = |pid| {
-        let link = syscall::link_uprobes(&program, attach_type, 0, c"/", &[Probe::default()], pid);
+        let link = syscall::link_uprobes(&program, attach_type, 0, c"/", &probes, pid);
         link.err()?.raw_os_error()
     };
     // The first kernels with multi links matched only one thread of a process. The fix, commit

@@ -2,7 +2,9 @@
 
 mod btf;
 mod costs;
+pub mod holder;
 mod kernel;
+mod kill_timer;
 mod link;
 mod operands;
 mod perf;
@@ -16,6 +18,7 @@ mod uninterrupted;
 
 pub use btf::VMLINUX;
 pub use costs::{Costs, WorkDone};
+pub use holder::{Held, Holder};
 pub use kernel::{Kernel, Ring, hazards};
 pub use link::{Link, LinkKind, Linker};
 pub use perf::UPROBE_TYPE;

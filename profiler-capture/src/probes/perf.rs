@@ -39,9 +39,8 @@ pub fn event_of_type(type_: u32) -> perf_event_attr {
 
 /// Opens a perf event on one thread. `cpu` is -1 for any CPU.
 pub fn open_event(attributes: &mut perf_event_attr, thread: u32, cpu: i32) -> io::Result<OwnedFd> {
-    let sets_probes = attributes.type_ != perf::PERF_TYPE_SOFTWARE;
     let (no_group, flags) = (usize::MAX, perf::PERF_FLAG_FD_CLOEXEC as usize);
     let arguments = [&raw mut *attributes as usize, thread as usize, cpu as usize, no_group, flags];
     // SAFETY: the attributes are valid, and give their own size.
-    unsafe { new_descriptor(libc::SYS_perf_event_open, arguments, sets_probes) }
+    unsafe { new_descriptor(libc::SYS_perf_event_open, arguments) }
 }

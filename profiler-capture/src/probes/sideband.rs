@@ -6,7 +6,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 use anyhow::{Context, Result};
 use byteorder::NativeEndian;
@@ -18,6 +18,7 @@ use perf_event_open_sys::ioctls::SET_OUTPUT;
 use profiler_profile::os::monotonic_ns;
 
 use super::perf::{event_of_type, open_event};
+use super::{Held, Holder};
 use crate::arch::PAGE_BYTES;
 use crate::process::{self, Mapping, PinnedFile};
 use crate::thread::Pending;
@@ -87,12 +88,18 @@ struct Buffer {
 }
 
 /// A process's records are delivered until this is dropped.
-#[derive(Default)]
 pub struct Subscription {
-    _events: Vec<OwnedFd>,
+    events: Held,
     /// Whether every thread is watched.
     pub is_complete: bool,
     overflows_before: u64,
+}
+
+impl Subscription {
+    /// Whether it has ended with the lease of its holder.
+    pub fn has_expired(&self) -> bool {
+        self.events.has_expired()
+    }
 }
 
 impl Sideband {
@@ -121,7 +128,7 @@ impl Sideband {
         Ok(!cpus.is_empty())
     }
 
-    pub fn subscribe(&self, pid: u32) -> Subscription {
+    pub fn subscribe(&self, holder: Option<&Arc<Holder>>, pid: u32) -> Subscription {
         let mut attributes = dummy_event();
         attributes.set_mmap(1);
         attributes.set_mmap2(1);
@@ -145,7 +152,7 @@ impl Sideband {
         // A thread that started meanwhile may be the child of one that was not watched yet.
         let is_complete =
             events.len() == threads.len() * buffers.len() && process::threads(pid) == threads;
-        Subscription { _events: events, is_complete, overflows_before }
+        Subscription { events: Held::events(holder, events), is_complete, overflows_before }
     }
 
     /// Whether every record of the subscription's process has come.

@@ -11,8 +11,6 @@ use aya_obj::generated::{
 };
 use nix::errno::Errno;
 
-use super::uninterrupted;
-
 pub const TRACE_UPROBE_MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 /// Newer than aya's bindings.
 pub const TRACE_UPROBE_SESSION: u32 = 57;
@@ -25,11 +23,22 @@ pub struct Probe {
     pub cookie: u64,
 }
 
+/// The offsets, the semaphores and the cookies of some probes.
+pub struct ProbeArrays(Vec<u64>, Vec<u64>, Vec<u64>);
+
+impl FromIterator<Probe> for ProbeArrays {
+    fn from_iter<T: IntoIterator<Item = Probe>>(probes: T) -> Self {
+        let (offsets, semaphores, cookies) =
+            probes.into_iter().map(|it| (it.offset, it.semaphore, it.cookie)).collect();
+        Self(offsets, semaphores, cookies)
+    }
+}
+
 /// Runs `program` each time a perf event fires. The link keeps the event open.
 pub fn link_to_event(program: &OwnedFd, event: &OwnedFd, cookie: u64) -> io::Result<OwnedFd> {
     // SAFETY: the request holds no pointers.
     unsafe {
-        bpf(bpf_cmd::BPF_LINK_CREATE, false, |request| {
+        bpf(bpf_cmd::BPF_LINK_CREATE, |request| {
             let link = &mut request.link_create;
             link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
             link.__bindgen_anon_2.target_fd = event.as_raw_fd() as u32;
@@ -39,22 +48,20 @@ pub fn link_to_event(program: &OwnedFd, event: &OwnedFd, cookie: u64) -> io::Res
     }
 }
 
-/// Sets `probes` on the file at `path` in one process, with a single multi or session link.
+/// Sets probes on the file at `path` in one process, with a single multi or session link.
 pub fn link_uprobes(
     program: &OwnedFd,
     attach_type: u32,
     flags: u32,
     path: &CStr,
-    probes: &[Probe],
+    ProbeArrays(offsets, semaphores, cookies): &ProbeArrays,
     pid: u32,
 ) -> io::Result<OwnedFd> {
     // The kernel takes pid 0 to mean every process.
     assert_ne!(pid, 0);
-    let (offsets, semaphores, cookies): (Vec<u64>, Vec<u64>, Vec<u64>) =
-        probes.iter().map(|it| (it.offset, it.semaphore, it.cookie)).collect();
     // SAFETY: the request's pointers outlive the call, and the arrays have `cnt` items.
     unsafe {
-        bpf(bpf_cmd::BPF_LINK_CREATE, true, |request| {
+        bpf(bpf_cmd::BPF_LINK_CREATE, |request| {
             request.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
             request.link_create.attach_type = attach_type;
             let multi = &mut request.link_create.__bindgen_anon_3.uprobe_multi;
@@ -62,7 +69,7 @@ pub fn link_uprobes(
             multi.offsets = offsets.as_ptr() as u64;
             multi.ref_ctr_offsets = semaphores.as_ptr() as u64;
             multi.cookies = cookies.as_ptr() as u64;
-            (multi.cnt, multi.flags, multi.pid) = (probes.len() as u32, flags, pid);
+            (multi.cnt, multi.flags, multi.pid) = (offsets.len() as u32, flags, pid);
         })
     }
 }
@@ -70,7 +77,7 @@ pub fn link_uprobes(
 pub fn empty_program_array() -> io::Result<OwnedFd> {
     // SAFETY: the request holds no pointers.
     unsafe {
-        bpf(bpf_cmd::BPF_MAP_CREATE, false, |request| {
+        bpf(bpf_cmd::BPF_MAP_CREATE, |request| {
             let map = &mut request.__bindgen_anon_1;
             map.map_type = bpf_map_type::BPF_MAP_TYPE_PROG_ARRAY as u32;
             (map.key_size, map.value_size, map.max_entries) = (4, 4, 1);
@@ -87,7 +94,7 @@ pub fn load_program(
 ) -> io::Result<OwnedFd> {
     // SAFETY: the request's pointers outlive the call.
     let load = |log: &mut [u8]| unsafe {
-        bpf(bpf_cmd::BPF_PROG_LOAD, false, |request| {
+        bpf(bpf_cmd::BPF_PROG_LOAD, |request| {
             let program = &mut request.__bindgen_anon_3;
             (program.prog_type, program.expected_attach_type) = (kind as u32, attach_type);
             (program.insns, program.insn_cnt) = (code.as_ptr() as u64, code.len() as u32);
@@ -116,35 +123,18 @@ pub fn load_program(
 ///
 /// # Safety
 /// `fill` must make a valid request for `command`, and the command must return a descriptor.
-unsafe fn bpf(
-    command: bpf_cmd,
-    sets_probes: bool,
-    fill: impl FnOnce(&mut bpf_attr),
-) -> io::Result<OwnedFd> {
+unsafe fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
     let mut request = MaybeUninit::<bpf_attr>::zeroed();
     // SAFETY: zeros are a valid `bpf_attr`.
     fill(unsafe { request.assume_init_mut() });
     let arguments = [command as usize, request.as_mut_ptr() as usize, size_of::<bpf_attr>(), 0, 0];
     // SAFETY: the caller guarantees the request.
-    unsafe { new_descriptor(libc::SYS_bpf, arguments, sets_probes) }
+    unsafe { new_descriptor(libc::SYS_bpf, arguments) }
 }
 
-/// Makes a system call. One that sets probes must not be killed halfway: see [`uninterrupted`].
-///
 /// # Safety
 /// The arguments must be valid for the call, and the call must return a new descriptor.
-pub unsafe fn new_descriptor(
-    number: c_long,
-    arguments: [usize; 5],
-    sets_probes: bool,
-) -> io::Result<OwnedFd> {
-    let [a, b, c, d, e] = arguments;
+pub unsafe fn new_descriptor(number: c_long, [a, b, c, d, e]: [usize; 5]) -> io::Result<OwnedFd> {
     // SAFETY: the caller guarantees the arguments, and a new descriptor has no other owner.
-    unsafe {
-        let descriptor = match sets_probes {
-            true => uninterrupted::syscall(number, arguments)?,
-            false => Errno::result(libc::syscall(number, a, b, c, d, e))?,
-        };
-        Ok(OwnedFd::from_raw_fd(descriptor as i32))
-    }
+    unsafe { Ok(OwnedFd::from_raw_fd(Errno::result(libc::syscall(number, a, b, c, d, e))? as i32)) }
 }

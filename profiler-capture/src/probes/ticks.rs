@@ -1,15 +1,14 @@
 //! Ticks: timer samples of each thread of a process, on the thread's own CPU clock.
 
-use std::fs::File;
-use std::io::Read;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use perf_event_open_sys::bindings as perf;
 
 use super::perf::{event_of_type, open_event};
-use super::{Kernel, Link};
+use super::{Held, Holder, Kernel, syscall};
 use crate::process;
 
 const ATTEMPTS: usize = 4;
@@ -18,19 +17,22 @@ pub struct Ticker {
     program: OwnedFd,
 }
 
-/// The timers of a process. They run until both this and their links are dropped.
-pub struct Timers(Vec<File>);
+/// The timers of a process. They run until this is dropped.
+pub struct Timers {
+    events: Held,
+    _links: Held,
+}
 
 impl Timers {
     /// For how long they have run, with those that later threads have inherited. This includes the
     /// time in which the kernel has throttled them, and can be read after the threads have exited.
-    pub fn running_time(&self) -> Duration {
-        let of = |mut timer: &File| {
+    pub fn running_time(&self) -> Option<Duration> {
+        let of = |timer: &OwnedFd| {
             let mut count_and_time = [0u64; 2];
-            timer.read_exact(bytemuck::bytes_of_mut(&mut count_and_time)).ok()?;
+            nix::unistd::read(timer, bytemuck::bytes_of_mut(&mut count_and_time)).ok()?;
             Some(Duration::from_nanos(count_and_time[1]))
         };
-        self.0.iter().filter_map(of).sum()
+        self.events.borrow(|timers| timers.iter().filter_map(of).sum())
     }
 }
 
@@ -40,7 +42,13 @@ impl Ticker {
     }
 
     /// Threads that start later inherit a timer. Child processes do not.
-    pub fn start(&self, pid: u32, hz: u32, slot: u32) -> Result<(Timers, Vec<Link>)> {
+    pub fn start(
+        &self,
+        holder: Option<&Arc<Holder>>,
+        pid: u32,
+        hz: u32,
+        slot: u32,
+    ) -> Result<Timers> {
         let (mut links, mut timed) = (Vec::new(), Vec::new());
         for attempt in 0..2 * ATTEMPTS {
             let mut fresh = process::threads(pid);
@@ -64,12 +72,12 @@ impl Ticker {
             timed.extend(fresh);
             timed.sort_unstable();
         }
-        let (timers, links) = links.into_iter().unzip();
-        Ok((Timers(timers), links))
+        let (events, links) = links.into_iter().unzip();
+        Ok(Timers { events: Held::events(holder, events), _links: Held::events(holder, links) })
     }
 
-    /// Starts a timer on one thread. Returns `None` if the thread has exited.
-    fn time(&self, thread: u32, hz: u32, slot: u32) -> std::io::Result<Option<(File, Link)>> {
+    /// Starts a timer on one thread, and gives it with its link. Returns `None` if the thread has exited.
+    fn time(&self, thread: u32, hz: u32, slot: u32) -> std::io::Result<Option<(OwnedFd, OwnedFd)>> {
         let mut attributes = cpu_clock();
         attributes.sample_period = 1_000_000_000 / u64::from(hz);
         attributes.read_format = perf::PERF_FORMAT_TOTAL_TIME_RUNNING.into();
@@ -81,8 +89,8 @@ impl Ticker {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
             Err(error) => Err(error),
             Ok(event) => {
-                let link = Link::to_event(&self.program, &event, u64::from(slot) + 1)?;
-                Ok(Some((event.into(), link)))
+                let link = syscall::link_to_event(&self.program, &event, u64::from(slot) + 1)?;
+                Ok(Some((event, link)))
             }
         }
     }

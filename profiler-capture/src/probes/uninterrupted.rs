@@ -5,27 +5,30 @@
 //! `__get_user_pages`. So a call that is killed halfway leaves its breakpoints in the target for
 //! good, and logs "failed to unregister, leaking uprobe". Links that are closed by an exit are not
 //! affected.
+//!
+//! The child shares our memory, so what it runs must take no lock, and must not allocate.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_long, c_void};
+use std::ffi::{c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, SigmaskHow};
+use profiler_profile::os;
 
-const STACK_WORDS: usize = 1024;
+use super::kill_timer::KillTimer;
+
+const STACK_WORDS: usize = 4096;
+
+/// A child that is frozen while it has a link is killed after this long. It is far longer than any
+/// call takes, since the kill could interrupt one.
+const MAX_LIFE: Duration = Duration::from_secs(20);
 
 thread_local! {
     static CPU_TIME: Cell<Duration> = const { Cell::new(Duration::ZERO) };
-}
-
-struct Call {
-    number: c_long,
-    arguments: [usize; 5],
-    /// `None` if the child was killed.
-    outcome: Option<Result<c_long, Errno>>,
 }
 
 /// The CPU time that child processes have spent on this thread's calls.
@@ -33,43 +36,65 @@ pub fn cpu_time() -> Duration {
     CPU_TIME.get()
 }
 
-/// # Safety
-/// The arguments must be valid for the call.
-pub unsafe fn syscall(number: c_long, arguments: [usize; 5]) -> io::Result<c_long> {
-    let mut call = Call { number, arguments, outcome: None };
-    let mut stack = [MaybeUninit::<u128>::uninit(); STACK_WORDS];
-    // The child shares our memory and descriptors, and this thread sleeps until it has exited.
-    let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_VFORK;
-    let signals = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    // SAFETY: the child has a stack of its own, takes no lock, and alone uses `call` meanwhile.
-    unsafe {
-        let top = stack.as_mut_ptr_range().end.cast();
-        match libc::clone(in_child, top, flags, (&raw mut call).cast()) {
-            // If no process can be created, take the small risk rather than leave the probes on.
-            -1 => call.make(),
-            child => reap(child),
-        }
-    }
-    signals.thread_set_mask()?;
-    Ok(call.outcome.unwrap_or(Err(Errno::EINTR))?)
+pub fn with_our_descriptors<T>(call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    run(|_| call())
 }
 
-extern "C" fn in_child(call: *mut c_void) -> c_int {
-    // SAFETY: the pointer is the parent's `Call`, whose arguments are valid.
+/// The child has only the descriptors in `kept`. Its exit closes the one that `call` gives.
+pub fn with_own_descriptors<const N: usize>(
+    kept: [BorrowedFd; N],
+    call: impl FnOnce() -> io::Result<OwnedFd>,
+) -> io::Result<()> {
+    let mut kept = kept.map(|it| it.as_raw_fd() as u32);
+    kept.sort_unstable();
+    run(|is_child| {
+        if !is_child {
+            return call().map(drop);
+        }
+        KillTimer::new()?.set(os::monotonic() + MAX_LIFE)?;
+        let mut last = u32::MAX;
+        for first in kept.iter().rev().map(|it| it + 1).chain([0]) {
+            if first <= last {
+                // SAFETY: the descriptors are closed in a copy of the table.
+                Errno::result(unsafe {
+                    libc::syscall(libc::SYS_close_range, first, last, libc::CLOSE_RANGE_UNSHARE)
+                })?;
+            }
+            last = first.saturating_sub(2);
+        }
+        call().map(std::mem::forget)
+    })
+}
+
+/// `call` is told whether it runs in a child.
+fn run<T>(call: impl FnOnce(bool) -> io::Result<T>) -> io::Result<T> {
+    let (mut call, mut outcome) = (Some(call), None);
+    let mut make: &mut dyn FnMut(bool) = &mut |is_child| {
+        outcome = call.take().map(|call| call(is_child));
+    };
+    let mut stack = [MaybeUninit::<u128>::uninit(); STACK_WORDS];
+    // This thread sleeps until the child has exited.
+    let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_VFORK;
+    let signals = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let top = stack.as_mut_ptr_range().end.cast();
+    // SAFETY: the child has a stack of its own, takes no lock, and alone uses `make` meanwhile.
+    match unsafe { libc::clone(in_child, top, flags, (&raw mut make).cast()) } {
+        // If no process can be created, take the small risk rather than leave the probes on.
+        -1 => make(false),
+        child => reap(child),
+    }
+    signals.thread_set_mask()?;
+    outcome.unwrap_or(Err(Errno::EINTR.into()))
+}
+
+extern "C" fn in_child(make: *mut c_void) -> c_int {
+    // SAFETY: the pointer is to the parent's `make`.
     unsafe {
         // Leave the process group, since a shell or `timeout` kills all of it.
         libc::setpgid(0, 0);
-        (*call.cast::<Call>()).make();
+        (*make.cast::<&mut dyn FnMut(bool)>())(true);
     }
     0
-}
-
-impl Call {
-    unsafe fn make(&mut self) {
-        let [a, b, c, d, e] = self.arguments;
-        // SAFETY: the caller of `syscall` guarantees the arguments.
-        self.outcome = Some(Errno::result(unsafe { libc::syscall(self.number, a, b, c, d, e) }));
-    }
 }
 
 fn reap(child: libc::pid_t) {
@@ -85,14 +110,28 @@ fn reap(child: libc::pid_t) {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
+    use std::os::fd::AsFd;
+
     use super::*;
 
     #[test]
     fn a_call_is_made_by_another_process_and_gives_its_error() {
-        // SAFETY: these calls take no pointers.
-        let [pid, closed] = [libc::SYS_getpid, libc::SYS_close]
-            .map(|number| unsafe { syscall(number, [i32::MAX as usize; 5]) });
-        assert_ne!(pid.unwrap(), c_long::from(std::process::id()));
-        assert_eq!(closed.unwrap_err().raw_os_error(), Some(libc::EBADF));
+        assert_ne!(with_our_descriptors(|| Ok(std::process::id())).unwrap(), std::process::id());
+        let failed = with_our_descriptors::<()>(|| Err(Errno::EBADF.into()));
+        assert_eq!(failed.unwrap_err().raw_os_error(), Some(libc::EBADF));
+    }
+
+    #[test]
+    fn a_child_with_its_own_descriptors_has_only_those_that_it_keeps() {
+        let files = [(); 4].map(|()| File::open("/dev/null").unwrap());
+        let is_open = || files.each_ref().map(|it| it.as_fd().try_clone_to_owned().is_ok());
+        let mut in_child = [false; 4];
+        let outcome = with_own_descriptors([files[2].as_fd(), files[1].as_fd()], || {
+            in_child = is_open();
+            files[1].as_fd().try_clone_to_owned()
+        });
+        outcome.unwrap();
+        assert_eq!((in_child, is_open()), ([false, true, true, false], [true; 4]));
     }
 }

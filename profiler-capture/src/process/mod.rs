@@ -8,17 +8,19 @@ mod moved_code;
 mod page_cache;
 mod pinned;
 mod quota;
+mod scheduling;
 mod threads;
 
 use std::fs::{self, File, OpenOptions};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{ffi::OsStr, io};
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
 use nix::time::{ClockId, clock_gettime};
 use procfs::FromRead;
 use procfs::process::{Stat, StatFlags, StatM};
@@ -29,6 +31,7 @@ pub use files::{MappedFile, open_executable, open_mapped};
 pub use memory_reading::MemoryReading;
 pub use moved_code::Executable;
 pub use pinned::PinnedFile;
+pub use scheduling::SchedulingReader;
 pub use threads::{cpu_time, exited_cpu_time, is_live, live_thread, outlives, threads};
 
 use profiler_profile::file::FileId;
@@ -153,8 +156,26 @@ pub fn image_age(pid: u32) -> Result<Duration> {
     {
         first = parent;
     }
-    let start = Duration::from_secs_f64(first.starttime as f64 / procfs::ticks_per_second() as f64);
-    Ok(Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?).saturating_sub(start))
+    Ok(age(first.starttime))
+}
+
+/// How long ago a process was forked.
+pub fn age(start_ticks: u64) -> Duration {
+    let start = Duration::from_secs_f64(start_ticks as f64 / procfs::ticks_per_second() as f64);
+    clock_gettime(ClockId::CLOCK_BOOTTIME)
+        .map_or(Duration::ZERO, Duration::from)
+        .saturating_sub(start)
+}
+
+/// Whether there is a breakpoint at one of these addresses. Gives `None` once the process has exited.
+pub fn has_breakpoint(pid: u32, addresses: &[u64]) -> Option<bool> {
+    let memory = File::open(thread_path(pid, "mem")).ok()?;
+    addresses.iter().try_fold(false, |has_any, &address| {
+        let mut code = [0];
+        // The read fails where nothing is mapped, and is empty if the process has no memory left.
+        let has_memory = !matches!(memory.read_at(&mut code, address), Ok(0));
+        has_memory.then_some(has_any || code == [crate::arch::ptrace::BREAKPOINT])
+    })
 }
 
 /// The environment that the process started with. Each variable ends with a NUL byte.
@@ -173,19 +194,24 @@ fn no_such(pid: u32) -> anyhow::Error {
 
 /// Opens a pidfd. It becomes readable when the process exits, and is safe from the reuse of pids.
 pub fn open_pidfd(pid: u32) -> Result<OwnedFd> {
-    // SAFETY: the call takes no pointers.
-    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
-    if fd >= 0 {
-        // SAFETY: the descriptor is new and has no other owner.
-        return Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) });
-    }
-    let error = io::Error::last_os_error();
+    let error = match pidfd(pid) {
+        Ok(pidfd) => return Ok(pidfd),
+        Err(error) => error,
+    };
     match leader_of(pid) {
         None => Err(no_such(pid)),
         Some(leader) if leader != pid => {
             bail!("{pid} is a thread; attach to its process, {leader}")
         }
         Some(_) => Err(error).context(format!("cannot open process {pid}")),
+    }
+}
+
+fn pidfd(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointers, and a new descriptor has no other owner.
+    unsafe {
+        let descriptor = Errno::result(libc::syscall(libc::SYS_pidfd_open, pid, 0))?;
+        Ok(OwnedFd::from_raw_fd(descriptor as i32))
     }
 }
 
@@ -231,6 +257,16 @@ pub fn cpu_ns(pid: u32) -> u64 {
 /// The ids of all processes in our PID namespace.
 pub fn all() -> Vec<u32> {
     numbers_in(Path::new("/proc"))
+}
+
+/// The id that our PID namespace has given out last, to a process or a thread.
+pub fn last_id() -> Option<u32> {
+    fs::read_to_string("/proc/sys/kernel/ns_last_pid").ok()?.trim().parse().ok()
+}
+
+/// Whether this is the id of a process, rather than of a further thread or of nothing.
+pub fn exists(id: u32) -> bool {
+    pidfd(id).is_ok()
 }
 
 fn numbers_in(folder: &Path) -> Vec<u32> {

@@ -64,13 +64,19 @@ pub fn cpu_time(pid: u32) -> Option<Duration> {
     Some(Duration::from_nanos(cpu_ns(pid))).filter(|it| !it.is_zero())
 }
 
+/// Each thread's id, with the scheduler's totals.
+pub(super) fn schedstats(pid: u32) -> impl Iterator<Item = (u32, Schedstat)> {
+    threads(pid).into_iter().filter_map(move |thread| {
+        let path = thread_path(pid, &format!("task/{thread}/schedstat"));
+        Some((thread, Schedstat::from_file(path).ok()?))
+    })
+}
+
 /// The least and the most CPU time that the threads which have exited can have had. The others run
 /// on while they are read. `None` once they all have exited.
 pub fn exited_cpu_time(pid: u32) -> Option<[Duration; 2]> {
     let before = cpu_time(pid)?;
-    let of = |thread| Schedstat::from_file(thread_path(pid, &format!("task/{thread}/schedstat")));
-    let live = threads(pid).into_iter().filter_map(|thread| of(thread).ok());
-    let live = Duration::from_nanos(live.map(|it| it.sum_exec_runtime).sum());
+    let live = Duration::from_nanos(schedstats(pid).map(|(_, it)| it.sum_exec_runtime).sum());
     let totals = [before, cpu_time(pid)?];
     is_live(pid, live_thread(pid)).then(|| totals.map(|total| total.saturating_sub(live)))
 }

@@ -74,6 +74,7 @@ impl Session {
             let is_forked = process::stat(pid).is_ok_and(|stat| process::is_forked_image(&stat));
             target.started = Some(if is_forked { started(pid)? } else { found });
             target.read_memory();
+            target.read_cpu_use(Instant::now());
             Ok(())
         });
         admitted.inspect_err(|_| self.discard(pid))?;
@@ -163,11 +164,28 @@ impl Session {
         Ok(())
     }
 
+    /// While its `attach` is stopped, a process is probed only as the daemon would probe it.
+    pub fn pause_secondary(&mut self, pid: u32) {
+        if self.target(pid).is_some_and(|it| it.pause_secondary(true)) {
+            self.leave_to_primary(pid);
+        }
+    }
+
+    pub fn resume_secondary(&mut self, pid: u32, policy: Policy) {
+        if self.target(pid).is_some_and(|it| it.pause_secondary(false)) {
+            self.governor.set_secondary(pid, Some(self.governor.affordable(policy)));
+        }
+    }
+
     pub fn end_secondary(&mut self, pid: u32) {
         self.targets.entry(pid).and_modify(|target| target.end_secondary(Ending::Detached));
+        self.leave_to_primary(pid);
+    }
+
+    fn leave_to_primary(&mut self, pid: u32) {
         self.governor.set_secondary(pid, None);
         if !self.governor.has_grant(pid) {
-            self.targets.entry(pid).and_modify(Target::suspend);
+            self.targets.entry(pid).and_modify(Target::detach);
         }
     }
 }

@@ -2,10 +2,11 @@
 //! and starts the threads. Each command is a [`Frontend`] that the loop calls.
 
 mod admission;
+mod job_control;
 mod status;
 mod upkeep;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,12 +14,14 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use profiler_profile::os::monotonic;
 use profiler_profile::snapshot::{Ending, Snapshot};
 use profiler_profile::symbolize::UnloadedQueue;
 
+pub use crate::governor::RestCause;
 pub use crate::source::{Ended, ReaderStats};
 pub use status::{ManagedProcess, ProbeState};
 
@@ -78,6 +81,9 @@ pub struct Session {
     governor: Governor,
     /// Until then, no process is searched for files that it has unmapped.
     next_mappings_read: Instant,
+    next_cpus_read: Instant,
+    /// The processes whose children have breakpoints to be cleared.
+    forked: BTreeSet<u32>,
     admission_ns: f64,
     images: u32,
     shared: Arc<Shared>,
@@ -88,8 +94,8 @@ pub struct Session {
 }
 
 impl Session {
-    /// `waker` wakes its loop. `limits` are `None` where no process will have a budget, so that the
-    /// cost of a trap need not be measured.
+    /// `waker` wakes its loop. `limits` are `None` under a tracer, where no process has a budget and
+    /// the probes stay on while memprofd is stopped.
     pub fn start(mut options: Options, limits: Option<HostLimits>, waker: &Waker) -> Result<Self> {
         process::check_proc_mount()?;
         if let Some(folder) = &options.save_events {
@@ -110,13 +116,16 @@ impl Session {
         let hazards = probes::hazards();
         options.registry.hazards = hazards;
         log::debug!("{hazards:?}");
-        let (mut linking, sideband) =
-            (Linking::new(kernel, options.links)?, Arc::new(Sideband::new()?));
-        let reader = Reader::start(ring, Arc::clone(&sideband))?;
-        if limits.is_some() {
-            linking.costs = Costs::measure(&linking.linker, &linking.slots, hazards.return_probes)?;
-        }
+        let mut linking = Linking::new(kernel, options.links, limits.is_some())?;
+        let (sideband, lease) = (Arc::new(Sideband::new()?), linking.lease.clone());
+        lease.iter().try_for_each(job_control::detach_before_suspending)?;
+        let check_lease = move || lease.iter().for_each(|it| it.check());
+        let reader = Reader::start(ring, Arc::clone(&sideband), check_lease)?;
         let processors = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
+        if limits.is_some() {
+            let Linking { linker, slots, .. } = &linking;
+            linking.costs = Costs::measure(linker, slots, hazards.return_probes, processors)?;
+        }
         let (limits, tick_ns) = (limits.unwrap_or(HostLimits::NONE), linking.costs.tick_ns());
         let (sender, reports) = waker.channel();
         Ok(Self {
@@ -128,6 +137,8 @@ impl Session {
             loading: Vec::new(),
             governor: Governor::new(limits, processors, tick_ns, fastrand::u64(..)),
             next_mappings_read: Instant::now(),
+            next_cpus_read: Instant::now(),
+            forked: BTreeSet::new(),
             admission_ns: 0.0,
             images: 0,
             shared: Arc::new(Shared {
@@ -136,6 +147,7 @@ impl Session {
                 sideband,
                 unloaded_queue: UnloadedQueue::start(options.debug_dirs)?.into(),
                 reports: sender,
+                exits: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
                 save_events: options.save_events,
                 moved_executables: Default::default(),
             }),
@@ -160,7 +172,8 @@ impl Session {
             if frontend.poll(self)?.is_break() {
                 return Ok(());
             }
-            let wake = frontend.deadline().map_or(next_step, |it| it.min(next_step));
+            let deadlines = [frontend.deadline(), self.clear_children(Instant::now())];
+            let wake = deadlines.into_iter().flatten().fold(next_step, Instant::min);
             self.waker.wait(wake.saturating_duration_since(Instant::now()));
         }
     }
@@ -189,7 +202,6 @@ impl Session {
             match action {
                 Action::Attach(plan) => target.attach(plan),
                 Action::Detach => target.detach(),
-                Action::Suspend => target.suspend(),
             }
         }
     }
@@ -210,7 +222,10 @@ impl Session {
             (Report::Execed, Some(target)) if target.exit.is_some() => {
                 self.release(id.pid, Ending::Execed);
             }
-            (report, Some(target)) => target.take_report(report),
+            (report, Some(target)) => {
+                target.take_report(report);
+                self.forked.extend(target.next_clearing().map(|_| id.pid));
+            }
             (_, None) => {}
         }
     }
@@ -271,5 +286,6 @@ impl Drop for Session {
         self.reader.stop();
         // So that the probes are gone once memprofd has exited.
         self.shared.linking.closing.wait_until_at_most(0);
+        self.shared.linking.lease.iter().for_each(|lease| lease.without_probes(|| ()));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Session;
+use super::{RestCause, Session};
 use crate::probes::{Costs, LinkKind};
 use crate::source::{Input, SnapshotHandle};
 use crate::target::Target;
@@ -32,7 +32,9 @@ impl ProbeState {
 pub struct ManagedProcess<'a> {
     pub target: &'a Target,
     pub state: ProbeState,
-    /// The share of the last minute that it lost to probes and ticks.
+    /// `None` if its own budget would allow a window.
+    pub rest_cause: Option<RestCause>,
+    /// The share of its usable time in the last minute that it lost.
     pub overhead: f64,
 }
 
@@ -44,7 +46,8 @@ impl Session {
                 true if !target.is_starting() => ProbeState::Resting,
                 _ => ProbeState::Waiting,
             };
-            ManagedProcess { target, state, overhead: self.governor.overhead(pid) }
+            let rest_cause = self.governor.rest_cause(pid).filter(|_| state != ProbeState::Probed);
+            ManagedProcess { target, state, rest_cause, overhead: self.governor.overhead(pid) }
         })
     }
 

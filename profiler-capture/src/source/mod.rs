@@ -55,7 +55,10 @@ pub enum Report {
     CodeMoved,
     FileClosed(FileId),
     Execed,
-    Forked(u32),
+    /// A child has the breakpoints, and does not seem about to call exec.
+    ChildKeepsBreakpoints,
+    /// A child has exited with the breakpoints, and may have left a child of its own.
+    ChildExited,
     /// The thread that its links name has exited.
     LinkedThreadExited,
     Summary(Box<Summary>),
@@ -103,11 +106,22 @@ impl Mailbox {
     }
 }
 
+/// What a process does that its attachments must know at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    Execed,
+    Forked { child: u32, time_ns: u64 },
+    ThreadStarted,
+    Mapped,
+}
+
+type Observer = Box<dyn Fn(Activity) + Send + Sync>;
+
 /// What the reader needs of one source's attachment.
 struct Attached {
     /// Where the source counts its losses.
     slot: Arc<SlotLease>,
-    on_exec: Box<dyn Fn() + Send + Sync>,
+    observer: Observer,
 }
 
 /// Sends to one tracker from any thread, and never blocks.
@@ -131,18 +145,22 @@ impl TrackerHandle {
         self.send(Input::Event(event.into()));
     }
 
+    /// For an event in the past. The reader must not have handled any later record.
+    pub fn event_at(&self, time_ns: u64, event: Event<'static>) {
+        self.mailbox.0.send((time_ns, Message::Input(self.id.number, Input::Event(event.into()))));
+    }
+
+    fn tell_attachments(&self, activity: Activity) {
+        self.attached.iter().filter_map(OnceLock::get).for_each(|it| (it.observer)(activity));
+    }
+
     pub fn report(&self, report: Report) {
         self.reports.send((self.id, report));
     }
 
-    /// Makes a source's slot known. `on_exec` runs on the reader's thread, and must not block.
-    pub fn attach(
-        &self,
-        source: Source,
-        slot: Arc<SlotLease>,
-        on_exec: Box<dyn Fn() + Send + Sync>,
-    ) {
-        self.attached[source as usize].get_or_init(|| Attached { slot, on_exec });
+    /// Makes a source's slot known. `observer` runs on the reader's thread, and must not block.
+    pub fn attach(&self, source: Source, slot: Arc<SlotLease>, observer: Observer) {
+        self.attached[source as usize].get_or_init(|| Attached { slot, observer });
     }
 
     pub fn linked_thread(&self) -> u32 {

@@ -33,7 +33,12 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn start(ring: Ring, sideband: Arc<Sideband>) -> Result<Self> {
+    /// `before_batch` may send events of the past, which then come before all later records.
+    pub fn start(
+        ring: Ring,
+        sideband: Arc<Sideband>,
+        before_batch: impl Fn() + Send + 'static,
+    ) -> Result<Self> {
         let waker = Waker::new()?;
         let (sender, messages) = waker.channel();
         // Edge-triggered, because the ring is readable whenever it holds anything, and should wake
@@ -50,6 +55,7 @@ impl Reader {
         })?;
         let fetch = move |router: &mut Router| {
             let horizon = monotonic_ns();
+            before_batch();
             let records = for_records.read().into_iter();
             let records =
                 records.map(|(time, record, file)| (time, Message::Sideband(record, file)));

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use profiler_common::slot::Slot;
 use rustc_hash::FxHashMap;
 
-use super::{Input, Mailbox, Message, Report, Tracker, TrackerHandle};
+use super::{Activity, Input, Mailbox, Message, Report, Tracker, TrackerHandle};
 use crate::event::{Body, Event, Hit, Role};
 use crate::probes::sideband::Record;
 use crate::process::PinnedFile;
@@ -139,10 +139,13 @@ impl Router {
         let event = |event: Event<'static>| Input::Event(event.into());
         match record {
             Record::Mapped { pid, mapping } => {
-                self.input(time_ns, *self.images.get(&pid)?, Input::CodeMapped(mapping, file));
+                let image = *self.images.get(&pid)?;
+                self.entries[&image].handle.tell_attachments(Activity::Mapped);
+                self.input(time_ns, image, Input::CodeMapped(mapping, file));
             }
             Record::ThreadStarted { pid } => {
                 let image = *self.images.get(&pid)?;
+                self.entries[&image].handle.tell_attachments(Activity::ThreadStarted);
                 match &self.entries[&image] {
                     entry if entry.room() > 0 => {
                         self.input(time_ns, image, event(Event::ThreadStarted))
@@ -158,13 +161,14 @@ impl Router {
                 }
             }
             Record::Forked { parent, child } => {
-                self.entries[self.images.get(&parent)?].handle.report(Report::Forked(child));
+                let handle = &self.entries[self.images.get(&parent)?].handle;
+                handle.tell_attachments(Activity::Forked { child, time_ns });
             }
             Record::Execed { pid } => {
                 let image = self.images.remove(&pid)?;
                 self.input(time_ns, image, event(Event::Execed));
                 let handle = &self.entries[&image].handle;
-                handle.attached.iter().filter_map(OnceLock::get).for_each(|it| (it.on_exec)());
+                handle.tell_attachments(Activity::Execed);
                 handle.report(Report::Execed);
             }
             Record::Lost => {

@@ -68,7 +68,7 @@ impl Rig {
             log: None,
         };
         let tracker = Tracker::start(setup, &self.mailbox);
-        tracker.attach(Source::Allocator, self.slots.lease().unwrap().into(), Box::new(|| ()));
+        tracker.attach(Source::Allocator, self.slots.lease().unwrap().into(), Box::new(|_| ()));
         tracker.send(Input::CodeMapped(anonymous_code(JIT), Default::default()));
         tracker.event(Event::RecordingStarted { role: Role::Primary, tick_hz: 0, unix_ns: 0 });
         tracker
@@ -190,9 +190,9 @@ fn an_exec_detaches_a_source_that_was_attached_before_the_exec_was_read() {
     rig.mailbox.send(Message::Sideband(Record::Execed { pid: tracker.id.pid }, Default::default()));
     let (detach, detached) = mpsc::channel();
     let slot = rig.slots.lease().unwrap().into();
-    tracker.attach(Source::Shim, slot, Box::new(move || detach.send(()).unwrap()));
+    tracker.attach(Source::Shim, slot, Box::new(move |it| detach.send(it).unwrap()));
     assert_eq!(rig.end(&tracker).capture.ending, Ending::Execed);
-    assert!(detached.try_recv().is_ok());
+    assert_eq!(detached.try_recv(), Ok(super::Activity::Execed));
 }
 
 #[test]

@@ -18,10 +18,15 @@ use crate::attachment::FileSites;
 use crate::files::{FileCache, SearchedFile};
 use crate::process::{self, Mapping};
 
+/// How many probes are read to tell whether a child has breakpoints.
+const MAX_BUSIEST_ADDRESSES: usize = 8;
+
 pub(super) struct Allocators {
     pub exe: FileId,
     /// Each with the addresses of its code. A file keeps its position, which is that in the slot.
     files: [Option<(Arc<SearchedFile>, Range<u64>)>; MAX_ALLOCATOR_FILES],
+    /// For each of those: what to add to a file offset in its code to get an address.
+    biases: [u64; MAX_ALLOCATOR_FILES],
     cache: Arc<FileCache>,
     pub risks: Risks,
     pub shim_reach: ShimReach,
@@ -34,7 +39,8 @@ impl Allocators {
     pub fn new(pid: u32, exe: FileId, cache: Arc<FileCache>, is_traced: bool) -> Self {
         let (files, risks) = (Default::default(), Risks::of_process(pid));
         let shim_reach = ShimReach::new(risks.preloads.clone());
-        Self { exe, files, cache, risks, shim_reach, maps_go_code: false, is_traced }
+        let biases = Default::default();
+        Self { exe, files, biases, cache, risks, shim_reach, maps_go_code: false, is_traced }
     }
 
     pub fn points<'a>(&self, file: &'a SearchedFile) -> &'a ProbePoints {
@@ -65,6 +71,31 @@ impl Allocators {
         *place.with_context(|| format!("it maps more than {MAX_ALLOCATOR_FILES} allocators"))? =
             Some((Arc::clone(file), code));
         Ok(true)
+    }
+
+    pub fn note_bias(&mut self, id: FileId, mapping: &Mapping) {
+        let is_it = |place: &Option<(Arc<SearchedFile>, _)>| {
+            place.as_ref().is_some_and(|it| it.0.mapped.id == id)
+        };
+        if let Some(index) = self.files.iter().position(is_it) {
+            self.biases[index] = mapping.start.wrapping_sub(mapping.file_offset);
+        }
+    }
+
+    /// The addresses of a source's probes on `malloc` and `free`, or else of its first ones.
+    pub fn busiest_addresses(&self, source: Source) -> Vec<u64> {
+        let mut all = Vec::new();
+        for (place, bias) in self.files.iter().zip(self.biases) {
+            let Some((file, _)) = place.as_ref().filter(|it| !self.is_spared(&it.0)) else {
+                continue;
+            };
+            let sites = sites_of(self.points(file), source).iter();
+            all.extend(sites.map(|it| (!it.is_busiest(), it.file_offset.wrapping_add(bias))));
+        }
+        all.sort_by_key(|&(is_rare, _)| is_rare);
+        let has_busiest = all.first().is_some_and(|it| !it.0);
+        let chosen = all.into_iter().filter(|it| it.0 != has_busiest).map(|it| it.1);
+        chosen.take(MAX_BUSIEST_ADDRESSES).collect()
     }
 
     /// Tells whether the file had something to probe.

@@ -57,7 +57,11 @@ impl Target {
                 _ => Phase::Closing,
             },
             windows: self.windows,
-            overhead_ns: self.attachments().map(|it| it.handle.overhead_ns()).sum(),
+            overhead: self.attachments().map(|it| it.handle.overhead()).sum(),
+            waiting_share: 1.0 - self.cpu_use.usable_share(),
+            cpu_share: self.cpu_use.cpu_share(),
+            contexts: self.summary.contexts,
+            last_window_ns: self.summary.last_window_ns,
             ticks: self.attachments().map(|it| it.handle.slot.work.ticks.load(Relaxed)).sum(),
             anonymous_bytes: self.memory.anonymous,
             live_blocks: self.summary.blocks,
@@ -76,21 +80,17 @@ impl Target {
 
     pub(crate) fn detach(&mut self) {
         self.trigger(self.source, Trigger::Stop);
-    }
-
-    /// Also gives back all else that the kernel holds for this process.
-    pub(crate) fn suspend(&mut self) {
-        self.detach();
-        if self.attachments().all(|it| it.state().plan().is_none()) {
-            self.subscription = None;
-        }
+        self.unsubscribe_unless_needed();
     }
 
     fn give_plan(&mut self, source: Source, plan: Plan) {
         let place = &mut self.attachments[source as usize];
         if place.is_none() {
             match Attachment::new(source, Arc::clone(&self.shared.linking), &self.tracker) {
-                Ok(new) => *place = Some(new),
+                Ok(new) => place
+                    .insert(new)
+                    .handle
+                    .note_switches(self.cpu_use.switches.0, self.cpu_use.switches.1),
                 Err(error) => return self.fail(source, error),
             }
         }
@@ -102,6 +102,10 @@ impl Target {
         // A second recording waits for the first plan that was made with its settings.
         let (mut roles, plan) = (self.roles_of(source), self.state(source).plan());
         roles.retain(|&role| role == Role::Primary || plan.is_some_and(|it| it.has_secondary));
+        let is_active = matches!(self.state(source), State::Active(_));
+        if is_active && self.subscription.is_none() && self.needs_records() {
+            self.subscribe()?;
+        }
         let sees_every_thread = self.sees_every_thread();
         let attachment = self.attachments[source as usize].as_mut().filter(|it| it.is_active());
         let Some(attachment) = attachment else { return Ok(()) };
@@ -130,15 +134,17 @@ impl Target {
     pub(crate) fn reconcile(&mut self) {
         self.attachments.iter_mut().flatten().for_each(Attachment::poll_closed);
         self.choose_source();
+        self.plan_separate_secondary();
         for source in SOURCES {
             let State::Attaching(plan) = self.state(source) else { continue };
-            if self.subscription.is_none() {
-                self.list_mappings(true);
+            if !self.is_subscribed() {
+                self.subscribe().unwrap_or_else(|error| self.fail(source, error));
                 self.flush();
             } else if self.unanswered_flushes == 0 && !self.is_starting() {
                 self.link(source, plan).unwrap_or_else(|error| self.fail(source, error));
             }
         }
+        self.unsubscribe_unless_needed();
     }
 
     /// Asks for a report that comes after those of all files that it has mapped so far.
@@ -175,7 +181,9 @@ impl Target {
     fn link(&mut self, source: Source, plan: Plan) -> Result<()> {
         let pid = self.info.pid;
         // No record tells of an exec before the subscription, or of one that raises its privilege.
-        if self.exit.is_some() && self.is_image_of(pid) == Some(false) {
+        let has_other_exe =
+            || process::exe_id(pid).is_ok_and(|it| !it.is_same_inode(&self.allocators.exe));
+        if self.exit.is_some() && (self.is_image_of(pid) == Some(false) || has_other_exe()) {
             self.trigger(source, Trigger::Stop);
             self.tracker.report(Report::Execed);
             return Ok(());
@@ -193,6 +201,10 @@ impl Target {
         if let Some(attachment) = &mut self.attachments[source as usize] {
             attachment.handle.slot.main_stack_top.store(self.main_stack_top, Relaxed);
             self.allocators.write_to(&attachment.handle.slot);
+            if self.started.is_some() {
+                attachment.handle.follow_children_at(self.allocators.busiest_addresses(source));
+                self.children.note_window();
+            }
             let linked = attachment.link(self.allocators.sites(source, plan.sees_mappings(source)));
             if linked.is_err() && self.check_linked_thread() {
                 self.trigger(source, Trigger::Stop);
@@ -252,7 +264,8 @@ impl Target {
             }
             Report::LinkedThreadExited => _ = self.check_linked_thread(),
             Report::CodeMoved => self.note_moved_code(),
-            Report::Forked(child) if self.exit.is_some() => return self.children.add(child),
+            Report::ChildKeepsBreakpoints => return self.children.note_child_with_breakpoints(),
+            Report::ChildExited => return self.children.note_exit(),
             Report::Summary(summary) => return self.summary = summary,
             Report::Flushed => self.unanswered_flushes -= 1,
             Report::Drained(source) => {
@@ -267,6 +280,7 @@ impl Target {
     fn add_file(&mut self, mapping: &Mapping, file: &Arc<SearchedFile>) -> Result<()> {
         self.allocators.shim_reach.note_mapping(mapping, file);
         let is_new = self.allocators.add(&mapping.path, file, mapping.start..mapping.end)?;
+        self.allocators.note_bias(file.mapped.id, mapping);
         self.attachments().for_each(|it| self.allocators.write_to(&it.handle.slot));
         self.choose_source();
         if !self.attachments().any(Attachment::is_active) {
@@ -346,7 +360,8 @@ impl Target {
         let is_separate = config.ignores_usdt
             && self.source != Source::Allocator
             && self.allocators.best_source(true) == Source::Allocator;
-        self.secondary = Some(Secondary { is_separate, has_had_window: false });
+        self.secondary =
+            Some(Secondary { is_separate, config, is_paused: false, has_had_window: false });
         self.check_safety().inspect_err(|_| self.secondary = None)?;
         self.start_recording(Role::Secondary, config);
         // The primary recording was told of these before this one began.
@@ -357,11 +372,31 @@ impl Target {
         {
             self.tracker.event(Event::LateProbe);
         }
-        if is_separate {
-            self.give_plan(Source::Allocator, Plan::unlimited(config));
-            self.reconcile();
-        }
+        self.reconcile();
         Ok(!is_separate)
+    }
+
+    /// The governor does not know of such probes, so they are also brought back here.
+    fn plan_separate_secondary(&mut self) {
+        let secondary = self.secondary.filter(|it| it.is_separate && !it.is_paused);
+        if let Some(Secondary { config, .. }) = secondary
+            && self.state(Source::Allocator).plan().is_none()
+            && self.refusal().is_none()
+        {
+            self.give_plan(Source::Allocator, Plan::unlimited(config));
+        }
+    }
+
+    /// Tells whether its second recording shares the primary one's probes.
+    pub(crate) fn pause_secondary(&mut self, is_paused: bool) -> bool {
+        let Some(secondary) = &mut self.secondary else { return false };
+        secondary.is_paused = is_paused;
+        let is_separate = secondary.is_separate;
+        if is_separate && is_paused && self.source != Source::Allocator {
+            self.trigger(Source::Allocator, Trigger::Stop);
+        }
+        self.reconcile();
+        !is_separate
     }
 
     pub(crate) fn end_secondary(&mut self, ending: Ending) {

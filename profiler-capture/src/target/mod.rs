@@ -3,9 +3,12 @@
 mod allocators;
 mod attaching;
 mod children;
+mod cpu_use;
 mod growth;
+mod refresh;
 mod safety;
 mod shim_reach;
+mod subscription;
 mod threads;
 mod traced;
 
@@ -16,6 +19,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use profiler_profile::file::FileId;
 use profiler_profile::os::{monotonic_ns, unix_ns};
 use profiler_profile::snapshot::{ColdRule, Ending, ProcessInfo, Safeguard, Source};
@@ -36,6 +40,7 @@ use crate::source::{
 };
 use allocators::Allocators;
 use children::Children;
+use cpu_use::CpuUse;
 use growth::GrowthWatch;
 
 /// What all targets of a session use.
@@ -45,9 +50,22 @@ pub struct Shared {
     pub sideband: Arc<Sideband>,
     pub unloaded_queue: Arc<UnloadedQueue>,
     pub reports: Reports,
+    /// Gives the [`ImageId`] of each target that has exited, as one word.
+    pub exits: Epoll,
     pub save_events: Option<PathBuf>,
     /// The latest executables whose code some process was seen to have moved.
     pub moved_executables: Mutex<VecDeque<FileId>>,
+}
+
+impl Shared {
+    /// The exit is reported for as long as the descriptor is open.
+    fn watch_exit(&self, id: ImageId) -> Result<OwnedFd> {
+        let pidfd = process::open_pidfd(id.pid)?;
+        let word = bytemuck::cast([id.pid, id.number]);
+        self.exits
+            .add(&pidfd, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, word))?;
+        Ok(pidfd)
+    }
 }
 
 /// Dropping it removes the probes.
@@ -71,10 +89,12 @@ pub struct Target {
     pub(crate) probed_files: Vec<FileId>,
     pub(crate) unanswered_flushes: u32,
     pub(crate) may_have_unmapped: bool,
-    /// When the loop last looked at it in `/proc`, and the size of its libraries then.
+    /// When the loop last looked at it in `/proc`.
     pub(crate) refreshed: Instant,
-    pub(crate) library_kib: Option<u32>,
-    pub(crate) next_tick_check: Instant,
+    /// Its virtual and its resident size then, and the size of its libraries.
+    sizes: (u64, u64),
+    library_kib: Option<u32>,
+    next_tick_check: Instant,
     shared: Arc<Shared>,
     executable_file: Option<Arc<SearchedFile>>,
     /// An exec changes it.
@@ -91,6 +111,7 @@ pub struct Target {
     /// Whether the links of an unloaded file may still be closing.
     has_unlinked_file: bool,
     children: Children,
+    cpu_use: CpuUse,
     growth: GrowthWatch,
     annotations: Annotations,
 }
@@ -99,6 +120,9 @@ pub struct Target {
 struct Secondary {
     /// Whether it probes the allocator by itself, beside the primary recording's USDT probes.
     is_separate: bool,
+    config: CaptureConfig,
+    /// While its `attach` is stopped, it gets no probes of its own.
+    is_paused: bool,
     has_had_window: bool,
 }
 
@@ -113,7 +137,7 @@ impl Target {
         is_traced: bool,
     ) -> Result<Self> {
         let (pid, config) = (id.pid, policy.config);
-        let exit = (!is_traced).then(|| process::open_pidfd(pid)).transpose()?;
+        let exit = (!is_traced).then(|| shared.watch_exit(id)).transpose()?;
         let ProcessImage { info, main_stack_top, code_start, exe, root } =
             ProcessImage::read(pid, exec_count)?;
         let executable_file = process::open_executable(pid)
@@ -157,6 +181,7 @@ impl Target {
             unanswered_flushes: 0,
             may_have_unmapped: false,
             refreshed: Instant::now(),
+            sizes: (0, 0),
             library_kib: None,
             next_tick_check: Instant::now(),
             shared: Arc::clone(shared),
@@ -170,27 +195,19 @@ impl Target {
             subscription: None,
             ptrace_stop: PtraceStop::None,
             has_unlinked_file: false,
-            children: Children::default(),
+            children: Children::new(),
+            cpu_use: CpuUse::default(),
             growth: GrowthWatch::default(),
             annotations: Annotations::default(),
         };
         target.start_recording(Role::Primary, config);
         // A traced process is probed at once, so one listing of its mappings will do.
-        target.list_mappings(is_traced);
-        Ok(target)
-    }
-
-    fn list_mappings(&mut self, subscribes: bool) {
-        self.subscription = subscribes.then(|| self.shared.sideband.subscribe(self.info.pid));
-        let is_complete = self.subscription.as_ref().is_some_and(|it| it.is_complete);
-        self.tracker.send(Input::ListMappings(Some(is_complete)));
-    }
-
-    /// Watches its threads on every CPU that is online now.
-    pub(crate) fn subscribe_again(&mut self) {
-        if self.subscription.is_some() {
-            self.list_mappings(true);
+        if is_traced {
+            target.subscribe()?;
+        } else {
+            target.tracker.send(Input::ListMappings(Some(false)));
         }
+        Ok(target)
     }
 
     fn start_recording(&mut self, role: Role, config: CaptureConfig) {

@@ -16,6 +16,8 @@ use crate::process;
 const CHECK_TICKS_EVERY: Duration = Duration::from_secs(1);
 const REST_FACTOR: u32 = 1000;
 
+const IDLE_CPU_SHARE: f64 = 0.005;
+
 impl Target {
     /// Tells whether the linked thread has exited before its process, and was replaced.
     pub(crate) fn check_linked_thread(&mut self) -> bool {
@@ -48,6 +50,14 @@ impl Target {
 
     pub(super) fn sees_every_thread(&self) -> bool {
         self.subscription.as_ref().is_some_and(|it| self.shared.sideband.has_delivered_all(it))
+    }
+
+    pub(crate) fn check_ticks_if_due(&mut self, now: Instant) {
+        // It cannot have missed many if it has hardly run.
+        let is_idle = self.started.is_some() && self.cpu_use.cpu_share() < IDLE_CPU_SHARE;
+        if self.next_tick_check <= now && !is_idle {
+            self.check_ticks();
+        }
     }
 
     pub fn check_ticks(&mut self) {

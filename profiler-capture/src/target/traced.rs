@@ -11,7 +11,7 @@ use super::Target;
 use crate::attachment::{State, Trigger};
 use crate::event::Event;
 use crate::files::SearchedFile;
-use crate::process::{self, MappedFile};
+use crate::process::MappedFile;
 
 /// Whether a tracer keeps the process from running the code that it maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl Target {
 
     /// From now on no thread is stopped, and the session sees the process's end for itself.
     pub fn note_tracer_gone(&mut self) -> Result<()> {
-        self.exit = Some(process::open_pidfd(self.info.pid)?);
+        self.exit = Some(self.shared.watch_exit(self.tracker.id)?);
         self.allocators.is_traced = false;
         self.attachments().for_each(|it| self.allocators.write_to(&it.handle.slot));
         Ok(())

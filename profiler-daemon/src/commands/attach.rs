@@ -28,7 +28,7 @@ pub struct Arguments {
     /// Record every call, whatever it costs
     #[arg(long)]
     exact: bool,
-    /// The share of its wall time that a process may lose; a busy one is probed in windows
+    /// The share of its usable time that a process may lose; a busy one is probed in windows
     #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::share, conflicts_with = "exact")]
     budget: f64,
     /// Sample one allocation in about this many bytes [default: only in busy processes]
@@ -130,7 +130,8 @@ fn join_daemon(arguments: &Arguments, policy: Policy) -> Result<(Option<Client>,
         return Ok((None, Vec::new()));
     };
     match client.ask(&Request::Attach { pids: arguments.pids.clone(), policy })? {
-        Reply::Attached { pids } => Ok(((!pids.is_empty()).then_some(client), pids)),
+        Reply::Attached { pids } if pids.is_empty() => Ok((None, pids)),
+        Reply::Attached { pids } => Ok((Some(client.start_heartbeats().map(|()| client)?), pids)),
         other => bail!("the daemon answered {other:?}"),
     }
 }

@@ -71,6 +71,8 @@ enum Command {
     Manual(manual::Arguments),
     #[command(name = profiler_profile::symbolize::WORKER_COMMAND, hide = true)]
     SymbolizeWorker(profiler_profile::symbolize::WorkerOptions),
+    #[command(name = profiler_capture::probes::holder::COMMAND, hide = true)]
+    HoldProbes,
 }
 
 impl Cli {
@@ -93,6 +95,7 @@ impl Cli {
             Command::Completions(arguments) => manual::completions(arguments),
             Command::Manual(arguments) => manual::run(arguments)?,
             Command::SymbolizeWorker(options) => profiler_profile::symbolize::serve(&options)?,
+            Command::HoldProbes => profiler_capture::probes::holder::serve()?,
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -22,8 +22,8 @@ enum Job {
 
 pub struct Clients {
     sink: Sink<(Job, Sender<Snapshot>)>,
-    /// By pid: the connection of the `attach` that records it, and where its profile goes.
-    secondaries: BTreeMap<u32, (u64, Sender<Snapshot>)>,
+    /// By pid: the connection of the `attach` that records it, its policy, and where its profile goes.
+    secondaries: BTreeMap<u32, (u64, Policy, Sender<Snapshot>)>,
     /// The attaches that are answered once their processes are probed.
     unanswered: Vec<(Vec<u32>, Answer)>,
 }
@@ -61,7 +61,7 @@ impl Clients {
             ensure!(is_free, "another `memprofd attach` has process {pid}; wait for it to leave");
             ensure!(!self.sink.is_full(), "the daemon is behind with earlier attaches; try again");
             session.start_secondary(pid, policy)?;
-            self.secondaries.insert(pid, (connection, profiles.clone()));
+            self.secondaries.insert(pid, (connection, policy, profiles.clone()));
             Ok(())
         });
         match started {
@@ -81,14 +81,25 @@ impl Clients {
         }
     }
 
+    fn of(&self, connection: u64) -> impl Iterator<Item = (u32, Policy)> {
+        let own = self.secondaries.iter().filter(move |(_, it)| it.0 == connection);
+        own.map(|(&pid, &(_, policy, _))| (pid, policy))
+    }
+
+    pub fn pause(&self, session: &mut Session, connection: u64, is_paused: bool) {
+        self.of(connection).for_each(|(pid, policy)| match is_paused {
+            true => session.pause_secondary(pid),
+            false => session.resume_secondary(pid, policy),
+        });
+    }
+
     pub fn detach(&self, session: &mut Session, connection: u64) {
-        let own = self.secondaries.iter().filter(|(_, (it, _))| *it == connection);
-        own.for_each(|(&pid, _)| session.end_secondary(pid));
+        self.of(connection).for_each(|(pid, _)| session.end_secondary(pid));
     }
 
     /// Takes the profile of an attach.
     pub fn ended(&mut self, profile: Profile) {
-        if let Some((_, reply)) = self.secondaries.remove(&profile.snapshot.process.pid) {
+        if let Some((.., reply)) = self.secondaries.remove(&profile.snapshot.process.pid) {
             let bytes = sink::bytes_of(&profile.snapshot);
             self.sink.send((Job::Last(profile.into()), reply), bytes);
         }

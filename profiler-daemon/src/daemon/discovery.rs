@@ -13,6 +13,7 @@ use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{Capture, Ending, ProcessInfo};
 
 use super::config::Config;
+use super::listing::{Lister, Listing};
 use super::store;
 
 /// A process is examined from the second scan that sees it.
@@ -38,12 +39,13 @@ pub struct Known {
 
 pub struct Discovery {
     pub known: BTreeMap<u32, Known>,
+    lister: Lister,
     next_scan: Instant,
 }
 
 impl Discovery {
     pub fn new() -> Self {
-        Self { known: BTreeMap::new(), next_scan: Instant::now() }
+        Self { known: BTreeMap::new(), lister: Lister::new(), next_scan: Instant::now() }
     }
 
     /// Tells whether a scan was due. Without `may_admit`, it examines no process that is new.
@@ -53,19 +55,30 @@ impl Discovery {
             return false;
         }
         self.next_scan = now + SCAN_EVERY;
-        let mut pids = process::all();
-        pids.sort_unstable();
-        self.known.retain(|pid, _| pids.binary_search(pid).is_ok());
-        let affords_young = session.affords_young();
-        for pid in pids {
-            let known = self.known.entry(pid).or_insert_with(|| Known::new(now));
+        match self.lister.list(now) {
+            Listing::All(pids) => {
+                self.known.retain(|pid, _| pids.binary_search(pid).is_ok());
+                pids.into_iter()
+                    .for_each(|pid| _ = self.known.entry(pid).or_insert_with(|| Known::new(now)));
+            }
+            // Any earlier process with such an id has gone.
+            Listing::New(pids) => {
+                self.known.extend(pids.into_iter().map(|pid| (pid, Known::new(now))))
+            }
+        }
+        let (affords_young, mut gone) = (session.affords_young(), Vec::new());
+        for (&pid, known) in &mut self.known {
             // Otherwise a stream of brief processes could keep the host's budget spent for ever.
             let must_wait = !affords_young && known.info.is_none() && now - known.seen < YOUNG;
             let must_wait = must_wait || (!may_admit && !session.has(pid));
             if !must_wait && known.is_due(pid, now) && now.elapsed() < MAX_SCAN {
-                known.examine(pid, session, config);
+                match process::exists(pid) {
+                    true => known.examine(pid, session, config),
+                    false => gone.push(pid),
+                }
             }
         }
+        gone.iter().for_each(|pid| _ = self.known.remove(pid));
         true
     }
 
@@ -83,6 +96,7 @@ impl Discovery {
                     safeguard.map_or("its probes could not be set: see the log", |it| it.detail());
                 known.refusal.get_or_insert_with(|| reason.into());
             }
+            (Ending::Execed, _) => drop(self.known.insert(pid, Known::new(Instant::now()))),
             _ => drop(self.known.remove(&pid)),
         }
     }

@@ -5,6 +5,7 @@ pub mod config;
 pub mod control;
 mod discovery;
 mod http;
+mod listing;
 mod metrics;
 mod schedule;
 mod selection;
@@ -236,6 +237,9 @@ impl Daemon {
                 pids.iter().for_each(|&pid| self.discovery.examine(pid, session, &self.config));
                 pids.retain(|&pid| session.target(pid).is_some());
                 self.clients.attach(session, connection, (pids, policy), taken, &profiles);
+            }
+            Command::Pause { connection, is_paused } => {
+                self.clients.pause(session, connection, is_paused)
             }
             Command::Detach { connection } => self.clients.detach(session, connection),
         }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use profiler_capture::session::{ManagedProcess, ProbeState, Session};
+use profiler_capture::session::{ManagedProcess, ProbeState, RestCause, Session};
 use profiler_profile::cgroup;
 use profiler_profile::snapshot::{ProcessInfo, Safeguard};
 use profiler_profile::terminal::wording::{bytes, escaped, number};
@@ -58,19 +58,8 @@ impl Process {
         }
     }
 
-    pub fn of(&ManagedProcess { target, state, overhead }: &ManagedProcess) -> Self {
+    pub fn of(process @ &ManagedProcess { target, state, overhead, .. }: &ManagedProcess) -> Self {
         let (summary, is_measured) = (&target.summary, target.windows > 0);
-        let reason = match state {
-            ProbeState::Probed => None,
-            ProbeState::Resting => Some("between windows, to stay inside its budget or the host's"),
-            ProbeState::Waiting if target.is_starting() => Some(
-                "for its start to be over: its allocator is in its executable, whose code a \
-                 starting program may copy, and a probe in the copy would kill it",
-            ),
-            ProbeState::Waiting => {
-                Some("for a link: its allocator's file has its fill, or the host's budget is spent")
-            }
-        };
         Self {
             safeguards: target.safeguards().iter().map(|it| it.name().to_owned()).collect(),
             source: Some(target.source().name().to_owned()),
@@ -81,9 +70,47 @@ impl Process {
             alloc_bytes: is_measured.then_some(summary.totals.sizes.sum),
             live_bytes: (state == ProbeState::Probed).then_some(summary.live_bytes),
             resident_bytes: Some(target.memory.resident),
-            ..Self::new(&target.info, state.name(), reason)
+            ..Self::new(&target.info, state.name(), reason(process).as_deref())
         }
     }
+}
+
+fn reason(&ManagedProcess { target, state, rest_cause, .. }: &ManagedProcess) -> Option<String> {
+    let (is_unaffordable, cause) = match (state, rest_cause) {
+        (ProbeState::Probed, _) => return None,
+        (ProbeState::Waiting, _) if target.is_starting() => {
+            let reason = "for its start to be over: its allocator is in its executable, whose code a \
+                          starting program may copy, and a probe in the copy would kill it";
+            return Some(reason.into());
+        }
+        (ProbeState::Waiting, None) => {
+            let reason =
+                "for a link: its allocator's file has its fill, or the host's budget is spent";
+            return Some(reason.into());
+        }
+        (_, None) => return Some("between windows, to stay inside the host's budget".into()),
+        (_, Some(RestCause::Settled)) => {
+            let reason =
+                "between windows, which are rare while its profile and its memory do not change";
+            return Some(reason.into());
+        }
+        (_, Some(RestCause::Traps { is_unaffordable })) => (is_unaffordable, "it allocates often"),
+        (_, Some(RestCause::Children { is_unaffordable })) => {
+            (is_unaffordable, "it forks, and its children pay for the probes that they inherit")
+        }
+        (_, Some(RestCause::PerfEvents { is_unaffordable })) => (
+            is_unaffordable,
+            "it often starts threads, switches or maps code, and probing slows those",
+        ),
+        (_, Some(RestCause::ShortOfCpu { is_unaffordable })) => (
+            is_unaffordable,
+            "it mostly waits for a CPU or is throttled, and that time earns nothing",
+        ),
+    };
+    Some(match is_unaffordable {
+        true => format!("it cannot be probed inside its budget for now: {cause}"),
+        false => format!("between windows, to stay inside its budget: {cause}"),
+    })
 }
 
 impl Status {

@@ -1,6 +1,6 @@
 //! The client side of the control socket.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use profiler_capture::process::shares_pid_namespace;
 use profiler_profile::snapshot::Snapshot;
 
-use super::{Reply, Request, SOCKET, receive, send};
+use super::{HEARTBEAT_EVERY, Reply, Request, SOCKET, receive, send};
 use crate::daemon::status::Status;
 
 const MAX_REPLY: u64 = 256 << 20;
@@ -74,6 +74,18 @@ impl Client {
     /// Returns a clone of the socket. Shutting down its writing side ends an attach.
     pub fn stream(&self) -> io::Result<UnixStream> {
         self.0.get_ref().try_clone()
+    }
+
+    /// From now on, tells the daemon that this `attach` has not been stopped.
+    pub fn start_heartbeats(&self) -> io::Result<()> {
+        let mut stream = self.stream()?;
+        let beat = move || {
+            profiler_profile::os::set_thread_niceness(profiler_profile::os::URGENT);
+            while stream.write_all(b"\n").is_ok() {
+                std::thread::sleep(HEARTBEAT_EVERY);
+            }
+        };
+        profiler_capture::thread::spawn("heartbeat", beat).map(drop)
     }
 
     /// Waits for the next profile of an attach. One arrives when its process or the attach ends.

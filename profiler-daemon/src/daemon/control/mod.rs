@@ -5,6 +5,7 @@ mod server;
 
 use std::io::{BufRead, Read, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use profiler_capture::Policy;
@@ -16,6 +17,10 @@ pub use client::Client;
 pub use server::{Command, Server};
 
 pub const SOCKET: &str = "control.sock";
+
+/// An `attach` sends a byte this often. If none comes for the longer time, it has been stopped.
+const HEARTBEAT_EVERY: Duration = Duration::from_millis(100);
+const MAX_SILENCE: Duration = Duration::from_millis(600);
 
 pub const MAX_REQUEST: u64 = 64 << 10;
 

@@ -1,7 +1,7 @@
 //! The server side of the control socket. Each connection has its own thread.
 
 use std::fs::{self, Permissions};
-use std::io::{self, BufReader, Cursor, Write};
+use std::io::{self, BufReader, Cursor, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -17,7 +17,7 @@ use profiler_capture::Policy;
 use profiler_capture::process::shares_pid_namespace;
 use profiler_profile::snapshot::Snapshot;
 
-use super::{MAX_REQUEST, Reply, Request, SOCKET, receive, send};
+use super::{MAX_REQUEST, MAX_SILENCE, Reply, Request, SOCKET, receive, send};
 use crate::daemon::status::Status;
 
 const MAX_CONNECTIONS: usize = 32;
@@ -35,6 +35,11 @@ pub enum Command {
         policy: Policy,
         taken: Sender<Result<Vec<u32>>>,
         profiles: Sender<Snapshot>,
+    },
+    /// The `attach` has been stopped, or has been continued.
+    Pause {
+        connection: u64,
+        is_paused: bool,
     },
     Detach {
         connection: u64,
@@ -129,10 +134,12 @@ fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> R
             let ((taken, accepted), (profiles, finished)) = (mpsc::channel(), mpsc::channel());
             deliver(Command::Attach { connection: id, pids, policy, taken, profiles });
             let pids = accepted.recv().context(STOPPING)??;
-            stream.set_read_timeout(None)?;
+            stream.set_read_timeout(Some(MAX_SILENCE))?;
             thread::scope(|scope| {
                 scope.spawn(|| {
-                    let _however_it_ends = io::copy(&mut &*stream, &mut io::sink());
+                    watch_heartbeats(stream, |is_paused| {
+                        deliver(Command::Pause { connection: id, is_paused })
+                    });
                     deliver(Command::Detach { connection: id });
                 });
                 let sent = send(stream, &Reply::Attached { pids }).and_then(|()| {
@@ -141,6 +148,22 @@ fn answer(stream: &UnixStream, id: u64, deliver: &(dyn Fn(Command) + Sync)) -> R
                 let _ = stream.shutdown(Shutdown::Both);
                 sent
             })
+        }
+    }
+}
+
+/// Returns when the client has hung up.
+fn watch_heartbeats(mut stream: &UnixStream, pause: impl Fn(bool)) {
+    let mut is_paused = false;
+    loop {
+        let is_silent = match stream.read(&mut [0; 64]).map_err(|error| error.kind()) {
+            Ok(1..) => false,
+            Err(io::ErrorKind::WouldBlock) => true,
+            Err(io::ErrorKind::Interrupted) => continue,
+            _ => return,
+        };
+        if std::mem::replace(&mut is_paused, is_silent) != is_silent {
+            pause(is_paused);
         }
     }
 }

@@ -120,7 +120,7 @@ fn label(text: &str) -> String {
 impl Registry {
     pub fn update<'a>(&mut self, processes: impl Iterator<Item = ManagedProcess<'a>>) {
         self.host.states = [0; 3];
-        for ManagedProcess { target, state, overhead } in processes {
+        for ManagedProcess { target, state, overhead, .. } in processes {
             self.host.states[state as usize] += 1;
             let process = self.count(&target.info, &target.summary);
             process.live_bytes = (state == ProbeState::Probed).then_some(target.summary.live_bytes);
