@@ -16,6 +16,8 @@ use crate::source::Activity;
 /// The shim traps only for a sample, so a child loses at most about this share of its time.
 const SHIM_SHARE_OF_CHILD: f64 = 0.02;
 
+const PROBES_MET_BY_A_CHILD: usize = 8;
+
 #[derive(Default)]
 pub(super) struct Charges {
     pub overhead: Overhead,
@@ -119,7 +121,8 @@ impl DetachHandle {
                 let is_perf = self.linking.linker.kind() == LinkKind::Perf;
                 self.charge(|it| {
                     it.add_perf_events(source, costs.record_ns());
-                    it.overhead.children_ns += costs.fork_ns(is_perf);
+                    let removed = if is_perf { PROBES_MET_BY_A_CHILD } else { 0 };
+                    it.overhead.children_ns += costs.page_copies_ns(removed);
                     it.has_forked = true;
                 });
                 let addresses = Arc::clone(&self.lock().charges.addresses);

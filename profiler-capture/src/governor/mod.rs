@@ -66,6 +66,8 @@ pub struct Plan {
     pub has_secondary: bool,
     /// It has no ticks and no side-band records for now, because they cost it too much.
     pub sheds_perf_events: bool,
+    /// It gets no probes if they would cost it more than this share of its time for good.
+    pub max_lasting_share: Option<f64>,
     /// What it may spend before the enforcer detaches. Without one, calls wait rather than be lost.
     pub budget: Option<Bucket>,
 }
@@ -77,6 +79,7 @@ impl Plan {
             skips_mappings: false,
             has_secondary: true,
             sheds_perf_events: false,
+            max_lasting_share: None,
             budget: None,
         }
     }
@@ -109,6 +112,9 @@ pub enum RestCause {
     ShortOfCpu {
         is_unaffordable: bool,
     },
+    /// It has never been probed, since that would slow these for good.
+    Forks,
+    Threads,
     /// It could pay, but its profile needs few more windows.
     Settled,
 }

@@ -163,7 +163,9 @@ impl Process {
         }
         // Ticks slow all threads at once, so the process loses no more than one thread does.
         let ticks_ns = (usage.ticks - last.ticks) as f64 * self.tick_ns / usage.cpu_share.max(1.0);
-        let lost_ns = overhead.total_ns() - last.overhead.total_ns() + ticks_ns;
+        let lost_ns = overhead.total_ns() - last.overhead.total_ns()
+            + ticks_ns
+            + elapsed_ns * usage.lasting_share();
         self.recent_overhead.add(lost_ns, elapsed_ns * (1.0 - usage.waiting_share), now);
         let usual = self.usual_anonymous.get_or_insert(usage.anonymous_bytes as f64);
         let forgotten = (elapsed.as_secs_f64() / 60.0).min(1.0);
@@ -201,10 +203,21 @@ impl Process {
         self.settling.gap(self.now).filter(|_| self.was_cut_off && !self.has_priority())
     }
 
+    /// After the first window those costs are paid anyway. A user who asks for a process gets it.
+    fn max_lasting_share(&self) -> Option<f64> {
+        let budget =
+            self.budget.as_ref().filter(|_| self.usage.windows == 0 && !self.has_priority());
+        budget.map(|it| it.max_lasting_share)
+    }
+
     /// Why it cannot have a window now, as far as its own budget goes.
     pub fn rest_cause(&self) -> Option<RestCause> {
         let (budget, cost) = (self.budget.as_ref()?, self.last_window_cost);
         let (bucket, rested) = (budget.bucket, self.now - self.closed);
+        let [forks, threads] = self.usage.lasting_shares;
+        if self.max_lasting_share().is_some_and(|it| forks + threads > it) {
+            return Some(if forks > threads { RestCause::Forks } else { RestCause::Threads });
+        }
         let is_unaffordable = budget.is_unaffordable(&self.usage);
         let estimated_ns = cost.children_ns + cost.perf_events_ns;
         let rest_ns =
@@ -322,6 +335,7 @@ impl Process {
             skips_mappings: self.skips_mappings && self.secondary.is_none(),
             has_secondary: self.secondary.is_some(),
             sheds_perf_events: self.planned.1,
+            max_lasting_share: self.max_lasting_share(),
             budget: if self.usage.phase == Phase::Off {
                 self.window_budget()
             } else {

@@ -66,6 +66,9 @@ pub struct Usage {
     pub ticks: u64,
     /// The share of its recent time in which it has waited for a CPU, or was throttled.
     pub waiting_share: f64,
+    /// The shares of its time that its forks and its new threads lose for good, from its first
+    /// window on.
+    pub lasting_shares: [f64; 2],
     /// How many processors it has used recently.
     pub cpu_share: f64,
     pub anonymous_bytes: u64,
@@ -75,6 +78,13 @@ pub struct Usage {
     /// The allocations and their bytes in the last window that has closed, and its length.
     pub last_window: (u64, u64),
     pub last_window_ns: u64,
+}
+
+impl Usage {
+    /// What it loses now by having been probed.
+    pub fn lasting_share(&self) -> f64 {
+        if self.windows > 0 { self.lasting_shares.iter().sum() } else { 0.0 }
+    }
 }
 
 #[derive(Clone, Copy, Default)]

@@ -125,9 +125,14 @@ impl Costs {
         6.0 * self.unit_ns() * probes as f64
     }
 
-    /// A fork copies the page tables of probed code. The child may also have to remove a few probes.
-    pub fn fork_ns(&self, removes_probes: bool) -> f64 {
-        10.0 * self.unit_ns() + if removes_probes { self.page_copies_ns(8) } else { 0.0 }
+    /// What a fork costs more once the process has had a breakpoint.
+    pub fn lasting_fork_ns(&self) -> f64 {
+        7.0 * self.unit_ns()
+    }
+
+    /// What a new thread costs more once its creator has had a perf event.
+    pub fn lasting_thread_ns(&self) -> f64 {
+        0.3 * self.unit_ns()
     }
 
     /// Estimates the nanoseconds that probes took between two readings, when `links` processes have

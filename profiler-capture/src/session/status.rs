@@ -43,7 +43,7 @@ impl Session {
         self.targets.iter().map(|(&pid, target)| {
             let state = match self.governor.has_grant(pid) {
                 _ if target.is_probed() => ProbeState::Probed,
-                true if !target.is_starting() => ProbeState::Resting,
+                true if target.windows > 0 => ProbeState::Resting,
                 _ => ProbeState::Waiting,
             };
             let rest_cause = self.governor.rest_cause(pid).filter(|_| state != ProbeState::Probed);

@@ -9,8 +9,8 @@ mod router;
 mod router_tests;
 mod tracker;
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock, mpsc};
 
 use profiler_profile::file::FileId;
@@ -130,6 +130,7 @@ pub struct TrackerHandle {
     pub id: ImageId,
     /// The thread that the process's links name.
     linked_thread: Arc<AtomicU32>,
+    forks: Arc<AtomicU64>,
     mailbox: Mailbox,
     reports: Reports,
     /// By source.
@@ -161,6 +162,11 @@ impl TrackerHandle {
     /// Makes a source's slot known. `observer` runs on the reader's thread, and must not block.
     pub fn attach(&self, source: Source, slot: Arc<SlotLease>, observer: Observer) {
         self.attached[source as usize].get_or_init(|| Attached { slot, observer });
+    }
+
+    /// How many of its forks have been reported.
+    pub fn forks(&self) -> u64 {
+        self.forks.load(Relaxed)
     }
 
     pub fn linked_thread(&self) -> u32 {

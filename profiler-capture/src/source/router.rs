@@ -162,6 +162,7 @@ impl Router {
             }
             Record::Forked { parent, child } => {
                 let handle = &self.entries[self.images.get(&parent)?].handle;
+                handle.forks.fetch_add(1, Relaxed);
                 handle.tell_attachments(Activity::Forked { child, time_ns });
             }
             Record::Execed { pid } => {

@@ -65,9 +65,9 @@ pub struct Tracker {
 impl Tracker {
     pub(super) fn start(setup: TrackerSetup, mailbox: &Mailbox) -> TrackerHandle {
         let (id, reports) = (setup.id, setup.reports.clone());
-        let (linked_thread, attached) = (Arc::new(id.pid.into()), Arc::default());
+        let (linked_thread, (forks, attached)) = (Arc::new(id.pid.into()), Default::default());
         let handle =
-            TrackerHandle { id, linked_thread, mailbox: mailbox.clone(), reports, attached };
+            TrackerHandle { id, linked_thread, forks, mailbox: mailbox.clone(), reports, attached };
         let (sender, inputs) = mpsc::channel();
         mailbox.send(Message::Watch(Box::new(Self {
             handle: handle.clone(),

@@ -59,6 +59,7 @@ impl Target {
             windows: self.windows,
             overhead: self.attachments().map(|it| it.handle.overhead()).sum(),
             waiting_share: 1.0 - self.cpu_use.usable_share(),
+            lasting_shares: self.lasting_shares(),
             cpu_share: self.cpu_use.cpu_share(),
             contexts: self.summary.contexts,
             last_window_ns: self.summary.last_window_ns,
@@ -141,7 +142,13 @@ impl Target {
                 self.subscribe().unwrap_or_else(|error| self.fail(source, error));
                 self.flush();
             } else if self.unanswered_flushes == 0 && !self.is_starting() {
-                self.link(source, plan).unwrap_or_else(|error| self.fail(source, error));
+                match self.forks_allow(plan) {
+                    Some(true) => {
+                        self.link(source, plan).unwrap_or_else(|it| self.fail(source, it))
+                    }
+                    Some(false) => self.trigger(source, Trigger::Stop),
+                    None => {}
+                }
             }
         }
         self.unsubscribe_unless_needed();

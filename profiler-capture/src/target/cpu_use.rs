@@ -20,6 +20,12 @@ const MIN_CPU_TIME: Duration = Duration::from_millis(5);
 /// The kernel adds a wait only when it is over, so a sum of long ones can be this much too low.
 const WAIT_MARGIN: f64 = 1.25;
 
+/// No thread lives for less CPU time than this.
+const MIN_THREAD_SECONDS: f64 = 8e-6;
+
+/// Threads that have used less than this share of a processor and exited are too few to matter.
+const MIN_EXITED_SHARE: f64 = 0.03;
+
 /// Sums in seconds, in which the past fades.
 #[derive(Clone, Copy, Default)]
 struct Times {
@@ -55,12 +61,33 @@ pub(super) struct CpuUse {
     was_active: bool,
     /// How many context switches that reading found, and in how long.
     pub switches: (u64, Duration),
+    /// At most this many threads start in a second.
+    pub thread_rate: f64,
+    last_id: Option<u32>,
 }
 
 impl CpuUse {
     /// The share of its time in which it neither waits for a CPU nor is throttled.
     pub fn usable_share(&self) -> f64 {
         if self.read.is_some() { self.times.usable_share() } else { 1.0 }
+    }
+
+    /// It needs no perf event. Each thread takes an id of the PID namespace, and some CPU time.
+    fn bound_thread_rate(&mut self, exited: Duration, wall: Duration) {
+        let exited_share = exited.div_duration_f64(wall);
+        if exited_share < MIN_EXITED_SHARE {
+            return (self.thread_rate, self.last_id) = (0.0, None);
+        }
+        let by_time = exited_share / MIN_THREAD_SECONDS;
+        self.thread_rate =
+            match (std::mem::replace(&mut self.last_id, process::last_id()), self.last_id) {
+                (None, Some(_)) if self.read.is_none() => by_time,
+                (Some(from), Some(to)) if from <= to => {
+                    by_time.min(f64::from(to - from) / wall.as_secs_f64())
+                }
+                // The ids have wrapped around, or are not known.
+                _ => self.thread_rate,
+            };
     }
 
     /// In processors.
@@ -86,13 +113,14 @@ impl Target {
         };
         let is_active = ran >= MIN_CPU_TIME;
         // A process that has stopped running may have gone quiet, or may be kept waiting.
-        let has_stopped = state.was_active || state.usable_share() < 0.9;
+        let has_stopped = state.was_active || state.thread_rate > 0.0 || state.usable_share() < 0.9;
         if !(is_active || state.read.is_none() || (has_stopped && wall.as_secs() >= 1)) {
             return;
         }
         let start = thread_cpu_time();
         let scheduling = state.reader.read(pid);
         state.times.add(wall, ran, scheduling.waited);
+        state.bound_thread_rate(ran.saturating_sub(scheduling.ran), wall);
         (state.read, state.was_active) = (Some((now, cpu)), is_active);
         state.next_look = Some(now + READ_EVERY.max(REST_FACTOR * (thread_cpu_time() - start)));
         state.switches = (scheduling.switches, wall);

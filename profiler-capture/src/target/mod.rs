@@ -5,6 +5,7 @@ mod attaching;
 mod children;
 mod cpu_use;
 mod growth;
+mod lasting_costs;
 mod refresh;
 mod safety;
 mod shim_reach;
@@ -42,6 +43,7 @@ use allocators::Allocators;
 use children::Children;
 use cpu_use::CpuUse;
 use growth::GrowthWatch;
+use lasting_costs::ForkRate;
 
 /// What all targets of a session use.
 pub struct Shared {
@@ -112,6 +114,7 @@ pub struct Target {
     has_unlinked_file: bool,
     children: Children,
     cpu_use: CpuUse,
+    fork_rate: ForkRate,
     growth: GrowthWatch,
     annotations: Annotations,
 }
@@ -197,6 +200,7 @@ impl Target {
             has_unlinked_file: false,
             children: Children::new(),
             cpu_use: CpuUse::default(),
+            fork_rate: ForkRate::default(),
             growth: GrowthWatch::default(),
             annotations: Annotations::default(),
         };

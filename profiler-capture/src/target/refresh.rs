@@ -33,6 +33,7 @@ impl Target {
             self.look_for_moved_code();
         }
         self.read_cpu_use(now);
+        self.update_fork_rate();
         if self.windows > 0 {
             self.tracker.send(Input::Summarize);
         }

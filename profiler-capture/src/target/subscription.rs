@@ -14,6 +14,7 @@ impl Target {
         let subscription = self.shared.sideband.subscribe(holder.as_ref(), self.info.pid);
         self.tracker.send(Input::ListMappings(Some(subscription.is_complete)));
         self.subscription = Some(subscription);
+        self.update_fork_rate();
         Ok(())
     }
 
@@ -39,8 +40,9 @@ impl Target {
     }
 
     pub(super) fn unsubscribe_unless_needed(&mut self) {
-        if !self.needs_records() && self.subscription.take().is_some() && self.is_probed() {
-            self.tracker.send(Input::ListMappings(Some(false)));
+        if !self.needs_records() && self.subscription.take().is_some() {
+            self.update_fork_rate();
+            self.is_probed().then(|| self.tracker.send(Input::ListMappings(Some(false))));
         }
     }
 

@@ -94,6 +94,12 @@ fn reason(&ManagedProcess { target, state, rest_cause, .. }: &ManagedProcess) ->
                 "between windows, which are rare while its profile and its memory do not change";
             return Some(reason.into());
         }
+        (_, Some(RestCause::Forks)) => {
+            (true, "it forks very often, and probes would slow its forks for good")
+        }
+        (_, Some(RestCause::Threads)) => {
+            (true, "it starts threads very often, and probing would slow that for good")
+        }
         (_, Some(RestCause::Traps { is_unaffordable })) => (is_unaffordable, "it allocates often"),
         (_, Some(RestCause::Children { is_unaffordable })) => {
             (is_unaffordable, "it forks, and its children pay for the probes that they inherit")

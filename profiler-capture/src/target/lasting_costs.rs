@@ -1,0 +1,65 @@
+//! The costs that outlast the probes, until the process calls exec or exits.
+//!
+//! Once a page of its code has been copied for a breakpoint, each fork copies that code's page
+//! tables. Once a thread has had a perf event, each thread that it starts takes a little longer.
+//! Nothing undoes either, so a process that would lose too much by them is never probed.
+
+use std::time::{Duration, Instant};
+
+use super::Target;
+use crate::governor::Plan;
+
+/// Before its first probes, a process's forks are counted for this long.
+const FIRST_WATCH: Duration = Duration::from_millis(100);
+
+/// With less of a processor than this, it cannot be forking often enough to matter.
+const MIN_CPU_SHARE: f64 = 0.01;
+
+/// Older counts fade by a factor of e in this many seconds.
+const MEMORY_SECONDS: f64 = 20.0;
+
+/// Time without a fork that is added, because a window often ends at one.
+const PADDING_SECONDS: f64 = 0.02;
+
+/// Forks are seen only while a process has side-band records.
+#[derive(Default)]
+pub(super) struct ForkRate {
+    forks: f64,
+    seconds: f64,
+    /// The time of the latest update, with the count of forks then.
+    updated: Option<(Instant, u64)>,
+    /// Since when it has had records.
+    watched_since: Option<Instant>,
+}
+
+impl Target {
+    /// Call this when its subscription has changed, and now and then.
+    pub(super) fn update_fork_rate(&mut self) {
+        let (rate, now, count) = (&mut self.fork_rate, Instant::now(), self.tracker.forks());
+        let (updated, before) = rate.updated.replace((now, count)).unwrap_or((now, count));
+        let elapsed = (now - updated).as_secs_f64();
+        let kept = (-elapsed / MEMORY_SECONDS).exp();
+        rate.forks = kept * rate.forks + (count - before) as f64;
+        rate.seconds = kept * rate.seconds + rate.watched_since.map_or(0.0, |_| elapsed);
+        rate.watched_since = self.subscription.as_ref().map(|_| rate.watched_since.unwrap_or(now));
+    }
+
+    /// The shares of its time that its forks and its new threads lose, or would once it was probed.
+    pub(super) fn lasting_shares(&self) -> [f64; 2] {
+        let (costs, rate) = (&self.shared.linking.costs, &self.fork_rate);
+        let forks = rate.forks / (rate.seconds + PADDING_SECONDS) * costs.lasting_fork_ns();
+        [forks, self.cpu_use.thread_rate * costs.lasting_thread_ns()].map(|ns| ns * 1e-9)
+    }
+
+    /// Whether its forks allow its links to be made. Gives `None` while they are being counted.
+    pub(super) fn forks_allow(&mut self, plan: Plan) -> Option<bool> {
+        let Some(limit) =
+            plan.max_lasting_share.filter(|_| self.cpu_use.cpu_share() > MIN_CPU_SHARE)
+        else {
+            return Some(true);
+        };
+        self.fork_rate.watched_since.filter(|it| it.elapsed() >= FIRST_WATCH)?;
+        self.update_fork_rate();
+        Some(self.lasting_shares().iter().sum::<f64>() <= limit)
+    }
+}
