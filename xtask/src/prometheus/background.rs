@@ -33,8 +33,12 @@ pub struct Background {
 
 impl Background {
     pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
+        Self::start_with_input(command, Stdio::null(), log)
+    }
+
+    pub fn start_with_input(command: &mut Command, input: Stdio, log: &Path) -> Result<Self> {
         let file = File::create(log)?;
-        command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
+        command.stdin(input).stdout(file.try_clone()?).stderr(file);
         // SAFETY: prctl is safe between fork and exec, and takes no pointer here.
         unsafe {
             command.pre_exec(|| match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) {
@@ -69,12 +73,23 @@ impl Background {
         })?
     }
 
-    /// Sends SIGTERM, and fails unless the program then succeeds.
-    pub fn stop(mut self) -> Result<()> {
+    /// Sends a signal, unless the program has ended.
+    pub fn signal(&mut self, signal: i32) -> Result<()> {
         if self.child.try_wait()?.is_none() {
             // SAFETY: kill takes no pointer, and the pid is ours until we have waited for it.
-            unsafe { libc::kill(self.pid().cast_signed(), libc::SIGTERM) };
+            unsafe { libc::kill(self.pid().cast_signed(), signal) };
         }
+        Ok(())
+    }
+
+    /// Sends SIGTERM, and fails unless the program then succeeds.
+    pub fn stop(mut self) -> Result<()> {
+        self.terminate()
+    }
+
+    /// Like [`stop`](Self::stop), but the output can still be read.
+    pub fn terminate(&mut self) -> Result<()> {
+        self.signal(libc::SIGTERM)?;
         let status = eventually(|| self.child.try_wait()?.context("SIGTERM did not end it"))?;
         ensure!(status.success(), "ended with {status}:\n{}", self.output()?);
         Ok(())

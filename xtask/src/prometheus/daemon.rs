@@ -14,6 +14,8 @@ use crate::fixtures;
 pub enum Reach<'a> {
     /// The processes of one executable, which must be the task's own copy.
     Program(&'a Path),
+    /// The processes of every executable in a folder, which must be the task's own.
+    Folder(&'a Path),
     /// Everything in a new PID namespace. The daemon is its first process, and a child of `process`.
     OwnNamespace,
 }
@@ -36,6 +38,7 @@ impl Daemon {
         command.arg("--state-dir").arg(&state_dir).arg("--runtime-dir").arg(&runtime_dir);
         match reach {
             Reach::Program(program) => _ = command.arg("--exe").arg(program.canonicalize()?),
+            Reach::Folder(path) => _ = command.arg("--exe").arg(path.canonicalize()?.join("*")),
             Reach::OwnNamespace => {
                 let mut unshare = Command::new("unshare");
                 unshare.args(["--pid", "--mount-proc", "--kill-child"]);
