@@ -7,17 +7,18 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
 
 use super::Bench;
 use super::fleet_usage::{self, Usage};
 use super::samples::Samples;
+use super::status::{self, Process};
 use super::table::{Scorecard, Table, Target};
 use crate::command::CommandExt;
 use crate::fixtures;
 use crate::prometheus::background::Background;
 use crate::prometheus::daemon::{Daemon, Reach};
 
+pub const USUAL_PROCESSES: usize = 500;
 const EXECS_PER_SECOND: u32 = 50;
 /// Twice the target, so that a run which misses the target still gives a figure.
 const DISCOVERY_PATIENCE: Duration = Duration::from_secs(120);
@@ -26,31 +27,25 @@ const QUICK_SCRAPE_PERIOD: Duration = Duration::from_secs(1);
 /// Two scrapes for each quarter of the run.
 const FEWEST_SCRAPES: u32 = 8;
 
-#[derive(Deserialize)]
-struct Status {
-    processes: Vec<Process>,
-}
-
-#[derive(Deserialize)]
-struct Process {
-    pid: u32,
-    comm: String,
-    alloc_count: Option<u64>,
-}
-
-pub fn run(bench: &Bench, churn: Duration) -> Result<()> {
+pub fn run(bench: &Bench, processes: usize, churn: Duration) -> Result<()> {
     let (residents, period, churn) = match bench.quick {
         true => (50, QUICK_SCRAPE_PERIOD, Duration::ZERO),
-        false => (500, SCRAPE_PERIOD, churn),
+        false => (processes, SCRAPE_PERIOD, churn),
     };
-    let memprofd = bench.binaries.join("memprofd");
+    // A link costs the kernel a visit of every process, so in a larger crowd turns come slowly.
+    let is_large = residents > USUAL_PROCESSES;
+    let (goal, arrived, most_percent, most_mb): (_, fn(&Process) -> bool, _, _) = match is_large {
+        true => ("admitted", Process::is_admitted, 5.0, 200.0),
+        false => ("profiled", Process::is_profiled, 1.5, 100.0),
+    };
+    let memprofd = bench.memprofd();
     let daemon = Daemon::start(&memprofd, Reach::OwnNamespace, &[])?;
     let pid = *fleet_usage::children(daemon.process.pid()).first().context("the daemon is gone")?;
 
     let mut fleet = start_fleet(bench, pid, residents)?;
     let start = Instant::now();
     fleet.await_line("ready").context("the fleet")?;
-    let profiled = await_profiles(&memprofd, &daemon, residents)?;
+    let arrivals = await_residents(&memprofd, &daemon, residents, arrived)?;
     let discovery = start.elapsed().as_secs_f64();
 
     // Asking for the status costs the daemon CPU, so its own cost is measured from here on.
@@ -67,6 +62,7 @@ pub fn run(bench: &Bench, churn: Duration) -> Result<()> {
     let seconds = start.elapsed().as_secs_f64();
     let cpu_percent = 100.0 * (Usage::of(pid)?.cpu_seconds - before.cpu_seconds) / seconds;
     let exec_rate = (execs(&fleet)? - execs_before) / seconds;
+    let profiled = listed_residents(&memprofd, &daemon)?.filter(Process::is_profiled).count();
 
     let megabytes = quarters(&history, |usage| usage.resident_mb);
     let descriptors = quarters(&history, |usage| usage.descriptors);
@@ -77,16 +73,21 @@ pub fn run(bench: &Bench, churn: Duration) -> Result<()> {
 
     let mut card = Scorecard::new();
     card.judge(
-        "long-lived processes profiled",
-        profiled as f64,
+        &format!("long-lived processes {goal}"),
+        arrivals as f64,
         0,
         Target::AtLeast(residents as f64),
     );
     card.judge("seconds until then", discovery, 1, Target::AtMost(60.0));
     card.judge("execs a second", exec_rate, 0, Target::AtLeast(f64::from(EXECS_PER_SECOND - 1)));
-    card.judge("percent of a core, with its children", cpu_percent, 1, Target::AtMost(3.0));
-    let most_mb = megabytes.iter().map(Samples::most).fold(0.0, f64::max);
-    card.judge("most MB resident, with its children", most_mb, 0, Target::AtMost(200.0));
+    card.judge(
+        "percent of a core, with its children",
+        cpu_percent,
+        2,
+        Target::AtMost(most_percent),
+    );
+    let peak_mb = megabytes.iter().map(Samples::most).fold(0.0, f64::max);
+    card.judge("most MB resident, with its children", peak_mb, 0, Target::AtMost(most_mb));
     card.judge("ms for the slowest scrape", scrape_ms.most(), 1, Target::AtMost(50.0));
     for (name, quarters) in [("memory", &megabytes), ("descriptors", &descriptors)] {
         // The first quarter is the warm-up.
@@ -97,6 +98,7 @@ pub fn run(bench: &Bench, churn: Duration) -> Result<()> {
     println!(
         "\n## {residents} processes and a stream of execs, for {seconds:.0} s\n{table}\n{card}"
     );
+    println!("\nBy the end, {profiled} of the {residents} had allocations in their profile.");
     Ok(())
 }
 
@@ -110,19 +112,24 @@ fn start_fleet(bench: &Bench, daemon_pid: u32, residents: usize) -> Result<Backg
     Background::start(&mut nsenter, &program.with_extension("log"))
 }
 
-/// Returns how many of the long-lived processes got at least one allocation in their profile.
-fn await_profiles(memprofd: &Path, daemon: &Daemon, residents: usize) -> Result<usize> {
-    let mut ask = Command::new(memprofd);
-    ask.args(["status", "--format", "json", "--runtime-dir"]).arg(&daemon.runtime_dir);
+/// Waits until every long-lived process has `arrived`, and returns how many have.
+fn await_residents(
+    memprofd: &Path,
+    daemon: &Daemon,
+    residents: usize,
+    arrived: fn(&Process) -> bool,
+) -> Result<usize> {
     let start = Instant::now();
-    let mut profiled = HashSet::new();
-    while profiled.len() < residents && start.elapsed() < DISCOVERY_PATIENCE {
+    let mut pids = HashSet::new();
+    while pids.len() < residents && start.elapsed() < DISCOVERY_PATIENCE {
         thread::sleep(Duration::from_millis(500));
-        let status: Status = serde_json::from_str(&ask.capture()?.stdout)?;
-        let seen = |it: &&Process| it.comm == "resident" && it.alloc_count > Some(0);
-        profiled.extend(status.processes.iter().filter(seen).map(|process| process.pid));
+        pids.extend(listed_residents(memprofd, daemon)?.filter(arrived).map(|it| it.pid));
     }
-    Ok(profiled.len())
+    Ok(pids.len())
+}
+
+fn listed_residents(memprofd: &Path, daemon: &Daemon) -> Result<impl Iterator<Item = Process>> {
+    Ok(status::ask(memprofd, daemon)?.into_iter().filter(|it| it.comm == "resident"))
 }
 
 fn execs(fleet: &Background) -> Result<f64> {

@@ -74,6 +74,16 @@ impl Profile {
         self.alloc_count
     }
 
+    pub fn contexts(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// The contexts that name a caller, and so more than the allocator's function.
+    pub fn named_contexts(&self) -> usize {
+        let names = |stack: &[Frame]| stack.iter().filter(|it| it.function.is_some()).count();
+        self.bytes.keys().filter(|stack| names(stack) >= 2).count()
+    }
+
     /// The widest gap, in percentage points, over the `top` largest contexts of `exact`.
     pub fn worst_share_error(&self, exact: &Self, top: usize) -> f64 {
         let mut stacks: Vec<_> = exact.bytes.keys().collect();

@@ -1,5 +1,6 @@
 //! Benchmarks. Each section measures its contenders side by side and prints Markdown.
 
+mod budget;
 mod fleet;
 mod fleet_usage;
 mod formats;
@@ -18,14 +19,17 @@ mod sampled_truth;
 pub mod samples;
 mod scale;
 mod stalls;
+mod status;
 pub mod table;
 mod windows;
 
-use std::path::PathBuf;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use tempfile::TempDir;
 
@@ -48,6 +52,17 @@ pub struct Options {
     /// How long the fleet section watches the daemon
     #[arg(long, default_value = "2m", value_parser = fleet::parse_duration, conflicts_with = "quick")]
     churn: Duration,
+
+    /// How many long-lived processes the fleet section starts
+    #[arg(long, value_name = "N", default_value_t = fleet::USUAL_PROCESSES, conflicts_with = "quick")]
+    processes: usize,
+
+    #[command(flatten)]
+    budget: budget::Options,
+
+    /// Measure this binary instead of building one
+    #[arg(long, value_name = "PATH")]
+    memprofd: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -60,6 +75,12 @@ enum Section {
     Governed,
     /// The wall time that the daemon takes from a busy loop
     Stalls,
+    /// What twelve workloads lose to the daemon, each beside an unprobed twin
+    Budget,
+    /// A small server's latency under the daemon, beside an unprobed twin
+    Latency,
+    /// Whether an attach or a crowd takes the probes from another process
+    Fairness,
     /// What the shim costs, beside other profilers that run inside the process
     Sampled,
     /// How true the shim's estimates are, and how soon they show a leak
@@ -70,7 +91,7 @@ enum Section {
     Scale,
     /// Whether snapshots of 10 million live blocks cost other processes events, or delay their cut-off
     Isolation,
-    /// The daemon among 500 processes and 50 execs a second
+    /// The daemon among many processes and 50 execs a second
     Fleet,
     /// How long the HTML report takes to write, and to open in Chromium
     Page,
@@ -88,6 +109,10 @@ struct Bench {
 }
 
 impl Bench {
+    fn memprofd(&self) -> PathBuf {
+        self.binaries.join("memprofd")
+    }
+
     /// Stores the shim in the scratch folder, and returns its path.
     fn shim(&self) -> Result<String> {
         let mut store = Command::new(self.binaries.join("memprofd"));
@@ -96,35 +121,62 @@ impl Bench {
     }
 }
 
+/// Builds what the sections need, and returns the folder that holds it.
+fn binaries(
+    workspace: &Workspace,
+    options: &Options,
+    sections: &[Section],
+    scratch: &Path,
+) -> Result<PathBuf> {
+    let (profile, folder) = if options.quick { ("dev", "debug") } else { ("release", "release") };
+    let built = workspace.target_dir.join(folder);
+    let mut build = workspace.cargo("build");
+    build.args(["--package", "memprofd", "--examples", "--profile", profile]);
+    let Some(given) = &options.memprofd else {
+        return build.arg("--bins").run().map(|()| built);
+    };
+
+    let folder = scratch.join("binaries");
+    fs::create_dir(&folder)?;
+    fs::copy(given, folder.join("memprofd"))
+        .with_context(|| format!("cannot copy {}", given.display()))?;
+    if sections.iter().any(|it| matches!(it, Section::Pairs | Section::Formats)) {
+        build.run()?;
+        symlink(built.join("examples"), folder.join("examples"))?;
+    }
+    Ok(folder)
+}
+
 pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     // SAFETY: geteuid takes nothing and cannot fail.
     let is_root = unsafe { libc::geteuid() } == 0;
     ensure!(is_root, "the benchmarks load BPF programs, so run them as root");
 
-    let (profile, folder) = if options.quick { ("dev", "debug") } else { ("release", "release") };
-    let mut build = workspace.cargo("build");
-    build.args(["--package", "memprofd", "--bins", "--examples", "--profile", profile]);
-    build.run()?;
+    let all = Section::value_variants();
+    let sections = if options.sections.is_empty() { all } else { &options.sections };
+    let scratch = TempDir::with_prefix("memprofd-bench-")?;
     let bench = Bench {
-        binaries: workspace.target_dir.join(folder),
-        scratch: TempDir::with_prefix("memprofd-bench-")?,
+        binaries: binaries(workspace, options, sections, scratch.path())?,
+        scratch,
         repeats: if options.quick { 1 } else { options.repeats },
         quick: options.quick,
     };
 
     println!("Machine: {}.", machine::describe()?);
     if options.quick {
-        println!("A quick run of the dev build: these figures are not results.");
+        println!("A quick run: these figures are not results.");
     } else {
         println!("Medians of {} interleaved runs, with the least and the most.", bench.repeats);
     }
-    let all = Section::value_variants();
-    for section in if options.sections.is_empty() { all } else { &options.sections } {
+    for section in sections {
         match section {
             Section::Pairs => pairs::run(&bench)?,
             Section::Programs => programs::run(&bench)?,
             Section::Governed => governed::run(&bench)?,
             Section::Stalls => stalls::run(&bench)?,
+            Section::Budget => budget::run(&bench, &options.budget)?,
+            Section::Latency => budget::latency::run(&bench)?,
+            Section::Fairness => budget::fairness::run(&bench)?,
             Section::Sampled => sampled::run(&bench)?,
             Section::Estimates => sampled_truth::run(&bench)?,
             Section::Windows => windows::run(&bench)?,
@@ -132,7 +184,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Scale => scale::run(&bench)?,
             Section::Isolation => isolation::run(&bench)?,
             Section::Formats => formats::run(&bench)?,
-            Section::Fleet => fleet::run(&bench, options.churn)?,
+            Section::Fleet => fleet::run(&bench, options.processes, options.churn)?,
         }
     }
     Ok(())

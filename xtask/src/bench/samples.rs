@@ -16,6 +16,16 @@ impl Samples {
         self.sorted[(count - 1) / 2].midpoint(self.sorted[count / 2])
     }
 
+    pub fn mean(&self) -> f64 {
+        self.sorted.iter().sum::<f64>() / self.sorted.len() as f64
+    }
+
+    /// The least value that `percent` of the values do not exceed.
+    pub fn percentile(&self, percent: f64) -> f64 {
+        let rank = (self.sorted.len() as f64 * percent / 100.0).ceil() as usize;
+        self.sorted[rank.max(1) - 1]
+    }
+
     pub fn most(&self) -> f64 {
         self.sorted[self.sorted.len() - 1]
     }
@@ -27,9 +37,26 @@ impl Samples {
     }
 }
 
+impl FromIterator<f64> for Samples {
+    fn from_iter<I: IntoIterator<Item = f64>>(values: I) -> Self {
+        let mut sorted = Vec::from_iter(values);
+        sorted.sort_by(f64::total_cmp);
+        Self { sorted }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_percentile_is_one_of_the_values() {
+        let samples = Samples::from_iter((1..=200).rev().map(f64::from));
+        assert_eq!(
+            [0.0, 50.0, 99.0, 99.9].map(|it| samples.percentile(it)),
+            [1., 100., 198., 200.]
+        );
+    }
 
     #[test]
     fn the_median_is_the_middle_or_between_the_middle_two() {

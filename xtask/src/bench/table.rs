@@ -43,8 +43,12 @@ impl Scorecard {
             Target::AtMost(limit) => (format!("at most {limit}"), measured <= limit),
             Target::AtLeast(limit) => (format!("at least {limit}"), measured >= limit),
         };
-        let verdict = if met { "yes" } else { "**no**" };
-        self.0.row([&figure, &format!("{measured:.decimals$}"), &target, &verdict]);
+        self.record(figure, &format!("{measured:.decimals$}"), &target, met);
+    }
+
+    /// For a target that is more than one limit.
+    pub fn record(&mut self, figure: &str, measured: &str, target: &str, met: bool) {
+        self.0.row([&figure, &measured, &target, &if met { "yes" } else { "**no**" }]);
     }
 }
 
