@@ -4,7 +4,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Lab, Ledger, Process};
+use crate::support::{HeldThread, Lab, Ledger, Process};
 
 /// How many blocks from before the attach `on_demand.c` frees in a round.
 const EARLY_FREES: u64 = 25;
@@ -88,9 +88,9 @@ fn a_full_ring_is_counted_and_the_profile_is_not_exact() {
     let lab = Lab::new();
     let mut target = Target::start(&lab, 20_000);
     let attach = lab.attach(&target.0, &["--ring-size", "256KiB"]);
-    attach.stop();
+    let reader = HeldThread::new(&attach, "events");
     let truth = target.round();
-    attach.signal(Signal::SIGCONT);
+    drop(reader);
     attach.signal(Signal::SIGINT);
     let summary = attach.finish().succeeded().stderr;
     assert!(summary.to_lowercase().contains("not exact"), "{summary}");

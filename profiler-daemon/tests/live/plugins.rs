@@ -1,17 +1,14 @@
 //! Libraries that are loaded and unloaded. They must bind and unload as they do without memprofd,
 //! and their disk space must be freed when they are deleted.
 
-use std::fs::{self, DirEntry};
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use nix::sys::ptrace;
 use nix::sys::signal::Signal;
-use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::Pid;
 
 use crate::fixtures;
-use crate::support::{Daemon, Lab, Process, Profile, run, until};
+use crate::support::{Daemon, HeldThread, Lab, Process, Profile, run, until};
 
 /// The first two have an `operator new` of their own, and the third uses the C++ library's.
 fn plugins(lab: &Lab) -> [PathBuf; 3] {
@@ -171,12 +168,12 @@ fn named_blocks(lab: &Lab) -> u64 {
     contexts.iter().map(|it| it.alloc_count).sum()
 }
 
-fn load_while_attach_is_stopped(plugin_flags: &[&str], letters: &str) {
+fn load_while_no_record_is_read(plugin_flags: &[&str], letters: &str) {
     let lab = Lab::new();
     let (mut host, attach) = attach_to_nameless_plugins(&lab, plugin_flags);
-    attach.stop();
+    let readers = ["events", "mappings"].map(|name| HeldThread::new(&attach, name));
     host.obey(letters);
-    attach.signal(Signal::SIGCONT);
+    drop(readers);
     attach.signal(Signal::SIGINT);
     attach.finish().succeeded();
     assert_eq!(named_blocks(&lab), 100);
@@ -184,37 +181,26 @@ fn load_while_attach_is_stopped(plugin_flags: &[&str], letters: &str) {
 
 #[test]
 fn a_plugin_is_found_although_its_record_was_lost_and_no_other_follows() {
-    load_while_attach_is_stopped(&[], "olc");
+    load_while_no_record_is_read(&[], "olc");
 }
 
 #[test]
 fn a_nameless_plugin_is_found_although_its_data_is_mapped_over_its_code() {
-    load_while_attach_is_stopped(&["-Wl,-z,noseparate-code"], "lc");
+    load_while_no_record_is_read(&["-Wl,-z,noseparate-code"], "lc");
 }
 
 #[test]
 fn a_nameless_plugin_is_found_although_it_is_unloaded_before_its_events_are_read() {
     let lab = Lab::new();
     let (mut host, attach) = attach_to_nameless_plugins(&lab, &[]);
-    let entries = |folder| fs::read_dir(format!("/proc/{}/{folder}", attach.pid())).unwrap();
-    let is_reader =
-        |it: &DirEntry| fs::read(it.path().join("comm")).is_ok_and(|it| it == b"events\n");
-    let reader = entries("task").flatten().find(is_reader).unwrap();
-    let reader = Pid::from_raw(reader.file_name().to_str().unwrap().parse().unwrap());
-    // Only that thread is stopped, while it waits and so holds no lock.
-    until(|| {
-        ptrace::seize(reader, ptrace::Options::empty()).unwrap();
-        ptrace::interrupt(reader).unwrap();
-        waitpid(reader, Some(WaitPidFlag::__WALL)).unwrap();
-        let is_waiting = ptrace::getregs(reader).unwrap().orig_rax == libc::SYS_epoll_wait as u64;
-        is_waiting.then_some(()).or_else(|| ptrace::detach(reader, None).err().map(drop))
-    });
+    let reader = HeldThread::new(&attach, "events");
     host.obey("l");
-    let files = || entries("fd").flatten().filter_map(|it| fs::read_link(it.path()).ok());
+    let entries = || fs::read_dir(format!("/proc/{}/fd", attach.pid())).unwrap();
+    let files = || entries().flatten().filter_map(|it| fs::read_link(it.path()).ok());
     until(|| files().find(|it| it.to_string_lossy().contains("memfd:plugin")));
     host.obey("cu");
     host.finish().succeeded();
-    ptrace::detach(reader, None).unwrap();
+    drop(reader);
     attach.finish().succeeded();
     assert_eq!(named_blocks(&lab), 100);
 }

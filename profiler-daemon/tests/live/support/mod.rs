@@ -1,6 +1,7 @@
 //! What the live tests share.
 
 mod daemon;
+mod held_thread;
 mod json;
 mod lab;
 mod ledger;
@@ -11,6 +12,7 @@ mod service;
 mod terminal;
 
 pub use daemon::Daemon;
+pub use held_thread::HeldThread;
 pub use json::{Object, nullable};
 pub use lab::{Lab, Recording, memprofd};
 pub use ledger::Ledger;

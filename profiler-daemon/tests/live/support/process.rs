@@ -92,13 +92,17 @@ impl Process {
 
     /// Returns once every thread has stopped.
     pub fn stop(&self) {
-        self.signal(Signal::SIGSTOP);
+        self.stop_by(Signal::SIGSTOP);
+    }
+
+    pub fn stop_by(&self, signal: Signal) {
+        self.signal(signal);
         let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
         let status = until(|| {
             let status = waitid(Id::Pid(self.nix_pid()), flags | WaitPidFlag::WNOHANG).unwrap();
             (status != WaitStatus::StillAlive).then_some(status)
         });
-        assert!(matches!(status, WaitStatus::Stopped(..)), "{status:?}: {self}");
+        assert!(status == WaitStatus::Stopped(self.nix_pid(), signal), "{status:?}: {self}");
     }
 
     /// Waits for the next line that starts with `prefix`, and returns all output so far.
