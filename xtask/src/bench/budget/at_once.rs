@@ -36,7 +36,8 @@ pub fn dlopen(stage: &Stage, lengths: Lengths) -> Result<Outcome> {
 }
 
 pub fn starved(stage: &Stage, lengths: Lengths) -> Result<Outcome> {
-    let copies = stage.both(|side| batches::start(side, &["nice", "-n", "19"], &[]))?;
+    // The copies run too seldom for drift to cancel, so their work is of a kind that drifts little.
+    let copies = stage.both(|side| batches::start(side, &["nice", "-n", "19"], &["mixed"]))?;
     let mut hog = Command::new("sh");
     let _hog = Background::start(hog.args(["-c", "while :; do :; done"]), &stage.twin.path("hog"))?;
     measure(stage, lengths, copies)

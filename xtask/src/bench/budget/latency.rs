@@ -1,10 +1,11 @@
 //! The latency of a small server under the daemon, beside its twin's.
 
+use std::io;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::in_turn::{self, Asked};
+use super::in_turn::{self, Asked, Server};
 use super::seen::Seen;
 use super::stage::Stage;
 use crate::bench::samples::Samples;
@@ -13,12 +14,40 @@ use crate::bench::{Bench, status};
 
 /// Each server gets a request after two of these.
 const PAUSE: Duration = Duration::from_micros(600);
+const THIS_THREAD: u32 = 0;
+
+/// A thread that runs before all ordinary ones until this is dropped. Its children do not.
+struct Urgent(u32);
+
+impl Urgent {
+    fn make(thread: u32) -> Result<Self> {
+        let urgent = Self(thread);
+        urgent.set(libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, 1).map(|()| urgent)
+    }
+
+    fn set(&self, policy: i32, sched_priority: i32) -> Result<()> {
+        let parameters = libc::sched_param { sched_priority };
+        // SAFETY: the pointer is to a sched_param.
+        let result = unsafe { libc::sched_setscheduler(self.0.cast_signed(), policy, &parameters) };
+        ensure!(result == 0, "cannot set a real-time priority: {}", io::Error::last_os_error());
+        Ok(())
+    }
+}
+
+impl Drop for Urgent {
+    fn drop(&mut self) {
+        let _ = self.set(libc::SCHED_OTHER, 0);
+    }
+}
 
 pub fn run(bench: &Bench) -> Result<()> {
     let [control, early, late] =
         if bench.quick { [1, 2, 1] } else { [15, 120, 60] }.map(Duration::from_secs);
     let stage = Stage::new(bench)?;
     let mut servers = stage.both(|side| Asked::fixture(side, "request"))?;
+    // Otherwise the tail is the time slices of whatever else runs here, which hides that of the probes.
+    let [copy, twin] = servers.each_ref().map(|it| it.process().pid());
+    let _urgent = [Urgent::make(copy)?, Urgent::make(twin)?, Urgent::make(THIS_THREAD)?];
     let mut table = Table::new(["Span", "Server", "Requests", "Mean, µs", "p50", "p99", "p99.9"]);
     // Returns the p99 as a multiple of the twin's.
     let mut measure = |span: String, length| -> Result<f64> {
