@@ -48,6 +48,11 @@ impl<T> Sender<T> {
         let _ = self.0.send(message);
         self.1.wake();
     }
+
+    /// The message waits until the receiver wakes for something else.
+    pub fn send_without_waking(&self, message: T) {
+        let _ = self.0.send(message);
+    }
 }
 
 impl<T> Clone for Sender<T> {

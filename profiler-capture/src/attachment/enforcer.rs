@@ -11,7 +11,10 @@ use super::{DetachHandle, Lease};
 use crate::probes::holder::RENEW_EVERY;
 
 const MIN_WAIT: Duration = Duration::from_millis(1);
-const MAX_WAIT: Duration = Duration::from_millis(25);
+const MAX_WAIT: Duration = Duration::from_millis(50);
+
+/// A process with this much left has been quiet, so it is not looked at before it could have spent it.
+const QUIET_LEFT: Duration = Duration::from_millis(45);
 
 pub struct Enforcer(mpsc::Sender<Weak<DetachHandle>>);
 
@@ -44,8 +47,12 @@ fn enforce(receiver: &mpsc::Receiver<Weak<DetachHandle>>, lease: Option<&Lease>)
         }
         watched.retain(|handle| {
             let left_ns = handle.upgrade().and_then(|handle| handle.enforce(os::monotonic()));
+            let Some(left) = left_ns.map(|ns| Duration::from_nanos(ns as u64)) else {
+                return false;
+            };
             // Half of what is left is soon enough for two threads that do nothing but trap.
-            left_ns.inspect(|&ns| wait = wait.min(Duration::from_nanos(ns as u64 / 2))).is_some()
+            wait = wait.min(if left < QUIET_LEFT { left / 2 } else { left });
+            true
         });
         match receiver.recv_timeout(wait.max(MIN_WAIT)) {
             Ok(handle) if !watched.iter().any(|known| known.ptr_eq(&handle)) => {

@@ -106,6 +106,10 @@ impl HostBudget {
         self.step = Step { now, left_ns, attach_ns, attaches: 0, is_long_round };
     }
 
+    pub fn is_long_round(&self) -> bool {
+        self.step.is_long_round
+    }
+
     pub fn is_overrun(&self) -> bool {
         self.running.left_ns() < 0.0
     }

@@ -34,6 +34,11 @@ const MAX_CLOSING: usize = 16;
 /// A detach is charged only when it ends, so new processes are admitted only while few are pending.
 const MAX_CLOSING_FOR_YOUNG: usize = 4;
 
+/// Among many processes, most only wait for a turn. Those are visited once in this long for each
+/// process, up to the limit.
+const FULL_STEP_FOR_EACH: Duration = Duration::from_millis(4);
+const MAX_FULL_STEP: Duration = Duration::from_secs(5);
+
 /// How long a process keeps its priority after `top` has last looked at it.
 const WATCH_TIME: Duration = Duration::from_secs(10);
 
@@ -129,6 +134,9 @@ pub struct Governor {
     closing: usize,
     /// Whether some process is left without a grant.
     is_crowded: bool,
+    /// When the processes that only wait are visited next, and how many had no window the last time.
+    next_full_step: Duration,
+    unseen: usize,
     random: fastrand::Rng,
 }
 
@@ -206,7 +214,7 @@ impl Governor {
     }
 
     /// How long to wait for the next step. It is random, since windows open at steps, and longer
-    /// among many processes, since a step visits each.
+    /// among many processes, where a step has more to do.
     pub fn pause(&mut self) -> Duration {
         Duration::from_millis(self.random.u64(30..100) + self.processes.len().min(1600) as u64 / 4)
     }
@@ -220,14 +228,22 @@ impl Governor {
         files_of: impl Fn(u32) -> &'a [File],
     ) -> Vec<(u32, Action)> {
         self.closing = host.closing;
-        for (&pid, process) in &mut self.processes {
-            let usage = usage_of(pid);
+        let (count, is_full) = (self.processes.len(), self.next_full_step <= now);
+        let hurries = !self.host.is_long_round();
+        let is_visited =
+            |it: &Process| is_full || it.needs_each_step(now) || (hurries && it.usage.windows == 0);
+        let mut all = Vec::from_iter(self.processes.iter_mut().filter(|(_, it)| is_visited(it)));
+        for (pid, process) in &mut all {
+            let usage = usage_of(**pid);
             self.host.charge(process, &usage);
             process.observe(usage, now, &mut self.random);
         }
-        let (mut all, mut actions) = (Vec::from_iter(&mut self.processes), Vec::new());
-        let unseen = all.iter().filter(|(_, it)| it.usage.windows == 0).count();
-        self.host.begin_step(host.linking_ns, unseen, now);
+        if is_full {
+            self.next_full_step = now + MAX_FULL_STEP.min(FULL_STEP_FOR_EACH * count as u32);
+            self.unseen = all.iter().filter(|(_, it)| it.usage.windows == 0).count();
+        }
+        let mut actions = Vec::new();
+        self.host.begin_step(host.linking_ns, self.unseen, now);
         if self.host.is_overrun() {
             let probed = |it: &Process| it.usage.phase == Phase::On && !it.has_priority();
             let probed = Vec::from_iter(all.iter_mut().filter(|(_, it)| probed(it)));
@@ -241,8 +257,8 @@ impl Governor {
             }
         } else if self.host.has_any_left() && host.closing < MAX_CLOSING {
             let requests = Vec::from_iter(all.iter().map(|(pid, it)| it.request(files_of(**pid))));
-            let grants = quota::assign(&requests, self.limits.links_per_file);
-            self.is_crowded = grants.contains(&Grant::None);
+            let grants = quota::assign(&requests, count, self.limits.links_per_file);
+            self.is_crowded = grants.contains(&Grant::None) || all.len() < count;
             for ((pid, process), grant) in all.iter_mut().zip(grants) {
                 if process.set_grant(grant, self.is_crowded) {
                     actions.push((**pid, Action::Detach));

@@ -128,6 +128,15 @@ impl Process {
         self.is_chosen || self.secondary.is_some() || self.now < self.watched_until
     }
 
+    /// Whether it does more than wait for its turn.
+    pub fn needs_each_step(&self, now: Duration) -> bool {
+        self.grant != Grant::None
+            || self.usage.phase != Phase::Off
+            || self.has_priority()
+            || now < self.watched_until
+            || self.is_busy()
+    }
+
     pub fn is_young(&self) -> bool {
         self.now - self.found < YOUNG
     }

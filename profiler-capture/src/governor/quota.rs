@@ -18,7 +18,7 @@ const MIN_TURN: Duration = Duration::from_millis(200);
 /// Later turns are longer among more processes, because the kernel visits every process of a
 /// file for each probe that comes or goes.
 const LONG_TURN: Duration = Duration::from_secs(10);
-const LONG_TURN_FOR_EACH_REQUEST: Duration = Duration::from_millis(120);
+const LONG_TURN_FOR_EACH_PROCESS: Duration = Duration::from_millis(120);
 
 /// A pinned process stays so until another is this much larger, since a detach censors its blocks.
 const PINNED_BONUS: f64 = 1.5;
@@ -45,9 +45,10 @@ pub(super) struct Request<'a, File> {
     pub busy: Option<(Phase, bool)>,
 }
 
-/// Gives each request's new grant.
+/// Gives each request's new grant. `processes` also counts those that make no request this time.
 pub(super) fn assign<File: Hash + Eq>(
     requests: &[Request<File>],
+    processes: usize,
     links_per_file: usize,
 ) -> Vec<Grant> {
     let mut grants = vec![Grant::None; requests.len()];
@@ -94,10 +95,9 @@ pub(super) fn assign<File: Hash + Eq>(
     let busy = Vec::from_iter(busy.into_iter().map(|(_, index)| index));
     hand_out(&busy, Grant::RoundRobin, links_per_file - turns.div_ceil(2));
 
-    let short_turn = (FIRST_ROUND * turns.min(requests.len()) as u32
-        / requests.len().max(1) as u32)
+    let short_turn = (FIRST_ROUND * turns.min(processes) as u32 / processes.max(1) as u32)
         .clamp(MIN_TURN, LONG_TURN);
-    let long_turn = LONG_TURN.max(LONG_TURN_FOR_EACH_REQUEST * requests.len() as u32);
+    let long_turn = LONG_TURN.max(LONG_TURN_FOR_EACH_PROCESS * processes as u32);
     order.sort_by_cached_key(|&index| {
         let Request { grant, since, has_had_a_turn, .. } = requests[index];
         match (grant != Grant::None, has_had_a_turn) {
@@ -134,7 +134,7 @@ mod tests {
     fn run(requests: &mut [Request<u8>], time: Duration) -> u32 {
         let mut granted = 0;
         for _ in 0..time.as_millis() / STEP.as_millis() {
-            let grants = assign(requests, 32);
+            let grants = assign(requests, requests.len(), 32);
             let on_first_file = grants
                 .iter()
                 .zip(&*requests)
@@ -165,7 +165,7 @@ mod tests {
         for (others, expected) in [(31, Grant::RoundRobin), (32, Grant::None)] {
             let mut requests: Vec<_> = requests(others + 1, &[0]).collect();
             requests[others as usize].is_young = true;
-            assert_eq!(assign(&requests, 32)[others as usize], expected);
+            assert_eq!(assign(&requests, requests.len(), 32)[others as usize], expected);
         }
     }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{RestCause, Session};
 use crate::probes::{Costs, LinkKind};
-use crate::source::{Input, SnapshotHandle};
+use crate::source::SnapshotHandle;
 use crate::target::Target;
 
 /// A tracker that is busy with a large snapshot is not waited for longer than this.
@@ -54,7 +54,7 @@ impl Session {
     /// Brings each target's summary up to date.
     pub fn refresh_summaries(&mut self) {
         for target in self.targets.values_mut().filter(|it| it.windows > 0) {
-            target.tracker.send(Input::Summarize);
+            target.tracker.ask_for_summary();
             target.flush();
         }
         let is_done =

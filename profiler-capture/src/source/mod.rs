@@ -142,6 +142,12 @@ impl TrackerHandle {
         self.mailbox.send(Message::Input(self.id.number, input));
     }
 
+    /// The summary comes when the reader next wakes.
+    pub fn ask_for_summary(&self) {
+        let message = Message::Input(self.id.number, Input::Summarize);
+        self.mailbox.0.send_without_waking((profiler_profile::os::monotonic_ns(), message));
+    }
+
     pub fn event(&self, event: Event<'static>) {
         self.send(Input::Event(event.into()));
     }

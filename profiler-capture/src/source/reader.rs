@@ -20,6 +20,10 @@ use crate::wake::Waker;
 /// How long events may wait when too few of them come to wake the reader.
 const POLL_MS: u8 = 40;
 
+/// The same after a batch with fewer events than this, since each waking costs more than they do.
+const IDLE_POLL_MS: u8 = 200;
+const FEW_EVENTS: u64 = 200;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ReaderStats {
     pub events: u64,
@@ -91,7 +95,7 @@ fn read(
     let mut events = 0;
     while !router.is_stopped {
         let (started, horizon) = (Instant::now(), fetch(&mut router));
-        let mut has_passed_horizon = false;
+        let (mut has_passed_horizon, events_before) = (false, events);
         while !has_passed_horizon && let Some(record) = ring.next() {
             events += 1;
             let Some(hit) = Hit::check(&record) else { continue };
@@ -110,7 +114,8 @@ fn read(
         router.advance(horizon);
         // After a long batch, another is waiting.
         if started.elapsed() < Duration::from_millis(2) && !router.is_stopped {
-            let _interrupted = epoll.wait(&mut [EpollEvent::empty(); 16], POLL_MS);
+            let wait_ms = if events - events_before < FEW_EVENTS { IDLE_POLL_MS } else { POLL_MS };
+            let _interrupted = epoll.wait(&mut [EpollEvent::empty(); 16], wait_ms);
         }
     }
     ReaderStats { events, cpu_time: os::thread_cpu_time() }

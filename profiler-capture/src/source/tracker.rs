@@ -262,7 +262,8 @@ impl Tracker {
 
     fn summarize(&mut self, time_ns: u64) {
         self.read_losses(time_ns);
-        self.handle.report(Report::Summary(self.aggregator.summary(Role::Primary, time_ns).into()));
+        let summary = Report::Summary(self.aggregator.summary(Role::Primary, time_ns).into());
+        self.handle.reports.send_without_waking((self.handle.id, summary));
     }
 
     fn profile(&mut self, role: Role, time_ns: u64, ending: Ending) -> Option<Profile> {

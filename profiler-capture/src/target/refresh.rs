@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use super::Target;
 use crate::process;
-use crate::source::Input;
 
 impl Target {
     /// Tells whether it still runs this image, or is going. Most processes have not changed since the
@@ -35,7 +34,7 @@ impl Target {
         self.read_cpu_use(now);
         self.update_fork_rate();
         if self.windows > 0 {
-            self.tracker.send(Input::Summarize);
+            self.tracker.ask_for_summary();
         }
         // No record comes of an exec while it has no probes, or of one that raises its privilege.
         stat.startstack == 0 || stat.startstack == self.main_stack_top

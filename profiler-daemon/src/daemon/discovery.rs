@@ -67,11 +67,16 @@ impl Discovery {
             }
         }
         let (affords_young, mut gone) = (session.affords_young(), Vec::new());
+        let stays_selected = !config.selection.can_change_its_verdict();
         for (&pid, known) in &mut self.known {
             // Otherwise a stream of brief processes could keep the host's budget spent for ever.
             let must_wait = !affords_young && known.info.is_none() && now - known.seen < YOUNG;
             let must_wait = must_wait || (!may_admit && !session.has(pid));
             if !must_wait && known.is_due(pid, now) && now.elapsed() < MAX_SCAN {
+                if known.refusal.is_none() && stays_selected && session.target(pid).is_some() {
+                    known.next_examination = now + EXAMINE_EVERY;
+                    continue;
+                }
                 match process::exists(pid) {
                     true => known.examine(pid, session, config),
                     false => gone.push(pid),

@@ -39,7 +39,9 @@ use status::Status;
 use store::Store;
 use store_writer::Job;
 
-const PUBLISH_EVERY: Duration = Duration::from_secs(1);
+/// The metrics are brought up to date, and due profiles queued, once in this long for each process.
+const PUBLISH_FOR_EACH: Duration = Duration::from_millis(4);
+const PUBLISH_EVERY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
 const OVERHEAD_SPAN: Duration = Duration::from_secs(60);
 
 /// The pprof endpoint serves a process for this long after its end, so that a scraper gets its last
@@ -68,6 +70,7 @@ struct Daemon {
     metrics: Arc<Mutex<Registry>>,
     published: Arc<Mutex<Published>>,
     next_publication: Instant,
+    next_queuing: Instant,
     recent_spending: VecDeque<(Instant, f64)>,
     /// The snapshot files of processes that have ended, and when they did.
     ended_files: VecDeque<(Instant, PathBuf)>,
@@ -112,6 +115,7 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
         metrics,
         published,
         next_publication: Instant::now(),
+        next_queuing: Instant::now(),
         recent_spending: VecDeque::new(),
         ended_files: VecDeque::new(),
         write_failures: 0,
@@ -158,7 +162,9 @@ impl Frontend for Daemon {
             self.reload(session);
         }
         // Each new process will leave a last profile, and those are never dropped.
-        if self.discovery.scan_if_due(session, &self.config, !self.store_writer.is_full()) {
+        let has_scanned =
+            self.discovery.scan_if_due(session, &self.config, !self.store_writer.is_full());
+        if has_scanned && now >= self.next_queuing {
             self.queue_due_snapshots(session, now);
         }
         if now >= self.next_publication {
@@ -185,7 +191,12 @@ impl Frontend for Daemon {
 }
 
 impl Daemon {
+    fn time_to_visit_all(&self) -> Duration {
+        PUBLISH_FOR_EACH * self.discovery.known.len() as u32
+    }
+
     fn queue_due_snapshots(&mut self, session: &mut Session, now: Instant) {
+        self.next_queuing = now + self.time_to_visit_all().min(self.config.interval / 10);
         let targets = session.processes().map(|process| process.target);
         let due = targets.filter(|it| self.schedule.is_due(it, self.config.interval, now));
         for pid in Vec::from_iter(due.map(|target| target.info.pid)) {
@@ -270,7 +281,8 @@ impl Daemon {
 
     fn publish(&mut self, session: &Session) {
         let (now, spent_ns) = (Instant::now(), session.spent_ns_per_processor());
-        self.next_publication = now + PUBLISH_EVERY;
+        let [least, most] = PUBLISH_EVERY;
+        self.next_publication = now + self.time_to_visit_all().clamp(least, most);
         self.recent_spending.push_back((now, spent_ns));
         while self.recent_spending.pop_front_if(|it| now - it.0 > OVERHEAD_SPAN).is_some() {}
 

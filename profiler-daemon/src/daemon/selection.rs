@@ -60,6 +60,11 @@ impl Rules {
         self
     }
 
+    /// Whether it has a rule on what a process can change without an exec.
+    fn tests_changeable_facts(&self) -> bool {
+        self.comm.len() + self.cgroup.len() + self.unit.len() + self.uid.len() > 0
+    }
+
     /// For each kind of rule that is in use, tells whether any rule of that kind matches.
     fn verdicts(&self, process: &ProcessInfo) -> impl Iterator<Item = bool> {
         let in_cgroup = |wanted: &String| {
@@ -92,6 +97,11 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// Whether a process can come to be refused without an exec.
+    pub fn can_change_its_verdict(&self) -> bool {
+        self.select.tests_changeable_facts() || self.exclude.tests_changeable_facts()
+    }
+
     /// Returns the reason why a process must not be profiled, or `None` if it may be.
     pub fn refusal(&self, process: &ProcessInfo) -> Option<&'static str> {
         if !self.select.verdicts(process).all(|matches| matches) {

@@ -20,7 +20,7 @@ const READ_EVERY: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// The reading takes one part in this many of a CPU, and may run ahead by the burst.
-const REST_FACTOR: u32 = 500;
+const REST_FACTOR: u32 = 1000;
 const BURST: Duration = Duration::from_millis(200);
 
 /// The resident bytes of a process that count for other processes.
