@@ -25,7 +25,7 @@ pub struct Arguments {
     /// The time between readings; a large heap is read less often
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = units::duration)]
     interval: Duration,
-    /// The share of its wall time that a process may lose to top's own probes
+    /// The share of its usable time that a process may lose to top's own probes
     #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::share)]
     budget: f64,
     /// Look for debug files here too

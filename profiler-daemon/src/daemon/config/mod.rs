@@ -41,7 +41,7 @@ pub struct Layer {
     /// How often profiles are written [default: 60s]
     #[arg(long, value_name = "TIME")]
     interval: Option<Interval>,
-    /// The share of its wall time that a process may lose to profiling [default: 1%]
+    /// The share of its usable time that a process may lose to profiling [default: 1%]
     #[arg(long, value_name = "PERCENT")]
     budget: Option<Share>,
     /// The share of the host's total CPU time that profiling may use [default: 2%, or twice the budget]

@@ -127,7 +127,7 @@ impl Registry {
             .add(&[], host.trap_s);
         out.gauge(
             "memprofd_budget_ratio",
-            "The share of its wall time that a process may lose to profiling.",
+            "The share of its usable time that a process may lose to profiling.",
         )
         .add(&[], host.budget);
         out.gauge(
