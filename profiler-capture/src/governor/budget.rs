@@ -15,7 +15,7 @@ const SHEDDABLE_SHARE: f64 = 0.4;
 
 /// The costs that outlast the probes may take this part of the budget. If they grow beyond it, they
 /// still leave the smaller part for windows.
-const MAX_LASTING_SHARE: f64 = 0.5;
+const MAX_LASTING_SHARE: f64 = 0.8;
 const MIN_SHARE_LEFT: f64 = 0.1;
 
 /// No window costs less, since the enforcer needs about this long to end it.

@@ -120,6 +120,7 @@ pub enum RestCause {
     /// It has never been probed, since that would slow these for good.
     Forks,
     Threads,
+    Switches,
     /// It could pay, but its profile needs few more windows.
     Settled,
 }

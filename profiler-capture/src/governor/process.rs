@@ -223,9 +223,14 @@ impl Process {
     pub fn rest_cause(&self) -> Option<RestCause> {
         let (budget, cost) = (self.budget.as_ref()?, self.last_window_cost);
         let (bucket, rested) = (budget.bucket, self.now - self.closed);
-        let [forks, threads] = self.usage.lasting_shares;
-        if self.max_lasting_share().is_some_and(|it| forks + threads > it) {
-            return Some(if forks > threads { RestCause::Forks } else { RestCause::Threads });
+        let shares = self.usage.lasting_shares;
+        if self.max_lasting_share().is_some_and(|it| shares.iter().sum::<f64>() > it) {
+            let causes = [RestCause::Forks, RestCause::Threads, RestCause::Switches];
+            return causes
+                .into_iter()
+                .zip(shares)
+                .max_by(|a, b| a.1.total_cmp(&b.1))
+                .map(|it| it.0);
         }
         let is_unaffordable = budget.is_unaffordable(&self.usage);
         let estimated_ns = cost.children_ns + cost.perf_events_ns;

@@ -66,9 +66,9 @@ pub struct Usage {
     pub ticks: u64,
     /// The share of its recent time in which it has waited for a CPU, or was throttled.
     pub waiting_share: f64,
-    /// The shares of its time that its forks and its new threads lose for good, from its first
-    /// window on.
-    pub lasting_shares: [f64; 2],
+    /// The shares of its time that its forks, its new threads and its context switches lose for good,
+    /// from its first window on.
+    pub lasting_shares: [f64; 3],
     /// How many processors it has used recently.
     pub cpu_share: f64,
     pub anonymous_bytes: u64,

@@ -135,6 +135,11 @@ impl Costs {
         0.3 * self.unit_ns()
     }
 
+    /// What a context switch costs more once its thread has had a perf event.
+    pub fn lasting_switch_ns(&self) -> f64 {
+        0.2 * self.unit_ns()
+    }
+
     /// Estimates the nanoseconds that probes took between two readings, when `links` processes have
     /// probes on the same file.
     pub fn between(&self, earlier: WorkDone, later: WorkDone, links: u32) -> f64 {

@@ -90,6 +90,12 @@ impl CpuUse {
             };
     }
 
+    /// In a second.
+    pub fn switch_rate(&self) -> f64 {
+        let (switches, span) = self.switches;
+        switches as f64 / span.max(MIN_CPU_TIME).as_secs_f64()
+    }
+
     /// In processors.
     pub fn cpu_share(&self) -> f64 {
         if self.read.is_some() { self.times.ran / self.times.wall } else { 0.0 }

@@ -1,8 +1,9 @@
 //! The costs that outlast the probes, until the process calls exec or exits.
 //!
 //! Once a page of its code has been copied for a breakpoint, each fork copies that code's page
-//! tables. Once a thread has had a perf event, each thread that it starts takes a little longer.
-//! Nothing undoes either, so a process that would lose too much by them is never probed.
+//! tables. Once a thread has had a perf event, the kernel keeps a context for it, which slows its
+//! context switches and each thread that it starts. Nothing undoes either, so a process that would
+//! lose too much by them is never probed.
 
 use std::time::{Duration, Instant};
 
@@ -44,11 +45,16 @@ impl Target {
         rate.watched_since = self.subscription.as_ref().map(|_| rate.watched_since.unwrap_or(now));
     }
 
-    /// The shares of its time that its forks and its new threads lose, or would once it was probed.
-    pub(super) fn lasting_shares(&self) -> [f64; 2] {
-        let (costs, rate) = (&self.shared.linking.costs, &self.fork_rate);
+    /// The shares of its time that its forks, its new threads and its context switches lose, or would
+    /// once it was probed.
+    pub(super) fn lasting_shares(&self) -> [f64; 3] {
+        let (costs, rate, cpu_use) = (&self.shared.linking.costs, &self.fork_rate, &self.cpu_use);
         let forks = rate.forks / (rate.seconds + PADDING_SECONDS) * costs.lasting_fork_ns();
-        [forks, self.cpu_use.thread_rate * costs.lasting_thread_ns()].map(|ns| ns * 1e-9)
+        let threads = cpu_use.thread_rate * costs.lasting_thread_ns();
+        // Threads that run side by side each lose only their own part.
+        let switches =
+            cpu_use.switch_rate() * costs.lasting_switch_ns() / cpu_use.cpu_share().max(1.0);
+        [forks, threads, switches].map(|ns| ns * 1e-9)
     }
 
     /// Whether its forks allow its links to be made. Gives `None` while they are being counted.

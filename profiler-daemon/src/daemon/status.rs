@@ -100,6 +100,9 @@ fn reason(&ManagedProcess { target, state, rest_cause, .. }: &ManagedProcess) ->
         (_, Some(RestCause::Threads)) => {
             (true, "it starts threads very often, and probing would slow that for good")
         }
+        (_, Some(RestCause::Switches)) => {
+            (true, "it switches context very often, and probing would slow its switches for good")
+        }
         (_, Some(RestCause::Traps { is_unaffordable })) => (is_unaffordable, "it allocates often"),
         (_, Some(RestCause::Children { is_unaffordable })) => {
             (is_unaffordable, "it forks, and its children pay for the probes that they inherit")

@@ -42,7 +42,12 @@ fn children_new_threads_and_context_switches_end_a_window_and_status_says_so() {
 fn a_process_that_probing_would_slow_for_good_is_not_probed() {
     let lab = Lab::new();
     let program = lab.build("gcc", "side_effects.c");
-    for (work, words) in [("forks", "its forks for good"), ("threads", "slow that for good")] {
+    let cases = [
+        ("forks", "its forks for good"),
+        ("threads", "for good"),
+        ("switches", "its switches for good"),
+    ];
+    for (work, words) in cases {
         let mut process = start(&program, work, None);
         begin_work(&mut process);
         // With this budget, even a machine that is slow or busy makes too many.

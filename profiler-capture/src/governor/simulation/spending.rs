@@ -56,8 +56,9 @@ fn a_process_that_could_not_pay_for_a_window_gets_none_until_it_can() {
             Usage { waiting_share: 0.999, ..Usage::default() },
             RestCause::ShortOfCpu { is_unaffordable: true },
         ),
-        (Usage { lasting_shares: [0.02, 0.0], ..Usage::default() }, RestCause::Forks),
-        (Usage { lasting_shares: [0.0, 0.01], ..Usage::default() }, RestCause::Threads),
+        (Usage { lasting_shares: [0.02, 0.0, 0.001], ..Usage::default() }, RestCause::Forks),
+        (Usage { lasting_shares: [0.0, 0.01, 0.0], ..Usage::default() }, RestCause::Threads),
+        (Usage { lasting_shares: [0.003, 0.003, 0.004], ..Usage::default() }, RestCause::Switches),
     ];
     for (usage, cause) in cases {
         let (mut host, pid) = one(Source::Allocator, 0.001);
@@ -72,7 +73,7 @@ fn a_process_that_could_not_pay_for_a_window_gets_none_until_it_can() {
 fn the_costs_that_outlast_the_probes_are_reported_and_leave_less_for_windows() {
     let (mut host, pid) = one(Source::Allocator, 0.3);
     host.run_for(2);
-    host.program(pid).usage.lasting_shares = [0.008, 0.0];
+    host.program(pid).usage.lasting_shares = [0.008, 0.0, 0.0];
     assert!(host.measure(pid, 25).1 < 0.25 * BUDGET);
     assert!((0.8..1.3).contains(&(host.governor.overhead(pid) / BUDGET)));
 }
