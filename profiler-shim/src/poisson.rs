@@ -11,10 +11,19 @@ pub fn random(state: &mut u64) -> u64 {
     z ^ z >> 31
 }
 
+/// No gap is drawn from a wider interval, or a thread would take long to notice that its interval has
+/// narrowed. [`is_kept`] drops the samples that are too many.
+const WIDEST_DRAW: u64 = 1 << 20;
+
 /// Draws the number of bytes up to and including the next sampling point.
 pub fn gap(random: u64, interval: u64) -> u64 {
     let uniform = ((random >> 11) + 1) as f64 / (1u64 << 53) as f64;
-    (-ln(uniform) * interval as f64) as u64 + 1
+    (-ln(uniform) * interval.min(WIDEST_DRAW) as f64) as u64 + 1
+}
+
+/// Whether a block with a sampling point in it is a sample. The weights are as the inverse chances.
+pub fn is_kept(random: u64, size: u64, interval: u64) -> bool {
+    interval <= WIDEST_DRAW || random % weight(size, interval).max(1) < weight(size, WIDEST_DRAW)
 }
 
 /// The bytes that a sample represents: the block's size divided by its chance of being sampled.
@@ -52,6 +61,21 @@ mod tests {
         for size in [1, 64, 100_000, 524_288, 3_000_000, 20_000_000, 1 << 40] {
             let exact = size as f64 / -(-(size as f64) / 524_288.0).exp_m1();
             assert!((weight(size, 524_288) as f64 - exact).abs() <= 1.0, "{size}");
+        }
+    }
+
+    #[test]
+    fn a_wide_interval_has_short_gaps_and_weights_that_still_add_up() {
+        let (mut state, interval) = (7, 8 << 20);
+        assert!(gap(0, 1 << 30) < 40 << 20);
+        for size in [200_000, 1 << 20, 8 << 20, 1 << 30] {
+            let mut is_sampled = || {
+                gap(random(&mut state), interval) <= size
+                    && is_kept(random(&mut state), size, interval)
+            };
+            let sampled = (0..400_000).filter(|_| is_sampled()).count() as u64;
+            let ratio = (sampled * weight(size, interval)) as f64 / (400_000 * size) as f64;
+            assert!((ratio - 1.0).abs() < 0.04, "{size}: {ratio}");
         }
     }
 

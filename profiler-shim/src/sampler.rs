@@ -106,12 +106,16 @@ impl Thread {
         is_new
     }
 
-    fn draw(&self) -> u64 {
+    fn next_random(&self) -> u64 {
         let mut state = self.random.get();
-        self.interval.set(markers::interval());
-        let gap = poisson::gap(poisson::random(&mut state), self.interval.get());
+        let number = poisson::random(&mut state);
         self.random.set(state);
-        gap
+        number
+    }
+
+    fn draw(&self) -> u64 {
+        self.interval.set(markers::interval());
+        poisson::gap(self.next_random(), self.interval.get())
     }
 }
 
@@ -135,7 +139,8 @@ fn sample(address: usize, size: u64) -> usize {
     if !is_nested {
         thread.outer_call.set(0);
     }
-    if address != 0 && !is_nested && markers::is_watched() {
+    let is_kept = poisson::is_kept(thread.next_random(), size.max(1), interval);
+    if address != 0 && !is_nested && is_kept && markers::is_watched() {
         live::insert(address);
         markers::alloc(address, size, poisson::weight(size.max(1), interval));
         HAS_NEW_SAMPLES.store(true, Relaxed);

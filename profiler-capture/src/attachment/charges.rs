@@ -10,6 +10,7 @@ use profiler_profile::snapshot::Source;
 
 use super::DetachHandle;
 use crate::governor::Overhead;
+use crate::probes::holder::LEASE;
 use crate::probes::{LinkKind, WorkDone};
 use crate::source::Activity;
 
@@ -42,7 +43,8 @@ impl Charges {
         if self.switch_ns > 0.0 {
             let now = monotonic();
             let elapsed = now - std::mem::replace(&mut self.switches_charged, now);
-            self.add_switches(handle.source, self.switch_rate, elapsed);
+            // After a longer wait, the perf events have gone with their holder.
+            self.add_switches(handle.source, self.switch_rate, elapsed.min(LEASE));
         }
     }
 

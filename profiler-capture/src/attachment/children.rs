@@ -85,8 +85,10 @@ impl Child {
         let used = cpu.map_or(elapsed, |cpu| cpu.saturating_sub(self.cpu));
         self.cpu += used;
         let has_breakpoints = process::has_breakpoint(self.pid, &self.addresses);
-        // Otherwise it has lost them at some time since the last look.
-        parent.charge_child(if has_breakpoints == Some(true) { used } else { used / 2 });
+        // Otherwise it has lost them since the last look. If memprofd was stopped meanwhile, most of
+        // that time was without them.
+        let unsure = used.min(MAX_WAIT) / 2;
+        parent.charge_child(if has_breakpoints == Some(true) { used } else { unsure });
         let Some(true) = has_breakpoints else {
             has_breakpoints.is_none().then(|| parent.tracker.report(Report::ChildExited));
             return None;

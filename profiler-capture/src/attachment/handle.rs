@@ -42,6 +42,8 @@ pub struct DetachHandle {
 pub(super) struct OpenLinks {
     /// From before the first link is made, until the detach.
     is_on: bool,
+    /// Whether the last window ended with its lease.
+    has_lapsed: bool,
     sets: Vec<(Purpose, Vec<Link>)>,
     budget: Option<Bucket>,
     holder: Option<Arc<Holder>>,
@@ -73,6 +75,10 @@ impl DetachHandle {
 
     pub fn is_on(&self) -> bool {
         self.open.lock().unwrap().is_on
+    }
+
+    pub fn has_lapsed(&self) -> bool {
+        self.open.lock().unwrap().has_lapsed
     }
 
     pub(super) fn purposes(&self) -> Vec<Purpose> {
@@ -140,7 +146,7 @@ impl DetachHandle {
         if !std::mem::take(&mut open.is_on) {
             return;
         }
-        open.budget = None;
+        (open.budget, open.has_lapsed) = (None, time_ns.is_some());
         open.charges.set_switch_cost(0.0);
         let overhead_ns = (open.charges.overhead.probes_ns - open.probes_before_window_ns) as u64;
         // This is counted under the lock, so that the loop never sees it off with nothing closing.

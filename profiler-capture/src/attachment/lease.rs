@@ -36,7 +36,9 @@ impl Lease {
         let mut term = self.0.lock().unwrap();
         if let Some(time_ns) = term.holder.as_ref().and_then(|it| it.expired_at(monotonic_ns())) {
             term.end(time_ns);
-            log::warn!("all probes came off for a while, because memprofd was stopped or held up");
+            log::warn!(
+                "all probes came off for a while: memprofd was stopped or held up, or memprofd-probes was killed"
+            );
         }
         term
     }

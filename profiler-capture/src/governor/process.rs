@@ -189,7 +189,11 @@ impl Process {
         if usage.phase == Phase::Off
             && std::mem::replace(&mut self.reviewed_windows, windows) < windows
         {
-            self.review_window(random);
+            match usage.was_interrupted {
+                // That says nothing of how busy it is.
+                true => self.overhead_at_close = overhead,
+                false => self.review_window(random),
+            }
         }
     }
 

@@ -62,6 +62,8 @@ pub struct Usage {
     pub source: Source,
     pub phase: Phase,
     pub windows: u64,
+    /// Whether its last window ended because memprofd could not run.
+    pub was_interrupted: bool,
     pub overhead: Overhead,
     pub ticks: u64,
     /// The share of its recent time in which it has waited for a CPU, or was throttled.

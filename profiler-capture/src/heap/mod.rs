@@ -247,8 +247,7 @@ impl Heap {
     /// Censors all live blocks, because frees may be missed from `ns` on.
     pub fn censor(&mut self, ns: u64) {
         self.advance(ns);
-        let growing = self.growing_contexts();
-        self.suspects.note_censoring(ns, growing.into_iter());
+        self.suspects.note_censoring(ns, self.growth_by_context());
         self.history.restart(ns);
         let resizing = take(&mut self.resizing).into_values().map(|(_, block)| block);
         for block in take(&mut self.blocks).into_values().chain(resizing) {
@@ -256,7 +255,8 @@ impl Heap {
         }
     }
 
-    fn growing_contexts(&self) -> Vec<(usize, Growth)> {
+    /// Also gives each one's live bytes.
+    fn growth_by_context(&self) -> Vec<(usize, u64, Option<Growth>)> {
         let mut variances = FxHashMap::<usize, f64>::default();
         for block in self.blocks.values().filter(|block| block.weight != 1.0) {
             *variances.entry(block.context.index()).or_default() += block.bytes_variance();
@@ -265,9 +265,9 @@ impl Heap {
             let (live, variance) =
                 (self.contexts[context].stats.live_bytes, variances.get(&context));
             let variance = variance.copied().unwrap_or(0.0);
-            Some((context, Growth::of(readings, live, variance, self.history.step_ns)?))
+            (context, live, Growth::of(readings, live, variance, self.history.step_ns))
         };
-        self.history.readings().filter_map(growth).collect()
+        self.history.readings().map(growth).collect()
     }
 
     /// Begins a window after a gap.
@@ -344,7 +344,9 @@ impl Heap {
                 let now = Moment { ns: now_ns, cpu: 0 };
                 block.add_life_to(&mut state.stats, now, Fate::Live, self.tick_hz);
             }
-            state.stats.history = self.history.readings_of(context);
+            if !self.suspects.is_refilling(context, state.stats.live_bytes, now_ns) {
+                state.stats.history = self.history.readings_of(context);
+            }
             state.stats.earlier_growth = self.suspects.of(context, now_ns).map(Box::new);
             match (state.earlier, confidence) {
                 (None, Confidence::Whole) => state.stats,

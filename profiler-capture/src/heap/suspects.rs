@@ -1,4 +1,5 @@
 //! Remembers the leak suspects whose blocks were censored, so that a gap does not erase a leak.
+//! It also remembers the contexts that were level, so that a gap does not invent one.
 
 use rustc_hash::FxHashMap;
 
@@ -12,9 +13,18 @@ struct Suspect {
     expires_ns: u64,
 }
 
+/// The live bytes of a context may come back to this multiple of their earlier level.
+const LEVEL_MARGIN: f64 = 1.25;
+
+struct Level {
+    bytes: u64,
+    expires_ns: u64,
+}
+
 #[derive(Default)]
 pub(super) struct EarlierSuspects {
     by_context: FxHashMap<usize, Suspect>,
+    levels: FxHashMap<usize, Level>,
     /// For how long the process was watched before `since_ns`.
     watched_ns: u64,
     /// The time of the latest censoring, or the start of the window.
@@ -27,17 +37,38 @@ impl EarlierSuspects {
         self.watched_ns + if self.is_in_gap { 0 } else { ns.saturating_sub(self.since_ns) }
     }
 
-    /// Takes the contexts that are growing when the live blocks are censored. Each stays a suspect
-    /// until it has been watched for as long again without being seen to grow.
-    pub fn note_censoring(&mut self, ns: u64, growing: impl Iterator<Item = (usize, Growth)>) {
+    /// Takes each context's live bytes and growth when the live blocks are censored. One that grows
+    /// stays a suspect until it has been watched for as long again without being seen to grow.
+    pub fn note_censoring(&mut self, ns: u64, contexts: Vec<(usize, u64, Option<Growth>)>) {
         let watched_ns = self.watched_ns(ns);
-        for (context, latest) in growing {
+        let expires_ns = watched_ns.saturating_add(watched_ns - self.watched_ns);
+        for (context, bytes, growth) in contexts {
+            if self.is_refilling(context, bytes, ns) {
+                // Its next refill takes as long as this one would have.
+                let lost_ns = watched_ns - self.watched_ns;
+                self.levels
+                    .entry(context)
+                    .and_modify(|it| it.expires_ns = it.expires_ns.saturating_add(lost_ns));
+                continue;
+            }
+            let Some(latest) = growth else {
+                self.levels.insert(context, Level { bytes, expires_ns });
+                continue;
+            };
             let growth =
                 self.of(context, self.since_ns).map_or(latest, |it| it.followed_by(latest));
-            let expires_ns = watched_ns.saturating_add(watched_ns - self.watched_ns);
             self.by_context.insert(context, Suspect { growth, seen_ns: ns, expires_ns });
         }
         (self.watched_ns, self.since_ns) = (watched_ns, ns.max(self.since_ns));
+    }
+
+    /// New blocks take the place of censored ones, which looks like growth. That ends at the context's
+    /// earlier level, and takes no longer than the context was watched before.
+    pub fn is_refilling(&self, context: usize, live_bytes: u64, ns: u64) -> bool {
+        self.levels.get(&context).is_some_and(|it| {
+            self.watched_ns(ns) < it.expires_ns
+                && (live_bytes as f64) < LEVEL_MARGIN * it.bytes as f64
+        })
     }
 
     pub fn begin_gap(&mut self) {

@@ -248,3 +248,25 @@ fn a_leak_suspect_outlasts_a_gap_until_it_has_been_level_for_as_long_as_it_grew(
     assert_eq!(seconds(&mut heap, 118_000), Some([20, 8]));
     assert_eq!(seconds(&mut heap, 121_000), None);
 }
+
+#[test]
+fn a_level_context_is_no_suspect_after_a_gap_until_it_has_outgrown_its_level() {
+    let (mut heap, context) = (Heap::default(), Stacks::default().intern(&[], None));
+    let mut is_suspect_after = |times: std::ops::Range<u64>, end_ms| {
+        heap.begin_window(ms(times.start).ns);
+        for at in times.step_by(100).map(ms) {
+            heap.advance(at.ns);
+            heap.allocate(at.ns + 1, 1000, 1.0, context, at);
+        }
+        let end_ns = ms(end_ms).ns;
+        heap.advance(end_ns);
+        let capture = Capture { history_step_ns: heap.history.step_ns, ..Capture::default() };
+        let growth = heap.stats(end_ns, Confidence::Whole).next().unwrap().growth(&capture);
+        heap.end_window(end_ns, &Gap::default());
+        growth.is_some()
+    };
+    assert!(!is_suspect_after(0..8000, 30_000));
+    assert!(!is_suspect_after(31_000..36_000, 36_000));
+    assert!(!is_suspect_after(37_000..45_000, 45_000));
+    assert!(is_suspect_after(46_000..58_000, 58_000));
+}

@@ -57,6 +57,9 @@ impl Target {
                 _ => Phase::Closing,
             },
             windows: self.windows,
+            was_interrupted: self.attachments[self.source as usize]
+                .as_ref()
+                .is_some_and(|it| it.handle.has_lapsed()),
             overhead: self.attachments().map(|it| it.handle.overhead()).sum(),
             waiting_share: 1.0 - self.cpu_use.usable_share(),
             lasting_shares: self.lasting_shares(),

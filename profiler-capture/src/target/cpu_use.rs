@@ -17,6 +17,9 @@ const REST_FACTOR: u32 = 2000;
 /// With less CPU time than this, a process has made too few switches to be worth a reading.
 const MIN_CPU_TIME: Duration = Duration::from_millis(5);
 
+/// A process that has stopped running is read until its share of a processor has faded to this.
+const IDLE_SHARE: f64 = 0.005;
+
 /// The kernel adds a wait only when it is over, so a sum of long ones can be this much too low.
 const WAIT_MARGIN: f64 = 1.25;
 
@@ -119,7 +122,10 @@ impl Target {
         };
         let is_active = ran >= MIN_CPU_TIME;
         // A process that has stopped running may have gone quiet, or may be kept waiting.
-        let has_stopped = state.was_active || state.thread_rate > 0.0 || state.usable_share() < 0.9;
+        let has_stopped = state.was_active
+            || state.cpu_share() > IDLE_SHARE
+            || state.thread_rate > 0.0
+            || state.usable_share() < 0.9;
         if !(is_active || state.read.is_none() || (has_stopped && wall.as_secs() >= 1)) {
             return;
         }

@@ -16,6 +16,9 @@ const FIRST_WATCH: Duration = Duration::from_millis(100);
 /// With less of a processor than this, it cannot be forking often enough to matter.
 const MIN_CPU_SHARE: f64 = 0.01;
 
+/// No fork takes less of the parent's CPU time than this.
+const MIN_FORK_SECONDS: f64 = 10e-6;
+
 /// Older counts fade by a factor of e in this many seconds.
 const MEMORY_SECONDS: f64 = 20.0;
 
@@ -49,7 +52,10 @@ impl Target {
     /// once it was probed.
     pub(super) fn lasting_shares(&self) -> [f64; 3] {
         let (costs, rate, cpu_use) = (&self.shared.linking.costs, &self.fork_rate, &self.cpu_use);
-        let forks = rate.forks / (rate.seconds + PADDING_SECONDS) * costs.lasting_fork_ns();
+        // Its forks are not seen while it has no probes, but its CPU time shows when they have ended.
+        let most_forks = cpu_use.cpu_share() / MIN_FORK_SECONDS;
+        let forks =
+            most_forks.min(rate.forks / (rate.seconds + PADDING_SECONDS)) * costs.lasting_fork_ns();
         let threads = cpu_use.thread_rate * costs.lasting_thread_ns();
         // Threads that run side by side each lose only their own part.
         let switches =

@@ -102,6 +102,10 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         let _already_closed = stream.shutdown(Shutdown::Write);
         attach.deadline = None;
         attach.await_daemon();
+        if attach.awaits_daemon {
+            attach.outcome =
+                Err(anyhow!("left before the daemon had sent its profile; it may be stopped"));
+        }
     }
     let last = last.into_iter().filter_map(|it| attach.check(Finished::Raw(it.profile))).collect();
     attach.writer.finish(stats, last).and(attach.outcome)

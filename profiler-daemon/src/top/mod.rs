@@ -5,13 +5,15 @@ mod own_session;
 mod screen;
 mod state;
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use libc::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
+use libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGWINCH};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::getpgrp;
 use profiler_profile::report::Measure;
 use ratatui::Terminal;
 use ratatui::backend::TermionBackend;
@@ -25,6 +27,9 @@ pub use feed::Feed;
 use feed::Update;
 pub use own_session::OwnSession;
 use state::State;
+
+/// The kernel ignores Ctrl-Z in a job that no shell could continue, so `top` waits only this long.
+const SUSPEND_WITHIN: Duration = Duration::from_secs(5);
 
 enum Event {
     Update(Result<Update>),
@@ -41,6 +46,12 @@ pub fn check_terminal() -> Result<()> {
     Ok(())
 }
 
+/// Dropping it restores the terminal.
+fn take_terminal() -> Result<Terminal<TermionBackend<impl Write>>> {
+    let screen = io::stdout().into_raw_mode()?.into_alternate_screen()?;
+    Ok(Terminal::new(TermionBackend::new(screen))?)
+}
+
 /// Runs until the user quits. If `only` is given, the view starts at that process's sites.
 pub fn run(feed: Feed, only: Option<u32>, order: Measure, interval: Duration) -> Result<()> {
     let (sender, events) = mpsc::channel();
@@ -48,11 +59,12 @@ pub fn run(feed: Feed, only: Option<u32>, order: Measure, interval: Duration) ->
     signals::forward(&[SIGWINCH, SIGINT, SIGTERM, SIGHUP], move |signal| {
         _ = signals.send(if signal == SIGWINCH { Event::Resize } else { Event::Quit })
     })?;
+    let (continued, continuations) = mpsc::channel();
+    signals::forward(&[SIGCONT], move |_| _ = continued.send(()))?;
     let mut state = State::new(feed.describe(), only, order);
     let watch = feed.start(only, interval, move |update| _ = sender.send(Event::Update(update)))?;
 
-    let screen = io::stdout().into_raw_mode()?.into_alternate_screen()?;
-    let mut terminal = Terminal::new(TermionBackend::new(screen))?;
+    let mut terminal = take_terminal()?;
     thread::Builder::new().name("keys".into()).spawn(move || {
         let pressed = io::stdin().keys().map_while(Result::ok).map(Event::Key);
         pressed.chain([Event::Quit]).try_for_each(|event| keys.send(event).ok())
@@ -68,6 +80,17 @@ pub fn run(feed: Feed, only: Option<u32>, order: Measure, interval: Duration) ->
             Ok(Event::Key(Key::Char('q') | Key::Ctrl('c')) | Event::Quit) | Err(_) => break Ok(()),
             Ok(Event::Update(update)) => state.update(update),
             Ok(Event::Resize) => {}
+            // In raw mode, the terminal does not send the signal itself.
+            Ok(Event::Key(Key::Ctrl('z'))) => {
+                drop(terminal);
+                continuations.try_iter().for_each(drop);
+                let _ = (io::stdout().flush(), killpg(getpgrp(), Signal::SIGTSTP));
+                let _ = continuations.recv_timeout(SUSPEND_WITHIN);
+                match take_terminal() {
+                    Ok(again) => terminal = again,
+                    Err(error) => break Err(error),
+                }
+            }
             Ok(Event::Key(key)) => {
                 let watched = state.watched();
                 state.press(key);

@@ -102,3 +102,36 @@ fn the_daemons_own_budget_holds_while_an_exact_attach_through_it_is_stopped() {
     attach.finish().succeeded();
     assert_censored_by_a_gap(&lab.profile());
 }
+
+#[test]
+fn a_child_that_ends_while_the_daemon_is_stopped_is_not_charged_for_that_time() {
+    let lab = Lab::new();
+    let daemon = Daemon::start(&lab, &[]);
+    let mut service = Service::start(&lab.build("gcc", "service.c"));
+    daemon.await_state(service.pid(), "probed");
+    daemon.process.stop();
+    // The child lives until the lease has run out and taken its breakpoints.
+    service.obey('f');
+    daemon.process.signal(Signal::SIGCONT);
+    let entry =
+        daemon.await_entry(service.pid(), |it| it["state"] == "probed" && it["windows"] == 2);
+    assert!(entry["overhead"].as_f64() < Some(0.005), "{entry:?}");
+}
+
+#[test]
+fn attach_fails_if_it_is_left_while_the_daemon_is_stopped() {
+    let lab = Lab::new();
+    let daemon = Daemon::start(&lab, &[]);
+    let service = Service::start(&lab.build("gcc", "service.c"));
+    daemon.await_state(service.pid(), "probed");
+    let attach = lab.attach(&service.0, &["--runtime-dir", daemon.runtime_dir.to_str().unwrap()]);
+    daemon.process.stop();
+    // The first asks the daemon for the profile, and the second gives up on it.
+    [Signal::SIGINT, Signal::SIGTERM].into_iter().for_each(|it| attach.signal(it));
+    let finished = attach.finish();
+    daemon.process.signal(Signal::SIGCONT);
+    assert!(
+        finished.status.code() == Some(1) && finished.stderr.contains("it may be stopped"),
+        "{finished}"
+    );
+}

@@ -82,6 +82,26 @@ fn top_probes_a_process_by_itself_until_it_quits() {
 }
 
 #[test]
+fn ctrl_z_takes_tops_probes_off_and_gives_the_terminal_back() {
+    let lab = Lab::new();
+    let service = Service::start(&lab.build("gcc", "service.c"));
+    let mut shell = Command::new("bash");
+    shell.args(["-mc", r#""$@"; echo "back in the shell"; read -r; fg"#, "bash"]);
+    let job = crate::fixtures::wrap(shell, top(&lab).arg(service.pid().to_string()));
+    let mut terminal = Terminal::start(&lab, &job);
+    terminal.await_line(&["[probed] service"]);
+    terminal.press("C-z");
+    terminal.await_screen(|it| it.contains("back in the shell") && !it.contains("[probed]"));
+    assert!(!service.has_breakpoint());
+
+    terminal.press("Enter");
+    terminal.await_line(&["[probed] service"]);
+    until(|| service.has_breakpoint().then_some(()));
+    terminal.press("q");
+    terminal.await_line(LEFT);
+}
+
+#[test]
 fn top_marks_a_leak_escapes_its_name_and_keeps_its_last_heap() {
     let lab = Lab::new();
     let program = lab.path("x\x1b[2J");

@@ -98,3 +98,18 @@ fn the_shim_sheds_costly_perf_events_and_keeps_its_one_window() {
     host.run_for(10);
     assert!(!host.program(pid).plan.unwrap().sheds_perf_events);
 }
+
+#[test]
+fn a_stop_of_memprofd_leaves_the_sampling_as_it_was() {
+    for (source, sample_bytes) in [(Source::Shim, DEFAULT_INTERVAL), (Source::Allocator, 0)] {
+        let (mut host, pid) = one(source, 0.001);
+        for _ in 0..5 {
+            host.run_for(5);
+            let now = host.now;
+            host.program(pid).usage.was_interrupted = true;
+            host.program(pid).detach(now);
+            host.run_for(1);
+            assert_eq!(host.program(pid).plan.unwrap().config.sample_bytes, sample_bytes);
+        }
+    }
+}

@@ -30,7 +30,7 @@ pub const COMMAND: &str = "hold-probes";
 pub const RENEW_EVERY: Duration = Duration::from_millis(100);
 
 /// It leaves a third of a second for three perf links to close within the promised second.
-const LEASE: Duration = Duration::from_millis(650);
+pub const LEASE: Duration = Duration::from_millis(650);
 
 /// An exit closes a table's links one by one, and each waits for the kernel. So the holder has
 /// several threads, each with a table of descriptors of its own.
