@@ -42,16 +42,17 @@ fn children_new_threads_and_context_switches_end_a_window_and_status_says_so() {
 fn a_process_that_probing_would_slow_for_good_is_not_probed() {
     let lab = Lab::new();
     let program = lab.build("gcc", "side_effects.c");
+    // With these budgets, even a machine that is slow or busy makes too many. With a smaller one,
+    // the switches that come with the forks would be enough.
     let cases = [
-        ("forks", "its forks for good"),
-        ("threads", "for good"),
-        ("switches", "its switches for good"),
+        ("forks", "0.5%", "its forks for good"),
+        ("threads", "0.1%", "for good"),
+        ("switches", "0.1%", "its switches for good"),
     ];
-    for (work, words) in cases {
+    for (work, budget, words) in cases {
         let mut process = start(&program, work, None);
         begin_work(&mut process);
-        // With this budget, even a machine that is slow or busy makes too many.
-        let daemon = Daemon::start(&lab, &["--budget", "0.1%"]);
+        let daemon = Daemon::start(&lab, &["--budget", budget]);
         let entry = await_reason(&daemon, &process, words);
         assert!(entry["state"] == "waiting" && entry["windows"] == 0, "{entry:?}");
         daemon.stop();
