@@ -13,6 +13,10 @@ use crate::governor::Plan;
 /// Before its first probes, a process's forks are counted for this long.
 const FIRST_WATCH: Duration = Duration::from_millis(100);
 
+/// The same if it forks at all. The kernel holds up every fork while it sets or removes a probe in any
+/// process, so a short count can be far too low.
+const FIRST_WATCH_OF_FORKER: Duration = Duration::from_millis(600);
+
 /// With less of a processor than this, it cannot be forking often enough to matter.
 const MIN_CPU_SHARE: f64 = 0.01;
 
@@ -70,8 +74,11 @@ impl Target {
         else {
             return Some(true);
         };
-        self.fork_rate.watched_since.filter(|it| it.elapsed() >= FIRST_WATCH)?;
+        let watched =
+            Some(self.fork_rate.watched_since?.elapsed()).filter(|&it| it >= FIRST_WATCH)?;
         self.update_fork_rate();
-        Some(self.lasting_shares().iter().sum::<f64>() <= limit)
+        let is_allowed = self.lasting_shares().iter().sum::<f64>() <= limit;
+        let is_sure = self.fork_rate.forks == 0.0 || watched >= FIRST_WATCH_OF_FORKER;
+        (is_sure || !is_allowed).then_some(is_allowed)
     }
 }

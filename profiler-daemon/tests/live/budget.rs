@@ -53,8 +53,10 @@ fn a_process_that_probing_would_slow_for_good_is_not_probed() {
         let mut process = start(&program, work, None);
         begin_work(&mut process);
         let daemon = Daemon::start(&lab, &["--budget", budget]);
-        let entry = await_reason(&daemon, &process, words);
-        assert!(entry["state"] == "waiting" && entry["windows"] == 0, "{entry:?}");
+        let is_refused = |it: &Object| it["reason"].as_str().is_some_and(|it| it.contains(words));
+        let entry = daemon
+            .await_entry(process.pid(), |it| is_refused(it) || it["windows"].as_u64() > Some(0));
+        assert!(entry["state"] == "waiting" && entry["windows"] == 0, "{work}: {entry:?}");
         daemon.stop();
     }
 }

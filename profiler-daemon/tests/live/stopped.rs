@@ -110,8 +110,8 @@ fn a_child_that_ends_while_the_daemon_is_stopped_is_not_charged_for_that_time() 
     let mut service = Service::start(&lab.build("gcc", "service.c"));
     daemon.await_state(service.pid(), "probed");
     daemon.process.stop();
-    // The child lives until the lease has run out and taken its breakpoints.
     service.obey('f');
+    await_breakpoint(&service, false);
     daemon.process.signal(Signal::SIGCONT);
     let entry =
         daemon.await_entry(service.pid(), |it| it["state"] == "probed" && it["windows"] == 2);
