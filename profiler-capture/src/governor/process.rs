@@ -31,6 +31,9 @@ const MAX_ESTIMATE_REST: Duration = Duration::from_secs(9);
 /// A process that uses more of a processor than this may be allocating, whatever its size.
 const BUSY_CPU_SHARE: f64 = 0.02;
 
+/// Until a window has shown how often it allocates, this much is enough.
+const MAYBE_BUSY_CPU_SHARE: f64 = 0.002;
+
 /// An open window gets a new plan when its budget's rate has changed by this factor.
 const RATE_CHANGE: f64 = 1.3;
 
@@ -142,7 +145,8 @@ impl Process {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.was_cut_off || self.usage.cpu_share > BUSY_CPU_SHARE
+        let least = if self.usage.windows == 0 { MAYBE_BUSY_CPU_SHARE } else { BUSY_CPU_SHARE };
+        self.was_cut_off || self.usage.cpu_share > least
     }
 
     /// The processor time that probes and ticks have taken from it since the latest step.

@@ -18,7 +18,7 @@ const REST_FACTOR: u32 = 2000;
 const MIN_CPU_TIME: Duration = Duration::from_millis(5);
 
 /// A process that has stopped running is read until its share of a processor has faded to this.
-const IDLE_SHARE: f64 = 0.005;
+const IDLE_SHARE: f64 = 0.002;
 
 /// The kernel adds a wait only when it is over, so a sum of long ones can be this much too low.
 const WAIT_MARGIN: f64 = 1.25;

@@ -38,8 +38,10 @@ impl Nginx {
         );
         fs::write(side.path("nginx.conf"), configuration)?;
 
+        // A real client is on another CPU. This one would preempt nginx at each of its writes.
         // A master that is killed leaves its worker behind.
-        let mut command = side.command(&["setpriv", "--pdeathsig", "TERM"], "nginx");
+        let launcher = ["chrt", "--fifo", "1", "setpriv", "--pdeathsig", "TERM"];
+        let mut command = side.command(&launcher, "nginx");
         command.arg("-p").arg(&side.folder).args(["-c", "nginx.conf", "-e", "stderr"]);
         let mut process = Background::start(&mut command, &side.path("log"))?;
         process.await_line("start worker process ")?;
