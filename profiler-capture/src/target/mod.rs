@@ -262,6 +262,8 @@ impl Target {
         let read_ns = monotonic_ns();
         // A library that goes before the next refresh must show as a change from this size.
         (self.may_have_unmapped, self.library_kib) = (false, process::library_kib(self.info.pid));
+        // That refresh must look, although the virtual size may then be the same as at the last one.
+        self.sizes = (0, 0);
         self.tracker.send(Input::CloseUnmapped(process::mapped_inodes(self.info.pid), read_ns));
     }
 
