@@ -44,19 +44,22 @@ pub fn serve() -> Result<()> {
     Ok(())
 }
 
-fn keep(socket: &OwnedFd) {
+/// A thread must not close a link, nor end, which would close its table. The end of the process could
+/// kill it halfway, and the kernel would then leave the breakpoints in their target.
+fn keep(socket: &OwnedFd) -> ! {
     let mut held: FxHashMap<u64, Vec<OwnedFd>> = FxHashMap::default();
     while let Some(([kind, key], descriptors)) = message::receive(socket) {
         match (kind, descriptors.first(), held.get(&key)) {
             (request::HOLD, ..) => held.entry(key).or_default().extend(descriptors),
             (_, Some(reply), Some(all)) => {
                 let all = Vec::from_iter(all.iter().map(AsFd::as_fd));
-                let _asker_has_gone = message::send(reply, [kind, key], &all);
-                (kind == request::RETURN).then(|| held.remove(&key));
+                let is_sent = message::send(reply, [kind, key], &all).is_ok();
+                (is_sent && kind == request::RETURN).then(|| held.remove(&key));
             }
             _ => drop(held.remove(&key)),
         }
     }
-    // Only the exit may close links, since the timer could kill a call halfway.
-    std::mem::forget(held);
+    loop {
+        std::thread::park();
+    }
 }
