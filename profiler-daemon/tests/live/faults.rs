@@ -14,8 +14,13 @@ fn no_kill_tears_a_file_loses_an_earlier_one_or_harms_a_target() {
     let (mut quiet, mut busy) = (Service::start(&program), Service::start(&program));
     busy.0.send("b");
     let (mut random, mut stored) = (fastrand::Rng::with_seed(1), BTreeSet::<PathBuf>::new());
-    for _ in 0..kills {
+    let files = |pattern| glob::glob(lab.path(pattern).to_str().unwrap()).unwrap().flatten();
+    for round in 0..kills {
         let daemon = Daemon::start(&lab, &["--interval", "100ms"]);
+        // On a busy machine, every kill could otherwise come before the first write.
+        if round % 2 == 0 {
+            until(|| files("state/profiles/*/heap.snapshot").find(|it| !stored.contains(it)));
+        }
         for _ in 0..random.u32(..300) {
             quiet.obey('k');
             // This sleep only makes the moment of the kill random. It waits for nothing.
@@ -23,8 +28,6 @@ fn no_kill_tears_a_file_loses_an_earlier_one_or_harms_a_target() {
         }
         drop(daemon);
         until(|| (!quiet.has_breakpoint() && !busy.has_breakpoint()).then_some(()));
-
-        let files = |pattern| glob::glob(lab.path(pattern).to_str().unwrap()).unwrap().flatten();
         let now = BTreeSet::from_iter(
             files("state/profiles/*/heap.*").chain(files("state/builds/*/merged.*")),
         );

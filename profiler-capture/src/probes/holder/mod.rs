@@ -34,7 +34,7 @@ pub const LEASE: Duration = Duration::from_millis(650);
 
 /// An exit closes a table's links one by one, and each waits for the kernel. So the holder has
 /// several threads, each with a table of descriptors of its own.
-const TABLES: usize = 16;
+const TABLES: usize = 48;
 
 pub struct Holder {
     control: OwnedFd,
