@@ -6,6 +6,7 @@ use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../profiler-shim");
+    println!("cargo::rerun-if-changed=../profiler-common/src/shim");
     let (target, out) = (var("TARGET")?, var("OUT_DIR")?);
     let object = format!("{out}/shim.o");
     let mut compile = Command::new(var("RUSTC")?);

@@ -11,8 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::process::{MappedFile, Mapping, MemoryReading};
 
-/// The sources that a process can be probed by, in the order of their numbers.
-pub const SOURCES: [Source; 3] = [Source::Allocator, Source::Shim, Source::Usdt];
+/// The sources that a process can be followed by, in the order of their numbers.
+pub const SOURCES: [Source; 4] = [Source::Allocator, Source::Shim, Source::Usdt, Source::InProcess];
+
+/// As [`Allocation::stack_len`], it means that `stack_base` is the number of a [`NumberedStack`].
+pub const NUMBERED_STACK: u64 = u64::MAX;
 
 const MAX_TICK_PERIOD_NS: u64 = 1_000_000_000;
 
@@ -102,6 +105,46 @@ pub enum Event<'a> {
     /// One comes when a recording's first window has opened, and more as the memory grows.
     MemoryRead(MemoryReading),
     Annotated(Annotations),
+    Stack(NumberedStack),
+    /// A thread with this stack has made its first call.
+    ThreadStack(Range<u64>),
+    /// They go to each recording that reads the shim and is in its first window.
+    EarlierSamples(EarlierSamples),
+}
+
+/// A stack that the shim has unwound, as a change to the last one in its slot.
+#[derive(Serialize, Deserialize)]
+pub struct NumberedStack {
+    pub number: u32,
+    pub slot: u8,
+    /// How many of the outermost frames stay.
+    pub kept: usize,
+    /// The addresses of the others, from the outermost.
+    pub frames: Vec<u64>,
+    /// One of [`profiler_common::shim::end`].
+    pub end: u8,
+}
+
+/// The live samples that the shim has taken before a recording.
+#[derive(Default, Serialize, Deserialize)]
+pub struct EarlierSamples {
+    pub samples: Vec<EarlierSample>,
+    /// How many the shim has ever had no room for.
+    pub lost: u64,
+    /// Whether some are left out because they may have been freed.
+    pub has_doubtful: bool,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct EarlierSample {
+    pub address: u64,
+    pub size: u64,
+    /// In bytes.
+    pub weight: u64,
+    pub age_ns: u64,
+    /// From the innermost.
+    pub frames: Vec<u64>,
+    pub end: u8,
 }
 
 /// What tells an allocator's own frames from the program's.

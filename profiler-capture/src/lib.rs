@@ -10,6 +10,7 @@ mod event;
 pub mod files;
 mod governor;
 mod heap;
+pub mod in_process;
 pub mod probes;
 pub mod process;
 pub mod session;

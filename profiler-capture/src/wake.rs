@@ -29,7 +29,7 @@ impl Waker {
     }
 
     /// Returns at once if there was a wake-up since the last call.
-    pub(crate) fn wait(&self, timeout: Duration) {
+    pub fn wait(&self, timeout: Duration) {
         let mut descriptor = [PollFd::new(self.as_fd(), PollFlags::POLLIN)];
         let _interrupted = ppoll(&mut descriptor, Some(timeout.into()), None);
         let _not_woken = self.0.read();

@@ -5,4 +5,5 @@
 pub mod event;
 pub mod mib;
 pub mod probe;
+pub mod shim;
 pub mod slot;

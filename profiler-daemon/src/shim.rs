@@ -4,13 +4,15 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use profiler_profile::export::write_atomically;
+
+pub const SYSTEM_FOLDER: &str = "/var/lib/memprofd-shim";
 
 const NAME: &str = "libmemprofd_shim.so";
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libmemprofd_shim.so"));
@@ -43,6 +45,27 @@ pub fn store(folder: &Path) -> Result<PathBuf> {
     let is_loadable = !statvfs(&path)?.flags().contains(FsFlags::ST_NOEXEC);
     ensure!(is_loadable, "{folder:?} is mounted noexec; choose another --shim-dir");
     Ok(path)
+}
+
+/// Stores the library in the first place that will do. It stays there, since a process that outlives
+/// `record` passes `LD_PRELOAD` on.
+pub fn store_anywhere() -> Result<PathBuf> {
+    let user = nix::unistd::geteuid().as_raw();
+    let in_temporary = || {
+        let folder = std::env::temp_dir().join(format!("memprofd-shim-{user}"));
+        let _may_exist = fs::create_dir(&folder);
+        // Another user may have made it, to have us load a library of theirs.
+        let is_own = fs::symlink_metadata(&folder).is_ok_and(|it| it.is_dir() && it.uid() == user);
+        ensure!(is_own, "{folder:?} cannot be made, or is not your own folder");
+        fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+        store(&folder)
+    };
+    let in_home =
+        || store(&std::env::home_dir().context("there is no home")?.join(".cache/memprofd"));
+    let stored = store(SYSTEM_FOLDER.as_ref()).or_else(|_| in_temporary());
+    stored
+        .or_else(|error| in_home().or(Err(error)))
+        .context("found no place for the shim; name one with --shim-dir")
 }
 
 pub(crate) fn write_world_readable(path: &Path, contents: &[u8]) -> Result<()> {

@@ -5,7 +5,8 @@ use core::mem::transmute;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::next::{Function, SAMPLED};
-use crate::sampler::{self, thread};
+use crate::sampler;
+use crate::thread::thread;
 
 #[inline(always)]
 fn pass_on(function: Function, [a, b, c]: [u64; 3]) -> usize {

@@ -4,6 +4,7 @@
 use core::arch::naked_asm;
 
 use crate::next::{self, Function, SAMPLED, UNSAMPLED_MALLOC};
+use crate::wrappers::{RECORDED_EXPORTS, Wrapper};
 use crate::{c, live, sampler};
 
 /// Preserves the three argument registers across a call. The stack must be aligned as at a
@@ -21,7 +22,7 @@ macro_rules! keeping_arguments {
 }
 
 /// Defines an export. It runs `$first`, and then `$sample` with the next definition in `rax`. If
-/// sampling is disabled, it jumps straight to that definition instead.
+/// sampling is disabled, it jumps to its wrapper for recording, or else straight to that definition.
 macro_rules! export {
     ($name:ident, [$($first:expr),*], [$($sample:expr),*], $($operands:tt)*) => {
         #[cfg_attr(preload, unsafe(no_mangle))]
@@ -37,13 +38,19 @@ macro_rules! export {
                 "test rax, rax",
                 "jz 4f",
                 $($sample,)*
-                "4:",
+                "4: lea r11, [rip + {recorded} + {wrapper_bytes} * {index}]",
+                "cmp qword ptr [r11], 0",
+                "je 5f",
+                "jmp [r11]",
+                "5:",
                 keeping_arguments!("mov edi, {index}", "call {find}"),
                 "cmp qword ptr [rip + {sampled} + 8 * {index}], 0",
                 "jne 2b",
                 "jmp rax",
                 ".cfi_endproc",
                 sampled = sym SAMPLED,
+                recorded = sym RECORDED_EXPORTS,
+                wrapper_bytes = const size_of::<Wrapper>(),
                 index = const Function::$name as usize,
                 find = sym next::find,
                 $($operands)*
@@ -117,7 +124,7 @@ forms_of_new! {
     _ZnwmSt11align_val_tRKSt9nothrow_t _ZnamSt11align_val_tRKSt9nothrow_t
 }
 
-/// Does the work of [`sampler::Thread::pass_on`] and then `count`, for the function in `rax`, whose
+/// Does the work of [`crate::thread::Thread::pass_on`] and then `count`, for the function in `rax`, whose
 /// first argument is the size. It keeps all arguments, and a second result in `rdx`.
 #[unsafe(naked)]
 pub unsafe extern "C" fn pass_on_new() {

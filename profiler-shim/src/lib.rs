@@ -1,5 +1,5 @@
-//! A preload library that forwards every allocator call, and reports a sample of them through the
-//! `otel_memory` USDT probes.
+//! A preload library that forwards every allocator call. It keeps a sample of them and reports that
+//! through the `otel_memory` USDT probes, or sends them to `memprofd record` through shared memory.
 //!
 //! It is built as a library, with its exports, only under `--cfg preload`. That build links no
 //! other code, not even `core`, so it fails if anything can panic.
@@ -8,6 +8,9 @@
 #![cfg_attr(not(preload), allow(dead_code))]
 
 mod c;
+mod call;
+mod clock;
+mod environment;
 mod exports;
 mod live;
 mod loader;
@@ -15,9 +18,19 @@ mod markers;
 mod next;
 mod poisson;
 mod rebind;
+mod recording;
 mod sampler;
+mod samples;
+mod sandbox;
+mod segments;
+#[allow(dead_code, reason = "the reader uses the rest")]
+#[path = "../../profiler-common/src/shim/mod.rs"]
+mod shared;
 mod specs;
+mod start;
 mod sys;
+mod thread;
+mod unwind;
 mod wrappers;
 mod writer;
 

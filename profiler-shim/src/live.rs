@@ -1,7 +1,9 @@
 //! The live sampled blocks. They need no lock, because only a block's owner adds or removes it.
 
-use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU8, AtomicUsize};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicUsize};
+
+use crate::samples::{self, Sample};
 
 pub const HASH_FACTOR: u32 = 0x61c8_8647;
 pub const HASH_SHIFT: u32 = 18;
@@ -10,42 +12,60 @@ const BUCKETS: usize = 1 << (32 - HASH_SHIFT);
 /// Marks a bucket that has overflowed. It reports every free from then on, so that none is missed.
 const OVERFLOWED: u8 = 0x80;
 
-/// Nonzero for a bucket that holds anything. Most frees read nothing else.
-pub static COUNTS: [AtomicU8; BUCKETS] = [const { AtomicU8::new(0) }; BUCKETS];
-/// Addresses are stored inverted, so that a leak checker does not take them for live pointers.
-static ADDRESSES: [[AtomicUsize; 8]; BUCKETS] =
-    [const { [const { AtomicUsize::new(0) }; 8] }; BUCKETS];
-
-fn bucket(address: usize) -> (&'static AtomicU8, &'static [AtomicUsize; 8]) {
-    let index = ((address as u32).wrapping_mul(HASH_FACTOR) >> HASH_SHIFT) as usize;
-    (&COUNTS[index], &ADDRESSES[index])
+struct Bucket {
+    /// They are inverted, so that a leak checker does not take them for live pointers.
+    addresses: [AtomicUsize; 8],
+    samples: [AtomicU16; 8],
 }
 
-pub fn insert(address: usize) {
-    let (count, places) = bucket(address);
-    // An entry stays behind if its block is freed with a whole heap.
-    if places.iter().any(|place| place.load(Relaxed) == !address) {
-        return;
+/// Nonzero for a bucket that holds anything. Most frees read nothing else.
+pub static COUNTS: [AtomicU8; BUCKETS] = [const { AtomicU8::new(0) }; BUCKETS];
+
+static BLOCKS: [Bucket; BUCKETS] = [const {
+    Bucket {
+        addresses: [const { AtomicUsize::new(0) }; 8],
+        samples: [const { AtomicU16::new(0) }; 8],
     }
-    if places.iter().any(|place| place.compare_exchange(0, !address, Relaxed, Relaxed).is_ok()) {
+}; BUCKETS];
+
+fn bucket(address: usize) -> (&'static AtomicU8, &'static Bucket) {
+    let index = ((address as u32).wrapping_mul(HASH_FACTOR) >> HASH_SHIFT) as usize;
+    (&COUNTS[index], &BLOCKS[index])
+}
+
+/// `sample` is 0 for a block that only a reader follows.
+pub fn insert(address: usize, sample: Sample) {
+    // An entry stays behind if its block is freed with a whole heap.
+    remove(address).into_iter().for_each(samples::remove);
+    let (count, bucket) = bucket(address);
+    let mut places = bucket.addresses.iter().zip(&bucket.samples);
+    if let Some(place) =
+        places.find(|it| it.0.compare_exchange(0, !address, Acquire, Relaxed).is_ok())
+    {
+        place.1.store(sample, Relaxed);
         count.fetch_add(1, Relaxed);
     } else {
         count.fetch_or(OVERFLOWED, Relaxed);
+        (sample != 0).then(samples::note_loss);
+        samples::remove(sample);
     }
 }
 
-/// Removes the block, and returns whether it may have been sampled.
-pub fn remove(address: usize) -> bool {
-    let (count, places) = bucket(address);
+/// Removes the block. Gives `None` if it cannot have been sampled.
+#[inline(always)]
+pub fn remove(address: usize) -> Option<Sample> {
+    let (count, bucket) = bucket(address);
     if address == 0 || count.load(Relaxed) == 0 {
-        return false;
+        return None;
     }
-    let Some(place) = places.iter().find(|place| place.load(Relaxed) == !address) else {
-        return count.load(Relaxed) & OVERFLOWED != 0;
+    let mut places = bucket.addresses.iter().zip(&bucket.samples);
+    let Some((place, sample)) = places.find(|it| it.0.load(Relaxed) == !address) else {
+        return (count.load(Relaxed) & OVERFLOWED != 0).then_some(0);
     };
+    let sample = sample.load(Relaxed);
     count.fetch_sub(1, Relaxed);
-    place.store(0, Relaxed);
-    true
+    place.store(0, Release);
+    Some(sample)
 }
 
 #[cfg(test)]
@@ -55,7 +75,7 @@ mod tests {
 
     #[test]
     fn no_sampled_address_is_missed_and_hardly_another_is_taken_for_one() {
-        let mut state = 3;
+        let (mut state, insert, remove) = (3, |it| insert(it, 0), |it| remove(it).is_some());
         let mut addresses =
             |count| Vec::from_iter((0..count).map(|_| (random(&mut state) >> 20 << 4) as usize));
         // A 16 GB heap has about this many samples.

@@ -9,9 +9,11 @@ use core::cell::Cell;
 use core::ffi::CStr;
 use core::iter::successors;
 use core::mem::transmute;
+use core::ops::Range;
 use core::slice;
 
 use crate::specs::Name;
+use crate::sys;
 use crate::writer::Writer;
 
 const DT_PLTRELSZ: usize = 2;
@@ -87,9 +89,52 @@ pub type Version = Option<u32>;
 
 /// Returns the loaded files. Until one is loaded by `dlopen`, this is the loader's search order.
 pub fn files() -> impl Iterator<Item = &'static File> + Clone {
+    successors(rendezvous().0.and_then(|it| it.first), |file| file.next)
+}
+
+/// As [`files`], while other threads may unload some. An entry may then hold anything.
+pub fn readable_files() -> impl Iterator<Item = &'static File> {
+    let is_readable = |file: &*const File| {
+        let last_word = (*file as usize).wrapping_add(size_of::<File>() - 8);
+        file.is_aligned() && sys::is_readable(*file as usize) && sys::is_readable(last_word)
+    };
+    successors(files().next(), move |file| {
+        // SAFETY: the entry can be read, and so can the next one if it is given.
+        unsafe {
+            Some((&raw const file.next).cast::<*const File>().read_volatile())
+                .filter(is_readable)?
+                .as_ref()
+        }
+    })
+}
+
+pub fn is_glibc() -> bool {
+    rendezvous().1
+}
+
+/// The addresses of the shim's code.
+#[inline(always)]
+pub fn own_code() -> Range<usize> {
+    let (start, end);
+    // SAFETY: it only computes addresses.
+    unsafe {
+        asm!(
+            ".hidden __ehdr_start, _etext",
+            "lea {}, [rip + __ehdr_start]",
+            "lea {}, [rip + _etext]",
+            out(reg) start,
+            out(reg) end,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    start..end
+}
+
+/// Also tells whether it is glibc's.
+fn rendezvous() -> (Option<&'static Rendezvous>, bool) {
     let (glibc, musl): (*const Rendezvous, *const *const Rendezvous);
     // SAFETY: each is null, or the loader's variable of that type.
-    let rendezvous = unsafe {
+    unsafe {
         asm!(
             ".weak _r_debug, _dl_debug_addr",
             "mov {}, [rip + _r_debug@GOTPCREL]",
@@ -98,9 +143,8 @@ pub fn files() -> impl Iterator<Item = &'static File> + Clone {
             out(reg) musl,
             options(pure, readonly, nostack),
         );
-        glibc.as_ref().or_else(|| musl.as_ref()?.as_ref())
-    };
-    successors(rendezvous.and_then(|it| it.first), |file| file.next)
+        (glibc.as_ref().or_else(|| musl.as_ref()?.as_ref()), !glibc.is_null())
+    }
 }
 
 impl File {

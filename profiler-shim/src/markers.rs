@@ -4,7 +4,7 @@ use core::arch::{asm, global_asm};
 use core::sync::atomic::AtomicU16;
 use core::sync::atomic::Ordering::Relaxed;
 
-const DEFAULT_INTERVAL: u64 = 512 << 10;
+pub const DEFAULT_INTERVAL: u64 = 512 << 10;
 
 // The kernel increments a semaphore for each of its probes that is attached. For that, the
 // semaphore must be in the file's data.

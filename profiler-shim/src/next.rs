@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use crate::loader::{self, File};
-use crate::rebind;
+
 use crate::writer::Writer;
 
 macro_rules! functions {
@@ -15,7 +15,7 @@ macro_rules! functions {
         #[repr(usize)]
         pub enum Function { $($name),* }
 
-        const NAMES: &[&str] = &[$(stringify!($name)),*];
+        pub const NAMES: &[&str] = &[$(stringify!($name)),*];
     };
 }
 
@@ -50,25 +50,7 @@ static IS_RESOLVED: AtomicBool = AtomicBool::new(false);
 /// Every sanitizer that has an allocator exports this.
 const SANITIZER: &str = "__sanitizer_get_allocated_size";
 
-/// The shim is linked with `-z initfirst`, so glibc runs this before any other constructor, even a
-/// sanitizer's. It must therefore call nothing outside the shim.
-#[cfg_attr(preload, used, unsafe(link_section = ".init_array"))]
-static CONSTRUCTOR: extern "C" fn() = start;
-
-extern "C" fn start() {
-    resolve();
-    let mut later = loader::files();
-    let Some(shim) = later.find(|file| file.is_the_shim()) else { return };
-    let malloc = Some(SAMPLED[Function::malloc as usize].load(Relaxed));
-    // No file has it if the shim stands aside, or was not preloaded.
-    if let Some(file) = later.find(|it| it.function("malloc", shim.version_of("malloc")) == malloc)
-    {
-        // SAFETY: the loader runs a constructor once, after it has relocated the files.
-        unsafe { rebind::all(shim, file) };
-    }
-}
-
-fn resolve() {
+pub fn resolve() {
     if IS_RESOLVED.load(Acquire) {
         return;
     }

@@ -8,10 +8,11 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use crate::loader::{self, File, Relocation};
 use crate::next::{self, UNSAMPLED_MALLOC};
-use crate::specs::{self, Role, Signature};
+use crate::specs::{self, Signature};
+use crate::unwind::modules::Module;
 use crate::wrappers::Wrappers;
 use crate::writer::Writer;
-use crate::{c, sampler};
+use crate::{c, recording, sampler};
 
 const R_X86_64_64: u32 = 1;
 const R_X86_64_COPY: u32 = 5;
@@ -33,7 +34,13 @@ pub unsafe fn all(shim: &'static File, has_next_malloc: &'static File) {
     let files = loader::files().filter(|file| !file.is_the_shim());
     // memprofd probes an allocator in the executable, which calls it without any relocation.
     for file in files.clone().skip(1) {
+        let before = wrappers.all().count();
         wrap_definitions(file, shim, &mut wrappers);
+        if recording::is_exact() && wrappers.all().count() > before {
+            Module::of(file, true)
+                .iter()
+                .for_each(|it| recording::calls::note_allocator(it.code()));
+        }
     }
     for file in files {
         let mut writer = Writer::new(file);
@@ -47,7 +54,7 @@ pub unsafe fn all(shim: &'static File, has_next_malloc: &'static File) {
 }
 
 fn note_failure(signature: Signature) {
-    if signature.role != Role::Fork {
+    if signature.role.is_of_allocator() {
         sampler::stop_following();
     }
 }

@@ -1,26 +1,12 @@
 //! Each thread's countdown of bytes until its next sample.
 
-use core::arch::{asm, global_asm};
-use core::cell::Cell;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::{live, markers, poisson};
-
-/// A thread's state. It starts as zeros and needs no teardown. The assembly depends on the offsets
-/// of the first two fields.
-#[repr(C)]
-pub struct Thread {
-    /// A block is sampled when its size is at least this.
-    pub countdown: Cell<u64>,
-    /// The stack pointer of the call being forwarded, or 0. Deeper calls are nested in that one.
-    pub outer_call: Cell<usize>,
-    /// The interval from which the countdown was drawn, or 0 before the first draw.
-    interval: Cell<u64>,
-    random: Cell<u64>,
-    /// The sampled block that is being resized, or 0.
-    resized: Cell<usize>,
-}
+use crate::shared::ring::kind;
+use crate::thread::{Thread, stack_pointer, thread};
+use crate::unwind::Cursor;
+use crate::{live, markers, poisson, recording, samples};
 
 /// Varies the seeds of new threads, which may reuse an address.
 static THREAD_SEEDS: AtomicU64 = AtomicU64::new(0);
@@ -31,58 +17,7 @@ static MISSES_FREES: AtomicBool = AtomicBool::new(false);
 /// Whether a block has been sampled since the last [`forget_any`].
 static HAS_NEW_SAMPLES: AtomicBool = AtomicBool::new(false);
 
-// Stable Rust has no thread-locals without std. Those of a preloaded library are at a fixed offset
-// from the thread pointer, so accessing them needs no function call.
-global_asm!(
-    ".pushsection .tbss, \"awT\", @nobits",
-    ".balign 8",
-    ".globl memprofd_thread",
-    ".hidden memprofd_thread",
-    ".type memprofd_thread, @tls_object",
-    "memprofd_thread: .zero {size}",
-    ".popsection",
-    size = const size_of::<Thread>(),
-);
-
-#[inline(always)]
-pub fn thread() -> &'static Thread {
-    let address: *const Thread;
-    // SAFETY: this is the thread's own copy, which outlives its calls. All zeros is a valid value.
-    unsafe {
-        asm!(
-            "mov {0}, fs:[0]",
-            "add {0}, [rip + memprofd_thread@GOTTPOFF]",
-            out(reg) address,
-            options(pure, readonly, nostack),
-        );
-        &*address
-    }
-}
-
-#[inline(always)]
-fn stack_pointer() -> usize {
-    let pointer;
-    // SAFETY: it only reads a register.
-    unsafe { asm!("mov {}, rsp", out(reg) pointer, options(nomem, nostack, preserves_flags)) };
-    pointer
-}
-
 impl Thread {
-    /// Calls the next allocator, which may call back into the shim.
-    #[inline(always)]
-    pub fn pass_on<T>(&self, call: impl FnOnce() -> T) -> T {
-        let outer = self.outer_call.replace(stack_pointer());
-        let result = call();
-        self.restore_outer_call(outer, stack_pointer());
-        result
-    }
-
-    /// An outer call that is not higher on the stack is stale, because `longjmp` abandoned it.
-    #[inline(always)]
-    pub fn restore_outer_call(&self, outer: usize, own: usize) {
-        self.outer_call.set(if outer > own { outer } else { 0 });
-    }
-
     /// An empty block counts as one byte, or it could never be sampled.
     #[inline(always)]
     pub fn count(&self, address: usize, size: u64) -> usize {
@@ -114,7 +49,11 @@ impl Thread {
     }
 
     fn draw(&self) -> u64 {
-        self.interval.set(markers::interval());
+        self.interval.set(if recording::is_on() {
+            recording::sample_bytes()
+        } else {
+            markers::interval()
+        });
         poisson::gap(self.next_random(), self.interval.get())
     }
 }
@@ -139,50 +78,89 @@ fn sample(address: usize, size: u64) -> usize {
     if !is_nested {
         thread.outer_call.set(0);
     }
-    let is_kept = poisson::is_kept(thread.next_random(), size.max(1), interval);
-    if address != 0 && !is_nested && is_kept && markers::is_watched() {
-        live::insert(address);
-        markers::alloc(address, size, poisson::weight(size.max(1), interval));
+    if address != 0 && !is_nested && poisson::is_kept(thread.next_random(), size.max(1), interval) {
+        report(address, size, interval);
         HAS_NEW_SAMPLES.store(true, Relaxed);
-        if MISSES_FREES.load(Relaxed) {
-            markers::unreported_frees();
+        if misses_frees() {
+            forget_any();
         }
     }
     address
 }
 
+fn report(address: usize, size: u64, interval: u64) {
+    if recording::is_on() {
+        live::insert(address, 0);
+        return recording::result(kind::ALLOCATION, address, size, 0, Some(Cursor::here()));
+    }
+    // The table keeps a sample of the samples, if its own interval is wider.
+    let [weight, kept_weight] =
+        [interval, interval.max(samples::interval())].map(|it| poisson::weight(size.max(1), it));
+    let is_kept = thread().next_random() % kept_weight.max(1) < weight;
+    let is_watched = markers::is_watched();
+    if is_kept || is_watched {
+        live::insert(address, if is_kept { samples::add(address, size, kept_weight) } else { 0 });
+    }
+    // A reader that comes meanwhile finds the block in the table, or here, or in both.
+    if is_watched || (is_kept && markers::is_watched()) {
+        markers::alloc(address, size, weight);
+    }
+}
+
+/// From now on, every call takes the exports' slow paths.
+pub fn stop() {
+    thread().countdown.set(0);
+}
+
 /// Must run before the allocator frees the block, since another thread may then get the address.
 pub extern "C" fn forget(address: usize) {
-    if live::remove(address) {
+    if let Some(sample) = live::remove(address) {
+        samples::remove(sample);
         markers::free(address);
+        if recording::sample_bytes() != 0 {
+            recording::free(kind::FREE, address, 0);
+        }
     }
 }
 
 /// As [`forget`], for a call that may fail. If it returns `true`, [`end_resize`] must follow.
 #[inline(always)]
 pub fn begin_resize(address: usize) -> bool {
-    let is_sampled = live::remove(address);
-    if is_sampled {
-        thread().resized.set(address);
-        markers::resize(address);
+    live::remove(address).map(|sample| begin_sampled_resize(address, sample)).is_some()
+}
+
+#[cold]
+fn begin_sampled_resize(address: usize, sample: samples::Sample) {
+    samples::set_live(sample, false);
+    // A call that is nested in another has the same block, or has interrupted that one.
+    let outer = thread().resized.replace((address, sample));
+    if outer.0 == address {
+        thread().resized.set(outer);
+    } else {
+        samples::remove(outer.1);
     }
-    is_sampled
+    markers::resize(address);
+    recording::begin_resize(address);
 }
 
 /// No new block for a size other than 0 means that the old one is still there.
 #[cold]
 pub fn end_resize(old: usize, new: usize, size: u64) {
-    thread().resized.set(0);
+    let (_, sample) = thread().resized.take();
     if new == 0 && size != 0 {
-        live::insert(old);
+        samples::set_live(sample, true);
+        live::insert(old, sample);
+    } else {
+        samples::remove(sample);
     }
     markers::resized(old, new, size);
+    recording::result(kind::ALLOCATION, new, size, old, None);
 }
 
 /// An exception leaves the allocator.
 pub fn abandon_call() {
     thread().outer_call.set(0);
-    if let old @ 1.. = thread().resized.get() {
+    if let (old @ 1.., _) = thread().resized.get() {
         end_resize(old, 0, 1);
     }
 }
@@ -190,8 +168,15 @@ pub fn abandon_call() {
 /// The allocator is about to free blocks that the call does not name.
 pub fn forget_any() {
     if HAS_NEW_SAMPLES.swap(false, Relaxed) {
+        samples::doubt_all();
         markers::unreported_frees();
+        recording::notice(kind::UNREPORTED_FREES);
     }
+}
+
+#[inline(always)]
+pub fn misses_frees() -> bool {
+    MISSES_FREES.load(Relaxed)
 }
 
 /// From now on, no block may count as live.

@@ -1,5 +1,7 @@
 //! The functions that get wrappers, and the meanings of their arguments.
 
+use crate::recording;
+
 /// The parts of a symbol's name.
 pub type Name<'a> = &'a [&'a str];
 
@@ -26,10 +28,23 @@ pub enum Role {
     FreeHeap,
     /// Runs the jemalloc control that its pointer argument names.
     Control,
-    /// Gives the number of that control.
-    LookUpControl,
     /// Makes a process, and returns 0 in that one.
     Fork,
+    /// May unload libraries.
+    Unload,
+    Map,
+    Unmap,
+    Remap,
+    Prctl,
+    Syscall,
+    /// Runs the program that its pointer argument names. Its size argument is the environment.
+    Exec,
+}
+
+impl Role {
+    pub fn is_of_allocator(self) -> bool {
+        (self as u8) < Self::Fork as u8
+    }
 }
 
 /// What a function does, and the positions of its arguments.
@@ -40,6 +55,8 @@ pub struct Signature {
     /// A second factor of the size, as in `calloc`.
     pub count: u8,
     pub pointer: u8,
+    /// Whether it is an `operator new`.
+    pub may_throw: bool,
 }
 
 /// Stands for an argument that a function does not have.
@@ -47,7 +64,7 @@ const NO: u8 = u8::MAX;
 
 impl Signature {
     pub const fn of(role: Role) -> Self {
-        Self { role, size: NO, count: NO, pointer: NO }
+        Self { role, size: NO, count: NO, pointer: NO, may_throw: false }
     }
 
     const fn at(self, pointer: u8) -> Self {
@@ -72,6 +89,7 @@ impl Signature {
 }
 
 const ALLOCATE: Signature = Signature::of(Role::Allocate);
+const NEW: Signature = Signature { may_throw: true, ..ALLOCATE.sized(0) };
 const RESIZE: Signature = Signature::of(Role::Resize);
 const FREE: Signature = Signature::of(Role::Free).at(0);
 const COPY_STRING: Signature = Signature::of(Role::CopyString);
@@ -105,7 +123,7 @@ const C: Table = &[
     (Signature::of(Role::ResizeInPlace).at(0).sized(1), "xallocx"),
     (FREE, "free cfree vfree free_sized free_aligned_sized dallocx sdallocx free_with_usize"),
     (Signature::of(Role::Control).at(0), "mallctl"),
-    (Signature::of(Role::LookUpControl).at(0), "mallctlnametomib"),
+    (Signature::of(Role::Control).at(0).sized(1), "mallctlbymib"),
 ];
 
 /// The C library's own call `malloc`, and those of an allocator that overrides them may not.
@@ -114,14 +132,30 @@ const STRING_COPIES: Table =
 
 const FORKS: Table = &[(Signature::of(Role::Fork), "fork __fork _Fork forkpty daemon clone")];
 
+/// These are wrapped only in a process that is recorded.
+const PROCESS_CALLS: Table = &[
+    (Signature::of(Role::Prctl), "prctl"),
+    (Signature::of(Role::Syscall), "syscall"),
+    (Signature::of(Role::Exec).at(0), "execv execvp execl execlp execle"),
+    (Signature::of(Role::Exec).at(0).sized(2), "execve execvpe"),
+    (Signature::of(Role::Exec).at(1).sized(5), "posix_spawn posix_spawnp"),
+];
+
+/// These are wrapped only while every call is recorded.
+const MAPPINGS: Table = &[
+    (Signature::of(Role::Map).sized(1), "mmap mmap64"),
+    (Signature::of(Role::Unmap).at(0).sized(1), "munmap"),
+    (Signature::of(Role::Remap).at(0).sized(2), "mremap"),
+];
+
 /// The starts of the names, which each have eight forms.
-const OPERATORS: Table =
-    &[(ALLOCATE.sized(0), "_Znwm _Znam"), (FREE, "_ZdlPv _ZdaPv _ZdlPvm _ZdaPvm")];
+const OPERATORS: Table = &[(NEW, "_Znwm _Znam"), (FREE, "_ZdlPv _ZdaPv _ZdlPvm _ZdaPvm")];
 
 const TCMALLOC: Table = &[
+    (ALLOCATE.sized(0), "malloc_skip_new_handler"),
     (
-        ALLOCATE.sized(0),
-        "malloc_skip_new_handler new new_nothrow new_aligned new_aligned_nothrow
+        NEW,
+        "new new_nothrow new_aligned new_aligned_nothrow
         newarray newarray_nothrow newarray_aligned newarray_aligned_nothrow",
     ),
     (
@@ -152,11 +186,8 @@ const MIMALLOC_WITH_HEAPS: Table = &[
 
 /// `mi_wcsdup` is left out, because the width of its characters depends on the version.
 const MIMALLOC: Table = &[
-    (
-        ALLOCATE.sized(0),
-        "umalloc umalloc_small umalloc_aligned uzalloc_small uzalloc_aligned
-        new new_nothrow new_aligned new_aligned_nothrow",
-    ),
+    (ALLOCATE.sized(0), "umalloc umalloc_small umalloc_aligned uzalloc_small uzalloc_aligned"),
+    (NEW, "new new_nothrow new_aligned new_aligned_nothrow"),
     (ALLOCATE.counted(0), "ucalloc new_n"),
     (RESIZE.at(0).sized(1), "expand _expand urealloc new_realloc"),
     (RESIZE.at(0).counted(1), "aligned_recalloc aligned_offset_recalloc new_reallocn"),
@@ -176,6 +207,11 @@ fn entries(table: Table) -> impl Iterator<Item = (&'static str, Signature)> {
     table.iter().flat_map(of_row)
 }
 
+pub fn of_export(name: &str) -> Option<Signature> {
+    let of_c = entries(C).find(|it| it.0 == name);
+    of_c.or_else(|| entries(OPERATORS).find(|it| name.starts_with(it.0))).map(|it| it.1)
+}
+
 /// Visits the names that a file may have, given those that it `defines`. A name may come twice.
 pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Signature)) {
     let has_allocator = |prefix| defines(&[prefix, "malloc"]) && defines(&[prefix, "free"]);
@@ -188,9 +224,16 @@ pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Sign
         visit(&["mi_theap_", name], signature.shifted());
     }
     if defines(&["__libc_start_main"]) {
-        entries(FORKS).for_each(|(name, it)| visit(&[name], it));
+        let tables =
+            [(FORKS, true), (PROCESS_CALLS, recording::is_on()), (MAPPINGS, recording::is_exact())];
+        let wanted = tables.into_iter().filter(|it| it.1).flat_map(|it| entries(it.0));
+        wanted.for_each(|(name, it)| visit(&[name], it));
     } else if has_allocator("") {
         entries(STRING_COPIES).for_each(|(name, it)| visit(&[name], it));
+    }
+    // Before glibc 2.34, it is in libdl.
+    if defines(&["dlvsym"]) && defines(&["dlinfo"]) {
+        visit(&["dlclose"], Signature::of(Role::Unload));
     }
     if defines(&["_Znwm"]) || defines(&["_Znwm12__hot_cold_t"]) {
         for_each_operator("", visit);
@@ -211,7 +254,7 @@ fn for_each_operator(prefix: &str, visit: &mut dyn FnMut(Name, Signature)) {
         entries(OPERATORS).for_each(|(start, it)| visit(&[prefix, start, a, b, c], it));
         let [a, b, c] = [part(1, "_aligned"), part(2, "_hot_cold"), part(4, "_nothrow")];
         for start in ["__size_returning_new", "tcmalloc_size_returning_operator_new"] {
-            visit(&[prefix, start, a, b, c], ALLOCATE.sized(0));
+            visit(&[prefix, start, a, b, c], NEW);
         }
     }
 }

@@ -2,6 +2,9 @@
 
 use core::arch::asm;
 use core::ops::Range;
+use core::sync::atomic::AtomicU32;
+
+use crate::sandbox;
 
 pub const PAGE_BYTES: usize = 4096;
 
@@ -10,8 +13,28 @@ pub const READ: usize = 1;
 pub const WRITE: usize = 2;
 pub const EXECUTE: usize = 4;
 
+pub const READ_BYTES: isize = 0;
+pub const CLOSE: isize = 3;
+pub const STAT: isize = 4;
+pub const POLL: isize = 7;
+const MMAP: isize = 9;
+const MPROTECT: isize = 10;
+const RT_SIGPROCMASK: isize = 14;
+const MADVISE: isize = 28;
+pub const SOCKET: isize = 41;
+pub const CONNECT: isize = 42;
+pub const RECVMSG: isize = 47;
+const FUTEX: isize = 202;
+pub const CLOCK_GETTIME: isize = 228;
+pub const OPENAT: isize = 257;
+
+/// Private, anonymous, and not counted as committed.
+const SPARSE: usize = 0x2 | 0x20 | 0x4000;
+
 /// Returns the negated error number on failure, and leaves `errno` alone.
-unsafe fn syscall(number: isize, [a, b, c, d]: [usize; 4]) -> isize {
+unsafe fn syscall<const N: usize>(number: isize, arguments: [usize; N]) -> isize {
+    let [a, b, c, d, e, f] =
+        core::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
     let result;
     // SAFETY: the caller knows what the call does.
     unsafe {
@@ -21,7 +44,7 @@ unsafe fn syscall(number: isize, [a, b, c, d]: [usize; 4]) -> isize {
             in("rdi") a,
             in("rsi") b,
             in("rdx") c,
-            in("r10") d,
+            in("r10") d, in("r8") e, in("r9") f,
             out("rcx") _,
             out("r11") _,
             options(nostack),
@@ -30,21 +53,89 @@ unsafe fn syscall(number: isize, [a, b, c, d]: [usize; 4]) -> isize {
     result
 }
 
+/// Gives `None` on failure.
+///
+/// # Safety
+/// The arguments must suit the call.
+pub unsafe fn call<const N: usize>(number: isize, arguments: [usize; N]) -> Option<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { syscall(number, arguments) }.try_into().ok()
+}
+
+/// The nanoseconds of a `timespec`.
+pub fn ns_of([seconds, ns]: [u64; 2]) -> u64 {
+    seconds.wrapping_mul(1_000_000_000).wrapping_add(ns)
+}
+
+fn map_with_advice(bytes: usize, flags: usize, descriptor: usize, advice: usize) -> Option<usize> {
+    // SAFETY: the mapping is new.
+    unsafe {
+        let address = call(MMAP, [0, bytes, READ | WRITE, flags, descriptor])?;
+        call(MADVISE, [address, bytes, advice]).map(|_| address)
+    }
+}
+
+/// A forked child does not get the mapping.
+pub fn map_shared(descriptor: usize, bytes: usize) -> Option<usize> {
+    const MAP_SHARED: usize = 1;
+    const MADV_DONTFORK: usize = 10;
+    map_with_advice(bytes, MAP_SHARED, descriptor, MADV_DONTFORK)
+}
+
+pub fn map_wiped_on_fork(bytes: usize) -> Option<usize> {
+    const MADV_WIPEONFORK: usize = 18;
+    const MADV_NOHUGEPAGE: usize = 15;
+    let address = map_with_advice(bytes, SPARSE, usize::MAX, MADV_WIPEONFORK)?;
+    // SAFETY: it is only advice. Huge pages would make the unused parts resident.
+    unsafe { call(MADVISE, [address, bytes, MADV_NOHUGEPAGE]) };
+    Some(address)
+}
+
+/// It does nothing if something is mapped there.
+pub fn map_zeros_at(address: usize, bytes: usize) {
+    const MAP_FIXED_NOREPLACE: usize = 0x10_0000;
+    // SAFETY: it replaces nothing.
+    unsafe { call(MMAP, [address, bytes, READ | WRITE, SPARSE | MAP_FIXED_NOREPLACE, usize::MAX]) };
+}
+
+/// Sleeps while the word has that value. It may return at any time.
+pub fn wait(word: &AtomicU32, value: u32, ns: u64) {
+    const FUTEX_WAIT: usize = 0;
+    if sandbox::has_filter() {
+        return (0..100).for_each(|_| core::hint::spin_loop());
+    }
+    let timeout = [0, ns];
+    // SAFETY: both pointers are valid.
+    unsafe {
+        call(
+            FUTEX,
+            [word.as_ptr() as usize, FUTEX_WAIT, value as usize, &raw const timeout as usize],
+        )
+    };
+}
+
+pub fn wake(word: &AtomicU32) {
+    const FUTEX_WAKE: usize = 1;
+    if !sandbox::has_filter() {
+        // SAFETY: the pointer is valid.
+        unsafe { call(FUTEX, [word.as_ptr() as usize, FUTEX_WAKE, 1]) };
+    }
+}
+
 /// # Safety
 /// The pages must still allow whatever the process does with them.
 pub unsafe fn protect(pages: &Range<usize>, protection: usize) -> bool {
-    const MPROTECT: isize = 10;
     // SAFETY: the caller's promise.
-    unsafe { syscall(MPROTECT, [pages.start, pages.len(), protection, 0]) == 0 }
+    unsafe { syscall(MPROTECT, [pages.start, pages.len(), protection]) == 0 }
 }
 
 /// Whether the 8 bytes at `address` can be read. The kernel copies a signal mask in before it
 /// rejects an invalid request, and hardly any seccomp filter forbids that call.
 pub fn is_readable(address: usize) -> bool {
-    const RT_SIGPROCMASK: isize = 14;
     const EINVAL: isize = 22;
     // SAFETY: the call fails, and so changes nothing.
-    unsafe { syscall(RT_SIGPROCMASK, [usize::MAX, address, 0, 8]) == -EINVAL }
+    !sandbox::has_filter()
+        && unsafe { syscall(RT_SIGPROCMASK, [usize::MAX, address, 0, 8]) == -EINVAL }
 }
 
 // The compiler emits calls to these. Only the start-up and rare paths make any.

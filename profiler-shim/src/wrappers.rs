@@ -1,13 +1,13 @@
 //! Wrappers for the functions that the shim must not export, made at start-up. Each has an entry
-//! point of its own, and one body serves them all by the function's signature.
+//! point of its own, and a few bodies serve them all by the function's signature.
 
 use core::arch::naked_asm;
-use core::ffi::CStr;
 use core::mem::offset_of;
+use core::sync::atomic::Ordering::Relaxed;
 
-use crate::sampler::{self, thread};
-use crate::specs::{Role, Signature};
-use crate::{exports, live};
+use crate::next::{NAMES, NEXT, SAMPLED};
+use crate::specs::{self, Role, Signature};
+use crate::{call, exports, live, recording};
 
 /// A process with every allocator that memprofd knows needs about 400.
 const MAX_WRAPPERS: usize = 512;
@@ -27,6 +27,22 @@ pub struct Wrapper {
 
 // SAFETY: all zeros is a valid value.
 static mut WRAPPERS: [Wrapper; MAX_WRAPPERS] = unsafe { core::mem::zeroed() };
+
+/// Where the exports go on while every call is recorded.
+// SAFETY: all zeros is a valid value.
+pub static mut RECORDED_EXPORTS: [Wrapper; NAMES.len()] = unsafe { core::mem::zeroed() };
+
+/// # Safety
+/// The program must have no second thread yet.
+pub unsafe fn record_exports() {
+    for (index, name) in NAMES.iter().enumerate() {
+        let (body, target) = (call::recorded as *const () as usize, NEXT[index].load(Relaxed));
+        let Some(signature) = specs::of_export(name) else { continue };
+        // SAFETY: the caller's promise.
+        unsafe { RECORDED_EXPORTS[index] = Wrapper { body, target, entry: 0, signature } };
+        SAMPLED[index].store(0, Relaxed);
+    }
+}
 
 /// The wrappers that have been made.
 pub struct Wrappers {
@@ -61,9 +77,16 @@ impl Wrappers {
     ) -> Option<usize> {
         let index = Some(self.count).filter(|&it| it < MAX_WRAPPERS)?;
         let body = match signature {
+            Signature { role: Role::Fork | Role::Unload, .. } => {
+                call::changing_process as *const ()
+            }
+            Signature { role: Role::Prctl | Role::Syscall | Role::Exec, .. } => {
+                call::observed as *const ()
+            }
+            _ if recording::is_exact() => call::recorded as *const (),
             Signature { role: Role::Free, pointer: 0, .. } => release as *const (),
             Signature { role: Role::Allocate, size: 0, .. } => allocate as *const (),
-            _ => call as *const (),
+            _ => call::call as *const (),
         } as usize;
         let entry = export.unwrap_or(entry_points as *const () as usize + ENTRY_BYTES * index);
         // SAFETY: nothing calls this entry point yet.
@@ -114,7 +137,7 @@ unsafe extern "C" fn release() {
         factor = const live::HASH_FACTOR,
         shift = const live::HASH_SHIFT,
         counts = sym live::COUNTS,
-        call = sym call,
+        call = sym call::call,
         target = const offset_of!(Wrapper, target),
     )
 }
@@ -130,139 +153,4 @@ unsafe extern "C" fn allocate() {
         target = const offset_of!(Wrapper, target),
         pass_on = sym exports::pass_on_new,
     )
-}
-
-/// The stack frame of [`call`], which depends on the order of the fields.
-#[repr(C)]
-struct Frame {
-    /// `clone` has a seventh argument.
-    stack_argument: usize,
-    arguments: [usize; 6],
-    wrapper: &'static Wrapper,
-    results: [usize; 2],
-    /// [`before`] sets the rest for [`after`].
-    outer_call: usize,
-    /// The sampled block that is being resized, or 0.
-    resized: usize,
-    parent_seed: u64,
-}
-
-const _: () = assert!(size_of::<Frame>() % 16 == 8, "the frame must align the stack");
-
-/// Calls the target between [`before`] and [`after`], so that an exception unwinds no Rust frame.
-#[unsafe(naked)]
-unsafe extern "C" fn call() {
-    naked_asm!(
-        ".cfi_startproc",
-        ".cfi_personality 0x1b, {personality}",
-        "sub rsp, {size}",
-        ".cfi_adjust_cfa_offset {size}",
-        "mov rax, [rsp + {size} + 8]",
-        "mov [rsp], rax",
-        "mov [rsp + 8], rdi; mov [rsp + 16], rsi; mov [rsp + 24], rdx",
-        "mov [rsp + 32], rcx; mov [rsp + 40], r8; mov [rsp + 48], r9",
-        "mov [rsp + 56], r11",
-        "mov rdi, rsp",
-        "call {before}",
-        "mov rdi, [rsp + 8]; mov rsi, [rsp + 16]; mov rdx, [rsp + 24]",
-        "mov rcx, [rsp + 32]; mov r8, [rsp + 40]; mov r9, [rsp + 48]",
-        "mov r11, [rsp + 56]",
-        "call [r11 + {target}]",
-        "mov [rsp + 64], rax; mov [rsp + 72], rdx",
-        "mov rdi, rsp",
-        "call {after}",
-        "mov rax, [rsp + 64]; mov rdx, [rsp + 72]",
-        "add rsp, {size}",
-        ".cfi_adjust_cfa_offset -{size}",
-        "ret",
-        ".cfi_endproc",
-        personality = sym exports::exception_passes,
-        size = const size_of::<Frame>(),
-        before = sym before,
-        after = sym after,
-        target = const offset_of!(Wrapper, target),
-    )
-}
-
-impl Frame {
-    fn argument(&self, position: u8) -> Option<usize> {
-        self.arguments.get(usize::from(position)).copied()
-    }
-
-    fn pointer(&self) -> usize {
-        self.argument(self.wrapper.signature.pointer).unwrap_or(0)
-    }
-
-    fn size(&self) -> u64 {
-        let Signature { size, count, .. } = self.wrapper.signature;
-        self.argument(size).unwrap_or(0).saturating_mul(self.argument(count).unwrap_or(1)) as u64
-    }
-
-    /// The word that the pointer argument points to, or 0.
-    fn pointee(&self) -> usize {
-        // SAFETY: the allocator uses the same word.
-        unsafe { (self.pointer() as *const usize).as_ref().copied().unwrap_or(0) }
-    }
-
-    /// Whether the call's name argument is that of a jemalloc control that frees a whole arena.
-    fn names_arena_reset(&self) -> bool {
-        // SAFETY: the allocator reads the same string.
-        let name = (self.pointer() != 0).then(|| unsafe { text_at(self.pointer()) });
-        let control = name.and_then(|it| it.strip_prefix(b"arena."));
-        control.is_some_and(|it| it.ends_with(b".reset") || it.ends_with(b".destroy"))
-    }
-}
-
-/// # Safety
-/// A string that ends with a 0 must be there.
-unsafe fn text_at(address: usize) -> &'static [u8] {
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(address as *const _).to_bytes() }
-}
-
-extern "C" fn before(frame: &mut Frame) {
-    let begin_resize = |block| if sampler::begin_resize(block) { block } else { 0 };
-    frame.resized = 0;
-    match frame.wrapper.signature.role {
-        // The allocations of fork handlers are the program's own, and not nested ones.
-        Role::Fork => return frame.parent_seed = sampler::seed_child(),
-        Role::Free | Role::ResizeOrFree => sampler::forget(frame.pointer()),
-        Role::Resize | Role::ResizeInPlace => frame.resized = begin_resize(frame.pointer()),
-        Role::ResizeInto => frame.resized = begin_resize(frame.pointee()),
-        Role::FreeHeap => sampler::forget_any(),
-        Role::Control if frame.names_arena_reset() => sampler::forget_any(),
-        // The control can now be run by its number, which the shim cannot tell from others.
-        Role::LookUpControl if frame.names_arena_reset() => sampler::stop_following(),
-        _ => {}
-    }
-    frame.outer_call = thread().outer_call.replace(&raw const *frame as usize);
-}
-
-extern "C" fn after(frame: &Frame) {
-    let (role, result) = (frame.wrapper.signature.role, frame.results[0]);
-    let is_zero = result as i32 == 0;
-    if role == Role::Fork {
-        return if !is_zero {
-            sampler::seed(frame.parent_seed)
-        };
-    }
-    thread().restore_outer_call(frame.outer_call, &raw const *frame as usize);
-    let block = match role {
-        Role::Allocate | Role::Resize | Role::ResizeOrFree => result,
-        Role::CopyString if frame.pointer() == 0 => result,
-        Role::AllocateInto | Role::CopyStringInto | Role::ResizeInto if is_zero => frame.pointee(),
-        Role::ResizeInPlace if result as u64 >= frame.size() => frame.pointer(),
-        _ => 0,
-    };
-    if frame.resized != 0 {
-        sampler::end_resize(frame.resized, block, frame.size());
-    }
-    if block != 0 {
-        let size = match role {
-            // SAFETY: the allocator has just made that string.
-            Role::CopyString | Role::CopyStringInto => unsafe { text_at(block).len() as u64 + 1 },
-            _ => frame.size(),
-        };
-        thread().count(block, size);
-    }
 }

@@ -48,8 +48,9 @@ impl CrossCheck {
     }
 
     pub fn open(&mut self, window: &Window) {
-        self.is_over |=
-            window.source != Source::Allocator || window.sample_bytes != 0 || !window.sees_mappings;
+        self.is_over |= !matches!(window.source, Source::Allocator | Source::InProcess)
+            || window.sample_bytes != 0
+            || !window.sees_mappings;
     }
 
     pub fn close(&mut self) {
@@ -80,6 +81,10 @@ impl CrossCheck {
         } else if is_counted || caller_at(event.caller.ip) == Caller::CLibrary {
             self.mappings.add(start..end);
         }
+    }
+
+    pub fn note_stack(&mut self, stack: Range<u64>) {
+        self.mappings.add(stack);
     }
 
     /// The mapping has turned out to be an allocator's, and is no longer in the profile.

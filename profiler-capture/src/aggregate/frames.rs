@@ -80,9 +80,14 @@ impl AllocatorFrames {
         leaf.is_some_and(|(file, _)| self.is_allocator_library(file))
     }
 
+    pub fn is_in_shim(&self, space: &AddressSpace, address: u64) -> bool {
+        let Code::File { module, .. } = space.code_at(address) else { return false };
+        space.modules()[module as usize].file.as_ref().is_some_and(|it| Some(it.id) == self.shim)
+    }
+
     #[inline]
     pub fn remove_shim(&self, space: &AddressSpace, stack: &mut Vec<u32>) {
-        if self.shim.is_some() {
+        if self.shim.is_some() && stack.len() > 1 {
             stack.retain(|&location| space.place_of(location).map(|it| it.0) != self.shim);
         }
     }

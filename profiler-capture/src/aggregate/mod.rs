@@ -7,6 +7,7 @@ mod cross_check;
 mod frames;
 mod gaps;
 mod interrupted;
+mod numbered;
 mod recording;
 mod tick_count;
 #[cfg(test)]
@@ -20,12 +21,16 @@ pub use recording::Summary;
 
 use crate::access::Sampler;
 use crate::arch::StackCopy;
-use crate::event::{Annotations, Body, Call, Event, Hit, Lost, Role, SOURCES, Start};
+use crate::event::{
+    Annotations, Body, Call, EarlierSamples, Event, Hit, Lost, NUMBERED_STACK, NumberedStack, Role,
+    SOURCES, Start,
+};
 use crate::heap::{ContextId, Stacks};
 use crate::unwind::{self, AddressSpace, Unloading};
 use cross_check::CrossCheck;
 use frames::AllocatorFrames;
 use interrupted::InterruptedStacks;
+use numbered::NumberedStacks;
 use recording::Recording;
 
 /// Where some threads' mappings go unreported, they are listed again at most this often.
@@ -56,6 +61,7 @@ pub struct Aggregator {
     locations: Vec<u32>,
     interrupted: InterruptedStacks,
     stacks: Stacks,
+    numbered: NumberedStacks,
     sampler: Sampler,
     recordings: Vec<Recording>,
     /// By source.
@@ -121,6 +127,12 @@ impl Aggregator {
                 }
             }
             Event::ThreadStarted => recordings.for_each(|it| it.tick_count.thread_started()),
+            Event::ThreadStack(stack) => recordings.for_each(|it| {
+                it.tick_count.thread_started();
+                it.cross_check.note_stack(stack.clone());
+            }),
+            Event::Stack(stack) => self.number_stack(stack),
+            Event::EarlierSamples(earlier) => self.take_earlier(time_ns, earlier),
             Event::Execed => self.execed_ns = Some(time_ns),
             // The enforcer has closed this window while its sampling was being changed.
             Event::WindowOpened { window, .. }
@@ -147,6 +159,25 @@ impl Aggregator {
         Outcome::Applied
     }
 
+    fn number_stack(&mut self, stack: &NumberedStack) {
+        let (space, locations) = (&mut self.space, &mut self.locations);
+        let truncation = self.numbered.locate(stack, space, locations);
+        self.frames.remove_shim(space, locations);
+        let is_library_call = self.frames.is_library_call(space, locations);
+        self.numbered.set(stack.number, self.stacks.intern(locations, truncation), is_library_call);
+    }
+
+    fn take_earlier(&mut self, time_ns: u64, earlier: &EarlierSamples) {
+        for recording in self.recordings.iter_mut().filter(|it| it.wants_earlier_samples()) {
+            let with_contexts = earlier.samples.iter().map(|sample| {
+                let frames = sample.frames.iter().map(|&address| self.space.location(address));
+                let truncation = numbered::collect(frames, sample.end, &mut self.locations);
+                (sample, self.stacks.intern(&self.locations, truncation))
+            });
+            recording.take_earlier(time_ns, earlier, with_contexts);
+        }
+    }
+
     #[inline]
     fn hit(&mut self, time_ns: u64, hit: &Hit, has_time: bool) -> Outcome {
         let mut is_wanted = false;
@@ -161,6 +192,11 @@ impl Aggregator {
         }
         self.space.may_parse_tables = has_time;
         let (context, addresses) = match hit.body {
+            Body::Returned(call, event, _) if event.stack_len == NUMBERED_STACK => {
+                let is_mapping = matches!(call, Call::Map | Call::Remap);
+                let known = self.numbered.get(event.stack_base).filter(|_| event.address != 0);
+                (known.filter(|it| !(is_mapping && it.1)).map(|it| it.0), &[][..])
+            }
             Body::Returned(call, event, stack) if event.address != 0 && event.weight != 0 => {
                 match self.context(time_ns, call, event, stack) {
                     Ok(context) => (context, &[][..]),
@@ -170,6 +206,10 @@ impl Aggregator {
             Body::InterruptedStack(event, stack) => {
                 self.interrupted.keep(event, stack);
                 return Outcome::Applied;
+            }
+            // The shim's registers hold the addresses of blocks that it never touches.
+            Body::Tick(tick) if self.frames.is_in_shim(&self.space, tick.user.ip) => {
+                (None, &[][..])
             }
             Body::Tick(tick) if !self.space.can_decode(tick.user.ip) => return Outcome::NeedsTime,
             Body::Tick(tick) => (None, self.sampler.addresses(tick, &self.space)),
@@ -202,17 +242,13 @@ impl Aggregator {
         if truncation == Some(Truncation::UnknownCode) && time_ns > self.relist_ns {
             return Err(Outcome::NeedsMappings);
         }
-        if call != Call::Sample {
-            self.frames.remove_shim(space, stack);
+        if call == Call::Sample {
+            stack.drain(..self.frames.below_call(space, stack));
         }
-        let skipped = match call {
-            Call::Map | Call::Remap if self.frames.is_library_call(space, stack) => {
-                return Ok(None);
-            }
-            Call::Sample => self.frames.below_call(space, stack),
-            _ => 0,
-        };
-        Ok(Some(self.stacks.intern(&stack[skipped..], truncation)))
+        self.frames.remove_shim(space, stack);
+        let is_mapping = matches!(call, Call::Map | Call::Remap);
+        let is_own = !(is_mapping && self.frames.is_library_call(space, stack));
+        Ok(is_own.then(|| self.stacks.intern(stack, truncation)))
     }
 
     pub fn summary(&self, role: Role, time_ns: u64) -> Summary {

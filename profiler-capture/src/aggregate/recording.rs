@@ -7,7 +7,7 @@ use super::cross_check::CrossCheck;
 use super::frames::Caller;
 use super::tick_count::TickCount;
 use super::windows::{WindowEnd, Windows};
-use crate::event::{Body, Call, Hit, Lost, Role, SOURCES, Window};
+use crate::event::{Body, Call, EarlierSample, EarlierSamples, Hit, Lost, Role, SOURCES, Window};
 use crate::heap::{
     AllocationTotals, Confidence, ContextId, Heap, Mappings, Moment, SampledAddress, Stacks,
 };
@@ -60,6 +60,7 @@ pub(super) struct Recording {
     pub own_losses: Losses,
     /// The source's count of lost frees, as of the last hit.
     lost_frees: u32,
+    has_earlier_samples: bool,
 }
 
 impl Recording {
@@ -91,6 +92,32 @@ impl Recording {
             let gap = self.windows.end(WindowEnd { ns, cpu_ns, overhead_ns, count, bytes });
             self.heap.end_window(ns, &gap);
             self.mappings.end_window(ns, &gap);
+        }
+    }
+
+    /// After a gap, the blocks from before it have been counted already.
+    pub fn wants_earlier_samples(&self) -> bool {
+        let reads_shim = self.open_window.is_some_and(|it| it.source == Source::Shim);
+        reads_shim && self.windows.is_in_first() && !self.has_earlier_samples
+    }
+
+    pub fn take_earlier<'a>(
+        &mut self,
+        time_ns: u64,
+        earlier: &EarlierSamples,
+        samples: impl Iterator<Item = (&'a EarlierSample, ContextId)>,
+    ) {
+        let ns = self.since_start(time_ns);
+        (self.has_earlier_samples, self.last_event_ns) = (true, ns);
+        self.own_losses.too_many_blocks = earlier.lost;
+        self.own_losses.unreported_frees += u64::from(earlier.has_doubtful);
+        self.heap.advance(ns);
+        for (&EarlierSample { address, size, weight, age_ns, .. }, context) in samples {
+            let blocks = weight as f64 / size.max(1) as f64;
+            self.heap.adopt(address, size, blocks as f32, context, ns, age_ns);
+        }
+        if !earlier.samples.is_empty() {
+            self.heap.history.start_from_level(ns);
         }
     }
 
@@ -225,6 +252,8 @@ impl Recording {
             Call::AllocatePooled => {
                 self.heap.allocate_pooled(address, size, weight as f32, context, at);
             }
+            // The sample was in the shim's table a moment before its probe fired.
+            Call::Sample if self.has_earlier_samples && self.heap.has_adopted(address, size) => {}
             Call::Sample => {
                 self.least_weight = Some(self.least_weight.map_or(weight, |it| it.min(weight)));
                 // The shim samples an empty block as if it had one byte.
@@ -248,7 +277,8 @@ impl Recording {
         }
         let unexplained = self.heap.counts.unseen_frees.saturating_sub(sum.events.ring_full_frees);
         sum.events.unpaired_calls = sum.events.unpaired_calls.saturating_add(unexplained);
-        sum.events.too_many_blocks = self.heap.counts.too_many_blocks;
+        sum.events.too_many_blocks =
+            sum.events.too_many_blocks.saturating_add(self.heap.counts.too_many_blocks);
         self.cross_check.add_to(&mut sum.events);
         sum
     }

@@ -62,6 +62,10 @@ impl Windows {
         self.coverage.windows > 0
     }
 
+    pub fn is_in_first(&self) -> bool {
+        self.coverage.windows == 1
+    }
+
     pub fn begin(&mut self, ns: u64, cpu_ns: u64) {
         let gap_ns = ns.saturating_sub(self.last.ns);
         if self.have_begun() {

@@ -21,6 +21,7 @@ use profiler_profile::snapshot::Source;
 
 pub use lease::Lease;
 pub use linking::Linking;
+pub use missed_ticks::{MissedTicks, Reading as TickReading};
 pub use state::{State, Trigger};
 
 use crate::allocators::ProbeSite;
@@ -31,7 +32,6 @@ use crate::probes::{Link, LinkKind};
 use crate::process;
 use crate::source::{self, TrackerHandle};
 use handle::{DetachHandle, Purpose};
-use missed_ticks::{MissedTicks, Reading};
 
 /// A file with the places in it that are to be probed.
 pub type FileSites = (Arc<SearchedFile>, Vec<ProbeSite>);
@@ -200,7 +200,7 @@ impl Attachment {
         let fired = if is_first { fired_before } else { handle.slot.work.ticks.load(Relaxed) };
         let exited = (!sees_every_thread).then(|| process::exited_cpu_time(pid)).flatten();
         let exited = exited.map(|[least, most]| if is_first { most } else { least });
-        let reading = Reading { fired, timers, cpu, exited };
+        let reading = TickReading { fired, timers, cpu, exited };
         match &mut self.missed_ticks {
             // After a detach, ticks are no longer counted.
             _ if !handle.is_on() => {}

@@ -16,6 +16,8 @@ pub(super) struct Block {
     /// Whether it may lie inside a block of another allocator.
     pub is_pooled: bool,
     pub born_ns: u64,
+    /// For how long it had lived by then, if it is from before the recording.
+    pub earlier_s: f32,
     pub context: ContextId,
     pub cpu: u16,
     pub shadow: Option<Box<Shadow>>,
@@ -34,7 +36,32 @@ impl Block {
     pub fn new(size: u64, weight: f32, context: ContextId, at: Moment) -> Self {
         // The weight may come from the target. This keeps the variances finite, and turns NaN into 0.
         let weight = if weight > 0.0 { weight.min(u32::MAX as f32) } else { 0.0 };
-        Self { size, weight, is_pooled: false, born_ns: at.ns, context, cpu: at.cpu, shadow: None }
+        Self {
+            size,
+            weight,
+            is_pooled: false,
+            born_ns: at.ns,
+            earlier_s: 0.0,
+            context,
+            cpu: at.cpu,
+            shadow: None,
+        }
+    }
+
+    pub fn aged(self, age_ns: u64, address: u64) -> Self {
+        // Its count is rounded by the chance that this time gives, which must differ between blocks.
+        let born_ns = self.born_ns.saturating_sub(address % 4093);
+        Self { earlier_s: age_ns.max(1) as f32 * 1e-9, born_ns, ..self }
+    }
+
+    #[inline]
+    pub fn is_adopted(&self) -> bool {
+        self.earlier_s > 0.0
+    }
+
+    #[inline]
+    fn earlier_us(&self) -> u64 {
+        if self.is_adopted() { (f64::from(self.earlier_s) * 1e6) as u64 } else { 0 }
     }
 
     /// The bytes that this sample represents.
@@ -63,7 +90,7 @@ impl Block {
     }
 
     pub fn lifetime_us(&self, end: Moment) -> u64 {
-        end.ns.saturating_sub(self.born_ns) / 1000
+        end.ns.saturating_sub(self.born_ns) / 1000 + self.earlier_us()
     }
 
     pub fn add_life_to(&self, stats: &mut ContextStats, end: Moment, fate: Fate, tick_hz: u32) {
@@ -72,7 +99,7 @@ impl Block {
             size: self.size,
             accesses: self.shadow.as_ref().map_or(0, |shadow| shadow.accesses),
             alloc_ms: self.born_ns / NS_PER_MS,
-            dealloc_ms: end.ns.max(self.born_ns) / NS_PER_MS,
+            dealloc_ms: end.ns.max(self.born_ns) / NS_PER_MS + self.earlier_us() / 1000,
             alloc_cpu: self.cpu.into(),
             // A block that was not freed must not count as having migrated between CPUs.
             dealloc_cpu: if fate == Fate::Freed { end.cpu } else { self.cpu }.into(),
@@ -99,6 +126,8 @@ impl Block {
         } else {
             stats.lifetimes.record(lifetime_us, weight);
         }
+        // No tick has seen the first part of an adopted block's life.
+        let tick_hz = if self.is_adopted() { 0 } else { tick_hz };
         let byte_seconds = stats.evidence.watch(self.size, lifetime_us, tick_hz);
         if let Some(shadow) = &self.shadow {
             shadow.add_to(stats, byte_seconds, weight);

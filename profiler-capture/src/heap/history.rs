@@ -99,6 +99,12 @@ impl History {
         self.due_ns = self.due_ns.min(self.next_reading_ns);
     }
 
+    /// Starts the readings over with the heap as it is, so that adopted blocks are no growth.
+    pub fn start_from_level(&mut self, ns: u64) {
+        (self.readings, self.reading_count) = (FxHashMap::default(), 0);
+        (self.step_ns, self.next_reading_ns, self.due_ns) = (FIRST_READING_STEP_NS, ns, ns);
+    }
+
     #[inline]
     pub(super) fn note_total(&mut self, total: u64) {
         if let Some(most) = self.timeline.live_bytes.last_mut() {

@@ -132,6 +132,26 @@ impl Heap {
         self.add(address, Block::new(size, weight, context, at), at);
     }
 
+    /// Adds a block that is `age_ns` old at `ns`, unless it is known.
+    pub fn adopt(
+        &mut self,
+        address: u64,
+        size: u64,
+        weight: f32,
+        context: ContextId,
+        ns: u64,
+        age_ns: u64,
+    ) {
+        if !self.blocks.contains_key(&address) {
+            let at = Moment { ns, cpu: 0 };
+            self.add(address, Block::new(size, weight, context, at).aged(age_ns, address), at);
+        }
+    }
+
+    pub fn has_adopted(&self, address: u64, size: u64) -> bool {
+        self.blocks.get(&address).is_some_and(|it| it.is_adopted() && it.size == size)
+    }
+
     /// Adds a block from a pool. If it lies inside a block that the pool took from another
     /// allocator, that block is censored so that its bytes do not count twice.
     pub fn allocate_pooled(

@@ -11,6 +11,12 @@ pub struct Privileges {
 }
 
 impl Privileges {
+    /// The root of a user namespace has every capability, and they do not count for BPF.
+    pub fn can_load_bpf(&self) -> bool {
+        let is_whole = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+        self.may_probe && std::fs::read_to_string("/proc/self/uid_map").map_or(true, is_whole)
+    }
+
     pub fn held() -> anyhow::Result<Self> {
         let held = procfs::process::Process::myself()?.status()?.capeff;
         let has = |wanted| held & wanted == wanted;

@@ -38,7 +38,7 @@ use profiler_profile::file::FileId;
 use profiler_profile::snapshot::ProcessInfo;
 
 /// A mapping, from `/proc/PID/maps` or from a perf record.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Mapping {
     pub start: u64,
     pub end: u64,
@@ -186,6 +186,10 @@ pub fn environment(pid: u32) -> Vec<u8> {
 /// The size of the code that the process maps, apart from its executable's.
 pub fn library_kib(pid: u32) -> Option<u32> {
     Status::read(pid).numbers("VmLib:").next()
+}
+
+pub fn seccomp_filters(pid: u32) -> u32 {
+    Status::read(pid).numbers("Seccomp_filters:").next().unwrap_or(0)
 }
 
 fn no_such(pid: u32) -> anyhow::Error {

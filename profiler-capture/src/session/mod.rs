@@ -93,25 +93,28 @@ pub struct Session {
     pub waker: Waker,
 }
 
+/// Checks and sets what any way of capturing needs of memprofd's own process.
+pub(crate) fn prepare(options: &Options) -> Result<()> {
+    process::check_proc_mount()?;
+    if let Some(folder) = &options.save_events {
+        let mut entries =
+            folder.read_dir().with_context(|| format!("cannot save events in {folder:?}"))?;
+        ensure!(entries.next().is_none(), "cannot save events in {folder:?}, which is not empty");
+    }
+    // Our memory will hold copies of other programs' stacks. A limit on the size of core dumps
+    // does not hold where they are piped to a program.
+    prctl::set_dumpable(false)?;
+    // Each mapped file, link and watched thread takes a descriptor.
+    let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
+    Ok(())
+}
+
 impl Session {
     /// `waker` wakes its loop. `limits` are `None` under a tracer, where no process has a budget and
     /// the probes stay on while memprofd is stopped.
     pub fn start(mut options: Options, limits: Option<HostLimits>, waker: &Waker) -> Result<Self> {
-        process::check_proc_mount()?;
-        if let Some(folder) = &options.save_events {
-            let mut entries =
-                folder.read_dir().with_context(|| format!("cannot save events in {folder:?}"))?;
-            ensure!(
-                entries.next().is_none(),
-                "cannot save events in {folder:?}, which is not empty"
-            );
-        }
-        // Our memory will hold copies of other programs' stacks. A limit on the size of core dumps
-        // does not hold where they are piped to a program.
-        prctl::set_dumpable(false)?;
-        // Each mapped file, link and watched thread takes a descriptor.
-        let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files)?;
+        prepare(&options)?;
         let (kernel, ring) = Kernel::load(options.ring_bytes)?;
         let hazards = probes::hazards();
         options.registry.hazards = hazards;

@@ -1,5 +1,6 @@
 //! Brings each process's events to its aggregator: from the kernel, or from a saved file.
 
+mod collector;
 mod reader;
 mod replay;
 #[cfg(test)]
@@ -7,6 +8,7 @@ mod replay_tests;
 mod router;
 #[cfg(test)]
 mod router_tests;
+mod samples;
 mod tracker;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,9 +20,10 @@ use profiler_profile::snapshot::{Ending, Losses, Source};
 use profiler_profile::symbolize::Profile;
 use rustc_hash::FxHashSet;
 
+pub use collector::{Collector, TrackerSetup};
 pub use reader::{Reader, ReaderStats};
 pub use replay::{EventLog, replay};
-pub use tracker::{Tracker, TrackerSetup};
+pub use tracker::Tracker;
 
 use crate::aggregate::Summary;
 use crate::event::{Event, Lost, Role, SOURCES};
@@ -39,6 +42,8 @@ pub enum Input {
     ListMappings(Option<bool>),
     /// Close the files that were not among these inodes at this time.
     CloseUnmapped(FxHashSet<u32>, u64),
+    /// Read the live samples that the shim keeps at this address.
+    ReadSamples(u64),
     /// Each of these is answered with a [`Report`].
     Summarize,
     Flush,

@@ -208,6 +208,6 @@ fn code_that_a_jit_compiler_has_dropped_does_not_pile_up() {
             &Input::CodeMapped(anonymous_code(JIT + (page << 13)), Default::default()),
             true
         ));
-        assert!(tracker.aggregator.space().regions() < 2 * SPARE_REGIONS);
+        assert!(tracker.collector.aggregator.space().regions() < 2 * SPARE_REGIONS);
     }
 }

@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use profiler_common::probe::role;
+use profiler_common::shim::samples;
 use profiler_common::slot::{MAX_ALLOCATOR_FILES, Slot};
+use profiler_profile::elf::Symbol;
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::Source;
 
@@ -21,7 +23,7 @@ use crate::process::{self, Mapping};
 /// How many probes are read to tell whether a child has breakpoints.
 const MAX_BUSIEST_ADDRESSES: usize = 8;
 
-pub(super) struct Allocators {
+pub(crate) struct Allocators {
     pub exe: FileId,
     /// Each with the addresses of its code. A file keeps its position, which is that in the slot.
     files: [Option<(Arc<SearchedFile>, Range<u64>)>; MAX_ALLOCATOR_FILES],
@@ -96,6 +98,20 @@ impl Allocators {
         let has_busiest = all.first().is_some_and(|it| !it.0);
         let chosen = all.into_iter().filter(|it| it.0 != has_busiest).map(|it| it.1);
         chosen.take(MAX_BUSIEST_ADDRESSES).collect()
+    }
+
+    /// The address of the table in which the shim keeps its live samples. An older shim has none.
+    pub fn sample_table(&self) -> Option<u64> {
+        let files = self.files.iter().zip(self.biases);
+        let (shim, bias) = files
+            .filter_map(|(it, bias)| Some((&it.as_ref()?.0, bias)))
+            .find(|it| it.0.points.is_shim())?;
+        let (code, mut vaddr) = (shim.mapped.elf.segments.first()?, None);
+        let find = |it: Symbol| {
+            vaddr = vaddr.or((it.name == samples::SYMBOL.as_bytes()).then_some(it.vaddr))
+        };
+        shim.mapped.for_each_symbol(find).ok()?;
+        Some(bias.wrapping_add(code.file_offset).wrapping_sub(code.vaddr).wrapping_add(vaddr?))
     }
 
     /// Tells whether the file had something to probe.

@@ -120,6 +120,13 @@ impl Target {
         }
         if self.windows == 0 || starts_secondary {
             self.start_watching_growth();
+            // A process that is traced from its start has no earlier blocks of its own.
+            if source == Source::Shim
+                && self.started.is_some()
+                && let Some(table) = self.allocators.sample_table()
+            {
+                self.tracker.send(Input::ReadSamples(table));
+            }
         }
         Ok(())
     }

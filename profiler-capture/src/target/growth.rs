@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use profiler_profile::snapshot::{Safeguard, Source};
+use profiler_profile::snapshot::Source;
 
 use super::Target;
 use crate::attachment::State;
@@ -14,30 +14,41 @@ use crate::process::{self, MemoryReading};
 const STEP_BYTES: u64 = 4 << 20;
 
 #[derive(Default)]
-pub(super) struct GrowthWatch {
+pub(crate) struct GrowthWatch {
     /// The anonymous bytes at the first reading and at the latest.
     first: u64,
     latest: u64,
     looked: Option<Instant>,
 }
 
+impl GrowthWatch {
+    pub fn is_due(&self, anonymous_bytes: u64) -> bool {
+        anonymous_bytes >= self.latest + STEP_BYTES.max(self.latest.saturating_sub(self.first) / 8)
+    }
+
+    pub fn note(&mut self, anonymous_bytes: u64, is_first: bool) {
+        self.latest = anonymous_bytes;
+        if is_first {
+            self.first = anonymous_bytes;
+        }
+    }
+}
+
 impl Target {
     /// Whether some recording has seen every call and every mapping since it began.
     fn has_whole_recording(&self) -> bool {
         let State::Active(plan) = self.state(Source::Allocator) else { return false };
-        // These tools keep tables of their own, in proportion to the heap or to its calls.
-        let keeps_tables = [Safeguard::Sanitizer, Safeguard::RecordsStacks];
+
         plan.config.sample_bytes == 0
             && plan.sees_mappings(Source::Allocator)
             && (self.windows <= 1 || self.secondary.is_some())
-            && !keeps_tables.iter().any(|it| self.allocators.risks.safeguards.contains(it))
+            && !self.allocators.risks.keeps_own_tables()
     }
 
     /// Call this when a recording's first window has opened.
     pub(super) fn start_watching_growth(&mut self) {
         if self.has_whole_recording() {
-            self.send_memory_reading();
-            self.growth.first = self.growth.latest;
+            self.send_memory_reading(true);
         }
     }
 
@@ -51,20 +62,17 @@ impl Target {
     }
 
     pub(super) fn note_anonymous_bytes(&mut self, bytes: u64) {
-        let GrowthWatch { first, latest, .. } = self.growth;
-        if bytes >= latest + STEP_BYTES.max(latest.saturating_sub(first) / 8)
-            && self.has_whole_recording()
-        {
-            self.send_memory_reading();
+        if self.growth.is_due(bytes) && self.has_whole_recording() {
+            self.send_memory_reading(false);
         }
     }
 
-    fn send_memory_reading(&mut self) {
+    fn send_memory_reading(&mut self, is_first: bool) {
         let pid = self.info.pid;
         // After an exec, it would be the next program's.
         let reading = MemoryReading::take(pid).filter(|_| self.is_image_of(pid) != Some(false));
         if let Some(reading) = reading {
-            self.growth.latest = reading.anonymous;
+            self.growth.note(reading.anonymous, is_first);
             self.tracker.event(Event::MemoryRead(reading));
         }
     }

@@ -26,6 +26,8 @@ use profiler_profile::os::{monotonic_ns, unix_ns};
 use profiler_profile::snapshot::{ColdRule, Ending, ProcessInfo, Safeguard, Source};
 use profiler_profile::symbolize::UnloadedQueue;
 
+pub(crate) use allocators::Allocators;
+pub(crate) use growth::GrowthWatch;
 pub use safety::{START_TIME, safeguards_of, start_time_left};
 pub use traced::{ProbedFile, PtraceStop};
 
@@ -39,10 +41,10 @@ use crate::process::{self, Executable, Memory, ProcessImage};
 use crate::source::{
     EventLog, ImageId, Input, Reader, Reports, SnapshotHandle, TrackerHandle, TrackerSetup,
 };
-use allocators::Allocators;
+
 use children::Children;
 use cpu_use::CpuUse;
-use growth::GrowthWatch;
+
 use lasting_costs::ForkRate;
 
 /// What all targets of a session use.

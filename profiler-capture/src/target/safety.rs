@@ -20,7 +20,7 @@ pub const START_TIME: Duration = Duration::from_secs(10);
 
 /// What is known of one process image.
 #[derive(Default)]
-pub(super) struct Risks {
+pub(crate) struct Risks {
     /// Whether its allocator records stacks, which would end at a return probe.
     pub has_heap_profiler: bool,
     /// Whether LeakSanitizer will trace it.
@@ -74,6 +74,13 @@ impl Risks {
         if self.has_heap_profiler && file.allocator.is_some() {
             self.safeguards.insert(Safeguard::RecordsStacks);
         }
+    }
+
+    /// Whether it has a tool whose tables grow in proportion to the heap or to its calls.
+    pub fn keeps_own_tables(&self) -> bool {
+        [Safeguard::Sanitizer, Safeguard::RecordsStacks]
+            .iter()
+            .any(|it| self.safeguards.contains(it))
     }
 
     pub fn forget_file(&mut self, file: FileId) {

@@ -13,7 +13,7 @@ use crate::files::SearchedFile;
 use crate::process::Mapping;
 
 #[derive(Default)]
-pub(super) struct ShimReach {
+pub(crate) struct ShimReach {
     /// The file names in `LD_PRELOAD`. Empty if the process has overwritten its environment.
     preloads: BTreeSet<String>,
     files: FxHashMap<FileId, Loaded>,

@@ -1,6 +1,7 @@
 //! The code that one process has mapped, and what has been learned of its addresses.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -255,6 +256,30 @@ impl AddressSpace {
         }
     }
 
+    /// For a frame that something else has unwound.
+    pub fn location(&mut self, pc: u64) -> Result<u32, Truncation> {
+        let region = self.region(pc).filter(|it| !it.is_probe).ok_or(Truncation::UnknownCode)?;
+        self.location_in(region, pc.wrapping_add(region.to_offset))
+    }
+
+    fn location_in(&mut self, region: Region, offset: u64) -> Result<u32, Truncation> {
+        let location = self.locations.len() as u32;
+        match self.location_ids.entry((region.module, offset)) {
+            Entry::Occupied(known) => return Ok(*known.get()),
+            Entry::Vacant(_) if self.locations.len() >= MAX_LOCATIONS => {
+                return Err(Truncation::TooManyContexts);
+            }
+            Entry::Vacant(place) => place.insert(location),
+        };
+        self.locations.push((region.module, offset));
+        if let Some(index) = region.module {
+            let module = &mut self.modules[index as usize];
+            module.has_locations = true;
+            module.new_locations.push(location);
+        }
+        Ok(location)
+    }
+
     #[cold]
     fn learn_site(&mut self, pc: u64) -> Result<CallSite, Truncation> {
         // If a return probe has replaced the return address, only the kernel knows the real one.
@@ -265,10 +290,7 @@ impl AddressSpace {
             return Err(Truncation::NoUnwindInfo);
         }
         let offset = pc.wrapping_add(region.to_offset);
-        let is_full = self.locations.len() >= MAX_LOCATIONS;
-        if is_full && !self.location_ids.contains_key(&(region.module, offset)) {
-            return Err(Truncation::TooManyContexts);
-        }
+        let location = self.location_in(region, offset)?;
         let rule = region.module.and_then(|module| {
             let file = self.modules[module as usize].file.as_ref()?;
             let vaddr = Segment::vaddr_of(&file.elf.segments, offset)?;
@@ -289,16 +311,6 @@ impl AddressSpace {
                 (self.long_entries_bytes <= LONG_ENTRIES_BYTES).then_some(())?;
             }
             table.rule(&entry, vaddr)
-        });
-        let location = *self.location_ids.entry((region.module, offset)).or_insert_with(|| {
-            let location = self.locations.len() as u32;
-            self.locations.push((region.module, offset));
-            if let Some(index) = region.module {
-                let module = &mut self.modules[index as usize];
-                module.has_locations = true;
-                module.new_locations.push(location);
-            }
-            location
         });
         let site = CallSite { rule: rule.unwrap_or(Rule::Unknown), location };
         // Only a file that is mapped at many addresses has more sites than locations.

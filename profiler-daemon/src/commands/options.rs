@@ -1,6 +1,6 @@
 //! The options that every profiling command takes.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use profiler_capture::allocators::{AllocatorRegistry, FunctionSpec};
@@ -11,14 +11,14 @@ use profiler_profile::snapshot::{ColdRule, MAX_TICK_HZ};
 use profiler_profile::symbolize::DebugSymbols;
 
 use crate::daemon::config::DEFAULT_RUNTIME_DIR;
-use crate::units;
+use crate::{shim, units};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tuning")]
 pub struct CaptureOptions {
-    /// The size of the ring buffer that carries events from the kernel, rounded up to a power of two
-    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = ring_size)]
-    ring_size: u32,
+    /// The size of the ring buffer that carries events, rounded up to a power of two [default: 16MiB, or 4MiB for each process that records itself]
+    #[arg(long, value_name = "SIZE", value_parser = ring_size)]
+    pub ring_size: Option<u32>,
     /// The kind of BPF link that attaches the probes [default: the first one that the kernel supports]
     #[arg(long, value_name = "KIND")]
     links: Option<LinkKind>,
@@ -39,7 +39,7 @@ impl CaptureOptions {
             ..AllocatorRegistry::default()
         };
         session::Options {
-            ring_bytes: self.ring_size,
+            ring_bytes: self.ring_size.unwrap_or(16 << 20),
             links: self.links,
             registry,
             debug_dirs: debug_dirs.to_owned(),
@@ -112,9 +112,19 @@ pub struct DaemonAddress {
 
 #[derive(clap::Args)]
 pub struct ShimOptions {
-    /// Where to keep the preload library; every user must be able to read it
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/memprofd-shim")]
-    pub shim_dir: PathBuf,
+    /// Where to keep the preload library; every user must be able to read it [default: /var/lib/memprofd-shim, or for `record` one of your own if that cannot be written]
+    #[arg(long, value_name = "DIR")]
+    shim_dir: Option<PathBuf>,
+}
+
+impl ShimOptions {
+    pub fn folder(&self) -> &Path {
+        self.shim_dir.as_deref().unwrap_or(shim::SYSTEM_FOLDER.as_ref())
+    }
+
+    pub fn store_for_command(&self) -> anyhow::Result<PathBuf> {
+        self.shim_dir.as_deref().map_or_else(shim::store_anywhere, shim::store)
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -28,7 +28,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let (folder, mut out) = (&arguments.shim.shim_dir, super::standard_output());
+    let (folder, mut out) = (arguments.shim.folder(), super::standard_output());
     let Some(unit) = arguments.unit else {
         return Ok(writeln!(out, "{}", shim::store(folder)?.display())?);
     };

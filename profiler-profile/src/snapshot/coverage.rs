@@ -48,7 +48,7 @@ impl GapMargins {
     }
 }
 
-/// What the probes are attached to. Files store the numbers, so a number is never reused.
+/// Where the events come from. Files store the numbers, so a number is never reused.
 #[derive(
     Clone,
     Copy,
@@ -66,10 +66,12 @@ impl GapMargins {
 pub enum Source {
     /// The allocator's functions.
     Allocator = 0,
-    /// The USDT probes in memprofd's preload library.
+    /// The samples of memprofd's preload library.
     Shim = 1,
     /// The program's own `otel_memory` USDT probes.
     Usdt = 2,
+    /// The preload library, which sends every call through shared memory.
+    InProcess = 3,
 }
 
 impl Source {

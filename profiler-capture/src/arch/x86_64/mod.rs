@@ -24,6 +24,23 @@ pub(crate) const LIBUNWIND_STEP: &[u8] = b"_ULx86_64_step";
 pub(crate) const VALGRIND_SUFFIX: &str = "-amd64-linux";
 pub(crate) const QEMU_USER: &str = "qemu-x86_64";
 
+/// The kernel's name for the clock that [`counter`] reads.
+pub(crate) const COUNTER_NAME: &str = "tsc";
+
+pub(crate) fn counter() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+/// Whether there is a quick instruction that gives the number of the CPU.
+pub(crate) fn has_rdpid() -> bool {
+    use std::arch::x86_64::__cpuid_count;
+    static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        __cpuid_count(0, 0).eax >= 7 && __cpuid_count(7, 0).ecx >> 22 & 1 != 0
+    });
+    *ANSWER
+}
+
 /// Returns its argument. The kernel emulates the first instruction, so a probe there costs one trap.
 #[unsafe(naked)]
 pub(crate) extern "C" fn emulated_dummy(size: usize) -> usize {

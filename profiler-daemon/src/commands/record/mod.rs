@@ -1,6 +1,8 @@
 //! `memprofd record`
 
 mod breakpoints;
+mod descendants;
+mod in_process;
 pub mod launch;
 mod loader;
 mod signals;
@@ -13,11 +15,13 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use profiler_capture::CaptureConfig;
-use profiler_capture::session::Session;
+use profiler_capture::in_process::{self as recorder, Recorder};
+use profiler_capture::probes::Privileges;
+use profiler_capture::session::{ReaderStats, Session};
 use profiler_capture::wake::Waker;
 
 use super::options::{AccessOptions, CaptureOptions, OutputOptions, ShimOptions};
@@ -25,10 +29,16 @@ use super::writer::Writer;
 use crate::{shim, units};
 use tree::Tree;
 
+/// Each process has a ring of its own, which is quicker while it fits the processor's cache.
+const IN_PROCESS_RING_BYTES: u32 = 4 << 20;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     output: OutputOptions,
+    /// Record inside the process, without traps, which is many times faster; this is the default without root
+    #[arg(long)]
+    in_process: bool,
     /// Record every call, also where the program reports samples of its own by USDT
     #[arg(long)]
     exact: bool,
@@ -70,30 +80,75 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         user::become_user(&mut command, name)?;
     }
 
-    let waker = Waker::new()?;
-    let mut session =
-        Session::start(arguments.capture.get(&arguments.output.debug_dir), None, &waker)?;
+    let (waker, may_probe) = (Waker::new()?, Privileges::held()?.can_load_bpf());
+    let options = arguments.capture.get(&arguments.output.debug_dir);
     let sample_bytes = arguments.sample.unwrap_or(0);
-    let config =
-        CaptureConfig { sample_bytes, ignores_usdt: arguments.exact, ..arguments.access.config() };
-    if sample_bytes > 0 {
-        let library = shim::store(&arguments.shim.shim_dir)?;
+    let config = CaptureConfig {
+        sample_bytes,
+        ignores_usdt: arguments.exact || (arguments.in_process && sample_bytes == 0),
+        ..arguments.access.config()
+    };
+    let has_own_allocator = !options.registry.user_specs.is_empty();
+    ensure!(
+        may_probe || !has_own_allocator,
+        "--allocator needs probes, which need root; run memprofd with sudo"
+    );
+    let is_in_process = (arguments.in_process || !may_probe) && !has_own_allocator;
+    let mut session =
+        (!is_in_process).then(|| Session::start(options.clone(), None, &waker)).transpose()?;
+    let mut recorder = None;
+    if sample_bytes > 0 || is_in_process {
+        let library = arguments.shim.store_for_command()?;
         let preloads = std::env::var_os("LD_PRELOAD").unwrap_or_default();
-        command.env("LD_PRELOAD", shim::in_front_of(&library, &preloads));
+        command
+            .env("LD_PRELOAD", shim::in_front_of(&library, &preloads))
+            .env_remove(recorder::VARIABLE);
+        if is_in_process {
+            let mut options = options.clone();
+            options.ring_bytes = arguments.capture.ring_size.unwrap_or(IN_PROCESS_RING_BYTES);
+            let recorder =
+                recorder.insert(Recorder::start(options, config, library, may_probe, &waker)?);
+            command.env(recorder::VARIABLE, recorder.address());
+        }
+    }
+    if let Some((program, obstacle)) = recorder
+        .as_ref()
+        .filter(|_| !may_probe)
+        .and_then(|it| it.obstacle(arguments.command[0].as_ref()))
+    {
+        bail!(
+            "cannot record {program:?} without root: {obstacle}; run memprofd with sudo, and it uses probes"
+        );
     }
     let writer = Writer::start(&arguments.output)?;
-    let root = launch::spawn_paused(command, tracer::seize)?.id();
+
+    let root =
+        launch::spawn_paused(command, |pid| if may_probe { tracer::seize(pid) } else { Ok(()) })?
+            .id();
     signals::forward_to(root)?;
-    let mut tree = Tree::new(&writer, config, root, arguments.linger);
-    // The kernel tells a tracer of each stop with this signal.
+    // The kernel tells of each stop, and of the command's end, with this signal.
+    let its_waker = waker.clone();
     // SAFETY: the handler only writes to a descriptor.
-    unsafe { signal_hook::low_level::register(libc::SIGCHLD, move || waker.wake()) }?;
-    session.run(&mut tree)?;
+    unsafe { signal_hook::low_level::register(libc::SIGCHLD, move || its_waker.wake()) }?;
+    let mut tree = Tree::new(&writer, config, recorder.as_ref(), root, arguments.linger);
+    if let Some(recorder) = &recorder
+        && let Some(handover) = in_process::run(&mut tree, recorder, may_probe, &waker)?
+    {
+        tree.resume(session.insert(Session::start(options, None, &waker)?), handover);
+    }
+    session.iter_mut().try_for_each(|it| it.run(&mut tree))?;
     signals::restore()?;
-    // The session ends first, so that the ring's memory and the symbolizer's do not add up.
-    let (last, stats) = session.finish();
-    let last = last.into_iter().filter_map(|ended| tree.worth_writing(ended)).collect();
+
+    // The sources end first, so that the rings' memory and the symbolizer's do not add up.
     let status = tree.status;
+    let (mut last, mut stats) = (Vec::new(), ReaderStats::default());
+    for (ended, more) in
+        recorder.map(Recorder::finish).transpose()?.into_iter().chain(session.map(Session::finish))
+    {
+        last.extend(ended.into_iter().filter_map(|it| tree::worth_writing(root, it)));
+        (stats.events, stats.cpu_time) =
+            (stats.events + more.events, stats.cpu_time + more.cpu_time);
+    }
     writer.finish(stats, last)?;
     Ok(status.into())
 }

@@ -37,13 +37,12 @@ impl Tree<'_> {
         }
         let traced = self.threads.iter().copied().filter(|&it| tracer::is_traced(it));
         let pids = BTreeSet::from_iter(traced.filter_map(process::leader_of).chain(session.pids()));
-        let mut names = Vec::new();
+        warn_of_outliving(pids.iter().copied());
         for pid in pids {
-            let Some(stat) = process::stat(pid).ok().filter(|stat| stat.state != 'Z') else {
+            if !process::stat(pid).is_ok_and(|stat| stat.state != 'Z') {
                 self.finish(session, pid, Ending::Exited);
                 continue;
-            };
-            names.push(format!("{:?} (pid {pid})", stat.comm));
+            }
             if let Some(target) = session.target(pid) {
                 // Nobody will be there for its first trap.
                 restore_moved_code(target);
@@ -51,16 +50,22 @@ impl Tree<'_> {
             }
             self.finish(session, pid, Ending::Detached);
         }
-        if names.len() > MAX_NAMED {
-            let more = names.drain(MAX_NAMED..).count();
-            names.push(format!("{more} more"));
-        }
-        if !names.is_empty() {
-            log::warn!(
-                "the recording is incomplete, as these outlive the command and were let go: {}; \
-                 --linger waits longer",
-                names.join(", ")
-            );
-        }
+    }
+}
+
+pub fn warn_of_outliving(pids: impl IntoIterator<Item = u32>) {
+    let running =
+        pids.into_iter().filter_map(|pid| process::stat(pid).ok()).filter(|it| it.state != 'Z');
+    let mut names = Vec::from_iter(running.map(|it| format!("{:?} (pid {})", it.comm, it.pid)));
+    if names.len() > MAX_NAMED {
+        let more = names.drain(MAX_NAMED..).count();
+        names.push(format!("{more} more"));
+    }
+    if !names.is_empty() {
+        log::warn!(
+            "the recording is incomplete, as these outlive the command and were let go: {}; \
+             --linger waits longer",
+            names.join(", ")
+        );
     }
 }

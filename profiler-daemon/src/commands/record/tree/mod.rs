@@ -8,12 +8,16 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use profiler_capture::in_process::Recorder;
 use profiler_capture::session::{Ended, Frontend, Session};
 use profiler_capture::{CaptureConfig, PtraceStop, Target, process};
 use profiler_common::slot::STOP_SIGNAL;
 use profiler_profile::snapshot::{Ending, Safeguard, Source};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use ending::warn_of_outliving;
+
+use super::in_process::Handover;
 use super::loader::{self, Progress};
 use super::tracer::{self, Stop};
 use super::{breakpoints, signals};
@@ -25,12 +29,14 @@ const STOPS_IN_A_POLL: usize = 32;
 pub struct Tree<'a> {
     writer: &'a Writer,
     config: CaptureConfig,
-    root: u32,
+    /// Where there is one, only the programs that it cannot reach get probes.
+    recorder: Option<&'a Recorder>,
+    pub root: u32,
     /// The command's, once it has ended.
     pub status: u8,
     /// When the command ended, and for how long its children are followed from then on.
-    root_ended: Option<Instant>,
-    linger: Duration,
+    pub root_ended: Option<Instant>,
+    pub linger: Duration,
     /// Those that are traced.
     threads: FxHashSet<u32>,
     /// Those that are traced, and have yet to reach their first stop.
@@ -42,6 +48,7 @@ pub struct Tree<'a> {
 
 impl Frontend for Tree<'_> {
     fn poll(&mut self, session: &mut Session) -> Result<ControlFlow<()>> {
+        self.write_recorded();
         for _ in 0..STOPS_IN_A_POLL {
             match tracer::try_wait().context("cannot wait for the command")? {
                 None => return Ok(self.end_if_due(session)),
@@ -60,16 +67,23 @@ impl Frontend for Tree<'_> {
     }
 
     fn ended(&mut self, ended: Ended) {
-        self.worth_writing(ended).into_iter().for_each(|it| self.writer.write(it));
+        worth_writing(self.root, ended).into_iter().for_each(|it| self.writer.write(it));
     }
 }
 
 impl<'a> Tree<'a> {
-    pub fn new(writer: &'a Writer, config: CaptureConfig, root: u32, linger: Duration) -> Self {
+    pub fn new(
+        writer: &'a Writer,
+        config: CaptureConfig,
+        recorder: Option<&'a Recorder>,
+        root: u32,
+        linger: Duration,
+    ) -> Self {
         let (threads, loading) = (FxHashSet::from_iter([root]), FxHashMap::default());
         Self {
             writer,
             config,
+            recorder,
             root,
             status: 0,
             root_ended: None,
@@ -81,13 +95,21 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Most forks only call exec, and leave an empty profile.
-    pub fn worth_writing(&self, Ended { profile, .. }: Ended) -> Option<Finished> {
-        let snapshot = &profile.snapshot;
-        let is_last =
-            snapshot.process.pid == self.root && snapshot.capture.ending == Ending::Exited;
-        (is_last || !snapshot.is_empty() || snapshot.losses.total() > 0)
-            .then_some(Finished::Raw(profile))
+    pub fn write_recorded(&mut self) {
+        while let Some(ended) = self.recorder.and_then(Recorder::take_ended) {
+            self.ended(ended);
+        }
+    }
+
+    /// Takes over threads that are traced already.
+    pub fn adopt(&mut self, threads: FxHashSet<u32>) {
+        self.threads = threads;
+    }
+
+    pub fn resume(&mut self, session: &mut Session, Handover { pid, exec_count }: Handover) {
+        self.threads.insert(pid);
+        self.start_program(session, pid, exec_count);
+        tracer::proceed(pid, Stop::Execed, true);
     }
 
     fn take_stop(&mut self, session: &mut Session, thread: u32, mut stop: Stop) {
@@ -117,7 +139,12 @@ impl<'a> Tree<'a> {
     fn start_child(&mut self, session: &mut Session, pid: u32) {
         // An untraced process may have had this pid until just now.
         self.finish(session, pid, Ending::Exited);
-        if process::stat(pid).is_ok_and(|stat| !tracer::shares_memory(stat.ppid as u32, pid)) {
+        let parent = process::stat(pid).map_or(0, |stat| stat.ppid as u32);
+        // The child of a process that the shim records connects by itself.
+        if session.target(parent).is_none() && self.recorder.is_some_and(|it| it.reaches(pid)) {
+            return;
+        }
+        if parent != 0 && !tracer::shares_memory(parent, pid) {
             self.start(session, pid, 0, PtraceStop::None);
         } else {
             // After `vfork` it has no probes of its own, to tell if it asks for a debugger.
@@ -129,11 +156,18 @@ impl<'a> Tree<'a> {
         let old = session.target(pid).map(|old| (old.info.exec_count + 1, old.wait_for_links()));
         let (exec_count, wait) = old.unzip();
         self.finish(session, pid, Ending::Execed);
-        self.start(session, pid, exec_count.unwrap_or(0), PtraceStop::SinceExec);
+        let least_count = exec_count.unwrap_or(0);
+        let exec_count =
+            self.recorder.map_or(Some(least_count), |it| it.note_exec(pid, least_count));
+        exec_count.into_iter().for_each(|it| self.start_program(session, pid, it));
         // Links outlive an exec, and would probe a program that must be left alone.
-        if session.target(pid).is_some_and(|new| new.refusal().is_some()) {
+        if exec_count.is_none() || session.target(pid).is_some_and(|new| new.refusal().is_some()) {
             wait.into_iter().for_each(|wait| wait());
         }
+    }
+
+    fn start_program(&mut self, session: &mut Session, pid: u32, exec_count: u32) {
+        self.start(session, pid, exec_count, PtraceStop::SinceExec);
         self.loading.insert(pid, (pid, loader::MAX_STOPS));
     }
 
@@ -228,6 +262,14 @@ impl<'a> Tree<'a> {
         }
         session.release(pid, ending);
     }
+}
+
+/// Most forks only call exec, and leave an empty profile.
+pub fn worth_writing(root: u32, Ended { profile, .. }: Ended) -> Option<Finished> {
+    let snapshot = &profile.snapshot;
+    let is_last = snapshot.process.pid == root && snapshot.capture.ending == Ending::Exited;
+    (is_last || !snapshot.is_empty() || snapshot.losses.total() > 0)
+        .then_some(Finished::Raw(profile))
 }
 
 /// The thread is about to exit, and its process can still be read.

@@ -1,0 +1,392 @@
+//! The thread that reads one process image's ring, from its connection to its last profile.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::path::Path;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use profiler_common::event::Tick;
+use profiler_common::shim::ring::obstacle;
+use profiler_profile::os::{monotonic_ns, unix_ns};
+use profiler_profile::snapshot::{Ending, Losses, Safeguard, Source};
+use rustc_hash::FxHashSet;
+
+use super::clock::{Clock, Reading};
+use super::decoder::{Consumer, Decoder, Pause, Request, source_of};
+use super::ring::SharedRing;
+use super::ticks::ProcessTicks;
+use super::{Obstacle, Shared, reach};
+use crate::event::{Annotations, Event, Hit, Lost, Role, Start, Window};
+use crate::files::SearchedFile;
+use crate::process::{self, Executable, Mapping, MemoryReading, PinnedFile, ProcessImage};
+use crate::source::{Collector, Ended, EventLog, ImageId, Report, TrackerSetup};
+use crate::target::{Allocators, GrowthWatch};
+
+/// The writers wake the reader for each quarter of the ring, unless they may make no system call.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(250);
+const LONGEST_SLEEP: Duration = Duration::from_millis(200);
+
+/// Ticks of all processes wait in one small ring.
+const LONGEST_SLEEP_WITH_TICKS: Duration = Duration::from_millis(40);
+
+const STUCK_AFTER: Duration = Duration::from_secs(2);
+
+const UPKEEP_EVERY: Duration = Duration::from_millis(50);
+
+/// What a follower shares with the thread that notices its process's end.
+pub struct Link {
+    pub ring: SharedRing,
+    ending: OnceLock<Ending>,
+}
+
+impl Link {
+    pub fn new(ring: SharedRing) -> Self {
+        Self { ring, ending: OnceLock::new() }
+    }
+
+    pub fn end(&self, ending: Ending) {
+        self.ending.get_or_init(|| ending);
+        self.ring.wake_reader();
+    }
+}
+
+/// Merges the ticks with the ring's events by time.
+struct Merger {
+    collector: Collector,
+    ticks: VecDeque<Tick>,
+    /// The time of the first of those.
+    next_tick_ns: u64,
+}
+
+impl Merger {
+    #[cold]
+    fn apply_ticks(&mut self, until_ns: u64) {
+        while let Some(tick) = self.ticks.pop_front_if(|it| it.header.time_ns <= until_ns) {
+            if let Some(hit) = Hit::check(bytemuck::bytes_of(&tick)) {
+                self.collector.apply(tick.header.time_ns, &Event::Hit(&hit), true);
+            }
+        }
+        self.next_tick_ns = self.ticks.front().map_or(u64::MAX, |it| it.header.time_ns);
+    }
+}
+
+impl Consumer for Merger {
+    #[inline(always)]
+    fn event(&mut self, time_ns: u64, event: &Event) {
+        if self.next_tick_ns <= time_ns {
+            self.apply_ticks(time_ns);
+        }
+        self.collector.apply(time_ns, event, true);
+    }
+}
+
+pub struct Follower {
+    shared: Arc<Shared>,
+    link: Arc<Link>,
+    pid: u32,
+    main_stack_top: u64,
+    source: Source,
+    decoder: Decoder,
+    merger: Merger,
+    ticks: Option<ProcessTicks>,
+    files: mpsc::Receiver<(ImageId, Report)>,
+    allocators: Allocators,
+    /// The code as of the last listing.
+    listed: FxHashSet<Mapping>,
+    safeguards: BTreeSet<Safeguard>,
+    growth: GrowthWatch,
+    resident_bytes: u64,
+    /// The records that were skipped while their threads could still finish them.
+    skipped: u64,
+    /// The position of an unfinished record, and since when it has held up a full ring.
+    held_up: Option<(u64, Instant)>,
+}
+
+impl Follower {
+    /// Reads all that must be read while the process waits for its ring.
+    pub fn new(
+        shared: &Arc<Shared>,
+        link: Arc<Link>,
+        id: ImageId,
+        image: ProcessImage,
+        file: &SearchedFile,
+    ) -> Result<Self> {
+        let (pid, config) = (id.pid, shared.config);
+        let ProcessImage { info, main_stack_top, code_start, exe, root } = image;
+        let is_forked = process::is_forked_image(&process::stat(pid)?);
+        let name = format!("{pid}-{}.events", info.exec_count);
+        let start = Start { info, exe, main_stack_top, from_start: true, is_forked };
+        let create_log =
+            |folder: &Path| EventLog::create(&folder.join(name), monotonic_ns(), &start);
+        let (reports, files) = shared.waker.channel();
+        let collector = Collector::new(TrackerSetup {
+            id,
+            log: shared.save_events.as_deref().map(create_log).transpose()?,
+            start,
+            executable: Some(Executable::new(Arc::clone(&file.mapped), code_start)),
+            root: root.into(),
+            parses_tables_early: false,
+            files: Arc::clone(&shared.files),
+            unloaded_queue: Arc::clone(&shared.unloaded_queue),
+            reports,
+        });
+        let source = source_of(config.sample_bytes);
+        let ticks = shared.ticks.as_ref().map(|it| it.start(pid, id.number, source)).transpose();
+        let ticks = ticks.inspect_err(|error| log::warn!("process {pid} gets no ticks: {error:#}"));
+        Ok(Self {
+            shared: Arc::clone(shared),
+            link,
+            pid,
+            main_stack_top,
+            source,
+            decoder: Decoder::new(
+                Clock::new(shared.first_reading, monotonic_ns()),
+                config.sample_bytes,
+            ),
+            merger: Merger { collector, ticks: VecDeque::new(), next_tick_ns: u64::MAX },
+            ticks: ticks.ok().flatten(),
+            files,
+            allocators: Allocators::new(pid, exe, Arc::clone(&shared.files), true),
+            listed: FxHashSet::default(),
+            safeguards: BTreeSet::new(),
+            growth: GrowthWatch::default(),
+            resident_bytes: 0,
+            skipped: 0,
+            held_up: None,
+        })
+    }
+
+    /// `hand_over` gives the process its ring. Returns the profile, and how many records it has.
+    pub fn run(&mut self, hand_over: impl FnOnce()) -> (Option<Ended>, u64) {
+        let (role, sample_bytes) = (Role::Primary, self.shared.config.sample_bytes);
+        let tick_hz = self.ticks.as_ref().map_or(0, ProcessTicks::hz);
+        let (code, unix_ns) = (self.read_code(), unix_ns());
+        let window = Window {
+            source: self.source,
+            sample_bytes,
+            sees_mappings: sample_bytes == 0,
+            unix_ns,
+            ..Window::default()
+        };
+        self.event(Event::RecordingStarted { role, tick_hz, unix_ns });
+        self.event(Event::WindowOpened { role, window });
+        self.read_memory();
+        // The files are opened and searched while the process already runs.
+        hand_over();
+        self.take_code(code);
+
+        let (mut sleep, mut upkept) = (SHORTEST_SLEEP, Instant::now());
+        let longest_sleep = if tick_hz == 0 { LONGEST_SLEEP } else { LONGEST_SLEEP_WITH_TICKS };
+        let ending = loop {
+            let (wakes, before) = (self.link.ring.wakes(), self.decoder.position);
+            if let Some(&ending) = self.link.ending.get() {
+                break ending;
+            }
+            self.drain(false);
+            if upkept.elapsed() >= UPKEEP_EVERY {
+                upkept = Instant::now();
+                self.keep_up();
+            }
+            let is_busy = self.decoder.position - before > self.link.ring.words().len() as u64 / 8;
+            sleep =
+                if is_busy { sleep / 2 } else { sleep * 2 }.clamp(SHORTEST_SLEEP, longest_sleep);
+            self.link.ring.sleep(wakes, sleep);
+        };
+        (self.finish(ending), self.decoder.records)
+    }
+
+    fn event(&mut self, event: Event) {
+        self.merger.collector.apply(monotonic_ns(), &event, true);
+    }
+
+    /// Handles the records that were reserved by now. With `is_last`, it waits for none.
+    fn drain(&mut self, is_last: bool) {
+        let link = Arc::clone(&self.link);
+        let (control, words) = (link.ring.control(), link.ring.words());
+        let lost = |counter: &std::sync::atomic::AtomicU64| counter.load(Acquire);
+        let (lost_frees, now) = (lost(&control.lost_frees), monotonic_ns());
+        let head = control.head.0.load(Acquire).min(self.decoder.position + words.len() as u64);
+        self.decoder.clock.set(Reading::now());
+        self.ticks.iter().for_each(|it| it.fetch(&mut self.merger.ticks));
+        self.merger.apply_ticks(0);
+        while self.decoder.position < head {
+            let before = self.decoder.position;
+            let limit = head.min(before + words.len() as u64 / 8);
+            match self.decoder.read(words, limit, &mut self.merger) {
+                Pause::AtLimit => {}
+                Pause::Request(request) => self.serve(request),
+                // A call that was killed in mid-record has had no effect on the program.
+                Pause::Unfinished if is_last => self.decoder.skip_unfinished(words, head),
+                Pause::Unfinished if self.decoder.position != before => {}
+                Pause::Unfinished if !self.is_stuck() => return,
+                // Its thread may have left by a signal handler, and the others have given up.
+                Pause::Unfinished => {
+                    self.decoder.skip_unfinished(words, head);
+                    self.skipped += 1;
+                }
+            }
+            link.ring.release(self.decoder.position);
+        }
+        self.merger.apply_ticks(now);
+        // Whichever block's free was dropped, it is among those that are live now.
+        self.decoder.lost_frees = lost_frees.wrapping_add(self.skipped) as u32;
+    }
+
+    /// Whether the same unfinished record has kept the ring full for long. A thread that still
+    /// finishes it may spoil a later one, so it is not skipped sooner.
+    fn is_stuck(&mut self) -> bool {
+        let (position, ring) = (self.decoder.position, &self.link.ring);
+        let waiting = ring.control().head.0.load(Relaxed).saturating_sub(position);
+        self.held_up.take_if(|it| it.0 != position || waiting < ring.words().len() as u64 / 2);
+        self.held_up.get_or_insert((position, Instant::now())).1.elapsed() > STUCK_AFTER
+    }
+
+    fn serve(&mut self, request: Request) {
+        match request {
+            Request::ListMappings => self.take_code(self.read_code()),
+            Request::CloseUnmapped if self.is_same_image() == Some(true) => {
+                let (read_ns, inodes) = (monotonic_ns(), process::mapped_inodes(self.pid));
+                self.merger.collector.close_unmapped(read_ns, &inodes, read_ns);
+                self.listed.retain(|it| inodes.contains(&(it.inode as u32)));
+                self.decoder.stacks.forget();
+                self.take_reports();
+            }
+            Request::CloseUnmapped => {}
+            Request::Starting { obstacle, path } => {
+                let obstacle = match obstacle {
+                    obstacle::ENVIRONMENT => Some(Obstacle::Environment),
+                    obstacle::FILTER => Some(Obstacle::Filter),
+                    _ => None,
+                };
+                let path = match path.as_os_str().is_empty() {
+                    true => self.merger.collector.process().exe.clone(),
+                    false => path,
+                };
+                self.shared.note_start(&path, obstacle, |files| {
+                    reach::of_command(files, &path, &process::proc_path(self.pid, "cwd"))
+                });
+            }
+        }
+    }
+
+    /// Gives `None` when the process has gone or is going.
+    fn is_same_image(&self) -> Option<bool> {
+        let stack_top = process::stat(self.pid).ok()?.startstack;
+        // The kernel shows 0 to a reader without the right to trace the process.
+        (stack_top != 0).then_some(stack_top == self.main_stack_top)
+    }
+
+    fn read_code(&self) -> Vec<Mapping> {
+        let code = process::executable_mappings(self.pid).ok();
+        code.filter(|_| self.is_same_image() == Some(true)).unwrap_or_default()
+    }
+
+    fn take_code(&mut self, code: Vec<Mapping>) {
+        if code.iter().all(|it| self.listed.contains(it)) {
+            return;
+        }
+        self.event(Event::MappingsListed { is_complete: true });
+        for mapping in code.iter().filter(|it| it.inode == 0 || !self.listed.contains(it)) {
+            self.merger.collector.map(monotonic_ns(), mapping.clone(), &PinnedFile::default());
+        }
+        self.listed = code.into_iter().collect();
+        self.decoder.stacks.forget();
+        self.take_reports();
+    }
+
+    fn take_reports(&mut self) {
+        let mut has_too_many = false;
+        for (_, report) in self.files.try_iter() {
+            match report {
+                Report::FileMapped(mapping, file) => {
+                    self.allocators.shim_reach.note_mapping(&mapping, &file);
+                    has_too_many |= self.allocators.add(&mapping.path, &file, 0..0).is_err();
+                    self.shared.keep_searched(file);
+                }
+                Report::FileClosed(file) => {
+                    self.allocators.remove(file);
+                    self.shared.forget_searched(file);
+                }
+                _ => {}
+            }
+        }
+        let is_bypassed = has_too_many
+            || self.allocators.has_any_past_shim()
+            || self.allocators.has_copy_past_shim();
+        let is_stripped = self.allocators.risks.has_stripped_allocator;
+        for (applies, safeguard) in
+            [(is_bypassed, Safeguard::BypassesShim), (is_stripped, Safeguard::StrippedAllocator)]
+        {
+            if applies && self.safeguards.insert(safeguard) {
+                self.event(Event::LateProbe);
+            }
+        }
+    }
+
+    fn keep_up(&mut self) {
+        match self.is_same_image() {
+            Some(true) => self.read_memory(),
+            // The next program does not load the shim.
+            Some(false) => return self.link.end(Ending::Execed),
+            None => {}
+        }
+        self.check_ticks();
+    }
+
+    fn check_ticks(&mut self) {
+        if let Some(change) =
+            self.ticks.as_mut().map(ProcessTicks::check_missed).filter(|&it| it != 0)
+        {
+            self.event(Event::TicksMissed(self.source, change));
+        }
+    }
+
+    fn read_memory(&mut self) {
+        let (memory, is_first) = (process::memory(self.pid), self.resident_bytes == 0);
+        if memory.resident > 0 {
+            self.resident_bytes = memory.resident;
+        }
+        if self.source == Source::InProcess
+            && (is_first || self.growth.is_due(memory.anonymous))
+            && !self.allocators.risks.keeps_own_tables()
+            && let Some(reading) = MemoryReading::take(self.pid)
+            && self.is_same_image() == Some(true)
+        {
+            self.growth.note(reading.anonymous, is_first);
+            self.event(Event::MemoryRead(reading));
+        }
+    }
+
+    fn finish(&mut self, ending: Ending) -> Option<Ended> {
+        self.link.ring.close();
+        let end_ns = monotonic_ns();
+        self.drain(true);
+        self.check_ticks();
+        if ending == Ending::Detached {
+            self.safeguards.insert(Safeguard::OutlivedRecord);
+            self.event(Event::OutlivedRecord);
+        }
+        let control = self.link.ring.control();
+        // Without a word from the shim, an empty ring does not mean that there were no calls.
+        let is_accepted = control.is_accepted.load(Relaxed) != 0;
+        let events = Losses {
+            ring_full_allocations: control.lost_allocations.load(Relaxed),
+            ring_full_frees: control.lost_frees.load(Relaxed).saturating_add(self.skipped),
+            ring_full_stacks: control.lost_stacks.load(Relaxed),
+            late_probes: (!is_accepted).into(),
+            ..Losses::default()
+        };
+        let ticks = self.ticks.as_ref().map_or(0, ProcessTicks::lost);
+        self.event(Event::Lost(self.source, Lost { events, ticks }));
+        self.event(Event::Annotated(Annotations {
+            safeguards: self.safeguards.iter().map(|it| it.name().into()).collect(),
+            resident_bytes: self.resident_bytes,
+            cold_rules: [self.shared.config.cold_rule; 2],
+        }));
+        self.decoder.stacks = Default::default();
+        let end_ns = self.decoder.clock.last_ns().max(end_ns);
+        self.merger.collector.end(Role::Primary, end_ns, ending)
+    }
+}

@@ -1,0 +1,202 @@
+//! The thread that gives each new process image a ring and a follower, and notices its end.
+
+use std::fs::{self, Permissions};
+use std::io::IoSlice;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::socket::{ControlMessage, MsgFlags, getsockopt, sendmsg, sockopt};
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+use profiler_profile::os;
+use profiler_profile::snapshot::Ending;
+use rustc_hash::FxHashMap;
+
+use super::follower::{Follower, Link};
+use super::ring::SharedRing;
+use super::{Shared, reach};
+use crate::process::{self, ProcessImage};
+use crate::source::ImageId;
+use crate::wake::Waker;
+
+/// A process that waits for its ring sees by the socket's time that the recorder still runs.
+const TOUCH_EVERY_MS: u8 = 100;
+
+/// While more last profiles than this wait to be written, new processes wait too.
+const MAX_WAITING_PROFILES: usize = 16;
+
+/// Stands for the socket and the waker among the pids.
+const NO_PID: u64 = 0;
+
+/// Only who knows its path can connect, and the command gets that in its environment.
+pub struct Socket {
+    listener: UnixListener,
+    pub path: PathBuf,
+    _folder: tempfile::TempDir,
+}
+
+impl Socket {
+    pub fn bind() -> Result<Self> {
+        let bind = || {
+            let folder = tempfile::TempDir::with_prefix("memprofd-")?;
+            let mut secret = [0; 12];
+            rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
+            // Every user can see the name that a socket was bound to.
+            let [public, path] =
+                ["0".repeat(24), hex::encode(secret)].map(|it| folder.path().join(it));
+            let listener = UnixListener::bind(&public)?;
+            listener.set_nonblocking(true)?;
+            fs::rename(&public, &path)?;
+            // The command's processes may become any user.
+            fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+            fs::set_permissions(folder.path(), Permissions::from_mode(0o711))?;
+            anyhow::Ok(Self { listener, path, _folder: folder })
+        };
+        bind().with_context(|| {
+            format!(
+                "cannot make a socket in {:?}; set TMPDIR to a short path that you can write to",
+                std::env::temp_dir()
+            )
+        })
+    }
+}
+
+pub struct Listener {
+    shared: Arc<Shared>,
+    epoll: Epoll,
+    /// The pidfds of the processes that have connected.
+    exits: FxHashMap<u32, OwnedFd>,
+    images: u32,
+}
+
+impl Listener {
+    pub fn new(shared: Arc<Shared>) -> Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        Ok(Self { shared, epoll, exits: FxHashMap::default(), images: 0 })
+    }
+
+    /// Returns after `stop` has been woken, when every follower has been told to end.
+    pub fn run(mut self, socket: &Socket, stop: &Waker) -> Result<()> {
+        let edge = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, NO_PID);
+        self.epoll.add(&socket.listener, edge)?;
+        self.epoll.add(stop, edge)?;
+        let mut events = [EpollEvent::empty(); 64];
+        loop {
+            let is_last = self.shared.is_stopping.load(Relaxed);
+            let is_backlogged = || self.shared.waiting_profiles.amount() > MAX_WAITING_PROFILES;
+            let timeout_ms = if is_last {
+                0
+            } else if is_backlogged() {
+                1
+            } else {
+                TOUCH_EVERY_MS
+            };
+            let count = self.epoll.wait(&mut events, timeout_ms).unwrap_or(0);
+            for event in &events[..count] {
+                self.end(event.data() as u32, Ending::Exited);
+            }
+            if is_last && count < events.len() {
+                break;
+            }
+            touch(&socket.path);
+            while self.shared.waiting_profiles.amount() <= MAX_WAITING_PROFILES
+                && let Ok((stream, _)) = socket.listener.accept()
+            {
+                self.accept(stream);
+                touch(&socket.path);
+            }
+        }
+        for pid in Vec::from_iter(self.exits.keys().copied()) {
+            let is_running = process::stat(pid).is_ok_and(|it| it.state != 'Z');
+            self.end(pid, if is_running { Ending::Detached } else { Ending::Exited });
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, pid: u32, ending: Ending) {
+        if let Some(exit) = self.exits.remove(&pid) {
+            let _closed_anyway = self.epoll.delete(exit);
+            self.shared.images.end(pid, ending);
+        }
+    }
+
+    /// A process that gets no ring runs on without one.
+    fn accept(&mut self, stream: UnixStream) {
+        let Ok(peer) = getsockopt(&stream, sockopt::PeerCredentials) else { return };
+        let pid = peer.pid() as u32;
+        if let Err(error) = self.follow(stream, pid) {
+            self.shared.warn_once(format!("{error:#}"), format!("process {pid} is not profiled"));
+        }
+    }
+
+    fn follow(&mut self, stream: UnixStream, pid: u32) -> Result<()> {
+        let exit =
+            process::open_pidfd(pid).context("it has ended before memprofd could answer it")?;
+        self.epoll.add(&exit, EpollEvent::new(EpollFlags::EPOLLIN, pid.into()))?;
+        self.exits.insert(pid, exit).into_iter().for_each(|old| _ = self.epoll.delete(old));
+        let exec_count = self.shared.images.replace(pid, 0);
+        let (image, shared) = (ProcessImage::read(pid, exec_count)?, Arc::clone(&self.shared));
+        let (ring, memory) =
+            SharedRing::new(shared.ring_bytes, shared.config.sample_bytes, shared.uses_counter)?;
+        let link = Arc::new(Link::new(ring));
+        self.images = self.images % (u32::MAX >> 2) + 1;
+        let (id, running) = (ImageId { pid, number: self.images }, shared.followers.add(1));
+        shared.images.begin(pid, Some(&link));
+        crate::thread::spawn("follower", move || {
+            if let Err(error) = follow_image(&shared, link, id, image, stream, memory) {
+                shared.warn_once(format!("{error:#}"), format!("process {pid} is not profiled"));
+            }
+            drop(running);
+            shared.waker.wake();
+        })?;
+        Ok(())
+    }
+}
+
+fn follow_image(
+    shared: &Arc<Shared>,
+    link: Arc<Link>,
+    id: ImageId,
+    image: ProcessImage,
+    stream: UnixStream,
+    memory: OwnedFd,
+) -> Result<()> {
+    let file =
+        shared.files.get(&process::open_executable(id.pid)?, &image.root, &image.info.exe)?;
+    shared.keep_searched(Arc::clone(&file));
+    if shared.is_left_to_probes(&file) {
+        return Ok(());
+    }
+    if let Some(obstacle) = reach::of_executable(&file) {
+        shared.note_start(&image.info.exe, Some(obstacle), |_| None);
+        return Ok(());
+    }
+    os::set_thread_niceness(os::URGENT);
+    let bytes = link.ring.bytes().to_ne_bytes();
+    let mut follower = Follower::new(shared, link, id, image, &file)?;
+    drop(file);
+    let (ended, records) = follower.run(move || {
+        let rights = [ControlMessage::ScmRights(&[memory.as_raw_fd()])];
+        // If it fails, the ring is never accepted, which counts as a loss.
+        let _ = sendmsg::<()>(
+            stream.as_raw_fd(),
+            &[IoSlice::new(&bytes)],
+            &rights,
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        );
+    });
+    shared.deliver(ended, records);
+    Ok(())
+}
+
+fn touch(path: &Path) {
+    let (now, flags) = (TimeSpec::UTIME_NOW, UtimensatFlags::NoFollowSymlink);
+    let _may_have_been_removed = utimensat(nix::fcntl::AT_FDCWD, path, &now, &now, flags);
+}

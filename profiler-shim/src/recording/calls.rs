@@ -1,0 +1,124 @@
+//! Turns every wrapped call into records.
+
+use core::ops::Range;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::call::Frame;
+use crate::shared::ring::kind;
+use crate::specs::Role;
+use crate::thread::{OuterCall, thread};
+use crate::{loader, sampler};
+
+const MAP_FIXED: usize = 0x10;
+const MAP_ANONYMOUS: usize = 0x20;
+const MAP_FAILED: usize = usize::MAX;
+
+/// The code of the files that have wrapped functions.
+static ALLOCATORS: [[AtomicUsize; 2]; 16] = [const { [const { AtomicUsize::new(0) }; 2] }; 16];
+
+pub fn note_allocator(code: Range<usize>) {
+    if let Some([start, end]) = ALLOCATORS.iter().find(|it| it[1].load(Relaxed) == 0) {
+        start.store(code.start, Relaxed);
+        end.store(code.end, Relaxed);
+    }
+}
+
+/// After a tail call from an allocator, the return address is in the shim.
+#[inline(always)]
+fn is_in_allocator(address: usize) -> bool {
+    let all = ALLOCATORS.iter().map(|[start, end]| start.load(Relaxed)..end.load(Relaxed));
+    loader::own_code().contains(&address)
+        || all.take_while(|it| it.end != 0).any(|it| it.contains(&address))
+}
+
+/// Only a thread's outermost call counts. A handler that runs inside it makes calls of its own.
+#[inline(always)]
+pub fn before(frame: &mut Frame) {
+    let (thread, signature, caller) = (thread(), frame.signature(), frame.return_address);
+    let (outer, pointer, size) = (thread.outer.get(), frame.pointer(), frame.size());
+    (frame.outer_call, frame.outer, frame.resized) = (thread.outer_call.get(), outer, 0);
+    let is_inside = frame.outer_call > frame.address() && is_in_allocator(caller);
+    frame.is_ignored =
+        is_inside && (size >= outer.least_size || (outer.freed != 0 && pointer == outer.freed));
+    // What a failing `new` allocates as its exception is not its block.
+    let mut own =
+        OuterCall { least_size: if signature.may_throw { size.max(1) } else { 0 }, freed: 0 };
+    match signature.role {
+        Role::Unmap => super::release(kind::UNMAP, |_| [pointer as u64, size]),
+        _ if frame.is_ignored => return,
+        Role::Free => {
+            own = OuterCall { least_size: u64::MAX, freed: pointer };
+            if pointer != 0 {
+                let is_nested = is_inside && outer.freed != 0;
+                super::free(
+                    if is_nested { kind::NESTED_FREE } else { kind::FREE },
+                    pointer,
+                    caller,
+                );
+            }
+        }
+        Role::Allocate => {}
+        _ => before_rare(frame),
+    }
+    if !matches!(signature.role, Role::Map | Role::Unmap | Role::Remap | Role::Control) {
+        thread.outer_call.set(frame.address());
+        thread.outer.set(own);
+    }
+}
+
+#[inline(never)]
+fn before_rare(frame: &mut Frame) {
+    let pointer = frame.pointer();
+    match frame.signature().role {
+        Role::ResizeOrFree if pointer != 0 => {
+            super::free(kind::FREE, pointer, frame.return_address)
+        }
+        Role::Resize | Role::ResizeInPlace => frame.resized = pointer,
+        Role::ResizeInto => frame.resized = frame.pointee(),
+        Role::Remap => super::release(kind::REMAP, |thread| {
+            [pointer as u64, frame.arguments[1] as u64, thread]
+        }),
+        Role::FreeHeap => super::notice(kind::FREE_ALL),
+        Role::Control if frame.resets_arena() => super::notice(kind::FREE_ALL),
+        _ => {}
+    }
+    if frame.resized != 0 {
+        super::begin_resize(frame.resized);
+    }
+}
+
+#[inline(always)]
+pub fn after(frame: &Frame) {
+    if frame.is_ignored {
+        return;
+    }
+    let (thread, role) = (thread(), frame.signature().role);
+    thread.restore_outer_call(frame.outer_call, frame.address());
+    thread.outer.set(frame.outer);
+    let (kind, address, size) = match role {
+        Role::Free | Role::Unmap | Role::FreeHeap | Role::Control => return,
+        Role::Allocate => (kind::ALLOCATION, frame.results[0], frame.size()),
+        Role::Map | Role::Remap => {
+            let address = if frame.results[0] == MAP_FAILED { 0 } else { frame.results[0] };
+            let flags = frame.arguments[3];
+            if role == Role::Map && flags & MAP_ANONYMOUS == 0 {
+                let is_over_other = address != 0 && flags & MAP_FIXED != 0;
+                return if is_over_other {
+                    super::release(kind::UNMAP, |_| [address as u64, frame.size()])
+                };
+            }
+            (if role == Role::Map { kind::MAP } else { kind::REMAPPED }, address, frame.size())
+        }
+        _ => {
+            let (address, size) = frame.block();
+            // Without a size, it would pass for a call that has freed its block.
+            let has_failed = role == Role::ResizeInto && frame.results[0] as i32 != 0;
+            (kind::ALLOCATION, address, size.max(has_failed.into()))
+        }
+    };
+    super::result(kind, address, size, frame.resized, (address != 0).then(|| frame.caller()));
+    if sampler::misses_frees() {
+        super::notice(kind::UNREPORTED_FREES);
+    }
+}

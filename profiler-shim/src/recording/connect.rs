@@ -1,0 +1,123 @@
+//! Asks the recorder for a ring. No descriptor stays open.
+
+use core::ffi::CStr;
+use core::slice;
+
+use crate::shared::ring::PATIENCE_NS;
+use crate::{clock, sys};
+
+const AF_UNIX: u16 = 1;
+const SOCK_STREAM: usize = 1;
+const NONBLOCK: usize = 0o4000;
+const CLOEXEC: usize = 0o2000000;
+const MSG_CMSG_CLOEXEC: usize = 0x4000_0000;
+const POLLIN: i16 = 1;
+const POLL_MS: usize = 20;
+
+/// `struct sockaddr_un`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Address {
+    family: u16,
+    path: [u8; 108],
+}
+
+struct Descriptor(usize);
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: it is ours.
+        unsafe { sys::call(sys::CLOSE, [self.0]) };
+    }
+}
+
+impl Address {
+    pub const NONE: Self = Self { family: 0, path: [0; 108] };
+
+    /// Gives `None` if the process has a seccomp filter that the recorder lacks. That filter might
+    /// kill it for the calls that follow.
+    pub fn parse(variable: &[u8]) -> Option<Self> {
+        let mut parts = variable.splitn(2, |&byte| byte == b':');
+        let (filters, path) = (parts.next()?, parts.next()?);
+        let mut address = Self { family: AF_UNIX, ..Self::NONE };
+        address.path.iter_mut().zip(path).take(107).for_each(|(place, byte)| *place = *byte);
+        seccomp_filters().is_none_or(|own| own <= number(filters)).then_some(address)
+    }
+
+    /// Returns the address and the size of the ring's memory.
+    pub fn ask_for_ring(&self) -> Option<(usize, usize)> {
+        // SAFETY: the address is valid, and the new descriptor has no other owner.
+        let socket = unsafe {
+            let kind = SOCK_STREAM | NONBLOCK | CLOEXEC;
+            let socket = Descriptor(sys::call(sys::SOCKET, [AF_UNIX.into(), kind, 0])?);
+            sys::call(sys::CONNECT, [socket.0, &raw const *self as usize, size_of::<Self>()])?;
+            socket
+        };
+        let mut request = Poll { descriptor: socket.0 as i32, events: POLLIN, results: 0 };
+        // SAFETY: it is given one valid entry.
+        while unsafe { sys::call(sys::POLL, [&raw mut request as usize, 1, POLL_MS]) } != Some(1) {
+            self.has_live_recorder().then_some(())?;
+        }
+        let (memory, bytes) = receive(&socket)?;
+        Some((sys::map_shared(memory.0, bytes)?, bytes))
+    }
+
+    /// The recorder keeps touching its socket. One that has stalled thus delays only the processes
+    /// that start in the next second.
+    fn has_live_recorder(&self) -> bool {
+        let mut status = [[0u64; 2]; 10];
+        // The offset puts the time of the last change, at byte 88 of `struct stat`, into one entry.
+        let place = &raw mut status as usize + 8;
+        // SAFETY: the path ends with a 0, and there is room for the 144 bytes.
+        let is_there = unsafe { sys::call(sys::STAT, [self.path.as_ptr() as usize, place]) };
+        is_there.is_some()
+            && clock::ns(clock::REALTIME_COARSE).abs_diff(sys::ns_of(status[6])) < PATIENCE_NS
+    }
+}
+
+/// `struct pollfd`.
+#[repr(C)]
+struct Poll {
+    descriptor: i32,
+    events: i16,
+    results: i16,
+}
+
+/// The message is the size of the ring's memory, and comes with its descriptor.
+fn receive(socket: &Descriptor) -> Option<(Descriptor, usize)> {
+    /// The level and the type of a control message with descriptors, and its length for one.
+    const RIGHTS: usize = 1 | 1 << 32;
+    const RIGHTS_BYTES: usize = 20;
+    let (mut bytes, mut control) = (0usize, [0usize; 3]);
+    let vector = [&raw mut bytes as usize, size_of::<usize>()];
+    let mut message = [0, 0, &raw const vector as usize, 1, &raw mut control as usize, 24, 0];
+    // SAFETY: this is a `struct msghdr`, whose buffers are valid.
+    unsafe { sys::call(sys::RECVMSG, [socket.0, &raw mut message as usize, MSG_CMSG_CLOEXEC]) }?;
+    let [RIGHTS_BYTES, RIGHTS, descriptor] = control else { return None };
+    Some((Descriptor(descriptor as u32 as usize), bytes))
+}
+
+/// It makes only calls that the loader has just made too.
+fn seccomp_filters() -> Option<u64> {
+    const AT_FDCWD: usize = -100isize as usize;
+    const STATUS: &CStr = c"/proc/self/status";
+    let mut buffer = [0u8; 8192];
+    // SAFETY: the path and the buffer are valid, and the kernel fills that many bytes.
+    let text = unsafe {
+        let file =
+            Descriptor(sys::call(sys::OPENAT, [AT_FDCWD, STATUS.as_ptr() as usize, CLOEXEC])?);
+        let start = buffer.as_mut_ptr();
+        slice::from_raw_parts(
+            start,
+            sys::call(sys::READ_BYTES, [file.0, start as usize, buffer.len()])?,
+        )
+    };
+    text.split(|&byte| byte == b'\n')
+        .find_map(|it| it.strip_prefix(b"Seccomp_filters:"))
+        .map(number)
+}
+
+fn number(text: &[u8]) -> u64 {
+    let digits = text.iter().filter(|it| it.is_ascii_digit());
+    digits.fold(0, |sum: u64, digit| sum.wrapping_mul(10).wrapping_add((digit - b'0').into()))
+}

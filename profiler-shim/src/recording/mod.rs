@@ -1,0 +1,241 @@
+//! Sends the process's calls, or its samples, to `memprofd record` through shared memory.
+
+pub mod calls;
+mod connect;
+pub mod programs;
+mod ring;
+mod stacks;
+
+use core::cell::UnsafeCell;
+use core::iter::empty;
+use core::mem::MaybeUninit;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
+
+use connect::Address;
+use ring::Ring;
+use stacks::Slots;
+
+use crate::shared::ring::{STACK_SLOTS, StackChange, kind};
+use crate::thread::{Thread, thread};
+use crate::unwind::{Cursor, cache, stack};
+use crate::{sandbox, sys};
+
+/// Code in no file is announced by the megabyte, and this many times at most.
+const MAX_ANONYMOUS_ANNOUNCEMENTS: u32 = 1024;
+
+/// The values of [`Connection::state`].
+const NEW: u8 = 0;
+const CONNECTING: u8 = 1;
+const OPEN: u8 = 2;
+const FAILED: u8 = 3;
+
+/// The kernel gives a forked child zeros here, however it was forked. It then gets its own ring.
+#[repr(C)]
+struct Connection {
+    state: AtomicU8,
+    ring: UnsafeCell<MaybeUninit<Ring>>,
+    /// The calls that other threads have made while one was connecting.
+    missed: AtomicU64,
+    anonymous_announcements: AtomicU32,
+    /// The code that the reader has been told of.
+    announced: [AtomicUsize; 256],
+    slots: Slots,
+}
+
+/// These are 0 unless the process is recorded.
+static CONNECTION: AtomicUsize = AtomicUsize::new(0);
+static SAMPLE_BYTES: AtomicU64 = AtomicU64::new(0);
+/// The address and the size of the ring, which a child does not inherit.
+static RING_MEMORY: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+
+static mut RECORDER: Address = Address::NONE;
+static THREADS: AtomicU32 = AtomicU32::new(0);
+
+/// Connects to the recorder that the variable names, if that wants the process.
+///
+/// # Safety
+/// It may run only once, before the program has a second thread.
+pub unsafe fn start(variable: &[u8]) {
+    let Some(address) = Address::parse(variable) else { return };
+    let Some(memory) = sys::map_wiped_on_fork(size_of::<Connection>()) else { return };
+    // SAFETY: the caller's promise.
+    unsafe { RECORDER = address };
+    CONNECTION.store(memory, Relaxed);
+    match connection().and_then(Connection::ring) {
+        Some(ring) => {
+            SAMPLE_BYTES.store(ring.control.settings.0.sample_bytes.load(Relaxed), Relaxed)
+        }
+        None => CONNECTION.store(0, Relaxed),
+    }
+}
+
+#[inline(always)]
+fn connection() -> Option<&'static Connection> {
+    // SAFETY: the memory stays mapped, and all zeros is a valid value.
+    unsafe { (CONNECTION.load(Relaxed) as *const Connection).as_ref() }
+}
+
+#[inline(always)]
+pub fn is_on() -> bool {
+    connection().is_some()
+}
+
+/// The interval that the recorder has asked for, or 0.
+pub fn sample_bytes() -> u64 {
+    SAMPLE_BYTES.load(Relaxed)
+}
+
+pub fn is_exact() -> bool {
+    is_on() && sample_bytes() == 0
+}
+
+impl Connection {
+    #[inline(always)]
+    fn ring(&self) -> Option<&Ring> {
+        let is_open = self.state.load(Acquire) == OPEN || self.connect();
+        // SAFETY: it was written before the state.
+        is_open
+            .then(|| unsafe { (*self.ring.get()).assume_init_ref() })
+            .filter(|it| !it.is_closed())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn connect(&self) -> bool {
+        if let Err(state) = self.state.compare_exchange(NEW, CONNECTING, Acquire, Acquire) {
+            self.missed.fetch_add((state == CONNECTING).into(), Relaxed);
+            return state == OPEN;
+        }
+        // SAFETY: the address no longer changes, the ring stays mapped, and nothing reads it yet.
+        let control = (!sandbox::has_filter()).then(|| unsafe {
+            let (address, bytes) = { RECORDER }.ask_for_ring()?;
+            RING_MEMORY[0].store(address, Relaxed);
+            RING_MEMORY[1].store(bytes, Relaxed);
+            Some((*self.ring.get()).write(Ring::at(address, bytes)?).control)
+        });
+        self.state.store(if control.flatten().is_some() { OPEN } else { FAILED }, Release);
+        let Some(control) = control.flatten() else { return false };
+        control.lost_frees.fetch_add(self.missed.load(Relaxed), Relaxed);
+        control.is_accepted.store(1, Release);
+        true
+    }
+}
+
+/// Runs `write` if there is a ring.
+#[inline(always)]
+fn with_ring(write: impl FnOnce(&Connection, &Ring, &Thread)) {
+    let (Some(connection), thread) = (connection(), thread()) else { return };
+    thread.open_records.update(|it| it.wrapping_add(1));
+    compiler_fence(Release);
+    if let Some(ring) = connection.ring() {
+        if thread.number.get() == 0 {
+            introduce(ring, thread);
+        }
+        write(connection, ring, thread);
+    }
+    compiler_fence(Release);
+    thread.open_records.update(|it| it.wrapping_sub(1));
+}
+
+#[cold]
+fn introduce(ring: &Ring, thread: &Thread) {
+    let (earlier, stack) = (THREADS.fetch_add(1, Relaxed), stack::of(thread));
+    thread.number.set(earlier % (u32::MAX >> 1) + 1);
+    thread.stack_slot.set((earlier as usize % STACK_SLOTS) as u8);
+    if !stack::is_top_of_main(stack.end) {
+        ring.send(kind::THREAD_STACK, [stack.start as u64, stack.len() as u64], empty());
+    }
+}
+
+/// Call this in a new child. It connects now, because it may go on to leave the recorder's reach.
+pub fn after_fork() {
+    if thread().open_records.get() == 0 {
+        with_ring(|_, _, _| {});
+    } else if let Some(connection) = connection() {
+        // A signal handler has forked, and the record under it is finished in memory of no use.
+        connection.state.store(FAILED, Relaxed);
+        let [address, bytes] = RING_MEMORY.each_ref().map(|it| it.load(Relaxed));
+        sys::map_zeros_at(address, bytes);
+        // SAFETY: that memory stays mapped. The interrupted call may still read the ring's fields.
+        unsafe { (*connection.ring.get()).write(Ring::closed_at(address)) };
+    }
+}
+
+/// Sends a record that may end a block or a mapping. The thread's number follows the values.
+#[inline(always)]
+fn release<const N: usize>(kind: u8, values: impl FnOnce(u64) -> [u64; N]) {
+    with_ring(
+        #[inline(always)]
+        |_, ring, thread| {
+            if ring.send(kind, values(thread.number.get().into()), empty()).is_none() {
+                ring.control.lost_frees.fetch_add(1, Relaxed);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+pub fn free(kind: u8, address: usize, caller: usize) {
+    release(kind, |_| [address as u64, caller as u64]);
+}
+
+pub fn begin_resize(address: usize) {
+    release(kind::RESIZE, |thread| [address as u64, thread]);
+}
+
+/// Sends a record that has only a kind.
+pub fn notice(kind: u8) {
+    release(kind, |_| []);
+}
+
+/// Sends a call's result. One without a stack only settles the `realloc` of `resized`, or has failed.
+#[inline(always)]
+pub fn result(kind: u8, address: usize, size: u64, resized: usize, caller: Option<Cursor>) {
+    with_ring(
+        #[inline(always)]
+        |connection, ring, thread| {
+            let values @ [a, b, c] = [address as u64, size, resized as u64];
+            let sent = match caller {
+                Some(caller) => connection.slots.send(ring, thread, kind, values, caller),
+                None => {
+                    let change = StackChange {
+                        thread: thread.number.get(),
+                        slot: STACK_SLOTS as u8,
+                        ..Default::default()
+                    };
+                    ring.send(kind, [a, b, c, change.pack()], empty())
+                }
+            };
+            if sent.is_none() {
+                ring.control.lost_allocations.fetch_add(caller.is_some().into(), Relaxed);
+                ring.control.lost_frees.fetch_add((resized != 0).into(), Relaxed);
+            }
+        },
+    );
+}
+
+/// Has the reader look at the mappings while they are as they are.
+fn await_listing(ring: &Ring, kind: u8) {
+    ring.send(kind, [], empty()).into_iter().for_each(|end| ring.flush(end));
+}
+
+/// A stack has an address in a file that was loaded after the start, or in no file.
+pub fn announce_code(bias: Option<usize>, address: usize) {
+    with_ring(|connection, ring, _| {
+        let key = bias.unwrap_or(address >> 20) ^ !cache::generation().rotate_right(16);
+        let place = &connection.announced[key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56];
+        let count_anonymous = || connection.anonymous_announcements.fetch_add(1, Relaxed);
+        if place.load(Relaxed) != key
+            && (bias.is_some() || count_anonymous() < MAX_ANONYMOUS_ANNOUNCEMENTS)
+        {
+            await_listing(ring, kind::CODE_MAPPED);
+            place.store(key, Relaxed);
+        }
+    });
+}
+
+/// The reader must be done with a library that the program may go on to rewrite.
+pub fn after_unloading() {
+    with_ring(|_, ring, _| await_listing(ring, kind::CODE_UNMAPPED));
+}

@@ -1,0 +1,45 @@
+//! Tells the recorder which programs the process starts. One that does not load the shim cannot
+//! speak for itself.
+
+use core::ffi::CStr;
+use core::iter::empty;
+
+use crate::environment;
+use crate::shared::ring::{MAX_PATH_BYTES, VARIABLE, kind, obstacle};
+use crate::{sandbox, sys};
+
+/// `variables` is `None` for a function that passes on the process's own.
+pub fn before_exec(path: usize, variables: Option<usize>) {
+    let variables = variables.unwrap_or_else(|| environment::current() as usize);
+    // The call itself would only fail for a bad pointer.
+    let is_valid = |address| address != 0 && (sandbox::has_filter() || sys::is_readable(address));
+    if !is_valid(path) {
+        return;
+    }
+    // SAFETY: the call reads the same strings.
+    let (path, keeps_shim) = unsafe {
+        let value = |name| environment::variable(variables as *const usize, name);
+        let is_shim = |it: &[u8]| it == b"libmemprofd_shim.so";
+        let keeps_shim = is_valid(variables)
+            && value(VARIABLE).is_some()
+            && value("LD_PRELOAD")
+                .is_some_and(|it| it.split(|it| b"/: ".contains(it)).any(is_shim));
+        (CStr::from_ptr(path as *const _).to_bytes(), keeps_shim)
+    };
+    let obstacle = match keeps_shim {
+        _ if sandbox::has_filter() => obstacle::FILTER,
+        true => obstacle::NONE,
+        false => obstacle::ENVIRONMENT,
+    };
+    super::with_ring(|_, ring, _| {
+        let bytes = path.iter().take(MAX_PATH_BYTES).map(|&byte| byte.into());
+        // The path may be relative to the directory that the process is in now.
+        ring.send(kind::STARTING, [obstacle], bytes).into_iter().for_each(|end| ring.flush(end));
+    });
+}
+
+pub fn before_fork() {
+    if sandbox::has_filter() {
+        super::with_ring(|_, ring, _| _ = ring.send(kind::STARTING, [obstacle::FILTER], empty()));
+    }
+}

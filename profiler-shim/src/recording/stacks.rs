@@ -1,0 +1,90 @@
+//! The slots in which threads keep their last stacks.
+//!
+//! A thread holds a slot only during one call, so nothing has to be released when it exits, and a
+//! signal handler simply takes another. It usually gets the same one again.
+
+use core::cell::UnsafeCell;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU32};
+
+use super::ring::{Patience, Ring};
+use crate::shared::end;
+use crate::shared::ring::{STACK_SLOTS, StackChange};
+use crate::sys;
+use crate::thread::Thread;
+use crate::unwind::Cursor;
+use crate::unwind::reuse::LastStack;
+
+const NAP_NS: u64 = 1_000_000;
+
+#[repr(C, align(128))]
+struct Slot {
+    is_held: AtomicU32,
+    /// How many of the stack's outer frames the reader has.
+    sent: UnsafeCell<usize>,
+    stack: UnsafeCell<LastStack>,
+}
+
+/// All zeros is a valid value.
+pub struct Slots {
+    /// Whether they were all held for so long that nobody waits for one again.
+    are_stuck: AtomicBool,
+    all: [Slot; STACK_SLOTS],
+}
+
+impl Slots {
+    /// Sends a record that ends with the stack from `start` outwards.
+    #[inline(always)]
+    pub fn send(
+        &self,
+        ring: &Ring,
+        thread: &Thread,
+        kind: u8,
+        [a, b, c]: [u64; 3],
+        start: Cursor,
+    ) -> Option<u64> {
+        // No slot is held for long, and no stack is walked in vain.
+        ring.head_with_room(8)?;
+        let number = thread.number.get();
+        let Some((index, slot)) =
+            self.try_to_hold(thread.stack_slot.get()).or_else(|| self.hold_any(ring, thread))
+        else {
+            let change =
+                StackChange { thread: number, slot: STACK_SLOTS as u8, end: end::NO_ROOM, kept: 0 };
+            ring.control.lost_stacks.fetch_add(1, Relaxed);
+            return ring.send(kind, [a, b, c, change.pack()], [start.pc].into_iter());
+        };
+        // SAFETY: the thread holds the slot.
+        let (sent, stack) = unsafe { (&mut *slot.sent.get(), &mut *slot.stack.get()) };
+        let kept = stack.update(thread, start).min(*sent);
+        let change = StackChange { thread: number, slot: index, end: stack.end, kept: kept as u16 };
+        let end = ring.send(kind, [a, b, c, change.pack()], stack.frames_from(kept));
+        *sent = if end.is_some() { usize::MAX } else { kept };
+        slot.is_held.store(0, Release);
+        end
+    }
+
+    #[inline(always)]
+    fn try_to_hold(&self, index: u8) -> Option<(u8, &Slot)> {
+        let slot = self.all.get(usize::from(index))?;
+        (slot.is_held.swap(1, Acquire) == 0).then_some((index, slot))
+    }
+
+    /// Holders run on without us, unless they are stopped in a signal handler or have left by one.
+    #[cold]
+    fn hold_any(&self, ring: &Ring, thread: &Thread) -> Option<(u8, &Slot)> {
+        let (mut patience, own) = (Patience::new(), usize::from(thread.stack_slot.get()));
+        loop {
+            let mut others = (1..=STACK_SLOTS).map(|step| ((own + step) % STACK_SLOTS) as u8);
+            if let Some(held) = others.find_map(|index| self.try_to_hold(index)) {
+                thread.stack_slot.set(held.0);
+                return Some(held);
+            }
+            if !ring.may_wait || self.are_stuck.load(Relaxed) || patience.is_over() {
+                self.are_stuck.store(true, Relaxed);
+                return None;
+            }
+            sys::wait(&self.all[0].is_held, 1, NAP_NS);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Notices when a recorded process restricts itself, so that the shim does nothing that would then
+//! kill it.
+
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::specs::Role;
+
+const SYS_PRCTL: u32 = 157;
+const SYS_SECCOMP: u32 = 317;
+const PR_SET_SECCOMP: u32 = 22;
+const PR_SET_TSC: u32 = 26;
+const SECCOMP_MODE_STRICT: u32 = 1;
+const SECCOMP_SET_MODE_STRICT: u32 = 0;
+const SECCOMP_SET_MODE_FILTER: u32 = 1;
+
+static HAS_FILTER: AtomicBool = AtomicBool::new(false);
+static FORBIDS_COUNTER: AtomicBool = AtomicBool::new(false);
+
+/// Whether the shim must make no system call.
+pub fn has_filter() -> bool {
+    HAS_FILTER.load(Relaxed)
+}
+
+/// Whether `rdtsc` would fault.
+#[inline(always)]
+pub fn forbids_counter() -> bool {
+    FORBIDS_COUNTER.load(Relaxed)
+}
+
+/// Takes the first arguments of `prctl` or `syscall`, before the call.
+pub fn note_call(role: Role, arguments: [usize; 4]) {
+    let [a, b, c, d] = arguments.map(|it| it as u32);
+    let call = if role == Role::Prctl { [SYS_PRCTL, a, b] } else { [a, b, c] };
+    // libseccomp tests for support with invalid calls, which change nothing.
+    let program = if role == Role::Prctl { arguments[2] } else { arguments[3] };
+    let (filters, forbids_counter) = match call {
+        [SYS_PRCTL, PR_SET_SECCOMP, SECCOMP_MODE_STRICT] => (true, true),
+        [SYS_SECCOMP, SECCOMP_SET_MODE_STRICT, 0] => (d == 0, d == 0),
+        [SYS_PRCTL, PR_SET_SECCOMP, _] | [SYS_SECCOMP, SECCOMP_SET_MODE_FILTER, _] => {
+            (program != 0, false)
+        }
+        [SYS_PRCTL, PR_SET_TSC, _] => (false, true),
+        _ => return,
+    };
+    HAS_FILTER.fetch_or(filters, Relaxed);
+    FORBIDS_COUNTER.fetch_or(forbids_counter, Relaxed);
+}

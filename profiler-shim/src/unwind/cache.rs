@@ -1,0 +1,68 @@
+//! The rules of the addresses that have been seen, shared by all threads without a lock.
+
+use core::mem::transmute;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::modules;
+use super::rule::{Kind, Rule};
+use crate::recording;
+
+const SET_BITS: u32 = 14;
+
+/// An entry is a rule and its key XOR that rule, so one that is half written matches no key.
+#[repr(align(64))]
+struct Set([[AtomicUsize; 2]; 4]);
+
+static SETS: [Set; 1 << SET_BITS] =
+    [const { Set([const { [const { AtomicUsize::new(0) }; 2] }; 4]) }; 1 << SET_BITS];
+
+/// Counts the times at which code may have been unloaded.
+static GENERATION: AtomicUsize = AtomicUsize::new(0);
+
+#[inline(always)]
+pub fn generation() -> usize {
+    GENERATION.load(Relaxed)
+}
+
+/// Other code may come to the addresses that are known.
+pub fn clear() {
+    GENERATION.fetch_add(1, Relaxed);
+}
+
+#[inline(always)]
+pub fn rule(address: usize) -> Rule {
+    // No key is 0, as an unused entry's is.
+    let key = !(address ^ generation().rotate_right(16));
+    let set = &SETS[address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - SET_BITS)];
+    for [checked, rule] in &set.0 {
+        let rule = rule.load(Relaxed);
+        if checked.load(Relaxed) ^ rule == key {
+            // SAFETY: the word is a rule, or 0, which is one too.
+            return unsafe { transmute::<usize, Rule>(rule) };
+        }
+    }
+    learn(address, key, set)
+}
+
+#[cold]
+#[inline(never)]
+fn learn(address: usize, key: usize, set: &Set) -> Rule {
+    let module = modules::find(address);
+    let rule = module.map_or(Rule::of(Kind::Unknown), |module| Rule::read(&module, address));
+    // This comes first, since a thread that finds the rule takes its code for known.
+    if !rule.is_permanent() {
+        recording::announce_code(module.map(|it| it.bias), address);
+    }
+    // SAFETY: a rule has no padding.
+    let word = unsafe { transmute::<Rule, usize>(rule) };
+    // The newest entry comes first, and the oldest goes.
+    let mut moved = [key ^ word, word];
+    for [checked, rule] in &set.0 {
+        let old = [checked.load(Relaxed), rule.load(Relaxed)];
+        checked.store(moved[0], Relaxed);
+        rule.store(moved[1], Relaxed);
+        moved = old;
+    }
+    rule
+}
