@@ -116,10 +116,13 @@ pub struct BlockLife {
 
 impl MemInfoBlock {
     /// The statistics of a single block.
+    #[inline(always)]
     pub fn of_block(block: BlockLife) -> Self {
         let lifetime = block.dealloc_ms.saturating_sub(block.alloc_ms);
-        let density = block.accesses.saturating_mul(100) / block.size.max(1);
-        let lifetime_density = density.saturating_mul(1000) / lifetime.max(1);
+        // Most blocks have no sampled access, and are spared the divisions.
+        let ratio = |value: u64, by: u64| if value == 0 { 0 } else { value / by.max(1) };
+        let density = ratio(block.accesses.saturating_mul(100), block.size);
+        let lifetime_density = ratio(density.saturating_mul(1000), lifetime);
         Self {
             alloc_count: 1,
             total_access_count: block.accesses,
@@ -149,11 +152,12 @@ impl MemInfoBlock {
     /// Adds a later block's statistics by LLVM's rules, but saturating where LLVM wraps.
     ///
     /// As in LLVM, the four `num_*` counters of `later` are discarded. An empty block is neutral.
+    #[inline(always)]
     pub fn merge(&mut self, later: &Self) {
-        if *later == Self::default() {
+        if later.alloc_count == 0 && *later == Self::default() {
             return;
         }
-        if *self == Self::default() {
+        if self.alloc_count == 0 && *self == Self::default() {
             *self = *later;
             return;
         }

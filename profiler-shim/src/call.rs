@@ -5,7 +5,7 @@ use core::ffi::CStr;
 use core::mem::offset_of;
 
 use crate::specs::{Role, Signature};
-use crate::thread::{OuterCall, thread};
+use crate::thread::thread;
 use crate::unwind::{Cursor, cache};
 use crate::wrappers::Wrapper;
 use crate::{exports, recording, sampler, samples, sandbox};
@@ -27,10 +27,11 @@ pub struct Frame {
     bases: [usize; 2],
     /// These are set before the call, for afterwards.
     pub outer_call: usize,
-    pub outer: OuterCall,
+    pub outer_size: u64,
     /// The followed block that is being resized, or 0.
     pub resized: usize,
     parent_seed: u64,
+    pub outer_freed: usize,
     pub is_ignored: bool,
     alignment: usize,
     pub return_address: usize,
@@ -134,7 +135,9 @@ impl Frame {
     #[inline(always)]
     pub fn caller(&self) -> Cursor {
         let sp = self.address() + size_of::<Self>();
-        Cursor { pc: self.return_address.wrapping_sub(1), sp, bases: self.bases }
+        // SAFETY: they are fields. Read as one vector, they would wait for the two stores to retire.
+        let bases = [0, 1].map(|index| unsafe { (&raw const self.bases[index]).read_volatile() });
+        Cursor { pc: self.return_address.wrapping_sub(1), sp, bases }
     }
 
     #[inline(always)]

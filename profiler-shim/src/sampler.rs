@@ -91,7 +91,7 @@ fn sample(address: usize, size: u64) -> usize {
 fn report(address: usize, size: u64, interval: u64) {
     if recording::is_on() {
         live::insert(address, 0);
-        return recording::result(kind::ALLOCATION, address, size, 0, Some(Cursor::here()));
+        return recording::result(kind::ALLOCATION, address, size, 0, Cursor::here());
     }
     // The table keeps a sample of the samples, if its own interval is wider.
     let [weight, kept_weight] =
@@ -154,7 +154,7 @@ pub fn end_resize(old: usize, new: usize, size: u64) {
         samples::remove(sample);
     }
     markers::resized(old, new, size);
-    recording::result(kind::ALLOCATION, new, size, old, None);
+    recording::bare_result(kind::ALLOCATION, new, size, old);
 }
 
 /// An exception leaves the allocator.

@@ -21,21 +21,15 @@ pub struct Thread {
     /// The start and the end of its stack, or zeros before the first walk.
     pub stack: Cell<[usize; 2]>,
     /// The rest is for recording.
-    pub outer: Cell<OuterCall>,
+    /// The least size of a block that may be the one that the outer call returns.
+    pub outer_size: Cell<u64>,
     /// 0 before its first record.
     pub number: Cell<u32>,
+    /// The block that the outer call frees, or 0.
+    pub outer_freed: Cell<usize>,
     pub stack_slot: Cell<u8>,
     /// How many of its records are in the making. A signal handler can add one.
     pub open_records: Cell<u8>,
-}
-
-/// What tells the calls that serve [`Thread::outer_call`] from others inside it.
-#[derive(Clone, Copy)]
-pub struct OuterCall {
-    /// A smaller block is not the one that the call returns.
-    pub least_size: u64,
-    /// The block that the call frees, or 0.
-    pub freed: usize,
 }
 
 // Stable Rust has no thread-locals without std. Those of a preloaded library are at a fixed offset

@@ -58,7 +58,7 @@ impl CrossCheck {
     }
 
     /// Takes a hit that `heap` has taken. `is_counted` tells whether it has a context.
-    #[inline]
+    #[inline(always)]
     pub fn hit(
         &mut self,
         hit: &Hit,

@@ -26,7 +26,7 @@ use crate::event::{
     SOURCES, Start,
 };
 use crate::heap::{ContextId, Stacks};
-use crate::unwind::{self, AddressSpace, Unloading};
+use crate::unwind::{self, AddressSpace, LastStack, Unloading};
 use cross_check::CrossCheck;
 use frames::AllocatorFrames;
 use interrupted::InterruptedStacks;
@@ -59,6 +59,8 @@ pub struct Aggregator {
     frames: AllocatorFrames,
     /// The stack of the hit at hand.
     locations: Vec<u32>,
+    /// By the low bits of the thread's id.
+    last_stacks: [LastStack; 4],
     interrupted: InterruptedStacks,
     stacks: Stacks,
     numbered: NumberedStacks,
@@ -86,7 +88,7 @@ impl Aggregator {
     }
 
     /// Without `has_time`, it neither parses an unwind table nor walks a large heap.
-    #[inline]
+    #[inline(always)]
     pub fn apply(&mut self, time_ns: u64, event: &Event, has_time: bool) -> Outcome {
         match event {
             Event::Hit(hit) if self.execed_ns.is_none() => self.hit(time_ns, hit, has_time),
@@ -178,7 +180,7 @@ impl Aggregator {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hit(&mut self, time_ns: u64, hit: &Hit, has_time: bool) -> Outcome {
         let mut is_wanted = false;
         for recording in self.recordings.iter().filter(|it| it.takes(hit)) {
@@ -225,6 +227,7 @@ impl Aggregator {
     }
 
     /// Gives `None` for a mapping that is not the program's own.
+    #[inline(never)]
     fn context(
         &mut self,
         time_ns: u64,
@@ -235,7 +238,8 @@ impl Aggregator {
         let (space, stack) = (&mut self.space, &mut self.locations);
         let copy = StackCopy { base: event.stack_base, bytes };
         let interrupted = || self.interrupted.under(event);
-        let truncation = unwind::unwind(space, event.caller, copy, interrupted, stack);
+        let last = &mut self.last_stacks[event.header.thread as usize % 4];
+        let truncation = unwind::unwind(space, last, event.caller, copy, interrupted, stack);
         if std::mem::take(&mut space.lacks_table) {
             return Err(Outcome::NeedsTime);
         }

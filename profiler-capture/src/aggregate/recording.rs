@@ -144,7 +144,7 @@ impl Recording {
     }
 
     /// Call this after [`Self::hit`].
-    #[inline]
+    #[inline(always)]
     pub fn check(&mut self, hit: &Hit, is_counted: bool, caller_at: impl Fn(u64) -> Caller) {
         self.cross_check.hit(hit, is_counted, &self.heap, caller_at);
     }
@@ -191,7 +191,7 @@ impl Recording {
 
     /// `context` is `None` unless the call made a block that was sampled, or the program itself
     /// mapped anonymous memory. `addresses` are those of a tick.
-    #[inline]
+    #[inline(always)]
     pub fn hit(
         &mut self,
         time_ns: u64,
@@ -232,7 +232,7 @@ impl Recording {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate(&mut self, call: Call, event: &Allocation, context: Option<ContextId>, at: Moment) {
         let &Allocation { header, address, size, weight, resized, .. } = event;
         // No block is the right answer to a size of 0, for which `realloc` frees.

@@ -34,7 +34,7 @@ impl StackCopy<'_> {
     }
 
     #[inline]
-    fn word(&self, address: u64) -> Option<u64> {
+    pub(crate) fn word(&self, address: u64) -> Option<u64> {
         self.bytes_at(address).copied().map(u64::from_le_bytes)
     }
 }

@@ -33,6 +33,7 @@ pub(super) enum Fate {
 }
 
 impl Block {
+    #[inline]
     pub fn new(size: u64, weight: f32, context: ContextId, at: Moment) -> Self {
         // The weight may come from the target. This keeps the variances finite, and turns NaN into 0.
         let weight = if weight > 0.0 { weight.min(u32::MAX as f32) } else { 0.0 };
@@ -89,10 +90,12 @@ impl Block {
         variance(self.weight.into()) * (self.size as f64).powi(2)
     }
 
+    #[inline]
     pub fn lifetime_us(&self, end: Moment) -> u64 {
         end.ns.saturating_sub(self.born_ns) / 1000 + self.earlier_us()
     }
 
+    #[inline(always)]
     pub fn add_life_to(&self, stats: &mut ContextStats, end: Moment, fate: Fate, tick_hz: u32) {
         let (weight, lifetime_us) = (u64::from(self.count()), self.lifetime_us(end));
         let mut mib = MemInfoBlock::of_block(BlockLife {

@@ -4,6 +4,7 @@ mod block;
 mod earlier;
 mod extrapolation;
 mod history;
+mod live;
 mod mappings;
 #[cfg(test)]
 mod margin_tests;
@@ -15,8 +16,7 @@ mod tests;
 mod totals;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
+
 use std::mem::take;
 
 use rustc_hash::FxHashMap;
@@ -31,6 +31,7 @@ pub use totals::{AllocationTotals, BucketCounts};
 
 use block::{Block, Fate};
 use earlier::EarlierWindows;
+use live::LiveBlocks;
 use profiler_profile::snapshot::{ContextStats, Growth};
 use suspects::EarlierSuspects;
 
@@ -68,8 +69,7 @@ impl ContextState {
 
 #[derive(Default)]
 pub struct Heap {
-    /// The live blocks, keyed by address.
-    blocks: BTreeMap<u64, Block>,
+    blocks: LiveBlocks,
     /// The block that each thread has passed to `realloc`. It is kept apart, because another thread
     /// may be given the same address before that call returns.
     resizing: FxHashMap<u32, (u64, Block)>,
@@ -142,14 +142,14 @@ impl Heap {
         ns: u64,
         age_ns: u64,
     ) {
-        if !self.blocks.contains_key(&address) {
+        if self.blocks.get(address).is_none() {
             let at = Moment { ns, cpu: 0 };
             self.add(address, Block::new(size, weight, context, at).aged(age_ns, address), at);
         }
     }
 
     pub fn has_adopted(&self, address: u64, size: u64) -> bool {
-        self.blocks.get(&address).is_some_and(|it| it.is_adopted() && it.size == size)
+        self.blocks.get(address).is_some_and(|it| it.is_adopted() && it.size == size)
     }
 
     /// Adds a block from a pool. If it lies inside a block that the pool took from another
@@ -162,17 +162,17 @@ impl Heap {
         context: ContextId,
         at: Moment,
     ) {
-        if let Some((&start, around)) = self.blocks.range(..=address).next_back()
+        if let Some((start, around)) = self.blocks.at_or_before(address)
             && !around.is_pooled
             && address - start < around.size
-            && let Some(around) = self.blocks.remove(&start)
+            && let Some(around) = self.blocks.remove(start)
         {
             self.retire(around, at, Fate::Censored);
         }
         self.add(address, Block { is_pooled: true, ..Block::new(size, weight, context, at) }, at);
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, address: u64, block: Block, at: Moment) {
         let (size, weight, context) = (block.size, block.count(), block.context);
         let bytes = block.bytes();
@@ -198,7 +198,7 @@ impl Heap {
             self.peaks += 1;
         }
         if self.blocks.len() + self.resizing.len() > MAX_BLOCKS
-            && let Some(block) = self.blocks.remove(&address)
+            && let Some(block) = self.blocks.remove(address)
         {
             self.counts.too_many_blocks += 1;
             self.retire(block, at, Fate::Censored);
@@ -206,16 +206,16 @@ impl Heap {
     }
 
     pub fn free(&mut self, address: u64, at: Moment) {
-        match self.blocks.remove(&address) {
-            Some(block) => self.retire(block, at, Fate::Freed),
+        match self.blocks.remove(address) {
+            Some(block) => self.retire_inline(block, at, Fate::Freed),
             None => self.counts.unknown_frees += 1,
         }
     }
 
     pub fn is_inside_block(&self, address: u64) -> bool {
-        self.blocks
-            .range(..address)
-            .next_back()
+        address
+            .checked_sub(1)
+            .and_then(|it| self.blocks.at_or_before(it))
             .is_some_and(|(start, it)| address - start < it.size)
     }
 
@@ -223,7 +223,7 @@ impl Heap {
     pub fn begin_resize(&mut self, thread: u32, address: u64, at: Moment) {
         // An earlier call may never have returned.
         self.abort_resize(thread, at);
-        if let Some(block) = self.blocks.remove(&address) {
+        if let Some(block) = self.blocks.remove(address) {
             self.resizing.insert(thread, (address, block));
         }
     }
@@ -239,8 +239,8 @@ impl Heap {
     /// Puts back the block that the thread passed to `realloc`, which has left it unchanged.
     pub fn abort_resize(&mut self, thread: u32, at: Moment) {
         let Some((address, block)) = self.resizing.remove(&thread) else { return };
-        if let Entry::Vacant(place) = self.blocks.entry(address) {
-            place.insert(block);
+        if self.blocks.get(address).is_none() {
+            self.blocks.insert(address, block);
         } else {
             self.counts.unseen_frees += 1;
             self.retire(block, at, Fate::Censored);
@@ -251,7 +251,7 @@ impl Heap {
     pub fn tick(&mut self, addresses: &[SampledAddress]) {
         self.ticks += 1;
         for sampled in addresses {
-            let Some((start, block)) = self.blocks.range_mut(..=sampled.address).next_back() else {
+            let Some((start, block)) = self.blocks.at_or_before_mut(sampled.address) else {
                 continue;
             };
             let offset = sampled.address - start;
@@ -313,7 +313,13 @@ impl Heap {
         self.earlier_totals.combine(&take(&mut self.window_totals), add_scaled);
     }
 
+    #[inline(never)]
     fn retire(&mut self, block: Block, at: Moment, fate: Fate) {
+        self.retire_inline(block, at, fate);
+    }
+
+    #[inline(always)]
+    fn retire_inline(&mut self, block: Block, at: Moment, fate: Fate) {
         let state = &mut self.contexts[block.context.index()];
         state.update_peak(self.peaks);
         state.stats.live_count -= u64::from(block.count());

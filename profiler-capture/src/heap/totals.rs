@@ -18,6 +18,7 @@ impl Default for BucketCounts {
 }
 
 impl BucketCounts {
+    #[inline]
     pub(super) fn record(&mut self, value: u64, weight: u32) {
         let count = &mut self.buckets[usize::from(Distribution::bucket_of(value))];
         *count = count.saturating_add(weight.into());

@@ -53,7 +53,7 @@ struct Shared {
     config: CaptureConfig,
     ring_bytes: u32,
     /// Whether the caller traces the command, and probes what the shim cannot reach.
-    is_traced: bool,
+    is_traced: AtomicBool,
     uses_counter: bool,
     first_reading: Reading,
     ticks: Option<Arc<TickSource>>,
@@ -85,7 +85,8 @@ impl Shared {
     /// A tracer must step aside for a debugger, and only the probes tell it when.
     fn is_left_to_probes(&self, executable: &SearchedFile) -> bool {
         let is_debugger = || executable.mapped.elf.imports_any(|name| name == b"ptrace");
-        self.is_traced && (reach::of_executable(executable).is_some() || is_debugger())
+        self.is_traced.load(Relaxed)
+            && (reach::of_executable(executable).is_some() || is_debugger())
     }
 
     /// Warns if a program will have no profile.
@@ -96,7 +97,7 @@ impl Shared {
         look: impl FnOnce(&FileCache) -> Option<(PathBuf, Obstacle)>,
     ) {
         // The tracer probes every program that has an obstacle, but no fork of a recorded one.
-        if self.is_traced && known != Some(Obstacle::Filter) {
+        if self.is_traced.load(Relaxed) && known != Some(Obstacle::Filter) {
             return;
         }
         if let Some((path, obstacle)) = look(&self.files).or(known.map(|it| (path.to_owned(), it)))
@@ -139,18 +140,17 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// `library` is the shim. `waker` is woken for each last profile. With `is_traced`, the caller
-    /// has the privilege for ticks, and asks [`Self::note_exec`] at each exec.
+    /// `library` is the shim. `waker` is woken for each last profile.
     pub fn start(
         options: Options,
         config: CaptureConfig,
         library: PathBuf,
-        is_traced: bool,
+        may_load_bpf: bool,
         waker: &Waker,
     ) -> Result<Self> {
         session::prepare(&options)?;
         let first_reading = Reading::now();
-        let ticks = (is_traced && config.tick_hz > 0).then(|| TickSource::load(config.tick_hz));
+        let ticks = (may_load_bpf && config.tick_hz > 0).then(|| TickSource::load(config.tick_hz));
         let ticks = ticks.and_then(|it| {
             it.inspect_err(|error| log::warn!("accesses are not sampled: {error:#}")).ok()
         });
@@ -159,7 +159,7 @@ impl Recorder {
         let shared = Arc::new(Shared {
             config: CaptureConfig { sample_bytes, ..config },
             ring_bytes: options.ring_bytes,
-            is_traced,
+            is_traced: AtomicBool::new(false),
             uses_counter: clock::trusts_counter(),
             first_reading,
             ticks,
@@ -181,6 +181,11 @@ impl Recorder {
         let listener =
             crate::thread::spawn("listener", move || listener.run(&its_socket, &its_stop))?;
         Ok(Self { shared, socket, library, stop, listener })
+    }
+
+    /// The caller traces the command, and calls [`Self::note_exec`] at each exec.
+    pub fn note_tracer(&self) {
+        self.shared.is_traced.store(true, Relaxed);
     }
 
     /// The value of [`VARIABLE`] for the command.

@@ -87,9 +87,16 @@ impl Collector {
     }
 
     /// Returns `false`, with nothing done, if the event is slow and there is no time.
-    #[inline]
+    #[inline(always)]
     pub fn apply(&mut self, time_ns: u64, event: &Event, has_time: bool) -> bool {
-        let outcome = self.aggregator.apply(time_ns, event, has_time);
+        match self.aggregator.apply(time_ns, event, has_time) {
+            Outcome::Applied if self.setup.log.is_none() => true,
+            outcome => self.follow_up(outcome, time_ns, event, has_time),
+        }
+    }
+
+    #[cold]
+    fn follow_up(&mut self, outcome: Outcome, time_ns: u64, event: &Event, has_time: bool) -> bool {
         match outcome {
             Outcome::NeedsTime => return false,
             Outcome::NeedsMappings if !has_time => return false,

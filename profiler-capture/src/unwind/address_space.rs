@@ -91,8 +91,8 @@ pub struct AddressSpace {
     /// The address last seen at each stack position. Most of a stack is unchanged since the last
     /// call, and this lookup need not wait for the return address to leave another core's cache.
     recent: Vec<Option<(u64, CallSite)>>,
-    /// The stack pointers of the last stack's frames.
-    pub(super) last_frames: Vec<u64>,
+    /// Counts the times at which call sites were forgotten.
+    pub(super) generation: u64,
     /// Keyed by module and offset, so that a library that is loaded again keeps its locations.
     location_ids: FxHashMap<(Option<u32>, u64), u32>,
     locations: Vec<(Option<u32>, u64)>,
@@ -120,7 +120,7 @@ impl AddressSpace {
         let overlapped: Vec<(u64, Region)> = overlapped.map(|(&at, &old)| (at, old)).collect();
         if overlapped.iter().any(|&(_, old)| Region { end, ..old } != new) {
             self.sites.retain(|address, _| !(start..end).contains(address));
-            self.recent.fill(None);
+            self.forget_recent();
         }
         for (old_start, old) in overlapped {
             self.regions.remove(&old_start);
@@ -134,12 +134,17 @@ impl AddressSpace {
         self.regions.insert(start, new);
     }
 
+    fn forget_recent(&mut self) {
+        self.recent.fill(None);
+        self.generation += 1;
+    }
+
     /// The kernel does not report unmappings, so a JIT compiler's old code would otherwise pile up.
     pub fn forget_anonymous_code(&mut self) {
         self.regions.retain(|_, region| region.module.is_some() || region.is_probe);
         let locations = &self.locations;
         self.sites.retain(|_, site| locations[site.location as usize].0.is_some());
-        self.recent.fill(None);
+        self.forget_recent();
     }
 
     pub fn regions(&self) -> usize {
@@ -180,11 +185,12 @@ impl AddressSpace {
     pub fn unload(&mut self, id: FileId) -> Option<Unloading> {
         let index = self.modules.iter().position(|it| it.id == id && it.file.is_some())?;
         self.regions.retain(|_, region| region.module != Some(index as u32));
-        let (module, locations) = (&mut self.modules[index], &self.locations);
-        if module.has_locations {
+        if self.modules[index].has_locations {
+            let locations = &self.locations;
             self.sites.retain(|_, site| locations[site.location as usize].0 != Some(index as u32));
-            self.recent.fill(None);
+            self.forget_recent();
         }
+        let (module, locations) = (&mut self.modules[index], &self.locations);
         let new = std::mem::take(&mut module.new_locations).into_iter();
         let locations = new.map(|location| (location, locations[location as usize].1)).collect();
         Some(Unloading { file: module.file.take()?, module: module.description.clone(), locations })

@@ -1,17 +1,19 @@
 //! Turns a copied stack into the list of its call sites.
 //!
 //! Each return address is looked up in `.eh_frame` once. After that a frame costs one table lookup
-//! and one read of the copy.
+//! and one read of the copy, and the frames that the last stack had too cost only that read.
 
 mod address_space;
+mod reuse;
 
 use profiler_common::event::Registers;
 
 pub use address_space::{AddressSpace, Code, LoadedModule, Unloading};
+pub use reuse::LastStack;
 
 use crate::arch::PAGE_BYTES;
 pub use crate::arch::StackCopy;
-use crate::arch::unwind::{Cursor, Rule, Step, prefetch};
+use crate::arch::unwind::{Cursor, Rule, Step};
 use profiler_profile::snapshot::Truncation;
 
 /// A deeper stack is truncated.
@@ -21,6 +23,7 @@ const MAX_FRAMES: usize = 4096;
 /// truncated. `interrupted` gives the stack under an alternate signal stack.
 pub fn unwind<'a>(
     space: &mut AddressSpace,
+    last: &mut LastStack,
     registers: Registers,
     mut stack: StackCopy<'a>,
     interrupted: impl Fn() -> Option<StackCopy<'a>>,
@@ -28,16 +31,20 @@ pub fn unwind<'a>(
 ) -> Option<Truncation> {
     let mut registers = Cursor::from(registers);
     locations.clear();
-    // The frames are probably where the last stack had them. Without prefetching, one cache miss
-    // after another would take most of the time.
-    for sp in space.last_frames.drain(..) {
-        prefetch(stack, sp);
-    }
+    last.begin(space.generation);
     // A return address points after its call, and may already be in the next function.
     let mut pc = registers.ip.wrapping_sub(1);
     // Whether unwind information led to it. A frame pointer may lead to any number.
     let mut is_return_address = false;
     loop {
+        if pc != registers.ip
+            && let Some(callers) = last.callers(&registers, stack)
+            && locations.len() + callers.len() <= MAX_FRAMES
+        {
+            locations.extend(callers.iter().rev());
+            last.keep(Some(registers), stack);
+            return None;
+        }
         // The kernel's return-probe trampoline is at the start of a page, so the byte before it
         // belongs to another mapping.
         if pc % PAGE_BYTES == PAGE_BYTES - 1
@@ -59,13 +66,16 @@ pub fn unwind<'a>(
             Err(truncation) => return Some(truncation),
         };
         locations.push(site.location);
-        space.last_frames.push(registers.sp);
+        last.walked.push((registers, site));
         if stack.bytes.is_empty() {
             return Some(Truncation::RingFull);
         }
         is_return_address = matches!(site.rule, Rule::Frame { .. });
         match site.rule.step(&mut registers, stack) {
-            Step::Root => return None,
+            Step::Root => {
+                last.keep(None, stack);
+                return None;
+            }
             Step::Caller => pc = registers.ip.wrapping_sub(1),
             Step::Interrupted => {
                 pc = registers.ip;
@@ -105,7 +115,7 @@ mod tests {
             space.map(mapping, Some(Arc::new(MappedFile::read(file).unwrap())));
         }
         let (mut random, mut sampler) = (fastrand::Rng::with_seed(3), Sampler::default());
-        let (mut locations, mut deepest) = (Vec::new(), 0);
+        let (mut locations, mut last, mut deepest) = (Vec::new(), LastStack::default(), 0);
         for _ in 0..3000 {
             let base = [0, 1 << 40, u64::MAX - random.u64(..16), u64::MAX - 999][random.usize(..4)];
             let mut word = || match random.u8(..5) {
@@ -119,7 +129,7 @@ mod tests {
             let words: [u64; 256] = std::array::from_fn(|_| word());
             let registers = Registers { sp: base, ..bytemuck::cast([(); 4].map(|()| word())) };
             let stack = StackCopy { base, bytes: bytemuck::bytes_of(&words) };
-            unwind(&mut space, registers, stack, || None, &mut locations);
+            unwind(&mut space, &mut last, registers, stack, || None, &mut locations);
             deepest = deepest.max(locations.len());
 
             let user = bytemuck::cast([(); 21].map(|()| word()));

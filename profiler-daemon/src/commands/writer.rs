@@ -54,9 +54,10 @@ impl Writer {
                 };
                 peak_with_child = peak_with_child.max(resident + symbolizer.peak_child_rss_bytes());
                 release_free_memory();
-                let written = export::write_profile(&folder, &snapshot, raw_version)
-                    .map_err(|error| rescue(&snapshot, &mut spare_folder, error))?;
-                Ok(Digest::new(&snapshot, written))
+                let (written, view, digest) =
+                    export::write_profile_quickly(&folder, &snapshot, raw_version, Digest::new)
+                        .map_err(|error| rescue(&snapshot, &mut spare_folder, error))?;
+                Ok(digest.with_files(&view, written))
             };
             (jobs.map(write).collect(), peak_with_child)
         })?;

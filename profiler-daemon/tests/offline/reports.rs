@@ -26,8 +26,7 @@ fn report_of(snapshot: &Snapshot, format: Format) -> String {
 /// The summary, with `DIR` for the temporary directory.
 fn summary_of(snapshots: &[Snapshot]) -> String {
     let dir = tempfile::tempdir().unwrap();
-    let digest =
-        |it| Digest::new(it, write_profile(&dir.path().join("a b"), it, RawVersion::V4).unwrap());
+    let digest = |it| synthetic::digest(&dir.path().join("a b"), it);
     let mut out = Vec::new();
     report::summary(&Vec::from_iter(snapshots.iter().map(digest)), &mut out).unwrap();
     String::from_utf8(out).unwrap().replace(dir.path().to_str().unwrap(), "DIR")

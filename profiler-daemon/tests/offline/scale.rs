@@ -45,7 +45,8 @@ fn a_large_profile_is_written_in_bounded_memory() {
 
     let written = write_profile(dir.path(), &snapshot, RawVersion::V4).unwrap();
     assert_eq!(written.contexts, 50_000);
-    Digest::new(&snapshot, written);
+    let view = profiler_profile::snapshot::View::new(&snapshot);
+    Digest::new(&view).with_files(&view, written);
 
     let peak_kib = procfs::process::Process::myself().unwrap().status().unwrap().vmhwm.unwrap();
     println!("written in {:?}, with {peak_kib} KiB resident at most", start.elapsed());

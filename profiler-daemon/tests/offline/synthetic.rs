@@ -1,6 +1,8 @@
 //! Snapshots of programs that never ran.
 
 use profiler_common::mib::{BlockLife, MemInfoBlock};
+use profiler_profile::export::{RawVersion, write_profile_quickly};
+use profiler_profile::report::Digest;
 use profiler_profile::snapshot::*;
 
 const LIFETIME_MS: u64 = 300_000;
@@ -152,4 +154,11 @@ pub fn service(pid: u32) -> Snapshot {
     capture.size_lifetimes.add(11, 2, 1024);
     capture.size_lifetimes.add(5, 13, 65_536);
     snapshot
+}
+
+/// Writes a profile as `record` does, and gives what its summary is made from.
+pub fn digest(dir: &std::path::Path, snapshot: &Snapshot) -> Digest {
+    let (written, view, digest) =
+        write_profile_quickly(dir, snapshot, RawVersion::V4, Digest::new).unwrap();
+    digest.with_files(&view, written)
 }

@@ -7,7 +7,10 @@ mod pprof;
 mod raw;
 
 use std::io::Write;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::thread;
 
 pub(crate) use accesses::mib_for_llvm;
 pub use folder::{
@@ -40,6 +43,26 @@ pub struct Written {
 }
 
 impl Written {
+    fn new(
+        snapshot: PathBuf,
+        view: &View,
+        [dropped_from_raw, dropped_from_indexed]: [u64; 2],
+    ) -> Self {
+        let (folder, [raw, indexed, pprof]) =
+            (snapshot.parent().unwrap_or(&snapshot).to_owned(), derived_files(&snapshot));
+        let contexts = view.contexts.len() as u64;
+        Self {
+            folder,
+            snapshot,
+            raw,
+            indexed,
+            pprof,
+            contexts,
+            dropped_from_raw,
+            dropped_from_indexed,
+        }
+    }
+
     pub fn files(&self) -> [&Path; 4] {
         [&self.snapshot, &self.raw, &self.indexed, &self.pprof]
     }
@@ -55,6 +78,33 @@ pub fn write_profile(
 ) -> anyhow::Result<Written> {
     let folder = folder::create(dir, &snapshot.process)?;
     write_profile_at(snapshot_in(&folder), snapshot, raw_version)
+}
+
+/// As [`write_profile`], for a user who waits. The files are written side by side, and `meanwhile`
+/// gets the view that they are made from.
+pub fn write_profile_quickly<'a, T>(
+    dir: &Path,
+    snapshot: &'a Snapshot,
+    raw_version: RawVersion,
+    meanwhile: impl FnOnce(&View) -> T,
+) -> anyhow::Result<(Written, View<'a>, T)> {
+    let (snapshot_file, view) =
+        (snapshot_in(&folder::create(dir, &snapshot.process)?), OnceLock::new());
+    let [raw, indexed, pprof] = derived_files(&snapshot_file);
+    let (dropped, outcome) = thread::scope(|scope| {
+        let stored = thread::Builder::new()
+            .spawn_scoped(scope, || write_snapshot(&snapshot_file, snapshot))?;
+        let view = view.get_or_init(|| View::new(snapshot));
+        let in_raw =
+            thread::Builder::new().spawn_scoped(scope, || write_raw(&raw, view, raw_version))?;
+        let others = write_pprof(&pprof, view)
+            .and_then(|()| write_atomically(&indexed, |out| indexed::write(view, out)));
+        let outcome = meanwhile(view);
+        stored.join().unwrap_or_else(|it| resume_unwind(it))?;
+        anyhow::Ok(([in_raw.join().unwrap_or_else(|it| resume_unwind(it))?, others?], outcome))
+    })?;
+    let view = view.into_inner().expect("it was made above");
+    Ok((Written::new(snapshot_file, &view, dropped), view, outcome))
 }
 
 /// Writes a snapshot to `snapshot_file`, and the other files beside it under the same stem.
@@ -79,28 +129,28 @@ pub fn write_derived(
     snapshot: &Snapshot,
     raw_version: RawVersion,
 ) -> anyhow::Result<Written> {
-    let folder = snapshot_file.parent().unwrap_or(&snapshot_file).to_owned();
-    let [raw, indexed, pprof] = derived_files(&snapshot_file);
-    let view = View::new(snapshot);
-    let dropped_from_raw = write_atomically(&raw, |out| {
-        let profile = raw_profile(&view);
-        profiler_memprof::raw::write(&profile, raw_version, out).map(|()| profile.dropped())
-    })?;
-    let dropped_from_indexed = write_atomically(&indexed, |out| indexed::write(&view, out))?;
-    write_atomically(&pprof, |out| {
+    let ([raw, indexed, pprof], view) = (derived_files(&snapshot_file), View::new(snapshot));
+    let dropped = [
+        write_raw(&raw, &view, raw_version)?,
+        write_atomically(&indexed, |out| indexed::write(&view, out))?,
+    ];
+    write_pprof(&pprof, &view)?;
+    Ok(Written::new(snapshot_file, &view, dropped))
+}
+
+/// Returns how many contexts it leaves out.
+fn write_raw(path: &Path, view: &View, version: RawVersion) -> anyhow::Result<u64> {
+    write_atomically(path, |out| {
+        let profile = raw_profile(view);
+        profiler_memprof::raw::write(&profile, version, out).map(|()| profile.dropped())
+    })
+}
+
+fn write_pprof(path: &Path, view: &View) -> anyhow::Result<()> {
+    write_atomically(path, |out| {
         let mut writer = PprofWriter::new(out);
-        writer.add(&view)?;
+        writer.add(view)?;
         writer.finish()
-    })?;
-    Ok(Written {
-        folder,
-        snapshot: snapshot_file,
-        raw,
-        indexed,
-        pprof,
-        contexts: view.contexts.len() as u64,
-        dropped_from_raw,
-        dropped_from_indexed,
     })
 }
 

@@ -8,7 +8,7 @@ use super::totals::{self, Totals};
 use super::{Measure, accesses, overview, sites, suspects};
 use crate::export::Written;
 use crate::file::file_name;
-use crate::snapshot::{Place, Snapshot, View};
+use crate::snapshot::{Place, View};
 use crate::terminal::wording::{self, bytes, counted, number};
 
 const DETAILED_PROCESSES: usize = 3;
@@ -27,27 +27,32 @@ pub struct Digest {
 }
 
 impl Digest {
-    pub fn new(snapshot: &Snapshot, written: Written) -> Self {
-        let (view, totals) = (View::new(snapshot), Totals::of(snapshot));
+    pub fn new(view: &View) -> Self {
+        let (snapshot, totals) = (view.snapshot, Totals::of(view.snapshot));
         let mut details =
             vec![format!("{}: {}", overview::process(snapshot), overview::heap(&totals))];
         if !view.contexts.is_empty() {
-            details.extend(sites::table(&view, Measure::Allocated, TOP_SITES));
+            details.extend(sites::table(view, Measure::Allocated, TOP_SITES));
         }
         details.push(overview::exactness(snapshot));
         details.extend(overview::cautions(snapshot));
-        details.extend((snapshot.capture.ticks.hz > 0).then(|| accesses::overview(&view)));
-        if let Some(suspect) = suspects(&view).first() {
+        details.extend((snapshot.capture.ticks.hz > 0).then(|| accesses::overview(view)));
+        if let Some(suspect) = suspects(view).first() {
             details.push(format!("leak suspect, {}: {}", suspect.rate(), suspect.site));
         }
         details.extend(overview::truncated_stacks(snapshot, &totals));
-        let names = written.files().map(file_name).join(",");
-        details.push(format!("wrote {}/{{{names}}}", wording::path(&written.folder)));
-        details.extend(memprof_notes(&view, &written));
 
         let truncated = totals::sum(totals::truncated_stacks(snapshot).into_values());
         let lost_events = snapshot.losses.total();
-        Self { details, totals, lost_events, truncated, folder: written.folder }
+        Self { details, totals, lost_events, truncated, folder: PathBuf::new() }
+    }
+
+    /// Adds what the files hold.
+    pub fn with_files(mut self, view: &View, written: Written) -> Self {
+        let names = written.files().map(file_name).join(",");
+        self.details.push(format!("wrote {}/{{{names}}}", wording::path(&written.folder)));
+        self.details.extend(memprof_notes(view, &written));
+        Self { folder: written.folder, ..self }
     }
 }
 

@@ -22,8 +22,13 @@ impl Distribution {
         }
     }
 
+    #[inline]
     pub fn record(&mut self, value: u64, count: u64) {
-        self.add_to_bucket(Self::bucket_of(value), count);
+        let bucket = Self::bucket_of(value);
+        match self.buckets.iter_mut().find(|it| it.0 == bucket) {
+            Some((_, sum)) => *sum = sum.saturating_add(count),
+            None => self.add_to_bucket(bucket, count),
+        }
     }
 
     pub(crate) fn add_to_bucket(&mut self, bucket: u8, count: u64) {

@@ -48,6 +48,7 @@ pub struct Evidence {
 impl Evidence {
     /// Adds a block, and returns its size times its lifetime. Both have a minimum, so it is never
     /// 0.
+    #[inline]
     pub fn watch(&mut self, size: u64, lifetime_us: u64, tick_hz: u32) -> f64 {
         let byte_seconds = size.max(1) as f64 * lifetime_us.max(1000) as f64 * 1e-6;
         if tick_hz == 0 {

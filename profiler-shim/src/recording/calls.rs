@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use crate::call::Frame;
 use crate::shared::ring::kind;
 use crate::specs::Role;
-use crate::thread::{OuterCall, thread};
+use crate::thread::thread;
 use crate::{loader, sampler};
 
 const MAP_FIXED: usize = 0x10;
@@ -36,21 +36,22 @@ fn is_in_allocator(address: usize) -> bool {
 #[inline(always)]
 pub fn before(frame: &mut Frame) {
     let (thread, signature, caller) = (thread(), frame.signature(), frame.return_address);
-    let (outer, pointer, size) = (thread.outer.get(), frame.pointer(), frame.size());
-    (frame.outer_call, frame.outer, frame.resized) = (thread.outer_call.get(), outer, 0);
+    let (pointer, size) = (frame.pointer(), frame.size());
+    let (outer_size, outer_freed) = (thread.outer_size.get(), thread.outer_freed.get());
+    (frame.outer_call, frame.resized) = (thread.outer_call.get(), 0);
+    (frame.outer_size, frame.outer_freed) = (outer_size, outer_freed);
     let is_inside = frame.outer_call > frame.address() && is_in_allocator(caller);
     frame.is_ignored =
-        is_inside && (size >= outer.least_size || (outer.freed != 0 && pointer == outer.freed));
+        is_inside && (size >= outer_size || (outer_freed != 0 && pointer == outer_freed));
     // What a failing `new` allocates as its exception is not its block.
-    let mut own =
-        OuterCall { least_size: if signature.may_throw { size.max(1) } else { 0 }, freed: 0 };
+    let (mut least_size, mut freed) = (if signature.may_throw { size.max(1) } else { 0 }, 0);
     match signature.role {
         Role::Unmap => super::release(kind::UNMAP, |_| [pointer as u64, size]),
         _ if frame.is_ignored => return,
         Role::Free => {
-            own = OuterCall { least_size: u64::MAX, freed: pointer };
+            (least_size, freed) = (u64::MAX, pointer);
             if pointer != 0 {
-                let is_nested = is_inside && outer.freed != 0;
+                let is_nested = is_inside && outer_freed != 0;
                 super::free(
                     if is_nested { kind::NESTED_FREE } else { kind::FREE },
                     pointer,
@@ -63,7 +64,8 @@ pub fn before(frame: &mut Frame) {
     }
     if !matches!(signature.role, Role::Map | Role::Unmap | Role::Remap | Role::Control) {
         thread.outer_call.set(frame.address());
-        thread.outer.set(own);
+        thread.outer_size.set(least_size);
+        thread.outer_freed.set(freed);
     }
 }
 
@@ -95,7 +97,8 @@ pub fn after(frame: &Frame) {
     }
     let (thread, role) = (thread(), frame.signature().role);
     thread.restore_outer_call(frame.outer_call, frame.address());
-    thread.outer.set(frame.outer);
+    thread.outer_size.set(frame.outer_size);
+    thread.outer_freed.set(frame.outer_freed);
     let (kind, address, size) = match role {
         Role::Free | Role::Unmap | Role::FreeHeap | Role::Control => return,
         Role::Allocate => (kind::ALLOCATION, frame.results[0], frame.size()),
@@ -117,7 +120,10 @@ pub fn after(frame: &Frame) {
             (kind::ALLOCATION, address, size.max(has_failed.into()))
         }
     };
-    super::result(kind, address, size, frame.resized, (address != 0).then(|| frame.caller()));
+    match address {
+        0 => super::bare_result(kind, 0, size, frame.resized),
+        _ => super::result(kind, address, size, frame.resized, frame.caller()),
+    }
     if sampler::misses_frees() {
         super::notice(kind::UNREPORTED_FREES);
     }

@@ -189,30 +189,31 @@ pub fn notice(kind: u8) {
     release(kind, |_| []);
 }
 
-/// Sends a call's result. One without a stack only settles the `realloc` of `resized`, or has failed.
+/// Sends a new block or mapping, with its stack.
 #[inline(always)]
-pub fn result(kind: u8, address: usize, size: u64, resized: usize, caller: Option<Cursor>) {
+pub fn result(kind: u8, address: usize, size: u64, resized: usize, caller: Cursor) {
     with_ring(
         #[inline(always)]
-        |connection, ring, thread| {
-            let values @ [a, b, c] = [address as u64, size, resized as u64];
-            let sent = match caller {
-                Some(caller) => connection.slots.send(ring, thread, kind, values, caller),
-                None => {
-                    let change = StackChange {
-                        thread: thread.number.get(),
-                        slot: STACK_SLOTS as u8,
-                        ..Default::default()
-                    };
-                    ring.send(kind, [a, b, c, change.pack()], empty())
-                }
-            };
-            if sent.is_none() {
-                ring.control.lost_allocations.fetch_add(caller.is_some().into(), Relaxed);
+        move |connection, ring, thread| {
+            if connection
+                .slots
+                .send(ring, thread, kind, [address as u64, size, resized as u64], caller)
+                .is_none()
+            {
+                ring.control.lost_allocations.fetch_add(1, Relaxed);
                 ring.control.lost_frees.fetch_add((resized != 0).into(), Relaxed);
             }
         },
     );
+}
+
+/// Sends a result that is a failure, or only settles the `realloc` of `resized`.
+#[cold]
+pub fn bare_result(kind: u8, address: usize, size: u64, resized: usize) {
+    release(kind, |thread| {
+        let change = StackChange { thread: thread as u32, ..StackChange::default() };
+        [address as u64, size, resized as u64, change.pack()]
+    });
 }
 
 /// Has the reader look at the mappings while they are as they are.

@@ -10,6 +10,8 @@ use crate::shared::ring::{
 };
 use crate::{clock, sandbox, sys};
 
+const PREFETCH_WORDS: u64 = 128;
+
 const NAP_NS: u64 = 25_000_000;
 
 pub struct Ring {
@@ -110,6 +112,11 @@ impl Ring {
             if self.control.head.0.compare_exchange(head, head + words, AcqRel, Relaxed).is_ok() {
                 break head;
             }
+        };
+        // The reader has had these lines, and a store that misses would hold up the next reservation.
+        // SAFETY: a prefetch is a hint.
+        unsafe {
+            asm!("prefetchw [{}]", in(reg) self.word(start + PREFETCH_WORDS), options(readonly, nostack, preserves_flags))
         };
         let mut end = start + 1;
         let mut put = |value: u64| {

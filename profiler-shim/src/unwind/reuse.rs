@@ -50,16 +50,32 @@ impl LastStack {
     /// Takes the stack from `start` outwards. Returns how many outer frames are as before.
     #[inline(always)]
     pub fn update(&mut self, thread: &Thread, start: Cursor) -> usize {
-        let mut walk = Walk::new(thread, start);
         let owner = (cache::generation(), thread.stack.get()[1]);
         if (self.generation, self.stack_top) != owner {
             ((self.generation, self.stack_top), self.depth) = (owner, 0);
         }
-        let (mut count, mut candidates) = (0, if walk.stack.is_own { self.depth } else { 0 });
+        // A frame that can be confirmed is on the thread's own stack.
+        let mut candidates = self.depth;
+        if self.confirms(&start, &mut candidates) {
+            self.depth = candidates;
+            return candidates;
+        }
+        self.walk(thread, start.pc, start.sp, start.bases[BP], start.bases[BX], candidates)
+    }
+
+    #[inline(never)]
+    fn walk(
+        &mut self,
+        thread: &Thread,
+        pc: usize,
+        sp: usize,
+        bp: usize,
+        bx: usize,
+        candidates: usize,
+    ) -> usize {
+        let mut walk = Walk::new(thread, Cursor { pc, sp, bases: [bp, bx] });
+        let (mut count, mut candidates) = (0, if walk.stack.is_own { candidates } else { 0 });
         let kept = loop {
-            if self.confirms(&walk.at, &mut candidates) && count + candidates <= MAX_FRAMES {
-                break candidates;
-            }
             let Some(place) = self.walked.get_mut(count) else {
                 self.end = end::TOO_MANY_FRAMES;
                 break 0;
@@ -69,6 +85,9 @@ impl LastStack {
             if let Err(end) = walk.step(rule) {
                 self.end = end;
                 break 0;
+            }
+            if self.confirms(&walk.at, &mut candidates) && count + candidates <= MAX_FRAMES {
+                break candidates;
             }
         };
         self.keep(kept, count, walk.stack.is_own)

@@ -1,7 +1,5 @@
 //! How to get from a frame to its caller on x86-64.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-
 use gimli::{CfaRule, Operation, Reader, RegisterRule, UnwindExpression, UnwindTableRow, X86_64};
 use profiler_common::event::Registers;
 
@@ -72,6 +70,16 @@ impl Register {
     }
 }
 
+/// The values of `rbp` and `rbx`, where they matter.
+pub type Bases = [Option<u64>; 2];
+
+impl Cursor {
+    #[inline]
+    pub fn has(&self, [bp, bx]: Bases, stack: StackCopy<'_>) -> bool {
+        (bp.is_none() || self.bp.value(stack) == bp) && (bx.is_none() || self.bx.value(stack) == bx)
+    }
+}
+
 impl From<Registers> for Cursor {
     fn from(Registers { ip, sp, bp, bx }: Registers) -> Self {
         Self { ip, sp, bp: Register::Holds(bp), bx: Register::Holds(bx) }
@@ -111,6 +119,46 @@ impl Rule {
             }
             _ => Step::Stuck,
         }
+    }
+
+    /// Notes each word that the step from `callee` to `caller` has read, or that gives the caller
+    /// a register that it `needs`. Returns the registers that the callee then needs itself.
+    #[inline]
+    pub fn dependencies(
+        self,
+        callee: &Cursor,
+        caller: &Cursor,
+        needs: Bases,
+        stack: StackCopy<'_>,
+        mut note: impl FnMut(u64, u64),
+    ) -> Option<Bases> {
+        let rule = if self == Self::Unknown { FRAME_POINTER } else { self };
+        let Self::Frame { base, offset, bp, bx } = rule else { return None };
+        let is_at_bp = |saved| matches!(saved, Saved::AtBp(_));
+        let uses_bp = matches!(base, Base::Bp | Base::StoredAtBp) || is_at_bp(bp) || is_at_bp(bx);
+        let mut own = [None; 2];
+        for (index, is_used, register) in
+            [(0, uses_bp, callee.bp), (1, base == Base::Bx, callee.bx)]
+        {
+            if is_used {
+                own[index] = Some(register.value(stack)?);
+            }
+        }
+        note(caller.sp.wrapping_sub(8), caller.ip);
+        if base == Base::StoredAtBp {
+            note(own[0]?.wrapping_add_signed(offset.into()), caller.sp);
+        }
+        for (index, saved, register) in [(0, bp, caller.bp), (1, bx, caller.bx)] {
+            match (needs[index], saved, register) {
+                (None, ..) => {}
+                (Some(value), Saved::Unchanged, _) => own[index] = Some(value),
+                (Some(value), _, Register::SavedAt(address)) if address >= callee.sp => {
+                    note(address, value)
+                }
+                _ => return None,
+            }
+        }
+        Some(own)
     }
 
     /// The rule for a return address that has no unwind information, from the code around it.
@@ -198,14 +246,6 @@ impl Rule {
 pub fn ends_fiber(code: &[u8]) -> bool {
     const ENDBR64: &[u8] = b"\xf3\x0f\x1e\xfa";
     code.strip_prefix(ENDBR64).unwrap_or(code).starts_with(b"\x48\x89\xdc")
-}
-
-/// Starts to load the return address of the frame whose caller has the stack pointer `sp`.
-#[inline]
-pub fn prefetch(stack: StackCopy<'_>, sp: u64) {
-    let offset = sp.wrapping_sub(stack.base).wrapping_sub(8) as usize;
-    // SAFETY: a prefetch is a hint, and never faults.
-    unsafe { _mm_prefetch(stack.bytes.as_ptr().wrapping_add(offset).cast(), _MM_HINT_T0) };
 }
 
 /// Reads the registers that a signal interrupted. In the signal frame, `sp` points at a

@@ -28,12 +28,7 @@ pub struct Handover {
 }
 
 /// Returns when the recording is over, or needs probes.
-pub fn run(
-    tree: &mut Tree,
-    recorder: &Recorder,
-    is_traced: bool,
-    waker: &Waker,
-) -> Result<Option<Handover>> {
+pub fn run(tree: &mut Tree, recorder: &Recorder, waker: &Waker) -> Result<Option<Handover>> {
     let (descendants, mut threads) =
         (Descendants::of(tree.root, recorder.address()), FxHashSet::default());
     loop {
@@ -65,7 +60,7 @@ pub fn run(
                     (tree.status, tree.root_ended) = (status, Some(Instant::now()));
                 }
             }
-            _ if !is_traced => {}
+
             Stop::Execed if let Some(exec_count) = recorder.note_exec(thread, 0) => {
                 tree.adopt(threads);
                 return Ok(Some(Handover { pid: thread, exec_count }));

@@ -111,20 +111,21 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             command.env(recorder::VARIABLE, recorder.address());
         }
     }
-    if let Some((program, obstacle)) = recorder
-        .as_ref()
-        .filter(|_| !may_probe)
-        .and_then(|it| it.obstacle(arguments.command[0].as_ref()))
-    {
+    let obstacle = recorder.as_ref().and_then(|it| it.obstacle(arguments.command[0].as_ref()));
+    if let Some((program, obstacle)) = obstacle.as_ref().filter(|_| !may_probe) {
         bail!(
             "cannot record {program:?} without root: {obstacle}; run memprofd with sudo, and it uses probes"
         );
     }
     let writer = Writer::start(&arguments.output)?;
 
-    let root =
-        launch::spawn_paused(command, |pid| if may_probe { tracer::seize(pid) } else { Ok(()) })?
-            .id();
+    let trace = |pid| match (may_probe.then(|| tracer::seize(pid)), &recorder) {
+        (Some(Ok(())), Some(recorder)) => Ok(recorder.note_tracer()),
+        // The shim needs no tracer, which only finds the programs that it cannot reach.
+        (Some(Err(_)), Some(_)) if obstacle.is_none() => Ok(()),
+        (seized, _) => seized.unwrap_or(Ok(())),
+    };
+    let root = launch::spawn_paused(command, trace)?.id();
     signals::forward_to(root)?;
     // The kernel tells of each stop, and of the command's end, with this signal.
     let its_waker = waker.clone();
@@ -132,7 +133,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     unsafe { signal_hook::low_level::register(libc::SIGCHLD, move || its_waker.wake()) }?;
     let mut tree = Tree::new(&writer, config, recorder.as_ref(), root, arguments.linger);
     if let Some(recorder) = &recorder
-        && let Some(handover) = in_process::run(&mut tree, recorder, may_probe, &waker)?
+        && let Some(handover) = in_process::run(&mut tree, recorder, &waker)?
     {
         tree.resume(session.insert(Session::start(options, None, &waker)?), handover);
     }
