@@ -14,7 +14,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .args(["../profiler-shim/src/lib.rs", "--crate-name=memprofd_shim"])
         .args(["--crate-type=staticlib", "--emit=obj", "-o", &object, "--target", &target])
         .args(["--edition=2024", "--cfg=preload", "-Copt-level=3", "-Clto", "-Ccodegen-units=1"])
-        .args(["-Cpanic=abort", "-Cforce-unwind-tables"]);
+        .args(["-Cpanic=abort", "-Cforce-unwind-tables"])
+        // A vector load of words that were just stored one by one stalls.
+        .arg("-Cno-vectorize-slp");
 
     // rustc's own linking cannot give symbols versions.
     let mut link = Command::new(var("RUSTC_LINKER").unwrap_or("cc".into()));

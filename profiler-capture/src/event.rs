@@ -190,6 +190,18 @@ pub struct Annotations {
     pub cold_rules: [ColdRule; 2],
 }
 
+/// Nearly every call in a ring is one of these. They can be applied without being made into hits.
+#[derive(Clone, Copy)]
+pub enum PlainCall {
+    /// The sum of the address and the size does not overflow.
+    Allocate {
+        address: u64,
+        size: u64,
+        stack: u32,
+    },
+    Free(u64),
+}
+
 /// A record of a probe or a tick, after it has been checked.
 #[derive(Clone, Copy)]
 pub struct Hit<'a> {

@@ -131,6 +131,7 @@ pub unsafe fn protect(pages: &Range<usize>, protection: usize) -> bool {
 
 /// Whether the 8 bytes at `address` can be read. The kernel copies a signal mask in before it
 /// rejects an invalid request, and hardly any seccomp filter forbids that call.
+#[inline(never)]
 pub fn is_readable(address: usize) -> bool {
     const EINVAL: isize = 22;
     // SAFETY: the call fails, and so changes nothing.

@@ -68,6 +68,17 @@ pub fn stack_pointer() -> usize {
     pointer
 }
 
+/// Whether glibc knows this to be the only thread. Its own `malloc` then takes no lock either.
+#[inline(always)]
+pub fn is_alone() -> bool {
+    let flag: *const u8;
+    // SAFETY: it is null, or the address of that variable.
+    unsafe {
+        asm!(".weak __libc_single_threaded", "mov {}, [rip + __libc_single_threaded@GOTPCREL]", out(reg) flag, options(pure, readonly, nostack));
+        !flag.is_null() && flag.read_volatile() != 0
+    }
+}
+
 impl Thread {
     /// Calls the next allocator, which may call back into the shim.
     #[inline(always)]

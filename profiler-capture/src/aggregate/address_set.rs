@@ -10,8 +10,8 @@ const MAX_RANGES: usize = 65_536;
 pub(super) struct AddressSet {
     /// The end of each range by its start. No two of them touch.
     ranges: BTreeMap<u64, u64>,
-    /// One of them, into which the next range is likely to fall.
-    recent: Range<u64>,
+    /// Two of them, into which the next range is likely to fall.
+    recent: [Range<u64>; 2],
     bytes: u64,
 }
 
@@ -22,7 +22,7 @@ impl AddressSet {
 
     #[inline]
     pub fn add(&mut self, range: Range<u64>) {
-        if range.start < self.recent.start || range.end > self.recent.end {
+        if !self.recent.iter().any(|it| it.start <= range.start && range.end <= it.end) {
             self.add_elsewhere(range);
         }
     }
@@ -35,7 +35,7 @@ impl AddressSet {
             self.ranges.range(..=end).next_back().filter(|it| *it.1 >= start)
         {
             if first <= start && end <= last {
-                return self.recent = first..last;
+                return self.recent = [first..last, self.recent[0].clone()];
             }
             self.take(first, last);
             (start, end) = (start.min(first), end.max(last));
@@ -44,7 +44,7 @@ impl AddressSet {
     }
 
     pub fn remove(&mut self, Range { start, end }: Range<u64>) {
-        self.recent = 0..0;
+        self.recent = Default::default();
         while let Some((&first, &last)) =
             self.ranges.range(..end).next_back().filter(|it| *it.1 > start && start < end)
         {
@@ -65,10 +65,10 @@ impl AddressSet {
     fn put(&mut self, start: u64, end: u64) {
         if self.ranges.len() >= MAX_RANGES || self.bytes == u64::MAX {
             let ranges = BTreeMap::from([(0, u64::MAX)]);
-            *self = Self { ranges, recent: 0..u64::MAX, bytes: u64::MAX };
+            *self = Self { ranges, recent: [0..u64::MAX, 0..0], bytes: u64::MAX };
         } else if start < end {
             self.ranges.insert(start, end);
-            (self.recent, self.bytes) = (start..end, self.bytes + (end - start));
+            self.bytes += end - start;
         }
     }
 }

@@ -77,10 +77,15 @@ impl CrossCheck {
         let (start, end) = (event.address, event.address + event.size);
         if !matches!(call, Call::Map | Call::Remap) {
             self.has_pools |= call == Call::AllocatePooled;
-            self.blocks.add(start & !(SPAN_BYTES - 1)..(end | (SPAN_BYTES - 1)).saturating_add(1));
+            self.note_block(start, end);
         } else if is_counted || caller_at(event.caller.ip) == Caller::CLibrary {
             self.mappings.add(start..end);
         }
+    }
+
+    #[inline]
+    pub fn note_block(&mut self, start: u64, end: u64) {
+        self.blocks.add(start & !(SPAN_BYTES - 1)..(end | (SPAN_BYTES - 1)).saturating_add(1));
     }
 
     pub fn note_stack(&mut self, stack: Range<u64>) {

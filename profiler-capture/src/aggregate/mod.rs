@@ -22,8 +22,8 @@ pub use recording::Summary;
 use crate::access::Sampler;
 use crate::arch::StackCopy;
 use crate::event::{
-    Annotations, Body, Call, EarlierSamples, Event, Hit, Lost, NUMBERED_STACK, NumberedStack, Role,
-    SOURCES, Start,
+    Annotations, Body, Call, EarlierSamples, Event, Hit, Lost, NUMBERED_STACK, NumberedStack,
+    PlainCall, Role, SOURCES, Start,
 };
 use crate::heap::{ContextId, Stacks};
 use crate::unwind::{self, AddressSpace, LastStack, Unloading};
@@ -94,6 +94,16 @@ impl Aggregator {
             Event::Hit(hit) if self.execed_ns.is_none() => self.hit(time_ns, hit, has_time),
             _ => self.apply_rare(time_ns, event, has_time),
         }
+    }
+
+    /// For a process whose one recording takes every call from a ring. Returns `false` if the call
+    /// must come as a hit instead.
+    #[inline(always)]
+    pub fn plain_call(&mut self, time_ns: u64, cpu: u16, lost_frees: u32, call: PlainCall) -> bool {
+        let context = |stack: u32| self.numbered.get(stack.into()).map(|it| it.0);
+        self.recordings
+            .first_mut()
+            .is_some_and(|it| it.plain_call(time_ns, cpu, lost_frees, call, context))
     }
 
     #[inline(never)]

@@ -7,7 +7,9 @@ use super::cross_check::CrossCheck;
 use super::frames::Caller;
 use super::tick_count::TickCount;
 use super::windows::{WindowEnd, Windows};
-use crate::event::{Body, Call, EarlierSample, EarlierSamples, Hit, Lost, Role, SOURCES, Window};
+use crate::event::{
+    Body, Call, EarlierSample, EarlierSamples, Hit, Lost, PlainCall, Role, SOURCES, Window,
+};
 use crate::heap::{
     AllocationTotals, Confidence, ContextId, Heap, Mappings, Moment, SampledAddress, Stacks,
 };
@@ -244,10 +246,7 @@ impl Recording {
             _ => self.heap.commit_resize(header.thread, at),
         }
         let Some(context) = context else { return };
-        self.windows.note_allocation(at.ns);
-        if let Some(range) = self.mappings.forget_around(address) {
-            self.cross_check.forget_mapping(range);
-        }
+        self.note_block(address, at);
         match call {
             Call::AllocatePooled => {
                 self.heap.allocate_pooled(address, size, weight as f32, context, at);
@@ -263,6 +262,42 @@ impl Recording {
                 self.heap.allocate(address, size, blocks as f32, context, at);
             }
             _ => self.heap.allocate(address, size, weight as f32, context, at),
+        }
+    }
+
+    /// Does what [`Self::hit`] and [`Self::check`] would for a call without anything special. Returns
+    /// `false` for any other, which must then come as a hit.
+    #[inline(always)]
+    pub fn plain_call(
+        &mut self,
+        time_ns: u64,
+        cpu: u16,
+        lost_frees: u32,
+        call: PlainCall,
+        context: impl FnOnce(u32) -> Option<ContextId>,
+    ) -> bool {
+        let at = Moment { ns: self.since_start(time_ns), cpu };
+        if self.heap.is_due(at.ns) || self.lost_frees != lost_frees {
+            return false;
+        }
+        self.last_event_ns = at.ns;
+        match call {
+            PlainCall::Free(address) => self.heap.free_if_known(address, at),
+            PlainCall::Allocate { address, size, stack } => {
+                let Some(context) = context(stack) else { return false };
+                self.note_block(address, at);
+                self.heap.allocate(address, size, 1.0, context, at);
+                self.cross_check.note_block(address, address + size);
+                true
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn note_block(&mut self, address: u64, at: Moment) {
+        self.windows.note_allocation(at.ns);
+        if let Some(range) = self.mappings.forget_around(address) {
+            self.cross_check.forget_mapping(range);
         }
     }
 

@@ -17,7 +17,7 @@ const MAX_READING_STEP_NS: u64 = 256_000_000_000;
 pub struct History {
     timeline: Timeline,
     /// Counts of freed blocks, by size bucket and lifetime bucket.
-    size_lifetimes: FxHashMap<(u8, u8), u64>,
+    size_lifetimes: Vec<Vec<u64>>,
     /// The readings of each context that had live bytes at any reading.
     readings: FxHashMap<usize, Vec<u64>>,
     reading_count: usize,
@@ -31,7 +31,7 @@ impl Default for History {
     fn default() -> Self {
         Self {
             timeline: Timeline { step_ns: FIRST_TIMELINE_STEP_NS, live_bytes: vec![0] },
-            size_lifetimes: FxHashMap::default(),
+            size_lifetimes: Vec::new(),
             readings: FxHashMap::default(),
             reading_count: 0,
             step_ns: FIRST_READING_STEP_NS,
@@ -114,8 +114,7 @@ impl History {
 
     #[inline]
     pub(super) fn record_lifetime(&mut self, size: u64, lifetime_us: u64, weight: u32) {
-        let cell = (Distribution::bucket_of(size), Distribution::bucket_of(lifetime_us));
-        let count = self.size_lifetimes.entry(cell).or_default();
+        let count = cell(cell(&mut self.size_lifetimes, size), lifetime_us);
         *count = count.saturating_add(weight.into());
     }
 
@@ -133,9 +132,25 @@ impl History {
 
     pub fn size_lifetimes(&self) -> SizeLifetimeHistogram {
         let mut histogram = SizeLifetimeHistogram::default();
-        self.size_lifetimes.iter().for_each(|(cell, &count)| histogram.add(cell.0, cell.1, count));
+        for (row, size) in self.size_lifetimes.iter().zip(0..) {
+            row.iter()
+                .zip(0..)
+                .filter(|it| *it.0 > 0)
+                .for_each(|(&count, lifetime)| histogram.add(size, lifetime, count));
+        }
         histogram
     }
+}
+
+/// The entry for a value's bucket.
+#[inline(always)]
+fn cell<T: Default>(entries: &mut Vec<T>, value: u64) -> &mut T {
+    let index = usize::from(Distribution::bucket_of(value));
+    if entries.len() <= index {
+        std::hint::cold_path();
+        entries.resize_with(index + 1, T::default);
+    }
+    &mut entries[index]
 }
 
 #[cfg(test)]

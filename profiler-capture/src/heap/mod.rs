@@ -206,10 +206,14 @@ impl Heap {
     }
 
     pub fn free(&mut self, address: u64, at: Moment) {
-        match self.blocks.remove(address) {
-            Some(block) => self.retire_inline(block, at, Fate::Freed),
-            None => self.counts.unknown_frees += 1,
-        }
+        self.counts.unknown_frees += u64::from(!self.free_if_known(address, at));
+    }
+
+    #[inline(never)]
+    pub fn free_if_known(&mut self, address: u64, at: Moment) -> bool {
+        let Some(block) = self.blocks.remove(address) else { return false };
+        self.retire_inline(block, at, Fate::Freed);
+        true
     }
 
     pub fn is_inside_block(&self, address: u64) -> bool {

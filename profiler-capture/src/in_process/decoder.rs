@@ -8,15 +8,18 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use bytemuck::{Pod, Zeroable};
 use profiler_common::event::{self as raw, Allocation, Header, Registers, free_flag};
-use profiler_common::shim::ring::{MAX_VALUE, StackChange, Tag, kind};
+use profiler_common::shim::ring::{MAX_VALUE, NO_SLOT, StackChange, Tag, kind};
 use profiler_profile::snapshot::Source;
 
 use super::clock::Clock;
 use super::stacks::StackNumbers;
-use crate::event::{Event, Hit, NUMBERED_STACK, stream_number};
+use crate::event::{Event, Hit, NUMBERED_STACK, PlainCall, stream_number};
 
 /// Takes what a ring holds, in order.
 pub trait Consumer {
+    /// If it returns `false`, the call comes again as an event.
+    fn plain_call(&mut self, time_ns: u64, cpu: u16, lost_frees: u32, call: PlainCall) -> bool;
+
     fn event(&mut self, time_ns: u64, event: &Event);
 }
 
@@ -122,7 +125,47 @@ impl Decoder {
 
     #[inline(always)]
     fn decode(&mut self, record: Record, consumer: &mut impl Consumer) -> Option<Request> {
-        let time_ns = self.clock.ns_of(record.word(1));
+        let (time_ns, address) = (self.clock.ns_of(record.word(1)), record.word(2));
+        let (call, stack) = match (record.tag.kind, record.tag.words) {
+            (kind::FREE, 4) => (Some(PlainCall::Free(address)), None),
+            (kind::ALLOCATION | kind::MAP | kind::REMAPPED, 6..) => {
+                let describe = |stack| consumer.event(time_ns, &Event::Stack(stack));
+                let stack = self.stacks.apply(
+                    StackChange::unpack(record.word(5)),
+                    record.words_from(6),
+                    describe,
+                );
+                let is_plain =
+                    record.tag.kind == kind::ALLOCATION && address != 0 && record.word(4) == 0;
+                (
+                    stack.filter(|_| is_plain).map(|(stack, _)| PlainCall::Allocate {
+                        address,
+                        size: record.word(3),
+                        stack,
+                    }),
+                    stack,
+                )
+            }
+            _ => (None, None),
+        };
+        if let Some(call) = call
+            && self.sample_bytes == 0
+            && consumer.plain_call(time_ns, record.tag.cpu, self.lost_frees, call)
+        {
+            return None;
+        }
+        self.decode_any(record, time_ns, stack, consumer)
+    }
+
+    /// `stack` is the number and the innermost address of the record's stack.
+    #[inline(never)]
+    fn decode_any(
+        &self,
+        record: Record,
+        time_ns: u64,
+        stack: Option<(u32, u64)>,
+        consumer: &mut impl Consumer,
+    ) -> Option<Request> {
         let process = stream_number(0, source_of(self.sample_bytes));
         let header = Header {
             cpu: record.tag.cpu,
@@ -145,7 +188,7 @@ impl Decoder {
         };
         match (record.tag.kind, record.tag.words) {
             (kind::ALLOCATION | kind::MAP | kind::REMAPPED, 6..) => {
-                match self.result(record, header, consumer) {
+                match self.result(record, header, stack) {
                     Some(result) => send(consumer, time_ns, &result),
                     None => send(consumer, time_ns, &header),
                 }
@@ -162,38 +205,33 @@ impl Decoder {
             (kind::THREAD_STACK, 4) => {
                 consumer.event(time_ns, &Event::ThreadStack(address..address + record.word(3)))
             }
-            (kind::NESTED_FREE, 4) => send_rare(
+            (kind::NESTED_FREE, 4) => send(
                 consumer,
                 time_ns,
                 &release(raw::kind::FREE, 0, record.word(3), free_flag::NESTED),
             ),
-            (kind::RESIZE, 4) => send_rare(
-                consumer,
-                time_ns,
-                &release(raw::kind::RESIZE, record.word(3) as u32, 0, 0),
-            ),
-            (kind::FREE_ALL, 2) => {
-                send_rare(consumer, time_ns, &release(raw::kind::FREE_ALL, 0, 0, 0))
+            (kind::RESIZE, 4) => {
+                send(consumer, time_ns, &release(raw::kind::RESIZE, record.word(3) as u32, 0, 0))
             }
+            (kind::FREE_ALL, 2) => send(consumer, time_ns, &release(raw::kind::FREE_ALL, 0, 0, 0)),
             (kind::UNREPORTED_FREES, 2) => {
-                send_rare(consumer, time_ns, &release(raw::kind::UNREPORTED_FREES, 0, 0, 0))
+                send(consumer, time_ns, &release(raw::kind::UNREPORTED_FREES, 0, 0, 0))
             }
-            (kind::UNMAP, 4) => send_rare(consumer, time_ns, &range(raw::kind::UNMAP, 0)),
+            (kind::UNMAP, 4) => send(consumer, time_ns, &range(raw::kind::UNMAP, 0)),
             (kind::REMAP, 5) => {
-                send_rare(consumer, time_ns, &range(raw::kind::REMAP, record.word(4) as u32))
+                send(consumer, time_ns, &range(raw::kind::REMAP, record.word(4) as u32))
             }
             // A header without a kind counts as a loss.
-            _ => send_rare(consumer, time_ns, &header),
+            _ => send(consumer, time_ns, &header),
         }
         None
     }
 
-    #[inline(always)]
     fn result(
-        &mut self,
+        &self,
         record: Record,
         header: Header,
-        consumer: &mut impl Consumer,
+        stack: Option<(u32, u64)>,
     ) -> Option<Allocation> {
         let (size, change) = (record.word(3), StackChange::unpack(record.word(5)));
         let kind = match record.tag.kind {
@@ -210,11 +248,9 @@ impl Decoder {
             resized: record.word(4),
             ..Allocation::zeroed()
         };
-        if change.kept == 0 && record.tag.words == 6 {
-            return Some(result);
-        }
-        let describe = |stack| consumer.event(header.time_ns, &Event::Stack(stack));
-        let (number, innermost) = self.stacks.apply(change, record.words_from(6), describe)?;
+        let Some((number, innermost)) = stack else {
+            return (change.slot == NO_SLOT).then_some(result);
+        };
         Some(Allocation {
             weight: if self.sample_bytes == 0 { 1 } else { weight(size, self.sample_bytes) },
             caller: Registers { ip: innermost + 1, ..result.caller },
@@ -226,21 +262,13 @@ impl Decoder {
 }
 
 /// The bytes that a sample stands for. The shim samples an empty block as if it had one byte.
-#[cold]
 fn weight(size: u64, interval: u64) -> u64 {
     let size = size.max(1) as f64;
     (size / -(-size / interval as f64).exp_m1()).round() as u64
 }
 
-#[inline(always)]
 fn send(consumer: &mut impl Consumer, time_ns: u64, record: &impl Pod) {
     if let Some(hit) = Hit::check(bytemuck::bytes_of(record)) {
-        // This event owns nothing, and dropping it would cost a call for each hit.
-        consumer.event(time_ns, &std::mem::ManuallyDrop::new(Event::Hit(&hit)));
+        consumer.event(time_ns, &Event::Hit(&hit));
     }
-}
-
-#[inline(never)]
-fn send_rare(consumer: &mut impl Consumer, time_ns: u64, record: &impl Pod) {
-    send(consumer, time_ns, record);
 }

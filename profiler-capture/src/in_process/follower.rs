@@ -18,7 +18,7 @@ use super::decoder::{Consumer, Decoder, Pause, Request, source_of};
 use super::ring::SharedRing;
 use super::ticks::ProcessTicks;
 use super::{Obstacle, Shared, reach};
-use crate::event::{Annotations, Event, Hit, Lost, Role, Start, Window};
+use crate::event::{Annotations, Event, Hit, Lost, PlainCall, Role, Start, Window};
 use crate::files::SearchedFile;
 use crate::process::{self, Executable, Mapping, MemoryReading, PinnedFile, ProcessImage};
 use crate::source::{Collector, Ended, EventLog, ImageId, Report, TrackerSetup};
@@ -74,6 +74,11 @@ impl Merger {
 
 impl Consumer for Merger {
     #[inline(always)]
+    fn plain_call(&mut self, time_ns: u64, cpu: u16, lost_frees: u32, call: PlainCall) -> bool {
+        time_ns < self.next_tick_ns && self.collector.plain_call(time_ns, cpu, lost_frees, call)
+    }
+
+    #[inline(never)]
     fn event(&mut self, time_ns: u64, event: &Event) {
         if self.next_tick_ns <= time_ns {
             self.apply_ticks(time_ns);

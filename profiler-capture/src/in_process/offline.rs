@@ -7,12 +7,16 @@ use profiler_profile::snapshot::{Ending, Snapshot};
 use super::clock::{Clock, Reading};
 use super::decoder::{Consumer, Decoder, source_of};
 use crate::aggregate::Aggregator;
-use crate::event::{Event, Role, Start, Window};
+use crate::event::{Event, PlainCall, Role, Start, Window};
 use crate::process::Mapping;
 
 const END_NS: u64 = 1 << 40;
 
 impl Consumer for Aggregator {
+    fn plain_call(&mut self, time_ns: u64, cpu: u16, lost_frees: u32, call: PlainCall) -> bool {
+        Aggregator::plain_call(self, time_ns, cpu, lost_frees, call)
+    }
+
     fn event(&mut self, time_ns: u64, event: &Event) {
         self.apply(time_ns, event, true);
     }

@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Ended, EventLog, ImageId, Report, Reports};
 use crate::aggregate::{Aggregator, Outcome};
-use crate::event::{AboutFile, Event, Role, Start};
+use crate::event::{AboutFile, Event, PlainCall, Role, Start};
 use crate::files::{FileCache, SearchedFile};
 use crate::process::{self, Executable, MappedFile, Mapping, PinnedFile};
 use crate::unwind::Unloading;
@@ -93,6 +93,12 @@ impl Collector {
             Outcome::Applied if self.setup.log.is_none() => true,
             outcome => self.follow_up(outcome, time_ns, event, has_time),
         }
+    }
+
+    /// See [`Aggregator::plain_call`]. Only hits can be saved.
+    #[inline(always)]
+    pub fn plain_call(&mut self, time_ns: u64, cpu: u16, lost_frees: u32, call: PlainCall) -> bool {
+        self.setup.log.is_none() && self.aggregator.plain_call(time_ns, cpu, lost_frees, call)
     }
 
     #[cold]

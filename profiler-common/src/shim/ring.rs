@@ -21,6 +21,9 @@ pub const PATIENCE_NS: u64 = 900_000_000;
 /// more is for a thread that has found none free.
 pub const STACK_SLOTS: usize = 64;
 
+/// For a result without a stack: a failure, or the end of a sampled block's `realloc`.
+pub const NO_SLOT: u8 = u8::MAX;
+
 /// Keeps a value out of the cache lines that others write.
 #[repr(C, align(128))]
 pub struct Apart<T>(pub T);

@@ -16,7 +16,7 @@ use connect::Address;
 use ring::Ring;
 use stacks::Slots;
 
-use crate::shared::ring::{STACK_SLOTS, StackChange, kind};
+use crate::shared::ring::{NO_SLOT, STACK_SLOTS, StackChange, kind};
 use crate::thread::{Thread, thread};
 use crate::unwind::{Cursor, cache, stack};
 use crate::{sandbox, sys};
@@ -211,7 +211,7 @@ pub fn result(kind: u8, address: usize, size: u64, resized: usize, caller: Curso
 #[cold]
 pub fn bare_result(kind: u8, address: usize, size: u64, resized: usize) {
     release(kind, |thread| {
-        let change = StackChange { thread: thread as u32, ..StackChange::default() };
+        let change = StackChange { thread: thread as u32, slot: NO_SLOT, ..StackChange::default() };
         [address as u64, size, resized as u64, change.pack()]
     });
 }

@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use crate::shared::ring::{
     CONTROL_BYTES, Control, IN_NANOSECONDS, MAX_VALUE, PATIENCE_NS, Tag, VERSION,
 };
-use crate::{clock, sandbox, sys};
+use crate::{clock, sandbox, sys, thread};
 
 const PREFETCH_WORDS: u64 = 128;
 
@@ -109,7 +109,7 @@ impl Ring {
         (words <= self.words).then_some(())?;
         let start = loop {
             let head = self.head_with_room(words)?;
-            if self.control.head.0.compare_exchange(head, head + words, AcqRel, Relaxed).is_ok() {
+            if self.move_head(head, head + words) {
                 break head;
             }
         };
@@ -134,6 +134,21 @@ impl Ring {
             self.wake_reader();
         }
         Some(end)
+    }
+
+    /// Tells whether it was still at `old`.
+    #[inline(always)]
+    fn move_head(&self, old: u64, new: u64) -> bool {
+        let head = &self.control.head.0;
+        if !thread::is_alone() {
+            return head.compare_exchange(old, new, AcqRel, Relaxed).is_ok();
+        }
+        let found: u64;
+        // SAFETY: the word is valid. One instruction needs no lock against a signal handler.
+        unsafe {
+            asm!("cmpxchg [{}], {}", in(reg) head, in(reg) new, inout("rax") old => found, options(nostack))
+        };
+        found == old
     }
 
     #[inline(always)]

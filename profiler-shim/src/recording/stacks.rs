@@ -4,14 +4,14 @@
 //! signal handler simply takes another. It usually gets the same one again.
 
 use core::cell::UnsafeCell;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU32};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
 
 use super::ring::{Patience, Ring};
 use crate::shared::end;
 use crate::shared::ring::{STACK_SLOTS, StackChange};
 use crate::sys;
-use crate::thread::Thread;
+use crate::thread::{self, Thread};
 use crate::unwind::Cursor;
 use crate::unwind::reuse::LastStack;
 
@@ -67,7 +67,12 @@ impl Slots {
     #[inline(always)]
     fn try_to_hold(&self, index: u8) -> Option<(u8, &Slot)> {
         let slot = self.all.get(usize::from(index))?;
-        (slot.is_held.swap(1, Acquire) == 0).then_some((index, slot))
+        let was_held = match thread::is_alone() {
+            true => (slot.is_held.load(Relaxed), slot.is_held.store(1, Relaxed)).0,
+            false => slot.is_held.swap(1, Acquire),
+        };
+        compiler_fence(SeqCst);
+        (was_held == 0).then_some((index, slot))
     }
 
     /// Holders run on without us, unless they are stopped in a signal handler or have left by one.

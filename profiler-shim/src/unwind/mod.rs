@@ -113,9 +113,11 @@ impl Walk {
         Some(())
     }
 
-    #[cold]
+    #[inline(always)]
     fn leave_signal_frame(&mut self) -> Option<()> {
-        let [bp, bx, sp, pc] = SIGNAL_FRAME.map(|at| self.stack.word(self.at.sp.wrapping_add(at)));
+        core::hint::cold_path();
+        let mut word = |index: usize| self.stack.word(self.at.sp.wrapping_add(SIGNAL_FRAME[index]));
+        let (bp, bx, sp, pc) = (word(0), word(1), word(2), word(3));
         self.at = Cursor { pc: pc?, sp: sp?, bases: [bp?, bx?] };
         self.stack.resume_at(self.at.sp);
         Some(())

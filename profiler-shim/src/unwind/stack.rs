@@ -75,6 +75,7 @@ impl Stack {
     }
 
     /// The walk goes on where a signal has interrupted the thread, perhaps on another stack.
+    #[inline(always)]
     pub fn resume_at(&mut self, sp: usize) {
         // After an overflow, that may be in the guard page.
         if self.own.contains(&sp) && !self.known.contains(&sp) && sys::is_readable(sp) {
@@ -90,8 +91,9 @@ impl Stack {
     }
 
     /// A fiber's stack may be unmapped at any time, so the answer holds only for this walk.
-    #[cold]
+    #[inline(always)]
     fn ask_kernel(&mut self, address: usize) -> bool {
+        core::hint::cold_path();
         self.is_own = false;
         let page = address & !(PAGE_BYTES - 1);
         // A read below the main stack would make it grow.
