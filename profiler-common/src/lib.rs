@@ -5,5 +5,6 @@
 pub mod event;
 pub mod mib;
 pub mod probe;
+#[cfg(not(target_arch = "bpf"))]
 pub mod shim;
 pub mod slot;

@@ -17,7 +17,7 @@ const MAX_STACK_SIZE: u64 = 64 << 20;
 const FOREIGN_STACK_BYTES: u64 = 64 << 10;
 
 /// The reader is woken each time that this much more is waiting, and otherwise by its own timer.
-const WAKE_BYTES: u64 = 1 << 20;
+const WAKE_BYTES: u64 = 2 << 20;
 
 const WAIT_ROUNDS: u32 = 188;
 

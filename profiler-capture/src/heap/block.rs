@@ -1,5 +1,7 @@
 //! A live block, and what it adds to the statistics of its context.
 
+use std::hint::cold_path;
+
 use profiler_common::mib::{BlockLife, MemInfoBlock};
 
 use super::shadow::Shadow;
@@ -62,7 +64,11 @@ impl Block {
 
     #[inline]
     fn earlier_us(&self) -> u64 {
-        if self.is_adopted() { (f64::from(self.earlier_s) * 1e6) as u64 } else { 0 }
+        if !self.is_adopted() {
+            return 0;
+        }
+        cold_path();
+        (f64::from(self.earlier_s) * 1e6) as u64
     }
 
     /// The bytes that this sample represents.
@@ -71,6 +77,7 @@ impl Block {
         if self.weight == 1.0 {
             self.size
         } else {
+            cold_path();
             (self.size as f64 * f64::from(self.weight)).round() as u64
         }
     }
@@ -82,6 +89,7 @@ impl Block {
         if self.weight <= 1.0 {
             return 1;
         }
+        cold_path();
         let chance = (self.born_ns.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as f64 / 65536.0;
         (f64::from(self.weight) + chance) as u32
     }

@@ -149,11 +149,12 @@ impl Listener {
         let (id, running) = (ImageId { pid, number: self.images }, shared.followers.add(1));
         shared.images.begin(pid, Some(&link));
         crate::thread::spawn("follower", move || {
-            if let Err(error) = follow_image(&shared, link, id, image, stream, memory) {
+            let follower = follow_image(&shared, link, id, image, stream, memory);
+            if let Err(error) = &follower {
                 shared.warn_once(format!("{error:#}"), format!("process {pid} is not profiled"));
             }
-            drop(running);
-            shared.waker.wake();
+            // Nobody need wait while its heap is freed.
+            drop((running, follower));
         })?;
         Ok(())
     }
@@ -166,16 +167,16 @@ fn follow_image(
     image: ProcessImage,
     stream: UnixStream,
     memory: OwnedFd,
-) -> Result<()> {
+) -> Result<Option<Follower>> {
     let file =
         shared.files.get(&process::open_executable(id.pid)?, &image.root, &image.info.exe)?;
     shared.keep_searched(Arc::clone(&file));
     if shared.is_left_to_probes(&file) {
-        return Ok(());
+        return Ok(None);
     }
     if let Some(obstacle) = reach::of_executable(&file) {
         shared.note_start(&image.info.exe, Some(obstacle), |_| None);
-        return Ok(());
+        return Ok(None);
     }
     os::set_thread_niceness(os::URGENT);
     let bytes = link.ring.bytes().to_ne_bytes();
@@ -193,7 +194,7 @@ fn follow_image(
         );
     });
     shared.deliver(ended, records);
-    Ok(())
+    Ok(Some(follower))
 }
 
 fn touch(path: &Path) {

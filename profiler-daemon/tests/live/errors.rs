@@ -1,13 +1,9 @@
 //! What cannot be done is refused in one line that names the cause.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::support::{Lab, Process, memprofd, run};
-
-const NOBODY: u32 = 65534;
+use crate::support::{Lab, NOBODY, Process, memprofd};
 
 #[track_caller]
 fn assert_refused(command: &mut Command, words: &[&str]) {
@@ -21,29 +17,18 @@ fn assert_refused(command: &mut Command, words: &[&str]) {
     }
 }
 
-/// Runs a copy of memprofd, since the checkout may be closed to other users.
-fn memprofd_as_nobody(lab: &Lab) -> Command {
-    fs::set_permissions(lab.dir(), Permissions::from_mode(0o777)).unwrap();
-    // `install` makes the copy. If this process wrote it, another test's child could inherit the
-    // open descriptor, and running the copy would fail with ETXTBSY.
-    let copy = lab.path("memprofd");
-    run(Command::new("install").arg(memprofd().get_program()).arg(&copy));
-    let mut command = Command::new(copy);
-    command.current_dir(lab.dir()).uid(NOBODY).gid(NOBODY);
-    command
-}
-
 #[test]
-fn record_without_privilege_names_the_cure_and_runs_nothing() {
+fn probes_without_privilege_name_the_cure_and_run_nothing() {
     let lab = Lab::new();
-    assert_refused(memprofd_as_nobody(&lab).args(["record", "--", "echo", "ran"]), &["root"]);
+    let arguments = ["record", "--allocator", "pool_get:size=1", "--", "echo", "ran"];
+    assert_refused(lab.memprofd_as_nobody().args(arguments), &["root"]);
 }
 
 #[test]
 fn attach_without_privilege_names_the_cure() {
     let lab = Lab::new();
     let target = Process::start(Command::new("cat").uid(NOBODY).gid(NOBODY));
-    assert_refused(memprofd_as_nobody(&lab).args(["attach", &target.pid().to_string()]), &["root"]);
+    assert_refused(lab.memprofd_as_nobody().args(["attach", &target.pid().to_string()]), &["root"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use profiler_profile::export::{RawVersion, write_profile};
-use profiler_profile::report::{self, Digest, Format, Options, Selection};
+use profiler_profile::report::{self, Format, Options, Selection};
 use profiler_profile::snapshot::Snapshot;
 use serde_json::{Value, json};
 

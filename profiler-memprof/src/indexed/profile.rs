@@ -27,8 +27,10 @@ impl Profile {
         frames: impl IntoIterator<Item = Frame>,
         mib: &MemInfoBlock,
     ) -> Option<usize> {
-        let stack = Stack(frames.into_iter().map(|frame| self.frames.intern(frame)).collect());
-        let context = self.find_or_insert(stack);
+        // `for_each` walks a flattened iterator several times as fast as `collect` does.
+        let mut stack = Vec::new();
+        frames.into_iter().for_each(|frame| stack.push(self.frames.intern(frame)));
+        let context = self.find_or_insert(Stack(stack.into()));
         self.accumulate(context, mib);
         context
     }

@@ -25,6 +25,7 @@ pub struct RawProfile {
     /// Keyed by indices into `pcs`, which halves the memory of deep stacks.
     contexts: IndexMap<Box<[u32]>, Statistics>,
     pub(super) dropped: u64,
+    spare_stack: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -68,12 +69,18 @@ impl RawProfile {
 
     /// The index of a context, or `None` for the empty stack.
     pub(super) fn find_or_insert(&mut self, pcs: impl IntoIterator<Item = u64>) -> Option<usize> {
-        let stack: Vec<u32> = pcs.into_iter().map(|pc| self.intern(pc)).collect();
-        self.index_of(&stack)
+        let mut stack = std::mem::take(&mut self.spare_stack);
+        stack.clear();
+        pcs.into_iter().for_each(|pc| stack.push(self.intern(pc)));
+        let index = self.index_of(&stack);
+        self.spare_stack = stack;
+        index
     }
 
+    #[inline]
     pub(super) fn intern(&mut self, pc: u64) -> u32 {
-        u32::try_from(self.pcs.insert_full(pc).0).expect("fewer than 2^32 distinct PCs")
+        let index = self.pcs.get_index_of(&pc).unwrap_or_else(|| self.pcs.insert_full(pc).0);
+        u32::try_from(index).expect("fewer than 2^32 distinct PCs")
     }
 
     /// Like [`Self::find_or_insert`], for PCs that are interned.

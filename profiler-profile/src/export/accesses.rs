@@ -6,7 +6,7 @@ use profiler_common::mib::MemInfoBlock;
 use profiler_memprof::class::Thresholds;
 use rustc_hash::FxHashMap;
 
-use crate::snapshot::{Capture, Class, ContextStats, MergedContext, View};
+use crate::snapshot::{Capture, ContextStats, MergedContext, View};
 
 /// The MemInfoBlock of each of a view's contexts.
 ///
@@ -17,7 +17,7 @@ pub fn mibs_for_llvm<'a, I: Hash + Eq>(
     identity: impl Fn(&'a MergedContext) -> I,
 ) -> impl Iterator<Item = MemInfoBlock> {
     let capture = &view.snapshot.capture;
-    let is_cold = |context: &&MergedContext| context.stats().class(capture) == Class::Cold;
+    let is_cold = |context: &&MergedContext| context.stats().is_cold(capture);
     let mut all_cold: FxHashMap<I, bool> =
         view.contexts.iter().filter(is_cold).map(|context| (identity(context), true)).collect();
     if !all_cold.is_empty() {
@@ -67,6 +67,7 @@ mod tests {
     use profiler_memprof::class::Class as LlvmClass;
 
     use super::*;
+    use crate::snapshot::Class;
 
     fn random_context(random: &mut fastrand::Rng) -> ContextStats {
         let mut stats = ContextStats::default();

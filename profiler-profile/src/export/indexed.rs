@@ -38,6 +38,9 @@ pub fn indexed_profile(view: &View) -> (Profile, Vec<Option<usize>>) {
 }
 
 fn max_depth(view: &View, frames_at: &[Vec<Frame>]) -> usize {
+    if frames_at.iter().all(|it| it.len() <= MAX_FRAMES_PER_CALL) {
+        return usize::MAX;
+    }
     let places = view.contexts.iter().flat_map(|context| view.stack(context));
     let (calls, frames) =
         places.fold((0, 0), |(calls, frames), at| (calls + 1, frames + frames_at[at].len()));

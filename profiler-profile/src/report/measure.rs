@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use strum::IntoStaticStr;
 
-use crate::snapshot::{Class, ContextStats, Snapshot};
+use crate::snapshot::{ContextStats, Snapshot};
 use crate::terminal::wording::{bytes, counted, number};
 
 /// The last lifetime bucket that counts as short-lived. It ends at 1,023 µs.
@@ -95,7 +95,7 @@ impl Measure {
             Self::Allocated => stats.mib.total_size,
             Self::Count => stats.mib.alloc_count,
             Self::ShortLived => short_lived_bytes(stats),
-            Self::Cold if stats.class(&snapshot.capture) == Class::Cold => stats.mib.total_size,
+            Self::Cold if stats.is_cold(&snapshot.capture) => stats.mib.total_size,
             Self::Cold => 0,
         }
     }

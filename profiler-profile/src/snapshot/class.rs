@@ -89,6 +89,12 @@ impl ContextStats {
         self.evidence.operand_ticks >= ESTIMATE_TICKS && self.density() >= ESTIMATE_MARGIN * density
     }
 
+    /// As [`Self::class`], without working out what another class would need.
+    pub(crate) fn is_cold(&self, capture: &Capture) -> bool {
+        let may_be = self.mib.total_lifetime >= capture.cold_rule.lifetime_ms || self.is_imported();
+        may_be && self.class(capture) == Class::Cold
+    }
+
     pub fn class(&self, capture: &Capture) -> Class {
         let (rule, evidence, count) = (capture.cold_rule, &self.evidence, self.mib.alloc_count);
         if self.is_imported() {

@@ -1,13 +1,16 @@
 //! Benchmarks. Each section measures its contenders side by side and prints Markdown.
 
 mod budget;
+mod cpus;
 mod fleet;
 mod fleet_usage;
 mod formats;
 mod governed;
 mod governed_shares;
 mod governed_workloads;
+mod in_process;
 mod isolation;
+mod late;
 pub mod machine;
 mod memprofd;
 mod page;
@@ -21,6 +24,7 @@ mod scale;
 mod stalls;
 mod status;
 pub mod table;
+mod twins;
 mod windows;
 
 use std::fs;
@@ -71,6 +75,8 @@ enum Section {
     Pairs,
     /// Debian's sqlite3, python3 and clang
     Programs,
+    /// Whole commands under `record --in-process`, beside heaptrack
+    InProcess,
     /// Busy programs under the daemon, at the default budget
     Governed,
     /// The wall time that the daemon takes from a busy loop
@@ -83,6 +89,10 @@ enum Section {
     Fairness,
     /// What the shim costs, beside other profilers that run inside the process
     Sampled,
+    /// What the shim costs real programs in long runs, each beside a twin on the same CPU
+    Twins,
+    /// Whether a daemon that starts a minute late has the heap from the start
+    Late,
     /// How true the shim's estimates are, and how soon they show a leak
     Estimates,
     /// How true the daemon's totals are for steady and bursty programs that it probes in windows
@@ -172,6 +182,9 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         match section {
             Section::Pairs => pairs::run(&bench)?,
             Section::Programs => programs::run(&bench)?,
+            Section::InProcess => in_process::run(&bench)?,
+            Section::Twins => twins::run(&bench)?,
+            Section::Late => late::run(&bench)?,
             Section::Governed => governed::run(&bench)?,
             Section::Stalls => stalls::run(&bench)?,
             Section::Budget => budget::run(&bench, &options.budget)?,

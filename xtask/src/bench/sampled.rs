@@ -2,28 +2,24 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
 use super::Bench;
-use super::governed_workloads::serve_redis_benchmark;
 use super::samples::Samples;
 use super::table::{Scorecard, Table, Target};
 use crate::command::CommandExt;
-use crate::fixtures::{self, Workload};
+use crate::fixtures;
 
 const JEMALLOC: &str = "libjemalloc.so.2";
 
-/// Single runs of real programs differ by more than the shim costs.
-const RUNS_FOR_EACH_REPEAT: u32 = 3;
-
 pub fn run(bench: &Bench) -> Result<()> {
     let mut scorecard = Scorecard::new();
-    let (pairs, programs) = (pairs(bench, &mut scorecard)?, programs(bench, &mut scorecard)?);
-    println!("\n## The shim, at 512 KiB\n{pairs}\n{programs}\n{scorecard}");
+    let pairs = pairs(bench, &mut scorecard)?;
+    println!("\n## The shim, at 512 KiB\n{pairs}\n{scorecard}");
     Ok(())
 }
 
-fn sampled(bench: &Bench, tick_hz: u32, target: &Command) -> Command {
+pub fn sampled(bench: &Bench, tick_hz: u32, target: &Command) -> Command {
     let mut record = Command::new(bench.binaries.join("memprofd"));
     record.args([
         "record",
@@ -76,67 +72,18 @@ fn pairs(bench: &Bench, scorecard: &mut Scorecard) -> Result<Table<3>> {
     for ((name, _), times) in contenders.iter().zip(&times) {
         table.row([name, &times.with_spread(1), &format!("{:.2}", times.median() / native)]);
     }
-    scorecard.judge("a pair, profiled: times native", profiled / native, 2, Target::AtMost(1.35));
-    scorecard.judge("a pair, nobody attached: times native", idle / native, 2, Target::AtMost(1.2));
+    scorecard.judge("a pair, profiled: times native", profiled / native, 2, Target::AtMost(1.15));
+    scorecard.judge(
+        "a pair, nobody attached: times native",
+        idle / native,
+        2,
+        Target::AtMost(1.15),
+    );
     scorecard.judge(
         "a pair: times heaptrack's speed",
         heaptrack / profiled,
         1,
         Target::AtLeast(8.0),
     );
-    Ok(table)
-}
-
-fn programs(bench: &Bench, scorecard: &mut Scorecard) -> Result<Table<4>> {
-    let mut table = Table::new([
-        "Program",
-        "Native seconds",
-        "% slower, ticks off",
-        "% slower, ticks at 1 kHz",
-    ]);
-    let timer = bench.scratch.path().join("timer");
-    fixtures::compile("gcc", "timer.c", &timer).run()?;
-    let workloads =
-        [Some(Workload::sqlite3()), Some(Workload::python3()), Some(Workload::clang()), None];
-    for workload in &workloads {
-        let seconds = |tick_hz: Option<u32>| {
-            let under = |command: Command| match tick_hz {
-                Some(hz) => sampled(bench, hz, &command),
-                None => command,
-            };
-            let Some(workload) = workload else {
-                return serve_redis_benchmark(
-                    Command::new("redis-server"),
-                    under,
-                    bench.scratch.path(),
-                    300_000,
-                )
-                .map(|seconds| seconds.wall);
-            };
-            let printed =
-                under(fixtures::wrap(Command::new(&timer), &workload.command())).capture()?;
-            ensure!(!printed.stderr.contains("sampled in BPF"), "the shim was not used");
-            fixtures::figure(&printed.stderr, "seconds").context(workload.name)
-        };
-        let [mut native, mut off, mut on]: [Samples; 3] = Default::default();
-        for repeat in 0..(RUNS_FOR_EACH_REPEAT * bench.repeats) as usize {
-            let mut taken = [0.0; 3];
-            // The order rotates, so that drift in the machine's speed favours none.
-            for index in (0..3).map(|turn| (turn + repeat) % 3) {
-                taken[index] = seconds([None, Some(0), Some(1000)][index])?;
-            }
-            native.push(taken[0]);
-            off.push(100.0 * (taken[1] / taken[0] - 1.0));
-            on.push(100.0 * (taken[2] / taken[0] - 1.0));
-        }
-        let name = workload.as_ref().map_or("redis-server", |it| it.name);
-        table.row([&name, &native.with_spread(2), &off.with_spread(1), &on.with_spread(1)]);
-        scorecard.judge(
-            &format!("{name}: percent slower, ticks off"),
-            off.median(),
-            1,
-            Target::AtMost(3.0),
-        );
-    }
     Ok(table)
 }

@@ -23,6 +23,8 @@ pub enum Mode {
     Governed,
     /// `memprofd record --sample`
     Shim,
+    /// `memprofd record --in-process`
+    InProcess,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -63,16 +65,23 @@ impl Profiling {
             Mode::Exact => Box::new(Recorder::new(cell, self.links, &["--exact"])),
             Mode::Governed => Box::new(Daemon::start(cell, self.links)?),
             Mode::Shim => Box::new(Recorder::new(cell, self.links, &["--sample", SAMPLE])),
+            Mode::InProcess => Box::new(Recorder::new(cell, self.links, &["--in-process"])),
         })
     }
 }
 
 impl Mode {
+    /// The in-process mode sets probes only in programs that the shim cannot reach.
+    pub fn is_run_with(self, links: Links) -> bool {
+        self != Self::InProcess || links == Links::Session
+    }
+
     /// The `source` of a profile that was really taken in this mode.
     pub fn source(self) -> &'static str {
         match self {
             Self::Exact | Self::Governed => "allocator",
             Self::Shim => "shim",
+            Self::InProcess => "in_process",
         }
     }
 }

@@ -7,18 +7,21 @@ use super::mode::{Links, Mode, Profiling};
 use super::program::Workload;
 
 /// These cells cover every program, and every combination of mode and kind of link.
-const QUICK: [(&str, Mode, Links); 15] = [
+const QUICK: [(&str, Mode, Links); 18] = [
     ("cgo", Mode::Exact, Links::Perf),
     ("cgo", Mode::Governed, Links::Multi),
     ("cpython", Mode::Exact, Links::Session),
     ("googletest", Mode::Exact, Links::Session),
     ("googletest", Mode::Shim, Links::Perf),
     ("javac", Mode::Exact, Links::Session),
+    ("javac", Mode::InProcess, Links::Session),
     ("libstdcxx", Mode::Exact, Links::Session),
+    ("libstdcxx", Mode::InProcess, Links::Session),
     ("libstdcxx", Mode::Shim, Links::Multi),
     ("libstdcxx-jemalloc", Mode::Exact, Links::Session),
     ("nginx", Mode::Exact, Links::Multi),
     ("nginx", Mode::Governed, Links::Session),
+    ("nginx", Mode::InProcess, Links::Session),
     ("node", Mode::Shim, Links::Session),
     ("postgresql", Mode::Governed, Links::Session),
     ("redis", Mode::Governed, Links::Perf),
@@ -66,7 +69,9 @@ impl Selection {
                 // Removing a process's perf links takes seconds.
                 let is_small = self.quick || links == Links::Perf;
                 let workload = if is_small { Workload::Small } else { Workload::Full };
-                if !self.quick || QUICK.contains(&(program, mode, links)) {
+                if mode.is_run_with(links)
+                    && (!self.quick || QUICK.contains(&(program, mode, links)))
+                {
                     cells.push((Profiling { mode, links }, workload));
                 }
             }
@@ -88,7 +93,7 @@ mod tests {
         for &mode in Mode::value_variants() {
             for &links in Links::value_variants() {
                 let is_there = QUICK.iter().any(|cell| (cell.1, cell.2) == (mode, links));
-                assert!(is_there, "{mode} with {links} links");
+                assert_eq!(is_there, mode.is_run_with(links), "{mode} with {links} links");
             }
         }
     }

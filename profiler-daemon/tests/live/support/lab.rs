@@ -1,5 +1,7 @@
 //! One test's folder: its fixtures, and what memprofd writes about them.
 
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{fs, thread};
@@ -8,6 +10,8 @@ use tempfile::TempDir;
 
 use super::{Finished, Ledger, Process, Profile, run};
 use crate::fixtures;
+
+pub const NOBODY: u32 = 65534;
 
 pub fn memprofd() -> Command {
     Command::new(env!("CARGO_BIN_EXE_memprofd"))
@@ -47,6 +51,18 @@ impl Lab {
         let program = self.path(source).with_extension("");
         run(fixtures::compile(compiler, source, &program).args(flags));
         program
+    }
+
+    /// Runs a copy of memprofd, since the checkout may be closed to other users.
+    pub fn memprofd_as_nobody(&self) -> Command {
+        fs::set_permissions(self.dir(), fs::Permissions::from_mode(0o777)).unwrap();
+        // `install` makes the copy. If this process wrote it, another test's child could inherit the
+        // open descriptor, and running the copy would fail with ETXTBSY.
+        let copy = self.path("memprofd");
+        run(Command::new("install").arg(memprofd().get_program()).arg(&copy));
+        let mut command = Command::new(copy);
+        command.current_dir(self.dir()).uid(NOBODY).gid(NOBODY);
+        command
     }
 
     /// `memprofd record OPTIONS -- TARGET`, writing into this folder.

@@ -14,7 +14,7 @@ mod terminal;
 pub use daemon::Daemon;
 pub use held_thread::HeldThread;
 pub use json::{Object, nullable};
-pub use lab::{Lab, Recording, memprofd};
+pub use lab::{Lab, NOBODY, Recording, memprofd};
 pub use ledger::Ledger;
 pub use process::{Finished, PATIENCE, Process, poll_every, run, until};
 pub use profile::{Context, Profile};

@@ -80,6 +80,10 @@ impl Process {
         self.child.stdin.as_mut().unwrap().write_all(input.as_bytes()).unwrap();
     }
 
+    pub fn close_input(&mut self) {
+        self.child.stdin = None;
+    }
+
     /// Sends each letter to a fixture that prints "done" after a command, and waits for that.
     pub fn obey(&mut self, letters: &str) {
         self.send(letters);

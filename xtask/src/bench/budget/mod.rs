@@ -6,7 +6,6 @@
 
 mod at_once;
 mod batches;
-mod cpus;
 pub mod fairness;
 mod in_turn;
 pub mod latency;

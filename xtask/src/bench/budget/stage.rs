@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use super::cpus::Cpus;
 use crate::bench::Bench;
+use crate::bench::cpus::Cpus;
 use crate::command::CommandExt;
 use crate::fixtures;
 use crate::prometheus::daemon::{Daemon, Reach};

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 /// Holds the calling thread, and so what it starts, on the workloads' CPU until it is dropped.
 pub struct Cpus {
     allowed: libc::cpu_set_t,
-    work: usize,
+    pub work: usize,
     other: usize,
 }
 
