@@ -224,12 +224,14 @@ pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Sign
         visit(&["mi_theap_", name], signature.shifted());
     }
     if defines(&["__libc_start_main"]) {
-        let tables =
-            [(FORKS, true), (PROCESS_CALLS, recording::is_on()), (MAPPINGS, recording::is_exact())];
-        let wanted = tables.into_iter().filter(|it| it.1).flat_map(|it| entries(it.0));
-        wanted.for_each(|(name, it)| visit(&[name], it));
+        let if_recorded = if recording::is_on() { PROCESS_CALLS } else { &[] };
+        entries(FORKS).chain(entries(if_recorded)).for_each(|(name, it)| visit(&[name], it));
     } else if has_allocator("") {
         entries(STRING_COPIES).for_each(|(name, it)| visit(&[name], it));
+    }
+    // tcmalloc has its own, which make the system calls themselves.
+    if recording::is_exact() && defines(&["mmap"]) {
+        entries(MAPPINGS).for_each(|(name, it)| visit(&[name], it));
     }
     // Before glibc 2.34, it is in libdl.
     if defines(&["dlvsym"]) && defines(&["dlinfo"]) {

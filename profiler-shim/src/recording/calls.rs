@@ -60,9 +60,10 @@ pub fn before(frame: &mut Frame) {
             }
         }
         Role::Allocate => {}
+        Role::Map => least_size = size,
         _ => before_rare(frame),
     }
-    if !matches!(signature.role, Role::Map | Role::Unmap | Role::Remap | Role::Control) {
+    if !matches!(signature.role, Role::Unmap | Role::Control) {
         thread.outer_call.set(frame.address());
         thread.outer_size.set(least_size);
         thread.outer_freed.set(freed);

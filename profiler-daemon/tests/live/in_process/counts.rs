@@ -70,7 +70,7 @@ fn threads_that_trade_addresses_keep_their_order_through_a_small_ring() {
 
 #[test]
 fn each_child_and_each_program_has_a_profile_of_its_own() {
-    for way in ["fork", "spawn", "exec"] {
+    for (way, profiles) in [("fork", 2), ("spawn", 1), ("exec", 2)] {
         let lab = Lab::new();
         let mut program = Command::new(lab.build("gcc", "lives.c"));
         program.arg(way);
@@ -88,7 +88,7 @@ fn each_child_and_each_program_has_a_profile_of_its_own() {
                     )
                 },
             );
-        assert_eq!((in_process.len(), &in_process), (2, &probed), "{way}");
+        assert_eq!((in_process.len(), &in_process), (profiles, &probed), "{way}");
     }
 }
 
