@@ -24,6 +24,7 @@ const MADVISE: isize = 28;
 pub const SOCKET: isize = 41;
 pub const CONNECT: isize = 42;
 pub const RECVMSG: isize = 47;
+pub const GETTID: isize = 186;
 const FUTEX: isize = 202;
 pub const CLOCK_GETTIME: isize = 228;
 pub const OPENAT: isize = 257;
@@ -84,11 +85,17 @@ pub fn map_shared(descriptor: usize, bytes: usize) -> Option<usize> {
 
 pub fn map_wiped_on_fork(bytes: usize) -> Option<usize> {
     const MADV_WIPEONFORK: usize = 18;
+    map_with_advice(bytes, SPARSE, usize::MAX, MADV_WIPEONFORK)
+}
+
+/// For memory of which little is used. Huge pages would make the rest resident too.
+pub fn map_sparse(bytes: usize) -> Option<usize> {
     const MADV_NOHUGEPAGE: usize = 15;
-    let address = map_with_advice(bytes, SPARSE, usize::MAX, MADV_WIPEONFORK)?;
-    // SAFETY: it is only advice. Huge pages would make the unused parts resident.
-    unsafe { call(MADVISE, [address, bytes, MADV_NOHUGEPAGE]) };
-    Some(address)
+    // SAFETY: the mapping is new. A kernel without huge pages refuses the advice.
+    unsafe {
+        call(MMAP, [0, bytes, READ | WRITE, SPARSE, usize::MAX])
+            .inspect(|&address| _ = call(MADVISE, [address, bytes, MADV_NOHUGEPAGE]))
+    }
 }
 
 /// It does nothing if something is mapped there.

@@ -28,9 +28,10 @@ pub trait Consumer {
 pub enum Request {
     ListMappings,
     CloseUnmapped,
-    /// The path is empty for a fork.
+    /// The path is empty for a fork. The thread is 0 if it is unknown.
     Starting {
         obstacle: u64,
+        thread: u32,
         path: PathBuf,
     },
 }
@@ -198,9 +199,13 @@ impl Decoder {
             }
             (kind::CODE_MAPPED, 2) => return Some(Request::ListMappings),
             (kind::CODE_UNMAPPED, 2) => return Some(Request::CloseUnmapped),
-            (kind::STARTING, 3..) => {
-                let path = OsString::from_vec(record.words_from(3).map(|it| it as u8).collect());
-                return Some(Request::Starting { obstacle: address, path: path.into() });
+            (kind::STARTING, 4..) => {
+                let path = OsString::from_vec(record.words_from(4).map(|it| it as u8).collect());
+                return Some(Request::Starting {
+                    obstacle: address,
+                    thread: record.word(3) as u32,
+                    path: path.into(),
+                });
             }
             (kind::THREAD_STACK, 4) => {
                 consumer.event(time_ns, &Event::ThreadStack(address..address + record.word(3)))

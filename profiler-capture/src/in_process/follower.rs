@@ -1,7 +1,7 @@
 //! The thread that reads one process image's ring, from its connection to its last profile.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
@@ -259,20 +259,37 @@ impl Follower {
                 self.take_reports();
             }
             Request::CloseUnmapped => {}
-            Request::Starting { obstacle, path } => {
-                let obstacle = match obstacle {
-                    obstacle::ENVIRONMENT => Some(Obstacle::Environment),
-                    obstacle::FILTER => Some(Obstacle::Filter),
-                    _ => None,
-                };
-                let path = match path.as_os_str().is_empty() {
-                    true => self.merger.collector.process().exe.clone(),
-                    false => path,
-                };
-                self.shared.note_start(&path, obstacle, |files| {
-                    reach::of_command(files, &path, &process::proc_path(self.pid, "cwd"))
-                });
+            Request::Starting { obstacle, thread, path } => {
+                self.prepare_start(obstacle, thread, path)
             }
+        }
+    }
+
+    /// A program that the shim cannot record gets a tracer, or else a warning.
+    fn prepare_start(&self, obstacle: u64, thread: u32, path: PathBuf) {
+        let path = if path.as_os_str().is_empty() {
+            self.merger.collector.process().exe.clone()
+        } else {
+            path
+        };
+        let of_process = match obstacle {
+            obstacle::ENVIRONMENT => Some(Obstacle::Environment),
+            obstacle::FILTER => Some(Obstacle::Filter),
+            _ => None,
+        };
+        // The process names the thread, which must be its own or that of its child by `vfork`.
+        let leader = process::leader_of(thread);
+        let is_own = process::shares_pid_namespace(self.pid)
+            && leader.is_some_and(|it| {
+                it == self.pid || process::stat(it).is_ok_and(|it| it.ppid as u32 == self.pid)
+            });
+        let caller = if is_own { thread } else { self.pid };
+        let found = reach::of_command(&self.shared, &path, Some(caller));
+        if let Some((program, Some(obstacle))) =
+            found.map(|(program, own)| (program, own.or(of_process)))
+            && !(self.shared.may_probe && is_own && self.shared.have_traced(thread))
+        {
+            self.shared.warn_of(&program, obstacle);
         }
     }
 

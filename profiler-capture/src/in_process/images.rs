@@ -13,6 +13,7 @@ struct Process {
     start_ticks: u64,
     next_count: u32,
     latest: Weak<Link>,
+    is_probed: bool,
 }
 
 /// By pid.
@@ -30,16 +31,30 @@ impl Images {
             .upgrade()
             .inspect(|it| it.end(if is_same { Ending::Execed } else { Ending::Exited }));
         let next_count = least_count.max(if is_same { old.next_count } else { 0 });
-        all.insert(pid, Process { start_ticks, next_count, latest: Weak::new() });
+        all.insert(pid, Process { start_ticks, next_count, ..Process::default() });
         next_count
     }
 
-    /// Call this after [`Self::replace`], for an image that gets a profile.
+    /// Call this after [`Self::replace`], for an image that gets a profile. Without a link, it gets probes.
     pub fn begin(&self, pid: u32, link: Option<&Arc<Link>>) {
         self.0.lock().unwrap().entry(pid).and_modify(|it| {
+            it.is_probed = link.is_none();
             (it.next_count, it.latest) =
                 (it.next_count + 1, link.map(Arc::downgrade).unwrap_or_default());
         });
+    }
+
+    pub fn is_probed(&self, pid: u32) -> bool {
+        let start_ticks = || process::stat(pid).map_or(0, |it| it.starttime);
+        self.0
+            .lock()
+            .unwrap()
+            .get(&pid)
+            .is_some_and(|it| it.is_probed && it.start_ticks == start_ticks())
+    }
+
+    pub fn is_followed(&self, pid: u32) -> bool {
+        self.0.lock().unwrap().get(&pid).is_some_and(|it| it.latest.strong_count() > 0)
     }
 
     pub fn pids(&self) -> Vec<u32> {

@@ -130,7 +130,9 @@ impl Listener {
     fn accept(&mut self, stream: UnixStream) {
         let Ok(peer) = getsockopt(&stream, sockopt::PeerCredentials) else { return };
         let pid = peer.pid() as u32;
-        if let Err(error) = self.follow(stream, pid) {
+        if !self.shared.images.is_probed(pid)
+            && let Err(error) = self.follow(stream, pid)
+        {
             self.shared.warn_once(format!("{error:#}"), format!("process {pid} is not profiled"));
         }
     }
@@ -171,11 +173,9 @@ fn follow_image(
     let file =
         shared.files.get(&process::open_executable(id.pid)?, &image.root, &image.info.exe)?;
     shared.keep_searched(Arc::clone(&file));
-    if shared.is_left_to_probes(&file) {
-        return Ok(None);
-    }
+
     if let Some(obstacle) = reach::of_executable(&file) {
-        shared.note_start(&image.info.exe, Some(obstacle), |_| None);
+        shared.warn_of(&image.info.exe, obstacle);
         return Ok(None);
     }
     os::set_thread_niceness(os::URGENT);

@@ -19,8 +19,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::Result;
 use profiler_profile::file::FileId;
@@ -48,12 +49,17 @@ const MAX_KEPT_FILES: usize = 128;
 /// A command may start any number of different programs.
 const MAX_WARNINGS: usize = 16;
 
+/// The process that is to be traced does not wait much longer.
+const MAX_TRACE_WAIT: Duration = Duration::from_millis(800);
+
 /// What the listener and all followers use.
 struct Shared {
     config: CaptureConfig,
     ring_bytes: u32,
-    /// Whether the caller traces the command, and probes what the shim cannot reach.
-    is_traced: AtomicBool,
+    /// Whether the caller can probe what the shim cannot reach.
+    may_probe: bool,
+    /// The threads that are to be traced for that, each with the channel for the answer.
+    trace_requests: Mutex<Vec<(u32, mpsc::Sender<bool>)>>,
     uses_counter: bool,
     first_reading: Reading,
     ticks: Option<Arc<TickSource>>,
@@ -82,31 +88,21 @@ impl Shared {
         self.kept_files.lock().unwrap().retain(|it| it.mapped.id != file);
     }
 
-    /// A tracer must step aside for a debugger, and only the probes tell it when.
-    fn is_left_to_probes(&self, executable: &SearchedFile) -> bool {
-        let is_debugger = || executable.mapped.elf.imports_any(|name| name == b"ptrace");
-        self.is_traced.load(Relaxed)
-            && (reach::of_executable(executable).is_some() || is_debugger())
+    /// Tells whether the caller now traces the thread.
+    fn have_traced(&self, thread: u32) -> bool {
+        let (reply, answer) = mpsc::channel();
+        self.trace_requests.lock().unwrap().push((thread, reply));
+        self.waker.wake();
+        answer.recv_timeout(MAX_TRACE_WAIT).unwrap_or(false)
     }
 
-    /// Warns if a program will have no profile.
-    fn note_start(
-        &self,
-        path: &Path,
-        known: Option<Obstacle>,
-        look: impl FnOnce(&FileCache) -> Option<(PathBuf, Obstacle)>,
-    ) {
-        // The tracer probes every program that has an obstacle, but no fork of a recorded one.
-        if self.is_traced.load(Relaxed) && known != Some(Obstacle::Filter) {
-            return;
-        }
-        if let Some((path, obstacle)) = look(&self.files).or(known.map(|it| (path.to_owned(), it)))
-        {
-            self.warn_once(
-                format!("{path:?} is not profiled: {obstacle}; `sudo memprofd record` probes it"),
-                String::new(),
-            );
-        }
+    fn warn_of(&self, program: &Path, obstacle: Obstacle) {
+        let cure =
+            if self.may_probe { "`record` without --in-process" } else { "`sudo memprofd record`" };
+        self.warn_once(
+            format!("{program:?} is not profiled: {obstacle}; {cure} probes it"),
+            String::new(),
+        );
     }
 
     /// `subject` comes before the first warning with this cause.
@@ -145,12 +141,12 @@ impl Recorder {
         options: Options,
         config: CaptureConfig,
         library: PathBuf,
-        may_load_bpf: bool,
+        may_probe: bool,
         waker: &Waker,
     ) -> Result<Self> {
         session::prepare(&options)?;
         let first_reading = Reading::now();
-        let ticks = (may_load_bpf && config.tick_hz > 0).then(|| TickSource::load(config.tick_hz));
+        let ticks = (may_probe && config.tick_hz > 0).then(|| TickSource::load(config.tick_hz));
         let ticks = ticks.and_then(|it| {
             it.inspect_err(|error| log::warn!("accesses are not sampled: {error:#}")).ok()
         });
@@ -159,7 +155,8 @@ impl Recorder {
         let shared = Arc::new(Shared {
             config: CaptureConfig { sample_bytes, ..config },
             ring_bytes: options.ring_bytes,
-            is_traced: AtomicBool::new(false),
+            may_probe,
+            trace_requests: Mutex::default(),
             uses_counter: clock::trusts_counter(),
             first_reading,
             ticks,
@@ -183,9 +180,11 @@ impl Recorder {
         Ok(Self { shared, socket, library, stop, listener })
     }
 
-    /// The caller traces the command, and calls [`Self::note_exec`] at each exec.
-    pub fn note_tracer(&self) {
-        self.shared.is_traced.store(true, Relaxed);
+    /// Has `trace` stop each of the waiting threads at its next exec, or at that of its next child.
+    /// The caller then calls [`Self::note_exec`].
+    pub fn serve_trace_requests(&self, mut trace: impl FnMut(u32) -> bool) {
+        let requests = std::mem::take(&mut *self.shared.trace_requests.lock().unwrap());
+        requests.into_iter().for_each(|(thread, reply)| _ = reply.send(trace(thread)));
     }
 
     /// The value of [`VARIABLE`] for the command.
@@ -198,7 +197,8 @@ impl Recorder {
 
     /// The program that would run for a command, if the shim cannot record it.
     pub fn obstacle(&self, command: &Path) -> Option<(PathBuf, Obstacle)> {
-        reach::of_command(&self.shared.files, command, Path::new("."))
+        reach::of_command(&self.shared, command, None)
+            .and_then(|(program, obstacle)| Some((program, obstacle?)))
     }
 
     /// Takes note of a process that is stopped at its exec. If the caller is to probe it, this gives
@@ -211,12 +211,16 @@ impl Recorder {
     }
 
     /// Whether the process's executable is one that the shim records.
-    pub fn reaches(&self, pid: u32) -> bool {
+    fn reaches(&self, pid: u32) -> bool {
         let executable = process::ProcessImage::read(pid, 0).and_then(|it| {
             self.shared.files.get(&process::open_executable(pid)?, &it.root, &it.info.exe)
         });
         let executable = executable.inspect(|it| self.shared.keep_searched(Arc::clone(it)));
-        executable.is_ok_and(|it| !self.shared.is_left_to_probes(&it))
+        executable.is_ok_and(|it| reach::of_executable(&it).is_none())
+    }
+
+    pub fn follows(&self, pid: u32) -> bool {
+        self.shared.images.is_followed(pid)
     }
 
     /// The processes that have connected, and may still run.
@@ -226,7 +230,9 @@ impl Recorder {
 
     /// The next last profile that is ready.
     pub fn take_ended(&self) -> Option<Ended> {
-        self.shared.results.lock().unwrap().0.pop().map(|it| it.0)
+        let profiles = &mut self.shared.results.lock().unwrap().0;
+        (profiles.len() > 1).then(|| self.shared.waker.wake());
+        profiles.pop().map(|it| it.0)
     }
 
     /// Lets the processes that still run go on unrecorded, and gives the last profiles.

@@ -1,16 +1,19 @@
 //! Tells which programs the shim cannot record.
 
+use std::ffi::OsStr;
 use std::fmt;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::unistd::{AccessFlags, access, getegid, geteuid};
 use profiler_common::shim::ring::VARIABLE;
 
-use crate::files::{FileCache, SearchedFile};
+use super::Shared;
+use crate::files::SearchedFile;
 use crate::process;
 
 const SANITIZER_LIBRARIES: [&str; 6] =
@@ -60,15 +63,22 @@ pub(super) fn of_executable(file: &SearchedFile) -> Option<Obstacle> {
     }
 }
 
-/// For a command that is about to be run in `directory`. Gives `None` too if it cannot be found.
+/// Finds the program that a command will run, and its obstacle. `caller` is the process that runs
+/// it, if that is not memprofd.
 pub(super) fn of_command(
-    files: &FileCache,
+    shared: &Shared,
     command: &Path,
-    directory: &Path,
-) -> Option<(PathBuf, Obstacle)> {
+    caller: Option<u32>,
+) -> Option<(PathBuf, Option<Obstacle>)> {
+    let caller = caller.unwrap_or(std::process::id());
+    let (directory, environment) =
+        (process::proc_path(caller, "cwd"), process::environment(caller));
+    let search_path = variable(&environment, "PATH").map(|it| OsStr::from_bytes(it).to_owned());
     let folders = match command.as_os_str().as_bytes().contains(&b'/') {
         true => vec![PathBuf::new()],
-        false => std::env::split_paths(&std::env::var_os("PATH")?).collect(),
+        false => {
+            std::env::split_paths(&search_path.or_else(|| std::env::var_os("PATH"))?).collect()
+        }
     };
     let mut candidates = folders.iter().map(|folder| directory.join(folder).join(command));
     let mut path = candidates.find(|it| it.is_file() && access(it, AccessFlags::X_OK).is_ok())?;
@@ -79,29 +89,34 @@ pub(super) fn of_command(
         (&file).take(256).read_to_end(&mut start).ok()?;
         if let Some(line) = start.strip_prefix(b"#!") {
             let name = line.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
-            path = directory.join(std::ffi::OsStr::from_bytes(name));
+            path = directory.join(OsStr::from_bytes(name));
             continue;
         }
         let sets = |bit: u32, id: u32, own: u32| metadata.mode() & bit != 0 && id != own;
         let is_privileged = sets(libc::S_ISUID, metadata.uid(), geteuid().as_raw())
             || sets(libc::S_ISGID, metadata.gid(), getegid().as_raw());
-        let obstacle = match files.get(&file, &File::open("/").ok()?, &path) {
+        let obstacle = match shared.files.get(&file, &File::open("/").ok()?, &path) {
             _ if is_privileged => Some(Obstacle::Privileged),
-            Ok(file) => of_executable(&file),
+            Ok(file) => {
+                shared.keep_searched(Arc::clone(&file));
+                of_executable(&file)
+            }
             Err(_) => start.starts_with(b"\x7fELF").then_some(Obstacle::OtherMachine),
         };
-        return Some((fs::canonicalize(path).ok()?, obstacle?));
+        return Some((fs::canonicalize(path).ok()?, obstacle));
     }
     None
+}
+
+fn variable<'a>(environment: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let mut variables = environment.split(|&byte| byte == 0);
+    variables.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
 
 /// Whether a process that has just called exec will load the shim, and let it connect.
 pub(super) fn will_connect(pid: u32, library: &Path, socket: &Path) -> bool {
     let environment = process::environment(pid);
-    let value = |name: &str| {
-        let mut variables = environment.split(|&byte| byte == 0);
-        variables.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
-    };
+    let value = |name| variable(&environment, name);
     let (root, [library_bytes, socket_bytes]) =
         (process::proc_path(pid, "root"), [library, socket].map(|it| it.as_os_str().as_bytes()));
     let is_visible = |path: &Path| path.strip_prefix("/").is_ok_and(|it| root.join(it).exists());

@@ -88,8 +88,8 @@ pub mod kind {
     pub const CODE_UNMAPPED: u8 = 12;
     /// The address and the size of the stack of a thread that has made its first call.
     pub const THREAD_STACK: u8 = 13;
-    /// An [`obstacle`](super::obstacle), and a word for each byte of the path of a program that is
-    /// about to run. Without a path, it is a fork.
+    /// An [`obstacle`](super::obstacle), the id of the calling thread or 0, and a word for each byte
+    /// of the path of a program that is about to run. Without a path, it is a fork.
     pub const STARTING: u8 = 14;
 }
 

@@ -75,20 +75,19 @@ fn uprobes() -> Finding {
 
 fn privileges() -> Finding {
     let privileges = Privileges::held().unwrap_or_default();
-    let users = setting("/proc/self/uid_map");
-    if !users.is_empty() && !users.split_whitespace().eq(["0", "0", "4294967295"]) {
+    if privileges.is_in_user_namespace {
         let detail = "this is a user namespace, whose root may not load BPF";
         Finding::problem(
             "privileges",
             detail,
-            "run memprofd on the host, or in a privileged container",
+            "run memprofd on the host, or in a privileged container; `record` works here as it is",
         )
     } else if !privileges.may_probe {
         let detail = "neither CAP_SYS_ADMIN, nor CAP_BPF with CAP_PERFMON";
         Finding::problem(
             "privileges",
             detail,
-            "run memprofd as root, with sudo; stored profiles need no privilege",
+            "run memprofd as root, with sudo; `record` and stored profiles need no privilege",
         )
     } else if !privileges.reaches_other_users {
         let detail = "without CAP_SYS_PTRACE, other users' processes are out of reach";

@@ -66,7 +66,7 @@ fn a_preloaded_wrapper_sees_its_callers() {
 fn the_shim_calls_nothing_that_another_tool_could_intercept() {
     let lab = Lab::new();
     let imports = run(Command::new("nm").args(["-Duj", &lab.shim()])).stdout;
-    assert_eq!(imports, "_dl_debug_addr\n_r_debug\n");
+    assert_eq!(imports, "__environ\n__libc_single_threaded\n_dl_debug_addr\n_r_debug\n");
 }
 
 #[test]

@@ -189,17 +189,9 @@ impl ElfFile {
 
     /// Whether the dynamic symbol table defines a name that `is_wanted` accepts.
     pub fn exports_any(&self, is_wanted: impl Fn(&[u8]) -> bool) -> bool {
-        self.has_dynamic_symbol(|name, is_undefined| !is_undefined && is_wanted(name))
-    }
-
-    pub fn imports_any(&self, is_wanted: impl Fn(&[u8]) -> bool) -> bool {
-        self.has_dynamic_symbol(|name, is_undefined| is_undefined && is_wanted(name))
-    }
-
-    fn has_dynamic_symbol(&self, is_wanted: impl Fn(&[u8], bool) -> bool) -> bool {
         let mut is_found = false;
         let visit = |name: &[u8], symbol: &elf::Sym64<LE>| {
-            is_found |= is_wanted(name, symbol.is_undefined(LE))
+            is_found |= !symbol.is_undefined(LE) && is_wanted(name);
         };
         self.visit_table(elf::SHT_DYNSYM, visit).is_ok() && is_found
     }

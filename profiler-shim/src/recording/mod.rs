@@ -58,7 +58,11 @@ static THREADS: AtomicU32 = AtomicU32::new(0);
 /// It may run only once, before the program has a second thread.
 pub unsafe fn start(variable: &[u8]) {
     let Some(address) = Address::parse(variable) else { return };
-    let Some(memory) = sys::map_wiped_on_fork(size_of::<Connection>()) else { return };
+    let Some(memory) =
+        stacks::reserve().and_then(|()| sys::map_wiped_on_fork(size_of::<Connection>()))
+    else {
+        return;
+    };
     // SAFETY: the caller's promise.
     unsafe { RECORDER = address };
     CONNECTION.store(memory, Relaxed);
@@ -218,7 +222,7 @@ pub fn bare_result(kind: u8, address: usize, size: u64, resized: usize) {
 
 /// Has the reader look at the mappings while they are as they are.
 fn await_listing(ring: &Ring, kind: u8) {
-    ring.send(kind, [], empty()).into_iter().for_each(|end| ring.flush(end));
+    ring.send(kind, [], empty()).into_iter().for_each(|end| ring.flush(end, ring.may_wait));
 }
 
 /// A stack has an address in a file that was loaded after the start, or in no file.

@@ -33,13 +33,19 @@ pub fn before_exec(path: usize, variables: Option<usize>) {
     };
     super::with_ring(|_, ring, _| {
         let bytes = path.iter().take(MAX_PATH_BYTES).map(|&byte| byte.into());
-        // The path may be relative to the directory that the process is in now.
-        ring.send(kind::STARTING, [obstacle], bytes).into_iter().for_each(|end| ring.flush(end));
+        // SAFETY: the call takes no arguments.
+        let thread = (!sandbox::has_filter()).then(|| unsafe { sys::call(sys::GETTID, []) });
+        let sent =
+            ring.send(kind::STARTING, [obstacle, thread.flatten().unwrap_or(0) as u64], bytes);
+        // The recorder may have to trace the thread first.
+        sent.into_iter().for_each(|end| ring.flush(end, true));
     });
 }
 
 pub fn before_fork() {
     if sandbox::has_filter() {
-        super::with_ring(|_, ring, _| _ = ring.send(kind::STARTING, [obstacle::FILTER], empty()));
+        super::with_ring(|_, ring, _| {
+            _ = ring.send(kind::STARTING, [obstacle::FILTER, 0], empty())
+        });
     }
 }

@@ -18,7 +18,7 @@ pub struct Ring {
     pub control: &'static Control,
     /// A power of two.
     words: u64,
-    /// A sampled process never waits.
+    /// A sampled process never waits in an allocation.
     pub may_wait: bool,
     /// One more than the tail at which the reader was last given up on.
     stalled_at: AtomicU64,
@@ -93,7 +93,7 @@ impl Ring {
             if self.control.tail.0.load(Acquire) >= needed_tail {
                 return Some(head);
             }
-            self.wait_for_tail(needed_tail).then_some(())?;
+            (self.may_wait && self.wait_for_tail(needed_tail)).then_some(())?;
         }
     }
 
@@ -175,10 +175,10 @@ impl Ring {
         (time, cpu as u16 & 0xfff)
     }
 
-    /// Waits, as far as it may, until the reader has handled all before `end`.
-    pub fn flush(&self, end: u64) {
+    /// Has the reader handle all before `end` now.
+    pub fn flush(&self, end: u64, waits: bool) {
         self.wake_reader();
-        self.wait_for_tail(end);
+        waits.then(|| self.wait_for_tail(end));
     }
 
     #[cold]
@@ -193,7 +193,7 @@ impl Ring {
     fn wait_for_tail(&self, wanted: u64) -> bool {
         let Control { tail, wake_writers, has_waiters, .. } = self.control;
         let mut last = tail.0.load(Acquire);
-        if !self.may_wait || self.stalled_at.load(Relaxed) == last + 1 {
+        if self.stalled_at.load(Relaxed) == last + 1 {
             return last >= wanted;
         }
         let mut patience = Patience::new();

@@ -5,7 +5,7 @@
 
 use core::cell::UnsafeCell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
 
 use super::ring::{Patience, Ring};
 use crate::shared::end;
@@ -22,7 +22,15 @@ struct Slot {
     is_held: AtomicU32,
     /// How many of the stack's outer frames the reader has.
     sent: UnsafeCell<usize>,
-    stack: UnsafeCell<LastStack>,
+}
+
+/// The address of the slots' stacks. A child keeps them, since a signal handler may have forked in
+/// the middle of a walk.
+static STACKS: AtomicUsize = AtomicUsize::new(0);
+
+pub fn reserve() -> Option<()> {
+    sys::map_sparse(STACK_SLOTS * size_of::<LastStack>())
+        .map(|address| STACKS.store(address, Relaxed))
 }
 
 /// All zeros is a valid value.
@@ -55,7 +63,16 @@ impl Slots {
             return ring.send(kind, [a, b, c, change.pack()], [start.pc].into_iter());
         };
         // SAFETY: the thread holds the slot.
-        let (sent, stack) = unsafe { (&mut *slot.sent.get(), &mut *slot.stack.get()) };
+        let (sent, stack) = unsafe {
+            (
+                &mut *slot.sent.get(),
+                &mut *(STACKS.load(Relaxed) as *mut LastStack).add(index.into()),
+            )
+        };
+        // In a new child, another thread may have left it half written.
+        if *sent == 0 {
+            stack.clear();
+        }
         let kept = stack.update(thread, start).min(*sent);
         let change = StackChange { thread: number, slot: index, end: stack.end, kept: kept as u16 };
         let end = ring.send(kind, [a, b, c, change.pack()], stack.frames_from(kept));

@@ -41,6 +41,10 @@ pub struct LastStack {
 }
 
 impl LastStack {
+    pub fn clear(&mut self) {
+        self.depth = 0;
+    }
+
     /// The addresses of the frames, from the one with this index inwards.
     #[inline(always)]
     pub fn frames_from(&self, index: usize) -> impl ExactSizeIterator<Item = usize> {

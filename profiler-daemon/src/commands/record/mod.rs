@@ -119,23 +119,18 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     let writer = Writer::start(&arguments.output)?;
 
-    let trace = |pid| match (may_probe.then(|| tracer::seize(pid)), &recorder) {
-        (Some(Ok(())), Some(recorder)) => Ok(recorder.note_tracer()),
-        // The shim needs no tracer, which only finds the programs that it cannot reach.
-        (Some(Err(_)), Some(_)) if obstacle.is_none() => Ok(()),
-        (seized, _) => seized.unwrap_or(Ok(())),
-    };
-    let root = launch::spawn_paused(command, trace)?.id();
+    let is_traced = recorder.is_none() || obstacle.is_some();
+    let root =
+        launch::spawn_paused(command, |pid| if is_traced { tracer::seize(pid) } else { Ok(()) })?
+            .id();
     signals::forward_to(root)?;
     // The kernel tells of each stop, and of the command's end, with this signal.
     let its_waker = waker.clone();
     // SAFETY: the handler only writes to a descriptor.
     unsafe { signal_hook::low_level::register(libc::SIGCHLD, move || its_waker.wake()) }?;
-    let mut tree = Tree::new(&writer, config, recorder.as_ref(), root, arguments.linger);
-    if let Some(recorder) = &recorder
-        && let Some(handover) = in_process::run(&mut tree, recorder, &waker)?
-    {
-        tree.resume(session.insert(Session::start(options, None, &waker)?), handover);
+    let mut tree = Tree::new(&writer, config, recorder.as_ref(), root, is_traced, arguments.linger);
+    if session.is_none() && in_process::wait(&mut tree, &waker)? {
+        session = Some(Session::start(options, None, &waker)?);
     }
     session.iter_mut().try_for_each(|it| it.run(&mut tree))?;
     signals::restore()?;

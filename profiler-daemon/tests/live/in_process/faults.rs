@@ -9,13 +9,11 @@ use crate::support::{Lab, Ledger, Process, run};
 
 const PAIRS: u64 = 2_000_000;
 
-/// Without the privilege for probes, nothing traces the command, so it runs while memprofd is stopped.
 fn start_pairs(lab: &Lab, options: &[&str]) -> Process {
     let mut pairs = Command::new(lab.build("gcc", "pairs.c"));
-    let mut unprivileged = Command::new("setpriv");
-    unprivileged.arg("--bounding-set=-all").env("TMPDIR", lab.dir());
-    let record = command(lab, options, pairs.arg(PAIRS.to_string()));
-    let mut record = Process::start(&mut crate::fixtures::wrap(unprivileged, &record));
+    let mut record = Process::start(
+        command(lab, options, pairs.arg(PAIRS.to_string())).env("TMPDIR", lab.dir()),
+    );
     record.await_stdout("ready");
     record
 }
@@ -40,6 +38,19 @@ fn a_target_goes_on_past_a_stopped_reader_and_every_dropped_call_is_counted() {
             assert_eq!((pairs.alloc_count + dropped, pairs.live_count), (PAIRS, 0));
         }
     }
+}
+
+#[test]
+fn a_shell_goes_on_starting_programs_past_a_stopped_reader() {
+    let (lab, mut shell) = (Lab::new(), Command::new("sh"));
+    shell.args(["-c", "echo ready; read line; for i in 1 2 3; do (/bin/true); done; echo done"]);
+    let mut record = Process::start(&mut command(&lab, &[], &shell));
+    record.await_stdout("ready");
+    record.stop();
+    record.close_input();
+    record.await_stdout("done");
+    record.signal(Signal::SIGCONT);
+    assert!(record.finish().succeeded().stderr.contains("is not profiled"));
 }
 
 #[test]

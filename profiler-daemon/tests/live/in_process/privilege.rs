@@ -93,6 +93,33 @@ fn with_root_only_the_programs_out_of_reach_get_probes() {
 }
 
 #[test]
+fn a_program_out_of_reach_gets_probes_however_it_is_started() {
+    for start in [
+        "subprocess.run([program])",
+        "os.system(program)",
+        "os.waitpid(os.posix_spawn(program, [program], os.environ), 0)",
+        "threading.Thread(target=os.execv, args=(program, [program])).start()",
+    ] {
+        let lab = Lab::new();
+        let program = lab.build_with("gcc", "family.c", &["-static"]);
+        let script =
+            format!("import os, subprocess, sys, threading; program = sys.argv[1]; {start}");
+        let run = run(&mut command(
+            &lab,
+            &[],
+            Command::new("/usr/bin/python3").args(["-c", &script]).arg(&program),
+        ));
+        let (mut probed, others): (Vec<_>, Vec<_>) =
+            lab.profiles().into_iter().partition(|it| it.exe == program);
+        assert!(
+            probed.len() == 1 && others.iter().all(|it| it.exact && it.source == "in_process"),
+            "{run}"
+        );
+        assert_true(&Recording { run, profile: probed.remove(0) });
+    }
+}
+
+#[test]
 fn a_debugger_can_trace_its_children() {
     let lab = Lab::new();
     let debugger = Command::new(lab.build("gcc", "debugger.c"));

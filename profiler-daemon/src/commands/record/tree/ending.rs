@@ -8,18 +8,22 @@ use profiler_capture::session::Session;
 use profiler_profile::snapshot::Ending;
 
 use super::{Tree, restore_moved_code};
-use crate::commands::record::{signals, tracer};
+use crate::commands::record::tracer;
 
 const MAX_NAMED: usize = 8;
 
 impl Tree<'_> {
     pub(super) fn end_if_due(&mut self, session: &mut Session) -> ControlFlow<()> {
-        let Some(root_ended) = self.root_ended else { return ControlFlow::Continue(()) };
+        if self.is_root_running() {
+            return ControlFlow::Continue(());
+        }
         session.release_exited();
         // A thread that calls exec takes its process's id, and no end is reported for its own.
         let mut threads = self.threads.iter().chain(&self.expected);
-        let is_any_left = threads.any(|&it| tracer::is_traced(it)) || !session.pids().is_empty();
-        if is_any_left && root_ended.elapsed() < self.linger && !signals::has_come() {
+        let is_any_left = threads.any(|&it| tracer::is_traced(it))
+            || !session.pids().is_empty()
+            || !self.untraced_left().is_empty();
+        if is_any_left && self.may_linger() {
             return ControlFlow::Continue(());
         }
         self.let_go(session);
@@ -37,7 +41,9 @@ impl Tree<'_> {
         }
         let traced = self.threads.iter().copied().filter(|&it| tracer::is_traced(it));
         let pids = BTreeSet::from_iter(traced.filter_map(process::leader_of).chain(session.pids()));
-        warn_of_outliving(pids.iter().copied());
+        warn_of_outliving(
+            pids.iter().copied().chain(self.untraced_left()).collect::<BTreeSet<_>>(),
+        );
         for pid in pids {
             if !process::stat(pid).is_ok_and(|stat| stat.state != 'Z') {
                 self.finish(session, pid, Ending::Exited);

@@ -2,6 +2,7 @@
 //! image runs.
 
 mod ending;
+mod recorded;
 mod release;
 
 use std::ops::ControlFlow;
@@ -17,7 +18,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use ending::warn_of_outliving;
 
-use super::in_process::Handover;
 use super::loader::{self, Progress};
 use super::tracer::{self, Stop};
 use super::{breakpoints, signals};
@@ -32,11 +32,12 @@ pub struct Tree<'a> {
     /// Where there is one, only the programs that it cannot reach get probes.
     recorder: Option<&'a Recorder>,
     pub root: u32,
+    started_ticks: u64,
     /// The command's, once it has ended.
     pub status: u8,
     /// When the command ended, and for how long its children are followed from then on.
-    pub root_ended: Option<Instant>,
-    pub linger: Duration,
+    root_ended: Option<Instant>,
+    linger: Duration,
     /// Those that are traced.
     threads: FxHashSet<u32>,
     /// Those that are traced, and have yet to reach their first stop.
@@ -48,15 +49,14 @@ pub struct Tree<'a> {
 
 impl Frontend for Tree<'_> {
     fn poll(&mut self, session: &mut Session) -> Result<ControlFlow<()>> {
-        self.write_recorded();
+        self.serve_recorder();
         for _ in 0..STOPS_IN_A_POLL {
             match tracer::try_wait().context("cannot wait for the command")? {
                 None => return Ok(self.end_if_due(session)),
                 Some((thread, Stop::Ended(status)))
                     if thread == self.root && self.root_ended.is_none() =>
                 {
-                    signals::stop_forwarding();
-                    (self.status, self.root_ended) = (status, Some(Instant::now()));
+                    self.note_root_end(status);
                     self.forget(session, thread, Ending::Exited);
                 }
                 Some((thread, stop)) => self.take_stop(session, thread, stop),
@@ -77,14 +77,17 @@ impl<'a> Tree<'a> {
         config: CaptureConfig,
         recorder: Option<&'a Recorder>,
         root: u32,
+        is_root_traced: bool,
         linger: Duration,
     ) -> Self {
-        let (threads, loading) = (FxHashSet::from_iter([root]), FxHashMap::default());
+        let (threads, loading) =
+            (FxHashSet::from_iter(is_root_traced.then_some(root)), FxHashMap::default());
         Self {
             writer,
             config,
             recorder,
             root,
+            started_ticks: process::stat(root).map_or(0, |it| it.starttime),
             status: 0,
             root_ended: None,
             linger,
@@ -95,21 +98,17 @@ impl<'a> Tree<'a> {
         }
     }
 
-    pub fn write_recorded(&mut self) {
-        while let Some(ended) = self.recorder.and_then(Recorder::take_ended) {
-            self.ended(ended);
-        }
+    pub fn is_root_running(&self) -> bool {
+        self.root_ended.is_none()
     }
 
-    /// Takes over threads that are traced already.
-    pub fn adopt(&mut self, threads: FxHashSet<u32>) {
-        self.threads = threads;
+    pub fn note_root_end(&mut self, status: u8) {
+        signals::stop_forwarding();
+        (self.status, self.root_ended) = (status, Some(Instant::now()));
     }
 
-    pub fn resume(&mut self, session: &mut Session, Handover { pid, exec_count }: Handover) {
-        self.threads.insert(pid);
-        self.start_program(session, pid, exec_count);
-        tracer::proceed(pid, Stop::Execed, true);
+    pub fn may_linger(&self) -> bool {
+        self.root_ended.is_some_and(|it| it.elapsed() < self.linger) && !signals::has_come()
     }
 
     fn take_stop(&mut self, session: &mut Session, thread: u32, mut stop: Stop) {
@@ -123,7 +122,9 @@ impl<'a> Tree<'a> {
             }
             Stop::Started(child) if !self.threads.contains(&child) && tracer::is_traced(child) => {
                 self.expected.insert(child);
+                self.records_itself(thread).then(|| self.leave_to_shim(thread));
             }
+            Stop::Started(_) if self.records_itself(thread) => self.leave_to_shim(thread),
             Stop::Exiting => note_exit(session, thread),
             Stop::Syscall => self.step_loader(session, thread),
             _ if is_new && process::leader_of(thread) == Some(thread) => {
@@ -140,11 +141,10 @@ impl<'a> Tree<'a> {
         // An untraced process may have had this pid until just now.
         self.finish(session, pid, Ending::Exited);
         let parent = process::stat(pid).map_or(0, |stat| stat.ppid as u32);
-        // The child of a process that the shim records connects by itself.
-        if session.target(parent).is_none() && self.recorder.is_some_and(|it| it.reaches(pid)) {
-            return;
-        }
-        if parent != 0 && !tracer::shares_memory(parent, pid) {
+        let is_fork = parent != 0 && !tracer::shares_memory(parent, pid);
+        if is_fork && self.records_itself(parent) {
+            self.leave_to_shim(pid);
+        } else if is_fork {
             self.start(session, pid, 0, PtraceStop::None);
         } else {
             // After `vfork` it has no probes of its own, to tell if it asks for a debugger.
@@ -159,16 +159,17 @@ impl<'a> Tree<'a> {
         let least_count = exec_count.unwrap_or(0);
         let exec_count =
             self.recorder.map_or(Some(least_count), |it| it.note_exec(pid, least_count));
-        exec_count.into_iter().for_each(|it| self.start_program(session, pid, it));
+        if let Some(exec_count) = exec_count {
+            self.start(session, pid, exec_count, PtraceStop::SinceExec);
+            self.loading.insert(pid, (pid, loader::MAX_STOPS));
+        }
         // Links outlive an exec, and would probe a program that must be left alone.
         if exec_count.is_none() || session.target(pid).is_some_and(|new| new.refusal().is_some()) {
             wait.into_iter().for_each(|wait| wait());
         }
-    }
-
-    fn start_program(&mut self, session: &mut Session, pid: u32, exec_count: u32) {
-        self.start(session, pid, exec_count, PtraceStop::SinceExec);
-        self.loading.insert(pid, (pid, loader::MAX_STOPS));
+        if exec_count.is_none() {
+            self.leave_to_shim(pid);
+        }
     }
 
     /// A process that cannot be profiled still runs.
