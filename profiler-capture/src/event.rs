@@ -17,6 +17,10 @@ pub const SOURCES: [Source; 4] = [Source::Allocator, Source::Shim, Source::Usdt,
 /// As [`Allocation::stack_len`], it means that `stack_base` is the number of a [`NumberedStack`].
 pub const NUMBERED_STACK: u64 = u64::MAX;
 
+/// As [`Allocation::stack_base`] with one of [`profiler_common::shim::end`] added, it means that the
+/// stack holds only the addresses of its frames, from the innermost.
+pub const UNWOUND_STACK: u64 = 1 << 63;
+
 const MAX_TICK_PERIOD_NS: u64 = 1_000_000_000;
 
 /// A copy may start and end at page boundaries.

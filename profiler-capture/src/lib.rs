@@ -14,6 +14,7 @@ pub mod in_process;
 pub mod probes;
 pub mod process;
 pub mod session;
+mod shared_ring;
 mod source;
 mod target;
 pub mod thread;

@@ -59,6 +59,8 @@ pub struct Work {
     /// Entries that asked for no return probe. Another process's session link asks all the same.
     pub declined_returns: AtomicU64,
     pub copied_bytes: AtomicU64,
+    /// What the shim has sent through its own ring. The reader counts these.
+    pub ring_records: AtomicU64,
     pub ticks: AtomicU64,
 }
 

@@ -19,6 +19,7 @@ mod next;
 mod poisson;
 mod rebind;
 mod recording;
+mod report;
 mod sampler;
 mod samples;
 mod sandbox;

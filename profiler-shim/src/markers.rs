@@ -17,6 +17,9 @@ static WIDER: AtomicU16 = AtomicU16::new(0);
 #[unsafe(link_section = ".probes")]
 static NARROWER: AtomicU16 = AtomicU16::new(0);
 
+#[unsafe(link_section = ".probes")]
+static RING: AtomicU16 = AtomicU16::new(0);
+
 macro_rules! marker {
     ($($words:literal),*) => {
         concat!("770: nop\n", note!($($words),*))
@@ -47,7 +50,8 @@ macro_rules! note {
     };
 }
 
-// These probes never run. A profiler sets the sampling interval by how many it attaches to.
+// These probes never run. A profiler sets the sampling interval by how many it attaches to,
+// and asks for a ring by the last one.
 global_asm!(
     ".pushsection .stapsdt.base, \"aR\", @progbits",
     ".globl memprofd_marker_base",
@@ -61,8 +65,10 @@ global_asm!(
     ".rept 13",
     marker!("memprofd", "narrower", "{narrower}", ""),
     ".endr",
-    ".popsection",
-    wider = sym WIDER,
+marker!("memprofd", "ring", "{ring}", ""),
+".popsection",
+ring = sym RING,
+wider = sym WIDER,
     narrower = sym NARROWER,
     options(att_syntax),
 );
@@ -74,6 +80,11 @@ pub fn interval() -> u64 {
 
 pub fn is_watched() -> bool {
     ALLOC.load(Relaxed) != 0
+}
+
+/// Whether the only reader of the probes would rather have a ring.
+pub fn is_ring_wanted() -> bool {
+    RING.load(Relaxed) == 1 && ALLOC.load(Relaxed) == 1
 }
 
 #[inline(never)]

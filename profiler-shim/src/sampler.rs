@@ -3,10 +3,9 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::shared::ring::kind;
 use crate::thread::{Thread, stack_pointer, thread};
-use crate::unwind::Cursor;
-use crate::{live, markers, poisson, recording, samples};
+
+use crate::{live, markers, poisson, recording, report, samples};
 
 /// Varies the seeds of new threads, which may reuse an address.
 static THREAD_SEEDS: AtomicU64 = AtomicU64::new(0);
@@ -79,7 +78,7 @@ fn sample(address: usize, size: u64) -> usize {
         thread.outer_call.set(0);
     }
     if address != 0 && !is_nested && poisson::is_kept(thread.next_random(), size.max(1), interval) {
-        report(address, size, interval);
+        take(address, size, interval);
         HAS_NEW_SAMPLES.store(true, Relaxed);
         if misses_frees() {
             forget_any();
@@ -88,22 +87,27 @@ fn sample(address: usize, size: u64) -> usize {
     address
 }
 
-fn report(address: usize, size: u64, interval: u64) {
-    if recording::is_on() {
-        live::insert(address, 0);
-        return recording::result(kind::ALLOCATION, address, size, 0, Cursor::here());
-    }
+fn take(address: usize, size: u64, interval: u64) {
     // The table keeps a sample of the samples, if its own interval is wider.
     let [weight, kept_weight] =
         [interval, interval.max(samples::interval())].map(|it| poisson::weight(size.max(1), it));
-    let is_kept = thread().next_random() % kept_weight.max(1) < weight;
-    let is_watched = markers::is_watched();
-    if is_kept || is_watched {
-        live::insert(address, if is_kept { samples::add(address, size, kept_weight) } else { 0 });
+    let is_kept = !recording::is_on() && thread().next_random() % kept_weight.max(1) < weight;
+    let sample =
+        if is_kept || report::wants_stack() { samples::add(address, size, kept_weight) } else { 0 };
+    if is_kept {
+        samples::set_live(sample, true);
+        (sample == 0).then(samples::note_loss);
     }
-    // A reader that comes meanwhile finds the block in the table, or here, or in both.
-    if is_watched || (is_kept && markers::is_watched()) {
-        markers::alloc(address, size, weight);
+    // A reader that comes meanwhile finds the block in the table, or is told of it, or both.
+    let is_watched = report::is_watched();
+    if is_watched {
+        report::alloc(address, size, weight, sample);
+    }
+    if !is_kept {
+        samples::remove(sample);
+    }
+    if is_kept || is_watched {
+        live::insert(address, if is_kept { sample } else { 0 });
     }
 }
 
@@ -116,10 +120,7 @@ pub fn stop() {
 pub extern "C" fn forget(address: usize) {
     if let Some(sample) = live::remove(address) {
         samples::remove(sample);
-        markers::free(address);
-        if recording::sample_bytes() != 0 {
-            recording::free(kind::FREE, address, 0);
-        }
+        report::free(address);
     }
 }
 
@@ -139,8 +140,7 @@ fn begin_sampled_resize(address: usize, sample: samples::Sample) {
     } else {
         samples::remove(outer.1);
     }
-    markers::resize(address);
-    recording::begin_resize(address);
+    report::begin_resize(address);
 }
 
 /// No new block for a size other than 0 means that the old one is still there.
@@ -153,8 +153,7 @@ pub fn end_resize(old: usize, new: usize, size: u64) {
     } else {
         samples::remove(sample);
     }
-    markers::resized(old, new, size);
-    recording::bare_result(kind::ALLOCATION, new, size, old);
+    report::end_resize(old, new, size);
 }
 
 /// An exception leaves the allocator.
@@ -169,8 +168,7 @@ pub fn abandon_call() {
 pub fn forget_any() {
     if HAS_NEW_SAMPLES.swap(false, Relaxed) {
         samples::doubt_all();
-        markers::unreported_frees();
-        recording::notice(kind::UNREPORTED_FREES);
+        report::unreported_frees();
     }
 }
 

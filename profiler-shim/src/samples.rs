@@ -62,14 +62,11 @@ pub fn interval() -> u64 {
     markers::DEFAULT_INTERVAL << (2 * (CHUNKS as u64 / free).checked_ilog2().unwrap_or(0))
 }
 
-/// Keeps a block with the thread's stack, and gives 0 if there is no room.
+/// Notes a block with the thread's stack, and gives 0 if there is no room. It is not live yet.
 #[inline(never)]
 pub fn add(address: usize, size: u64, weight: u64) -> Sample {
     let serial = chunk(0)[header::SERIAL].fetch_add(1, Relaxed) + 1;
-    let Some(sample) = take_chunk(serial) else {
-        note_loss();
-        return 0;
-    };
+    let Some(sample) = take_chunk(serial) else { return 0 };
     let (mut last, mut count, mut position, mut marks) = (sample, 1, CHUNK_WORDS, 0);
     let mut push = |frame: u64| {
         if position >= CHUNK_WORDS {
@@ -99,8 +96,23 @@ pub fn add(address: usize, size: u64, weight: u64) -> Sample {
     words[COUNT].store(count | marks, Relaxed);
     CHUNKS_IN_USE.fetch_add(count, Relaxed);
     WITH_UNLOADABLE_FRAMES.fetch_add((marks != 0).into(), Relaxed);
-    set_live(sample, true);
     sample
+}
+
+/// Why its stack ends, and the frames from the innermost.
+pub fn stack(sample: Sample) -> Option<(u64, impl ExactSizeIterator<Item = usize>)> {
+    let words = chain(sample).flat_map(|index| chunk(index).iter().skip(1));
+    let mut frames = words.map(|it| it.load(Relaxed)).take_while(|&it| it != 0);
+    let (end, count) = (chunk(sample)[first::END].load(Relaxed), frames.clone().count());
+    (sample != 0).then(|| {
+        (end, (0..count).map(move |_| (frames.next().unwrap_or(0) & !UNLOADABLE) as usize))
+    })
+}
+
+/// The chunks that hold a sample's frames.
+fn chain(sample: Sample) -> impl Iterator<Item = u16> + Clone {
+    let all = successors(Some(sample), |&it| Some(link(it).next).filter(|&it| it != 0));
+    all.skip(1).take(MAX_FRAMES)
 }
 
 /// A reader takes only the samples that are live.
@@ -142,8 +154,8 @@ pub fn forget_unloaded_frames() {
     let mut loaded = 0..0;
     for sample in (1..=chunk(0)[header::USED].load(Relaxed) as u16).filter(has_any) {
         let serial = link(sample).serial;
-        let chain = successors(Some(sample), |&it| Some(link(it).next)).skip(1).take(MAX_FRAMES);
-        for index in chain.take_while(|&it| it != 0 && link(it).serial == serial) {
+
+        for index in chain(sample).take_while(|&it| link(it).serial == serial) {
             for word in chunk(index).iter().skip(1) {
                 let frame = word.load(Relaxed);
                 let pc = (frame & !UNLOADABLE) as usize;

@@ -1,4 +1,4 @@
-//! Notices when a recorded process restricts itself, so that the shim does nothing that would then
+//! Notices when the process restricts itself, so that the shim does nothing that would then
 //! kill it.
 
 use core::sync::atomic::AtomicBool;

@@ -132,10 +132,11 @@ const STRING_COPIES: Table =
 
 const FORKS: Table = &[(Signature::of(Role::Fork), "fork __fork _Fork forkpty daemon clone")];
 
+const RESTRICTIONS: Table =
+    &[(Signature::of(Role::Prctl), "prctl"), (Signature::of(Role::Syscall), "syscall")];
+
 /// These are wrapped only in a process that is recorded.
-const PROCESS_CALLS: Table = &[
-    (Signature::of(Role::Prctl), "prctl"),
-    (Signature::of(Role::Syscall), "syscall"),
+const EXECS: Table = &[
     (Signature::of(Role::Exec).at(0), "execv execvp execl execlp execle"),
     (Signature::of(Role::Exec).at(0).sized(2), "execve execvpe"),
     (Signature::of(Role::Exec).at(1).sized(5), "posix_spawn posix_spawnp"),
@@ -224,8 +225,11 @@ pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Sign
         visit(&["mi_theap_", name], signature.shifted());
     }
     if defines(&["__libc_start_main"]) {
-        let if_recorded = if recording::is_on() { PROCESS_CALLS } else { &[] };
-        entries(FORKS).chain(entries(if_recorded)).for_each(|(name, it)| visit(&[name], it));
+        let if_recorded = if recording::is_on() { EXECS } else { &[] };
+        entries(FORKS)
+            .chain(entries(RESTRICTIONS))
+            .chain(entries(if_recorded))
+            .for_each(|(name, it)| visit(&[name], it));
     } else if has_allocator("") {
         entries(STRING_COPIES).for_each(|(name, it)| visit(&[name], it));
     }

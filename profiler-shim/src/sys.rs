@@ -14,7 +14,7 @@ pub const WRITE: usize = 2;
 pub const EXECUTE: usize = 4;
 
 pub const READ_BYTES: isize = 0;
-pub const CLOSE: isize = 3;
+const CLOSE: isize = 3;
 pub const STAT: isize = 4;
 pub const POLL: isize = 7;
 const MMAP: isize = 9;
@@ -24,10 +24,23 @@ const MADVISE: isize = 28;
 pub const SOCKET: isize = 41;
 pub const CONNECT: isize = 42;
 pub const RECVMSG: isize = 47;
+pub const FCNTL: isize = 72;
+pub const FTRUNCATE: isize = 77;
+pub const GETRLIMIT: isize = 97;
 pub const GETTID: isize = 186;
 const FUTEX: isize = 202;
 pub const CLOCK_GETTIME: isize = 228;
 pub const OPENAT: isize = 257;
+pub const MEMFD_CREATE: isize = 319;
+
+pub struct Descriptor(pub usize);
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: it is ours.
+        unsafe { call(CLOSE, [self.0]) };
+    }
+}
 
 /// Private, anonymous, and not counted as committed.
 const SPARSE: usize = 0x2 | 0x20 | 0x4000;

@@ -18,6 +18,7 @@ pub struct Thread {
     pub random: Cell<u64>,
     /// The sampled block that is being resized, or 0.
     pub resized: Cell<(usize, Sample)>,
+
     /// The start and the end of its stack, or zeros before the first walk.
     pub stack: Cell<[usize; 2]>,
     /// The rest is for recording.

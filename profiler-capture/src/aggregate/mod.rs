@@ -23,7 +23,7 @@ use crate::access::Sampler;
 use crate::arch::StackCopy;
 use crate::event::{
     Annotations, Body, Call, EarlierSamples, Event, Hit, Lost, NUMBERED_STACK, NumberedStack,
-    PlainCall, Role, SOURCES, Start,
+    PlainCall, Role, SOURCES, Start, UNWOUND_STACK,
 };
 use crate::heap::{ContextId, Stacks};
 use crate::unwind::{self, AddressSpace, LastStack, Unloading};
@@ -81,6 +81,11 @@ impl Aggregator {
 
     pub fn space(&self) -> &AddressSpace {
         &self.space
+    }
+
+    /// The count of lost frees that its recordings know of.
+    pub fn lost_frees(&self) -> u32 {
+        self.recordings.iter().filter_map(Recording::lost_frees_of_shim).min().unwrap_or(0)
     }
 
     pub fn has_execed(&self) -> bool {
@@ -246,17 +251,23 @@ impl Aggregator {
         bytes: &[u8],
     ) -> Result<Option<ContextId>, Outcome> {
         let (space, stack) = (&mut self.space, &mut self.locations);
-        let copy = StackCopy { base: event.stack_base, bytes };
-        let interrupted = || self.interrupted.under(event);
-        let last = &mut self.last_stacks[event.header.thread as usize % 4];
-        let truncation = unwind::unwind(space, last, event.caller, copy, interrupted, stack);
+        let truncation = if call == Call::Sample && event.stack_base & !0xff == UNWOUND_STACK {
+            let frames =
+                bytes.as_chunks().0.iter().map(|&it| space.location(u64::from_le_bytes(it)));
+            numbered::collect(frames, event.stack_base as u8, stack)
+        } else {
+            let (copy, interrupted) =
+                (StackCopy { base: event.stack_base, bytes }, || self.interrupted.under(event));
+            let last = &mut self.last_stacks[event.header.thread as usize % 4];
+            unwind::unwind(space, last, event.caller, copy, interrupted, stack)
+        };
         if std::mem::take(&mut space.lacks_table) {
             return Err(Outcome::NeedsTime);
         }
         if truncation == Some(Truncation::UnknownCode) && time_ns > self.relist_ns {
             return Err(Outcome::NeedsMappings);
         }
-        if call == Call::Sample {
+        if call == Call::Sample && event.stack_base < UNWOUND_STACK {
             stack.drain(..self.frames.below_call(space, stack));
         }
         self.frames.remove_shim(space, stack);

@@ -97,6 +97,10 @@ impl Recording {
         }
     }
 
+    pub fn lost_frees_of_shim(&self) -> Option<u32> {
+        self.open_window.filter(|it| it.source == Source::Shim).map(|_| self.lost_frees)
+    }
+
     /// After a gap, the blocks from before it have been counted already.
     pub fn wants_earlier_samples(&self) -> bool {
         let reads_shim = self.open_window.is_some_and(|it| it.source == Source::Shim);
@@ -240,10 +244,15 @@ impl Recording {
         // No block is the right answer to a size of 0, for which `realloc` frees.
         let failed = address == 0 && size != 0;
         self.heap.counts.failed_allocations += u64::from(failed);
+        let is_of_shim = self.open_window.is_some_and(|it| it.source == Source::Shim);
+        // The shim's ring and its probes name a thread differently, and a call may have used both.
+        let thread = |heap: &Heap| {
+            if is_of_shim { heap.resizer_of(resized, header.thread) } else { header.thread }
+        };
         match resized {
             0 => {}
-            _ if failed => self.heap.abort_resize(header.thread, at),
-            _ => self.heap.commit_resize(header.thread, at),
+            _ if failed => self.heap.abort_resize(thread(&self.heap), at),
+            _ => self.heap.commit_resize(thread(&self.heap), at),
         }
         let Some(context) = context else { return };
         self.note_block(address, at);
@@ -256,7 +265,6 @@ impl Recording {
             Call::Sample => {
                 self.least_weight = Some(self.least_weight.map_or(weight, |it| it.min(weight)));
                 // The shim samples an empty block as if it had one byte.
-                let is_of_shim = self.open_window.is_some_and(|it| it.source == Source::Shim);
                 let is_unweighted = size == 0 && !is_of_shim;
                 let blocks = if is_unweighted { 1.0 } else { weight as f64 / size.max(1) as f64 };
                 self.heap.allocate(address, size, blocks as f32, context, at);

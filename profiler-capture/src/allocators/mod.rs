@@ -104,6 +104,8 @@ pub struct ProbePoints {
     pub wider: Vec<ProbeSite>,
     /// The shim's USDT probes that each halve its sample interval while they are attached.
     pub narrower: Vec<ProbeSite>,
+    /// The shim's USDT probe that asks it to send its samples through a ring.
+    pub ring_request: Vec<ProbeSite>,
     pub is_go: bool,
     pub traits: Traits,
     /// The libraries that it is linked with.

@@ -74,6 +74,7 @@ pub(super) fn find(elf: &ElfFile, hazards: Hazards, points: &mut ProbePoints) ->
         let list = match name {
             "wider" => &mut points.wider,
             "narrower" => &mut points.narrower,
+            "ring" => &mut points.ring_request,
             _ => &mut points.usdt_probes,
         };
         // The first note of an instruction wins, so the shim's `resize` hides a `free`.
@@ -123,6 +124,7 @@ pub fn read_notes(
             ("memprofd", "unreported") => ("unreported", role::UNREPORTED_FREES, 0),
             ("memprofd", "wider") => ("wider", role::SEMAPHORE, 0),
             ("memprofd", "narrower") => ("narrower", role::SEMAPHORE, 0),
+            ("memprofd", "ring") => ("ring", role::SEMAPHORE, 0),
             _ => continue,
         };
         // The linker has discarded the function that had this probe.

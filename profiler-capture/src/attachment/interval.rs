@@ -1,10 +1,11 @@
-//! Sets the shim's interval between samples without writing to the process.
+//! Sets the shim's interval between samples, and asks it for a ring, without writing to the process.
 //!
-//! The shim has two semaphores, each shared by several USDT probes that never run. The kernel raises
+//! The shim has semaphores for that, each with USDT probes that never run. The kernel raises
 //! a semaphore for each of those that is attached, and lowers it again when memprofd leaves or dies.
 
 use crate::allocators::{ProbePoints, ProbeSite};
 use crate::governor::DEFAULT_INTERVAL;
+use crate::process;
 
 /// Gives the least interval that the shim has from `bytes` up, and the probes that set it.
 pub(super) fn probes_for(shim: &ProbePoints, bytes: u64) -> (u64, &[ProbeSite]) {
@@ -15,4 +16,10 @@ pub(super) fn probes_for(shim: &ProbePoints, bytes: u64) -> (u64, &[ProbeSite]) 
         (DEFAULT_INTERVAL.ilog2().saturating_sub(wanted) as usize).min(shim.narrower.len());
     let probes = if doublings > 0 { &shim.wider[..doublings] } else { &shim.narrower[..halvings] };
     (DEFAULT_INTERVAL << doublings >> halvings, probes)
+}
+
+/// A seccomp filter might kill the process for the calls that make a ring. In another time
+/// namespace, its records would have other times than its hits.
+pub(super) fn may_make_ring(pid: u32) -> bool {
+    !process::has_seccomp(pid) && process::shares_namespace(pid, "time")
 }

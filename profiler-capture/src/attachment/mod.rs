@@ -248,10 +248,12 @@ impl Attachment {
             files.iter().find(|it| it.points.is_shim() && self.handle.source == Source::Shim);
         let Some(shim) = shim else { return Ok(DEFAULT_INTERVAL) };
         let (interval, wanted) = interval::probes_for(&shim.points, bytes);
+        let asks_for_ring = interval::may_make_ring(self.handle.tracker.id.pid);
+        let wanted = [wanted, if asks_for_ring { &shim.points.ring_request } else { &[] }].concat();
         let is_wanted = |offset: &u64| wanted.iter().any(|site| site.file_offset == *offset);
         self.handle.close(|purpose| matches!(purpose, Purpose::Interval(at) if !is_wanted(at)));
         let linked = self.handle.purposes();
-        for site @ &ProbeSite { file_offset, .. } in wanted {
+        for site @ &ProbeSite { file_offset, .. } in &wanted {
             if !linked.iter().any(|it| matches!(it, &Purpose::Interval(at) if at == file_offset)) {
                 let links = self.make_links(shim, std::slice::from_ref(site))?;
                 self.handle.add(Purpose::Interval(file_offset), links);
@@ -273,7 +275,7 @@ impl Attachment {
             for (file, mut sites) in files.into_iter().filter(|(_, sites)| !sites.is_empty()) {
                 let (_, interval_probes) =
                     interval::probes_for(&file.points, plan.config.sample_bytes);
-                sites.extend_from_slice(interval_probes);
+                sites.extend([interval_probes, &file.points.ring_request].concat());
                 let link =
                     || linking.linker.link(holder.as_ref(), &file.mapped, &sites, pid, idle.index);
                 links.extend(linking.timed(link)?);

@@ -38,6 +38,9 @@ use suspects::EarlierSuspects;
 /// Once this many blocks are live, a new block is censored at once.
 const MAX_BLOCKS: usize = if cfg!(test) { 50_000 } else { 16_000_000 };
 
+/// Only made-up events have more calls of `realloc` open at once.
+const MAX_SEARCHED_RESIZES: usize = 1024;
+
 /// When and where something happened.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
@@ -230,6 +233,13 @@ impl Heap {
         if let Some(block) = self.blocks.remove(address) {
             self.resizing.insert(thread, (address, block));
         }
+    }
+
+    /// The thread that has passed a block to `realloc`, which is most likely `thread`.
+    pub fn resizer_of(&self, address: u64, thread: u32) -> u32 {
+        let own = self.resizing.get_key_value(&thread);
+        let mut all = own.into_iter().chain(self.resizing.iter().take(MAX_SEARCHED_RESIZES));
+        all.find(|it| it.1.0 == address).map_or(thread, |it| *it.0)
     }
 
     /// Frees the block that the thread passed to `realloc`.

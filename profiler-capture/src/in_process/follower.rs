@@ -13,14 +13,13 @@ use profiler_profile::os::{monotonic_ns, unix_ns};
 use profiler_profile::snapshot::{Ending, Losses, Safeguard, Source};
 use rustc_hash::FxHashSet;
 
-use super::clock::{Clock, Reading};
-use super::decoder::{Consumer, Decoder, Pause, Request, source_of};
-use super::ring::SharedRing;
 use super::ticks::ProcessTicks;
 use super::{Obstacle, Shared, reach};
 use crate::event::{Annotations, Event, Hit, Lost, PlainCall, Role, Start, Window};
 use crate::files::SearchedFile;
 use crate::process::{self, Executable, Mapping, MemoryReading, PinnedFile, ProcessImage};
+use crate::shared_ring::clock::{Clock, Reading};
+use crate::shared_ring::{Consumer, Decoder, Pause, Request, SharedRing};
 use crate::source::{Collector, Ended, EventLog, ImageId, Report, TrackerSetup};
 use crate::target::{Allocators, GrowthWatch};
 
@@ -79,11 +78,11 @@ impl Consumer for Merger {
     }
 
     #[inline(never)]
-    fn event(&mut self, time_ns: u64, event: &Event) {
+    fn event(&mut self, time_ns: u64, event: &Event) -> bool {
         if self.next_tick_ns <= time_ns {
             self.apply_ticks(time_ns);
         }
-        self.collector.apply(time_ns, event, true);
+        self.collector.apply(time_ns, event, true)
     }
 }
 
@@ -137,7 +136,7 @@ impl Follower {
             unloaded_queue: Arc::clone(&shared.unloaded_queue),
             reports,
         });
-        let source = source_of(config.sample_bytes);
+        let source = if config.sample_bytes == 0 { Source::InProcess } else { Source::Shim };
         let ticks = shared.ticks.as_ref().map(|it| it.start(pid, id.number, source)).transpose();
         let ticks = ticks.inspect_err(|error| log::warn!("process {pid} gets no ticks: {error:#}"));
         Ok(Self {
@@ -146,10 +145,7 @@ impl Follower {
             pid,
             main_stack_top,
             source,
-            decoder: Decoder::new(
-                Clock::new(shared.first_reading, monotonic_ns()),
-                config.sample_bytes,
-            ),
+            decoder: Decoder::new(Clock::new(shared.first_reading, monotonic_ns()), source),
             merger: Merger { collector, ticks: VecDeque::new(), next_tick_ns: u64::MAX },
             ticks: ticks.ok().flatten(),
             files,
@@ -212,7 +208,7 @@ impl Follower {
         let (control, words) = (link.ring.control(), link.ring.words());
         let lost = |counter: &std::sync::atomic::AtomicU64| counter.load(Acquire);
         let (lost_frees, now) = (lost(&control.lost_frees), monotonic_ns());
-        let head = control.head.0.load(Acquire).min(self.decoder.position + words.len() as u64);
+        let head = link.ring.head_for(self.decoder.position);
         self.decoder.clock.set(Reading::now());
         self.ticks.iter().for_each(|it| it.fetch(&mut self.merger.ticks));
         self.merger.apply_ticks(0);
@@ -220,7 +216,7 @@ impl Follower {
             let before = self.decoder.position;
             let limit = head.min(before + words.len() as u64 / 8);
             match self.decoder.read(words, limit, &mut self.merger) {
-                Pause::AtLimit => {}
+                Pause::AtLimit | Pause::Refused => {}
                 Pause::Request(request) => self.serve(request),
                 // A call that was killed in mid-record has had no effect on the program.
                 Pause::Unfinished if is_last => self.decoder.skip_unfinished(words, head),

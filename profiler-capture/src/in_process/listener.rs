@@ -19,9 +19,10 @@ use profiler_profile::snapshot::Ending;
 use rustc_hash::FxHashMap;
 
 use super::follower::{Follower, Link};
-use super::ring::SharedRing;
+
 use super::{Shared, reach};
 use crate::process::{self, ProcessImage};
+use crate::shared_ring::SharedRing;
 use crate::source::ImageId;
 use crate::wake::Waker;
 

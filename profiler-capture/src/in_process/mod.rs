@@ -3,15 +3,12 @@
 //! The shim connects to a socket at each exec and fork, and gets a ring of its own. One thread for
 //! each ring turns its records into the same events as the probes give.
 
-mod clock;
-mod decoder;
 mod follower;
 mod images;
 mod listener;
-mod offline;
+
 mod reach;
-mod ring;
-mod stacks;
+
 mod ticks;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -28,7 +25,7 @@ use profiler_profile::file::FileId;
 use profiler_profile::os::thread_cpu_time;
 use profiler_profile::symbolize::UnloadedQueue;
 
-pub use offline::snapshot_of_ring;
+pub use crate::shared_ring::snapshot_of_ring;
 pub use profiler_common::shim::ring::VARIABLE;
 pub use reach::Obstacle;
 
@@ -36,9 +33,9 @@ use crate::event::CaptureConfig;
 use crate::files::{FileCache, SearchedFile};
 use crate::process;
 use crate::session::{self, Ended, Options, ReaderStats};
+use crate::shared_ring::clock::{self, Reading};
 use crate::thread::{Pending, PendingPart};
 use crate::wake::Waker;
-use clock::Reading;
 use images::Images;
 use listener::{Listener, Socket};
 use ticks::TickSource;

@@ -28,6 +28,9 @@ const SHARE_FOR_EACH_OTHER_LINK: f64 = 0.03;
 /// The cost of copying a stack into ring memory that is not cached.
 const COPY_NS_PER_BYTE: f64 = 0.15;
 
+/// A sample or its free in the shim's ring, with a share of the unwinding, as a share of a trap.
+const RING_RECORD_SHARE: f64 = 0.25;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Costs {
     pub trap_ns: f64,
@@ -38,12 +41,15 @@ pub struct Costs {
 
 /// The counters of [`Work`] at one moment.
 #[derive(Clone, Copy, Default)]
-pub struct WorkDone([u64; 4]);
+pub struct WorkDone([u64; 5]);
 
 impl WorkDone {
     pub fn read(work: &Work) -> Self {
-        let Work { traps, single_steps, copied_bytes, declined_returns, .. } = work;
-        Self([traps, single_steps, copied_bytes, declined_returns].map(|it| it.load(Relaxed)))
+        let Work { traps, single_steps, copied_bytes, declined_returns, ring_records, .. } = work;
+        Self(
+            [traps, single_steps, copied_bytes, declined_returns, ring_records]
+                .map(|it| it.load(Relaxed)),
+        )
     }
 }
 
@@ -143,11 +149,13 @@ impl Costs {
     /// Estimates the nanoseconds that probes took between two readings, when `links` processes have
     /// probes on the same file.
     pub fn between(&self, earlier: WorkDone, later: WorkDone, links: u32) -> f64 {
-        let [traps, steps, bytes, declined_returns] =
-            [0, 1, 2, 3].map(|at| later.0[at].saturating_sub(earlier.0[at]) as f64);
+        let [traps, steps, bytes, declined_returns, ring_records] =
+            [0, 1, 2, 3, 4].map(|at| later.0[at].saturating_sub(earlier.0[at]) as f64);
         let traps = traps + if links > 1 { declined_returns } else { 0.0 };
         let trap_ns =
             self.trap_ns * (1.0 + SHARE_FOR_EACH_OTHER_LINK * f64::from(links.saturating_sub(1)));
-        MARGIN * (traps * trap_ns + steps * self.single_step_ns + bytes * COPY_NS_PER_BYTE)
+        let ring_ns = ring_records * RING_RECORD_SHARE * self.trap_ns;
+        MARGIN
+            * (traps * trap_ns + ring_ns + steps * self.single_step_ns + bytes * COPY_NS_PER_BYTE)
     }
 }

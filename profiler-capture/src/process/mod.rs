@@ -110,7 +110,11 @@ fn denied(pid: u32) -> String {
 
 /// Whether the process is in memprofd's PID namespace.
 pub fn shares_pid_namespace(pid: u32) -> bool {
-    let namespace = |pid| fs::read_link(proc_path(pid, "ns/pid")).ok();
+    shares_namespace(pid, "pid")
+}
+
+pub fn shares_namespace(pid: u32, kind: &str) -> bool {
+    let namespace = |pid| fs::read_link(proc_path(pid, "ns").join(kind)).ok();
     namespace(pid) == namespace(std::process::id())
 }
 
@@ -186,6 +190,10 @@ pub fn environment(pid: u32) -> Vec<u8> {
 /// The size of the code that the process maps, apart from its executable's.
 pub fn library_kib(pid: u32) -> Option<u32> {
     Status::read(pid).numbers("VmLib:").next()
+}
+
+pub fn has_seccomp(pid: u32) -> bool {
+    Status::read(pid).numbers("Seccomp:").any(|mode| mode != 0)
 }
 
 pub fn seccomp_filters(pid: u32) -> u32 {
@@ -332,7 +340,7 @@ pub(crate) fn without_deleted_mark(path: &[u8]) -> PathBuf {
 }
 
 /// Opens with `O_PATH`, because really opening a FIFO or a device could block or have side effects.
-fn open_path(path: &Path) -> io::Result<File> {
+pub(crate) fn open_path(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)
 }
 

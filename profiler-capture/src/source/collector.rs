@@ -73,12 +73,17 @@ impl Collector {
         self.setup.reports.send((self.setup.id, report));
     }
 
+    pub(super) fn runs_same_image(&self) -> bool {
+        process::stat(self.setup.id.pid)
+            .is_ok_and(|it| it.startstack == self.setup.start.main_stack_top)
+    }
+
     /// Takes the samples that the shim has kept at that address.
     pub(super) fn read_samples(&mut self, time_ns: u64, address: u64) {
         let pid = self.setup.id.pid;
         let samples = super::samples::read(pid, address, time_ns);
         // After an exit or an exec, there is no heap left to miss.
-        if process::stat(pid).is_ok_and(|it| it.startstack == self.setup.start.main_stack_top) {
+        if self.runs_same_image() {
             let samples = samples.inspect_err(|error| {
                 log::warn!("cannot read the earlier samples of process {pid}: {error}")
             });

@@ -8,6 +8,7 @@ mod replay_tests;
 mod router;
 #[cfg(test)]
 mod router_tests;
+mod sample_ring;
 mod samples;
 mod tracker;
 
@@ -44,6 +45,8 @@ pub enum Input {
     CloseUnmapped(FxHashSet<u32>, u64),
     /// Read the live samples that the shim keeps at this address.
     ReadSamples(u64),
+    /// Only apply the records in the shim's ring, as every input does first.
+    ReadRing,
     /// Each of these is answered with a [`Report`].
     Summarize,
     Flush,

@@ -112,6 +112,10 @@ fn read(
             continue;
         }
         router.advance(horizon);
+        // A hit that is still being written may precede their records.
+        if has_passed_horizon || !router.has_rings() || is_empty() {
+            events += router.read_rings(horizon);
+        }
         // After a long batch, another is waiting.
         if started.elapsed() < Duration::from_millis(2) && !router.is_stopped {
             let wait_ms = if events - events_before < FEW_EVENTS { IDLE_POLL_MS } else { POLL_MS };

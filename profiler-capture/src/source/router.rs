@@ -45,6 +45,8 @@ pub(super) struct Router {
     entries: FxHashMap<u32, Entry>,
     /// The number of the image that each pid runs now.
     images: FxHashMap<u32, u32>,
+    /// The images whose trackers have a shim's ring.
+    with_rings: Vec<u32>,
     /// Oldest first.
     scheduled: VecDeque<(u64, Message)>,
     mailbox: Mailbox,
@@ -54,7 +56,7 @@ pub(super) struct Router {
 impl Router {
     pub fn new(mailbox: Mailbox) -> Self {
         let (entries, images, scheduled) = Default::default();
-        Self { entries, images, scheduled, mailbox, is_stopped: false }
+        Self { entries, images, with_rings: Vec::new(), scheduled, mailbox, is_stopped: false }
     }
 
     pub fn schedule(&mut self, messages: impl Iterator<Item = (u64, Message)>) {
@@ -72,6 +74,25 @@ impl Router {
         while let Some((time_ns, message)) = self.scheduled.pop_front_if(|next| next.0 <= time_ns) {
             self.deliver(time_ns, message);
         }
+    }
+
+    pub fn has_rings(&self) -> bool {
+        !self.with_rings.is_empty()
+    }
+
+    /// Reads the shims' rings up to `time_ns`, and tells how many records they have had.
+    pub fn read_rings(&mut self, time_ns: u64) -> u64 {
+        let (mut records, mut images) = (0, std::mem::take(&mut self.with_rings));
+        images.retain(|&image| {
+            // A tracker that is with a worker is listed again when it returns.
+            let tracker = self.entries.get_mut(&image).and_then(|it| it.tracker.as_mut());
+            let Some(ring) = tracker.and_then(|it| it.ring.as_mut()) else { return false };
+            records += ring.take_count();
+            self.input(time_ns, image, Input::ReadRing);
+            true
+        });
+        self.with_rings = images;
+        records
     }
 
     #[inline]
@@ -103,6 +124,9 @@ impl Router {
                 let is_idle = tracker.work_off_queue(false);
                 match self.entries.get_mut(&image) {
                     Some(entry) if is_idle => {
+                        if tracker.ring.is_some() && !self.with_rings.contains(&image) {
+                            self.with_rings.push(image);
+                        }
                         entry.tracker = Some(tracker);
                         entry.slots().for_each(|slot| slot.is_backlogged.store(0, Relaxed));
                         if std::mem::take(&mut entry.has_dropped_mappings) {

@@ -3,11 +3,13 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 
-use profiler_profile::snapshot::Ending;
+use profiler_common::shim::ring::SAMPLES_BEFORE_RING;
+use profiler_profile::snapshot::{Ending, Source};
 
 use super::router::{Queue, queued_size};
+use super::sample_ring::{SampleRing, Unfinished};
 use super::{Collector, Input, Mailbox, Message, Report, TrackerHandle, TrackerSetup};
-use crate::event::{Event, Hit, Role, SOURCES};
+use crate::event::{Body, Event, Hit, Role, SOURCES, Window};
 
 /// After this many more regions of code than twice those in `/proc`, it is read again.
 pub(super) const SPARE_REGIONS: usize = 16_384;
@@ -20,6 +22,9 @@ pub struct Tracker {
     /// The oldest input that waits, if it has been taken out of the queue already.
     first_input: Option<(u64, Input)>,
     pub(super) collector: Collector,
+    pub(super) ring: Option<SampleRing>,
+    /// While the shim's window is open: its epoch, and how many of its samples have come as hits.
+    shim_window: Option<(u8, u32)>,
 }
 
 impl Tracker {
@@ -36,6 +41,8 @@ impl Tracker {
             inputs,
             first_input: None,
             collector: Collector::new(setup),
+            ring: None,
+            shim_window: None,
         })));
         handle
     }
@@ -56,6 +63,14 @@ impl Tracker {
 
     /// Returns `false`, with nothing done, if the input is slow and there is no time.
     pub(super) fn handle(&mut self, time_ns: u64, input: &Input, has_time: bool) -> bool {
+        let unfinished = match input {
+            Input::Record(_) | Input::Event(_) | Input::Discard => None,
+            Input::End(Role::Primary, _) => Some(Unfinished::Skip),
+            _ => Some(Unfinished::Stop),
+        };
+        if unfinished.is_some_and(|it| !self.read_ring(time_ns, it, has_time)) {
+            return false;
+        }
         let has_room = self.collector.aggregator.space().regions()
             < 2 * self.collector.listed_regions + SPARE_REGIONS;
         match input {
@@ -76,6 +91,7 @@ impl Tracker {
                 self.collector.map(time_ns, mapping.clone(), file);
             }
             Input::Summarize => self.summarize(time_ns),
+            Input::ReadRing => {}
             Input::Flush => self.handle.report(Report::Flushed),
             Input::ListMappings(None) if time_ns < self.collector.listed_ns => {}
             _ if !has_time => return false,
@@ -111,7 +127,78 @@ impl Tracker {
 
     #[inline]
     pub(super) fn apply(&mut self, time_ns: u64, event: &Event, has_time: bool) -> bool {
-        self.collector.apply(time_ns, event, has_time)
+        let is_of_shim = match event {
+            Event::Hit(hit) => hit.source == Source::Shim,
+            _ => true,
+        };
+        match is_of_shim || self.ring.is_some() {
+            true => self.apply_beside_ring(time_ns, event, has_time),
+            false => self.collector.apply(time_ns, event, has_time),
+        }
+    }
+
+    #[inline(never)]
+    fn apply_beside_ring(&mut self, time_ns: u64, event: &Event, has_time: bool) -> bool {
+        let (mut window, mut looks_for_ring, mut unfinished) =
+            (self.shim_window, false, Unfinished::Stop);
+        match event {
+            Event::WindowOpened { window: Window { source: Source::Shim, epoch, .. }, .. }
+                if window.is_none_or(|it| it.0 != *epoch) =>
+            {
+                self.ring = None;
+                (window, looks_for_ring) = (Some((*epoch, 0)), true)
+            }
+            Event::WindowClosed { source: Source::Shim, .. } | Event::Execed => {
+                (window, unfinished) = (None, Unfinished::Skip)
+            }
+            Event::Hit(Hit { source: Source::Shim, body, .. })
+                if !matches!(body, Body::Tick(_)) =>
+            {
+                unfinished = Unfinished::Wait;
+                if let (Some((_, samples)), Body::Returned(..)) = (&mut window, body) {
+                    *samples = samples.saturating_add(1);
+                    looks_for_ring = *samples > SAMPLES_BEFORE_RING && samples.is_power_of_two();
+                }
+            }
+            _ => {}
+        }
+        if let Some((epoch, _)) = window
+            && looks_for_ring
+            && self.ring.is_none()
+        {
+            if !has_time {
+                return false;
+            }
+            self.open_ring(time_ns, epoch);
+        }
+        let is_applied = self.read_ring(time_ns, unfinished, has_time)
+            && self.collector.apply(time_ns, event, has_time);
+        if is_applied {
+            self.shim_window = window;
+            self.ring.take_if(|_| window.is_none());
+        }
+        is_applied
+    }
+
+    fn open_ring(&mut self, time_ns: u64, epoch: u8) {
+        let pid = self.handle.id.pid;
+        match SampleRing::open(pid, epoch) {
+            // After an exec, it would be the next program's.
+            _ if !self.collector.runs_same_image() => {}
+            Ok(ring) => self.ring = ring,
+            // An earlier reader may have left it open, and the shim then writes there.
+            Err(error) => {
+                log::warn!("cannot read the samples of process {pid} from its ring: {error:#}");
+                self.collector.apply(time_ns, &Event::LateProbe, true);
+            }
+        }
+    }
+
+    fn read_ring(&mut self, time_ns: u64, unfinished: Unfinished, has_time: bool) -> bool {
+        let ring_and_slot = self.ring.as_mut().zip(self.handle.slot(Source::Shim));
+        ring_and_slot.is_none_or(|(ring, slot)| {
+            ring.read(&mut self.collector, slot, time_ns, unfinished, has_time)
+        })
     }
 
     fn read_losses(&mut self, time_ns: u64) {

@@ -87,7 +87,14 @@ impl Target {
         let probed = |file: &Arc<SearchedFile>| {
             let (own, usual) = (self.allocators.points(file), &file.points);
             // A child inherits its parent's breakpoints, whatever its own would be.
-            let lists = [&own.sites, &usual.sites, &own.usdt_probes, &own.wider, &own.narrower];
+            let lists = [
+                &own.sites,
+                &usual.sites,
+                &own.usdt_probes,
+                &own.wider,
+                &own.narrower,
+                &own.ring_request,
+            ];
             let offsets = lists.into_iter().flatten().map(|site| site.file_offset).collect();
             ProbedFile { file: Arc::clone(&file.mapped), offsets }
         };

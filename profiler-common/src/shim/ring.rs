@@ -1,9 +1,10 @@
-//! The ring through which the shim sends one process's calls to `record`.
+//! The ring through which the shim sends one process's calls or samples.
 //!
 //! It is a page with a [`Control`], and then a power of two of words. A position counts words from
 //! the start of the recording. All threads reserve their records at one head, so the order of the
 //! records is that of the calls. A record is complete once its first word, the [`Tag`], is there.
 
+use core::ffi::CStr;
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
 /// The variable holds the number of the recorder's seccomp filters, a colon, and its socket's path.
@@ -13,6 +14,12 @@ pub const VARIABLE: &str = "MEMPROFD_RECORDER";
 pub const VERSION: u64 = 1;
 
 pub const CONTROL_BYTES: usize = 4096;
+
+/// For a reader of its probes, the shim makes the ring itself: a memfd with this name and this much
+/// room for records, once that many samples have fired a probe.
+pub const SAMPLE_RING_NAME: &CStr = c"memprofd-samples";
+pub const SAMPLE_RING_BYTES: usize = 256 << 10;
+pub const SAMPLES_BEFORE_RING: u32 = 32;
 
 /// Nobody waits for a reader that has made no progress for this long.
 pub const PATIENCE_NS: u64 = 900_000_000;
@@ -47,7 +54,7 @@ pub struct Control {
     pub lost_stacks: AtomicU64,
 }
 
-/// The reader writes these.
+/// Whoever has made the ring writes these.
 #[repr(C)]
 pub struct Settings {
     pub version: AtomicU64,
@@ -56,7 +63,7 @@ pub struct Settings {
     /// Whether times are taken from the processor's counter, and not from `CLOCK_MONOTONIC`.
     pub uses_counter: AtomicU32,
     pub has_rdpid: AtomicU32,
-    /// The reader has left for good.
+    /// There is no reader yet, or it has left for good.
     pub is_closed: AtomicU32,
 }
 
@@ -91,6 +98,9 @@ pub mod kind {
     /// An [`obstacle`](super::obstacle), the id of the calling thread or 0, and a word for each byte
     /// of the path of a program that is about to run. Without a path, it is a fork.
     pub const STARTING: u8 = 14;
+    /// The address, the size, the weight in bytes, one of [`end`](super::super::end), and the
+    /// frames' addresses from the innermost.
+    pub const SAMPLE: u8 = 15;
 }
 
 pub const MAX_PATH_BYTES: usize = 4096;

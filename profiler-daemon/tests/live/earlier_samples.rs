@@ -1,14 +1,15 @@
-//! A reader that comes late gets the samples that the shim has kept since the program's start.
+//! A reader that comes late gets the samples that the shim has kept since the program's start,
+//! and the later ones through a ring.
 
 use std::process::Command;
 
-use crate::support::{Context, Daemon, Lab, Ledger, Process, Profile, memprofd, run};
+use crate::support::{Context, Daemon, Lab, Ledger, Process, Profile, memprofd, run, until};
 
 const KEPT: [&str; 3] = ["site_small", "site_large", "site_grown"];
 
-fn start(lab: &Lab, scale: &str) -> (Process, Ledger) {
+fn start(lab: &Lab, arguments: &[&str]) -> (Process, Ledger) {
     let mut command = Command::new(lab.build("gcc", "early_heap.c"));
-    let mut target = Process::start(command.arg(scale).env("LD_PRELOAD", lab.shim()));
+    let mut target = Process::start(command.args(arguments).env("LD_PRELOAD", lab.shim()));
     let truth = Ledger::printed_in(target.await_stdout("ready"));
     (target, truth)
 }
@@ -44,7 +45,7 @@ fn first_snapshot(daemon: &Daemon, target: &Process) -> Profile {
 #[test]
 fn a_late_daemon_and_its_successor_have_the_start_up_heap_and_see_it_freed() {
     let lab = Lab::new();
-    let (mut target, truth) = start(&lab, "1");
+    let (mut target, truth) = start(&lab, &[]);
     let daemon = Daemon::start(&lab, &[]);
     let profile = first_snapshot(&daemon, &target);
     assert_has_heap(&profile, &truth);
@@ -63,7 +64,7 @@ fn a_late_daemon_and_its_successor_have_the_start_up_heap_and_see_it_freed() {
 fn a_heap_of_more_samples_than_the_table_holds_is_thinned_and_stays_true() {
     let lab = Lab::new();
     // Its 120 GB are never touched, apart from the allocator's headers.
-    let (target, truth) = start(&lab, "1000");
+    let (target, truth) = start(&lab, &["1000"]);
     let daemon = Daemon::start(&lab, &[]);
     let profile = first_snapshot(&daemon, &target);
     let large = profile.context_of("site_large");
@@ -73,10 +74,52 @@ fn a_heap_of_more_samples_than_the_table_holds_is_thinned_and_stays_true() {
     assert_eq!(profile.basis, "estimate", "{:?}", profile.losses);
 }
 
+fn maps_ring(process: &Process) -> bool {
+    std::fs::read_to_string(format!("/proc/{}/maps", process.pid()))
+        .unwrap()
+        .contains("memprofd-samples")
+}
+
+fn passing_bytes(profile: &Profile) -> u64 {
+    Ledger::measured_in(profile).totals().map(|it| it.alloc_bytes - it.live_bytes).sum()
+}
+
+#[test]
+fn samples_go_on_through_a_ring_that_outlasts_a_killed_daemon() {
+    let lab = Lab::new();
+    let (mut target, _) = start(&lab, &[]);
+    let daemon = Daemon::start(&lab, &[]);
+    until(|| maps_ring(&daemon.process).then_some(()));
+    drop(daemon);
+
+    let daemon = Daemon::start(&lab, &[]);
+    let before = passing_bytes(&first_snapshot(&daemon, &target));
+    assert!(maps_ring(&daemon.process));
+    until(|| (passing_bytes(&daemon.snapshot(target.pid())) > before + (50 << 20)).then_some(()));
+    target.send("free\n");
+    let truth = Ledger::printed_in(target.await_stdout("ready"));
+    target.signal(nix::sys::signal::Signal::SIGKILL);
+    let last = until(|| daemon.stored().into_iter().find(|it| it.ending == "exited"));
+    assert_has_heap(&last, &truth);
+    assert_eq!(Ledger::measured_in(&last).of("site_grown").live_bytes, 0);
+}
+
+#[test]
+fn a_process_with_a_seccomp_filter_is_not_asked_for_a_ring() {
+    let lab = Lab::new();
+    let (target, truth) = start(&lab, &["1", "confined"]);
+    let daemon = Daemon::start(&lab, &[]);
+    first_snapshot(&daemon, &target);
+    let profile =
+        until(|| Some(daemon.snapshot(target.pid())).filter(|it| passing_bytes(it) > 100 << 20));
+    assert_has_heap(&profile, &truth);
+    assert!(!maps_ring(&target));
+}
+
 #[test]
 fn attach_has_it_too() {
     let lab = Lab::new();
-    let (target, truth) = start(&lab, "1");
+    let (target, truth) = start(&lab, &[]);
     let mut attach = memprofd();
     attach
         .args(["attach", &target.pid().to_string(), "--duration", "200ms", "-o"])

@@ -122,7 +122,7 @@ pub fn after(frame: &Frame) {
         }
     };
     match address {
-        0 => super::bare_result(kind, 0, size, frame.resized),
+        0 => super::release(kind, |thread| super::bare(0, size, frame.resized, thread)),
         _ => super::result(kind, address, size, frame.resized, frame.caller()),
     }
     if sampler::misses_frees() {

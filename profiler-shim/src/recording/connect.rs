@@ -3,8 +3,9 @@
 use core::ffi::CStr;
 use core::slice;
 
+use crate::clock;
 use crate::shared::ring::PATIENCE_NS;
-use crate::{clock, sys};
+use crate::sys::{self, Descriptor};
 
 const AF_UNIX: u16 = 1;
 const SOCK_STREAM: usize = 1;
@@ -20,15 +21,6 @@ const POLL_MS: usize = 20;
 pub struct Address {
     family: u16,
     path: [u8; 108],
-}
-
-struct Descriptor(usize);
-
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        // SAFETY: it is ours.
-        unsafe { sys::call(sys::CLOSE, [self.0]) };
-    }
 }
 
 impl Address {

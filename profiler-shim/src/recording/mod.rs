@@ -1,7 +1,8 @@
-//! Sends the process's calls, or its samples, to `memprofd record` through shared memory.
+//! Sends the process's calls, or its samples, to memprofd through shared memory.
 
 pub mod calls;
 mod connect;
+mod offer;
 pub mod programs;
 mod ring;
 mod stacks;
@@ -10,16 +11,16 @@ use core::cell::UnsafeCell;
 use core::iter::empty;
 use core::mem::MaybeUninit;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 
 use connect::Address;
 use ring::Ring;
 use stacks::Slots;
 
-use crate::shared::ring::{NO_SLOT, STACK_SLOTS, StackChange, kind};
+use crate::shared::ring::{Control, NO_SLOT, SAMPLES_BEFORE_RING, STACK_SLOTS, StackChange, kind};
 use crate::thread::{Thread, thread};
 use crate::unwind::{Cursor, cache, stack};
-use crate::{sandbox, sys};
+use crate::{markers, sandbox, sys};
 
 /// Code in no file is announced by the megabyte, and this many times at most.
 const MAX_ANONYMOUS_ANNOUNCEMENTS: u32 = 1024;
@@ -37,14 +38,18 @@ struct Connection {
     ring: UnsafeCell<MaybeUninit<Ring>>,
     /// The calls that other threads have made while one was connecting.
     missed: AtomicU64,
+    /// The samples that have fired a probe while a ring was wanted.
+    traps: AtomicU32,
     anonymous_announcements: AtomicU32,
     /// The code that the reader has been told of.
     announced: [AtomicUsize; 256],
     slots: Slots,
 }
 
-/// These are 0 unless the process is recorded.
+/// 0 until a ring is needed.
 static CONNECTION: AtomicUsize = AtomicUsize::new(0);
+/// Whether the ring is a recorder's. Otherwise the shim makes it for a reader of its probes.
+static IS_RECORDED: AtomicBool = AtomicBool::new(false);
 static SAMPLE_BYTES: AtomicU64 = AtomicU64::new(0);
 /// The address and the size of the ring, which a child does not inherit.
 static RING_MEMORY: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
@@ -66,11 +71,15 @@ pub unsafe fn start(variable: &[u8]) {
     // SAFETY: the caller's promise.
     unsafe { RECORDER = address };
     CONNECTION.store(memory, Relaxed);
+    IS_RECORDED.store(true, Relaxed);
     match connection().and_then(Connection::ring) {
         Some(ring) => {
             SAMPLE_BYTES.store(ring.control.settings.0.sample_bytes.load(Relaxed), Relaxed)
         }
-        None => CONNECTION.store(0, Relaxed),
+        None => {
+            IS_RECORDED.store(false, Relaxed);
+            CONNECTION.store(0, Relaxed);
+        }
     }
 }
 
@@ -82,7 +91,7 @@ fn connection() -> Option<&'static Connection> {
 
 #[inline(always)]
 pub fn is_on() -> bool {
-    connection().is_some()
+    IS_RECORDED.load(Relaxed)
 }
 
 /// The interval that the recorder has asked for, or 0.
@@ -97,7 +106,7 @@ pub fn is_exact() -> bool {
 impl Connection {
     #[inline(always)]
     fn ring(&self) -> Option<&Ring> {
-        let is_open = self.state.load(Acquire) == OPEN || self.connect();
+        let is_open = self.state.load(Acquire) == OPEN || (is_on() && self.connect());
         // SAFETY: it was written before the state.
         is_open
             .then(|| unsafe { (*self.ring.get()).assume_init_ref() })
@@ -113,7 +122,8 @@ impl Connection {
         }
         // SAFETY: the address no longer changes, the ring stays mapped, and nothing reads it yet.
         let control = (!sandbox::has_filter()).then(|| unsafe {
-            let (address, bytes) = { RECORDER }.ask_for_ring()?;
+            let (address, bytes) =
+                if is_on() { { RECORDER }.ask_for_ring() } else { offer::make_ring() }?;
             RING_MEMORY[0].store(address, Relaxed);
             RING_MEMORY[1].store(bytes, Relaxed);
             Some((*self.ring.get()).write(Ring::at(address, bytes)?).control)
@@ -128,26 +138,57 @@ impl Connection {
 
 /// Runs `write` if there is a ring.
 #[inline(always)]
-fn with_ring(write: impl FnOnce(&Connection, &Ring, &Thread)) {
-    let (Some(connection), thread) = (connection(), thread()) else { return };
+fn with_ring<T>(write: impl FnOnce(&Connection, &Ring, &Thread) -> T) -> Option<T> {
+    let (connection, thread) = (connection()?, thread());
     thread.open_records.update(|it| it.wrapping_add(1));
     compiler_fence(Release);
+    let mut outcome = None;
     if let Some(ring) = connection.ring() {
         if thread.number.get() == 0 {
             introduce(ring, thread);
         }
-        write(connection, ring, thread);
+        outcome = Some(write(connection, ring, thread));
     }
     compiler_fence(Release);
     thread.open_records.update(|it| it.wrapping_sub(1));
+    outcome
+}
+
+/// Runs `write`, with the thread's number, if the samples go to a ring.
+pub fn with_sample_ring<T>(write: impl FnOnce(&Ring, u64) -> Option<T>) -> Option<T> {
+    (is_on() || markers::is_ring_wanted()).then_some(())?;
+    with_ring(|_, ring, thread| write(ring, thread.number.get().into()))?
+}
+
+/// Counts a sample or its end that a recorder's ring has not taken.
+pub fn count_loss(counter: fn(&Control) -> &AtomicU64) {
+    is_on().then(|| with_ring(|_, ring, _| counter(ring.control).fetch_add(1, Relaxed)));
+}
+
+/// A sample has fired a probe.
+pub fn note_trap() {
+    if is_on() || !markers::is_ring_wanted() || sandbox::has_filter() {
+        return;
+    }
+    if connection().is_none()
+        && let Some(memory) = sys::map_wiped_on_fork(size_of::<Connection>())
+    {
+        let _another_thread_was_first = CONNECTION.compare_exchange(0, memory, Relaxed, Relaxed);
+    }
+    if let Some(connection) = connection()
+        && connection.traps.fetch_add(1, Relaxed) == SAMPLES_BEFORE_RING
+    {
+        connection.connect();
+    }
 }
 
 #[cold]
 fn introduce(ring: &Ring, thread: &Thread) {
     let (earlier, stack) = (THREADS.fetch_add(1, Relaxed), stack::of(thread));
-    thread.number.set(earlier % (u32::MAX >> 1) + 1);
+    // No thread has such an id, which the probes use for the same purpose.
+    thread.number.set(1 << 30 | earlier % (1 << 30));
     thread.stack_slot.set((earlier as usize % STACK_SLOTS) as u8);
-    if !stack::is_top_of_main(stack.end) {
+    if is_on() && !stack::is_top_of_main(stack.end) {
         ring.send(kind::THREAD_STACK, [stack.start as u64, stack.len() as u64], empty());
     }
 }
@@ -211,13 +252,10 @@ pub fn result(kind: u8, address: usize, size: u64, resized: usize, caller: Curso
     );
 }
 
-/// Sends a result that is a failure, or only settles the `realloc` of `resized`.
-#[cold]
-pub fn bare_result(kind: u8, address: usize, size: u64, resized: usize) {
-    release(kind, |thread| {
-        let change = StackChange { thread: thread as u32, slot: NO_SLOT, ..StackChange::default() };
-        [address as u64, size, resized as u64, change.pack()]
-    });
+/// The values for a result without a stack.
+pub fn bare(address: usize, size: u64, resized: usize, thread: u64) -> [u64; 4] {
+    let change = StackChange { thread: thread as u32, slot: NO_SLOT, ..StackChange::default() };
+    [address as u64, size, resized as u64, change.pack()]
 }
 
 /// Has the reader look at the mappings while they are as they are.
@@ -227,6 +265,9 @@ fn await_listing(ring: &Ring, kind: u8) {
 
 /// A stack has an address in a file that was loaded after the start, or in no file.
 pub fn announce_code(bias: Option<usize>, address: usize) {
+    if !is_on() {
+        return;
+    }
     with_ring(|connection, ring, _| {
         let key = bias.unwrap_or(address >> 20) ^ !cache::generation().rotate_right(16);
         let place = &connection.announced[key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56];
@@ -242,5 +283,5 @@ pub fn announce_code(bias: Option<usize>, address: usize) {
 
 /// The reader must be done with a library that the program may go on to rewrite.
 pub fn after_unloading() {
-    with_ring(|_, ring, _| await_listing(ring, kind::CODE_UNMAPPED));
+    is_on().then(|| with_ring(|_, ring, _| await_listing(ring, kind::CODE_UNMAPPED)));
 }

@@ -43,7 +43,7 @@ pub fn before_exec(path: usize, variables: Option<usize>) {
 }
 
 pub fn before_fork() {
-    if sandbox::has_filter() {
+    if sandbox::has_filter() && super::is_on() {
         super::with_ring(|_, ring, _| {
             _ = ring.send(kind::STARTING, [obstacle::FILTER, 0], empty())
         });

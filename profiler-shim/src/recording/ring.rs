@@ -130,7 +130,7 @@ impl Ring {
         (self.control.tail.0.load(Relaxed) <= start).then_some(())?;
         let tag = Tag { kind, cpu, words: words as u16 };
         self.word(start).store(tag.pack(start >> self.words.trailing_zeros()), Release);
-        if (start ^ end) >= self.words / 4 {
+        if (start ^ end) >= self.words / 4 && super::is_on() {
             self.wake_reader();
         }
         Some(end)

@@ -55,7 +55,7 @@ impl Slots {
         ring.head_with_room(8)?;
         let number = thread.number.get();
         let Some((index, slot)) =
-            self.try_to_hold(thread.stack_slot.get()).or_else(|| self.hold_any(ring, thread))
+            self.try_to_hold(thread.stack_slot.get()).or_else(|| self.hold_any(thread))
         else {
             let change =
                 StackChange { thread: number, slot: STACK_SLOTS as u8, end: end::NO_ROOM, kept: 0 };
@@ -94,7 +94,7 @@ impl Slots {
 
     /// Holders run on without us, unless they are stopped in a signal handler or have left by one.
     #[cold]
-    fn hold_any(&self, ring: &Ring, thread: &Thread) -> Option<(u8, &Slot)> {
+    fn hold_any(&self, thread: &Thread) -> Option<(u8, &Slot)> {
         let (mut patience, own) = (Patience::new(), usize::from(thread.stack_slot.get()));
         loop {
             let mut others = (1..=STACK_SLOTS).map(|step| ((own + step) % STACK_SLOTS) as u8);
@@ -102,7 +102,7 @@ impl Slots {
                 thread.stack_slot.set(held.0);
                 return Some(held);
             }
-            if !ring.may_wait || self.are_stuck.load(Relaxed) || patience.is_over() {
+            if self.are_stuck.load(Relaxed) || patience.is_over() {
                 self.are_stuck.store(true, Relaxed);
                 return None;
             }

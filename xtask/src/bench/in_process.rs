@@ -94,13 +94,23 @@ fn programs(bench: &Bench, scorecard: &mut Scorecard) -> Result<Table<9>> {
         let (name, runs) = (workload.name, times(bench, || workload.command())?);
         let share = column(&runs, |[alone, ours, theirs]| (ours - alone) / (theirs - alone));
         let our_mb = peak_mb(recorded(bench, "--in-process", &workload.command()))?;
-        let count = take_count(bench)?;
+        take_count(bench)?;
         let their_mb = peak_mb(fixtures::heaptrack(bench.scratch.path(), &workload.command()))?;
         // A program may copy its environment, so it gets the same variables. The shim stays idle.
         let mut alike = Command::new("env");
         alike.arg(format!("LD_PRELOAD={}", bench.shim()?)).arg("MEMPROFD_RECORDER=0:/nowhere");
-        recorded(bench, "--exact", &fixtures::wrap(alike, &workload.command())).capture()?;
-        let probed = take_count(bench)?;
+        let alike = fixtures::wrap(alike, &workload.command());
+        let counts = |mode, target: &Command| {
+            let count = |_| {
+                recorded(bench, mode, target).capture().and_then(|_| Ok(take_count(bench)? as f64))
+            };
+            (0..bench.repeats).map(count).collect::<Result<Samples>>()
+        };
+        let (count, probed) =
+            (counts("--in-process", &workload.command())?, counts("--exact", &alike)?);
+        // clang hashes addresses, so its count varies from run to run.
+        let spread = |it: &Samples| it.most() - it.percentile(0.0);
+        let variation = spread(&count).max(spread(&probed));
 
         let [alone, ours, theirs] =
             [0, 1, 2].map(|index| column(&runs, |it| it[index]).with_spread(2));
@@ -112,8 +122,8 @@ fn programs(bench: &Bench, scorecard: &mut Scorecard) -> Result<Table<9>> {
             &share.with_spread(2),
             &our_mb.round(),
             &their_mb.round(),
-            &count,
-            &probed,
+            &count.with_spread(0),
+            &probed.with_spread(0),
         ]);
         scorecard.judge(
             &format!("{name}: share of heaptrack's added time"),
@@ -129,9 +139,9 @@ fn programs(bench: &Bench, scorecard: &mut Scorecard) -> Result<Table<9>> {
         );
         scorecard.judge(
             &format!("{name}: allocations that differ"),
-            count.abs_diff(probed) as f64,
+            (count.median() - probed.median()).abs(),
             0,
-            Target::AtMost(0.0),
+            Target::AtMost(variation),
         );
     }
     Ok(table)

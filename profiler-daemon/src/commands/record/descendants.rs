@@ -7,6 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use profiler_capture::in_process::Recorder;
 use profiler_capture::process;
 
+/// On a busy host there are always new processes.
+const MAX_ROUNDS: usize = 4;
+
 /// Call this after the end of the command, which began at `start_ticks`. A process that has yet to
 /// connect is then an orphan, or is below one.
 pub fn running(start_ticks: u64, recorder: &Recorder) -> Vec<u32> {
@@ -23,7 +26,17 @@ pub fn running(start_ticks: u64, recorder: &Recorder) -> Vec<u32> {
             .split(|&byte| byte == 0)
             .any(|it| it.ends_with(address.as_bytes()))
     };
-    let orphans = process::all().into_iter().filter(is_orphan).filter(is_ours);
-    let connected = recorder.pids().into_iter().filter(|&pid| running(pid).is_some());
-    BTreeSet::from_iter(orphans.chain(connected)).into_iter().collect()
+    let mut seen = BTreeSet::new();
+    // A process may fork and exit while the others are looked at, as one does to become a daemon.
+    for _ in 0..MAX_ROUNDS {
+        let new = Vec::from_iter(process::all().into_iter().filter(|&pid| seen.insert(pid)));
+        let connected = recorder.pids().into_iter().filter(|&pid| running(pid).is_some());
+        let found = BTreeSet::from_iter(
+            new.iter().copied().filter(is_orphan).filter(is_ours).chain(connected),
+        );
+        if new.is_empty() || !found.is_empty() {
+            return found.into_iter().collect();
+        }
+    }
+    Vec::new()
 }

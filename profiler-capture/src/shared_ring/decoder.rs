@@ -8,19 +8,21 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use bytemuck::{Pod, Zeroable};
 use profiler_common::event::{self as raw, Allocation, Header, Registers, free_flag};
+use profiler_common::shim::MAX_FRAMES;
 use profiler_common::shim::ring::{MAX_VALUE, NO_SLOT, StackChange, Tag, kind};
 use profiler_profile::snapshot::Source;
 
 use super::clock::Clock;
 use super::stacks::StackNumbers;
-use crate::event::{Event, Hit, NUMBERED_STACK, PlainCall, stream_number};
+use crate::event::{Event, Hit, NUMBERED_STACK, PlainCall, UNWOUND_STACK, stream_number};
 
 /// Takes what a ring holds, in order.
 pub trait Consumer {
     /// If it returns `false`, the call comes again as an event.
     fn plain_call(&mut self, time_ns: u64, cpu: u16, lost_frees: u32, call: PlainCall) -> bool;
 
-    fn event(&mut self, time_ns: u64, event: &Event);
+    /// If it returns `false`, the decoder pauses before the record.
+    fn event(&mut self, time_ns: u64, event: &Event) -> bool;
 }
 
 /// A record that asks for more than accounting. Its writer may be waiting.
@@ -42,6 +44,7 @@ pub enum Pause {
     AtLimit,
     /// The next record is reserved, and not yet written.
     Unfinished,
+    Refused,
     Request(Request),
 }
 
@@ -53,8 +56,8 @@ pub struct Decoder {
     pub stacks: StackNumbers,
     /// The hits carry it, and a change marks a gap.
     pub lost_frees: u32,
-    /// The interval between samples, or 0.
-    sample_bytes: u64,
+    pub epoch: u8,
+    source: Source,
 }
 
 /// A record's words.
@@ -77,19 +80,16 @@ impl Record<'_> {
     }
 }
 
-pub fn source_of(sample_bytes: u64) -> Source {
-    if sample_bytes == 0 { Source::InProcess } else { Source::Shim }
-}
-
 impl Decoder {
-    pub fn new(clock: Clock, sample_bytes: u64) -> Self {
+    pub fn new(clock: Clock, source: Source) -> Self {
         Self {
             position: 0,
             records: 0,
             clock,
             stacks: StackNumbers::default(),
             lost_frees: 0,
-            sample_bytes,
+            epoch: 0,
+            source,
         }
     }
 
@@ -108,10 +108,13 @@ impl Decoder {
     pub fn read(&mut self, ring: &[AtomicU64], limit: u64, consumer: &mut impl Consumer) -> Pause {
         while self.position < limit {
             let Some(record) = self.record_at(ring) else { return Pause::Unfinished };
-            self.position += u64::from(record.tag.words);
-            self.records += 1;
-            if let Some(request) = self.decode(record, consumer) {
-                return Pause::Request(request);
+            let pause = self.decode(record, consumer);
+            if !matches!(pause, Some(Pause::Refused)) {
+                self.position += u64::from(record.tag.words);
+                self.records += 1;
+            }
+            if let Some(pause) = pause {
+                return pause;
             }
         }
         Pause::AtLimit
@@ -125,12 +128,13 @@ impl Decoder {
     }
 
     #[inline(always)]
-    fn decode(&mut self, record: Record, consumer: &mut impl Consumer) -> Option<Request> {
+    fn decode(&mut self, record: Record, consumer: &mut impl Consumer) -> Option<Pause> {
         let (time_ns, address) = (self.clock.ns_of(record.word(1)), record.word(2));
         let (call, stack) = match (record.tag.kind, record.tag.words) {
+            _ if self.source != Source::InProcess => (None, None),
             (kind::FREE, 4) => (Some(PlainCall::Free(address)), None),
             (kind::ALLOCATION | kind::MAP | kind::REMAPPED, 6..) => {
-                let describe = |stack| consumer.event(time_ns, &Event::Stack(stack));
+                let describe = |stack| _ = consumer.event(time_ns, &Event::Stack(stack));
                 let stack = self.stacks.apply(
                     StackChange::unpack(record.word(5)),
                     record.words_from(6),
@@ -150,7 +154,6 @@ impl Decoder {
             _ => (None, None),
         };
         if let Some(call) = call
-            && self.sample_bytes == 0
             && consumer.plain_call(time_ns, record.tag.cpu, self.lost_frees, call)
         {
             return None;
@@ -166,16 +169,17 @@ impl Decoder {
         time_ns: u64,
         stack: Option<(u32, u64)>,
         consumer: &mut impl Consumer,
-    ) -> Option<Request> {
-        let process = stream_number(0, source_of(self.sample_bytes));
+    ) -> Option<Pause> {
+        let (process, lost_frees) = (stream_number(0, self.source), self.lost_frees);
         let header = Header {
             cpu: record.tag.cpu,
+            epoch: self.epoch,
             process,
             time_ns,
-            lost_frees: self.lost_frees,
+            lost_frees,
             ..Header::zeroed()
         };
-        let address = record.word(2);
+        let (address, second) = (record.word(2), record.word(3));
         let release = |kind, thread, caller, flags| raw::Release {
             header: Header { kind, thread, ..header },
             address,
@@ -185,95 +189,95 @@ impl Decoder {
         let range = |kind, thread| raw::Range {
             header: Header { kind, thread, ..header },
             address,
-            size: record.word(3),
+            size: second,
         };
-        match (record.tag.kind, record.tag.words) {
-            (kind::ALLOCATION | kind::MAP | kind::REMAPPED, 6..) => {
-                match self.result(record, header, stack) {
-                    Some(result) => send(consumer, time_ns, &result),
-                    None => send(consumer, time_ns, &header),
-                }
+        let request = |request| Some(Pause::Request(request));
+        let is_taken = match (record.tag.kind, record.tag.words) {
+            (kind::ALLOCATION | kind::MAP | kind::REMAPPED, 6..)
+                if let Some(result) = result(record, header, stack) =>
+            {
+                send(consumer, time_ns, &[result])
             }
-            (kind::FREE, 4) => {
-                send(consumer, time_ns, &release(raw::kind::FREE, 0, record.word(3), 0))
+            (kind::SAMPLE, 6..) if self.source == Source::Shim => {
+                send(consumer, time_ns, &sample(record, header))
             }
-            (kind::CODE_MAPPED, 2) => return Some(Request::ListMappings),
-            (kind::CODE_UNMAPPED, 2) => return Some(Request::CloseUnmapped),
+            (kind::CODE_MAPPED, 2) => return request(Request::ListMappings),
+            (kind::CODE_UNMAPPED, 2) => return request(Request::CloseUnmapped),
             (kind::STARTING, 4..) => {
-                let path = OsString::from_vec(record.words_from(4).map(|it| it as u8).collect());
-                return Some(Request::Starting {
+                let path =
+                    OsString::from_vec(record.words_from(4).map(|it| it as u8).collect()).into();
+                return request(Request::Starting {
                     obstacle: address,
-                    thread: record.word(3) as u32,
-                    path: path.into(),
+                    thread: second as u32,
+                    path,
                 });
             }
             (kind::THREAD_STACK, 4) => {
-                consumer.event(time_ns, &Event::ThreadStack(address..address + record.word(3)))
+                consumer.event(time_ns, &Event::ThreadStack(address..address + second))
             }
-            (kind::NESTED_FREE, 4) => send(
-                consumer,
-                time_ns,
-                &release(raw::kind::FREE, 0, record.word(3), free_flag::NESTED),
-            ),
+            (kind::FREE, 4) => send(consumer, time_ns, &[release(raw::kind::FREE, 0, second, 0)]),
+            (kind::NESTED_FREE, 4) => {
+                send(consumer, time_ns, &[release(raw::kind::FREE, 0, second, free_flag::NESTED)])
+            }
             (kind::RESIZE, 4) => {
-                send(consumer, time_ns, &release(raw::kind::RESIZE, record.word(3) as u32, 0, 0))
+                send(consumer, time_ns, &[release(raw::kind::RESIZE, second as u32, 0, 0)])
             }
-            (kind::FREE_ALL, 2) => send(consumer, time_ns, &release(raw::kind::FREE_ALL, 0, 0, 0)),
+            (kind::FREE_ALL, 2) => {
+                send(consumer, time_ns, &[release(raw::kind::FREE_ALL, 0, 0, 0)])
+            }
             (kind::UNREPORTED_FREES, 2) => {
-                send(consumer, time_ns, &release(raw::kind::UNREPORTED_FREES, 0, 0, 0))
+                send(consumer, time_ns, &[release(raw::kind::UNREPORTED_FREES, 0, 0, 0)])
             }
-            (kind::UNMAP, 4) => send(consumer, time_ns, &range(raw::kind::UNMAP, 0)),
+            (kind::UNMAP, 4) => send(consumer, time_ns, &[range(raw::kind::UNMAP, 0)]),
             (kind::REMAP, 5) => {
-                send(consumer, time_ns, &range(raw::kind::REMAP, record.word(4) as u32))
+                send(consumer, time_ns, &[range(raw::kind::REMAP, record.word(4) as u32)])
             }
             // A header without a kind counts as a loss.
-            _ => send(consumer, time_ns, &header),
-        }
-        None
-    }
-
-    fn result(
-        &self,
-        record: Record,
-        header: Header,
-        stack: Option<(u32, u64)>,
-    ) -> Option<Allocation> {
-        let (size, change) = (record.word(3), StackChange::unpack(record.word(5)));
-        let kind = match record.tag.kind {
-            kind::MAP => raw::kind::MAP,
-            kind::REMAPPED => raw::kind::REMAPPED,
-            _ if self.sample_bytes != 0 => raw::kind::SAMPLE,
-            _ => raw::kind::ALLOCATION,
+            _ => send(consumer, time_ns, &[header]),
         };
-        let header = Header { kind, thread: change.thread, ..header };
-        let result = Allocation {
-            header,
-            address: record.word(2),
-            size,
-            resized: record.word(4),
-            ..Allocation::zeroed()
-        };
-        let Some((number, innermost)) = stack else {
-            return (change.slot == NO_SLOT).then_some(result);
-        };
-        Some(Allocation {
-            weight: if self.sample_bytes == 0 { 1 } else { weight(size, self.sample_bytes) },
-            caller: Registers { ip: innermost + 1, ..result.caller },
-            stack_base: number.into(),
-            stack_len: NUMBERED_STACK,
-            ..result
-        })
+        (!is_taken).then_some(Pause::Refused)
     }
 }
 
-/// The bytes that a sample stands for. The shim samples an empty block as if it had one byte.
-fn weight(size: u64, interval: u64) -> u64 {
-    let size = size.max(1) as f64;
-    (size / -(-size / interval as f64).exp_m1()).round() as u64
+fn result(record: Record, header: Header, stack: Option<(u32, u64)>) -> Option<Allocation> {
+    let change = StackChange::unpack(record.word(5));
+    let kind = match record.tag.kind {
+        kind::MAP => raw::kind::MAP,
+        kind::REMAPPED => raw::kind::REMAPPED,
+        _ => raw::kind::ALLOCATION,
+    };
+    let (header, [address, size, resized]) =
+        (Header { kind, thread: change.thread, ..header }, [2, 3, 4].map(|it| record.word(it)));
+    let result = Allocation { header, address, size, resized, ..Allocation::zeroed() };
+    let Some((number, innermost)) = stack else {
+        return (change.slot == NO_SLOT).then_some(result);
+    };
+    let caller = Registers { ip: innermost + 1, ..result.caller };
+    Some(Allocation {
+        weight: 1,
+        caller,
+        stack_base: number.into(),
+        stack_len: NUMBERED_STACK,
+        ..result
+    })
 }
 
-fn send(consumer: &mut impl Consumer, time_ns: u64, record: &impl Pod) {
-    if let Some(hit) = Hit::check(bytemuck::bytes_of(record)) {
-        consumer.event(time_ns, &Event::Hit(&hit));
-    }
+fn sample(record: Record, header: Header) -> Vec<u64> {
+    let ([address, size, weight, end], frames) =
+        ([2, 3, 4, 5].map(|it| record.word(it)), record.words_from(6).take(MAX_FRAMES));
+    let sample = Allocation {
+        header: Header { kind: raw::kind::SAMPLE, ..header },
+        address,
+        size,
+        weight: weight.max(1),
+        stack_base: UNWOUND_STACK | end & 0xff,
+        stack_len: 8 * frames.len() as u64,
+        ..Allocation::zeroed()
+    };
+    bytemuck::cast_slice(&[sample]).iter().copied().chain(frames).collect()
+}
+
+fn send(consumer: &mut impl Consumer, time_ns: u64, record: &[impl Pod]) -> bool {
+    Hit::check(bytemuck::cast_slice(record))
+        .is_none_or(|hit| consumer.event(time_ns, &Event::Hit(&hit)))
 }

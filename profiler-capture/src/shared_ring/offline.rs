@@ -2,10 +2,10 @@
 
 use std::sync::atomic::AtomicU64;
 
-use profiler_profile::snapshot::{Ending, Snapshot};
+use profiler_profile::snapshot::{Ending, Snapshot, Source};
 
 use super::clock::{Clock, Reading};
-use super::decoder::{Consumer, Decoder, source_of};
+use super::decoder::{Consumer, Decoder};
 use crate::aggregate::Aggregator;
 use crate::event::{Event, PlainCall, Role, Start, Window};
 use crate::process::Mapping;
@@ -17,8 +17,9 @@ impl Consumer for Aggregator {
         Aggregator::plain_call(self, time_ns, cpu, lost_frees, call)
     }
 
-    fn event(&mut self, time_ns: u64, event: &Event) {
+    fn event(&mut self, time_ns: u64, event: &Event) -> bool {
         self.apply(time_ns, event, true);
+        true
     }
 }
 
@@ -28,18 +29,14 @@ pub fn snapshot_of_ring(words: &[u64], sample_bytes: u64) -> Snapshot {
     ring.resize_with(words.len().next_power_of_two(), AtomicU64::default);
     let (role, mut aggregator) =
         (Role::Primary, Aggregator::new(Start { from_start: true, ..Start::default() }));
+    let source = if sample_bytes == 0 { Source::InProcess } else { Source::Shim };
     let mapping = Mapping { start: 0, end: 1 << 16, file_offset: 0, inode: 0, path: "".into() };
-    let window = Window {
-        source: source_of(sample_bytes),
-        sample_bytes,
-        sees_mappings: true,
-        ..Window::default()
-    };
+    let window = Window { source, sample_bytes, sees_mappings: true, ..Window::default() };
     aggregator.event(0, &Event::Mapped { mapping, about: None, file: None });
     aggregator.event(0, &Event::RecordingStarted { role, tick_hz: 0, unix_ns: 0 });
     aggregator.event(0, &Event::WindowOpened { role, window });
 
-    let mut decoder = Decoder::new(Clock::new(Reading::default(), 0), sample_bytes);
+    let mut decoder = Decoder::new(Clock::new(Reading::default(), 0), source);
     decoder.clock.set(Reading { ns: END_NS, counter: END_NS });
     let limit = words.len() as u64;
     while decoder.position < limit {
@@ -97,7 +94,7 @@ mod tests {
         for round in 0..200 {
             let mut words = Vec::new();
             for _ in 0..300 {
-                let (kind, count) = (random.u8(..16), random.usize(..8));
+                let (kind, count) = (random.u8(..17), random.usize(..8));
                 let values = Vec::from_iter((0..count).map(|_| random.u64(..) >> random.u32(..64)));
                 words.extend(record(kind, &values));
                 let frames = [random.u64(..1 << 17), random.u64(..9)];
