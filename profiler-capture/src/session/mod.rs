@@ -123,7 +123,7 @@ impl Session {
         let (sideband, lease) = (Arc::new(Sideband::new()?), linking.lease.clone());
         lease.iter().try_for_each(job_control::detach_before_suspending)?;
         let check_lease = move || lease.iter().for_each(|it| it.check());
-        let reader = Reader::start(ring, Arc::clone(&sideband), check_lease)?;
+        let reader = Reader::start(ring, Arc::clone(&sideband), limits.is_some(), check_lease)?;
         let processors = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
         if limits.is_some() {
             let Linking { linker, slots, .. } = &linking;

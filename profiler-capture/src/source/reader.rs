@@ -38,9 +38,11 @@ pub struct Reader {
 
 impl Reader {
     /// `before_batch` may send events of the past, which then come before all later records.
+    /// Without `may_idle`, it never sleeps for longer because few events come.
     pub fn start(
         ring: Ring,
         sideband: Arc<Sideband>,
+        may_idle: bool,
         before_batch: impl Fn() + Send + 'static,
     ) -> Result<Self> {
         let waker = Waker::new()?;
@@ -68,7 +70,8 @@ impl Reader {
         };
         let mailbox = Mailbox(sender);
         let router = Router::new(mailbox.clone());
-        let thread = crate::thread::spawn("events", move || read(ring, router, &epoll, fetch))?;
+        let thread =
+            crate::thread::spawn("events", move || read(ring, router, &epoll, may_idle, fetch))?;
         Ok(Self { mailbox, sideband, thread: Some(thread) })
     }
 
@@ -89,6 +92,7 @@ fn read(
     mut ring: Ring,
     mut router: Router,
     epoll: &Epoll,
+    may_idle: bool,
     fetch: impl Fn(&mut Router) -> u64,
 ) -> ReaderStats {
     os::set_thread_niceness(os::URGENT);
@@ -118,7 +122,11 @@ fn read(
         }
         // After a long batch, another is waiting.
         if started.elapsed() < Duration::from_millis(2) && !router.is_stopped {
-            let wait_ms = if events - events_before < FEW_EVENTS { IDLE_POLL_MS } else { POLL_MS };
+            let wait_ms = if may_idle && events - events_before < FEW_EVENTS {
+                IDLE_POLL_MS
+            } else {
+                POLL_MS
+            };
             let _interrupted = epoll.wait(&mut [EpollEvent::empty(); 16], wait_ms);
         }
     }

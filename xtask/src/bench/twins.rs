@@ -18,12 +18,14 @@ use crate::command::CommandExt;
 use crate::fixtures::{self, Workload};
 use crate::prometheus::background::eventually;
 
-const PROGRAMS: [&str; 4] = ["sqlite3", "python3", "clang", "redis-server"];
+const PAIRS: &str = "a loop of pairs";
+const PROGRAMS: [&str; 5] = [PAIRS, "sqlite3", "python3", "clang", "redis-server"];
 
 pub fn run(bench: &Bench) -> Result<()> {
     let mut table = Table::new(["Program", "CPU seconds of the twin", "% slower, ticks off"]);
     let mut scorecard = Scorecard::new();
     fixtures::compile("gcc", "timer.c", &bench.scratch.path().join("timer")).run()?;
+    fixtures::compile("gcc", "pairs.c", &bench.scratch.path().join("twin-pairs")).run()?;
     for name in PROGRAMS {
         let runs = (0..bench.repeats).map(|_| compare(bench, name)).collect::<Result<Vec<_>>>()?;
         let slower =
@@ -37,7 +39,7 @@ pub fn run(bench: &Bench) -> Result<()> {
             &format!("{name}: percent slower"),
             slower.median(),
             1,
-            Target::AtMost(2.0),
+            Target::AtMost(if name == PAIRS { 15.0 } else { 2.0 }),
         );
     }
     println!("\n## The shim, beside a twin\n{table}\n{scorecard}");
@@ -79,6 +81,10 @@ fn workload(bench: &Bench, name: &str, socket: &Path) -> Result<Command> {
     let rounds = |full: usize| if bench.quick { 1 } else { full };
     let mut command;
     match name {
+        PAIRS => {
+            command = Command::new(bench.scratch.path().join("twin-pairs"));
+            command.arg((rounds(400) * 10_000_000).to_string());
+        }
         "sqlite3" => {
             command = Workload::sqlite3().command();
             let read = command.get_args().last().context("no script")?.to_owned();
