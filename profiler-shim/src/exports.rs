@@ -3,7 +3,7 @@
 
 use core::arch::naked_asm;
 
-use crate::next::{self, Function, SAMPLED, UNSAMPLED_MALLOC};
+use crate::next::{self, Function, SAMPLED, UNSAMPLED_MALLOC, UNSAMPLED_REALLOC};
 use crate::wrappers::{RECORDED_EXPORTS, Wrapper};
 use crate::{c, live, sampler};
 
@@ -81,22 +81,43 @@ macro_rules! c_allocators {
     ($($name:ident)*) => {$(export!($name, [], ["jmp {body}"], body = sym c::$name);)*};
 }
 
-c_allocators!(calloc realloc reallocarray posix_memalign aligned_alloc memalign valloc pvalloc);
+// The same for `realloc` of a block that is not sampled.
+export!(
+    realloc,
+    [
+        "mov r11, [rip + {next}]",
+        "test r11, r11",
+        "jz 2f",
+        "test rsi, rsi",
+        "jz 2f",
+        live::test_filter!(),
+        "jne 2f",
+        "mov rax, [rip + memprofd_thread@GOTTPOFF]",
+        "sub fs:[rax], rsi",
+        "jbe 3f",
+        "jmp r11",
+        "3: mov qword ptr fs:[rax], 0"
+    ],
+    ["jmp {body}"],
+    next = sym UNSAMPLED_REALLOC,
+    factor = const live::HASH_FACTOR,
+    counts = sym live::COUNTS,
+    body = sym c::realloc,
+);
+
+c_allocators!(calloc reallocarray posix_memalign aligned_alloc memalign valloc pvalloc);
 
 macro_rules! releasers {
     ($($name:ident)*) => {$(
         export!(
             $name,
             [
-                "imul eax, edi, {factor}",
-                "shr eax, {shift}",
-                "lea r11, [rip + {counts}]",
-                "cmp byte ptr [r11 + rax], 0",
+                live::test_filter!(),
                 "jne 3f"
             ],
             ["jmp rax", "3:", keeping_arguments!("call {forget}"), "jmp 2b"],
             factor = const live::HASH_FACTOR,
-            shift = const live::HASH_SHIFT,
+
             counts = sym live::COUNTS,
             forget = sym sampler::forget,
         );

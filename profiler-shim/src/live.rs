@@ -6,10 +6,21 @@ use core::sync::atomic::{AtomicU8, AtomicU16, AtomicUsize};
 use crate::samples::{self, Sample};
 
 pub const HASH_FACTOR: u32 = 0x61c8_8647;
-pub const HASH_SHIFT: u32 = 18;
-const BUCKETS: usize = 1 << (32 - HASH_SHIFT);
+const FILTER_BYTES: usize = 1 << 16;
+const BUCKETS: usize = FILTER_BYTES / 4;
 
-/// Marks a bucket that has overflowed. It reports every free from then on, so that none is missed.
+/// Compares the entry of [`COUNTS`] for the address in `rdi` with 0. It changes `rax` and `r10`.
+macro_rules! test_filter {
+    () => {
+        concat!(
+            "mov rax, rdi; shr rax, 20; imul eax, eax, {factor}; add eax, edi; shr eax, 4\n",
+            "movzx eax, ax; lea r10, [rip + {counts}]; cmp byte ptr [r10 + rax], 0\n",
+        )
+    };
+}
+pub(crate) use test_filter;
+
+/// Marks an entry whose bucket has overflowed. It reports every free from then on, so that none is missed.
 const OVERFLOWED: u8 = 0x80;
 
 struct Bucket {
@@ -18,8 +29,8 @@ struct Bucket {
     samples: [AtomicU16; 8],
 }
 
-/// Nonzero for a bucket that holds anything. Most frees read nothing else.
-pub static COUNTS: [AtomicU8; BUCKETS] = [const { AtomicU8::new(0) }; BUCKETS];
+/// Counts the blocks by a hash of their addresses. Most frees read nothing else.
+pub static COUNTS: [AtomicU8; FILTER_BYTES] = [const { AtomicU8::new(0) }; FILTER_BYTES];
 
 static BLOCKS: [Bucket; BUCKETS] = [const {
     Bucket {
@@ -29,8 +40,10 @@ static BLOCKS: [Bucket; BUCKETS] = [const {
 }; BUCKETS];
 
 fn bucket(address: usize) -> (&'static AtomicU8, &'static Bucket) {
-    let index = ((address as u32).wrapping_mul(HASH_FACTOR) >> HASH_SHIFT) as usize;
-    (&COUNTS[index], &BLOCKS[index])
+    // Neighbouring blocks have neighbouring entries, so that few of them take room in the cache.
+    let moved = ((address >> 20) as u32).wrapping_mul(HASH_FACTOR).wrapping_add(address as u32);
+    let index = (moved >> 4) as usize % FILTER_BYTES;
+    (&COUNTS[index], &BLOCKS[index % BUCKETS])
 }
 
 /// `sample` is 0 for a block that only a reader follows.

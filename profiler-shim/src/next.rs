@@ -45,6 +45,9 @@ pub static SAMPLED: Table = [const { AtomicUsize::new(0) }; NAMES.len()];
 /// Where the shim's `malloc` jumps for a block that is not sampled.
 pub static UNSAMPLED_MALLOC: AtomicUsize = AtomicUsize::new(0);
 
+/// The same for `realloc`. It is 0 unless that function is known not to call back into the shim.
+pub static UNSAMPLED_REALLOC: AtomicUsize = AtomicUsize::new(0);
+
 static IS_RESOLVED: AtomicBool = AtomicBool::new(false);
 
 /// Every sanitizer that has an allocator exports this.

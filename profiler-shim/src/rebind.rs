@@ -7,7 +7,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::loader::{self, File, Relocation};
-use crate::next::{self, UNSAMPLED_MALLOC};
+use crate::next::{self, Function, SAMPLED, UNSAMPLED_MALLOC, UNSAMPLED_REALLOC};
 use crate::specs::{self, Signature};
 use crate::unwind::modules::Module;
 use crate::wrappers::Wrappers;
@@ -28,6 +28,13 @@ pub unsafe fn all(shim: &'static File, has_next_malloc: &'static File) {
     let is_self_contained = SELF_CONTAINED.iter().any(|it| has_next_malloc.defines(&[it]));
     if !is_self_contained {
         UNSAMPLED_MALLOC.store(c::pass_on_malloc as *const () as usize, Relaxed);
+    }
+    // Only glibc's is known to reach its `malloc` and `free` without a relocation.
+    let realloc = SAMPLED[Function::realloc as usize].load(Relaxed);
+    if has_next_malloc.defines(&["gnu_get_libc_version"])
+        && has_next_malloc.function("realloc", None) == Some(realloc)
+    {
+        UNSAMPLED_REALLOC.store(realloc, Relaxed);
     }
     // SAFETY: the caller's promise.
     let mut wrappers = unsafe { Wrappers::new() };

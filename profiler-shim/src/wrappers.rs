@@ -127,15 +127,12 @@ unsafe extern "C" fn entry_points() {
 unsafe extern "C" fn release() {
     naked_asm!(
         ".cfi_startproc",
-        "imul eax, edi, {factor}",
-        "shr eax, {shift}",
-        "lea r10, [rip + {counts}]",
-        "cmp byte ptr [r10 + rax], 0",
+        live::test_filter!(),
         "jne {call}",
         "jmp [r11 + {target}]",
         ".cfi_endproc",
         factor = const live::HASH_FACTOR,
-        shift = const live::HASH_SHIFT,
+
         counts = sym live::COUNTS,
         call = sym call::call,
         target = const offset_of!(Wrapper, target),
