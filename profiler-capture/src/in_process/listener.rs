@@ -5,15 +5,18 @@ use std::io::IoSlice;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::fcntl::AT_FDCWD;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::socket::{ControlMessage, MsgFlags, getsockopt, sendmsg, sockopt};
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
+use profiler_common::shim::ring::PATIENCE_NS;
 use profiler_profile::os;
 use profiler_profile::snapshot::Ending;
 use rustc_hash::FxHashMap;
@@ -74,12 +77,22 @@ pub struct Listener {
     /// The pidfds of the processes that have connected.
     exits: FxHashMap<u32, OwnedFd>,
     images: u32,
+    /// When the socket was last touched, and whether it has ever been too long ago.
+    touched: Instant,
+    has_stalled: bool,
 }
 
 impl Listener {
     pub fn new(shared: Arc<Shared>) -> Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        Ok(Self { shared, epoll, exits: FxHashMap::default(), images: 0 })
+        Ok(Self {
+            shared,
+            epoll,
+            exits: FxHashMap::default(),
+            images: 0,
+            touched: Instant::now(),
+            has_stalled: false,
+        })
     }
 
     /// Returns after `stop` has been woken, when every follower has been told to end.
@@ -102,15 +115,15 @@ impl Listener {
             for event in &events[..count] {
                 self.end(event.data() as u32, Ending::Exited);
             }
-            if is_last && count < events.len() {
-                break;
-            }
-            touch(&socket.path);
-            while self.shared.waiting_profiles.amount() <= MAX_WAITING_PROFILES
+            self.touch(socket);
+            while (is_last || self.shared.waiting_profiles.amount() <= MAX_WAITING_PROFILES)
                 && let Ok((stream, _)) = socket.listener.accept()
             {
                 self.accept(stream);
-                touch(&socket.path);
+                self.touch(socket);
+            }
+            if is_last && count < events.len() {
+                break;
             }
         }
         for pid in Vec::from_iter(self.exits.keys().copied()) {
@@ -118,6 +131,13 @@ impl Listener {
             self.end(pid, if is_running { Ending::Detached } else { Ending::Exited });
         }
         Ok(())
+    }
+
+    fn touch(&mut self, socket: &Socket) {
+        let (now, flags) = (TimeSpec::UTIME_NOW, UtimensatFlags::NoFollowSymlink);
+        let _may_have_been_removed = utimensat(AT_FDCWD, &socket.path, &now, &now, flags);
+        let pause = std::mem::replace(&mut self.touched, Instant::now()).elapsed();
+        self.has_stalled |= pause > Duration::from_nanos(PATIENCE_NS / 2);
     }
 
     fn end(&mut self, pid: u32, ending: Ending) {
@@ -134,13 +154,12 @@ impl Listener {
         if !self.shared.images.is_probed(pid)
             && let Err(error) = self.follow(stream, pid)
         {
-            self.shared.warn_once(format!("{error:#}"), format!("process {pid} is not profiled"));
+            warn_of_failure(&self.shared, pid, &error, self.has_stalled);
         }
     }
 
     fn follow(&mut self, stream: UnixStream, pid: u32) -> Result<()> {
-        let exit =
-            process::open_pidfd(pid).context("it has ended before memprofd could answer it")?;
+        let exit = process::open_pidfd(pid)?;
         self.epoll.add(&exit, EpollEvent::new(EpollFlags::EPOLLIN, pid.into()))?;
         self.exits.insert(pid, exit).into_iter().for_each(|old| _ = self.epoll.delete(old));
         let exec_count = self.shared.images.replace(pid, 0);
@@ -151,10 +170,11 @@ impl Listener {
         self.images = self.images % (u32::MAX >> 2) + 1;
         let (id, running) = (ImageId { pid, number: self.images }, shared.followers.add(1));
         shared.images.begin(pid, Some(&link));
+        let has_stalled = self.has_stalled;
         crate::thread::spawn("follower", move || {
             let follower = follow_image(&shared, link, id, image, stream, memory);
             if let Err(error) = &follower {
-                shared.warn_once(format!("{error:#}"), format!("process {pid} is not profiled"));
+                warn_of_failure(&shared, pid, error, has_stalled);
             }
             // Nobody need wait while its heap is freed.
             drop((running, follower));
@@ -198,7 +218,14 @@ fn follow_image(
     Ok(Some(follower))
 }
 
-fn touch(path: &Path) {
-    let (now, flags) = (TimeSpec::UTIME_NOW, UtimensatFlags::NoFollowSymlink);
-    let _may_have_been_removed = utimensat(nix::fcntl::AT_FDCWD, path, &now, &now, flags);
+/// Unless the listener has stalled, a process that has gone was killed while it waited for its ring.
+fn warn_of_failure(shared: &Shared, pid: u32, error: &anyhow::Error, has_stalled: bool) {
+    if process::stat(pid).is_ok_and(|it| it.state != 'Z' && it.vsize != 0) {
+        shared.warn_once(format!("{error:#}"), format!("process {pid} is not profiled"));
+    } else if has_stalled {
+        shared.warn_once(
+            "memprofd was too slow to answer".into(),
+            format!("process {pid} is not profiled"),
+        );
+    }
 }

@@ -41,8 +41,9 @@ pub fn before(frame: &mut Frame) {
     (frame.outer_call, frame.resized) = (thread.outer_call.get(), 0);
     (frame.outer_size, frame.outer_freed) = (outer_size, outer_freed);
     let is_inside = frame.outer_call > frame.address() && is_in_allocator(caller);
+    let asked = size.max((signature.role != Role::Free).into());
     frame.is_ignored =
-        is_inside && (size >= outer_size || (outer_freed != 0 && pointer == outer_freed));
+        is_inside && (asked >= outer_size || (outer_freed != 0 && pointer == outer_freed));
     // What a failing `new` allocates as its exception is not its block.
     let (mut least_size, mut freed) = (if signature.may_throw { size.max(1) } else { 0 }, 0);
     match signature.role {

@@ -10,12 +10,13 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
 use super::ring::{Patience, Ring};
 use crate::shared::end;
 use crate::shared::ring::{STACK_SLOTS, StackChange};
-use crate::sys;
 use crate::thread::{self, Thread};
 use crate::unwind::Cursor;
 use crate::unwind::reuse::LastStack;
+use crate::{sandbox, sys};
 
 const NAP_NS: u64 = 1_000_000;
+const RESERVED: usize = 2;
 
 #[repr(C, align(128))]
 struct Slot {
@@ -24,14 +25,23 @@ struct Slot {
     sent: UnsafeCell<usize>,
 }
 
-/// The address of the slots' stacks. A child keeps them, since a signal handler may have forked in
-/// the middle of a walk.
-static STACKS: AtomicUsize = AtomicUsize::new(0);
+/// The addresses of the slots' stacks, or 0. A child keeps them, since a signal handler may have forked
+/// in the middle of a walk.
+static STACKS: [AtomicUsize; STACK_SLOTS] = [const { AtomicUsize::new(0) }; STACK_SLOTS];
 
+/// Maps the first few. The rest follow on demand, because a program may limit its address space.
 pub fn reserve() -> Option<()> {
-    sys::map_sparse(STACK_SLOTS * size_of::<LastStack>())
-        .map(|address| STACKS.store(address, Relaxed))
+    STACKS.iter().take(RESERVED).try_for_each(|it| map(it).map(drop))
 }
+
+#[cold]
+fn map(place: &AtomicUsize) -> Option<usize> {
+    let address = (!sandbox::has_filter()).then(|| sys::map_sparse(size_of::<LastStack>()))??;
+    place.store(address, Relaxed);
+    Some(address)
+}
+
+type Held<'a> = (u8, &'a Slot, *mut LastStack);
 
 /// All zeros is a valid value.
 pub struct Slots {
@@ -54,7 +64,7 @@ impl Slots {
         // No slot is held for long, and no stack is walked in vain.
         ring.head_with_room(8)?;
         let number = thread.number.get();
-        let Some((index, slot)) =
+        let Some((index, slot, stack)) =
             self.try_to_hold(thread.stack_slot.get()).or_else(|| self.hold_any(thread))
         else {
             let change =
@@ -63,12 +73,7 @@ impl Slots {
             return ring.send(kind, [a, b, c, change.pack()], [start.pc].into_iter());
         };
         // SAFETY: the thread holds the slot.
-        let (sent, stack) = unsafe {
-            (
-                &mut *slot.sent.get(),
-                &mut *(STACKS.load(Relaxed) as *mut LastStack).add(index.into()),
-            )
-        };
+        let (sent, stack) = unsafe { (&mut *slot.sent.get(), &mut *stack) };
         // In a new child, another thread may have left it half written.
         if *sent == 0 {
             stack.clear();
@@ -82,22 +87,30 @@ impl Slots {
     }
 
     #[inline(always)]
-    fn try_to_hold(&self, index: u8) -> Option<(u8, &Slot)> {
+    fn try_to_hold(&self, index: u8) -> Option<Held<'_>> {
         let slot = self.all.get(usize::from(index))?;
         let was_held = match thread::is_alone() {
             true => (slot.is_held.load(Relaxed), slot.is_held.store(1, Relaxed)).0,
             false => slot.is_held.swap(1, Acquire),
         };
         compiler_fence(SeqCst);
-        (was_held == 0).then_some((index, slot))
+        (was_held == 0).then_some(())?;
+        let place = STACKS.get(usize::from(index))?;
+        let Some(stack) = Some(place.load(Relaxed)).filter(|&it| it != 0).or_else(|| map(place))
+        else {
+            slot.is_held.store(0, Release);
+            return None;
+        };
+        Some((index, slot, stack as *mut LastStack))
     }
 
     /// Holders run on without us, unless they are stopped in a signal handler or have left by one.
     #[cold]
-    fn hold_any(&self, thread: &Thread) -> Option<(u8, &Slot)> {
-        let (mut patience, own) = (Patience::new(), usize::from(thread.stack_slot.get()));
+    fn hold_any(&self, thread: &Thread) -> Option<Held<'_>> {
+        let mut patience = Patience::new();
         loop {
-            let mut others = (1..=STACK_SLOTS).map(|step| ((own + step) % STACK_SLOTS) as u8);
+            // The lowest slots are the likeliest to have their memory already.
+            let mut others = 0..STACK_SLOTS as u8;
             if let Some(held) = others.find_map(|index| self.try_to_hold(index)) {
                 thread.stack_slot.set(held.0);
                 return Some(held);

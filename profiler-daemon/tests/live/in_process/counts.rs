@@ -34,6 +34,7 @@ fn the_c_library_is_counted_from_the_first_constructor_to_the_last_destructor() 
 #[test]
 fn other_allocators_and_the_operators_are_counted_once() {
     check("g++", "operators.cc", &[], &[]);
+    check("g++", "empty_new.cc", &[], &[]);
     check("gcc", "family.c", &["-DMALLOCX", "-ljemalloc"], &[]);
     check("g++", "operators.cc", &["-ljemalloc"], &[]);
     check("gcc", "family.c", &["-DPREFIX=tc_", "-ltcmalloc_minimal"], &[]);
