@@ -4,6 +4,7 @@ use core::arch::naked_asm;
 use core::ffi::CStr;
 use core::mem::offset_of;
 
+use crate::shared::ring::kind;
 use crate::specs::{Role, Signature};
 use crate::thread::thread;
 use crate::unwind::{Cursor, cache};
@@ -102,8 +103,8 @@ body!(
     changing_process, before_change, after_change
 );
 
-/// For a function that may install a seccomp filter or run a program. It leaves no frame, since such
-/// a function can have many arguments, or return on another stack.
+/// For a function that may install a seccomp filter, run a program or load a library. It leaves no
+/// frame, since such a function can have many arguments, look at its caller, or return on another stack.
 #[unsafe(naked)]
 pub unsafe extern "C" fn observed() {
     naked_asm!(
@@ -242,7 +243,9 @@ extern "C" fn after_recorded(frame: &Frame) {
 }
 
 extern "C" fn before_change(frame: &mut Frame) {
-    if frame.signature().role == Role::Fork {
+    if frame.signature().role == Role::Unload {
+        recording::around_unloading(kind::CODE_MAPPED);
+    } else {
         recording::programs::before_fork();
         frame.parent_seed = if recording::is_exact() { 0 } else { sampler::seed_child() };
     }
@@ -252,11 +255,14 @@ extern "C" fn after_change(frame: &Frame) {
     if frame.signature().role == Role::Unload {
         cache::clear();
         samples::forget_unloaded_frames();
-        recording::after_unloading();
+        recording::around_unloading(kind::CODE_UNMAPPED);
     } else if frame.results[0] as i32 == 0 {
         recording::after_fork();
-    } else if !recording::is_exact() {
-        sampler::seed(frame.parent_seed);
+    } else {
+        (!recording::is_exact()).then(|| sampler::seed(frame.parent_seed));
+        if frame.signature().role == Role::Fork {
+            recording::programs::after_fork(frame.results[0] as i32);
+        }
     }
 }
 
@@ -266,6 +272,9 @@ extern "C" fn observe(frame: &Frame) {
         Role::Exec => {
             recording::programs::before_exec(frame.pointer(), frame.argument(signature.size))
         }
+        Role::Shell => recording::programs::before_exec(c"/bin/sh".as_ptr() as usize, None),
+        Role::LoadApart if frame.pointer() == 0 => {}
+        Role::LoadApart => recording::notice(kind::NEW_NAMESPACE),
         role => sandbox::note_call(role, [a, b, c, d]),
     }
 }

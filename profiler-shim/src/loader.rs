@@ -11,6 +11,8 @@ use core::iter::successors;
 use core::mem::transmute;
 use core::ops::Range;
 use core::slice;
+use core::sync::atomic::AtomicI32;
+use core::sync::atomic::Ordering::Relaxed;
 
 use crate::specs::Name;
 use crate::sys;
@@ -46,6 +48,9 @@ pub struct File {
 struct Rendezvous {
     version: i32,
     first: Option<&'static File>,
+    breakpoint: usize,
+    /// 0 while the list is consistent.
+    state: AtomicI32,
 }
 
 /// `Elf64_Sym`.
@@ -108,6 +113,14 @@ pub fn readable_files() -> impl Iterator<Item = &'static File> {
     })
 }
 
+/// Tells once that the loader, which had been seen at work, is done.
+#[inline(always)]
+pub fn has_finished_loading() -> bool {
+    static SEEN: AtomicI32 = AtomicI32::new(0);
+    let state = rendezvous().0.map_or(0, |it| it.state.load(Relaxed));
+    state != SEEN.load(Relaxed) && SEEN.swap(state, Relaxed) != 0 && state == 0
+}
+
 pub fn is_glibc() -> bool {
     rendezvous().1
 }
@@ -131,6 +144,7 @@ pub fn own_code() -> Range<usize> {
 }
 
 /// Also tells whether it is glibc's.
+#[inline(always)]
 fn rendezvous() -> (Option<&'static Rendezvous>, bool) {
     let (glibc, musl): (*const Rendezvous, *const *const Rendezvous);
     // SAFETY: each is null, or the loader's variable of that type.

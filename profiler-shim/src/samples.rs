@@ -4,11 +4,11 @@ use core::iter::successors;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use crate::shared::samples::{CHUNK_WORDS, CHUNKS, Link, UNLOADABLE, first, header};
+use crate::shared::samples::{CHUNK_WORDS, CHUNKS, FIRST_CHUNKS, Link, UNLOADABLE, first, header};
 use crate::shared::{MAX_FRAMES, end};
 use crate::thread::thread;
 use crate::unwind::{Cursor, Walk, modules};
-use crate::{clock, loader, markers};
+use crate::{clock, loader, markers, sys};
 
 /// A sample is named by its first chunk. 0 stands for none.
 pub type Sample = u16;
@@ -21,10 +21,10 @@ const LAST: usize = 6;
 const COUNT: usize = 7;
 
 #[repr(align(64))]
-struct Table([Chunk; CHUNKS]);
+struct Table([Chunk; FIRST_CHUNKS]);
 
 #[cfg_attr(preload, unsafe(export_name = "memprofd_samples_v1"))]
-static TABLE: Table = Table([const { [const { AtomicU64::new(0) }; CHUNK_WORDS] }; CHUNKS]);
+static TABLE: Table = Table([const { [const { AtomicU64::new(0) }; CHUNK_WORDS] }; FIRST_CHUNKS]);
 
 /// The first free chunk. The bits above it count its changes, so that a stale one does not match.
 static FREE: AtomicU64 = AtomicU64::new(0);
@@ -32,7 +32,17 @@ static CHUNKS_IN_USE: AtomicU64 = AtomicU64::new(0);
 static WITH_UNLOADABLE_FRAMES: AtomicU64 = AtomicU64::new(0);
 
 fn chunk(index: u16) -> &'static Chunk {
-    &TABLE.0[usize::from(index)]
+    let more = || TABLE.0[0][header::MORE].load(Acquire) as *const Chunk;
+    // SAFETY: no later chunk is handed out before they are mapped.
+    TABLE
+        .0
+        .get(usize::from(index))
+        .unwrap_or_else(|| unsafe { &*more().add(usize::from(index) - FIRST_CHUNKS) })
+}
+
+/// A small program is spared the rest of the table, which would count against its limits.
+pub fn grow() -> bool {
+    sys::map_once(&TABLE.0[0][header::MORE], (CHUNKS - FIRST_CHUNKS) * size_of::<Chunk>()).is_some()
 }
 
 fn link(index: u16) -> Link {
@@ -49,7 +59,9 @@ fn with_first_free(old: u64, index: u16) -> u64 {
 
 fn take_chunk(serial: u64) -> Option<u16> {
     let pop = |old| (old as u16 != 0).then(|| with_first_free(old, link(old as u16).next));
-    let add = |used| (used < CHUNKS as u64 - 1).then_some(used + 1);
+    let add = |used| {
+        (used < FIRST_CHUNKS as u64 - 1 || (used < CHUNKS as u64 - 1 && grow())).then_some(used + 1)
+    };
     let unused = |_| chunk(0)[header::USED].try_update(Relaxed, Relaxed, add).map(|it| it + 1);
     let index = FREE.try_update(AcqRel, Acquire, pop).or_else(unused).ok()? as u16;
     set_link(index, Link { serial, is_live: false, next: 0 });

@@ -5,6 +5,8 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::specs::Role;
+use crate::unwind::cache;
+use crate::{recording, samples};
 
 const SYS_PRCTL: u32 = 157;
 const SYS_SECCOMP: u32 = 317;
@@ -43,6 +45,11 @@ pub fn note_call(role: Role, arguments: [usize; 4]) {
         [SYS_PRCTL, PR_SET_TSC, _] => (false, true),
         _ => return,
     };
+    if filters {
+        // Afterwards they could not.
+        cache::grow();
+        (!recording::is_exact()).then(samples::grow);
+    }
     HAS_FILTER.fetch_or(filters, Relaxed);
     FORBIDS_COUNTER.fetch_or(forbids_counter, Relaxed);
 }

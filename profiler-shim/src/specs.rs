@@ -30,6 +30,10 @@ pub enum Role {
     Control,
     /// Makes a process, and returns 0 in that one.
     Fork,
+    /// The same, but the new process may run a function of its own, or the old one may exit.
+    Clone,
+    /// Loads a library into the namespace that its pointer argument names.
+    LoadApart,
     /// May unload libraries.
     Unload,
     Map,
@@ -39,6 +43,8 @@ pub enum Role {
     Syscall,
     /// Runs the program that its pointer argument names. Its size argument is the environment.
     Exec,
+    /// Runs a shell.
+    Shell,
 }
 
 impl Role {
@@ -130,7 +136,10 @@ const C: Table = &[
 const STRING_COPIES: Table =
     &[(COPY_STRING, "strdup strndup __strdup __strndup"), (COPY_STRING.at(1), "realpath")];
 
-const FORKS: Table = &[(Signature::of(Role::Fork), "fork __fork _Fork forkpty daemon clone")];
+const FORKS: Table = &[
+    (Signature::of(Role::Fork), "fork __fork _Fork forkpty"),
+    (Signature::of(Role::Clone), "daemon clone"),
+];
 
 const RESTRICTIONS: Table =
     &[(Signature::of(Role::Prctl), "prctl"), (Signature::of(Role::Syscall), "syscall")];
@@ -140,6 +149,7 @@ const EXECS: Table = &[
     (Signature::of(Role::Exec).at(0), "execv execvp execl execlp execle"),
     (Signature::of(Role::Exec).at(0).sized(2), "execve execvpe"),
     (Signature::of(Role::Exec).at(1).sized(5), "posix_spawn posix_spawnp"),
+    (Signature::of(Role::Shell), "system popen"),
 ];
 
 /// These are wrapped only while every call is recorded.
@@ -240,6 +250,7 @@ pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Sign
     // Before glibc 2.34, it is in libdl.
     if defines(&["dlvsym"]) && defines(&["dlinfo"]) {
         visit(&["dlclose"], Signature::of(Role::Unload));
+        recording::is_on().then(|| visit(&["dlmopen"], Signature::of(Role::LoadApart).at(0)));
     }
     if defines(&["_Znwm"]) || defines(&["_Znwm12__hot_cold_t"]) {
         for_each_operator("", visit);

@@ -2,7 +2,8 @@
 
 use core::arch::asm;
 use core::ops::Range;
-use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{AcqRel, Acquire};
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::sandbox;
 
@@ -102,13 +103,21 @@ pub fn map_wiped_on_fork(bytes: usize) -> Option<usize> {
 }
 
 /// For memory of which little is used. Huge pages would make the rest resident too.
-pub fn map_sparse(bytes: usize) -> Option<usize> {
+/// The address is put into `place`, unless another thread has been first.
+pub fn map_once(place: &AtomicU64, bytes: usize) -> Option<usize> {
     const MADV_NOHUGEPAGE: usize = 15;
-    // SAFETY: the mapping is new. A kernel without huge pages refuses the advice.
-    unsafe {
-        call(MMAP, [0, bytes, READ | WRITE, SPARSE, usize::MAX])
-            .inspect(|&address| _ = call(MADVISE, [address, bytes, MADV_NOHUGEPAGE]))
+    const MUNMAP: isize = 11;
+    if place.load(Acquire) == 0 && !sandbox::has_filter() {
+        // SAFETY: the mapping is new. A kernel without huge pages refuses the advice.
+        unsafe {
+            let address = call(MMAP, [0, bytes, READ | WRITE, SPARSE, usize::MAX])?;
+            call(MADVISE, [address, bytes, MADV_NOHUGEPAGE]);
+            if place.compare_exchange(0, address as u64, AcqRel, Acquire).is_err() {
+                call(MUNMAP, [address, bytes]);
+            }
+        }
     }
+    Some(place.load(Acquire) as usize).filter(|&it| it != 0)
 }
 
 /// It does nothing if something is mapped there.

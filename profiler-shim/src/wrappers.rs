@@ -77,12 +77,13 @@ impl Wrappers {
     ) -> Option<usize> {
         let index = Some(self.count).filter(|&it| it < MAX_WRAPPERS)?;
         let body = match signature {
-            Signature { role: Role::Fork | Role::Unload, .. } => {
+            Signature { role: Role::Fork | Role::Clone | Role::Unload, .. } => {
                 call::changing_process as *const ()
             }
-            Signature { role: Role::Prctl | Role::Syscall | Role::Exec, .. } => {
-                call::observed as *const ()
-            }
+            Signature {
+                role: Role::Prctl | Role::Syscall | Role::Exec | Role::Shell | Role::LoadApart,
+                ..
+            } => call::observed as *const (),
             _ if recording::is_exact() => call::recorded as *const (),
             Signature { role: Role::Free, pointer: 0, .. } => release as *const (),
             Signature { role: Role::Allocate, size: 0, .. } => allocate as *const (),

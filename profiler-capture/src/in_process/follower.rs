@@ -1,6 +1,7 @@
 //! The thread that reads one process image's ring, from its connection to its last profile.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -102,6 +103,7 @@ pub struct Follower {
     safeguards: BTreeSet<Safeguard>,
     growth: GrowthWatch,
     resident_bytes: u64,
+    library_kib: Option<u32>,
     /// The records that were skipped while their threads could still finish them.
     skipped: u64,
     /// The position of an unfinished record, and since when it has held up a full ring.
@@ -154,6 +156,7 @@ impl Follower {
             safeguards: BTreeSet::new(),
             growth: GrowthWatch::default(),
             resident_bytes: 0,
+            library_kib: None,
             skipped: 0,
             held_up: None,
         })
@@ -255,14 +258,22 @@ impl Follower {
                 self.take_reports();
             }
             Request::CloseUnmapped => {}
-            Request::Starting { obstacle, thread, path } => {
-                self.prepare_start(obstacle, thread, path)
+            Request::Starting { obstacle, thread, name, search_path } => {
+                self.prepare_start(obstacle, thread, name, &search_path)
             }
+            Request::Forked(child) => self.shared.images.expect_child(child),
+            Request::NewNamespace => self.note_missed(Safeguard::BypassesShim),
+        }
+    }
+
+    fn note_missed(&mut self, safeguard: Safeguard) {
+        if self.safeguards.insert(safeguard) {
+            self.event(Event::LateProbe);
         }
     }
 
     /// A program that the shim cannot record gets a tracer, or else a warning.
-    fn prepare_start(&self, obstacle: u64, thread: u32, path: PathBuf) {
+    fn prepare_start(&self, obstacle: u64, thread: u32, path: PathBuf, search_path: &OsStr) {
         let path = if path.as_os_str().is_empty() {
             self.merger.collector.process().exe.clone()
         } else {
@@ -280,12 +291,16 @@ impl Follower {
                 it == self.pid || process::stat(it).is_ok_and(|it| it.ppid as u32 == self.pid)
             });
         let caller = if is_own { thread } else { self.pid };
-        let found = reach::of_command(&self.shared, &path, Some(caller));
-        if let Some((program, Some(obstacle))) =
-            found.map(|(program, own)| (program, own.or(of_process)))
-            && !(self.shared.may_probe && is_own && self.shared.have_traced(thread))
-        {
-            self.shared.warn_of(&program, obstacle);
+        let is_traced = || self.shared.may_probe && is_own && self.shared.have_traced(thread);
+        match reach::of_command(&self.shared, &path, search_path, caller) {
+            Some((program, own)) => own
+                .or(of_process)
+                .filter(|_| !is_traced())
+                .into_iter()
+                .for_each(|it| self.shared.warn_of(&program, it)),
+            // `posix_spawn` may yet change the directory.
+            None if path.is_relative() && path.components().count() > 1 => _ = is_traced(),
+            None => {}
         }
     }
 
@@ -337,15 +352,20 @@ impl Follower {
         for (applies, safeguard) in
             [(is_bypassed, Safeguard::BypassesShim), (is_stripped, Safeguard::StrippedAllocator)]
         {
-            if applies && self.safeguards.insert(safeguard) {
-                self.event(Event::LateProbe);
-            }
+            applies.then(|| self.note_missed(safeguard));
         }
     }
 
     fn keep_up(&mut self) {
         match self.is_same_image() {
-            Some(true) => self.read_memory(),
+            Some(true) => {
+                self.read_memory();
+                // A sampled process does not tell of every library.
+                let size = process::library_kib(self.pid);
+                if std::mem::replace(&mut self.library_kib, size) != size {
+                    self.take_code(self.read_code());
+                }
+            }
             // The next program does not load the shim.
             Some(false) => return self.link.end(Ending::Execed),
             None => {}
@@ -388,12 +408,14 @@ impl Follower {
         }
         let control = self.link.ring.control();
         // Without a word from the shim, an empty ring does not mean that there were no calls.
-        let is_accepted = control.is_accepted.load(Relaxed) != 0;
+        if control.is_accepted.load(Relaxed) == 0 {
+            return None;
+        }
         let events = Losses {
             ring_full_allocations: control.lost_allocations.load(Relaxed),
             ring_full_frees: control.lost_frees.load(Relaxed).saturating_add(self.skipped),
             ring_full_stacks: control.lost_stacks.load(Relaxed),
-            late_probes: (!is_accepted).into(),
+
             ..Losses::default()
         };
         let ticks = self.ticks.as_ref().map_or(0, ProcessTicks::lost);

@@ -16,15 +16,36 @@ struct Process {
     is_probed: bool,
 }
 
-/// By pid.
+/// The ids that there can be.
+const MAX_PID: u32 = 1 << 22;
+
 #[derive(Default)]
-pub struct Images(Mutex<FxHashMap<u32, Process>>);
+pub struct Images {
+    /// By pid.
+    processes: Mutex<FxHashMap<u32, Process>>,
+    /// By pid: whether it has connected, or has only been forked.
+    has_connected: Mutex<FxHashMap<u32, bool>>,
+}
 
 impl Images {
+    pub fn expect_child(&self, pid: u32) {
+        self.has_connected.lock().unwrap().entry(pid % MAX_PID).or_insert(false);
+    }
+
+    /// `pids` are its ids in every namespace, since its parent may be in any.
+    pub fn note_connection(&self, pids: Vec<u32>) {
+        self.has_connected.lock().unwrap().extend(pids.into_iter().map(|it| (it, true)));
+    }
+
+    /// How many forked children have never connected.
+    pub fn missing_children(&self) -> usize {
+        self.has_connected.lock().unwrap().values().filter(|&&it| !it).count()
+    }
+
     /// Ends the last image with this pid, and gives the exec count of the next.
     pub fn replace(&self, pid: u32, least_count: u32) -> u32 {
         let start_ticks = process::stat(pid).map_or(0, |it| it.starttime);
-        let mut all = self.0.lock().unwrap();
+        let mut all = self.processes.lock().unwrap();
         let old = all.remove(&pid).unwrap_or_default();
         let is_same = old.start_ticks == start_ticks;
         old.latest
@@ -37,7 +58,7 @@ impl Images {
 
     /// Call this after [`Self::replace`], for an image that gets a profile. Without a link, it gets probes.
     pub fn begin(&self, pid: u32, link: Option<&Arc<Link>>) {
-        self.0.lock().unwrap().entry(pid).and_modify(|it| {
+        self.processes.lock().unwrap().entry(pid).and_modify(|it| {
             it.is_probed = link.is_none();
             (it.next_count, it.latest) =
                 (it.next_count + 1, link.map(Arc::downgrade).unwrap_or_default());
@@ -46,7 +67,7 @@ impl Images {
 
     pub fn is_probed(&self, pid: u32) -> bool {
         let start_ticks = || process::stat(pid).map_or(0, |it| it.starttime);
-        self.0
+        self.processes
             .lock()
             .unwrap()
             .get(&pid)
@@ -54,15 +75,15 @@ impl Images {
     }
 
     pub fn is_followed(&self, pid: u32) -> bool {
-        self.0.lock().unwrap().get(&pid).is_some_and(|it| it.latest.strong_count() > 0)
+        self.processes.lock().unwrap().get(&pid).is_some_and(|it| it.latest.strong_count() > 0)
     }
 
     pub fn pids(&self) -> Vec<u32> {
-        self.0.lock().unwrap().keys().copied().collect()
+        self.processes.lock().unwrap().keys().copied().collect()
     }
 
     pub fn end(&self, pid: u32, ending: Ending) {
-        let link = self.0.lock().unwrap().remove(&pid).and_then(|it| it.latest.upgrade());
+        let link = self.processes.lock().unwrap().remove(&pid).and_then(|it| it.latest.upgrade());
         link.inspect(|it| it.end(ending));
     }
 }

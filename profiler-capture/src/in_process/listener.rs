@@ -151,6 +151,7 @@ impl Listener {
     fn accept(&mut self, stream: UnixStream) {
         let Ok(peer) = getsockopt(&stream, sockopt::PeerCredentials) else { return };
         let pid = peer.pid() as u32;
+        self.shared.images.note_connection(process::pids_of(pid));
         if !self.shared.images.is_probed(pid)
             && let Err(error) = self.follow(stream, pid)
         {
@@ -165,7 +166,8 @@ impl Listener {
         let exec_count = self.shared.images.replace(pid, 0);
         let (image, shared) = (ProcessImage::read(pid, exec_count)?, Arc::clone(&self.shared));
         let (ring, memory) =
-            SharedRing::new(shared.ring_bytes, shared.config.sample_bytes, shared.uses_counter)?;
+            SharedRing::new(shared.ring_bytes, shared.config.sample_bytes, shared.uses_counter)
+                .context("cannot make its ring")?;
         let link = Arc::new(Link::new(ring));
         self.images = self.images % (u32::MAX >> 2) + 1;
         let (id, running) = (ImageId { pid, number: self.images }, shared.followers.add(1));
@@ -205,7 +207,7 @@ fn follow_image(
     drop(file);
     let (ended, records) = follower.run(move || {
         let rights = [ControlMessage::ScmRights(&[memory.as_raw_fd()])];
-        // If it fails, the ring is never accepted, which counts as a loss.
+        // If it fails, the ring is never accepted.
         let _ = sendmsg::<()>(
             stream.as_raw_fd(),
             &[IoSlice::new(&bytes)],
@@ -214,13 +216,19 @@ fn follow_image(
             None,
         );
     });
+    if ended.is_none() {
+        let cause = "it has not taken its ring, for lack of address space or descriptors, or as memprofd was too slow";
+        shared.warn_once(cause.into(), format!("process {} is not profiled", id.pid));
+    }
     shared.deliver(ended, records);
     Ok(Some(follower))
 }
 
 /// Unless the listener has stalled, a process that has gone was killed while it waited for its ring.
 fn warn_of_failure(shared: &Shared, pid: u32, error: &anyhow::Error, has_stalled: bool) {
-    if process::stat(pid).is_ok_and(|it| it.state != 'Z' && it.vsize != 0) {
+    // Without a descriptor to spare, nothing can be read of it.
+    let is_there = std::fs::exists(format!("/proc/{pid}")).unwrap_or(true);
+    if process::stat(pid).map_or(is_there, |it| it.state != 'Z' && it.vsize != 0) {
         shared.warn_once(format!("{error:#}"), format!("process {pid} is not profiled"));
     } else if has_stalled {
         shared.warn_once(

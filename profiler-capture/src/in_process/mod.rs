@@ -194,8 +194,13 @@ impl Recorder {
 
     /// The program that would run for a command, if the shim cannot record it.
     pub fn obstacle(&self, command: &Path) -> Option<(PathBuf, Obstacle)> {
-        reach::of_command(&self.shared, command, None)
-            .and_then(|(program, obstacle)| Some((program, obstacle?)))
+        reach::of_command(
+            &self.shared,
+            command,
+            &std::env::var_os("PATH").unwrap_or_default(),
+            std::process::id(),
+        )
+        .and_then(|(program, obstacle)| Some((program, obstacle?)))
     }
 
     /// Takes note of a process that is stopped at its exec. If the caller is to probe it, this gives
@@ -239,6 +244,11 @@ impl Recorder {
         self.listener.join().expect("a panic ends the process")?;
         drop(self.socket);
         self.shared.followers.wait_until_at_most(0);
+        if let count @ 1.. = self.shared.images.missing_children() {
+            log::warn!(
+                "{count} of the forked processes got no profile: each was killed at once, or could not reach memprofd, as after chroot or without a free descriptor"
+            );
+        }
         self.shared.kept_files.lock().unwrap().clear();
         let (profiles, stats) = std::mem::take(&mut *self.shared.results.lock().unwrap());
         Ok((profiles.into_iter().map(|it| it.0).collect(), stats))

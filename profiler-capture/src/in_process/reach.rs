@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{AccessFlags, access, getegid, geteuid};
 use profiler_common::shim::ring::VARIABLE;
 
@@ -29,6 +30,7 @@ pub enum Obstacle {
     Sanitizer,
     OtherMachine,
     Privileged,
+    Unreadable,
     Environment,
     Filter,
 }
@@ -40,6 +42,7 @@ impl fmt::Display for Obstacle {
             Self::OwnAllocator => {
                 "its allocator is in its executable, where no library can wrap it"
             }
+            Self::Unreadable => "its file cannot be read",
             Self::Sanitizer => "a sanitizer owns its heap",
             Self::OtherMachine => "it is not a program for memprofd's kind of processor",
             Self::Privileged => "it changes its user or group, so the loader ignores LD_PRELOAD",
@@ -63,29 +66,27 @@ pub(super) fn of_executable(file: &SearchedFile) -> Option<Obstacle> {
     }
 }
 
-/// Finds the program that a command will run, and its obstacle. `caller` is the process that runs
-/// it, if that is not memprofd.
+/// Finds the program that a command will run, and its obstacle. `caller` is the process that runs it.
 pub(super) fn of_command(
     shared: &Shared,
     command: &Path,
-    caller: Option<u32>,
+    search_path: &OsStr,
+    caller: u32,
 ) -> Option<(PathBuf, Option<Obstacle>)> {
-    let caller = caller.unwrap_or(std::process::id());
-    let (directory, environment) =
-        (process::proc_path(caller, "cwd"), process::environment(caller));
-    let search_path = variable(&environment, "PATH").map(|it| OsStr::from_bytes(it).to_owned());
-    let folders = match command.as_os_str().as_bytes().contains(&b'/') {
-        true => vec![PathBuf::new()],
-        false => {
-            std::env::split_paths(&search_path.or_else(|| std::env::var_os("PATH"))?).collect()
-        }
+    let directory = process::proc_path(caller, "cwd");
+    let folders = match search_path {
+        _ if command.as_os_str().as_bytes().contains(&b'/') => vec![PathBuf::new()],
+        _ if search_path.is_empty() => vec!["/bin".into(), "/usr/bin".into()],
+        _ => std::env::split_paths(search_path).collect(),
     };
     let mut candidates = folders.iter().map(|folder| directory.join(folder).join(command));
     let mut path = candidates.find(|it| it.is_file() && access(it, AccessFlags::X_OK).is_ok())?;
     for _ in 0..=MAX_INTERPRETERS {
         let (metadata, mut start) =
             (fs::metadata(&path).ok().filter(|it| it.is_file())?, Vec::new());
-        let file = File::open(&path).ok()?;
+        let Ok(file) = File::open(&path) else {
+            return Some((fs::canonicalize(path).ok()?, Some(Obstacle::Unreadable)));
+        };
         (&file).take(256).read_to_end(&mut start).ok()?;
         if let Some(line) = start.strip_prefix(b"#!") {
             let name = line.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
@@ -96,7 +97,12 @@ pub(super) fn of_command(
         let is_privileged = sets(libc::S_ISUID, metadata.uid(), geteuid().as_raw())
             || sets(libc::S_ISGID, metadata.gid(), getegid().as_raw());
         let obstacle = match shared.files.get(&file, &File::open("/").ok()?, &path) {
-            _ if is_privileged => Some(Obstacle::Privileged),
+            _ if is_privileged
+                && process::may_gain_privilege(caller)
+                && !statvfs(&path).ok()?.flags().contains(FsFlags::ST_NOSUID) =>
+            {
+                Some(Obstacle::Privileged)
+            }
             Ok(file) => {
                 shared.keep_searched(Arc::clone(&file));
                 of_executable(&file)

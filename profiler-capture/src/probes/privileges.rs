@@ -20,12 +20,11 @@ impl Privileges {
     pub fn held() -> anyhow::Result<Self> {
         let held = procfs::process::Process::myself()?.status()?.capeff;
         let has = |wanted| held & wanted == wanted;
-        let users = std::fs::read_to_string("/proc/self/uid_map");
+
         Ok(Self {
             may_probe: has(SYS_ADMIN) || has(PERFMON_AND_BPF),
             reaches_other_users: has(SYS_PTRACE),
-            is_in_user_namespace: users
-                .is_ok_and(|it| !it.split_whitespace().eq(["0", "0", "4294967295"])),
+            is_in_user_namespace: crate::process::is_in_user_namespace(std::process::id()),
         })
     }
 }

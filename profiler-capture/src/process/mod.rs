@@ -192,6 +192,21 @@ pub fn library_kib(pid: u32) -> Option<u32> {
     Status::read(pid).numbers("VmLib:").next()
 }
 
+/// Whether a setuid program would take effect. In a user namespace, its owner is seldom mapped.
+pub fn may_gain_privilege(pid: u32) -> bool {
+    Status::read(pid).numbers("NoNewPrivs:").all(|it| it == 0) && !is_in_user_namespace(pid)
+}
+
+pub fn is_in_user_namespace(pid: u32) -> bool {
+    let users = fs::read_to_string(proc_path(pid, "uid_map"));
+    users.is_ok_and(|it| !it.split_whitespace().eq(["0", "0", "4294967295"]))
+}
+
+/// Its id in our PID namespace, and in each one below that it is in.
+pub fn pids_of(pid: u32) -> Vec<u32> {
+    [pid].into_iter().chain(Status::read(pid).numbers("NStgid:").skip(1)).collect()
+}
+
 pub fn has_seccomp(pid: u32) -> bool {
     Status::read(pid).numbers("Seccomp:").any(|mode| mode != 0)
 }

@@ -30,12 +30,15 @@ pub trait Consumer {
 pub enum Request {
     ListMappings,
     CloseUnmapped,
-    /// The path is empty for a fork. The thread is 0 if it is unknown.
+    /// The name is empty for a fork. The thread is 0 if it is unknown.
     Starting {
         obstacle: u64,
         thread: u32,
-        path: PathBuf,
+        name: PathBuf,
+        search_path: OsString,
     },
+    Forked(u32),
+    NewNamespace,
 }
 
 /// Why the decoder has paused.
@@ -204,14 +207,20 @@ impl Decoder {
             (kind::CODE_MAPPED, 2) => return request(Request::ListMappings),
             (kind::CODE_UNMAPPED, 2) => return request(Request::CloseUnmapped),
             (kind::STARTING, 4..) => {
-                let path =
-                    OsString::from_vec(record.words_from(4).map(|it| it as u8).collect()).into();
+                let text = Vec::from_iter(record.words_from(4).map(|it| it as u8));
+                let mut parts =
+                    text.split(|&byte| byte == 0).map(|it| OsString::from_vec(it.to_vec()));
+                let (name, search_path) =
+                    (parts.next().unwrap_or_default().into(), parts.next().unwrap_or_default());
                 return request(Request::Starting {
                     obstacle: address,
                     thread: second as u32,
-                    path,
+                    name,
+                    search_path,
                 });
             }
+            (kind::FORKED, 3) => return request(Request::Forked(address as u32)),
+            (kind::NEW_NAMESPACE, 2) => return request(Request::NewNamespace),
             (kind::THREAD_STACK, 4) => {
                 consumer.event(time_ns, &Event::ThreadStack(address..address + second))
             }

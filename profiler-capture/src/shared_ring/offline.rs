@@ -94,7 +94,7 @@ mod tests {
         for round in 0..200 {
             let mut words = Vec::new();
             for _ in 0..300 {
-                let (kind, count) = (random.u8(..17), random.usize(..8));
+                let (kind, count) = (random.u8(..19), random.usize(..8));
                 let values = Vec::from_iter((0..count).map(|_| random.u64(..) >> random.u32(..64)));
                 words.extend(record(kind, &values));
                 let frames = [random.u64(..1 << 17), random.u64(..9)];

@@ -7,7 +7,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use profiler_common::shim::MAX_FRAMES;
-use profiler_common::shim::samples::{CHUNK_WORDS, CHUNKS, Link, UNLOADABLE, first, header};
+use profiler_common::shim::samples::{
+    CHUNK_WORDS, CHUNKS, FIRST_CHUNKS, Link, UNLOADABLE, first, header,
+};
 
 use crate::event::{EarlierSample, EarlierSamples};
 use crate::process;
@@ -17,10 +19,14 @@ type Chunk = [u64; CHUNK_WORDS];
 /// Gives the samples that were taken before `time_ns`, and are still live.
 pub fn read(pid: u32, address: u64, time_ns: u64) -> io::Result<EarlierSamples> {
     let memory = File::open(process::proc_path(pid, "mem"))?;
-    let mut chunks = vec![Chunk::default()];
+    let mut chunks = vec![Chunk::default(); FIRST_CHUNKS];
     memory.read_exact_at(bytemuck::cast_slice_mut(&mut chunks), address)?;
-    chunks.resize((chunks[0][header::USED] as usize).min(CHUNKS - 1) + 1, Chunk::default());
-    memory.read_exact_at(bytemuck::cast_slice_mut(&mut chunks), address)?;
+    let [used, more] = [header::USED, header::MORE].map(|it| chunks[0][it]);
+    chunks.resize((used as usize).min(CHUNKS - 1) + 1, Chunk::default());
+    memory.read_exact_at(
+        bytemuck::cast_slice_mut(chunks.get_mut(FIRST_CHUNKS..).unwrap_or_default()),
+        more,
+    )?;
     Ok(parse(chunks, time_ns))
 }
 

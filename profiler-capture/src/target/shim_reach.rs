@@ -90,9 +90,16 @@ impl ShimReach {
                     && is_allocator_library(&it.0)
                     && !is_in(&all_needed, it))
         };
+        // The loader can be run as a command, and the program is then the file without a soname.
+        let is_loader =
+            |it: &SearchedFile| it.points.soname.as_ref().is_some_and(|it| it.starts_with("ld-"));
+        let runs_loader = others.iter().any(|it| it.1.mapped.id == exe && is_loader(&it.1));
         // musl's loader is its C library, and has neither the name nor the soname `libc.so`.
         let is_root = |it: &mut (String, Arc<SearchedFile>)| {
-            it.1.mapped.id == exe || it.1.points.allocator == Some("musl") || may_be_preloaded(it)
+            it.1.mapped.id == exe
+                || (runs_loader && it.1.points.soname.is_none())
+                || it.1.points.allocator == Some("musl")
+                || may_be_preloaded(it)
         };
         let (mut found, mut names) = (Vec::new(), self.preloads.clone());
         let mut level = Vec::from_iter(others.extract_if(.., is_root));

@@ -96,14 +96,19 @@ pub mod kind {
     /// The address and the size of the stack of a thread that has made its first call.
     pub const THREAD_STACK: u8 = 13;
     /// An [`obstacle`](super::obstacle), the id of the calling thread or 0, and a word for each byte
-    /// of the path of a program that is about to run. Without a path, it is a fork.
+    /// of the name of a program that is about to run, of a 0, and of `PATH`. Without any, it is a fork.
     pub const STARTING: u8 = 14;
     /// The address, the size, the weight in bytes, one of [`end`](super::super::end), and the
     /// frames' addresses from the innermost.
     pub const SAMPLE: u8 = 15;
+    /// The id of a new child, which should connect.
+    pub const FORKED: u8 = 16;
+    /// The process is about to load libraries that will not see the shim.
+    pub const NEW_NAMESPACE: u8 = 17;
 }
 
-pub const MAX_PATH_BYTES: usize = 4096;
+/// Such a record still fits in the smallest ring.
+pub const MAX_PATH_BYTES: usize = 8000;
 
 /// What keeps a new process from being recorded, whatever its program.
 pub mod obstacle {

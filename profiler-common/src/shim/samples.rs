@@ -7,6 +7,8 @@
 pub const SYMBOL: &str = "memprofd_samples_v1";
 
 pub const CHUNKS: usize = 1 << 16;
+/// Only these are at the symbol. The others are mapped when they are needed.
+pub const FIRST_CHUNKS: usize = 1 << 10;
 pub const CHUNK_WORDS: usize = 8;
 
 /// The positions of the header's words.
@@ -19,6 +21,8 @@ pub mod header {
     pub const SERIAL: usize = 2;
     /// The samples up to this serial number may have been freed without the shim's knowledge.
     pub const DOUBTFUL: usize = 3;
+    /// The address of the chunks after the first ones, or 0.
+    pub const MORE: usize = 4;
 }
 
 /// The positions of the words of a first chunk, after its [`Link`].

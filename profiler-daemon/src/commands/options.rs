@@ -16,7 +16,7 @@ use crate::{shim, units};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tuning")]
 pub struct CaptureOptions {
-    /// The size of the ring buffer that carries events, rounded up to a power of two [default: 16MiB, or 4MiB for each process that records itself]
+    /// The size of the ring buffer that carries events, rounded up to a power of two [default: 16MiB, or 1MiB for each process that records itself]
     #[arg(long, value_name = "SIZE", value_parser = ring_size)]
     pub ring_size: Option<u32>,
     /// The kind of BPF link that attaches the probes [default: the first one that the kernel supports]

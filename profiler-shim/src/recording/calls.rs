@@ -36,6 +36,9 @@ fn is_in_allocator(address: usize) -> bool {
 #[inline(always)]
 pub fn before(frame: &mut Frame) {
     let (thread, signature, caller) = (thread(), frame.signature(), frame.return_address);
+    if loader::has_finished_loading() {
+        super::after_loading();
+    }
     let (pointer, size) = (frame.pointer(), frame.size());
     let (outer_size, outer_freed) = (thread.outer_size.get(), thread.outer_freed.get());
     (frame.outer_call, frame.resized) = (thread.outer_call.get(), 0);

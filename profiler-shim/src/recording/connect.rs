@@ -36,15 +36,20 @@ impl Address {
         seccomp_filters().is_none_or(|own| own <= number(filters)).then_some(address)
     }
 
-    /// Returns the address and the size of the ring's memory.
-    pub fn ask_for_ring(&self) -> Option<(usize, usize)> {
+    /// A process that only connects is known to the recorder as one that could not take its ring.
+    pub fn connect(&self) -> Option<Descriptor> {
         // SAFETY: the address is valid, and the new descriptor has no other owner.
-        let socket = unsafe {
+        unsafe {
             let kind = SOCK_STREAM | NONBLOCK | CLOEXEC;
             let socket = Descriptor(sys::call(sys::SOCKET, [AF_UNIX.into(), kind, 0])?);
-            sys::call(sys::CONNECT, [socket.0, &raw const *self as usize, size_of::<Self>()])?;
-            socket
-        };
+            sys::call(sys::CONNECT, [socket.0, &raw const *self as usize, size_of::<Self>()])
+                .map(|_| socket)
+        }
+    }
+
+    /// Returns the address and the size of the ring's memory.
+    pub fn ask_for_ring(&self) -> Option<(usize, usize)> {
+        let socket = self.connect()?;
         let mut request = Poll { descriptor: socket.0 as i32, events: POLLIN, results: 0 };
         // SAFETY: it is given one valid entry.
         while unsafe { sys::call(sys::POLL, [&raw mut request as usize, 1, POLL_MS]) } != Some(1) {

@@ -66,7 +66,7 @@ pub unsafe fn start(variable: &[u8]) {
     let Some(memory) =
         stacks::reserve().and_then(|()| sys::map_wiped_on_fork(size_of::<Connection>()))
     else {
-        return;
+        return drop(address.connect());
     };
     // SAFETY: the caller's promise.
     unsafe { RECORDER = address };
@@ -282,7 +282,15 @@ pub fn announce_code(bias: Option<usize>, address: usize) {
     });
 }
 
-/// The reader must be done with a library that the program may go on to rewrite.
-pub fn after_unloading() {
-    is_on().then(|| with_ring(|_, ring, _| await_listing(ring, kind::CODE_UNMAPPED)));
+/// The reader must have listed a library before it goes, and be done with it before the program
+/// rewrites it or loads another in its place. So even a sampled process waits here.
+pub fn around_unloading(kind: u8) {
+    let send = |ring: &Ring| ring.send(kind, [], empty()).map(|end| ring.flush(end, true));
+    is_on().then(|| with_ring(|_, ring, _| send(ring)));
+}
+
+/// A library may have an allocator of its own, and then be in no stack.
+#[cold]
+fn after_loading() {
+    with_ring(|_, ring, _| await_listing(ring, kind::CODE_MAPPED));
 }

@@ -32,7 +32,15 @@ pub fn before_exec(path: usize, variables: Option<usize>) {
         false => obstacle::ENVIRONMENT,
     };
     super::with_ring(|_, ring, _| {
-        let bytes = path.iter().take(MAX_PATH_BYTES).map(|&byte| byte.into());
+        // SAFETY: it is the C library's list.
+        let folders = Some(environment::current())
+            .filter(|it| !it.is_null() && path.iter().all(|&byte| byte != b'/'))
+            .and_then(|it| unsafe { environment::variable(it, "PATH") });
+        let parts = [path, b"\0", folders.unwrap_or_default()];
+        let (mut all, count) =
+            (parts.into_iter().flatten(), parts.iter().map(|it| it.len()).sum::<usize>());
+        let bytes =
+            (0..count.min(MAX_PATH_BYTES)).map(|_| all.next().map_or(0, |&byte| byte.into()));
         // SAFETY: the call takes no arguments.
         let thread = (!sandbox::has_filter()).then(|| unsafe { sys::call(sys::GETTID, []) });
         let sent =
@@ -40,6 +48,12 @@ pub fn before_exec(path: usize, variables: Option<usize>) {
         // The recorder may have to trace the thread first.
         sent.into_iter().for_each(|end| ring.flush(end, true));
     });
+}
+
+pub fn after_fork(child: i32) {
+    if child > 0 && super::is_on() && !sandbox::has_filter() {
+        super::with_ring(|_, ring, _| ring.send(kind::FORKED, [child as u64], empty()));
+    }
 }
 
 pub fn before_fork() {

@@ -5,15 +5,15 @@
 
 use core::cell::UnsafeCell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, compiler_fence};
 
 use super::ring::{Patience, Ring};
 use crate::shared::end;
 use crate::shared::ring::{STACK_SLOTS, StackChange};
+use crate::sys;
 use crate::thread::{self, Thread};
 use crate::unwind::Cursor;
 use crate::unwind::reuse::LastStack;
-use crate::{sandbox, sys};
 
 const NAP_NS: u64 = 1_000_000;
 const RESERVED: usize = 2;
@@ -27,7 +27,7 @@ struct Slot {
 
 /// The addresses of the slots' stacks, or 0. A child keeps them, since a signal handler may have forked
 /// in the middle of a walk.
-static STACKS: [AtomicUsize; STACK_SLOTS] = [const { AtomicUsize::new(0) }; STACK_SLOTS];
+static STACKS: [AtomicU64; STACK_SLOTS] = [const { AtomicU64::new(0) }; STACK_SLOTS];
 
 /// Maps the first few. The rest follow on demand, because a program may limit its address space.
 pub fn reserve() -> Option<()> {
@@ -35,10 +35,8 @@ pub fn reserve() -> Option<()> {
 }
 
 #[cold]
-fn map(place: &AtomicUsize) -> Option<usize> {
-    let address = (!sandbox::has_filter()).then(|| sys::map_sparse(size_of::<LastStack>()))??;
-    place.store(address, Relaxed);
-    Some(address)
+fn map(place: &AtomicU64) -> Option<usize> {
+    sys::map_once(place, size_of::<LastStack>())
 }
 
 type Held<'a> = (u8, &'a Slot, *mut LastStack);
@@ -96,7 +94,8 @@ impl Slots {
         compiler_fence(SeqCst);
         (was_held == 0).then_some(())?;
         let place = STACKS.get(usize::from(index))?;
-        let Some(stack) = Some(place.load(Relaxed)).filter(|&it| it != 0).or_else(|| map(place))
+        let Some(stack) =
+            Some(place.load(Relaxed) as usize).filter(|&it| it != 0).or_else(|| map(place))
         else {
             slot.is_held.store(0, Release);
             return None;

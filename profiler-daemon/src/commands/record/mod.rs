@@ -29,8 +29,8 @@ use super::writer::Writer;
 use crate::{shim, units};
 use tree::Tree;
 
-/// Each process has a ring of its own, which is quicker while it fits the processor's cache.
-const IN_PROCESS_RING_BYTES: u32 = 4 << 20;
+/// Each process has a ring of its own, which counts against its limit on address space.
+const IN_PROCESS_RING_BYTES: u32 = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -117,6 +117,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             "cannot record {program:?} without root: {obstacle}; run memprofd with sudo, and it uses probes"
         );
     }
+    // Past a limit on the size of files, a call then fails with a reason. The command gets no handler.
+    signal_hook::flag::register(libc::SIGXFSZ, std::sync::Arc::default())?;
     let writer = Writer::start(&arguments.output)?;
 
     let is_traced = recorder.is_none() || obstacle.is_some();

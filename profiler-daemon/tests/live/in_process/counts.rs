@@ -94,6 +94,31 @@ fn each_child_and_each_program_has_a_profile_of_its_own() {
 }
 
 #[test]
+fn an_allocator_that_is_loaded_later_takes_exact_away() {
+    for load in [
+        r#"dlopen("libmimalloc.so.2", RTLD_NOW)"#,
+        r#"dlmopen(LM_ID_NEWLM, "libm.so.6", RTLD_NOW)"#,
+    ] {
+        let lab = Lab::new();
+        let program = lab.build_with("gcc", "loads.c", &[&format!("-DLOAD={load}")]);
+        let profile = record(&lab, &Command::new(program)).profile;
+        assert_eq!((profile.safeguards(), profile.exact), (vec!["bypasses_shim"], false), "{load}");
+    }
+}
+
+#[test]
+fn a_program_may_be_run_by_its_loader_or_within_small_limits() {
+    let lab = Lab::new();
+    let program = lab.build("gcc", "functions.c");
+    assert_true(&record(&lab, Command::new("/lib64/ld-linux-x86-64.so.2").arg(&program)));
+    let lab = Lab::new();
+    let finished =
+        run(&mut command(&lab, &[], Command::new("prlimit").arg("--as=8000000").arg(&program)));
+    let profile = lab.profiles().into_iter().find(|it| it.exe == program).unwrap();
+    profile.assert_true_to(&Ledger::printed_in(&finished.stdout));
+}
+
+#[test]
 fn ticks_find_the_accesses_and_none_in_the_shim() {
     let lab = Lab::new();
     let mut program = Command::new(lab.build("gcc", "pairs.c"));

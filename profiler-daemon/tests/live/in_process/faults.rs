@@ -86,6 +86,17 @@ fn a_handler_may_map_and_fork_in_the_middle_of_a_record() {
 }
 
 #[test]
+fn a_child_that_cannot_reach_memprofd_is_told_of() {
+    let (lab, mut python) = (Lab::new(), Command::new("/usr/bin/python3"));
+    python.args([
+        "-c",
+        "import os; os.chroot('/usr/share'); os.wait() if os.fork() else os._exit(0)",
+    ]);
+    let said = run(&mut command(&lab, &[], &python)).stderr;
+    assert!(said.contains("1 of the forked processes got no profile"), "{said}");
+}
+
+#[test]
 fn a_process_that_outlives_the_command_is_let_go_and_named() {
     let lab = Lab::new();
     let program = Command::new(lab.build("gcc", "detaches.c"));

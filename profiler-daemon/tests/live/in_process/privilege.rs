@@ -97,6 +97,8 @@ fn a_program_out_of_reach_gets_probes_however_it_is_started() {
     for start in [
         "subprocess.run([program])",
         "os.system(program)",
+        "del os.environ['LD_PRELOAD']; os.system(program)",
+        "os.environ['PATH'] = os.path.dirname(program); os.waitpid(os.posix_spawnp('family', [program], os.environ), 0)",
         "os.waitpid(os.posix_spawn(program, [program], os.environ), 0)",
         "threading.Thread(target=os.execv, args=(program, [program])).start()",
     ] {
@@ -111,10 +113,7 @@ fn a_program_out_of_reach_gets_probes_however_it_is_started() {
         ));
         let (mut probed, others): (Vec<_>, Vec<_>) =
             lab.profiles().into_iter().partition(|it| it.exe == program);
-        assert!(
-            probed.len() == 1 && others.iter().all(|it| it.exact && it.source == "in_process"),
-            "{run}"
-        );
+        assert!(probed.len() == 1 && others.iter().all(|it| it.exact), "{run}");
         assert_true(&Recording { run, profile: probed.remove(0) });
     }
 }
