@@ -1,7 +1,7 @@
 //! What to try when a profile may lack an allocator.
 
 use super::totals::{self, Totals};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, Source};
 use crate::terminal::wording::bytes;
 
 /// Less mapped memory than this is not worth a word.
@@ -21,6 +21,11 @@ pub fn unseen_calls(snapshot: &Snapshot) -> Vec<String> {
     if !signs.is_empty() {
         sentences
             .push(format!("an allocator has no probes, since {}; {CURE}", signs.join(" and ")));
+    }
+    if losses.unseen_allocations > 0 && snapshot.capture.coverage.source() == Source::Allocator {
+        sentences.push(
+            "or a child of vfork allocated them, as in a shell; --in-process counts those".into(),
+        );
     }
     if losses.bulk_releases > 0 {
         sentences.push(

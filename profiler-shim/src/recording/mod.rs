@@ -186,7 +186,7 @@ pub fn note_trap() {
 fn introduce(ring: &Ring, thread: &Thread) {
     let (earlier, stack) = (THREADS.fetch_add(1, Relaxed), stack::of(thread));
     // No thread has such an id, which the probes use for the same purpose.
-    thread.number.set(1 << 30 | earlier % (1 << 30));
+    thread.number.set((1 << 30) | (earlier % (1 << 30)));
 
     thread.stack_slot.set((earlier as usize % STACK_SLOTS) as u8);
     if is_on() && !stack::is_top_of_main(stack.end) {

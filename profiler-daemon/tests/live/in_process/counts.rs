@@ -112,10 +112,12 @@ fn a_program_may_be_run_by_its_loader_or_within_small_limits() {
     let program = lab.build("gcc", "functions.c");
     assert_true(&record(&lab, Command::new("/lib64/ld-linux-x86-64.so.2").arg(&program)));
     let lab = Lab::new();
-    let finished =
-        run(&mut command(&lab, &[], Command::new("prlimit").arg("--as=8000000").arg(&program)));
+    let program = lab.build("gcc", "pairs.c");
+    let mut limited = Command::new("prlimit");
+    run(&mut command(&lab, &[], limited.arg("--as=8000000").arg(&program).arg("100000")));
     let profile = lab.profiles().into_iter().find(|it| it.exe == program).unwrap();
-    profile.assert_true_to(&Ledger::printed_in(&finished.stdout));
+    profile.assert_exact();
+    assert!(profile.contexts.iter().any(|it| it.alloc_count == 100_000), "{profile:#?}");
 }
 
 #[test]

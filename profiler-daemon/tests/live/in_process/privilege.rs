@@ -113,7 +113,9 @@ fn a_program_out_of_reach_gets_probes_however_it_is_started() {
         ));
         let (mut probed, others): (Vec<_>, Vec<_>) =
             lab.profiles().into_iter().partition(|it| it.exe == program);
-        assert!(probed.len() == 1 && others.iter().all(|it| it.exact), "{run}");
+        // A probed shell may allocate in its child by `vfork`, where the kernel hides the hits.
+        let mut by_shim = others.iter().filter(|it| it.source == "in_process");
+        assert!(probed.len() == 1 && by_shim.all(|it| it.exact), "{run}");
         assert_true(&Recording { run, profile: probed.remove(0) });
     }
 }
