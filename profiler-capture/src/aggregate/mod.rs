@@ -66,6 +66,8 @@ pub struct Aggregator {
     numbered: NumberedStacks,
     sampler: Sampler,
     recordings: Vec<Recording>,
+    /// A large one takes long to free, so the caller chooses when.
+    ended: Option<Recording>,
     /// By source.
     lost: [Lost; SOURCES.len()],
     closed_epochs: [Option<u8>; SOURCES.len()],
@@ -311,8 +313,12 @@ impl Aggregator {
         capture.cold_rule = annotations.cold_rules[role as usize];
         if ending != Ending::Running {
             capture.ending = if self.has_execed() { Ending::Execed } else { ending };
-            self.recordings.remove(index);
+            self.ended = Some(self.recordings.remove(index));
         }
         Some(snapshot)
+    }
+
+    pub fn free_ended(&mut self) {
+        self.ended = None;
     }
 }

@@ -116,6 +116,7 @@ impl Tracker {
                 self.read_losses(time_ns);
                 self.has_ended = role == Role::Primary;
                 if let Some(ended) = self.collector.end(role, time_ns, ending) {
+                    self.collector.aggregator.free_ended();
                     self.handle.report(Report::Ended(ended.into()));
                 }
             }

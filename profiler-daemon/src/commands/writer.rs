@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use profiler_capture::process;
 use profiler_capture::session::ReaderStats;
+use profiler_capture::{process, thread};
 use profiler_profile::export;
 use profiler_profile::os::{peak_resident_bytes, release_free_memory};
 use profiler_profile::report::{self, Digest};
@@ -13,6 +13,8 @@ use profiler_profile::symbolize::{Profile, Progress, Symbolizer};
 
 use super::options::OutputOptions;
 use crate::sink::{self, Jobs, Sink};
+
+const MANY_CONTEXTS: usize = 10_000;
 
 pub enum Finished {
     Raw(Profile),
@@ -57,7 +59,13 @@ impl Writer {
                 let (written, view, digest) =
                     export::write_profile_quickly(&folder, &snapshot, raw_version, Digest::new)
                         .map_err(|error| rescue(&snapshot, &mut spare_folder, error))?;
-                Ok(digest.with_files(&view, written))
+                let digest = digest.with_files(&view, written);
+                drop(view);
+                // The user need not wait while a large profile is freed.
+                if snapshot.contexts.len() > MANY_CONTEXTS {
+                    let _freed_anyway = thread::spawn("free", move || drop(snapshot));
+                }
+                Ok(digest)
             };
             (jobs.map(write).collect(), peak_with_child)
         })?;

@@ -21,8 +21,7 @@ impl RawProfile {
         for context in other.contexts() {
             stack.clear();
             stack.extend(context.stack.iter().map(|&index| pcs[index as usize]));
-            let index = self.index_of(&stack);
-            self.accumulate(index, context.mib, context.histogram);
+            self.add_interned(&stack, context.mib, context.histogram);
         }
         self.dropped += other.dropped;
     }

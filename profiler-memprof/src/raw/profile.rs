@@ -52,6 +52,16 @@ impl RawProfile {
         self.accumulate(context, mib, histogram);
     }
 
+    /// As [`Self::add_context`], for a stack of numbers from [`Self::intern`]. Stacks that share
+    /// their PCs are added several times as fast this way.
+    ///
+    /// # Panics
+    /// Later, if a number is not from this profile.
+    pub fn add_interned(&mut self, stack: &[u32], mib: &MemInfoBlock, histogram: &[u64]) {
+        let context = self.index_of(stack);
+        self.accumulate(context, mib, histogram);
+    }
+
     /// Returns the contexts in the order in which they were first added.
     pub fn contexts(&self) -> impl ExactSizeIterator<Item = Context<'_>> {
         self.contexts.iter().map(|(stack, Statistics { mib, histogram })| Context {
@@ -77,8 +87,9 @@ impl RawProfile {
         index
     }
 
+    /// The number that stands for a PC in this profile.
     #[inline]
-    pub(super) fn intern(&mut self, pc: u64) -> u32 {
+    pub fn intern(&mut self, pc: u64) -> u32 {
         let index = self.pcs.get_index_of(&pc).unwrap_or_else(|| self.pcs.insert_full(pc).0);
         u32::try_from(index).expect("fewer than 2^32 distinct PCs")
     }
@@ -127,7 +138,7 @@ pub struct Context<'a> {
 impl<'a> Context<'a> {
     /// Leaf first.
     pub fn pcs(&self) -> impl ExactSizeIterator<Item = u64> + use<'a> {
-        let pcs = self.pcs;
+        let pcs = self.pcs.as_slice();
         self.stack.iter().map(move |&index| pcs[index as usize])
     }
 

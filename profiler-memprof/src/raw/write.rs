@@ -46,9 +46,12 @@ pub fn write(profile: &RawProfile, version: Version, sink: impl Write) -> io::Re
     out.pad_to_word()?;
 
     out.u64(ids.len() as u64)?;
+    let mut words = Vec::new();
     for (&id, context) in ids.iter().zip(profile.contexts()) {
         out.u64s([id, context.pcs().len() as u64])?;
-        out.u64s(context.pcs())?;
+        words.clear();
+        words.extend(context.pcs().map(u64::to_le_bytes));
+        out.bytes(words.as_flattened())?;
     }
     out.finish(size)
 }

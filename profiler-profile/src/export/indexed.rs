@@ -29,7 +29,11 @@ pub fn indexed_profile(view: &View) -> (Profile, Vec<Option<usize>>) {
     let mut profile = Profile::default();
     profile.binary_ids = build_ids(view);
     let depth = max_depth(view, &frames);
-    let stack = |context| view.stack(context).flat_map(|place| &frames[place]).take(depth).copied();
+    let stack = |context| {
+        // Most places of a program without debug info have no frames, and this skips them quickly.
+        let described = view.stack(context).filter(|&place| !frames[place].is_empty());
+        described.flat_map(|place| &frames[place]).take(depth).copied()
+    };
     let mibs = mibs_for_llvm(view, |context| hash::full_stack_id(stack(context)));
     let contexts = view.contexts.iter().zip(mibs);
     let indices =

@@ -91,18 +91,24 @@ pub fn write_profile_quickly<'a, T>(
     let (snapshot_file, view) =
         (snapshot_in(&folder::create(dir, &snapshot.process)?), OnceLock::new());
     let [raw, indexed, pprof] = derived_files(&snapshot_file);
-    let (dropped, outcome) = thread::scope(|scope| {
-        let stored = thread::Builder::new()
-            .spawn_scoped(scope, || write_snapshot(&snapshot_file, snapshot))?;
+    // Two threads share the work, and the one that is free first writes the indexed file.
+    let in_indexed = OnceLock::new();
+    let write_indexed = |view| {
+        in_indexed.get_or_init(|| write_atomically(&indexed, |out| indexed::write(view, out)));
+    };
+    let (in_raw, outcome) = thread::scope(|scope| {
+        let other = thread::Builder::new().spawn_scoped(scope, || {
+            let view = view.get_or_init(|| View::new(snapshot));
+            write_raw(&raw, view, raw_version).inspect(|_| write_indexed(view))
+        })?;
+        write_snapshot(&snapshot_file, snapshot)?;
         let view = view.get_or_init(|| View::new(snapshot));
-        let in_raw =
-            thread::Builder::new().spawn_scoped(scope, || write_raw(&raw, view, raw_version))?;
-        let others = write_pprof(&pprof, view)
-            .and_then(|()| write_atomically(&indexed, |out| indexed::write(view, out)));
+        write_pprof(&pprof, view)?;
         let outcome = meanwhile(view);
-        stored.join().unwrap_or_else(|it| resume_unwind(it))?;
-        anyhow::Ok(([in_raw.join().unwrap_or_else(|it| resume_unwind(it))?, others?], outcome))
+        write_indexed(view);
+        anyhow::Ok((other.join().unwrap_or_else(|it| resume_unwind(it))?, outcome))
     })?;
+    let dropped = [in_raw, in_indexed.into_inner().expect("it was written above")?];
     let view = view.into_inner().expect("it was made above");
     Ok((Written::new(snapshot_file, &view, dropped), view, outcome))
 }

@@ -13,8 +13,9 @@ const MAX_BUILD_ID_BYTES: usize = 32;
 const MAX_COUNTERS: usize = 8 << 20;
 
 pub fn raw_profile(view: &View) -> RawProfile {
-    let addresses: Vec<_> = view.places.iter().map(|place| address(view, place)).collect();
     let mut profile = RawProfile::new(segments(&view.snapshot.modules));
+    let pcs = view.places.iter().map(|place| Some(profile.intern(address(view, place)?)));
+    let (pcs, mut stack) = (Vec::from_iter(pcs), Vec::new());
     // `llvm-profdata` keeps one binary's frames, and only the leaf's binary can get a hint.
     let identity = |context: &MergedContext| {
         let binary = view.stack(context).next().map(|leaf| view.places[leaf].module);
@@ -25,12 +26,13 @@ pub fn raw_profile(view: &View) -> RawProfile {
     };
     let mut counters = 0;
     for (context, mib) in view.contexts.iter().zip(mibs_for_llvm(view, identity)) {
-        let stack = view.stack(context).filter_map(|place| addresses[place]);
+        stack.clear();
+        view.stack(context).filter_map(|place| pcs[place]).for_each(|pc| stack.push(pc));
         // Most contexts have no sampled access, and their zeros would fill most of the file.
         let histogram = (counters < MAX_COUNTERS).then(|| context.stats().histogram_if_hit());
         let histogram = histogram.flatten().unwrap_or_default();
         counters += histogram.len();
-        profile.add_context(stack, &mib, &histogram);
+        profile.add_interned(&stack, &mib, &histogram);
     }
     if counters >= MAX_COUNTERS {
         log::warn!(
