@@ -6,7 +6,7 @@ use profiler_common::mib::{BlockLife, MemInfoBlock};
 
 use super::shadow::Shadow;
 use super::{ContextId, Moment};
-use profiler_profile::snapshot::{ContextStats, scale_mib};
+use profiler_profile::snapshot::{ContextStats, Evidence, scale_mib};
 
 const NS_PER_MS: u64 = 1_000_000;
 
@@ -94,6 +94,7 @@ impl Block {
         (f64::from(self.weight) + chance) as u32
     }
 
+    #[inline]
     pub fn bytes_variance(&self) -> f64 {
         variance(self.weight.into()) * (self.size as f64).powi(2)
     }
@@ -104,9 +105,8 @@ impl Block {
     }
 
     #[inline(always)]
-    pub fn add_life_to(&self, stats: &mut ContextStats, end: Moment, fate: Fate, tick_hz: u32) {
-        let (weight, lifetime_us) = (u64::from(self.count()), self.lifetime_us(end));
-        let mut mib = MemInfoBlock::of_block(BlockLife {
+    fn mib(&self, end: Moment, fate: Fate) -> MemInfoBlock {
+        MemInfoBlock::of_block(BlockLife {
             size: self.size,
             accesses: self.shadow.as_ref().map_or(0, |shadow| shadow.accesses),
             alloc_ms: self.born_ns / NS_PER_MS,
@@ -114,18 +114,31 @@ impl Block {
             alloc_cpu: self.cpu.into(),
             // A block that was not freed must not count as having migrated between CPUs.
             dealloc_cpu: if fate == Fate::Freed { end.cpu } else { self.cpu }.into(),
-        });
-        if self.weight != 1.0 {
-            scale_mib(&mut mib, |total| *total = total.saturating_mul(weight));
-            mib.total_size = self.bytes();
-            let bytes_variance = self.bytes_variance();
-            let uncertainty = stats.uncertainty.get_or_insert_default();
-            uncertainty.count_variance += variance(weight as f64);
-            uncertainty.bytes_variance += bytes_variance;
-            uncertainty.live_bytes_variance +=
-                if fate == Fate::Live { bytes_variance } else { 0.0 };
-        }
+        })
+    }
+
+    #[inline(always)]
+    fn add_weighted_to(&self, stats: &mut ContextStats, end: Moment, fate: Fate) {
+        let (mut mib, weight) = (self.mib(end, fate), u64::from(self.count()));
+        scale_mib(&mut mib, |total| *total = total.saturating_mul(weight));
+        mib.total_size = self.bytes();
         stats.mib.merge(&mib);
+        let bytes_variance = self.bytes_variance();
+        let uncertainty = stats.uncertainty.get_or_insert_default();
+        uncertainty.count_variance += variance(weight as f64);
+        uncertainty.bytes_variance += bytes_variance;
+        uncertainty.live_bytes_variance += if fate == Fate::Live { bytes_variance } else { 0.0 };
+    }
+
+    #[inline(always)]
+    pub fn add_life_to(&self, stats: &mut ContextStats, end: Moment, fate: Fate, tick_hz: u32) {
+        let (weight, lifetime_us) = (u64::from(self.count()), self.lifetime_us(end));
+        if self.weight == 1.0 {
+            stats.mib.merge(&self.mib(end, fate));
+        } else {
+            cold_path();
+            self.add_weighted_to(stats, end, fate);
+        }
         stats.total_lifetime_us =
             stats.total_lifetime_us.saturating_add(lifetime_us.saturating_mul(weight));
         stats.sizes.record(self.size, weight);
@@ -139,9 +152,9 @@ impl Block {
         }
         // No tick has seen the first part of an adopted block's life.
         let tick_hz = if self.is_adopted() { 0 } else { tick_hz };
-        let byte_seconds = stats.evidence.watch(self.size, lifetime_us, tick_hz);
+        stats.evidence.watch(self.size, lifetime_us, tick_hz);
         if let Some(shadow) = &self.shadow {
-            shadow.add_to(stats, byte_seconds, weight);
+            shadow.add_to(stats, Evidence::byte_seconds_of(self.size, lifetime_us), weight);
         }
     }
 }

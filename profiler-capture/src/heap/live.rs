@@ -104,7 +104,11 @@ impl LiveBlocks {
         let group = &mut self.groups[index as usize];
         let at = group.iter().rposition(|it| it.0 == address)?;
         self.len -= 1;
-        if at + 1 == group.len() { group.pop() } else { Some(group.remove(at)) }.map(|it| it.1)
+        // With one way out, the block is read field by field, as it was just written. A copy stalls.
+        if at + 1 < group.len() {
+            group[at..].rotate_left(1);
+        }
+        group.pop().map(|it| it.1)
     }
 
     pub fn get(&self, address: u64) -> Option<&Block> {

@@ -14,7 +14,10 @@ use profiler_profile::snapshot::Source;
 
 use super::clock::Clock;
 use super::stacks::StackNumbers;
+use crate::arch;
 use crate::event::{Event, Hit, NUMBERED_STACK, PlainCall, UNWOUND_STACK, stream_number};
+
+const PREFETCH_WORDS: u64 = 64;
 
 /// Takes what a ring holds, in order.
 pub trait Consumer {
@@ -110,6 +113,9 @@ impl Decoder {
     /// Decodes the records that start before `limit`. The length of `ring` is a power of two.
     pub fn read(&mut self, ring: &[AtomicU64], limit: u64, consumer: &mut impl Consumer) -> Pause {
         while self.position < limit {
+            // Another CPU has written them. Lines past the limit are left to it.
+            let ahead = (limit - 1).min(self.position + PREFETCH_WORDS);
+            arch::prefetch(&ring[ahead as usize & (ring.len() - 1)]);
             let Some(record) = self.record_at(ring) else { return Pause::Unfinished };
             let pause = self.decode(record, consumer);
             if !matches!(pause, Some(Pause::Refused)) {

@@ -99,8 +99,7 @@ pub fn app(pid: u32) -> Snapshot {
 
 /// Records that ticks watched a context's blocks and saw no access. A large block is then cold.
 pub fn watch(stats: &mut ContextStats, size: u64) {
-    (0..stats.mib.alloc_count)
-        .for_each(|_| _ = stats.evidence.watch(size, LIFETIME_MS * 1000, 1000));
+    (0..stats.mib.alloc_count).for_each(|_| stats.evidence.watch(size, LIFETIME_MS * 1000, 1000));
 }
 
 /// `count` blocks of `size` bytes, all freed after `lifetime_us`.

@@ -46,20 +46,24 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    /// Adds a block, and returns its size times its lifetime. Both have a minimum, so it is never
-    /// 0.
+    /// A block's size times its lifetime. Both have a minimum, so it is never 0.
     #[inline]
-    pub fn watch(&mut self, size: u64, lifetime_us: u64, tick_hz: u32) -> f64 {
-        let byte_seconds = size.max(1) as f64 * lifetime_us.max(1000) as f64 * 1e-6;
+    pub fn byte_seconds_of(size: u64, lifetime_us: u64) -> f64 {
+        size.max(1) as f64 * lifetime_us.max(1000) as f64 * 1e-6
+    }
+
+    /// Adds a block.
+    #[inline]
+    pub fn watch(&mut self, size: u64, lifetime_us: u64, tick_hz: u32) {
         if tick_hz == 0 {
             self.unwatched_blocks += 1;
         } else {
+            let byte_seconds = Self::byte_seconds_of(size, lifetime_us);
             self.watched_blocks += 1;
             self.byte_seconds += byte_seconds;
             self.inverse_byte_seconds += byte_seconds.recip();
             self.note_rate(tick_hz);
         }
-        byte_seconds
     }
 
     fn note_rate(&mut self, hz: u32) {

@@ -5,10 +5,12 @@
 //! the start of a line sequence shows that reliably, by lying outside the executable sections.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Context;
-use gimli::{Dwarf, Unit, UnitOffset, UnitRef, UnitType};
+use gimli::{Dwarf, Unit, UnitHeader, UnitOffset, UnitRef, UnitType};
+use rustc_hash::FxHashMap;
 
 use super::declaration::Declarations;
 use super::functions::{self, Functions};
@@ -31,7 +33,8 @@ pub struct DebugInfo<'a> {
 
 /// Its parts are read on first use.
 struct CodeUnit {
-    unit: Unit<Reader>,
+    header: UnitHeader<Reader>,
+    unit: OnceCell<Option<Box<Unit<Reader>>>>,
     lines: OnceCell<Intervals<Sequence>>,
     split: OnceCell<Option<Box<SplitUnit>>>,
     functions: OnceCell<Option<Functions>>,
@@ -50,19 +53,21 @@ impl<'a> DebugInfo<'a> {
         let dwarf = Arc::new(dwarf);
         let code = Intervals::new(file.elf.code_ranges().into_iter().map(|it| (it, ())).collect());
         let (mut headers, mut units, mut unit_ranges) = (dwarf.units(), vec![], vec![]);
+        // It takes long to parse every unit, so those that the file's own table lists can wait.
+        let mut listed = listed_ranges(&dwarf).unwrap_or_default();
         while let Some(header) = headers.next()? {
-            let has_code = matches!(header.type_(), UnitType::Compilation | UnitType::Skeleton(_));
-            let Some(Ok(unit)) = has_code.then(|| dwarf.unit(header)) else { continue };
-            let mut ranges = dwarf.unit_ranges(&unit).and_then(functions::collect)?;
-            if ranges.is_empty() && !is_partial(&unit) {
-                let sequences = lines::sequences(unit.unit_ref(&dwarf), &code).unwrap_or_default();
-                ranges.extend(sequences.into_iter().map(|(range, _)| range));
+            if !matches!(header.type_(), UnitType::Compilation | UnitType::Skeleton(_)) {
+                continue;
             }
+            let mut ranges = match listed.remove(&header.offset().0) {
+                Some(ranges) => ranges,
+                None => own_ranges(&dwarf, header.clone(), &code)?,
+            };
             ranges.retain(|range| code.first(range.start).is_some());
             if !ranges.is_empty() {
                 unit_ranges.extend(ranges.into_iter().map(|range| (range, units.len())));
-                let (lines, split, functions) = Default::default();
-                units.push(CodeUnit { unit, lines, split, functions });
+                let (unit, lines, split, functions) = Default::default();
+                units.push(CodeUnit { header, unit, lines, split, functions });
             }
         }
         Ok(Self {
@@ -85,7 +90,8 @@ impl<'a> DebugInfo<'a> {
 
     fn frames_in(&self, own: &CodeUnit, address: u64, symbol: Option<&str>) -> Option<Vec<Frame>> {
         // The skeleton of a split unit has lines, but not the functions that they belong to.
-        let skeleton = own.unit.unit_ref(&self.dwarf);
+        let parse = || self.dwarf.unit(own.header.clone()).ok().map(Box::new);
+        let skeleton = own.unit.get_or_init(parse).as_ref()?.unit_ref(&self.dwarf);
         let read_lines = || lines::sequences(skeleton, &self.code).unwrap_or_default();
         let lines = own.lines.get_or_init(|| Intervals::new(read_lines()));
         let (range, sequence) = lines.first(address)?;
@@ -131,6 +137,33 @@ impl<'a> DebugInfo<'a> {
         frames.push(frame(function.map(|it| it.entry), at, symbol)?);
         Some(frames)
     }
+}
+
+/// The ranges in `.debug_aranges`, by the offsets of their units.
+fn listed_ranges(dwarf: &Dwarf<Reader>) -> gimli::Result<FxHashMap<usize, Vec<Range<u64>>>> {
+    let (mut headers, mut listed) = (dwarf.debug_aranges.headers(), FxHashMap::default());
+    while let Some(header) = headers.next()? {
+        let mut entries = header.entries();
+        while let Some(entry) = entries.next()? {
+            let ranges: &mut Vec<_> = listed.entry(header.debug_info_offset().0).or_default();
+            ranges.push(entry.range().begin..entry.range().end);
+        }
+    }
+    Ok(listed)
+}
+
+fn own_ranges(
+    dwarf: &Dwarf<Reader>,
+    header: UnitHeader<Reader>,
+    code: &Intervals<()>,
+) -> gimli::Result<Vec<Range<u64>>> {
+    let Ok(unit) = dwarf.unit(header) else { return Ok(vec![]) };
+    let mut ranges = dwarf.unit_ranges(&unit).and_then(functions::collect)?;
+    if ranges.is_empty() && !is_partial(&unit) {
+        let sequences = lines::sequences(unit.unit_ref(dwarf), code).unwrap_or_default();
+        ranges.extend(sequences.into_iter().map(|(range, _)| range));
+    }
+    Ok(ranges)
 }
 
 /// Before DWARF 5, only its tag marks a unit of dwz's, which borrows another unit's line table.

@@ -13,9 +13,10 @@ use super::elf::Elf;
 pub type Reader = EndianReader<LittleEndian, Bytes>;
 
 /// The sections that frames need. Location lists, large and slow to decompress, are not among them.
-const NEEDED_SECTIONS: [SectionId; 9] = [
+const NEEDED_SECTIONS: [SectionId; 10] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
+    SectionId::DebugAranges,
     SectionId::DebugInfo,
     SectionId::DebugLine,
     SectionId::DebugLineStr,

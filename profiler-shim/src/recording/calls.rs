@@ -39,18 +39,19 @@ pub fn before(frame: &mut Frame) {
     if loader::has_finished_loading() {
         super::after_loading();
     }
-    let (pointer, size) = (frame.pointer(), frame.size());
+    let pointer = frame.pointer();
     let (outer_size, outer_freed) = (thread.outer_size.get(), thread.outer_freed.get());
     (frame.outer_call, frame.resized) = (thread.outer_call.get(), 0);
     (frame.outer_size, frame.outer_freed) = (outer_size, outer_freed);
     let is_inside = frame.outer_call > frame.address() && is_in_allocator(caller);
-    let asked = size.max((signature.role != Role::Free).into());
+    let asked = || frame.size().max((signature.role != Role::Free).into());
     frame.is_ignored =
-        is_inside && (asked >= outer_size || (outer_freed != 0 && pointer == outer_freed));
+        is_inside && (asked() >= outer_size || (outer_freed != 0 && pointer == outer_freed));
     // What a failing `new` allocates as its exception is not its block.
-    let (mut least_size, mut freed) = (if signature.may_throw { size.max(1) } else { 0 }, 0);
+    let (mut least_size, mut freed) =
+        (if signature.may_throw { frame.size().max(1) } else { 0 }, 0);
     match signature.role {
-        Role::Unmap => super::release(kind::UNMAP, |_| [pointer as u64, size]),
+        Role::Unmap => super::release(kind::UNMAP, |_| [pointer as u64, frame.size()]),
         _ if frame.is_ignored => return,
         Role::Free => {
             (least_size, freed) = (u64::MAX, pointer);
@@ -64,7 +65,7 @@ pub fn before(frame: &mut Frame) {
             }
         }
         Role::Allocate => {}
-        Role::Map => least_size = size,
+        Role::Map => least_size = frame.size(),
         _ => before_rare(frame),
     }
     if !matches!(signature.role, Role::Unmap | Role::Control) {

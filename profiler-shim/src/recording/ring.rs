@@ -73,13 +73,6 @@ impl Ring {
     }
 
     #[inline(always)]
-    fn word(&self, position: u64) -> &AtomicU64 {
-        let first = (&raw const *self.control as usize + CONTROL_BYTES) as *const AtomicU64;
-        // SAFETY: the index is in the ring.
-        unsafe { &*first.add((position & (self.words - 1)) as usize) }
-    }
-
-    #[inline(always)]
     pub fn is_closed(&self) -> bool {
         self.control.settings.0.is_closed.load(Relaxed) != 0
     }
@@ -113,24 +106,29 @@ impl Ring {
                 break head;
             }
         };
+        // These are copied, because the compiler would read the fields again after every store.
+        let (control, mask) = (self.control, self.words - 1);
+        let first = (&raw const *control as usize + CONTROL_BYTES) as *const AtomicU64;
+        // SAFETY: the index is in the ring.
+        let word = |position: u64| unsafe { &*first.add((position & mask) as usize) };
         // The reader has had these lines, and a store that misses would hold up the next reservation.
         // SAFETY: a prefetch is a hint.
         unsafe {
-            asm!("prefetchw [{}]", in(reg) self.word(start + PREFETCH_WORDS), options(readonly, nostack, preserves_flags))
+            asm!("prefetchw [{}]", in(reg) word(start + PREFETCH_WORDS), options(readonly, nostack, preserves_flags))
         };
         let mut end = start + 1;
         let mut put = |value: u64| {
-            self.word(end).store(value.min(MAX_VALUE), Relaxed);
+            word(end).store(value.min(MAX_VALUE), Relaxed);
             end += 1;
         };
         put(time);
         values.into_iter().for_each(&mut put);
         frames.for_each(|frame| put(frame as u64));
         // The reader skips a record that holds it up for too long.
-        (self.control.tail.0.load(Relaxed) <= start).then_some(())?;
+        (control.tail.0.load(Relaxed) <= start).then_some(())?;
         let tag = Tag { kind, cpu, words: words as u16 };
-        self.word(start).store(tag.pack(start >> self.words.trailing_zeros()), Release);
-        if (start ^ end) >= self.words / 4 && super::is_on() {
+        word(start).store(tag.pack(start >> mask.trailing_ones()), Release);
+        if (start ^ end) > mask / 4 && super::is_on() {
             self.wake_reader();
         }
         Some(end)

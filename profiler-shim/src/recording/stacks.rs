@@ -4,6 +4,7 @@
 //! signal handler simply takes another. It usually gets the same one again.
 
 use core::cell::UnsafeCell;
+use core::iter::empty;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, compiler_fence};
 
@@ -78,7 +79,12 @@ impl Slots {
         }
         let kept = stack.update(thread, start).min(*sent);
         let change = StackChange { thread: number, slot: index, end: stack.end, kept: kept as u16 };
-        let end = ring.send(kind, [a, b, c, change.pack()], stack.frames_from(kept));
+        let (values, frames) = ([a, b, c, change.pack()], stack.frames_from(kept));
+        // A record of a constant length is quicker to write.
+        let end = match frames.len() {
+            0 => ring.send(kind, values, empty()),
+            _ => ring.send(kind, values, frames),
+        };
         *sent = if end.is_some() { usize::MAX } else { kept };
         slot.is_held.store(0, Release);
         end

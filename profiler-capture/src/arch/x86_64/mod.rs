@@ -32,6 +32,13 @@ pub(crate) fn counter() -> u64 {
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
+#[inline(always)]
+pub(crate) fn prefetch<T>(value: &T) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: it is only a hint.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>((&raw const *value).cast()) }
+}
+
 /// Whether there is a quick instruction that gives the number of the CPU.
 pub(crate) fn has_rdpid() -> bool {
     use std::arch::x86_64::__cpuid_count;
