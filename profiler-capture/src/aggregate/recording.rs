@@ -294,7 +294,7 @@ impl Recording {
             PlainCall::Allocate { address, size, stack } => {
                 let Some(context) = context(stack) else { return false };
                 self.note_block(address, at);
-                self.heap.allocate(address, size, 1.0, context, at);
+                self.heap.allocate_one(address, size, context, at);
                 self.cross_check.note_block(address, address + size);
                 true
             }

@@ -97,8 +97,13 @@ impl Mappings {
 
     /// Forgets the mapping around a heap block at `address`. That mapping belongs to an allocator,
     /// and its bytes would be counted twice. Gives the addresses of the piece around the block.
-    #[inline]
+    #[inline(always)]
     pub fn forget_around(&mut self, address: u64) -> Option<Range<u64>> {
+        (!self.pieces.is_empty()).then(|| self.forget_piece_around(address))?
+    }
+
+    #[inline(never)]
+    fn forget_piece_around(&mut self, address: u64) -> Option<Range<u64>> {
         let (_, &Piece { start, end, mapping }) =
             self.pieces.range(..=address).next_back().filter(|it| address < it.1.end)?;
         self.live.remove(&mapping);

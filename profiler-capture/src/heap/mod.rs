@@ -135,6 +135,12 @@ impl Heap {
         self.add(address, Block::new(size, weight, context, at), at);
     }
 
+    /// As [`Self::allocate`] with a weight of 1, and quicker.
+    #[inline(always)]
+    pub fn allocate_one(&mut self, address: u64, size: u64, context: ContextId, at: Moment) {
+        self.add(address, Block::new(size, 1.0, context, at), at);
+    }
+
     /// Adds a block that is `age_ns` old at `ns`, unless it is known.
     pub fn adopt(
         &mut self,
@@ -215,7 +221,13 @@ impl Heap {
     #[inline(never)]
     pub fn free_if_known(&mut self, address: u64, at: Moment) -> bool {
         let Some(block) = self.blocks.remove(address) else { return false };
-        self.retire_inline(block, at, Fate::Freed);
+        if block.weight == 1.0 && !block.is_adopted() && block.shadow.is_none() {
+            // Most blocks are such, and the constants spare them much of the work.
+            let born = Moment { ns: block.born_ns, cpu: block.cpu };
+            self.retire_inline(Block::new(block.size, 1.0, block.context, born), at, Fate::Freed);
+        } else {
+            self.retire(block, at, Fate::Freed);
+        }
         true
     }
 

@@ -17,7 +17,7 @@ use super::stacks::StackNumbers;
 use crate::arch;
 use crate::event::{Event, Hit, NUMBERED_STACK, PlainCall, UNWOUND_STACK, stream_number};
 
-const PREFETCH_WORDS: u64 = 64;
+const PREFETCH_WORDS: u64 = 256;
 
 /// Takes what a ring holds, in order.
 pub trait Consumer {
