@@ -32,11 +32,33 @@ fn is_in_allocator(address: usize) -> bool {
         || all.take_while(|it| it.end != 0).any(|it| it.contains(&address))
 }
 
-/// Only a thread's outermost call counts. A handler that runs inside it makes calls of its own.
 #[inline(always)]
 pub fn before(frame: &mut Frame) {
+    let (thread, signature) = (thread(), frame.signature());
+    let has_loaded = loader::has_finished_loading();
+    if has_loaded || thread.outer_call.get() != 0 || signature.may_throw {
+        return before_any(frame, has_loaded);
+    }
+    // The commonest calls are inside no other, and need few of the steps.
+    let (size, freed) = match signature.role {
+        Role::Allocate => (0, 0),
+        Role::Free => (u64::MAX, frame.pointer()),
+        _ => return before_any(frame, false),
+    };
+    (frame.outer_call, frame.resized, frame.is_ignored) = (0, 0, false);
+    frame.outer_size = thread.outer_size.replace(size);
+    frame.outer_freed = thread.outer_freed.replace(freed);
+    thread.outer_call.set(frame.address());
+    if freed != 0 {
+        super::free(kind::FREE, freed, frame.return_address);
+    }
+}
+
+/// Only a thread's outermost call counts. A handler that runs inside it makes calls of its own.
+#[inline(never)]
+fn before_any(frame: &mut Frame, has_loaded: bool) {
     let (thread, signature, caller) = (thread(), frame.signature(), frame.return_address);
-    if loader::has_finished_loading() {
+    if has_loaded {
         super::after_loading();
     }
     let pointer = frame.pointer();
@@ -105,8 +127,14 @@ pub fn after(frame: &Frame) {
     thread.restore_outer_call(frame.outer_call, frame.address());
     thread.outer_size.set(frame.outer_size);
     thread.outer_freed.set(frame.outer_freed);
+    if !matches!(role, Role::Free | Role::Unmap | Role::FreeHeap | Role::Control) {
+        send_result(frame, role);
+    }
+}
+
+#[inline(never)]
+fn send_result(frame: &Frame, role: Role) {
     let (kind, address, size) = match role {
-        Role::Free | Role::Unmap | Role::FreeHeap | Role::Control => return,
         Role::Allocate => (kind::ALLOCATION, frame.results[0], frame.size()),
         Role::Map | Role::Remap => {
             let address = if frame.results[0] == MAP_FAILED { 0 } else { frame.results[0] };

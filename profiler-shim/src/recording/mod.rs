@@ -221,7 +221,7 @@ fn release<const N: usize>(kind: u8, values: impl FnOnce(u64) -> [u64; N]) {
     );
 }
 
-#[inline(always)]
+#[inline(never)]
 pub fn free(kind: u8, address: usize, caller: usize) {
     release(kind, |_| [address as u64, caller as u64]);
 }

@@ -10,7 +10,7 @@ use crate::shared::ring::{
 };
 use crate::{clock, sandbox, sys, thread};
 
-const PREFETCH_WORDS: u64 = 128;
+const PREFETCH_WORDS: u64 = 48;
 
 const NAP_NS: u64 = 25_000_000;
 
