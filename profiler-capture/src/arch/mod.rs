@@ -34,6 +34,13 @@ impl StackCopy<'_> {
     }
 
     #[inline]
+    pub(crate) fn prefetch(&self, address: u64) {
+        if let Some(byte) = self.bytes.get(address.wrapping_sub(self.base) as usize) {
+            prefetch(byte);
+        }
+    }
+
+    #[inline]
     pub(crate) fn word(&self, address: u64) -> Option<u64> {
         self.bytes_at(address).copied().map(u64::from_le_bytes)
     }

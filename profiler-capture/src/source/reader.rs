@@ -12,6 +12,7 @@ use profiler_profile::os::{self, monotonic_ns};
 
 use super::router::Router;
 use super::{Mailbox, Message, Tracker, TrackerHandle, TrackerSetup};
+use crate::arch;
 use crate::event::Hit;
 use crate::probes::Ring;
 use crate::probes::sideband::Sideband;
@@ -102,6 +103,9 @@ fn read(
         let (mut has_passed_horizon, events_before) = (false, events);
         while !has_passed_horizon && let Some(record) = ring.next() {
             events += 1;
+            // The next records begin there.
+            let end = record.as_ptr_range().end;
+            (0..4).for_each(|line| arch::prefetch(end.wrapping_add(64 * line)));
             let Some(hit) = Hit::check(&record) else { continue };
             has_passed_horizon = hit.header.time_ns > horizon;
             let latest = if has_passed_horizon { fetch(&mut router) } else { horizon };

@@ -88,8 +88,8 @@ pub struct AddressSpace {
     modules: Vec<LoadedModule>,
     /// Keyed by address. A call site is forgotten when another mapping replaces its code.
     sites: FxHashMap<u64, CallSite>,
-    /// The address last seen at each stack position. Most of a stack is unchanged since the last
-    /// call, and this lookup need not wait for the return address to leave another core's cache.
+    /// The last call site for each hash of an address. Stack copies push the map out of the
+    /// processor's cache, and a lookup here misses only once.
     recent: Vec<Option<(u64, CallSite)>>,
     /// Counts the times at which call sites were forgotten.
     pub(super) generation: u64,
@@ -235,8 +235,8 @@ impl AddressSpace {
     }
 
     #[inline]
-    pub(super) fn site(&mut self, pc: u64, sp: u64) -> Result<CallSite, Truncation> {
-        let position = (sp >> 4 ^ sp >> 20) as usize & (self.recent.len() - 1);
+    pub(super) fn site(&mut self, pc: u64) -> Result<CallSite, Truncation> {
+        let position = (pc ^ pc >> 13) as usize & (self.recent.len() - 1);
         if let Some((recent_pc, site)) = self.recent[position]
             && recent_pc == pc
         {

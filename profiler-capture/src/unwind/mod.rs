@@ -31,7 +31,7 @@ pub fn unwind<'a>(
 ) -> Option<Truncation> {
     let mut registers = Cursor::from(registers);
     locations.clear();
-    last.begin(space.generation);
+    last.begin(space.generation, stack);
     // A return address points after its call, and may already be in the next function.
     let mut pc = registers.ip.wrapping_sub(1);
     // Whether unwind information led to it. A frame pointer may lead to any number.
@@ -52,10 +52,10 @@ pub fn unwind<'a>(
         {
             return Some(Truncation::UnknownCode);
         }
-        let site = match space.site(pc, registers.sp) {
+        let site = match space.site(pc) {
             // Fibers end with a return address that no call has pushed, or with 0.
             Ok(site) if matches!(site.rule, Rule::NoCall) && is_return_address => {
-                let root = space.site(registers.ip, registers.sp);
+                let root = space.site(registers.ip);
                 return root.map(|root| locations.push(root.location)).err();
             }
             Ok(site) => site,

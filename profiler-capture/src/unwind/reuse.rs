@@ -7,6 +7,9 @@ use super::address_space::CallSite;
 use crate::arch::StackCopy;
 use crate::arch::unwind::{Bases, Cursor, Rule};
 
+/// About what the frames that differ from the last stack's take.
+const LEAF_BYTES: u64 = 768;
+
 #[derive(Clone, Copy)]
 struct Frame {
     ip: u64,
@@ -33,12 +36,15 @@ pub struct LastStack {
 }
 
 impl LastStack {
-    pub(super) fn begin(&mut self, generation: u64) {
+    pub(super) fn begin(&mut self, generation: u64, stack: StackCopy) {
         if std::mem::replace(&mut self.generation, generation) != generation {
             self.frames.clear();
         }
         self.walked.clear();
         self.candidates = self.frames.len();
+        // Another CPU has written the copy. These words are fetched together, not one after another.
+        let innermost = (0..LEAF_BYTES).step_by(64).map(|offset| stack.base.wrapping_add(offset));
+        innermost.chain(self.checks.iter().rev().map(|it| it[0])).for_each(|it| stack.prefetch(it));
     }
 
     /// If the last stack has this frame with the same callers, gives their locations from the root.

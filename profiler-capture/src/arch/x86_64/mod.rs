@@ -33,10 +33,10 @@ pub(crate) fn counter() -> u64 {
 }
 
 #[inline(always)]
-pub(crate) fn prefetch<T>(value: &T) {
+pub(crate) fn prefetch<T>(address: *const T) {
     use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
     // SAFETY: it is only a hint.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>((&raw const *value).cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
 /// Whether there is a quick instruction that gives the number of the CPU.
