@@ -169,6 +169,12 @@ impl File {
         self.dynamic == own
     }
 
+    pub fn path(&self) -> &[u8] {
+        let name = Some(self.name.get()).filter(|it| !it.is_null());
+        // SAFETY: the loader keeps a string there.
+        name.map_or(&[], |it| unsafe { CStr::from_ptr(it.cast()).to_bytes() })
+    }
+
     pub fn defines(&self, name: Name) -> bool {
         self.definitions(name).next().is_some()
     }

@@ -39,7 +39,7 @@ type Table = [AtomicUsize; NAMES.len()];
 /// The next definition of each [`Function`]. Entries are 0 until they have been looked up.
 pub static NEXT: Table = [const { AtomicUsize::new(0) }; NAMES.len()];
 
-/// A copy of [`NEXT`] that stays 0 if sampling is disabled. The exports then only jump to [`NEXT`].
+/// Where a sampled call goes on. It stays 0 if sampling is disabled. The exports then only jump to [`NEXT`].
 pub static SAMPLED: Table = [const { AtomicUsize::new(0) }; NAMES.len()];
 
 /// Where the shim's `malloc` jumps for a block that is not sampled.
@@ -80,6 +80,26 @@ pub fn resolve() {
         sampled.store(if stands_aside { 0 } else { address }, Relaxed);
     }
     IS_RESOLVED.store(true, Release);
+}
+
+/// libstdc++'s forms of `delete` call each other and then `free`, and each call would pass the shim.
+/// Unless the program replaces one of those, the first call can go to the next `free` instead.
+pub fn shorten_deletes() {
+    let is_libstdcxx = |file: &File| {
+        let name = file.path().rsplit(|&byte| byte == b'/').next();
+        name.is_some_and(|it| it.starts_with(b"libstdc++.so"))
+    };
+    let deletes = NAMES.iter().zip(&SAMPLED).filter(|it| it.0.starts_with("_Zd"));
+    let replaces_delete = |file: &File| {
+        !file.is_the_shim()
+            && !is_libstdcxx(file)
+            && deletes.clone().any(|it| file.defines(&[it.0]))
+    };
+    let has_free = loader::files().find(|file| file.defines(&["free"]));
+    if has_free.is_some_and(File::is_the_shim) && !loader::files().any(replaces_delete) {
+        let free = SAMPLED[Function::free as usize].load(Relaxed);
+        deletes.for_each(|(_, sampled)| sampled.store(free, Relaxed));
+    }
 }
 
 /// The address of the shim's export that forwards to `target`, if there is one.

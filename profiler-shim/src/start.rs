@@ -23,6 +23,7 @@ unsafe extern "C" fn start(_count: i32, _arguments: usize, variables: *const usi
         |it: &&loader::File| it.function("malloc", shim.version_of("malloc")) == malloc;
     let Some(allocator) = later.find(has_malloc) else { return };
     clock::find();
+    next::shorten_deletes();
     // SAFETY: the loader runs a constructor once, after it has relocated the files.
     unsafe {
         modules::note_permanent();

@@ -60,6 +60,15 @@ fn blocks_are_counted_whichever_way_they_reach_glibc() {
 }
 
 #[test]
+fn a_replaced_delete_or_free_is_still_called_by_the_other_forms_of_delete() {
+    for flags in [&["-Wno-sized-deallocation"][..], &["-DOWN_FREE"]] {
+        let lab = Lab::new();
+        let mut program = Command::new(lab.build_with("g++", "own_release.cc", flags));
+        assert!(program.env("LD_PRELOAD", lab.shim()).status().unwrap().success(), "{flags:?}");
+    }
+}
+
+#[test]
 fn direct_calls_of_an_allocators_own_functions_are_counted() {
     for (allocator, binding) in [(JEMALLOC, "lazy"), (TCMALLOC, "now"), (MIMALLOC, "lazy")] {
         let lab = Lab::new();
