@@ -339,7 +339,7 @@ mod tests {
         let mut space = AddressSpace::new(0);
         let path = PathBuf::new();
         space.map(Mapping { start: 0, end: 1 << 30, file_offset: 0, inode: 0, path }, None);
-        let mut location = |pc| space.site(pc, 0).map(|site| site.location as u64);
+        let mut location = |pc| space.site(pc).map(|site| site.location as u64);
         (0..MAX_LOCATIONS as u64).for_each(|pc| assert_eq!(location(pc), Ok(pc)));
         assert_eq!((location(1 << 29), location(7)), (Err(Truncation::TooManyContexts), Ok(7)));
     }

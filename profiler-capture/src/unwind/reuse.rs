@@ -7,7 +7,7 @@ use super::address_space::CallSite;
 use crate::arch::StackCopy;
 use crate::arch::unwind::{Bases, Cursor, Rule};
 
-/// About what the frames that differ from the last stack's take.
+/// The usual size of the frames that differ from those of the last stack.
 const LEAF_BYTES: u64 = 768;
 
 #[derive(Clone, Copy)]
