@@ -1,9 +1,12 @@
 //! The shim, and the USDT probes of other programs.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
-use crate::support::{Daemon, Lab, Ledger, Process, Profile, Service, memprofd, run, until};
+use crate::support::{
+    Context, Daemon, Lab, Ledger, Process, Profile, Service, memprofd, run, until,
+};
 
 const ALLOCATORS: [&str; 3] = ["", "libjemalloc.so.2", "libtcmalloc_minimal.so.4"];
 
@@ -135,6 +138,13 @@ fn the_shim_serves_musl_and_cxx_that_a_c_program_loads() {
     );
     assert_eq!((&*recording.profile.source, &*recording.profile.basis), ("shim", "estimate"));
     assert!(recording.profile.context_of("site_aligned").alloc_bytes > 27_000_000);
+    // The program has neither frame pointers nor an index of its `.eh_frame`.
+    for site in ["site_malloc", "site_calloc", "site_aligned"] {
+        let is_of_site = |it: &&Context| it.frames[0].function.as_deref() == Some(site);
+        let contexts = recording.profile.contexts.iter().filter(is_of_site);
+        let callers = contexts.map(|it| it.frames.get(1).and_then(|it| it.function.as_deref()));
+        assert_eq!(BTreeSet::from_iter(callers), [Some("main")].into(), "{site}");
+    }
 
     let lab = Lab::new();
     let library = lab.build_with("g++", "operators.cc", &["-shared", "-fPIC"]);

@@ -11,6 +11,12 @@ const USUAL_TABLE: u8 = 0x3b;
 /// lld lists an empty function in place of a real one at the same address, which follows it.
 const ENTRIES_AFTER_EMPTY: usize = 16;
 
+/// A CIE's id, its version and the first letter of its augmentation, which follow its length.
+const CIE_START: [u8; 6] = [0, 0, 0, 0, 1, b'z'];
+
+/// Only so much of a segment's end is searched, since that is repeated for each new address.
+const SEARCHED_BYTES: usize = 4 << 20;
+
 /// An FDE, with what its CIE adds.
 pub struct Entry {
     pub code: Range<usize>,
@@ -28,6 +34,9 @@ pub struct Common {
 }
 
 pub fn find(module: &Module, address: usize) -> Option<Entry> {
+    if module.unwind_index().is_none() {
+        return module.constants().find_map(|bytes| search(module, bytes, address));
+    }
     let mut section = Input(module.bytes_from(look_up(module, address)?)?);
     for attempt in 0..ENTRIES_AFTER_EMPTY {
         let length = section.u32()?;
@@ -38,6 +47,20 @@ pub fn find(module: &Module, address: usize) -> Option<Entry> {
         }
     }
     None
+}
+
+/// For a file without an index, such as `musl-gcc` links. Its section headers are not in memory.
+fn search(module: &Module, segment: &'static [u8], address: usize) -> Option<Entry> {
+    let tail = segment.get(segment.len().saturating_sub(SEARCHED_BYTES)..)?;
+    let first = tail.get(4..)?.array_windows().position(|it| *it == CIE_START)?;
+    let mut section = Input(tail.get(first..)?);
+    loop {
+        let length = section.u32().filter(|&it| it != 0)?;
+        let entry = parse_entry(module, section.take(length as usize)?);
+        if entry.as_ref().is_some_and(|it| it.code.contains(&address)) {
+            return entry;
+        }
+    }
 }
 
 /// The address of the last entry that starts at or before `address`.

@@ -7,7 +7,7 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::loader::{self, File};
-use crate::segments::{self, PF_R, PF_X, PT_GNU_EH_FRAME, PT_LOAD, Segment};
+use crate::segments::{self, PF_R, PF_W, PF_X, PT_GNU_EH_FRAME, PT_LOAD, Segment};
 use crate::sys;
 
 /// Further files of the program's start are looked up as if they had been loaded later.
@@ -109,6 +109,13 @@ impl Module {
         let end = self.loaded(PF_R).find(|it| it.contains(&address))?.end;
         // SAFETY: the loader has mapped them.
         Some(unsafe { slice::from_raw_parts(address as *const u8, end - address) })
+    }
+
+    /// The segments that can only be read, or read and run.
+    pub fn constants(&self) -> impl Iterator<Item = &'static [u8]> {
+        let is_constant = |it: &Range<usize>| self.loaded(PF_W).all(|written| written != *it);
+        let segments = self.loaded(PF_R).filter(is_constant);
+        segments.filter_map(|it| self.bytes_from(it.start))
     }
 
     /// The address of its `.eh_frame_hdr`.
