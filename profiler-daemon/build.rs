@@ -7,20 +7,26 @@ use std::process::Command;
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../profiler-shim");
     println!("cargo::rerun-if-changed=../profiler-common/src/shim");
+    build("libmemprofd_shim", &[])?;
+    build("libmemprofd_shim_pages", &["--cfg=pages"])
+}
+
+fn build(name: &str, options: &[&str]) -> Result<(), Box<dyn Error>> {
     let (target, out) = (var("TARGET")?, var("OUT_DIR")?);
-    let object = format!("{out}/shim.o");
+    let object = format!("{out}/{name}.o");
     let mut compile = Command::new(var("RUSTC")?);
     compile
         .args(["../profiler-shim/src/lib.rs", "--crate-name=memprofd_shim"])
         .args(["--crate-type=staticlib", "--emit=obj", "-o", &object, "--target", &target])
         .args(["--edition=2024", "--cfg=preload", "-Copt-level=3", "-Clto", "-Ccodegen-units=1"])
         .args(["-Cpanic=abort", "-Cforce-unwind-tables"])
+        .args(options)
         // A vector load of words that were just stored one by one stalls.
         .arg("-Cno-vectorize-slp");
 
     // rustc's own linking cannot give symbols versions.
     let mut link = Command::new(var("RUSTC_LINKER").unwrap_or("cc".into()));
-    link.args(["-shared", &object, "-o", &format!("{out}/libmemprofd_shim.so")])
+    link.args(["-shared", &object, "-o", &format!("{out}/{name}.so")])
         .arg("-Wl,--version-script=../profiler-shim/exports.map,--build-id,--strip-debug")
         // It needs no library, and so loads into any glibc and into musl.
         .args(["-nostdlib", "-Wl,--eh-frame-hdr,-z,defs,-z,now,-z,noexecstack,-z,initfirst"])

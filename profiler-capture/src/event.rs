@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use profiler_common::event::{self as raw, Allocation, Header, MAX_STACK_BYTES, Tick, kind};
 use profiler_profile::file::FileId;
-use profiler_profile::snapshot::{ColdRule, Losses, ProcessInfo, Source};
+use profiler_profile::snapshot::{BlindSpot, ColdRule, Losses, ProcessInfo, Source};
 use serde::{Deserialize, Serialize};
 
 use crate::process::{MappedFile, Mapping, MemoryReading};
@@ -114,6 +114,43 @@ pub enum Event<'a> {
     ThreadStack(Range<u64>),
     /// They go to each recording that reads the shim and is in its first window.
     EarlierSamples(EarlierSamples),
+    PagesScanned(PageScan),
+}
+
+/// One look at the accessed bits of all placed blocks.
+#[derive(Default, Serialize, Deserialize)]
+pub struct PageScan {
+    /// Since the scan before.
+    pub seconds: f64,
+    pub readings: Vec<PageReading>,
+    /// The widest interval at which the shim has sampled.
+    pub sample_bytes: u64,
+    /// By name.
+    pub safeguard: Option<String>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct PageReading {
+    pub block: PlacedBlock,
+    /// `None` for a block that is too new.
+    pub touch: Option<Touch>,
+}
+
+/// A sampled block that has pages of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PlacedBlock {
+    pub address: u64,
+    pub size: u64,
+    pub born_ns: u64,
+    /// One in 2 to this power of such samples is placed.
+    pub thinning: u8,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Touch {
+    Untouched,
+    Touched,
+    Blind(BlindSpot),
 }
 
 /// A stack that the shim has unwound, as a change to the last one in its slot.

@@ -11,6 +11,7 @@ pub mod files;
 mod governor;
 mod heap;
 pub mod in_process;
+mod pages;
 pub mod probes;
 pub mod process;
 pub mod session;

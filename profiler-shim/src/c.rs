@@ -5,11 +5,12 @@ use core::mem::transmute;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::next::{Function, SAMPLED};
+use crate::pages::Call;
 use crate::sampler;
 use crate::thread::thread;
 
 #[inline(always)]
-fn pass_on(function: Function, [a, b, c]: [u64; 3]) -> usize {
+pub fn pass_on(function: Function, [a, b, c]: [u64; 3]) -> usize {
     let next = SAMPLED[function as usize].load(Relaxed);
     // SAFETY: the export has checked that the entry is set. It is a C function that takes up to
     // three integers and returns one, and it ignores the registers of arguments that it lacks.
@@ -20,7 +21,13 @@ fn pass_on(function: Function, [a, b, c]: [u64; 3]) -> usize {
 
 #[inline(always)]
 fn allocate(function: Function, arguments: [u64; 3], size: u64) -> usize {
-    thread().count(pass_on(function, arguments), size)
+    let call = match function {
+        Function::malloc => Call::Plain,
+        Function::calloc => Call::Zeroed,
+        Function::aligned_alloc | Function::memalign => Call::Aligned,
+        _ => Call::Other,
+    };
+    thread().count(pass_on(function, arguments), size, call)
 }
 
 pub extern "C" fn malloc(size: u64) -> usize {
@@ -44,7 +51,7 @@ fn resize(function: Function, arguments: [u64; 3], size: u64) -> usize {
     if is_sampled {
         sampler::end_resize(old, new, size);
     }
-    thread().count(new, size)
+    thread().count(new, size, Call::Other)
 }
 
 pub extern "C" fn realloc(old: u64, size: u64) -> usize {
@@ -59,7 +66,7 @@ pub unsafe extern "C" fn posix_memalign(into: *mut usize, alignment: u64, size: 
     let error = pass_on(Function::posix_memalign, [into as u64, alignment, size]) as i32;
     if error == 0 {
         // SAFETY: the allocator has just written it.
-        thread().count(unsafe { into.read() }, size);
+        unsafe { into.write(thread().count(into.read(), size, Call::Aligned)) };
     }
     error
 }

@@ -8,13 +8,18 @@ use crate::shared::ring::kind;
 use crate::specs::{Role, Signature};
 use crate::thread::thread;
 use crate::unwind::{Cursor, cache};
-use crate::wrappers::Wrapper;
-use crate::{exports, recording, sampler, samples, sandbox};
+use crate::wrappers::{self, Wrapper};
+use crate::{exports, pages, recording, sampler, samples, sandbox};
 
 /// In jemalloc 5.1 and later, the numbers of `arena`, and of its `reset` and `destroy`.
 const MIB_ARENA: usize = 8;
 const MIB_RESET: usize = 3;
 const MIB_DESTROY: usize = 4;
+
+const SYS_MADVISE: usize = 28;
+const SYS_CLONE: usize = 56;
+const SYS_FORK: usize = 57;
+const SYS_CLONE3: usize = 435;
 
 /// The stack frame of [`call`], which depends on the order of the first fields and the last.
 #[repr(C)]
@@ -103,7 +108,7 @@ body!(
     changing_process, before_change, after_change
 );
 
-/// For a function that may install a seccomp filter, run a program or load a library. It leaves no
+/// For a function that may install a seccomp filter, give advice, run a program or load a library. It leaves no
 /// frame, since such a function can have many arguments, look at its caller, or return on another stack.
 #[unsafe(naked)]
 pub unsafe extern "C" fn observed() {
@@ -213,7 +218,10 @@ extern "C" fn before_sampled(frame: &mut Frame) {
     let begin_resize = |block| if sampler::begin_resize(block) { block } else { 0 };
     frame.resized = 0;
     match frame.signature().role {
-        Role::Free | Role::ResizeOrFree => sampler::forget(frame.pointer()),
+        Role::Free if sampler::forget(frame.pointer()) && !frame.signature().has_result => {
+            frame.wrapper = wrappers::plain_free().unwrap_or(frame.wrapper);
+        }
+        Role::ResizeOrFree => _ = sampler::forget(frame.pointer()),
         Role::Resize | Role::ResizeInPlace => frame.resized = begin_resize(frame.pointer()),
         Role::ResizeInto => frame.resized = begin_resize(frame.pointee()),
         Role::FreeHeap => sampler::forget_any(),
@@ -223,14 +231,17 @@ extern "C" fn before_sampled(frame: &mut Frame) {
     frame.outer_call = thread().outer_call.replace(frame.address());
 }
 
-extern "C" fn after_sampled(frame: &Frame) {
+extern "C" fn after_sampled(frame: &mut Frame) {
     thread().restore_outer_call(frame.outer_call, frame.address());
     let (block, size) = frame.block();
     if frame.resized != 0 {
         sampler::end_resize(frame.resized, block, size);
     }
     if block != 0 {
-        thread().count(block, size);
+        thread().count(block, size, pages::Call::Other);
+    }
+    if pages::IS_BUILT && frame.signature().role == Role::Measure {
+        frame.results[0] = pages::usable_size(frame.pointer(), frame.results[0]);
     }
 }
 
@@ -247,6 +258,7 @@ extern "C" fn before_change(frame: &mut Frame) {
         recording::around_unloading(kind::CODE_MAPPED);
     } else {
         recording::programs::before_fork();
+        pages::note_fork();
         frame.parent_seed = if recording::is_exact() { 0 } else { sampler::seed_child() };
     }
 }
@@ -275,6 +287,14 @@ extern "C" fn observe(frame: &Frame) {
         Role::Shell => recording::programs::before_exec(c"/bin/sh".as_ptr() as usize, None),
         Role::LoadApart if frame.pointer() == 0 => {}
         Role::LoadApart => recording::notice(kind::NEW_NAMESPACE),
-        role => sandbox::note_call(role, [a, b, c, d]),
+        Role::Advise => pages::note_advice(c),
+        role => {
+            match (role, a) {
+                (Role::Syscall, SYS_MADVISE) => pages::note_advice(d),
+                (Role::Syscall, SYS_CLONE | SYS_FORK | SYS_CLONE3) => pages::note_fork(),
+                _ => {}
+            }
+            sandbox::note_call(role, [a, b, c, d]);
+        }
     }
 }

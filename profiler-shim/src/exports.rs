@@ -5,7 +5,7 @@ use core::arch::naked_asm;
 
 use crate::next::{self, Function, SAMPLED, UNSAMPLED_MALLOC, UNSAMPLED_REALLOC};
 use crate::wrappers::{RECORDED_EXPORTS, Wrapper};
-use crate::{c, live, sampler};
+use crate::{c, live, pages, sampler};
 
 /// Preserves the three argument registers across a call. The stack must be aligned as at a
 /// function's entry.
@@ -115,7 +115,8 @@ macro_rules! releasers {
                 live::test_filter!(),
                 "jne 3f"
             ],
-            ["jmp rax", "3:", keeping_arguments!("call {forget}"), "jmp 2b"],
+            ["jmp rax", "3:", keeping_arguments!("call {forget}"), "test al, al", "jz 2b", "jmp [rip + {sampled} + 8 * {free}]"],
+            free = const Function::free as usize,
             factor = const live::HASH_FACTOR,
 
             counts = sym live::COUNTS,
@@ -163,6 +164,9 @@ pub unsafe extern "C" fn pass_on_new() {
         "xor r10d, r10d",
         "2: mov [rsp], r10",
         "mov [rsp + 8], rdi",
+        ".if {places}",
+        "mov [rsp + 16], rax",
+        ".endif",
         "mov fs:[r11 + 8], rsp",
         "call rax",
         "mov r11, [rip + memprofd_thread@GOTTPOFF]",
@@ -180,12 +184,14 @@ pub unsafe extern "C" fn pass_on_new() {
         "4: mov qword ptr fs:[r11], 0",
         "5: mov [rsp], rdx",
         "mov rdi, rax",
+        "mov rdx, [rsp + 16]",
         "call {count}",
         "mov rdx, [rsp]",
         "jmp 3b",
         ".cfi_endproc",
         personality = sym exception_passes,
         count = sym sampler::count,
+        places = const pages::IS_BUILT as u8,
     )
 }
 

@@ -2,7 +2,8 @@
 //! through the `otel_memory` USDT probes, or sends them to `memprofd record` through shared memory.
 //!
 //! It is built as a library, with its exports, only under `--cfg preload`. That build links no
-//! other code, not even `core`, so it fails if anything can panic.
+//! other code, not even `core`, so it fails if anything can panic. With `--cfg pages` too, it gives
+//! sampled blocks [pages] of their own.
 
 #![cfg_attr(not(test), no_std)]
 #![cfg_attr(not(preload), allow(dead_code))]
@@ -16,6 +17,7 @@ mod live;
 mod loader;
 mod markers;
 mod next;
+mod pages;
 mod poisson;
 mod rebind;
 mod recording;

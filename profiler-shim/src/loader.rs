@@ -175,6 +175,15 @@ impl File {
         name.map_or(&[], |it| unsafe { CStr::from_ptr(it.cast()).to_bytes() })
     }
 
+    /// The last part of its path.
+    pub fn name(&self) -> &[u8] {
+        self.path().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+    }
+
+    pub fn is_the_executable(&self) -> bool {
+        files().next().is_some_and(|first| core::ptr::eq(first, self))
+    }
+
     pub fn defines(&self, name: Name) -> bool {
         self.definitions(name).next().is_some()
     }

@@ -4,7 +4,9 @@ use core::arch::{asm, global_asm};
 use core::sync::atomic::AtomicU16;
 use core::sync::atomic::Ordering::Relaxed;
 
-pub const DEFAULT_INTERVAL: u64 = 512 << 10;
+use crate::{pages, shared};
+
+pub const DEFAULT_INTERVAL: u64 = if pages::IS_BUILT { shared::pages::INTERVAL } else { 512 << 10 };
 
 // The kernel increments a semaphore for each of its probes that is attached. For that, the
 // semaphore must be in the file's data.
@@ -73,7 +75,7 @@ wider = sym WIDER,
     options(att_syntax),
 );
 
-/// The sampling interval, from 64 bytes to 1 GiB.
+/// The sampling interval that the reader has chosen.
 pub fn interval() -> u64 {
     DEFAULT_INTERVAL << WIDER.load(Relaxed).min(11) >> NARROWER.load(Relaxed).min(13)
 }

@@ -85,10 +85,7 @@ pub fn resolve() {
 /// libstdc++'s forms of `delete` call each other and then `free`, and each call would pass the shim.
 /// Unless the program replaces one of those, the first call can go to the next `free` instead.
 pub fn shorten_deletes() {
-    let is_libstdcxx = |file: &File| {
-        let name = file.path().rsplit(|&byte| byte == b'/').next();
-        name.is_some_and(|it| it.starts_with(b"libstdc++.so"))
-    };
+    let is_libstdcxx = |file: &File| file.name().starts_with(b"libstdc++.so");
     let deletes = NAMES.iter().zip(&SAMPLED).filter(|it| it.0.starts_with("_Zd"));
     let replaces_delete = |file: &File| {
         !file.is_the_shim()

@@ -19,13 +19,15 @@ const R_X86_64_COPY: u32 = 5;
 const R_X86_64_GLOB_DAT: u32 = 6;
 const R_X86_64_JUMP_SLOT: u32 = 7;
 
-/// A file with one of these has a `malloc` that calls no other file's allocator.
-const SELF_CONTAINED: [&str; 4] = ["__libc_start_main", "mallocx", "mi_malloc", "tc_malloc"];
+/// Whether it is a C library or a known allocator, whose `malloc` calls no other file's.
+pub fn is_self_contained(file: &File) -> bool {
+    ["__libc_start_main", "mallocx", "mi_malloc", "tc_malloc"].iter().any(|it| file.defines(&[it]))
+}
 
 /// # Safety
 /// It may run only once, after the loader has relocated the files of the program's start.
 pub unsafe fn all(shim: &'static File, has_next_malloc: &'static File) {
-    let is_self_contained = SELF_CONTAINED.iter().any(|it| has_next_malloc.defines(&[it]));
+    let is_self_contained = is_self_contained(has_next_malloc);
     if !is_self_contained {
         UNSAMPLED_MALLOC.store(c::pass_on_malloc as *const () as usize, Relaxed);
     }

@@ -5,7 +5,10 @@ use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::thread::{Thread, stack_pointer, thread};
 
+use crate::pages::{self, Call};
 use crate::{live, markers, poisson, recording, report, samples};
+
+const WIDEST_FOR_ROOM: u64 = 512 << 10;
 
 /// Varies the seeds of new threads, which may reuse an address.
 static THREAD_SEEDS: AtomicU64 = AtomicU64::new(0);
@@ -17,11 +20,12 @@ static MISSES_FREES: AtomicBool = AtomicBool::new(false);
 static HAS_NEW_SAMPLES: AtomicBool = AtomicBool::new(false);
 
 impl Thread {
-    /// An empty block counts as one byte, or it could never be sampled.
+    /// Gives the block that the program is to get. An empty block counts as one byte, or it could
+    /// never be sampled.
     #[inline(always)]
-    pub fn count(&self, address: usize, size: u64) -> usize {
+    pub fn count(&self, address: usize, size: u64, call: Call) -> usize {
         match self.countdown.get().saturating_sub(size.max(1)) {
-            0 => sample(address, size),
+            0 => sample(address, size, call),
             left => {
                 self.countdown.set(left);
                 address
@@ -40,7 +44,7 @@ impl Thread {
         is_new
     }
 
-    fn next_random(&self) -> u64 {
+    pub fn next_random(&self) -> u64 {
         let mut state = self.random.get();
         let number = poisson::random(&mut state);
         self.random.set(state);
@@ -48,22 +52,35 @@ impl Thread {
     }
 
     fn draw(&self) -> u64 {
-        self.interval.set(if recording::is_on() {
-            recording::sample_bytes()
-        } else {
-            markers::interval()
-        });
+        let mut interval =
+            if recording::is_on() { recording::sample_bytes() } else { markers::interval() };
+        if pages::IS_BUILT {
+            // At its narrow interval, a large heap would overflow the set of live blocks.
+            let for_room = samples::interval().min(WIDEST_FOR_ROOM);
+            interval = if for_room > markers::DEFAULT_INTERVAL {
+                interval.max(for_room)
+            } else {
+                interval
+            };
+            pages::note_interval(interval);
+        }
+        self.interval.set(interval);
         poisson::gap(self.next_random(), self.interval.get())
     }
 }
 
-pub extern "C" fn count(address: usize, size: u64) -> usize {
-    thread().count(address, size)
+/// Only the build that places blocks passes the `function` that has given this one.
+pub extern "C" fn count(address: usize, size: u64, function: usize) -> usize {
+    thread().count(
+        address,
+        size,
+        if pages::IS_BUILT { pages::call_of(function) } else { Call::Other },
+    )
 }
 
 /// Handles a block that has used up the countdown, and returns its address.
 #[cold]
-fn sample(address: usize, size: u64) -> usize {
+fn sample(mut address: usize, size: u64, call: Call) -> usize {
     let thread = thread();
     if thread.seed_if_new()
         && let left @ 1.. = thread.draw().saturating_sub(size.max(1))
@@ -78,7 +95,7 @@ fn sample(address: usize, size: u64) -> usize {
         thread.outer_call.set(0);
     }
     if address != 0 && !is_nested && poisson::is_kept(thread.next_random(), size.max(1), interval) {
-        take(address, size, interval);
+        address = take(address, size, interval, call);
         HAS_NEW_SAMPLES.store(true, Relaxed);
         if misses_frees() {
             forget_any();
@@ -87,13 +104,17 @@ fn sample(address: usize, size: u64) -> usize {
     address
 }
 
-fn take(address: usize, size: u64, interval: u64) {
+fn take(mut address: usize, size: u64, interval: u64, call: Call) -> usize {
     // The table keeps a sample of the samples, if its own interval is wider.
     let [weight, kept_weight] =
         [interval, interval.max(samples::interval())].map(|it| poisson::weight(size.max(1), it));
     let is_kept = !recording::is_on() && thread().next_random() % kept_weight.max(1) < weight;
     let sample =
         if is_kept || report::wants_stack() { samples::add(address, size, kept_weight) } else { 0 };
+    if pages::IS_BUILT && sample != 0 && (is_kept || report::is_watched()) {
+        address = pages::place(address, size, call, sample);
+        samples::set_address(sample, address);
+    }
     if is_kept {
         samples::set_live(sample, true);
         (sample == 0).then(samples::note_loss);
@@ -106,9 +127,11 @@ fn take(address: usize, size: u64, interval: u64) {
     if !is_kept {
         samples::remove(sample);
     }
-    if is_kept || is_watched {
+    // The free of a placed block must be seen, even if its reader has just left.
+    if is_kept || is_watched || (pages::IS_BUILT && sample != 0) {
         live::insert(address, if is_kept { sample } else { 0 });
     }
+    address
 }
 
 /// From now on, every call takes the exports' slow paths.
@@ -117,11 +140,13 @@ pub fn stop() {
 }
 
 /// Must run before the allocator frees the block, since another thread may then get the address.
-pub extern "C" fn forget(address: usize) {
-    if let Some(sample) = live::remove(address) {
+/// Tells whether it is a placed block, which only a function that takes no size may free.
+pub extern "C" fn forget(address: usize) -> bool {
+    live::remove(address).is_some_and(|sample| {
         samples::remove(sample);
         report::free(address);
-    }
+        pages::unwatch(address)
+    })
 }
 
 /// As [`forget`], for a call that may fail. If it returns `true`, [`end_resize`] must follow.
@@ -141,17 +166,26 @@ fn begin_sampled_resize(address: usize, sample: samples::Sample) {
         samples::remove(outer.1);
     }
     report::begin_resize(address);
+    if pages::unwatch(address) {
+        thread().resized_placed.set(address);
+    }
 }
 
 /// No new block for a size other than 0 means that the old one is still there.
 #[cold]
 pub fn end_resize(old: usize, new: usize, size: u64) {
     let (_, sample) = thread().resized.take();
-    if new == 0 && size != 0 {
+    let has_failed = new == 0 && size != 0;
+    let stays_placed = pages::IS_BUILT
+        && thread().resized_placed.take() == old
+        && (has_failed || new == old)
+        && pages::keep_unwatched(old);
+    if has_failed {
         samples::set_live(sample, true);
         live::insert(old, sample);
     } else {
         samples::remove(sample);
+        stays_placed.then(|| live::insert(old, 0));
     }
     report::end_resize(old, new, size);
 }
@@ -168,6 +202,7 @@ pub fn abandon_call() {
 pub fn forget_any() {
     if HAS_NEW_SAMPLES.swap(false, Relaxed) {
         samples::doubt_all();
+        pages::note_unreported_frees();
         report::unreported_frees();
     }
 }
@@ -180,6 +215,7 @@ pub fn misses_frees() -> bool {
 /// From now on, no block may count as live.
 pub fn stop_following() {
     MISSES_FREES.store(true, Relaxed);
+    pages::note_unreported_frees();
     forget_any();
 }
 

@@ -127,6 +127,11 @@ fn chain(sample: Sample) -> impl Iterator<Item = u16> + Clone {
     all.skip(1).take(MAX_FRAMES)
 }
 
+/// For a sample that is not live yet.
+pub fn set_address(sample: Sample, address: usize) {
+    chunk(sample)[first::ADDRESS].store(!address as u64, Relaxed);
+}
+
 /// A reader takes only the samples that are live.
 pub fn set_live(sample: Sample, is_live: bool) {
     if sample != 0 {

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use crate::specs::Role;
 use crate::unwind::cache;
-use crate::{recording, samples};
+use crate::{pages, recording, samples, sys};
 
 const SYS_PRCTL: u32 = 157;
 const SYS_SECCOMP: u32 = 317;
@@ -49,7 +49,20 @@ pub fn note_call(role: Role, arguments: [usize; 4]) {
         // Afterwards they could not.
         cache::grow();
         (!recording::is_exact()).then(samples::grow);
+        pages::IS_BUILT.then(pages::note_filter);
     }
     HAS_FILTER.fetch_or(filters, Relaxed);
     FORBIDS_COUNTER.fetch_or(forbids_counter, Relaxed);
+}
+
+/// How many seccomp filters the process has. Call it only at the start.
+pub fn inherited_filters() -> Option<u64> {
+    let mut buffer = [0; 8192];
+    let mut lines = sys::read_file(c"/proc/self/status", &mut buffer)?.split(|&byte| byte == b'\n');
+    lines.find_map(|it| it.strip_prefix(b"Seccomp_filters:")).map(number)
+}
+
+pub fn number(text: &[u8]) -> u64 {
+    let digits = text.iter().filter(|it| it.is_ascii_digit());
+    digits.fold(0, |sum: u64, digit| sum.wrapping_mul(10).wrapping_add((digit - b'0').into()))
 }

@@ -1,6 +1,6 @@
 //! The functions that get wrappers, and the meanings of their arguments.
 
-use crate::recording;
+use crate::{pages, recording};
 
 /// The parts of a symbol's name.
 pub type Name<'a> = &'a [&'a str];
@@ -28,6 +28,8 @@ pub enum Role {
     FreeHeap,
     /// Runs the jemalloc control that its pointer argument names.
     Control,
+    /// Returns the usable size of the block in its pointer argument.
+    Measure,
     /// Makes a process, and returns 0 in that one.
     Fork,
     /// The same, but the new process may run a function of its own, or the old one may exit.
@@ -39,6 +41,7 @@ pub enum Role {
     Map,
     Unmap,
     Remap,
+    Advise,
     Prctl,
     Syscall,
     /// Runs the program that its pointer argument names. Its size argument is the environment.
@@ -63,6 +66,8 @@ pub struct Signature {
     pub pointer: u8,
     /// Whether it is an `operator new`.
     pub may_throw: bool,
+    /// Whether a function that frees has a result, so that `free` cannot stand for it.
+    pub has_result: bool,
 }
 
 /// Stands for an argument that a function does not have.
@@ -70,7 +75,7 @@ const NO: u8 = u8::MAX;
 
 impl Signature {
     pub const fn of(role: Role) -> Self {
-        Self { role, size: NO, count: NO, pointer: NO, may_throw: false }
+        Self { role, size: NO, count: NO, pointer: NO, may_throw: false, has_result: false }
     }
 
     const fn at(self, pointer: u8) -> Self {
@@ -98,6 +103,7 @@ const ALLOCATE: Signature = Signature::of(Role::Allocate);
 const NEW: Signature = Signature { may_throw: true, ..ALLOCATE.sized(0) };
 const RESIZE: Signature = Signature::of(Role::Resize);
 const FREE: Signature = Signature::of(Role::Free).at(0);
+const FREE_AND_TELL: Signature = Signature { has_result: true, ..FREE };
 const COPY_STRING: Signature = Signature::of(Role::CopyString);
 
 /// Signatures, each with the names of its functions.
@@ -127,10 +133,15 @@ const C: Table = &[
     (Signature::of(Role::ResizeOrFree).at(0).sized(1), "reallocf"),
     (Signature::of(Role::ResizeInto).at(0).counted(1), "reallocarr"),
     (Signature::of(Role::ResizeInPlace).at(0).sized(1), "xallocx"),
-    (FREE, "free cfree vfree free_sized free_aligned_sized dallocx sdallocx free_with_usize"),
+    (FREE, "free cfree vfree free_sized free_aligned_sized dallocx sdallocx"),
+    (FREE_AND_TELL, "free_with_usize"),
     (Signature::of(Role::Control).at(0), "mallctl"),
     (Signature::of(Role::Control).at(0).sized(1), "mallctlbymib"),
 ];
+
+/// These are wrapped only where blocks are placed, and are looked for under every prefix.
+const MEASURES: Table =
+    &[(Signature::of(Role::Measure).at(0), "malloc_usable_size malloc_size usable_size sallocx")];
 
 /// The C library's own call `malloc`, and those of an allocator that overrides them may not.
 const STRING_COPIES: Table =
@@ -204,7 +215,8 @@ const MIMALLOC: Table = &[
     (RESIZE.at(0).counted(1), "aligned_recalloc aligned_offset_recalloc new_reallocn"),
     (COPY_STRING, "mbsdup"),
     (Signature::of(Role::CopyStringInto).at(0), "dupenv_s"),
-    (FREE, "free_size free_aligned free_size_aligned free_small ufree"),
+    (FREE, "free_size free_aligned free_size_aligned free_small"),
+    (FREE_AND_TELL, "ufree"),
     (Signature::of(Role::FreeHeap).at(0), "heap_destroy subproc_destroy"),
 ];
 
@@ -226,8 +238,11 @@ pub fn of_export(name: &str) -> Option<Signature> {
 /// Visits the names that a file may have, given those that it `defines`. A name may come twice.
 pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Signature)) {
     let has_allocator = |prefix| defines(&[prefix, "malloc"]) && defines(&[prefix, "free"]);
+    let places = pages::IS_BUILT && !recording::is_exact();
     for (prefix, own) in PREFIXES.into_iter().filter(|it| has_allocator(it.0)) {
-        entries(C).chain(entries(own)).for_each(|(name, it)| visit(&[prefix, name], it));
+        let all =
+            entries(C).chain(entries(own)).chain(entries(if places { MEASURES } else { &[] }));
+        all.for_each(|(name, it)| visit(&[prefix, name], it));
     }
     for (name, signature) in entries(if has_allocator("mi_") { MIMALLOC_WITH_HEAPS } else { &[] }) {
         visit(&["mi_", name], signature);
@@ -240,6 +255,7 @@ pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Sign
             .chain(entries(RESTRICTIONS))
             .chain(entries(if_recorded))
             .for_each(|(name, it)| visit(&[name], it));
+        places.then(|| visit(&["madvise"], Signature::of(Role::Advise)));
     } else if has_allocator("") {
         entries(STRING_COPIES).for_each(|(name, it)| visit(&[name], it));
     }

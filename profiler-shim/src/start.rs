@@ -6,7 +6,7 @@ use crate::environment::Environment;
 use crate::next::{self, Function, SAMPLED};
 use crate::shared::ring::VARIABLE;
 use crate::unwind::{modules, stack};
-use crate::{clock, loader, rebind, recording, sampler, wrappers};
+use crate::{clock, loader, pages, rebind, recording, sampler, wrappers};
 
 /// The shim is linked with `-z initfirst`, so glibc runs this before any other constructor, even a
 /// sanitizer's. It must therefore call nothing outside the shim.
@@ -27,13 +27,16 @@ unsafe extern "C" fn start(_count: i32, _arguments: usize, variables: *const usi
     // SAFETY: the loader runs a constructor once, after it has relocated the files.
     unsafe {
         modules::note_permanent();
-        if let Some(environment) = Environment::at_start(variables) {
+        let environment = Environment::at_start(variables);
+        if let Some(environment) = environment {
             stack::note_main(environment.stack_top());
             environment.trusted(VARIABLE).into_iter().for_each(|it| recording::start(it));
         }
         if recording::is_exact() {
             wrappers::record_exports();
             sampler::stop();
+        } else if pages::IS_BUILT {
+            pages::start(allocator, environment);
         }
         rebind::all(shim, allocator);
     }

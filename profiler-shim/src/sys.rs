@@ -1,6 +1,7 @@
 //! What the shim would otherwise take from the C library.
 
 use core::arch::asm;
+use core::ffi::CStr;
 use core::ops::Range;
 use core::sync::atomic::Ordering::{AcqRel, Acquire};
 use core::sync::atomic::{AtomicU32, AtomicU64};
@@ -14,7 +15,7 @@ pub const READ: usize = 1;
 pub const WRITE: usize = 2;
 pub const EXECUTE: usize = 4;
 
-pub const READ_BYTES: isize = 0;
+const READ_BYTES: isize = 0;
 const CLOSE: isize = 3;
 pub const STAT: isize = 4;
 pub const POLL: isize = 7;
@@ -31,8 +32,21 @@ pub const GETRLIMIT: isize = 97;
 pub const GETTID: isize = 186;
 const FUTEX: isize = 202;
 pub const CLOCK_GETTIME: isize = 228;
-pub const OPENAT: isize = 257;
+const OPENAT: isize = 257;
 pub const MEMFD_CREATE: isize = 319;
+
+/// The values for `madvise`.
+pub mod advice {
+    pub const NORMAL: usize = 0;
+    pub const RANDOM: usize = 1;
+    pub const SEQUENTIAL: usize = 2;
+    pub const DONTFORK: usize = 10;
+    pub const NOHUGEPAGE: usize = 15;
+    pub const DONTDUMP: usize = 16;
+    pub const WIPEONFORK: usize = 18;
+    pub const COLD: usize = 20;
+    pub const PAGEOUT: usize = 21;
+}
 
 pub struct Descriptor(pub usize);
 
@@ -82,6 +96,24 @@ pub fn ns_of([seconds, ns]: [u64; 2]) -> u64 {
     seconds.wrapping_mul(1_000_000_000).wrapping_add(ns)
 }
 
+/// Gives the start of a file. It makes only calls that the loader has made too.
+pub fn read_file<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    const AT_FDCWD: usize = -100isize as usize;
+    const CLOEXEC: usize = 0o2000000;
+    // SAFETY: the path and the buffer are valid.
+    let bytes = unsafe {
+        let file = Descriptor(call(OPENAT, [AT_FDCWD, path.as_ptr() as usize, CLOEXEC])?);
+        call(READ_BYTES, [file.0, buffer.as_mut_ptr() as usize, buffer.len()])?
+    };
+    buffer.get(..bytes)
+}
+
+/// For advice that leaves the contents as they are. Tells whether it was taken.
+pub fn advise(pages: &Range<usize>, advice: usize) -> bool {
+    // SAFETY: no memory changes.
+    !sandbox::has_filter() && unsafe { syscall(MADVISE, [pages.start, pages.len(), advice]) == 0 }
+}
+
 fn map_with_advice(bytes: usize, flags: usize, descriptor: usize, advice: usize) -> Option<usize> {
     // SAFETY: the mapping is new.
     unsafe {
@@ -93,25 +125,22 @@ fn map_with_advice(bytes: usize, flags: usize, descriptor: usize, advice: usize)
 /// A forked child does not get the mapping.
 pub fn map_shared(descriptor: usize, bytes: usize) -> Option<usize> {
     const MAP_SHARED: usize = 1;
-    const MADV_DONTFORK: usize = 10;
-    map_with_advice(bytes, MAP_SHARED, descriptor, MADV_DONTFORK)
+    map_with_advice(bytes, MAP_SHARED, descriptor, advice::DONTFORK)
 }
 
 pub fn map_wiped_on_fork(bytes: usize) -> Option<usize> {
-    const MADV_WIPEONFORK: usize = 18;
-    map_with_advice(bytes, SPARSE, usize::MAX, MADV_WIPEONFORK)
+    map_with_advice(bytes, SPARSE, usize::MAX, advice::WIPEONFORK)
 }
 
 /// For memory of which little is used. Huge pages would make the rest resident too.
 /// The address is put into `place`, unless another thread has been first.
 pub fn map_once(place: &AtomicU64, bytes: usize) -> Option<usize> {
-    const MADV_NOHUGEPAGE: usize = 15;
     const MUNMAP: isize = 11;
     if place.load(Acquire) == 0 && !sandbox::has_filter() {
         // SAFETY: the mapping is new. A kernel without huge pages refuses the advice.
         unsafe {
             let address = call(MMAP, [0, bytes, READ | WRITE, SPARSE, usize::MAX])?;
-            call(MADVISE, [address, bytes, MADV_NOHUGEPAGE]);
+            call(MADVISE, [address, bytes, advice::NOHUGEPAGE]);
             if place.compare_exchange(0, address as u64, AcqRel, Acquire).is_err() {
                 call(MUNMAP, [address, bytes]);
             }

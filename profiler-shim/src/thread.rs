@@ -18,6 +18,8 @@ pub struct Thread {
     pub random: Cell<u64>,
     /// The sampled block that is being resized, or 0.
     pub resized: Cell<(usize, Sample)>,
+    /// The same, if it is a placed block.
+    pub resized_placed: Cell<usize>,
 
     /// The start and the end of its stack, or zeros before the first walk.
     pub stack: Cell<[usize; 2]>,

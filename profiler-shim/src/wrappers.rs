@@ -5,7 +5,7 @@ use core::arch::naked_asm;
 use core::mem::offset_of;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::next::{NAMES, NEXT, SAMPLED};
+use crate::next::{Function, NAMES, NEXT, SAMPLED};
 use crate::specs::{self, Role, Signature};
 use crate::{call, exports, live, recording};
 
@@ -31,6 +31,13 @@ static mut WRAPPERS: [Wrapper; MAX_WRAPPERS] = unsafe { core::mem::zeroed() };
 /// Where the exports go on while every call is recorded.
 // SAFETY: all zeros is a valid value.
 pub static mut RECORDED_EXPORTS: [Wrapper; NAMES.len()] = unsafe { core::mem::zeroed() };
+
+/// The allocator's `free`, which takes the place of any other such function for a placed block.
+pub fn plain_free() -> Option<&'static Wrapper> {
+    let free = NEXT[Function::free as usize].load(Relaxed);
+    // SAFETY: these no longer change.
+    unsafe { (&raw const WRAPPERS).as_ref() }?.iter().find(|it| it.target == free)
+}
 
 /// # Safety
 /// The program must have no second thread yet.
@@ -81,11 +88,17 @@ impl Wrappers {
                 call::changing_process as *const ()
             }
             Signature {
-                role: Role::Prctl | Role::Syscall | Role::Exec | Role::Shell | Role::LoadApart,
+                role:
+                    Role::Advise
+                    | Role::Prctl
+                    | Role::Syscall
+                    | Role::Exec
+                    | Role::Shell
+                    | Role::LoadApart,
                 ..
             } => call::observed as *const (),
             _ if recording::is_exact() => call::recorded as *const (),
-            Signature { role: Role::Free, pointer: 0, .. } => release as *const (),
+            Signature { role: Role::Free | Role::Measure, pointer: 0, .. } => release as *const (),
             Signature { role: Role::Allocate, size: 0, .. } => allocate as *const (),
             _ => call::call as *const (),
         } as usize;
@@ -123,7 +136,7 @@ unsafe extern "C" fn entry_points() {
     )
 }
 
-/// The body for a function that frees its first argument, which is seldom a sampled block.
+/// The body for a function that frees or measures its first argument, which is seldom a sampled block.
 #[unsafe(naked)]
 unsafe extern "C" fn release() {
     naked_asm!(

@@ -118,7 +118,10 @@ impl Aggregator {
         let mut recordings = self.recordings.iter_mut();
         match event {
             &Event::Lost(source, lost) => self.lost[source as usize] = lost,
-            Event::Annotated(annotations) => self.annotations.clone_from(annotations),
+            Event::Annotated(annotations) => {
+                recordings.for_each(|it| it.cold_rule = annotations.cold_rules[it.role as usize]);
+                self.annotations.clone_from(annotations);
+            }
             &Event::RecordingStarted { role, tick_hz, unix_ns } => {
                 self.recordings.retain(|it| it.role != role);
                 let mut recording = Recording::new(role, tick_hz, time_ns, unix_ns);
@@ -152,6 +155,7 @@ impl Aggregator {
             }),
             Event::Stack(stack) => self.number_stack(stack),
             Event::EarlierSamples(earlier) => self.take_earlier(time_ns, earlier),
+            Event::PagesScanned(scan) => recordings.for_each(|it| it.take_scan(time_ns, scan)),
             Event::Execed => self.execed_ns = Some(time_ns),
             // The enforcer has closed this window while its sampling was being changed.
             Event::WindowOpened { window, .. }
@@ -166,7 +170,7 @@ impl Aggregator {
                 self.closed_epochs[source as usize] = Some(epoch);
                 self.recordings
                     .iter_mut()
-                    .for_each(|it| it.close(source, time_ns, overhead_ns, cpu_ns));
+                    .for_each(|it| it.close(source, time_ns, overhead_ns, cpu_ns, &self.lost));
             }
             &Event::MemoryRead(reading) => recordings.for_each(|it| it.read_memory(reading)),
             Event::LateProbe => recordings.for_each(|it| it.own_losses.late_probes += 1),
@@ -310,7 +314,6 @@ impl Aggregator {
         let safeguards = annotations.safeguards.iter().filter_map(|it| Safeguard::from_name(it));
         capture.safeguards.extend(safeguards);
         capture.resident_bytes = annotations.resident_bytes;
-        capture.cold_rule = annotations.cold_rules[role as usize];
         if ending != Ending::Running {
             capture.ending = if self.has_execed() { Ending::Execed } else { ending };
             self.ended = Some(self.recordings.remove(index));

@@ -1,17 +1,23 @@
 //! One profile in the making. A process has a second one while `attach` goes through the daemon.
 
+use std::collections::BTreeSet;
+
 use profiler_common::event::Allocation;
-use profiler_profile::snapshot::{Capture, Context, Coverage, Losses, Snapshot, Source};
+use profiler_profile::snapshot::{
+    Capture, ColdRule, Context, Coverage, Losses, Safeguard, Snapshot, Source,
+};
 
 use super::cross_check::CrossCheck;
 use super::frames::Caller;
 use super::tick_count::TickCount;
 use super::windows::{WindowEnd, Windows};
 use crate::event::{
-    Body, Call, EarlierSample, EarlierSamples, Hit, Lost, PlainCall, Role, SOURCES, Window,
+    Body, Call, EarlierSample, EarlierSamples, Hit, Lost, PageScan, PlainCall, Role, SOURCES,
+    Window,
 };
 use crate::heap::{
-    AllocationTotals, Confidence, ContextId, Heap, Mappings, Moment, SampledAddress, Stacks,
+    AllocationTotals, Circumstances, Confidence, ContextId, Heap, Mappings, Moment, SampledAddress,
+    Stacks,
 };
 use crate::process::MemoryReading;
 
@@ -63,6 +69,9 @@ pub(super) struct Recording {
     /// The source's count of lost frees, as of the last hit.
     lost_frees: u32,
     has_earlier_samples: bool,
+    pub cold_rule: ColdRule,
+    /// Those that the page scans have brought.
+    safeguards: BTreeSet<Safeguard>,
 }
 
 impl Recording {
@@ -86,13 +95,20 @@ impl Recording {
         self.cross_check.open(&window);
     }
 
-    pub fn close(&mut self, source: Source, time_ns: u64, overhead_ns: u64, cpu_ns: u64) {
+    pub fn close(
+        &mut self,
+        source: Source,
+        time_ns: u64,
+        overhead_ns: u64,
+        cpu_ns: u64,
+        lost: &[Lost],
+    ) {
         if self.open_window.take_if(|it| it.source == source).is_some() {
             self.cross_check.close();
             let (ns, (count, bytes)) = (self.since_start(time_ns), self.window_totals());
             self.last_window = (count, bytes);
             let gap = self.windows.end(WindowEnd { ns, cpu_ns, overhead_ns, count, bytes });
-            self.heap.end_window(ns, &gap);
+            self.heap.end_window(ns, &gap, self.circumstances(&self.lost(lost)));
             self.mappings.end_window(ns, &gap);
         }
     }
@@ -124,6 +140,26 @@ impl Recording {
         }
         if !earlier.samples.is_empty() {
             self.heap.history.start_from_level(ns);
+        }
+    }
+
+    pub fn take_scan(&mut self, time_ns: u64, scan: &PageScan) {
+        self.safeguards.extend(scan.safeguard.as_deref().and_then(Safeguard::from_name));
+        if let Some(window) = self.open_window.filter(|it| it.source == Source::Shim) {
+            self.windows.note_sampling(&Window { sample_bytes: scan.sample_bytes, ..window });
+        }
+        self.heap.take_scan(self.since_start(time_ns), scan);
+    }
+
+    fn circumstances(&self, lost: &Lost) -> Circumstances {
+        let ticks = self.tick_count.total(self.tick_hz, lost.ticks);
+        // The time of brief threads may be among the missed ticks too.
+        let unseen = ticks.lost as f64 + ticks.brief_threads.max(ticks.missed) as f64;
+        Circumstances {
+            cold_rule: self.cold_rule,
+            unseen_s: unseen / f64::from(ticks.hz.max(1)),
+            // Any context may own a block that was not seen, or use one after the recording's end.
+            unwatched_blocks: lost.events.evicted_calls.saturating_add(lost.events.outlived_record),
         }
     }
 
@@ -356,12 +392,6 @@ impl Recording {
             coverage.sample_bytes = self.least_weight.unwrap_or(coverage.sample_bytes);
         }
         self.heap.advance(duration_ns);
-        let ticks = self.tick_count.total(self.tick_hz, lost.ticks);
-        // The time of brief threads may be among the missed ticks too.
-        let unseen = ticks.lost as f64 + ticks.brief_threads.max(ticks.missed) as f64;
-        let unseen_s = unseen / f64::from(ticks.hz.max(1));
-        // Any context may own a block that was not seen, or use one after the recording's end.
-        let unwatched = lost.events.evicted_calls.saturating_add(lost.events.outlived_record);
         snapshot.losses = lost.events;
         snapshot.capture = Capture {
             started_unix_ns: self.started_unix_ns,
@@ -377,20 +407,21 @@ impl Recording {
             size_lifetimes: self.heap.history.size_lifetimes(),
             history_step_ns: self.heap.history.step_ns,
             coverage,
-            ticks,
+            ticks: self.tick_count.total(self.tick_hz, lost.ticks),
+            pages: self.heap.page_scans(),
+            cold_rule: self.cold_rule,
+            safeguards: self.safeguards.clone(),
             ..Capture::default()
         };
         let context = |(id, stats): (usize, _)| {
             let (stack, truncation) = stacks.all()[id].clone();
             Context { stack, truncation, stats }
         };
-        let all = self.heap.stats(duration_ns, confidence);
+        let all = self.heap.stats(duration_ns, confidence, self.circumstances(&lost));
         snapshot.contexts.reserve_exact(all.len());
-        for (id, mut stats) in all.enumerate().filter(|(_, stats)| stats.mib.alloc_count > 0) {
-            stats.evidence.unseen_s = unseen_s;
-            stats.evidence.unwatched_blocks += unwatched;
-            snapshot.contexts.push(context((id, stats)));
-        }
+        snapshot
+            .contexts
+            .extend(all.enumerate().filter(|it| it.1.mib.alloc_count > 0).map(context));
         snapshot.mappings =
             self.mappings.stats(duration_ns, confidence).into_iter().map(context).collect();
     }

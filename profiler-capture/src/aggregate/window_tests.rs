@@ -106,7 +106,7 @@ fn profile(load: Load, seed: u64) -> (Snapshot, [u64; 2]) {
         let (now, cpu_ns) = (Duration::from_nanos(ns), program.cpu_ns as u64);
         let budget = plan.as_mut().and_then(|it| it.budget.as_mut());
         if budget.is_some_and(|it| it.update(usage.overhead.probes_ns, now) <= 0.0) {
-            recording.close(source, ns, (usage.overhead.probes_ns - before_ns) as u64, cpu_ns);
+            recording.close(source, ns, (usage.overhead.probes_ns - before_ns) as u64, cpu_ns, &[]);
             (plan, usage.phase) = (None, Phase::Off);
             usage.last_window = recording.summary(ns, &lost).last_window;
         }

@@ -13,6 +13,7 @@ use std::fs::File;
 use std::path::Path;
 
 use profiler_common::probe::{Operands, Signature, flag, role};
+use profiler_common::shim::{pages, samples};
 
 pub use specs::FunctionSpec;
 pub use traits::{
@@ -22,7 +23,7 @@ pub use usdt::read_notes as read_usdt_notes;
 
 pub use crate::arch::Hazards;
 use crate::process::MappedFile;
-use profiler_profile::elf::ElfFile;
+use profiler_profile::elf::{ElfFile, Symbol};
 use profiler_profile::snapshot::Safeguard;
 use profiler_profile::symbolize::DebugSymbols;
 use specs::{Family, Spec};
@@ -106,6 +107,10 @@ pub struct ProbePoints {
     pub narrower: Vec<ProbeSite>,
     /// The shim's USDT probe that asks it to send its samples through a ring.
     pub ring_request: Vec<ProbeSite>,
+    /// Where the shim has its table of live samples. An older shim has none.
+    pub sample_table: Option<u64>,
+    /// The same for its table of placed blocks, which only one of its builds has.
+    pub page_table: Option<u64>,
     pub is_go: bool,
     pub traits: Traits,
     /// The libraries that it is linked with.
@@ -185,8 +190,21 @@ impl AllocatorRegistry {
             log::warn!("a file's USDT probes are not used: {error:#}");
             points.usdt_probes.clear();
         }
+        if points.is_shim() {
+            [points.sample_table, points.page_table] =
+                [samples::SYMBOL, pages::SYMBOL].map(|name| offset_from_code(file, name));
+        }
         points
     }
+}
+
+/// The file offset that a variable would have if it lay in the file as the code does. The address
+/// of the file's code minus that code's offset turns it into an address.
+fn offset_from_code(file: &MappedFile, name: &str) -> Option<u64> {
+    let (code, mut vaddr) = (file.elf.segments.first()?, None);
+    let find = |it: Symbol| vaddr = vaddr.or((it.name == name.as_bytes()).then_some(it.vaddr));
+    file.for_each_symbol(find).ok()?;
+    Some(code.file_offset.wrapping_sub(code.vaddr).wrapping_add(vaddr?))
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ use std::time::Duration;
 use profiler_profile::snapshot::Source;
 
 pub use bucket::Bucket;
-pub use process::{DEFAULT_INTERVAL, YOUNG};
+pub use process::{DEFAULT_INTERVAL, YOUNG, shim_default};
 pub use usage::{HostUsage, Overhead, Phase, Usage};
 
 use crate::event::CaptureConfig;

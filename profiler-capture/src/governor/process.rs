@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use profiler_common::shim::pages;
 use profiler_profile::snapshot::Source;
 
 use super::budget::Budget;
@@ -11,7 +12,7 @@ use super::settling::Settling;
 use super::{Action, Bucket, Overhead, Phase, Plan, Policy, RestCause, Usage};
 use crate::event::CaptureConfig;
 
-/// That of the `otel_memory` convention, and the shim's while nothing changes it.
+/// That of the `otel_memory` convention.
 pub const DEFAULT_INTERVAL: u64 = 512 << 10;
 const MAX_INTERVAL: u64 = 1 << 30;
 
@@ -51,6 +52,11 @@ pub const YOUNG: Duration = Duration::from_secs(3);
 
 /// Memory gained in about the last minute counts this many times.
 const GROWTH_WEIGHT: f64 = 10.0;
+
+/// The shim's interval while nothing changes it.
+pub fn shim_default(places_blocks: bool) -> u64 {
+    if places_blocks { pages::INTERVAL } else { DEFAULT_INTERVAL }
+}
 
 #[derive(Default)]
 pub(super) struct Process {
@@ -368,7 +374,11 @@ impl Process {
 
     fn shim_interval(&self) -> u64 {
         let wanted = self.secondary.unwrap_or(self.policy).config.sample_bytes;
-        self.sample_bytes.max(if wanted == 0 { DEFAULT_INTERVAL } else { wanted })
+        self.sample_bytes.max(if wanted == 0 {
+            shim_default(self.usage.places_blocks)
+        } else {
+            wanted
+        })
     }
 
     /// Widens the shim's interval before the budget runs out, which keeps lifetimes whole, and

@@ -60,6 +60,8 @@ impl Sum for Overhead {
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub source: Source,
+    /// Whether its shim is the one that gives blocks pages of their own.
+    pub places_blocks: bool,
     pub phase: Phase,
     pub windows: u64,
     /// Whether its last window ended because memprofd could not run.

@@ -10,6 +10,9 @@ use profiler_profile::snapshot::{ContextStats, Evidence, scale_mib};
 
 const NS_PER_MS: u64 = 1_000_000;
 
+/// Ticks speak for an adopted block once they have seen half of its life, or this much.
+const MIN_ADOPTED_WATCH_US: u64 = 200_000_000;
+
 pub(super) struct Block {
     pub size: u64,
     /// How many real blocks this sample represents. It is at least 0, and not always a whole
@@ -30,8 +33,10 @@ pub(super) enum Fate {
     Freed,
     /// The block is still live, and is counted as if it were freed now.
     Live,
-    /// Its free may have been missed.
+    /// It was watched until now, and is not any longer.
     Censored,
+    /// It may have been freed unseen, and is censored too.
+    Lost,
 }
 
 impl Block {
@@ -142,19 +147,21 @@ impl Block {
         stats.total_lifetime_us =
             stats.total_lifetime_us.saturating_add(lifetime_us.saturating_mul(weight));
         stats.sizes.record(self.size, weight);
-        if fate == Fate::Censored {
+        if matches!(fate, Fate::Censored | Fate::Lost) {
             let uncertainty = stats.uncertainty.get_or_insert_default();
             uncertainty.censored_count = uncertainty.censored_count.saturating_add(weight);
             uncertainty.censored_bytes = uncertainty.censored_bytes.saturating_add(self.bytes());
-            stats.evidence.unwatched_blocks += 1;
+            stats.evidence.unwatched_blocks += u64::from(fate == Fate::Lost);
         } else {
             stats.lifetimes.record(lifetime_us, weight);
         }
         // No tick has seen the first part of an adopted block's life.
-        let tick_hz = if self.is_adopted() { 0 } else { tick_hz };
-        stats.evidence.watch(self.size, lifetime_us, tick_hz);
+        let watched_us = lifetime_us - self.earlier_us();
+        let tick_hz =
+            if watched_us < self.earlier_us().min(MIN_ADOPTED_WATCH_US) { 0 } else { tick_hz };
+        stats.evidence.watch(self.size, watched_us, tick_hz);
         if let Some(shadow) = &self.shadow {
-            shadow.add_to(stats, Evidence::byte_seconds_of(self.size, lifetime_us), weight);
+            shadow.add_to(stats, Evidence::byte_seconds_of(self.size, watched_us), weight);
         }
     }
 }
@@ -184,12 +191,17 @@ mod tests {
             let source = AddressSource::Operand;
             heap.tick(&[SampledAddress { address, source, accesses, busy_s: 1.0 }]);
             match step % 1000 {
-                0 => heap.end_window(at.ns, &Gap { fill: 1e9, ..Gap::default() }),
+                0 => {
+                    heap.end_window(at.ns, &Gap { fill: 1e9, ..Gap::default() }, Default::default())
+                }
                 1..500 => heap.free(address, at),
                 _ => {}
             }
         }
-        for it in heap.stats(1 << 50, Confidence::Whole).map(|stats| stats.uncertainty()) {
+        for it in heap
+            .stats(1 << 50, Confidence::Whole, Default::default())
+            .map(|stats| stats.uncertainty())
+        {
             assert!((it.count_variance + it.bytes_variance + it.live_bytes_variance).is_finite());
         }
         assert_eq!(heap.totals().sizes.sum, u64::MAX);

@@ -137,8 +137,12 @@ impl LiveBlocks {
         Some((*start, block))
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &(u64, Block)> {
+        self.index.values().flat_map(|&index| &self.groups[index as usize])
+    }
+
     pub fn values(&self) -> impl Iterator<Item = &Block> {
-        self.index.values().flat_map(|&index| &self.groups[index as usize]).map(|it| &it.1)
+        self.iter().map(|it| &it.1)
     }
 
     pub fn into_values(mut self) -> impl Iterator<Item = Block> {

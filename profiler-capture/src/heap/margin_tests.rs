@@ -21,7 +21,7 @@ fn runs_within_margin(blocks: u64, draw_size: impl Fn(&mut fastrand::Rng) -> u64
                 heap.allocate(address, size, chance.recip() as f32, context, at);
             }
         }
-        let stats = heap.stats(1 << 40, Confidence::Whole).next()?;
+        let stats = heap.stats(1 << 40, Confidence::Whole, Default::default()).next()?;
         let margin = Margins::of(&stats, &capture).unwrap().alloc_count;
         Some(stats.mib.alloc_count.abs_diff(blocks) <= margin)
     };
@@ -55,6 +55,10 @@ fn blocks_that_are_always_sampled_have_no_margin() {
     capture.coverage.sample_bytes = INTERVAL;
     let context = Stacks::default().intern(&[], None);
     heap.allocate(0x1000, 100 * INTERVAL, 1.0, context, Moment { ns: 0, cpu: 0 });
-    let margins = Margins::of(&heap.stats(0, Confidence::Whole).next().unwrap(), &capture).unwrap();
+    let margins = Margins::of(
+        &heap.stats(0, Confidence::Whole, Default::default()).next().unwrap(),
+        &capture,
+    )
+    .unwrap();
     assert_eq!((margins.alloc_count, margins.alloc_bytes), (0, 0));
 }

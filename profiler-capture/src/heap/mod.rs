@@ -8,6 +8,7 @@ mod live;
 mod mappings;
 #[cfg(test)]
 mod margin_tests;
+mod pages;
 mod shadow;
 mod stacks;
 mod suspects;
@@ -29,10 +30,12 @@ pub use shadow::{AddressSource, SampledAddress};
 pub use stacks::{ContextId, Stacks};
 pub use totals::{AllocationTotals, BucketCounts};
 
+use crate::event::PageScan;
 use block::{Block, Fate};
 use earlier::EarlierWindows;
 use live::LiveBlocks;
-use profiler_profile::snapshot::{ContextStats, Growth};
+use pages::Pages;
+use profiler_profile::snapshot::{ColdRule, ContextStats, Growth, PageScans};
 use suspects::EarlierSuspects;
 
 /// Once this many blocks are live, a new block is censored at once.
@@ -91,6 +94,25 @@ pub struct Heap {
     /// The tick rate, or 0 if accesses are not sampled.
     tick_hz: u32,
     ticks: u64,
+    /// `None` until the first scan.
+    pages: Option<Box<Pages>>,
+}
+
+/// What a context's evidence depends on, besides its own blocks.
+#[derive(Clone, Copy, Default)]
+pub struct Circumstances {
+    pub cold_rule: ColdRule,
+    /// The CPU time that no tick has seen.
+    pub unseen_s: f64,
+    /// How many blocks of any context may have gone unwatched.
+    pub unwatched_blocks: u64,
+}
+
+impl Circumstances {
+    fn apply_to(self, stats: &mut ContextStats) {
+        stats.evidence.unseen_s = self.unseen_s;
+        stats.evidence.unwatched_blocks += self.unwatched_blocks;
+    }
 }
 
 /// Counts the calls that did not allocate or free a tracked block.
@@ -176,7 +198,7 @@ impl Heap {
             && address - start < around.size
             && let Some(around) = self.blocks.remove(start)
         {
-            self.retire(around, at, Fate::Censored);
+            self.retire(around, at, Fate::Lost);
         }
         self.add(address, Block { is_pooled: true, ..Block::new(size, weight, context, at) }, at);
     }
@@ -187,7 +209,7 @@ impl Heap {
         let bytes = block.bytes();
         if let Some(stale) = self.blocks.insert(address, block) {
             self.counts.unseen_frees += 1;
-            self.retire(stale, at, Fate::Censored);
+            self.retire(stale, at, Fate::Lost);
         }
         if self.contexts.len() <= context.index() {
             self.contexts.resize_with(context.index() + 1, ContextState::default);
@@ -210,7 +232,7 @@ impl Heap {
             && let Some(block) = self.blocks.remove(address)
         {
             self.counts.too_many_blocks += 1;
-            self.retire(block, at, Fate::Censored);
+            self.retire(block, at, Fate::Lost);
         }
     }
 
@@ -269,7 +291,7 @@ impl Heap {
             self.blocks.insert(address, block);
         } else {
             self.counts.unseen_frees += 1;
-            self.retire(block, at, Fate::Censored);
+            self.retire(block, at, Fate::Lost);
         }
     }
 
@@ -290,14 +312,27 @@ impl Heap {
         }
     }
 
-    /// Censors all live blocks, because frees may be missed from `ns` on.
+    pub fn take_scan(&mut self, ns: u64, scan: &PageScan) {
+        self.pages.get_or_insert_default().take_scan(ns, scan, &self.blocks);
+    }
+
+    pub fn page_scans(&self) -> Option<PageScans> {
+        self.pages.as_ref().map(|it| it.scans)
+    }
+
+    /// Censors all live blocks, because any of them may have been freed unseen by `ns`.
     pub fn censor(&mut self, ns: u64) {
+        self.retire_all(ns, Fate::Lost);
+    }
+
+    fn retire_all(&mut self, ns: u64, fate: Fate) {
+        self.pages.iter_mut().for_each(|it| it.note_censoring(ns, &self.blocks));
         self.advance(ns);
         self.suspects.note_censoring(ns, self.growth_by_context());
         self.history.restart(ns);
         let resizing = take(&mut self.resizing).into_values().map(|(_, block)| block);
         for block in take(&mut self.blocks).into_values().chain(resizing) {
-            self.retire(block, Moment { ns, cpu: 0 }, Fate::Censored);
+            self.retire(block, Moment { ns, cpu: 0 }, fate);
         }
     }
 
@@ -324,13 +359,14 @@ impl Heap {
     }
 
     /// Ends the window because the probes were detached at `ns`, and extends its totals over `gap`.
-    pub fn end_window(&mut self, ns: u64, gap: &Gap) {
-        self.censor(ns);
+    pub fn end_window(&mut self, ns: u64, gap: &Gap, circumstances: Circumstances) {
+        self.retire_all(ns, Fate::Censored);
         self.suspects.begin_gap();
         for context in take(&mut self.in_window) {
             let state = &mut self.contexts[context.index()];
             let mut window = take(&mut state.stats);
             state.stats.peak_bytes = take(&mut window.peak_bytes);
+            note_findings(&mut window, circumstances);
             state.earlier.get_or_insert_default().add(window, gap);
         }
         let factor = 1.0 + gap.fill;
@@ -385,10 +421,12 @@ impl Heap {
         &self,
         now_ns: u64,
         confidence: Confidence,
+        circumstances: Circumstances,
     ) -> impl ExactSizeIterator<Item = ContextStats> {
         let resizing = self.resizing.values().map(|(_, block)| block);
         let mut live: Vec<&Block> = self.blocks.values().chain(resizing).collect();
         live.sort_unstable_by_key(|block| Reverse((block.context.index(), block.born_ns)));
+        let pages = self.pages.as_ref().map(|it| it.by_context()).unwrap_or_default();
         self.contexts.iter().enumerate().map(move |(context, state)| {
             let mut state = state.clone();
             state.update_peak(self.peaks);
@@ -400,10 +438,25 @@ impl Heap {
                 state.stats.history = self.history.readings_of(context);
             }
             state.stats.earlier_growth = self.suspects.of(context, now_ns).map(Box::new);
-            match (state.earlier, confidence) {
+            let pages = pages.get(&context);
+            if state.earlier.is_some() || pages.is_some_and(|it| it.has_outlived_censoring()) {
+                note_findings(&mut state.stats, circumstances);
+            }
+            let mut stats = match (state.earlier, confidence) {
                 (None, Confidence::Whole) => state.stats,
                 (earlier, _) => earlier.unwrap_or_default().with_open(&state.stats, confidence),
-            }
+            };
+            circumstances.apply_to(&mut stats);
+            pages.inspect(|it| it.add_to(&mut stats));
+            stats
         })
     }
+}
+
+/// Judges one window by itself. The circumstances are added to the windows' sum, and only once.
+fn note_findings(window: &mut ContextStats, circumstances: Circumstances) {
+    let evidence = window.evidence;
+    circumstances.apply_to(window);
+    window.note_findings(circumstances.cold_rule);
+    window.evidence = evidence;
 }

@@ -10,16 +10,23 @@ fn ms(ms: u64) -> Moment {
 }
 
 fn live(heap: &Heap) -> Vec<u64> {
-    heap.stats(0, Confidence::Whole).map(|stats| stats.live_bytes).collect()
+    heap.stats(0, Confidence::Whole, Default::default()).map(|stats| stats.live_bytes).collect()
 }
 
 #[test]
 fn a_live_block_counts_once_however_many_snapshots_see_it() {
     let mut heap = Heap::default();
     heap.allocate(0x100, 40, 1.0, A, ms(10));
-    assert_eq!(heap.stats(ms(30).ns, Confidence::Whole).next().unwrap().mib.total_lifetime, 20);
+    assert_eq!(
+        heap.stats(ms(30).ns, Confidence::Whole, Default::default())
+            .next()
+            .unwrap()
+            .mib
+            .total_lifetime,
+        20
+    );
     heap.free(0x100, ms(50));
-    let stats = &heap.stats(ms(90).ns, Confidence::Whole).next().unwrap();
+    let stats = &heap.stats(ms(90).ns, Confidence::Whole, Default::default()).next().unwrap();
     assert_eq!(
         (stats.mib.alloc_count, stats.mib.total_size, stats.mib.total_lifetime),
         (1, 40, 40)
@@ -44,10 +51,16 @@ fn a_failed_realloc_keeps_the_block_and_its_age() {
     let mut heap = Heap::default();
     heap.allocate(0x100, 10, 1.0, A, ms(0));
     heap.begin_resize(1, 0x100, ms(1));
-    assert_eq!(heap.stats(0, Confidence::Whole).next().unwrap().mib.alloc_count, 1);
+    assert_eq!(
+        heap.stats(0, Confidence::Whole, Default::default()).next().unwrap().mib.alloc_count,
+        1
+    );
     heap.abort_resize(1, ms(2));
     heap.free(0x100, ms(9));
-    assert_eq!(heap.stats(0, Confidence::Whole).next().unwrap().mib.total_lifetime, 9);
+    assert_eq!(
+        heap.stats(0, Confidence::Whole, Default::default()).next().unwrap().mib.total_lifetime,
+        9
+    );
     assert_eq!(heap.counts, AnomalyCounters::default());
 }
 
@@ -58,7 +71,7 @@ fn blocks_from_before_the_attach_are_counted_apart() {
     heap.begin_resize(1, 0x200, ms(0));
     heap.commit_resize(1, ms(0));
     assert_eq!(heap.counts.unknown_frees, 2);
-    assert_eq!(heap.stats(0, Confidence::Whole).len(), 0);
+    assert_eq!(heap.stats(0, Confidence::Whole, Default::default()).len(), 0);
 }
 
 #[test]
@@ -86,7 +99,9 @@ fn the_model_equals_a_naive_one() {
                 at_peak = held(&blocks);
             }
         }
-        for (context, stats) in heap.stats(ms(400).ns, Confidence::Whole).enumerate() {
+        for (context, stats) in
+            heap.stats(ms(400).ns, Confidence::Whole, Default::default()).enumerate()
+        {
             assert_eq!(
                 (stats.mib.alloc_count, stats.mib.total_size),
                 totals[context],
@@ -112,7 +127,7 @@ fn counters_are_added_by_index_and_cleared_on_reuse() {
     heap.tick(&[operand(0x1008)]);
     heap.allocate(0x1000, 32, 1.0, B, ms(2));
     for _ in 0..2 {
-        let stats: Vec<_> = heap.stats(ms(3).ns, Confidence::Whole).collect();
+        let stats: Vec<_> = heap.stats(ms(3).ns, Confidence::Whole, Default::default()).collect();
         assert_eq!(stats[0].histogram(), Some(vec![0, 20, 0, 10]));
         assert_eq!(stats[1].histogram(), Some(vec![0; 4]));
         assert_eq!((stats[0].mib.total_access_count, stats[1].evidence.ticks), (30, 0));
@@ -125,8 +140,10 @@ fn blocks_four_gibibytes_apart_share_no_counter() {
     heap.allocate(0x1000, 8, 1.0, A, ms(0));
     heap.allocate(0x1_0000_1000, 8, 1.0, B, ms(0));
     heap.tick(&[operand(0x1_0000_1000)]);
-    let counts: Vec<_> =
-        heap.stats(0, Confidence::Whole).map(|stats| stats.histogram().unwrap()).collect();
+    let counts: Vec<_> = heap
+        .stats(0, Confidence::Whole, Default::default())
+        .map(|stats| stats.histogram().unwrap())
+        .collect();
     assert_eq!(counts, [[0], [10]]);
 }
 
@@ -137,7 +154,7 @@ fn counters_saturate_and_a_large_block_gets_a_coarse_histogram() {
     for _ in 0..2 {
         heap.tick(&[SampledAddress { accesses: u64::MAX, ..operand((1 << 40) - 1) }]);
     }
-    let stats = heap.stats(0, Confidence::Whole).next().unwrap();
+    let stats = heap.stats(0, Confidence::Whole, Default::default()).next().unwrap();
     assert_eq!(stats.histogram(), None);
     assert_eq!(stats.coarse_histogram().unwrap().last(), Some(&u64::MAX));
 }
@@ -154,8 +171,10 @@ fn a_register_counts_once_and_only_where_no_operand_does() {
         busy_s: 0.5,
     };
     heap.tick(&[operand(0x1000), held(0x1000), held(0x2020), held(0x2008)]);
-    let busy: Vec<_> =
-        heap.stats(0, Confidence::Whole).map(|stats| stats.evidence.busy_s).collect();
+    let busy: Vec<_> = heap
+        .stats(0, Confidence::Whole, Default::default())
+        .map(|stats| stats.evidence.busy_s)
+        .collect();
     assert_eq!(busy, [0.001, 0.5]);
 }
 
@@ -165,16 +184,16 @@ fn a_window_is_scaled_and_its_survivors_are_censored() {
     heap.allocate(0x100, 10, 1.0, A, ms(0));
     heap.allocate(0x200, 10, 1.0, A, ms(0));
     heap.free(0x100, ms(1));
-    heap.end_window(ms(2).ns, &Gap { fill: 49.0, ..Gap::default() });
+    heap.end_window(ms(2).ns, &Gap { fill: 49.0, ..Gap::default() }, Default::default());
     heap.allocate(0x200, 7, 1.0, A, ms(100));
 
-    let stats = heap.stats(ms(101).ns, Confidence::Whole).next().unwrap();
+    let stats = heap.stats(ms(101).ns, Confidence::Whole, Default::default()).next().unwrap();
     assert_eq!((stats.mib.alloc_count, stats.mib.total_size), (101, 1007));
     assert_eq!(
         (stats.live_bytes, stats.uncertainty().censored_bytes, stats.peak_bytes),
         (7, 500, 20)
     );
-    assert!(stats.evidence.unwatched_blocks > 0);
+    assert_eq!((stats.evidence.watched_blocks, stats.evidence.unwatched_blocks), (3, 0));
     assert_eq!((heap.totals().sizes.sum, heap.totals().lifetimes.count()), (1007, 50));
     assert_eq!(heap.counts, AnomalyCounters::default());
 }
@@ -183,7 +202,7 @@ fn a_window_is_scaled_and_its_survivors_are_censored() {
 fn a_sampled_block_stands_for_its_weight_and_brings_its_variance() {
     let mut heap = Heap::default();
     heap.allocate(0x100, 10, 4.0, A, ms(0));
-    let stats = heap.stats(ms(5).ns, Confidence::Whole).next().unwrap();
+    let stats = heap.stats(ms(5).ns, Confidence::Whole, Default::default()).next().unwrap();
     assert_eq!((stats.mib.alloc_count, stats.live_bytes, stats.mib.total_lifetime), (4, 40, 20));
     assert_eq!(
         (stats.uncertainty().count_variance, stats.uncertainty().live_bytes_variance),
@@ -198,7 +217,7 @@ fn readings_keep_an_even_step_in_bounded_room() {
         heap.advance(ms(1000 * second).ns);
         heap.allocate(second << 8, 100, 1.0, A, ms(1000 * second));
     }
-    let history = heap.stats(0, Confidence::Whole).next().unwrap().history;
+    let history = heap.stats(0, Confidence::Whole, Default::default()).next().unwrap().history;
     assert_eq!((history.len(), heap.history.step_ns), (32, 256_000_000_000));
     assert!(history.windows(2).all(|pair| pair[1] - pair[0] == 25_600), "{history:?}");
     let timeline = heap.history.timeline();
@@ -212,7 +231,7 @@ fn past_the_cap_a_block_is_counted_but_not_followed() {
     for block in 0..MAX_BLOCKS as u64 + 5 {
         heap.allocate(block << 4, 8, 1.0, A, ms(0));
     }
-    let stats = heap.stats(0, Confidence::Whole).next().unwrap();
+    let stats = heap.stats(0, Confidence::Whole, Default::default()).next().unwrap();
     assert_eq!((heap.blocks(), heap.counts.too_many_blocks), (MAX_BLOCKS, 5));
     assert_eq!(
         (stats.mib.alloc_count - stats.live_count, stats.uncertainty().censored_count),
@@ -232,7 +251,10 @@ fn a_leak_suspect_outlasts_a_gap_until_it_has_been_level_for_as_long_as_it_grew(
     let seconds = |heap: &mut Heap, now_ms| {
         heap.advance(ms(now_ms).ns);
         let capture = Capture { history_step_ns: heap.history.step_ns, ..Capture::default() };
-        let growth = heap.stats(ms(now_ms).ns, Confidence::Whole).next()?.growth(&capture)?;
+        let growth = heap
+            .stats(ms(now_ms).ns, Confidence::Whole, Default::default())
+            .next()?
+            .growth(&capture)?;
         assert!((8500.0..11_500.0).contains(&growth.bytes_per_second), "{growth:?}");
         Some(
             [growth.age_seconds, growth.unconfirmed_seconds]
@@ -240,7 +262,7 @@ fn a_leak_suspect_outlasts_a_gap_until_it_has_been_level_for_as_long_as_it_grew(
         )
     };
     leak(&mut heap, 0..10_000);
-    heap.end_window(ms(10_000).ns, &Gap::default());
+    heap.end_window(ms(10_000).ns, &Gap::default(), Default::default());
     assert_eq!(seconds(&mut heap, 100_000), Some([10, 90]));
     heap.begin_window(ms(100_000).ns);
     leak(&mut heap, 100_000..110_000);
@@ -261,12 +283,31 @@ fn a_level_context_is_no_suspect_after_a_gap_until_it_has_outgrown_its_level() {
         let end_ns = ms(end_ms).ns;
         heap.advance(end_ns);
         let capture = Capture { history_step_ns: heap.history.step_ns, ..Capture::default() };
-        let growth = heap.stats(end_ns, Confidence::Whole).next().unwrap().growth(&capture);
-        heap.end_window(end_ns, &Gap::default());
+        let growth = heap
+            .stats(end_ns, Confidence::Whole, Default::default())
+            .next()
+            .unwrap()
+            .growth(&capture);
+        heap.end_window(end_ns, &Gap::default(), Default::default());
         growth.is_some()
     };
     assert!(!is_suspect_after(0..8000, 30_000));
     assert!(!is_suspect_after(31_000..36_000, 36_000));
     assert!(!is_suspect_after(37_000..45_000, 45_000));
     assert!(is_suspect_after(46_000..58_000, 58_000));
+}
+
+#[test]
+fn a_burst_that_ends_the_window_does_not_erase_cold() {
+    let class_after = |quiet_ms: u64| {
+        let mut heap = Heap::new(100);
+        (0..20_000).for_each(|index| heap.allocate(index << 13, 4096, 1.0, A, ms(0)));
+        heap.end_window(ms(quiet_ms).ns, &Gap::default(), Default::default());
+        heap.allocate(0, 4096, 1.0, A, ms(quiet_ms + 1000));
+        let gap = Gap { fill: 1e5, ..Gap::default() };
+        heap.end_window(ms(quiet_ms + 1001).ns, &gap, Default::default());
+        let mut all = heap.stats(ms(quiet_ms + 9000).ns, Confidence::Whole, Default::default());
+        all.next().unwrap().class(&Default::default()).name()
+    };
+    assert_eq!([230_000, 190_000].map(class_after), ["cold", "unknown"]);
 }

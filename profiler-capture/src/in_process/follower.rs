@@ -18,6 +18,7 @@ use super::ticks::ProcessTicks;
 use super::{Obstacle, Shared, reach};
 use crate::event::{Annotations, Event, Hit, Lost, PlainCall, Role, Start, Window};
 use crate::files::SearchedFile;
+use crate::pages::SCAN_EVERY;
 use crate::process::{self, Executable, Mapping, MemoryReading, PinnedFile, ProcessImage};
 use crate::shared_ring::clock::{Clock, Reading};
 use crate::shared_ring::{Consumer, Decoder, Pause, Request, SharedRing};
@@ -104,6 +105,7 @@ pub struct Follower {
     growth: GrowthWatch,
     resident_bytes: u64,
     library_kib: Option<u32>,
+    next_scan_ns: u64,
     /// The records that were skipped while their threads could still finish them.
     skipped: u64,
     /// The position of an unfinished record, and since when it has held up a full ring.
@@ -157,6 +159,7 @@ impl Follower {
             growth: GrowthWatch::default(),
             resident_bytes: 0,
             library_kib: None,
+            next_scan_ns: 0,
             skipped: 0,
             held_up: None,
         })
@@ -360,6 +363,7 @@ impl Follower {
         match self.is_same_image() {
             Some(true) => {
                 self.read_memory();
+                self.scan_pages_if_due();
                 // A sampled process does not tell of every library.
                 let size = process::library_kib(self.pid);
                 if std::mem::replace(&mut self.library_kib, size) != size {
@@ -371,6 +375,18 @@ impl Follower {
             None => {}
         }
         self.check_ticks();
+    }
+
+    fn scan_pages_if_due(&mut self) {
+        let now_ns = monotonic_ns();
+        if self.source == Source::Shim
+            && self.next_scan_ns <= now_ns
+            && self.merger.collector.is_scan_due(now_ns)
+        {
+            self.next_scan_ns = now_ns + SCAN_EVERY.as_nanos() as u64;
+            self.drain(false);
+            self.merger.collector.scan_pages(now_ns);
+        }
     }
 
     fn check_ticks(&mut self) {

@@ -2,12 +2,14 @@
 
 const SYS_PTRACE: u64 = 1 << 19;
 const SYS_ADMIN: u64 = 1 << 21;
+const SYS_NICE: u64 = 1 << 23;
 const PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;
 
 #[derive(Default)]
 pub struct Privileges {
     pub may_probe: bool,
     pub reaches_other_users: bool,
+    pub may_clear_pages: bool,
     /// Its root has every capability, and they do not count for BPF.
     pub is_in_user_namespace: bool,
 }
@@ -24,6 +26,7 @@ impl Privileges {
         Ok(Self {
             may_probe: has(SYS_ADMIN) || has(PERFMON_AND_BPF),
             reaches_other_users: has(SYS_PTRACE),
+            may_clear_pages: has(SYS_NICE),
             is_in_user_namespace: crate::process::is_in_user_namespace(std::process::id()),
         })
     }

@@ -84,6 +84,7 @@ impl Session {
             if has_execed {
                 gone.push((pid, Ending::Execed));
             }
+            target.scan_pages_if_due(now);
             if !is_waiting {
                 target.look_for_growth_every(memory_period, now);
                 is_governed.then(|| target.read_cpu_use(now));

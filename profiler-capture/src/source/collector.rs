@@ -14,6 +14,7 @@ use super::{Ended, EventLog, ImageId, Report, Reports};
 use crate::aggregate::{Aggregator, Outcome};
 use crate::event::{AboutFile, Event, PlainCall, Role, Start};
 use crate::files::{FileCache, SearchedFile};
+use crate::pages::PageScanner;
 use crate::process::{self, Executable, MappedFile, Mapping, PinnedFile};
 use crate::unwind::Unloading;
 
@@ -49,6 +50,7 @@ pub struct Collector {
     pub(super) sees_every_mapping: bool,
     pub(super) listed_ns: u64,
     pub(super) listed_regions: usize,
+    page_scanner: Option<Box<PageScanner>>,
 }
 
 impl Collector {
@@ -62,6 +64,7 @@ impl Collector {
             sees_every_mapping: false,
             listed_ns: 0,
             listed_regions: 0,
+            page_scanner: None,
         }
     }
 
@@ -89,6 +92,17 @@ impl Collector {
             });
             self.apply(time_ns, &samples.map_or(Event::LateProbe, Event::EarlierSamples), true);
         }
+    }
+
+    pub fn is_scan_due(&self, time_ns: u64) -> bool {
+        self.page_scanner.as_ref().is_some_and(|it| it.is_due(time_ns))
+    }
+
+    pub fn scan_pages(&mut self, time_ns: u64) {
+        let Some(mut scanner) = self.page_scanner.take() else { return };
+        let scan = unhurried(|| scanner.scan(self.process(), time_ns, || self.runs_same_image()));
+        self.page_scanner = Some(scanner);
+        scan.map(|it| self.apply(time_ns, &Event::PagesScanned(it), true));
     }
 
     /// Returns `false`, with nothing done, if the event is slow and there is no time.
@@ -168,6 +182,11 @@ impl Collector {
         if self.setup.parses_tables_early {
             file.mapped.unwind_table();
         }
+        if let Some(offset) = file.points.page_table.filter(|_| self.page_scanner.is_none()) {
+            let address = mapping.start.wrapping_sub(mapping.file_offset).wrapping_add(offset);
+            self.page_scanner =
+                Some(PageScanner::new(Arc::clone(&file.mapped.elf.file), address).into());
+        }
         self.open_files.insert(id, (Arc::clone(&file), monotonic_ns()));
         self.newest_of_inode.insert(id.low_inode(), id);
         self.report(Report::FileMapped(mapping.clone(), Arc::clone(&file)));
@@ -216,16 +235,23 @@ impl Collector {
         self.setup.log.iter_mut().for_each(|log| log.snapshot(time_ns, role, ending));
         let loaded = self.aggregator.space().modules().iter().filter_map(|it| it.file.as_ref());
         let sources = loaded.map(|file| self.module_source(file)).collect();
-        // A worker has the reader's priority, which a long copy must not take from the targets.
-        os::set_thread_niceness(0);
-        let snapshot = self.aggregator.snapshot(role, time_ns, ending, |contexts| {
-            (self.setup.executable, self.open_files) = Default::default();
-            (contexts > MANY_CONTEXTS).then(os::release_free_memory);
+        let snapshot = unhurried(|| {
+            self.aggregator.snapshot(role, time_ns, ending, |contexts| {
+                (self.setup.executable, self.open_files, self.page_scanner) = Default::default();
+                (contexts > MANY_CONTEXTS).then(os::release_free_memory);
+            })
         });
-        os::set_thread_niceness(os::URGENT);
         let (unloaded, root) = (self.unloaded.clone(), Arc::clone(&self.setup.root));
         Some(Profile { snapshot: snapshot?, sources, unloaded, root })
     }
+}
+
+/// A worker has the reader's priority, which long work must not take from the targets.
+fn unhurried<T>(work: impl FnOnce() -> T) -> T {
+    os::set_thread_niceness(0);
+    let outcome = work();
+    os::set_thread_niceness(os::URGENT);
+    outcome
 }
 
 fn about(file: &SearchedFile) -> AboutFile {

@@ -45,6 +45,8 @@ pub enum Input {
     CloseUnmapped(FxHashSet<u32>, u64),
     /// Read the live samples that the shim keeps at this address.
     ReadSamples(u64),
+    /// Read and clear the accessed bits of the blocks that the shim has placed.
+    ScanPages,
     /// Only apply the records in the shim's ring, as every input does first.
     ReadRing,
     /// Each of these is answered with a [`Report`].

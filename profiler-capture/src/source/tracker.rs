@@ -94,6 +94,7 @@ impl Tracker {
             Input::ReadRing => {}
             Input::Flush => self.handle.report(Report::Flushed),
             Input::ListMappings(None) if time_ns < self.collector.listed_ns => {}
+            Input::ScanPages if !self.collector.is_scan_due(time_ns) => {}
             _ if !has_time => return false,
             Input::CodeMapped(mapping, file) => {
                 self.collector.list_mappings(time_ns);
@@ -121,6 +122,7 @@ impl Tracker {
                 }
             }
             &Input::ReadSamples(address) => self.collector.read_samples(time_ns, address),
+            Input::ScanPages => self.collector.scan_pages(time_ns),
             Input::Discard => self.has_ended = true,
         }
         true

@@ -7,9 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use profiler_common::probe::role;
-use profiler_common::shim::samples;
 use profiler_common::slot::{MAX_ALLOCATOR_FILES, Slot};
-use profiler_profile::elf::Symbol;
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::Source;
 
@@ -100,18 +98,14 @@ impl Allocators {
         chosen.take(MAX_BUSIEST_ADDRESSES).collect()
     }
 
-    /// The address of the table in which the shim keeps its live samples. An older shim has none.
+    /// The address of the table in which the shim keeps its live samples.
     pub fn sample_table(&self) -> Option<u64> {
-        let files = self.files.iter().zip(self.biases);
-        let (shim, bias) = files
-            .filter_map(|(it, bias)| Some((&it.as_ref()?.0, bias)))
-            .find(|it| it.0.points.is_shim())?;
-        let (code, mut vaddr) = (shim.mapped.elf.segments.first()?, None);
-        let find = |it: Symbol| {
-            vaddr = vaddr.or((it.name == samples::SYMBOL.as_bytes()).then_some(it.vaddr))
-        };
-        shim.mapped.for_each_symbol(find).ok()?;
-        Some(bias.wrapping_add(code.file_offset).wrapping_sub(code.vaddr).wrapping_add(vaddr?))
+        let mut files = self.files.iter().zip(self.biases);
+        files.find_map(|(it, bias)| Some(bias.wrapping_add(it.as_ref()?.0.points.sample_table?)))
+    }
+
+    pub fn places_blocks(&self) -> bool {
+        self.all().any(|it| it.points.page_table.is_some())
     }
 
     /// Tells whether the file had something to probe.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use anyhow::{Result, bail};
 use profiler_profile::snapshot::{Ending, Safeguard, Source};
@@ -51,6 +52,7 @@ impl Target {
     pub(crate) fn usage(&self) -> Usage {
         Usage {
             source: self.source,
+            places_blocks: self.allocators.places_blocks(),
             phase: match self.state(self.source) {
                 State::Detached => Phase::Off,
                 state if state.plan().is_some() => Phase::On,
@@ -233,6 +235,7 @@ impl Target {
         self.follow_plan(source)?;
         log::debug!("process {pid} is probed through thread {}", self.tracker.linked_thread());
         self.windows += u64::from(source == self.source);
+        self.scan_pages_if_due(Instant::now());
         self.note_unprobed_allocators();
         self.note_bypassed_shim();
         Ok(())

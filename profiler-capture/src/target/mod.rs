@@ -99,6 +99,7 @@ pub struct Target {
     sizes: (u64, u64),
     library_kib: Option<u32>,
     next_tick_check: Instant,
+    next_page_scan: Instant,
     shared: Arc<Shared>,
     executable_file: Option<Arc<SearchedFile>>,
     /// An exec changes it.
@@ -189,6 +190,7 @@ impl Target {
             sizes: (0, 0),
             library_kib: None,
             next_tick_check: Instant::now(),
+            next_page_scan: Instant::now(),
             shared: Arc::clone(shared),
             executable_file,
             main_stack_top,
@@ -220,6 +222,8 @@ impl Target {
         let CaptureConfig { tick_hz, cold_rule, .. } = config;
         self.tracker.event(Event::RecordingStarted { role, tick_hz, unix_ns: unix_ns() });
         self.set_cold_rule(role, cold_rule);
+        // A window is judged when it closes, which may be before the first snapshot.
+        self.tracker.event(Event::Annotated(self.annotations.clone()));
     }
 
     pub(crate) fn set_cold_rule(&mut self, role: Role, rule: ColdRule) {

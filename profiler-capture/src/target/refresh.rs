@@ -3,9 +3,19 @@
 use std::time::Instant;
 
 use super::Target;
+use crate::pages::SCAN_EVERY;
 use crate::process;
+use crate::source::Input;
 
 impl Target {
+    /// Its pages are scanned between its windows too.
+    pub(crate) fn scan_pages_if_due(&mut self, now: Instant) {
+        if self.windows > 0 && self.next_page_scan <= now && self.allocators.places_blocks() {
+            self.next_page_scan = now + SCAN_EVERY;
+            self.tracker.send(Input::ScanPages);
+        }
+    }
+
     /// Tells whether it still runs this image, or is going. Most processes have not changed since the
     /// last time, and for those it reads one file.
     pub(crate) fn refresh(&mut self, now: Instant) -> bool {

@@ -1,6 +1,7 @@
 //! What the shim and its readers must agree on. The shim compiles these files too, so they use
 //! nothing but `core`.
 
+pub mod pages;
 pub mod ring;
 pub mod samples;
 

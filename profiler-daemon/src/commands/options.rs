@@ -115,6 +115,9 @@ pub struct ShimOptions {
     /// Where to keep the preload library; every user must be able to read it [default: /var/lib/memprofd-shim, or for `record` one of your own if that cannot be written]
     #[arg(long, value_name = "DIR")]
     shim_dir: Option<PathBuf>,
+    /// Give sampled blocks pages of their own, whose accessed bits show which contexts are cold
+    #[arg(long)]
+    pub watch_pages: bool,
 }
 
 impl ShimOptions {
@@ -122,8 +125,13 @@ impl ShimOptions {
         self.shim_dir.as_deref().unwrap_or(shim::SYSTEM_FOLDER.as_ref())
     }
 
+    pub fn library(&self) -> &'static shim::Library {
+        if self.watch_pages { &shim::WITH_PAGES } else { &shim::PLAIN }
+    }
+
     pub fn store_for_command(&self) -> anyhow::Result<PathBuf> {
-        self.shim_dir.as_deref().map_or_else(shim::store_anywhere, shim::store)
+        let library = self.library();
+        self.shim_dir.as_deref().map_or_else(|| library.store_anywhere(), |it| library.store(it))
     }
 }
 

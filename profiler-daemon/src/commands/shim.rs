@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use profiler_common::shim::pages::ALLOWS_MADVISE;
 
 use super::options::ShimOptions;
 use crate::shim;
@@ -29,8 +30,9 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let (folder, mut out) = (arguments.shim.folder(), super::standard_output());
+    let library = arguments.shim.library();
     let Some(unit) = arguments.unit else {
-        return Ok(writeln!(out, "{}", shim::store(folder)?.display())?);
+        return Ok(writeln!(out, "{}", library.store(folder)?.display())?);
     };
     let own_preloads = match preloads_of(&unit) {
         Err(error) if !arguments.install => {
@@ -39,16 +41,21 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
         preloads => preloads?,
     };
-    let preloads = shim::in_front_of(&shim::path_in(folder)?, own_preloads.as_ref());
+    let preloads = shim::in_front_of(&library.path_in(folder)?, own_preloads.as_ref());
     let preloads = preloads.to_str().context("the shim's path is not UTF-8")?;
     let quoted = preloads.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%");
-    let text = format!("[Service]\nEnvironment=\"LD_PRELOAD={quoted}\"\n");
+    let mut text = format!("[Service]\nEnvironment=\"LD_PRELOAD={quoted}\"\n");
+    if arguments.shim.watch_pages
+        && property(&unit, "SystemCallFilter").is_ok_and(|it| allows_madvise(&it))
+    {
+        text += &format!("Environment={ALLOWS_MADVISE}=1\n");
+    }
     let file = Path::new(UNITS).join(format!("{unit}.d")).join(DROP_IN);
     if !arguments.install {
         return Ok(write!(out, "# {}\n{text}", file.display())?);
     }
 
-    shim::store(folder)?;
+    library.store(folder)?;
     fs::create_dir_all(file.with_file_name(""))
         .with_context(|| format!("cannot write to {UNITS}; use sudo"))?;
     shim::write_world_readable(&file, text.as_bytes())?;
@@ -67,11 +74,25 @@ fn service(name: &str) -> Result<String, &'static str> {
     }
 }
 
-/// What the service preloads already, such as its allocator.
-fn preloads_of(unit: &str) -> Result<String> {
+fn property(unit: &str, name: &str) -> Result<String> {
     // A template unit has no properties, so ask for those of an arbitrary instance.
     let instance = unit.replace("@.", "@memprofd.");
-    let property = |name| systemctl(&["show", "--value", "--property", name, "--", &instance]);
+    systemctl(&["show", "--value", "--property", name, "--", &instance])
+}
+
+/// systemd shows the calls that are allowed, or after a `~` those that are not. Its other settings
+/// that install a filter never forbid `madvise`.
+fn allows_madvise(filter: &str) -> bool {
+    let names_it =
+        |calls: &str| calls.split_whitespace().any(|it| it.split(':').next() == Some("madvise"));
+    filter
+        .strip_prefix('~')
+        .map_or(filter.trim().is_empty() || names_it(filter), |it| !names_it(it))
+}
+
+/// What the service preloads already, such as its allocator.
+fn preloads_of(unit: &str) -> Result<String> {
+    let property = |name| property(unit, name);
     ensure!(property("LoadState")?.trim() == "loaded", "systemd has no service {unit}");
     let environment =
         shlex::split(&property("Environment")?).context("cannot read the service's environment")?;

@@ -63,6 +63,12 @@ fn of_safeguard(safeguard: Safeguard) -> Finding {
         Safeguard::MainThreadExited | Safeguard::OutlivedRecord => {
             Finding::warning(TOPIC, detail, "use `memprofd attach`")
         }
+        Safeguard::PagesAllocator
+        | Safeguard::PagesSeccomp
+        | Safeguard::PagesPrivilege
+        | Safeguard::PagesOtherReader => {
+            Finding::warning(TOPIC, detail, "use `memprofd record` with a high --access-hz")
+        }
         Safeguard::RecordsStacks
         | Safeguard::Sanitizer
         | Safeguard::LeakChecker

@@ -28,6 +28,8 @@ mod lives;
 mod llvm;
 mod moved_code;
 mod other_tools;
+mod page_evidence;
+mod placed_blocks;
 mod plugins;
 mod real_programs;
 mod record;

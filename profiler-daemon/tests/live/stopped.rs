@@ -20,7 +20,7 @@ fn assert_censored_by_a_gap(profile: &Profile) {
     assert_eq!((kept.live_count, kept.censored_count), (0, 100));
 }
 
-fn holder_of(memprofd: &Process) -> Pid {
+pub fn holder_of(memprofd: &Process) -> Pid {
     let threads = fs::read_dir(format!("/proc/{}/task", memprofd.pid())).unwrap().flatten();
     let children =
         String::from_iter(threads.flat_map(|it| fs::read_to_string(it.path().join("children"))));

@@ -17,7 +17,7 @@ fn examine(file: &std::path::Path) -> usize {
 #[test]
 fn damage_anywhere_in_the_shim_costs_at_most_its_probes() {
     let folder = tempfile::tempdir().unwrap();
-    let path = memprofd::shim::store(folder.path()).unwrap();
+    let path = memprofd::shim::PLAIN.store(folder.path()).unwrap();
     let (whole, sound) = (fs::read(&path).unwrap(), examine(&path));
     assert!(sound > 20, "{sound}");
 

@@ -20,7 +20,7 @@ use crate::synthetic;
 /// Reads a valid library after padding it with zeros to a terabyte and applying `change`.
 fn altered(change: impl FnOnce(&File, &FileHeader64<LE>, &[u8])) -> anyhow::Result<ElfFile> {
     let folder = tempfile::tempdir().unwrap();
-    let bytes = fs::read(memprofd::shim::store(folder.path()).unwrap()).unwrap();
+    let bytes = fs::read(memprofd::shim::PLAIN.store(folder.path()).unwrap()).unwrap();
     let file = tempfile::tempfile().unwrap();
     file.write_all_at(&bytes, 0).unwrap();
     file.set_len(1 << 40).unwrap();

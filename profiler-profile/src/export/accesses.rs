@@ -6,7 +6,7 @@ use profiler_common::mib::MemInfoBlock;
 use profiler_memprof::class::Thresholds;
 use rustc_hash::FxHashMap;
 
-use crate::snapshot::{Capture, ContextStats, MergedContext, View};
+use crate::snapshot::{Capture, ContextStats, MergedContext, Reason, View};
 
 /// The MemInfoBlock of each of a view's contexts.
 ///
@@ -40,17 +40,23 @@ pub fn mib_for_llvm(stats: &ContextStats, capture: &Capture, is_cold: bool) -> M
     let llvm = Thresholds::default();
     let hot = f64::from(llvm.hot_density);
     let bound = stats.evidence.density_bound().filter(|_| stats.evidence.unwatched_blocks == 0);
-    let density = match bound {
-        Some(bound) if is_cold => bound,
+    let density = match is_cold.then(|| stats.reason(capture)) {
+        Some(Reason::FewAccesses(bound)) => bound,
+        // Pages give no count of accesses.
+        Some(_) => capture.cold_rule.density / 2.0,
         _ if stats.is_denser_than(hot.max(capture.cold_rule.density)) => stats.density(),
         _ => {
             let not_cold = 2.0 * capture.cold_rule.density.max(llvm.cold_density.into());
-            let bound = bound.filter(|_| stats.evidence.kernel_ticks == 0);
+            let bound = bound.filter(|_| !stats.evidence.is_used_by_kernel());
             bound.unwrap_or(f64::INFINITY).min(hot - 1.0).max(not_cold)
         }
     };
     let hundredths = density * 100.0;
+    // Censored lives lower the mean that was measured.
+    let life_ms = if is_cold { stats.sure_life_ms() as u64 } else { 0 };
     MemInfoBlock {
+        total_lifetime: stats.mib.total_lifetime.max(life_ms.saturating_mul(stats.mib.alloc_count)),
+        max_lifetime: stats.mib.max_lifetime.max(life_ms),
         total_lifetime_access_density: (hundredths * stats.mib.alloc_count as f64) as u64,
         min_lifetime_access_density: stats.mib.min_lifetime_access_density.min(hundredths as u64),
         max_lifetime_access_density: stats

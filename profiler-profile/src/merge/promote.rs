@@ -4,7 +4,7 @@ use profiler_memprof::MemInfoBlock;
 use profiler_memprof::indexed::{Fold, Limits, Profile, Promoted};
 
 use crate::export::mib_for_llvm;
-use crate::snapshot::{Capture, Class, ContextStats, UnknownReason, View};
+use crate::snapshot::{Capture, Class, ContextStats, Reason, View};
 
 /// `indices` maps each of the view's contexts to its index in `profile`.
 pub fn promote(
@@ -47,11 +47,14 @@ fn cold_by_evidence(
 /// True if the context is cold, or is old enough and never seen accessed but has too little
 /// evidence.
 fn may_be_pooled(stats: &ContextStats, capture: &Capture) -> bool {
-    match stats.class(capture) {
-        Class::Cold => !stats.is_imported(),
-        Class::Unknown(UnknownReason::TooLittleEvidence { .. }) => {
+    match stats.reason(capture) {
+        Reason::Untouched(_) | Reason::FewAccesses(_) => true,
+        Reason::TooFewTicks { .. } | Reason::TooFewSamples | Reason::TooFewReadings { .. } => {
+            let is_touched = stats.pages.as_ref().is_some_and(|it| it.touched_seconds > 0.0);
             let mean_lifetime_ms = stats.mib.total_lifetime / stats.mib.alloc_count.max(1);
-            stats.evidence.ticks == 0 && mean_lifetime_ms >= capture.cold_rule.lifetime_ms
+            stats.evidence.ticks == 0
+                && !is_touched
+                && mean_lifetime_ms >= capture.cold_rule.lifetime_ms
         }
         _ => false,
     }

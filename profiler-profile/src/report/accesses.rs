@@ -1,8 +1,9 @@
 //! Describes a context's class and its access histograms in text.
 
+use super::reasons::explain;
 use super::{Measure, totals};
-use crate::snapshot::{Capture, Class, ContextStats, UnknownReason, View};
-use crate::terminal::wording::{bytes, counted, duration, number};
+use crate::snapshot::{Capture, ContextStats, View};
+use crate::terminal::wording::{bytes, counted, number};
 
 const BAR_CELLS: usize = 32;
 const LEVELS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -28,34 +29,34 @@ pub fn overview(view: &View) -> String {
         0 => String::new(),
         lost => format!(" ({} lost)", number(lost)),
     };
+    let pages = capture.pages.map_or(String::new(), |it| {
+        format!(" and {} of {}", counted(it.scans, "scan"), counted(it.blocks, "placed block"))
+    });
     format!(
-        "{cold} cold, {not_cold} not cold, {unknown} unknown, from {} at {} Hz{lost}",
+        "{cold} cold, {not_cold} not cold, {unknown} unknown, from {} at {} Hz{lost}{pages}",
         counted(capture.ticks.seen, "tick"),
         capture.ticks.hz,
     )
 }
 
-/// A context's class with the reason. `None` where its accesses were not measured.
+/// A context's class with the reason. `None` in a profile without any accesses.
 pub fn verdict(stats: &ContextStats, capture: &Capture) -> Option<String> {
+    let reason = stats.reason(capture);
+    let (class, why) = (reason.class().name().replace('_', " "), explain(reason, stats, capture));
     if stats.is_imported() {
-        let class = stats.class(capture).name().replace('_', " ");
         let accesses = stats.accesses().map_or("not counted".to_owned(), number);
-        return Some(format!("{class}, by LLVM's rule; accesses: {accesses}"));
+        return Some(format!("{class}, {why}; accesses: {accesses}"));
     }
-    let bound = stats.evidence.density_bound()?;
-    let class = match stats.class(capture) {
-        Class::Cold => format!("cold: at most {bound:.4} accesses per byte per second"),
-        Class::NotCold => "not cold".to_owned(),
-        Class::Unknown(reason) => format!("unknown: {}", cure(reason)),
-    };
-    Some(match stats.evidence.operand_ticks {
-        0 => format!("{class}; no access was seen"),
+    let accesses = match stats.evidence.operand_ticks {
+        0 if stats.pages.is_some() || !stats.evidence.is_measured() => String::new(),
+        0 => "; no access was seen".to_owned(),
         ticks => format!(
-            "{class}; about {:.1e} accesses, from {}",
+            "; about {:.1e} accesses, from {}",
             stats.mib.total_access_count as f64,
             counted(ticks, "tick")
         ),
-    })
+    };
+    capture.has_accesses().then(|| format!("{class}: {why}{accesses}"))
 }
 
 /// Where in its blocks a context was accessed.
@@ -82,25 +83,6 @@ pub fn lines(stats: &ContextStats, capture: &Capture) -> Vec<String> {
     let bars = strips(stats, BAR_CELLS).into_iter();
     let bars = bars.map(|Strip { cells, end }| format!("0 |{}| {end}", bar(&cells)));
     verdict(stats, capture).into_iter().chain(bars).collect()
-}
-
-fn cure(reason: UnknownReason) -> String {
-    let wait = |seconds: f64| format!("{} more without a tick in it", duration(seconds * 1e6));
-    match reason {
-        UnknownReason::NoTicks => "--access-hz would measure it".to_owned(),
-        UnknownReason::Unwatched => "some of its blocks were not watched to their end".to_owned(),
-        UnknownReason::SystemCalls => {
-            "it is passed to system calls, which never counts as cold".to_owned()
-        }
-        UnknownReason::TooLittleEvidence { seconds, hz } => match (seconds, hz) {
-            (Some(seconds), Some(hz)) => {
-                format!("cold after {}, or with --access-hz {hz}", wait(seconds))
-            }
-            (Some(seconds), None) => format!("cold after {}", wait(seconds)),
-            (None, Some(hz)) => format!("--access-hz {hz} would settle it"),
-            (None, None) => "only the evidence of more runs, merged, would settle it".to_owned(),
-        },
-    }
 }
 
 /// Draws a dot for an empty cell, and otherwise a bar scaled to the largest cell.

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::json_stream::{close_list, object, open_list, separate};
 use super::measure::short_lived_bytes;
 use super::totals::{self, Totals};
-use super::{Filter, Margins};
+use super::{Filter, Margins, reasons};
 use crate::cgroup;
 use crate::import::Skipped;
 use crate::snapshot::{
@@ -150,6 +150,7 @@ fn process(snapshot: &Snapshot) -> impl Serialize {
         unknown_frees: capture.unknown_frees,
         failed_allocations: capture.failed_allocations,
         ticks: capture.ticks,
+        pages: capture.pages,
         cold_lifetime_ms: capture.cold_rule.lifetime_ms,
         cold_density: capture.cold_rule.density,
         cut_stacks: totals::sum(truncations.values().copied()),
@@ -166,7 +167,7 @@ fn module(module: &Module) -> impl Serialize {
 }
 
 fn context_object(kind: &str, context: &MergedContext, capture: &Capture) -> impl Serialize {
-    let stats = context.stats();
+    let (stats, reason) = (context.stats(), context.stats().reason(capture));
     object! {
         kind: kind,
         #[serde(flatten)]
@@ -182,7 +183,18 @@ fn context_object(kind: &str, context: &MergedContext, capture: &Capture) -> imp
         accesses: stats.accesses(),
         histogram: stats.histogram(),
         coarse_histogram: stats.coarse_histogram(),
-        class: stats.class(capture).name(),
+        class: reason.class().name(),
+        class_reason: reasons::explain(reason, stats, capture),
+        pages: stats.pages.as_deref().map(|it| object! {
+            blocks: it.blocks,
+            readings: it.readings,
+            watched_s: it.watched_s,
+            touched_share: it.touched_share(),
+            touched_share_upper_bound: it.touched_bound(),
+            busy_share: it.busy_share(),
+            blind_share: it.blind_share(),
+            blind_spot: it.blind_spot.map(|_| <&str>::from(it.blind_spot())),
+        }),
         evidence: stats.evidence.density_bound().map(|bound| object! {
             density: stats.density(),
             density_upper_bound: bound,

@@ -76,7 +76,7 @@ impl Measure {
             Self::Live | Self::Peak | Self::ShortLived if snapshot.is_imported() => {
                 Some("LLVM's files do not hold them")
             }
-            Self::Cold if snapshot.capture.ticks.hz == 0 && !snapshot.is_imported() => {
+            Self::Cold if !snapshot.capture.has_accesses() && !snapshot.is_imported() => {
                 Some("accesses were not sampled")
             }
             _ => None,

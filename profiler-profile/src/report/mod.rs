@@ -14,6 +14,7 @@ mod measure;
 mod overview;
 mod profiles;
 pub mod reading;
+mod reasons;
 mod sites;
 mod summary;
 mod suspects;

@@ -53,7 +53,7 @@ pub fn write(
     if sort.is_none_or(|sort| sort == Measure::Cold) {
         report.ranking("Most bytes that may yet prove cold", Measure::Cold, |stats| {
             let unknown = accesses::bytes_in_class(stats, &view.snapshot.capture, "unknown");
-            if stats.evidence.is_measured() { unknown } else { 0 }
+            if stats.evidence.is_measured() || stats.pages.is_some() { unknown } else { 0 }
         })?;
     }
     writeln!(out)

@@ -6,14 +6,16 @@
 /// tick that was missed is assumed to stand for accesses at this rate.
 pub const FULL_RATE: f64 = 1e10;
 
+/// Fewer ticks in the kernel may be strays, and count only toward the bound.
+const KERNEL_VETO_TICKS: u64 = 3;
+
 /// This is also the stored form, so a tag is never reused.
 #[derive(Clone, Copy, PartialEq, prost::Message, serde::Serialize)]
 pub struct Evidence {
     /// Blocks that were followed from their start, with ticks on.
     #[prost(uint64, tag = "1")]
     pub watched_blocks: u64,
-    /// Blocks that lived while ticks were off, or that outlived the time in which they were
-    /// watched.
+    /// Blocks that lived while ticks were off, or whose free was missed.
     #[prost(uint64, tag = "2")]
     pub unwatched_blocks: u64,
     /// The sum, over the watched blocks, of size times lifetime.
@@ -84,6 +86,11 @@ impl Evidence {
         self.busy_s += other.busy_s;
         self.busy_per_byte_second += other.busy_per_byte_second;
         self.unseen_s += other.unseen_s;
+    }
+
+    /// A device may then access the blocks too, which no tick would show.
+    pub(crate) fn is_used_by_kernel(&self) -> bool {
+        self.kernel_ticks >= KERNEL_VETO_TICKS
     }
 
     pub(crate) fn is_measured(&self) -> bool {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Context, Ending, Frame, Location, Module, Snapshot, Truncation};
+use super::{ColdRule, Context, Ending, Frame, Location, Module, Snapshot, Truncation};
 
 /// Modules are merged by build id, and locations by module and offset.
 #[derive(Default)]
@@ -18,6 +18,7 @@ pub struct Merger {
     contexts: ContextIndex,
     mappings: ContextIndex,
     frames: usize,
+    has_several: bool,
 }
 
 type ContextIndex = BTreeMap<Option<Truncation>, FxHashMap<Arc<[u32]>, usize>>;
@@ -40,12 +41,13 @@ impl Merger {
     pub(crate) fn add_with(&mut self, snapshot: Snapshot, more: impl Iterator<Item = Context>) {
         let Snapshot { process, capture, losses, origin, modules, locations, contexts, mappings } =
             snapshot;
-        let history_step_ns = self.sum.is_some().then_some(capture.history_step_ns);
+        let if_later = self.sum.is_some().then_some((capture.history_step_ns, capture.cold_rule));
         let sum = match &mut self.sum {
             None => self.sum.insert(Snapshot { process, capture, losses, ..Snapshot::default() }),
             Some(sum) => {
-                if let step_ns @ 1.. = sum.capture.history_step_ns {
-                    sum.contexts.iter_mut().for_each(|it| it.stats.judge_history(step_ns));
+                if !std::mem::replace(&mut self.has_several, true) {
+                    let of_first = (sum.capture.history_step_ns, sum.capture.cold_rule);
+                    sum.contexts.iter_mut().for_each(|it| judge_alone(it, of_first));
                 }
                 let (all, one) = (&mut sum.capture, capture);
                 all.started_unix_ns = all.started_unix_ns.min(one.started_unix_ns);
@@ -69,6 +71,11 @@ impl Merger {
                 all.coverage.lacks_mappings |= one.coverage.lacks_mappings;
                 all.coverage.is_understated |= one.coverage.is_understated;
                 all.ticks.hz = all.ticks.hz.max(one.ticks.hz);
+                if let Some(more) = one.pages {
+                    let pages = all.pages.get_or_insert_default();
+                    pages.scans = pages.scans.saturating_add(more.scans);
+                    pages.blocks = pages.blocks.saturating_add(more.blocks);
+                }
                 for (total, more) in [
                     (&mut all.duration_ns, one.duration_ns),
                     (&mut all.unknown_frees, one.unknown_frees),
@@ -122,7 +129,7 @@ impl Merger {
         let location_ids: Vec<u32> = locations.into_iter().map(&mut location_id).collect();
 
         let contexts = contexts.into_iter().chain(more).map(|mut context| {
-            history_step_ns.inspect(|&step_ns| context.stats.judge_history(step_ns));
+            if_later.inspect(|&it| judge_alone(&mut context, it));
             context
         });
         let known = sum.contexts.len();
@@ -142,6 +149,12 @@ impl Merger {
     pub fn sum(&mut self) -> Option<&mut Snapshot> {
         self.sum.as_mut()
     }
+}
+
+/// Notes what a sum would no longer show.
+fn judge_alone(context: &mut Context, (history_step_ns, rule): (u64, ColdRule)) {
+    context.stats.judge_history(history_step_ns);
+    context.stats.note_findings(rule);
 }
 
 fn add_contexts(

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use strum::{FromRepr, IntoStaticStr};
 
 use super::{
-    ColdRule, ContextStats, Coverage, Provenance, Safeguard, SizeLifetimeHistogram, Timeline,
+    ColdRule, ContextStats, Coverage, PageScans, Provenance, Safeguard, SizeLifetimeHistogram,
+    Timeline,
 };
 
 /// Everything known of one process's heap, cumulative since the attach.
@@ -67,6 +68,8 @@ pub struct Capture {
     /// processes.
     pub history_step_ns: u64,
     pub ticks: Ticks,
+    /// `None` without page evidence.
+    pub pages: Option<PageScans>,
     pub cold_rule: ColdRule,
     pub safeguards: BTreeSet<Safeguard>,
 }
@@ -336,6 +339,10 @@ impl Snapshot {
 }
 
 impl Capture {
+    pub(crate) fn has_accesses(&self) -> bool {
+        self.ticks.hz > 0 || self.pages.is_some()
+    }
+
     /// When the snapshot was taken, since the Unix epoch.
     pub(crate) fn taken_unix_ns(&self) -> u64 {
         self.started_unix_ns.saturating_add(self.duration_ns)

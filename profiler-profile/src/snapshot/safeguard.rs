@@ -19,6 +19,10 @@ pub enum Safeguard {
     MainThreadExited,
     OutlivedRecord,
     StrippedAllocator,
+    PagesAllocator,
+    PagesSeccomp,
+    PagesPrivilege,
+    PagesOtherReader,
     /// A safeguard that a later release added.
     Unknown,
 }
@@ -92,6 +96,22 @@ impl Safeguard {
             Self::StrippedAllocator => {
                 "its executable contains jemalloc, tcmalloc or mimalloc without symbols, so that \
                  allocator's blocks are missing; install the program's debug file"
+            }
+            Self::PagesAllocator => {
+                "its allocator is not one whose blocks can safely get pages of their own, or it \
+                 checks its heap or has freed a whole heap, so no more blocks are placed"
+            }
+            Self::PagesSeccomp => {
+                "a seccomp filter might kill it for calling madvise, so no more blocks are placed; \
+                 if it was started under filters that allow that, set MEMPROFD_ALLOWS_MADVISE=1 for it"
+            }
+            Self::PagesPrivilege => {
+                "memprofd may not read or clear the accessed bits of its pages, which takes \
+                 CAP_SYS_NICE and the system call process_madvise"
+            }
+            Self::PagesOtherReader => {
+                "another memprofd was clearing the accessed bits of its pages, and two would hide \
+                 accesses from each other, so this one left them alone"
             }
             Self::Unknown => "a later release of memprofd applied it; upgrade to see what it is",
         }

@@ -4,7 +4,7 @@ use std::mem::take;
 
 use profiler_common::mib::MemInfoBlock;
 
-use super::{Distribution, Evidence, GapMargins, Growth, Histograms};
+use super::{Distribution, Evidence, Findings, GapMargins, Growth, Histograms, PageEvidence};
 
 /// What was measured of a context's blocks, scaled up where they were sampled. Live blocks count
 /// as if freed at the snapshot, and censored ones as if freed when they were last seen.
@@ -23,6 +23,10 @@ pub struct ContextStats {
     /// Blocks by lifetime in microseconds, without the censored ones.
     pub lifetimes: Distribution,
     pub evidence: Evidence,
+    /// `None` unless some of its blocks were placed.
+    pub pages: Option<Box<PageEvidence>>,
+    /// `None` unless it is a sum, and one of the parts has shown something.
+    pub findings: Option<Box<Findings>>,
     pub histograms: Histograms,
     /// The live bytes at regular intervals up to the snapshot. Empty if they were always 0.
     pub history: Vec<u64>,
@@ -92,6 +96,8 @@ impl ContextStats {
         self.sizes.merge(&other.sizes);
         self.lifetimes.merge(&other.lifetimes);
         self.evidence.add(&other.evidence);
+        other.pages.iter().for_each(|it| self.pages.get_or_insert_default().add(it));
+        other.findings.iter().for_each(|it| self.findings.get_or_insert_default().add(it));
         self.histograms.add_times(&other.histograms, 1);
         self.history.resize(self.history.len().max(other.history.len()), 0);
         for (own, other) in self.history.iter_mut().zip(&other.history) {

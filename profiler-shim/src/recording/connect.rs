@@ -1,9 +1,7 @@
 //! Asks the recorder for a ring. No descriptor stays open.
 
-use core::ffi::CStr;
-use core::slice;
-
 use crate::clock;
+use crate::sandbox::{inherited_filters, number};
 use crate::shared::ring::PATIENCE_NS;
 use crate::sys::{self, Descriptor};
 
@@ -33,7 +31,7 @@ impl Address {
         let (filters, path) = (parts.next()?, parts.next()?);
         let mut address = Self { family: AF_UNIX, ..Self::NONE };
         address.path.iter_mut().zip(path).take(107).for_each(|(place, byte)| *place = *byte);
-        seccomp_filters().is_none_or(|own| own <= number(filters)).then_some(address)
+        inherited_filters().is_none_or(|own| own <= number(filters)).then_some(address)
     }
 
     /// A process that only connects is known to the recorder as one that could not take its ring.
@@ -92,29 +90,4 @@ fn receive(socket: &Descriptor) -> Option<(Descriptor, usize)> {
     unsafe { sys::call(sys::RECVMSG, [socket.0, &raw mut message as usize, MSG_CMSG_CLOEXEC]) }?;
     let [RIGHTS_BYTES, RIGHTS, descriptor] = control else { return None };
     Some((Descriptor(descriptor as u32 as usize), bytes))
-}
-
-/// It makes only calls that the loader has just made too.
-fn seccomp_filters() -> Option<u64> {
-    const AT_FDCWD: usize = -100isize as usize;
-    const STATUS: &CStr = c"/proc/self/status";
-    let mut buffer = [0u8; 8192];
-    // SAFETY: the path and the buffer are valid, and the kernel fills that many bytes.
-    let text = unsafe {
-        let file =
-            Descriptor(sys::call(sys::OPENAT, [AT_FDCWD, STATUS.as_ptr() as usize, CLOEXEC])?);
-        let start = buffer.as_mut_ptr();
-        slice::from_raw_parts(
-            start,
-            sys::call(sys::READ_BYTES, [file.0, start as usize, buffer.len()])?,
-        )
-    };
-    text.split(|&byte| byte == b'\n')
-        .find_map(|it| it.strip_prefix(b"Seccomp_filters:"))
-        .map(number)
-}
-
-fn number(text: &[u8]) -> u64 {
-    let digits = text.iter().filter(|it| it.is_ascii_digit());
-    digits.fold(0, |sum: u64, digit| sum.wrapping_mul(10).wrapping_add((digit - b'0').into()))
 }

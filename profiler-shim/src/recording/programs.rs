@@ -19,7 +19,7 @@ pub fn before_exec(path: usize, variables: Option<usize>) {
     // SAFETY: the call reads the same strings.
     let (path, keeps_shim) = unsafe {
         let value = |name| environment::variable(variables as *const usize, name);
-        let is_shim = |it: &[u8]| it == b"libmemprofd_shim.so";
+        let is_shim = |it: &[u8]| it.starts_with(b"libmemprofd_shim");
         let keeps_shim = is_valid(variables)
             && value(VARIABLE).is_some()
             && value("LD_PRELOAD")

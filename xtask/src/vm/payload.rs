@@ -14,7 +14,7 @@ use crate::workspace::Workspace;
 const ARCHIVE: &str = "payload.tar";
 const CHECKS: &str = "fixtures/guest/checks";
 /// Each program's name in the guest, its source, and further flags.
-const PROGRAMS: [(&str, &str, &[&str]); 16] = [
+const PROGRAMS: [(&str, &str, &[&str]); 17] = [
     ("confined", "confined.c", &[]),
     ("functions", "functions.c", &[]),
     ("leak", "leak.c", &[]),
@@ -23,6 +23,7 @@ const PROGRAMS: [(&str, &str, &[&str]); 16] = [
     ("nameless_plugin", "nameless_plugin.c", &[]),
     ("nameless_plugin.so", "nameless_plugin.c", &["-shared", "-fPIC", "-DPLUGIN"]),
     ("nested", "nested.c", &[]),
+    ("pages", "pages.c", &[]),
     ("pairs", "pairs.c", &[]),
     ("plugin", "plugin.cc", &["-shared", "-fPIC", "-DVERSION=1", "-DOWN_NEW"]),
     ("plugin_host", "plugin_host.c", &[]),

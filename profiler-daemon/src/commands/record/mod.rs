@@ -33,6 +33,7 @@ use tree::Tree;
 const IN_PROCESS_RING_BYTES: u32 = 1 << 20;
 
 #[derive(clap::Args)]
+#[command(mut_arg("watch_pages", |flag| flag.requires("sample")))]
 pub struct Arguments {
     #[command(flatten)]
     output: OutputOptions,
@@ -92,6 +93,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     ensure!(
         may_probe || !has_own_allocator,
         "--allocator needs probes, which need root; run memprofd with sudo"
+    );
+    ensure!(
+        !arguments.shim.watch_pages || Privileges::held()?.may_clear_pages,
+        "--watch-pages needs CAP_SYS_NICE to clear accessed bits; run memprofd with sudo"
     );
     let is_in_process = (arguments.in_process || !may_probe) && !has_own_allocator;
     let mut session =

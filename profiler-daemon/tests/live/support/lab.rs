@@ -86,6 +86,14 @@ impl Lab {
         run(memprofd().args(["shim", "--shim-dir"]).arg(self.dir())).stdout.trim().to_owned()
     }
 
+    /// The same for the build that gives sampled blocks pages of their own.
+    pub fn shim_with_pages(&self) -> String {
+        run(memprofd().args(["shim", "--watch-pages", "--shim-dir"]).arg(self.dir()))
+            .stdout
+            .trim()
+            .to_owned()
+    }
+
     pub fn record(&self, program: &Path) -> Recording {
         self.run_recording(&mut self.record_command(&[], &Command::new(program)))
     }

@@ -36,6 +36,8 @@ pub struct Profile {
     pub unknown_frees: u64,
     pub failed_allocations: u64,
     pub ticks: BTreeMap<String, u64>,
+    #[serde(deserialize_with = "nullable")]
+    pub pages: Option<BTreeMap<String, u64>>,
     pub cut_stacks: u64,
     pub contexts: Vec<Context>,
 }
@@ -62,6 +64,9 @@ pub struct Context {
     #[serde(deserialize_with = "nullable")]
     pub coarse_histogram: Option<Vec<u64>>,
     pub class: String,
+    pub class_reason: String,
+    #[serde(deserialize_with = "nullable")]
+    pub pages: Option<Pages>,
     #[serde(deserialize_with = "nullable")]
     pub evidence: Option<Evidence>,
 }
@@ -79,6 +84,13 @@ pub struct Evidence {
     pub ticks: u64,
     pub unwatched_blocks: u64,
     pub unseen_s: f64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Pages {
+    pub watched_s: f64,
+    #[serde(deserialize_with = "nullable")]
+    pub blind_spot: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]

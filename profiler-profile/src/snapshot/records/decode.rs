@@ -90,6 +90,7 @@ fn capture(record: Capture) -> model::Capture {
         size_lifetimes: record.size_lifetimes,
         history_step_ns: record.history_step_ns,
         ticks: record.ticks,
+        pages: record.pages,
         safeguards: record.safeguards.iter().map(safeguard).collect(),
         cold_rule: ColdRule { lifetime_ms: record.cold_lifetime_ms, density: record.cold_density },
     }
@@ -175,6 +176,8 @@ fn context(record: Context, locations: usize) -> Result<model::Context> {
             sizes: distribution(&record.sizes)?,
             lifetimes: distribution(&record.lifetimes)?,
             evidence: record.evidence,
+            pages: record.pages,
+            findings: record.findings,
             uncertainty: record.uncertainty,
             history: record.history,
             earlier_growth: record.earlier_growth,

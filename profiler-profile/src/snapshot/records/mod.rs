@@ -13,8 +13,8 @@ pub use encode::encode;
 use prost::{Message, Oneof};
 
 use super::{
-    Coverage, Evidence, Growth, Provenance, Segment, SizeLifetimeHistogram, Ticks, Timeline,
-    Uncertainty,
+    Coverage, Evidence, Findings, Growth, PageEvidence, PageScans, Provenance, Segment,
+    SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
 };
 
 #[derive(Message)]
@@ -117,6 +117,8 @@ struct Capture {
     /// The name of each safeguard.
     #[prost(string, repeated, tag = "15")]
     safeguards: Vec<String>,
+    #[prost(message, optional, tag = "16")]
+    pages: Option<PageScans>,
 }
 
 #[derive(Message)]
@@ -199,6 +201,10 @@ struct Context {
     history: Vec<u64>,
     #[prost(message, optional, boxed, tag = "15")]
     earlier_growth: Option<Box<Growth>>,
+    #[prost(message, optional, boxed, tag = "16")]
+    pages: Option<Box<PageEvidence>>,
+    #[prost(message, optional, boxed, tag = "17")]
+    findings: Option<Box<Findings>>,
 }
 
 #[derive(Message)]
