@@ -13,6 +13,7 @@ mod input;
 mod later_release;
 mod limits;
 mod match_command;
+mod match_hints;
 mod memprof;
 mod merge_command;
 mod page;

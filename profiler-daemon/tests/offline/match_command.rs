@@ -8,8 +8,7 @@ use crate::synthetic;
 use crate::tools::{RELEASES, match_lines};
 
 /// Builds `app`, and writes `app.profdata` of it, in which the contexts of `cold_sizes` are cold.
-fn profiled(arguments: &str, cold_sizes: &[u64]) -> BuildDir {
-    let dir = BuildDir::new();
+pub fn profile_in(dir: &BuildDir, arguments: &str, cold_sizes: &[u64]) {
     dir.run(&format!("clang++-22 -O2 -g {arguments} -o app"));
     let mut snapshot = dir.profile();
     for context in &mut snapshot.contexts {
@@ -20,6 +19,11 @@ fn profiled(arguments: &str, cold_sizes: &[u64]) -> BuildDir {
     }
     dir.store("app.snapshot", &snapshot);
     dir.memprofd("merge app.snapshot -o app.profdata");
+}
+
+pub fn profiled(arguments: &str, cold_sizes: &[u64]) -> BuildDir {
+    let dir = BuildDir::new();
+    profile_in(&dir, arguments, cold_sizes);
     dir
 }
 
@@ -42,7 +46,7 @@ fn ids_classes_and_sizes_are_clangs_however_the_operator_is_called() {
 
         assert_has(
             &printed,
-            &["Matched 100.0% of the bytes", "7 of 7", "100.0% of the cold bytes"],
+            &["Matched 100.0% of the bytes", "7 of 7", "100.0% of the hintable cold bytes"],
         );
         assert_eq!(dir.memprofd("match app.snapshot --binary app").stdout, printed);
         for release in RELEASES.into_iter().filter(|_| flags.is_empty()) {

@@ -87,7 +87,7 @@ impl Reader {
         &self.binaries
     }
 
-    /// For each binary, its calls to `operator new` and all calls of the functions with these GUIDs.
+    /// Each binary's calls to `operator new`, and those from and to the functions with these GUIDs.
     pub(crate) fn calls(&mut self, functions: &FxHashSet<u64>) -> Result<Vec<MachineCalls>> {
         self.binaries.iter().map(|binary| binary.calls(functions, &mut self.symbolizer)).collect()
     }

@@ -5,11 +5,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::build::{Build, CallSite};
 use super::records::Position;
+use super::tally::CauseAndCure;
 use crate::snapshot::operators_new;
-use crate::symbolize::demangle;
-use crate::terminal::wording::escaped;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mismatch {
     NoDebugInfo,
     NoFrames,
@@ -24,7 +23,7 @@ pub enum Mismatch {
 }
 
 impl Mismatch {
-    pub fn cause_and_cure(self) -> (&'static str, &'static str) {
+    pub fn cause_and_cure(self) -> CauseAndCure {
         match self {
             Self::NoDebugInfo => (
                 "the binary has no debug info for them, or only that of -gmlt",
@@ -109,6 +108,11 @@ impl<'a> SiteIndex<'a> {
         }
     }
 
+    /// The innermost of a context's calls that the build has.
+    pub fn innermost(&self, mut frames: impl Iterator<Item = Frame>) -> Option<&'a CallSite> {
+        frames.find_map(|frame| self.by_position.get(&frame.position()).copied())
+    }
+
     /// Returns the reason and the closest call site. `frames` are the context's call to the
     /// allocator.
     pub fn mismatch(&self, frames: &[Frame]) -> (Mismatch, Option<&'a CallSite>) {
@@ -136,13 +140,5 @@ impl<'a> SiteIndex<'a> {
             .or_else(|| found(Mismatch::Lines, self.news_by_function.get(&leaf.guid)))
             .or_else(|| found(Mismatch::NoDebugInfo, self.news_without_debug_info.get(&real.guid)))
             .unwrap_or((otherwise, None))
-    }
-}
-
-/// Where the site is, and what it calls unless that is `operator new`.
-pub fn example(site: &CallSite) -> String {
-    match site.call.callee.as_deref().filter(|_| !site.is_new) {
-        Some(callee) => format!("{}, which calls {}", site.place(), escaped(&demangle(callee))),
-        None => site.place(),
     }
 }

@@ -95,10 +95,9 @@ impl RecordIndex {
         Ok(())
     }
 
-    /// The functions that hold a context's call to the allocator, inlined or not.
-    pub(crate) fn allocating_functions(&self) -> FxHashSet<u64> {
-        let calls = self.profile.contexts().flat_map(|context| leaf_call(context.frames()));
-        calls.map(|frame| frame.guid).collect()
+    /// The functions of all the contexts' frames.
+    pub(crate) fn functions(&self) -> FxHashSet<u64> {
+        self.profile.contexts().flat_map(|context| context.frames()).map(|it| it.guid).collect()
     }
 
     /// For a call with this inline chain, returns how many frames are compared and the matching
