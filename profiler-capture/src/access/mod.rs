@@ -8,7 +8,9 @@ mod blocks;
 
 use profiler_common::event::Tick;
 
-use crate::arch::access::{GeneralRegisters, RegisterSet, general_registers, system_call_buffer};
+use crate::arch::access::{
+    GeneralRegisters, Operand, RegisterSet, copy_positions, general_registers, system_call_buffer,
+};
 use crate::heap::{AddressSource, SampledAddress};
 use crate::unwind::{AddressSpace, Code};
 use blocks::BlockCache;
@@ -32,6 +34,16 @@ const KERNEL_WORDS_PER_SECOND: (f64, f64) = (2e9, 5e9);
 /// block. They were measured at 1.5e8 a second.
 const HIDDEN_ACCESSES_PER_SECOND: (f64, f64) = (3e7, 1e9);
 
+/// What the code around a tick does with the registers.
+#[derive(Clone, Copy)]
+struct RegisterUse {
+    /// Its function uses these as pointers.
+    pointers: RegisterSet,
+    /// These gave an operand's address, which says where they lead. Their own value may lie in
+    /// another block, since compilers bias pointers.
+    in_operands: RegisterSet,
+}
+
 #[derive(Default)]
 pub struct Sampler {
     /// The CPU time that the current tick represents.
@@ -49,16 +61,19 @@ impl Sampler {
             return &self.addresses;
         }
         let registers = general_registers(&tick.user);
-        let pointers = match space.code_at(tick.user.ip) {
+        let usage = match space.code_at(tick.user.ip) {
             Code::Probe => return &[],
             Code::File { module, offset } => self.add_operands(&registers, space, module, offset),
             Code::Other => None,
         };
         let (typical, most) = HIDDEN_ACCESSES_PER_SECOND;
         // Code that could not be decoded may access any register's target at the full rate.
-        let busy_s = pointers.map_or(1.0, |_| most / FULL_RATE) * self.period_s;
+        let busy_s = usage.map_or(1.0, |_| most / FULL_RATE) * self.period_s;
         for (number, &address) in registers.iter().enumerate() {
-            let is_used = pointers.is_some_and(|mask| mask >> number & 1 != 0);
+            if usage.is_some_and(|it| it.in_operands >> number & 1 != 0) {
+                continue;
+            }
+            let is_used = usage.is_some_and(|it| it.pointers >> number & 1 != 0);
             let accesses = if is_used { (typical * self.period_s) as u64 } else { 0 };
             let source = AddressSource::Register;
             self.addresses.push(SampledAddress { address, source, accesses, busy_s });
@@ -66,15 +81,14 @@ impl Sampler {
         &self.addresses
     }
 
-    /// Adds the memory operands of the basic block. Returns the registers that its function uses as
-    /// pointers, or `None` if the code could not be decoded.
+    /// Adds the memory operands of the basic block. Returns `None` if the code could not be decoded.
     fn add_operands(
         &mut self,
         registers: &GeneralRegisters,
         space: &AddressSpace,
         module: u32,
         offset: u64,
-    ) -> Option<RegisterSet> {
+    ) -> Option<RegisterUse> {
         let loaded = &space.modules()[module as usize];
         let (block, position, pointers) = self.blocks.around(module, loaded, offset)?;
         // LLVM counts one access for each load or store, but one for every 8 bytes that a libc
@@ -87,14 +101,17 @@ impl Sampler {
         };
         let instruction_s = self.period_s / block.len() as f64;
         let word_busy_s = MAX_INSTRUCTIONS_PER_SECOND / FULL_RATE * instruction_s;
-        let source = AddressSource::Operand;
-        block.for_each_access(position, registers, |address, times, words| {
+        let mut in_operands = 0;
+        block.for_each_access(position, registers, |operand| {
+            let Operand { address, times, words, inputs, next_node } = operand;
+            let source = next_node.map_or(AddressSource::Operand, AddressSource::NextNode);
+            in_operands |= if next_node.is_none() { inputs } else { 0 };
             let counted = times * if is_libc { words } else { 1 };
             let accesses = (rate * instruction_s * f64::from(counted)) as u64;
             let busy_s = word_busy_s * f64::from(times * words);
             self.addresses.push(SampledAddress { address, source, accesses, busy_s });
         });
-        Some(pointers)
+        Some(RegisterUse { pointers, in_operands })
     }
 
     fn add_system_call(&mut self, tick: &Tick) {
@@ -102,7 +119,9 @@ impl Sampler {
         let (words, busy_s) = ((typical * self.period_s) as u64, most / FULL_RATE * self.period_s);
         let source = AddressSource::Kernel;
         let sampled = |address, accesses| SampledAddress { address, source, accesses, busy_s };
-        self.addresses.extend(tick.kernel_pointers.map(|address| sampled(address, words)));
-        self.addresses.extend(system_call_buffer(&tick.user).map(|address| sampled(address, 0)));
+        let positions = copy_positions(tick.kernel_pointers, &tick.user);
+        self.addresses.extend(positions.map(|address| sampled(address, words)));
+        let buffer = system_call_buffer(&tick.user).filter(|buffer| !buffer.is_empty());
+        self.addresses.extend(buffer.map(|buffer| sampled(buffer.start, 0)));
     }
 }

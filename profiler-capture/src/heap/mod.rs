@@ -298,15 +298,24 @@ impl Heap {
     /// Charges one tick's addresses to the blocks that are live.
     pub fn tick(&mut self, addresses: &[SampledAddress]) {
         self.ticks += 1;
+        // The ends of the blocks that an instruction of this tick accesses.
+        let mut ends = Vec::new();
         for sampled in addresses {
             let Some((start, block)) = self.blocks.at_or_before_mut(sampled.address) else {
                 continue;
             };
-            let offset = sampled.address - start;
-            // The only pointer that a loop keeps in a register may be one past the end of its array.
-            if offset < block.size
-                || (offset == block.size && sampled.source == AddressSource::Register)
-            {
+            let (offset, end) = (sampled.address - start, start.saturating_add(block.size));
+            let counts = match sampled.source {
+                AddressSource::Operand | AddressSource::Kernel => offset < block.size,
+                AddressSource::NextNode(node) => {
+                    offset < block.size && (start..end).contains(&node)
+                }
+                // The only pointer that a loop keeps in a register may be one past the end of its
+                // array. Where blocks have no headers, that is also the start of the next one.
+                AddressSource::Register => offset <= block.size && !ends.contains(&sampled.address),
+            };
+            if counts {
+                ends.extend((sampled.source == AddressSource::Operand).then_some(end));
                 block.shadow.get_or_insert_default().add(self.ticks, sampled, offset, block.size);
             }
         }

@@ -19,6 +19,9 @@ pub struct SampledAddress {
 pub enum AddressSource {
     /// An instruction nearby accesses it.
     Operand,
+    /// An instruction has accessed a list's node and replaced the pointer to it with this one. The
+    /// same field of the next node counts instead, if that node has such a field.
+    NextNode(u64),
     /// A register holds it. This counts only if no other address of the tick is in the same block.
     Register,
     /// A system call is working on it.

@@ -179,6 +179,21 @@ fn a_register_counts_once_and_only_where_no_operand_does() {
 }
 
 #[test]
+fn neither_the_end_of_an_array_nor_a_guess_counts_for_the_next_block() {
+    let ticks_after = |source, address| {
+        let mut heap = Heap::new(1000);
+        heap.allocate(0x1000, 32, 1.0, A, ms(0));
+        heap.allocate(0x1020, 32, 1.0, B, ms(0));
+        heap.tick(&[operand(0x1008), SampledAddress { source, ..operand(address) }]);
+        Vec::from_iter(heap.stats(0, Confidence::Whole).map(|stats| stats.evidence.ticks))
+    };
+    assert_eq!(ticks_after(AddressSource::Register, 0x1020), [1, 0]);
+    assert_eq!(ticks_after(AddressSource::Register, 0x1028), [1, 1]);
+    assert_eq!(ticks_after(AddressSource::NextNode(0x1000), 0x1028), [1, 0]);
+    assert_eq!(ticks_after(AddressSource::NextNode(0x1020), 0x1028), [1, 1]);
+}
+
+#[test]
 fn a_window_is_scaled_and_its_survivors_are_censored() {
     let mut heap = Heap::new(1000);
     heap.allocate(0x100, 10, 1.0, A, ms(0));

@@ -101,3 +101,20 @@ fn raw_4_and_5_carry_the_histograms() {
         assert!(run(&mut show).stdout.contains(&expected), "no {expected:?} in version {version}");
     }
 }
+
+#[test]
+fn blocks_beside_busy_ones_and_in_the_registers_of_system_calls_get_no_ticks() {
+    let lab = Lab::new();
+    let program = Command::new(lab.build("gcc", "neighbours.c"));
+    let profile = lab.run_recording(&mut lab.record_command(&OPTIONS, &program)).profile;
+    let evidence = |site| profile.context_of(site).evidence.as_ref().unwrap();
+    for site in ["site_node", "site_array", "site_gathered"] {
+        assert!(evidence(site).ticks > 20, "{site}: {:?}", evidence(site));
+    }
+    // A register holds each block for a moment when it is allocated.
+    for site in ["site_after_node", "site_before_array"] {
+        assert!(evidence(site).ticks < 5, "{site}: {:?}", evidence(site));
+    }
+    assert_eq!(evidence("site_left_over").kernel_ticks, 0);
+    assert!(evidence("site_gathered").kernel_ticks > 20);
+}

@@ -1,6 +1,8 @@
 //! Decodes basic blocks, and computes the addresses that a block accesses from the registers at one
 //! of its instructions.
 
+use std::ops::Range;
+
 use iced_x86::{
     FlowControl, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
     Register,
@@ -31,11 +33,44 @@ pub fn general_registers(r: &SavedRegisters) -> GeneralRegisters {
 
 /// The buffer that a system call was given to fill or to send. A device may access it by DMA, which
 /// no tick would show.
-pub fn system_call_buffer(registers: &SavedRegisters) -> Option<u64> {
+pub fn system_call_buffer(registers: &SavedRegisters) -> Option<Range<u64>> {
     use libc::{SYS_pread64, SYS_pwrite64, SYS_read, SYS_recvfrom, SYS_sendto, SYS_write};
     [SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_recvfrom, SYS_sendto]
         .contains(&(registers.syscall as libc::c_long))
-        .then_some(registers.si)
+        .then(|| registers.si..registers.si.saturating_add(registers.dx))
+}
+
+/// System calls that wait or change mappings. They pass addresses around, but copy no buffer.
+const COPY_NOTHING: [libc::c_long; 18] = [
+    libc::SYS_nanosleep,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_futex,
+    libc::SYS_futex_waitv,
+    libc::SYS_pause,
+    libc::SYS_sched_yield,
+    libc::SYS_restart_syscall,
+    libc::SYS_brk,
+    libc::SYS_mmap,
+    libc::SYS_munmap,
+    libc::SYS_mremap,
+    libc::SYS_mprotect,
+    libc::SYS_madvise,
+    libc::SYS_mlock,
+    libc::SYS_munlock,
+    libc::SYS_clone,
+    libc::SYS_clone3,
+    libc::SYS_fork,
+];
+
+/// Those of the kernel's `rsi` and `rdi` at a tick that may be the position of a copy.
+pub fn copy_positions(kernel: [u64; 2], user: &SavedRegisters) -> impl Iterator<Item = u64> {
+    let may_copy = !COPY_NOTHING.contains(&(user.syscall as libc::c_long));
+    let buffer = system_call_buffer(user);
+    let is_position = move |&(address, left_over): &(u64, u64)| match &buffer {
+        Some(buffer) => buffer.contains(&address),
+        None => may_copy && address != 0 && address != left_over,
+    };
+    kernel.into_iter().zip([user.si, user.di]).filter(is_position).map(|(address, _)| address)
 }
 
 pub struct FunctionLayout {
@@ -65,8 +100,45 @@ pub fn function_layout(function: &[u8]) -> FunctionLayout {
     FunctionLayout { starts, pointers }
 }
 
+/// A value that was computed from the registers of a tick.
+#[derive(Clone, Copy, Default)]
+struct Value {
+    number: u64,
+    /// The registers of the tick that went into it.
+    inputs: RegisterSet,
+    /// Set if it rests on a guess: the pointer to a list's next node, which replaced a lost one.
+    next_node: Option<u64>,
+}
+
+impl Value {
+    fn map(self, change: impl FnOnce(u64) -> u64) -> Self {
+        Self { number: change(self.number), ..self }
+    }
+
+    fn combine(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
+        Self {
+            number: how(self.number, other.number),
+            inputs: self.inputs | other.inputs,
+            next_node: self.next_node.or(other.next_node),
+        }
+    }
+}
+
 /// The general registers, where their values are known.
-type Known = [Option<u64>; 16];
+type Known = [Option<Value>; 16];
+
+/// A memory operand whose address could be computed.
+pub struct Operand {
+    pub address: u64,
+    /// How many accesses it makes.
+    pub times: u32,
+    /// Their width.
+    pub words: u32,
+    /// The registers of the tick that gave the address.
+    pub inputs: RegisterSet,
+    /// Set if the address is a guess, which holds only within the node that this points to.
+    pub next_node: Option<u64>,
+}
 
 /// `base + index * scale + offset`, with registers by their numbers.
 #[derive(Clone, Copy, Default)]
@@ -91,10 +163,13 @@ impl Sum {
         })
     }
 
-    fn value(self, known: &Known) -> Option<u64> {
-        let term = |register: Option<u8>| register.map_or(Some(0), |at| known[usize::from(at)]);
-        let scaled = term(self.index)?.wrapping_mul(i64::from(self.scale) as u64);
-        Some(term(self.base)?.wrapping_add(scaled).wrapping_add_signed(self.offset))
+    fn value(self, known: &Known) -> Option<Value> {
+        let term = |register: Option<u8>| {
+            register.map_or(Some(Value::default()), |at| known[usize::from(at)])
+        };
+        let scaled = term(self.index)?.map(|it| it.wrapping_mul(i64::from(self.scale) as u64));
+        let sum = term(self.base)?.combine(scaled, u64::wrapping_add);
+        Some(sum.map(|it| it.wrapping_add_signed(self.offset)))
     }
 }
 
@@ -111,13 +186,31 @@ struct Access {
     words: u8,
 }
 
+/// How an instruction's result fills its register.
+#[derive(Clone, Copy)]
+enum Width {
+    Full,
+    ZeroExtended,
+    SignExtended,
+}
+
+impl Width {
+    fn extend(self, value: u64) -> u64 {
+        match self {
+            Self::Full => value,
+            Self::ZeroExtended => u64::from(value as u32),
+            Self::SignExtended => i64::from(value as i32) as u64,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Effect {
     Unknown,
     Sets {
         register: u8,
         to: Sum,
-        mask: u64,
+        width: Width,
     },
     /// A load such as `node = node->next`. The old value is lost, so the next node is counted
     /// instead.
@@ -172,8 +265,8 @@ impl Step {
     fn run(&self, known: &mut Known) {
         let before = *known;
         self.forget_written(known);
-        if let Effect::Sets { register, to, mask } = self.effect {
-            known[usize::from(register)] = to.value(&before).map(|value| value & mask);
+        if let Effect::Sets { register, to, width } = self.effect {
+            known[usize::from(register)] = to.value(&before).map(|it| it.map(|n| width.extend(n)));
         }
     }
 
@@ -182,15 +275,26 @@ impl Step {
         self.forget_written(known);
         match self.effect {
             Effect::Dereferences { register } => {
-                known[usize::from(register)] = after[usize::from(register)]
+                let guess = |next: Value| Value { next_node: Some(next.number), ..next };
+                known[usize::from(register)] = after[usize::from(register)].map(guess);
             }
-            Effect::Sets { register, to: to @ Sum { base: Some(base), .. }, mask } => {
+            Effect::Sets { register, to: to @ Sum { base: Some(base), .. }, width } => {
                 let rest = Sum { base: None, ..to }.value(known);
                 let solved = after[usize::from(register)].zip(rest);
                 let base = &mut known[usize::from(base)];
-                *base = base.or(solved.map(|(sum, rest)| sum.wrapping_sub(rest) & mask));
+                let solved = solved.map(|(sum, rest)| sum.combine(rest, u64::wrapping_sub));
+                *base = base.or(solved.map(|it| it.map(|number| width.extend(number))));
             }
             _ => {}
+        }
+    }
+
+    /// The registers that it gives a value that does not follow from their old one.
+    fn replaces(&self) -> RegisterSet {
+        match self.effect {
+            Effect::Dereferences { .. } => 0,
+            Effect::Sets { register, to, .. } if to.base == Some(register) => 0,
+            _ => self.writes,
         }
     }
 }
@@ -227,8 +331,12 @@ fn effect(instruction: &Instruction) -> Option<Effect> {
         }
         _ => return None,
     };
-    let mask = if instruction.op0_register().is_gpr64() { u64::MAX } else { u32::MAX.into() };
-    Some(Effect::Sets { register, to, mask })
+    let width = match instruction.mnemonic() {
+        _ if !instruction.op0_register().is_gpr64() => Width::ZeroExtended,
+        Mnemonic::Movsxd => Width::SignExtended,
+        _ => Width::Full,
+    };
+    Some(Effect::Sets { register, to, width })
 }
 
 pub struct BasicBlock(Vec<Step>);
@@ -237,7 +345,19 @@ impl BasicBlock {
     pub fn decode(code: &[u8]) -> Self {
         let mut factory = InstructionInfoFactory::new();
         let step = |instruction| Step::new(&instruction, factory.info(&instruction));
-        Self(decoder(code).into_iter().take(MAX_BLOCK_INSTRUCTIONS).map(step).collect())
+        let instructions = decoder(code).into_iter().take(MAX_BLOCK_INSTRUCTIONS);
+        let mut steps: Vec<Step> = instructions.map(step).collect();
+        // A register that is also filled from elsewhere does not walk a list. What it loads through
+        // itself is another kind of object, as when a hash table's bucket gives a node.
+        let replaced = steps.iter().fold(0, |set, step| set | step.replaces());
+        for step in &mut steps {
+            if let Effect::Dereferences { register } = step.effect
+                && replaced >> register & 1 != 0
+            {
+                step.effect = Effect::Unknown;
+            }
+        }
+        Self(steps)
     }
 
     /// The number of instructions.
@@ -254,28 +374,32 @@ impl BasicBlock {
         self.0[..position].last().is_some_and(|step| step.loads)
     }
 
-    /// Calls `visit` with each address that can be computed, the number of accesses, and their
-    /// width in words. `registers` holds the values just before the instruction at `position`.
+    /// Calls `visit` with each operand whose address can be computed. `registers` holds the values
+    /// just before the instruction at `position`.
     pub fn for_each_access(
         &self,
         position: usize,
         registers: &GeneralRegisters,
-        mut visit: impl FnMut(u64, u32, u32),
+        mut visit: impl FnMut(Operand),
     ) {
         let mut visit_step = |step: &Step, known: &Known| {
             for access in step.accesses.iter().flatten() {
-                if let Some(address) = access.address.value(known) {
-                    visit(address, access.times.into(), access.words.into());
+                if let Some(Value { number, inputs, next_node }) = access.address.value(known) {
+                    let (times, words) = (access.times.into(), access.words.into());
+                    visit(Operand { address: number, times, words, inputs, next_node });
                 }
             }
         };
         let (done, ahead) = self.0.split_at(position);
-        let mut known = registers.map(Some);
+        let at_tick: Known = std::array::from_fn(|at| {
+            Some(Value { number: registers[at], inputs: 1 << at, next_node: None })
+        });
+        let mut known = at_tick;
         for step in done.iter().rev() {
             step.undo(&mut known);
             visit_step(step, &known);
         }
-        known = registers.map(Some);
+        known = at_tick;
         for step in ahead {
             visit_step(step, &known);
             step.run(&mut known);
@@ -302,8 +426,8 @@ mod tests {
         let (mut registers, mut found) = ([0; 16], Vec::new());
         values.iter().for_each(|&(register, value)| registers[register] = value);
         let block = BasicBlock::decode(&code.concat());
-        block.for_each_access(position, &registers, |address, times, words| {
-            found.push((address, times, words))
+        block.for_each_access(position, &registers, |it| {
+            found.push((it.address, it.times, it.words))
         });
         found.sort_unstable();
         found
@@ -332,6 +456,49 @@ mod tests {
             accesses(&[LOAD_RAX_FROM_RAX, ADD_RDI_16], 1, &[(RAX, 0x2000)]),
             [(0x2000, 1, 1)]
         );
+    }
+
+    #[test]
+    fn what_a_bucket_holds_does_not_substitute_for_the_table() {
+        let load_rax_from_global: &[u8] = &[0x48, 0x8b, 0x05, 0, 0, 0, 0];
+        let load_rax_from_rax_rcx_8: &[u8] = &[0x48, 0x8b, 0x04, 0xc8];
+        let code = [load_rax_from_global, load_rax_from_rax_rcx_8, LOAD_RDI_FROM_RAX];
+        assert_eq!(accesses(&code, 2, &[(RAX, 0x2000), (RCX, 500)]), [(0x2000, 1, 1)]);
+    }
+
+    #[test]
+    fn an_operand_tells_its_registers_and_whether_it_is_a_guess() {
+        let load_rax_from_rax_64: &[u8] = &[0x48, 0x8b, 0x40, 0x40];
+        let block = BasicBlock::decode(&[load_rax_from_rax_64, INC_AT_RDI_RCX_4].concat());
+        let mut found = Vec::new();
+        block.for_each_access(1, &[0x100; 16], |it| {
+            found.push((it.address, it.inputs, it.next_node))
+        });
+        assert_eq!(found, [(0x140, 1 << RAX, Some(0x100)), (0x500, 1 << RDI | 1 << RCX, None)]);
+    }
+
+    #[test]
+    fn a_negative_index_of_32_bits_keeps_its_sign() {
+        let extend_eax_to_rcx: &[u8] = &[0x48, 0x63, 0xc8];
+        let registers = [(RAX, 0xffff_fffe), (RDI, 0x1008)];
+        assert_eq!(
+            accesses(&[extend_eax_to_rcx, INC_AT_RDI_RCX_4], 0, &registers),
+            [(0x1000, 2, 1)]
+        );
+    }
+
+    #[test]
+    fn only_what_may_be_the_position_of_a_copy_is_taken_from_the_kernel() {
+        let positions = |call: libc::c_long, kernel| {
+            let (syscall, si, di, dx) = (call as u64, 0x1000, 0x5000, 0x100);
+            let user = SavedRegisters { syscall, si, di, dx, ..SavedRegisters::default() };
+            Vec::from_iter(copy_positions(kernel, &user))
+        };
+        assert_eq!(positions(libc::SYS_getppid, [0x1000, 0x5000]), []);
+        assert_eq!(positions(libc::SYS_futex, [0x5000, 0x9000]), []);
+        assert_eq!(positions(libc::SYS_writev, [0x9000, 0]), [0x9000]);
+        assert_eq!(positions(libc::SYS_write, [0x1000, 0x5000]), [0x1000]);
+        assert_eq!(positions(libc::SYS_read, [0x1100, 0x10ff]), [0x10ff]);
     }
 
     #[test]

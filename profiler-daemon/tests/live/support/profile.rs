@@ -82,6 +82,7 @@ pub struct Margins {
 #[derive(Debug, Deserialize)]
 pub struct Evidence {
     pub ticks: u64,
+    pub kernel_ticks: u64,
     pub unwatched_blocks: u64,
     pub unseen_s: f64,
 }
