@@ -81,7 +81,7 @@ fn the_share_is_what_the_allocator_receives_and_the_rest_has_its_cause() {
         let (printed, sizes) = assert_true_to_run(&dir, "");
 
         assert!(sizes.is_superset(&[1001, 1003, 1005, 1017].into()), "{sizes:?}");
-        assert_cause(&printed, "Not hinted", "in a scope with a destructor", "");
+        assert_cause(&printed, "Not hinted", "in a scope with a destructor", "around_inlined()");
         assert_cause(&printed, "Not hinted", "no chain of direct calls", "behind_pointer(int)");
         assert_cause(&printed, "Not hinted", "their `new` passes no hint", "by_operator()");
         assert_cause(&printed, "Cold, but not hintable", "they call malloc", "by_string()");
@@ -104,13 +104,24 @@ fn each_cure_brings_its_hint() {
     let before = hinted_cold(&dir);
     for (cure, size) in [
         ("-fno-exceptions", 1007),
-        ("-mllvm -optimize-hot-cold-new", 1019),
+        ("-mllvm -optimize-hot-cold-new -mllvm -memprof-ambiguous-attributes=false", 1019),
         ("-Wl,-mllvm,-optimize-nobuiltin-hot-cold-new-new", 1013),
     ] {
         rebuild(&dir, 22, &format!("{SOURCES} {cure}"));
         let (_, sizes) = assert_true_to_run(&dir, "");
         assert!(sizes.contains(&size) && !before.contains(&size), "{cure}: {before:?} {sizes:?}");
+        assert!(sizes.is_superset(&before), "{cure}: {before:?} {sizes:?}");
     }
+}
+
+#[test]
+fn a_string_is_hinted_from_cxx_20_on() {
+    let sources = format!("{SOURCES} -std=c++20");
+    let dir = profiled(&sources, &[1015]);
+    rebuild(&dir, 22, &sources);
+
+    assert_eq!(hinted_cold(&dir), [1015].into());
+    dir.memprofd(&format!("{MATCH} --fail-cold-below 100%"));
 }
 
 #[test]
@@ -195,7 +206,7 @@ fn a_plain_build_gets_a_prediction_which_passes_no_gate() {
 
     let share = percent(permille(&hinted_cold(&dir)));
     assert_has(&printed, &[&format!("Prediction: a rebuild would hint {share} of the hintable")]);
-    assert_cause(&printed, "Would not be hinted", "in a scope with a destructor", "");
+    assert_cause(&printed, "Would not be hinted", "in a scope with a destructor", "inlined_late()");
     assert_cause(&printed, "Would not be hinted", "no chain of direct calls", "behind_pointer");
 }
 
@@ -216,7 +227,7 @@ fn the_bytes_of_a_renamed_function_count_as_lost() {
     rebuild(&dir, 22, &format!("{SOURCES} -Dalone=renamed"));
     let (printed, sizes) = assert_true_to_run(&dir, "");
     assert!(!sizes.contains(&1001));
-    assert_cause(&printed, "Not hinted", "their function is not in the binary", "");
+    assert_cause(&printed, "Not hinted", "their function is not in the binary", "another --binary");
 }
 
 #[test]
@@ -235,7 +246,7 @@ fn hints_are_followed_in_a_stripped_binary_with_its_debug_file() {
 fn hints_are_followed_in_a_shared_library_and_count_apart_without_it() {
     let dir = BuildDir::new();
     let library = format!("{SOURCES} -Dmain=run -shared -fPIC");
-    dir.write("main.cc", b"int run(); int main() { return run() + 1 != 1; }");
+    dir.write("main.cc", b"int run(); int main() { return run() != 0; }");
     dir.run(&format!("clang++-22 -O2 -g {library} -o libroutes.so"));
     let program = format!("main.cc {}", dir.path("libroutes.so").display());
     profile_in(&dir, &program, &COLD);

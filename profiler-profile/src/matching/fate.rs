@@ -20,12 +20,12 @@ pub enum Fate {
 
 const INVOKE: CauseAndCure = (
     "the `new` is in a scope with a destructor, a `try` or `noexcept`, where LLVM passes no hint",
-    "compile with -mllvm -optimize-hot-cold-new too; if that is not enough, move the `new` into a \
-     noinline function of its own, or build with -fno-exceptions",
+    "move the `new` into a noinline function of its own; if it was inlined, compiling with -mllvm \
+     -optimize-hot-cold-new -mllvm -memprof-ambiguous-attributes=false may do",
 );
 const NOT_CLONED: CauseAndCure = (
     "they share their `new` with contexts that are not cold, and no clone separates them",
-    "link with -enable-memprof-context-disambiguation and give clang the same thresholds; or \
+    "use LLVM 22 with the same thresholds, and link with -enable-memprof-context-disambiguation; or \
      compile with -mllvm -memprof-matching-cold-threshold=PERCENT",
 );
 const INSEPARABLE: CauseAndCure = (

@@ -43,7 +43,7 @@ impl Mismatch {
             ),
             Self::NotNew => (
                 "they call malloc, or allocate in a library without debug info",
-                "none: clang hints only the `new` that it compiles",
+                "clang hints only the `new` that it compiles; for std::string, use -std=c++20",
             ),
             Self::Inlining => (
                 "the call is there, but inlined into callers under which they are not listed",

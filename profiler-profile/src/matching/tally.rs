@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use super::build::{CallSite, place};
 use crate::symbolize::demangle;
-use crate::terminal::wording::{bytes, escaped};
+use crate::terminal::wording::{bytes, escaped, shortened};
 
 pub type CauseAndCure = (&'static str, &'static str);
 
@@ -75,7 +75,7 @@ fn example(site: &CallSite) -> String {
         words += &format!(", inlined into {}", place(real));
     }
     if let Some(callee) = site.call.callee.as_deref().filter(|_| !site.is_new) {
-        words += &format!(", which calls {}", escaped(&demangle(callee)));
+        words += &format!(", which calls {}", escaped(&shortened(&demangle(callee))));
     }
     words
 }
