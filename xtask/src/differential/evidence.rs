@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cell::Cell;
 use super::gate::Gates;
+use super::mode::Mode;
 
 /// What memprofd reported, apart from its profiles.
 pub struct Log {
@@ -31,6 +32,14 @@ struct Profile {
     basis: String,
     alloc_count: u64,
     losses: BTreeMap<String, u64>,
+    pages: Option<Pages>,
+}
+
+#[derive(Deserialize)]
+struct Pages {
+    scans: u64,
+    /// The placed blocks that were seen.
+    blocks: u64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -58,6 +67,11 @@ impl Evidence {
         losses.retain(|_, count| *count > 0);
         remarks.extend(losses.iter().map(|(cause, count)| format!("{count} lost, as `{cause}`")));
 
+        if mode == Mode::Pages {
+            let blocks: u64 = profiles.iter().flat_map(|it| &it.pages).map(|it| it.blocks).sum();
+            remarks.push(format!("{blocks} placed blocks were watched"));
+        }
+
         let mut gaps = Vec::new();
         if events == Some(0) {
             gaps.push("no event was captured".into());
@@ -69,13 +83,18 @@ impl Evidence {
             gaps.push("a process timed out at a gate, waiting to be probed".into());
         }
         for (copy, pids) in (1..).zip(gates.watched()?) {
-            for pid in pids {
+            for &pid in &pids {
                 let source = mode.source();
                 if !profiles.iter().any(|it| it.pid == pid && it.source == source) {
                     gaps.push(format!(
                         "process {pid} of copy {copy} has no allocation from the {source}"
                     ));
                 }
+            }
+            let mut own = profiles.iter().filter(|it| pids.contains(&it.pid));
+            let was_watched = |it: &Pages| it.scans > 0 && it.blocks > 0;
+            if mode == Mode::Pages && !own.any(|it| it.pages.as_ref().is_some_and(was_watched)) {
+                gaps.push(format!("no placed block of copy {copy} was watched"));
             }
         }
         Ok(Self {

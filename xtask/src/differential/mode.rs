@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -15,6 +16,9 @@ use super::recorder::Recorder;
 /// Far below the default, so that a process with a small heap is sampled too.
 const SAMPLE: &str = "512B";
 
+/// Pages are scanned once a second, and a quick program would end before that.
+const TWO_PAGE_SCANS: Duration = Duration::from_millis(2500);
+
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub enum Mode {
     /// `memprofd record`
@@ -25,6 +29,8 @@ pub enum Mode {
     Shim,
     /// `memprofd record --in-process`
     InProcess,
+    /// `memprofd record --sample --watch-pages`
+    Pages,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -66,21 +72,26 @@ impl Profiling {
             Mode::Governed => Box::new(Daemon::start(cell, self.links)?),
             Mode::Shim => Box::new(Recorder::new(cell, self.links, &["--sample", SAMPLE])),
             Mode::InProcess => Box::new(Recorder::new(cell, self.links, &["--in-process"])),
+            Mode::Pages => {
+                let flags = ["--sample", SAMPLE, "--watch-pages"];
+                Box::new(Recorder::new(cell, self.links, &flags).holding(TWO_PAGE_SCANS))
+            }
         })
     }
 }
 
 impl Mode {
-    /// The in-process mode sets probes only in programs that the shim cannot reach.
+    /// The in-process mode sets probes only in programs that the shim cannot reach. Page evidence
+    /// has the probes of the shim's mode, and does not depend on their links.
     pub fn is_run_with(self, links: Links) -> bool {
-        self != Self::InProcess || links == Links::Session
+        !matches!(self, Self::InProcess | Self::Pages) || links == Links::Session
     }
 
     /// The `source` of a profile that was really taken in this mode.
     pub fn source(self) -> &'static str {
         match self {
             Self::Exact | Self::Governed => "allocator",
-            Self::Shim => "shim",
+            Self::Shim | Self::Pages => "shim",
             Self::InProcess => "in_process",
         }
     }

@@ -7,7 +7,7 @@ use super::mode::{Links, Mode, Profiling};
 use super::program::Workload;
 
 /// These cells cover every program, and every combination of mode and kind of link.
-const QUICK: [(&str, Mode, Links); 18] = [
+const QUICK: [(&str, Mode, Links); 20] = [
     ("cgo", Mode::Exact, Links::Perf),
     ("cgo", Mode::Governed, Links::Multi),
     ("cpython", Mode::Exact, Links::Session),
@@ -17,6 +17,7 @@ const QUICK: [(&str, Mode, Links); 18] = [
     ("javac", Mode::InProcess, Links::Session),
     ("libstdcxx", Mode::Exact, Links::Session),
     ("libstdcxx", Mode::InProcess, Links::Session),
+    ("libstdcxx", Mode::Pages, Links::Session),
     ("libstdcxx", Mode::Shim, Links::Multi),
     ("libstdcxx-jemalloc", Mode::Exact, Links::Session),
     ("nginx", Mode::Exact, Links::Multi),
@@ -25,6 +26,7 @@ const QUICK: [(&str, Mode, Links); 18] = [
     ("node", Mode::Shim, Links::Session),
     ("postgresql", Mode::Governed, Links::Session),
     ("redis", Mode::Governed, Links::Perf),
+    ("redis", Mode::Pages, Links::Session),
     ("redis", Mode::Shim, Links::Multi),
 ];
 

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -19,6 +20,8 @@ struct Stats {
 pub struct Recorder {
     record: Command,
     log: PathBuf,
+    hold: Duration,
+    held_since: Option<Instant>,
 }
 
 impl Recorder {
@@ -27,7 +30,12 @@ impl Recorder {
         record.args(["record", "--stats", "--links", &links.to_string()]).args(flags);
         record.arg("--shim-dir").arg(cell.folder().join("shim"));
         record.arg("--output").arg(cell.profiles()).arg("--");
-        Self { record, log: cell.log() }
+        Self { record, log: cell.log(), hold: Duration::ZERO, held_since: None }
+    }
+
+    /// Keeps the copies at their first gate for this long.
+    pub fn holding(self, hold: Duration) -> Self {
+        Self { hold, ..self }
     }
 }
 
@@ -40,7 +48,7 @@ impl Profiler for Recorder {
 
     /// `record` probes a process before it runs. The profiles show whether it did.
     fn has_probed(&mut self, _: &[Vec<u32>]) -> bool {
-        true
+        self.held_since.get_or_insert_with(Instant::now).elapsed() >= self.hold
     }
 
     fn finish(self: Box<Self>) -> Result<Log> {
