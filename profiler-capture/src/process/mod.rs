@@ -84,14 +84,16 @@ pub fn describe(stat: &Stat) -> Result<ProcessInfo> {
         exe => exe.with_context(|| denied(pid))?,
     };
     let status = Status::read(pid);
+    // This is the effective uid. The owner of `/proc/PID` would not do, since that is root once a
+    // process has changed its user.
+    let uid = status.numbers("Uid:").nth(1).with_context(|| denied(pid))?;
     Ok(ProcessInfo {
         pid,
         start_ticks: stat.starttime,
         exe: without_deleted_mark(exe.as_os_str().as_bytes()),
         comm: stat.comm.clone(),
-        // This is the effective uid. The owner of `/proc/PID` would not do, since that is root once
-        // a process has changed its user.
-        uid: status.numbers("Uid:").nth(1).with_context(|| denied(pid))?,
+        uid,
+        real_uid: status.numbers("Uid:").next().filter(|&real| real != uid),
         inner_pid: status.numbers("NStgid:").last().unwrap_or(pid),
         cgroup: cgroup::of(pid),
         ..ProcessInfo::default()

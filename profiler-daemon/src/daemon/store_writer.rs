@@ -87,6 +87,10 @@ impl StoreWriter {
                 }
                 Ok(Job::Last(profile)) => drop(self.write(*profile)),
                 Ok(Job::Reconfigure(config)) => {
+                    if config.merge_users != self.config.merge_users {
+                        self.store.reconsider_builds();
+                        self.merge_by(Instant::now());
+                    }
                     (self.config, self.expiry_due) = (*config, Instant::now());
                 }
                 Err(RecvTimeoutError::Timeout) => {}
@@ -109,7 +113,8 @@ impl StoreWriter {
     }
 
     fn write(&mut self, profile: Profile) -> Result<PathBuf> {
-        let snapshot = profile.symbolized(&mut self.symbolizer);
+        let mut snapshot = profile.symbolized(&mut self.symbolizer);
+        self.store.follow_dropped_root(&mut snapshot);
         if snapshot.capture.ending == Ending::Running {
             let sites = SiteMetrics::of(&View::new(&snapshot));
             self.metrics.lock().unwrap().note_sites(&snapshot.process, sites);
@@ -160,7 +165,8 @@ impl StoreWriter {
 
     fn merge_builds(&mut self) -> Result<()> {
         let start = Instant::now();
-        let merged = self.store.merge_builds(self.config.policy.config.cold_rule);
+        let merged =
+            self.store.merge_builds(self.config.policy.config.cold_rule, &self.config.merge_users);
         self.count_failure(merged).inspect_err(|_| self.merge_by(next_attempt(start)))
     }
 

@@ -1,13 +1,15 @@
-//! The daemon's store on a full disk, and files that are written across mounts.
+//! The daemon's store with several users and on a full disk, and files that are written across mounts.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
+use nix::unistd::setresuid;
 
 use crate::support::{Daemon, Lab, Ledger, Profile, Service, memprofd, run, until};
 
@@ -74,6 +76,44 @@ fn allocations_in(path: &Path) -> u64 {
     let report = run(memprofd().args(["report", "--format", "json"]).arg(path)).stdout;
     let report: serde_json::Value = serde_json::from_str(&report).unwrap();
     report["processes"][0]["alloc_count"].as_u64().unwrap()
+}
+
+#[test]
+fn a_build_takes_in_other_users_when_a_reload_names_them() {
+    let lab = Lab::new();
+    let (config, program) = (lab.path("memprofd.toml"), lab.build("gcc", "service.c"));
+    fs::write(&config, "").unwrap();
+    let daemon = Daemon::start(&lab, &["--config", config.to_str().unwrap()]);
+
+    let mut drops_root = probed(&program, &daemon);
+    drops_root.obey('u');
+    drops_root.keep_blocks();
+    daemon.snapshot(drops_root.pid());
+    end(drops_root);
+
+    let mut command = Command::new(&program);
+    // SAFETY: the closure makes one system call, which gives the ids of a set-user-ID program.
+    unsafe { command.pre_exec(|| Ok(setresuid(4343.into(), 0.into(), 0.into())?)) };
+    let mut set_user_id = Service::start_with(&mut command);
+    daemon.await_state(set_user_id.pid(), "probed");
+    set_user_id.keep_blocks();
+    daemon.snapshot(set_user_id.pid());
+    end(probed(&program, &daemon));
+
+    let build = fs::read_dir(lab.path("state/builds")).unwrap().next().unwrap().unwrap().path();
+    let await_merge = |users: &str, allocations| {
+        let has_users = || fs::read_to_string(build.join("merged-users")).unwrap() == users;
+        until(|| (has_users() && merged_allocations(&lab) == allocations).then_some(()));
+    };
+    await_merge("4242\n", 200);
+    for (list, users, allocations) in
+        [("'all'", "0\n4242\n4343\n", 400), ("'root', 4343", "0\n4343\n", 200)]
+    {
+        fs::write(&config, format!("merge_users = [{list}]")).unwrap();
+        daemon.process.signal(Signal::SIGHUP);
+        await_merge(users, allocations);
+    }
+    assert!(daemon.stop().stderr.contains("leaves out uid 4343"));
 }
 
 #[test]

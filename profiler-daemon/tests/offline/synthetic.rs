@@ -11,6 +11,7 @@ const LIFETIME_MS: u64 = 300_000;
 pub fn process(pid: u32) -> Snapshot {
     Snapshot {
         process: ProcessInfo {
+            real_uid: None,
             inner_pid: 7,
             cgroup: "/system.slice/app.service".into(),
             boot_id: "boot".into(),

@@ -15,6 +15,10 @@ use crate::snapshot::EXTENSION;
 /// Ends the name of a file that is kept only for its owner to look at.
 pub const SET_ASIDE_EXTENSION: &str = "aside";
 
+/// Ends the name of the snapshot that a build's merged profile was made from. It is not named as a
+/// snapshot, because it repeats the state directory's other ones.
+pub const EVIDENCE_EXTENSION: &str = "evidence";
+
 /// Finds the profiles at or under `paths`. The result does not depend on the order of `paths`.
 ///
 /// So that nothing counts twice, this drops a repeated file, an earlier snapshot of the same
@@ -52,8 +56,9 @@ pub(super) fn choose(Listing { named, in_folders }: &Listing) -> Result<Vec<Prof
     sources.sort();
     let mut seen = BTreeSet::new();
     sources.retain(|source| {
-        let snapshot = identity(&source.path.with_extension(EXTENSION));
-        let is_derived = source.kind != FileKind::Snapshot && seen.contains(&snapshot);
+        let is_seen = |extension| seen.contains(&identity(&source.path.with_extension(extension)));
+        let is_derived = source.kind != FileKind::Snapshot
+            && [EXTENSION, EVIDENCE_EXTENSION].into_iter().any(is_seen);
         !is_derived && identity(&source.path).is_none_or(|file| seen.insert(Some(file)))
     });
     each_process_once(sources)
@@ -66,7 +71,7 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>> {
     }
     let mut profiles = Vec::new();
     for file in files_under(path)? {
-        if is_named_snapshot(&file) || is_llvms(&file)? {
+        if is_named_snapshot(&file) || is_named_evidence(&file) || is_llvms(&file)? {
             profiles.push(file);
         }
     }
@@ -88,8 +93,15 @@ fn in_folder(dir: &Path, options: &Options, except: Option<&Path>) -> Result<Vec
     }
 
     let (mut raw, mut indexed, mut damaged) = (vec![], vec![], vec![]);
+    let has_evidence = |file: &Path| {
+        let evidence = file.with_extension(EVIDENCE_EXTENSION);
+        is_named_evidence(&evidence) && evidence.is_file()
+    };
+    // A build's evidence takes the place of its indexed file, which has only the classes.
+    others.retain(|file| !(is_named_llvms(file) && has_evidence(file)));
     for file in others {
         match ProfileFile::kind_at(&file) {
+            _ if is_named_evidence(&file) => indexed.push(file),
             Ok(Some(FileKind::Raw)) => raw.push(file),
             Ok(Some(FileKind::Indexed)) => indexed.push(file),
             Ok(_) if !is_named_llvms(&file) => {}
@@ -124,6 +136,10 @@ fn no_profile(folder: &Path) -> String {
 
 fn is_named_snapshot(file: &Path) -> bool {
     file.extension().is_some_and(|extension| extension == EXTENSION)
+}
+
+fn is_named_evidence(file: &Path) -> bool {
+    file_name(file).strip_prefix("merged.") == Some(EVIDENCE_EXTENSION)
 }
 
 /// LLVM's runtime writes `memprof.profraw.PID`.

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 pub use binary::Binary;
 pub(crate) use binary::{MachineCall, MachineCalls};
-pub use find::{SET_ASIDE_EXTENSION, files, find};
+pub use find::{EVIDENCE_EXTENSION, SET_ASIDE_EXTENSION, files, find};
 pub(crate) use indexed::add_indexed;
 pub use profile_file::{FileKind, ProfileFile};
 pub(crate) use raw::sum_of_raw;

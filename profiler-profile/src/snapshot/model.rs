@@ -37,7 +37,10 @@ pub struct ProcessInfo {
     pub exec_count: u32,
     pub exe: PathBuf,
     pub comm: String,
+    /// The effective user.
     pub uid: u32,
+    /// The real user, where it was seen to differ.
+    pub real_uid: Option<u32>,
     /// As seen from the process's own PID namespace.
     pub inner_pid: u32,
     pub cgroup: String,

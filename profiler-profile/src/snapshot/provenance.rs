@@ -62,7 +62,7 @@ impl Snapshot {
 
     /// The recordings that were merged into this snapshot, or the snapshot itself if it is not a
     /// merge.
-    pub(crate) fn recordings(&self) -> Vec<RecordingId> {
+    pub fn recordings(&self) -> Vec<RecordingId> {
         if self.origin != Provenance::default() {
             return self.origin.recordings.clone();
         }

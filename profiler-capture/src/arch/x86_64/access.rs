@@ -494,8 +494,8 @@ mod tests {
             let user = SavedRegisters { syscall, si, di, dx, ..SavedRegisters::default() };
             Vec::from_iter(copy_positions(kernel, &user))
         };
-        assert_eq!(positions(libc::SYS_getppid, [0x1000, 0x5000]), []);
-        assert_eq!(positions(libc::SYS_futex, [0x5000, 0x9000]), []);
+        assert_eq!(positions(libc::SYS_getppid, [0x1000, 0x5000]), [0; 0]);
+        assert_eq!(positions(libc::SYS_futex, [0x5000, 0x9000]), [0; 0]);
         assert_eq!(positions(libc::SYS_writev, [0x9000, 0]), [0x9000]);
         assert_eq!(positions(libc::SYS_write, [0x1000, 0x5000]), [0x1000]);
         assert_eq!(positions(libc::SYS_read, [0x1100, 0x10ff]), [0x10ff]);

@@ -16,7 +16,7 @@ use profiler_profile::snapshot::ColdRule;
 use regex_lite::Regex;
 
 use super::selection::{Rules, Selection};
-use super::store::Retention;
+use super::store::{MergeUser, MergeUsers, Retention};
 use values::{Address, Density, Hertz, Interval, Links, SampleSize, Share, Size, Time, Version};
 
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
@@ -68,6 +68,10 @@ pub struct Layer {
     /// Delete a profile when it has not changed for this long [default: 7days]
     #[arg(long, value_name = "TIME")]
     max_age: Option<Time>,
+    /// Whose evidence a build's merged profile takes in: names, uids, `first` or `all` [default: first]
+    #[arg(long, value_name = "USER", value_delimiter = ',')]
+    #[serde(deserialize_with = "values::list")]
+    merge_users: Vec<MergeUser>,
     /// Serve pprof profiles at /debug/pprof/heap
     #[arg(long)]
     pprof: bool,
@@ -114,6 +118,7 @@ pub struct Config {
     pub policy: Policy,
     pub limits: HostLimits,
     pub retention: Retention,
+    pub merge_users: MergeUsers,
     pub pprof: bool,
     pub selection: Selection,
 }
@@ -181,6 +186,10 @@ fn resolve(flags: Layer, file: Layer) -> Config {
             max_bytes: given!(max_size).unwrap_or(1 << 30),
             max_age: given!(max_age).unwrap_or(Duration::from_hours(7 * 24)),
         },
+        merge_users: MergeUsers::new(match flags.merge_users.is_empty() {
+            true => &file.merge_users,
+            false => &flags.merge_users,
+        }),
         pprof: flags.pprof || file.pprof,
         selection: Selection {
             select: flags.select.over(file.select),

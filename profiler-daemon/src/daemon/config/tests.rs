@@ -50,11 +50,21 @@ fn an_error_names_its_line_and_its_cause() {
         ("[exclude]\ncomm = ['(']", ["line 2", "bad value"]),
         ("pprof = true\ninterval = 90s", ["line 2", "quoted"]),
         ("\nbudget\u{a0}= '1%'", ["line 2", r"budget\u{a0}="]),
+        ("\nmerge_users = ['first', 'no one']", ["line 2", "\"no one\": there is no such user"]),
         ("version = '2'", ["version 2", "upgrade"]),
         ("version = 2\nnew_key = 1", ["version 2", "upgrade"]),
     ] {
         assert!(words.iter().all(|word| error(text).contains(word)), "{}", error(text));
     }
+}
+
+#[test]
+fn a_user_is_given_by_name_or_uid() {
+    assert_eq!(config("merge_users = ['root', 'first']"), config("merge_users = ['first', 0]"));
+    assert_ne!(config("merge_users = 'root'"), config(""));
+    let flags = Layer { merge_users: vec![MergeUser::All], ..Layer::default() };
+    let users = resolve(flags, file::parse("merge_users = 7").unwrap()).merge_users;
+    assert_eq!(users, MergeUsers::new(&[MergeUser::All]));
 }
 
 #[test]

@@ -1,12 +1,11 @@
-//! Keeps one merged profile for each build. Every recording counts exactly once in it, even if the
-//! daemon is killed in the middle of a merge.
+//! The sum of one user's recordings of one build. Every recording counts exactly once in it, even
+//! if the daemon is killed in the middle of a merge.
 //!
-//! | In a build's directory | Contents |
+//! | In its directory | Contents |
 //! |---|---|
 //! | `running/NAME` | an empty file for each recording in `profiles/` that is not in a sum |
 //! | `ended-N/NAME` | the recordings to add to sum `N`; if that exists, they are already in it |
 //! | `sum-N`, `backup-N` | two copies of a snapshot of all recordings that have ended |
-//! | `merged.profdata` | the latest sum plus the running processes |
 //! | `*.aside` | files that could not be read, or whose history could not be taken over |
 //!
 //! In the store of an earlier release, `NAME` is a hard link to the snapshot.
@@ -15,50 +14,95 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use profiler_profile::export;
 use profiler_profile::file::file_name;
-use profiler_profile::import::{self, ProfileFile, SET_ASIDE_EXTENSION};
-use profiler_profile::snapshot::{ColdRule, Merger, ReadError, Snapshot};
+use profiler_profile::import::SET_ASIDE_EXTENSION;
+use profiler_profile::snapshot::{Merger, ProcessInfo, ReadError, Snapshot};
 
-use super::{build_name, children};
+use super::children;
 
 const RUNNING: &str = "running";
 const ENDED: &str = "ended";
 const COPIES: [&str; 2] = ["sum", "backup"];
-const MERGED: &str = "merged.profdata";
 
 /// No more processes are added to a sum once it has this many contexts, frames or locations.
-const MAX_SUM_SIZE: [usize; 3] = [500_000, 32_000_000, 1_000_000];
+pub const MAX_SUM_SIZE: [usize; 3] = [500_000, 32_000_000, 1_000_000];
 
-pub struct Build<'a> {
-    pub folder: &'a Path,
+/// A sum names its first recording and the latest ones, so that `merge` can tell when it is given
+/// them again.
+const MAX_NAMED_RECORDINGS: usize = 10_000;
+
+pub struct History<'a> {
+    pub folder: PathBuf,
     /// The store's `profiles/`.
     pub profiles: &'a Path,
 }
 
-impl Build<'_> {
-    /// Notes that the recording `name` is of this build.
+impl History<'_> {
     pub fn add(&self, name: &str) -> io::Result<()> {
         create_part(&self.folder.join(RUNNING), name)
     }
 
+    pub fn has_running(&self, name: &str) -> bool {
+        self.folder.join(RUNNING).join(name).exists()
+    }
+
+    /// A directory that cannot be listed counts as a history, so that its merge fails.
+    pub fn exists(&self) -> bool {
+        self.latest_sum().ok() != Some(0) || !self.parts().is_empty()
+    }
+
     /// The recordings whose files a merge may still need.
-    pub fn parts(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        children(self.folder).flat_map(|entry| children(&entry))
+    pub fn parts(&self) -> Vec<PathBuf> {
+        let has_parts = |it: &PathBuf| it.ends_with(RUNNING) || number_of(it, ENDED).is_some();
+        children(&self.folder).filter(has_parts).flat_map(|it| children(&it)).collect()
     }
 
-    /// Whether an earlier daemon left it unfinished, or a file of it is missing.
+    /// Whether it has changed since the last [`Self::clean_up`], or a file of it is missing.
     pub fn needs_merge(&self) -> bool {
-        let latest = self.latest_sum().unwrap_or(0);
-        let mut files = self.copies(latest).into_iter().chain([self.folder.join(MERGED)]);
-        self.parts().next().is_some()
-            || (latest > 0 && files.any(|file| !file.metadata().is_ok_and(|it| it.len() > 0)))
+        self.needs_settling(&BTreeSet::new())
     }
 
-    pub fn merge(&self, running: &BTreeSet<String>, rule: ColdRule) -> Result<()> {
-        let mut latest = self.latest_sum()?;
+    /// The same, apart from the processes that still run.
+    pub fn needs_settling(&self, running: &BTreeSet<String>) -> bool {
+        let latest = self.latest_sum().unwrap_or(0);
+        let is_missing = |file: &PathBuf| !file.metadata().is_ok_and(|it| it.len() > 0);
+        self.parts().iter().any(|part| !running.contains(&file_name(part)))
+            || (latest > 0 && self.copies(latest).iter().any(is_missing))
+    }
+
+    /// When its first recording began, and of which process.
+    pub fn beginning(&self) -> Result<Option<(u64, ProcessInfo)>> {
+        let start_of = |it: Snapshot| (it.capture.started_unix_ns, it.process);
+        let latest = self.latest_sum()?;
+        for copy in self.copies(latest) {
+            if let Some(sum) = read(&copy)?.filter(|sum| !sum.is_imported()) {
+                return Ok(Some(start_of(sum)));
+            }
+        }
+        let mut starts = Vec::new();
+        for part in self.parts() {
+            starts.extend(self.read_part(&part)?.map(start_of));
+        }
+        Ok(starts.into_iter().min_by_key(|(started, process)| (*started, process.pid)))
+    }
+
+    pub fn sum_bytes(&self) -> u64 {
+        let [sum, _] = self.copies(self.latest_sum().unwrap_or(0));
+        sum.metadata().map_or(0, |it| it.len())
+    }
+
+    /// Adds the recordings that have ended to the sum, and returns it. `recover` is asked for a sum
+    /// of which no copy can be read.
+    pub fn settle(
+        &self,
+        running: &BTreeSet<String>,
+        recover: impl FnOnce() -> Result<Option<Snapshot>>,
+    ) -> Result<Merger> {
+        let latest = self.latest_sum()?;
         let ended = self.numbered(ENDED, latest + 1);
         for part in list(&self.folder.join(RUNNING))? {
             if !running.contains(&file_name(&part)) {
@@ -69,13 +113,13 @@ impl Build<'_> {
         let (mut merger, mut unreadable) = (Merger::default(), Vec::new());
         for copy in self.copies(latest).into_iter().filter(|_| latest > 0) {
             match read(&copy)? {
-                Some(sum) if merger.sum().is_none() => merger.add(sum),
+                Some(sum) if merger.sum().is_none() => add_named(&mut merger, sum),
                 Some(_) => {}
                 None => unreadable.push(copy),
             }
         }
         if unreadable.len() == COPIES.len() {
-            self.recover(latest, &mut merger)?;
+            recover()?.into_iter().for_each(|sum| merger.add(sum));
         }
         list(&ended)?.iter().try_for_each(|part| self.add_part(&mut merger, part))?;
         for copy in unreadable.iter().filter(|copy| copy.exists()) {
@@ -84,18 +128,24 @@ impl Build<'_> {
             set_aside(copy, &self.folder.join(aside))?;
         }
         if let Some(sum) = merger.sum().filter(|_| ended.exists() || !unreadable.is_empty()) {
-            latest += 1;
-            self.copies(latest).iter().try_for_each(|copy| export::write_snapshot(copy, sum))?;
-            File::open(self.folder)?.sync_all()?;
+            let named = &mut sum.origin.recordings;
+            if named.len() > MAX_NAMED_RECORDINGS {
+                named.drain(1..=named.len() - MAX_NAMED_RECORDINGS);
+            }
+            self.copies(latest + 1).iter().try_for_each(|it| export::write_snapshot(it, sum))?;
+            File::open(&self.folder)?.sync_all()?;
         }
+        Ok(merger)
+    }
 
-        let running_parts = list(&self.folder.join(RUNNING))?;
-        running_parts.iter().try_for_each(|part| self.add_part(&mut merger, part))?;
-        if let Some(sum) = merger.sum() {
-            sum.capture.cold_rule = rule;
-            export::write_indexed(&self.folder.join(MERGED), sum)?;
-        }
-        for path in list(self.folder)? {
+    pub fn add_running(&self, merger: &mut Merger) -> Result<()> {
+        list(&self.folder.join(RUNNING))?.iter().try_for_each(|part| self.add_part(merger, part))
+    }
+
+    /// Removes what [`Self::settle`] has replaced. Until then, a new daemon merges again.
+    pub fn clean_up(&self) -> Result<()> {
+        let latest = self.latest_sum()?;
+        for path in list(&self.folder)? {
             if COPIES.iter().any(|it| number_of(&path, it).is_some_and(|number| number < latest)) {
                 fs::remove_file(path)?;
             } else if number_of(&path, ENDED).is_some() {
@@ -105,38 +155,25 @@ impl Build<'_> {
         Ok(())
     }
 
-    /// Replaces a sum of which no copy can be read.
-    fn recover(&self, lost: u64, merger: &mut Merger) -> Result<()> {
-        let (merged, folder) = (self.folder.join(MERGED), self.folder.display());
-        // It has all that clang needs of the history. But a process cannot be taken out of it, so
-        // it must not hold one that is still to be added.
-        let written = merged.metadata().and_then(|it| it.modified()).ok();
-        let is_later = |part: &PathBuf| {
-            part.metadata().is_ok_and(|it| it.len() == 0 && it.modified().ok() > written)
-        };
-        let ended = self.numbered(ENDED, lost + 1);
-        let aside = merged.with_added_extension(format!("{lost}.{SET_ASIDE_EXTENSION}"));
-        let is_usable = !aside.exists() && self.parts().all(|part| is_later(&part));
-        let import = || import::Reader::new(&Default::default())?.read(&ProfileFile::at(&merged)?);
-        if let Some(history) = is_usable.then(import).and_then(Result::ok) {
-            log::warn!("the history in {folder} is recovered from {MERGED}");
-            merger.add(history);
-            let unmerged = list(&self.numbered(ENDED, lost))?;
-            return Ok(unmerged.iter().try_for_each(|part| move_part(part, &ended))?);
-        }
+    /// Whether a file that was written at `time` holds none of the [`Self::parts`].
+    pub fn has_no_part_from(&self, time: Option<SystemTime>) -> bool {
+        let is_later = |it: fs::Metadata| it.len() == 0 && it.modified().ok() > time;
+        self.parts().iter().all(|part| part.metadata().is_ok_and(is_later))
+    }
 
-        log::warn!("the history in {folder} is rebuilt from the profiles that are still stored");
-        if merged.exists() {
-            set_aside(&merged, &aside)?;
+    /// Queues a recording that was in a lost sum.
+    pub fn add_again(&self, name: &str) -> io::Result<()> {
+        if self.has_running(name) {
+            return Ok(());
         }
-        for profile in list(self.profiles)? {
-            let (name, snapshot) = (file_name(&profile), read(&export::snapshot_in(&profile))?);
-            let is_own = snapshot.as_ref().and_then(build_name) == Some(file_name(self.folder));
-            if is_own && !self.folder.join(RUNNING).join(&name).exists() {
-                create_part(&ended, &name)?;
-            }
-        }
-        Ok(())
+        create_part(&self.numbered(ENDED, self.latest_sum()? + 1), name)
+    }
+
+    /// Queues the recordings that a lost sum was the first to hold, if they are still listed.
+    pub fn add_again_what_ended_last(&self) -> io::Result<()> {
+        let lost = self.latest_sum()?;
+        let ended = self.numbered(ENDED, lost + 1);
+        list(&self.numbered(ENDED, lost))?.iter().try_for_each(|part| move_part(part, &ended))
     }
 
     fn add_part(&self, merger: &mut Merger, part: &Path) -> Result<()> {
@@ -144,17 +181,20 @@ impl Build<'_> {
             log::warn!("{} is left out of its build's profile, which is full", part.display());
             return Ok(());
         }
-        let mut snapshot = read(&export::snapshot_in(&self.profiles.join(file_name(part))))?;
-        if snapshot.is_none() && part.metadata()?.len() > 0 {
-            snapshot = read(part)?;
-        }
-        snapshot.into_iter().for_each(|snapshot| merger.add(snapshot));
+        self.read_part(part)?.into_iter().for_each(|snapshot| add_named(merger, snapshot));
         Ok(())
     }
 
+    fn read_part(&self, part: &Path) -> Result<Option<Snapshot>> {
+        match read(&export::snapshot_in(&self.profiles.join(file_name(part))))? {
+            None if part.metadata()?.len() > 0 => read(part),
+            snapshot => Ok(snapshot),
+        }
+    }
+
     /// 0 if there is none.
-    fn latest_sum(&self) -> io::Result<u64> {
-        let files = list(self.folder)?;
+    pub fn latest_sum(&self) -> io::Result<u64> {
+        let files = list(&self.folder)?;
         let numbers = files.iter().flat_map(|file| COPIES.map(|copy| number_of(file, copy)));
         Ok(numbers.flatten().max().unwrap_or(0))
     }
@@ -168,12 +208,21 @@ impl Build<'_> {
     }
 }
 
+fn add_named(merger: &mut Merger, mut snapshot: Snapshot) {
+    snapshot.origin.recordings = snapshot.recordings();
+    merger.add(snapshot);
+}
+
+pub fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().and_then(|it| it.modified()).ok()
+}
+
 fn number_of(path: &Path, prefix: &str) -> Option<u64> {
     path.file_name()?.to_str()?.strip_prefix(prefix)?.strip_prefix('-')?.parse().ok()
 }
 
 /// A directory that cannot be listed must not pass for an empty one.
-fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
+pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
     match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries?.map(|entry| Ok(entry?.path())).collect(),
@@ -191,7 +240,7 @@ fn move_part(part: &Path, folder: &Path) -> io::Result<()> {
 }
 
 /// Gives a file a second name, which takes no room and needs no reading.
-fn set_aside(file: &Path, aside: &Path) -> Result<()> {
+pub fn set_aside(file: &Path, aside: &Path) -> Result<()> {
     if !aside.exists() {
         (fs::hard_link(file, aside).or_else(|_| fs::copy(file, aside).map(drop)))
             .with_context(|| format!("cannot create {}", aside.display()))?;
@@ -201,7 +250,7 @@ fn set_aside(file: &Path, aside: &Path) -> Result<()> {
 }
 
 /// `None` if the file is missing, or if trying again would not make it readable.
-fn read(file: &Path) -> Result<Option<Snapshot>> {
+pub fn read(file: &Path) -> Result<Option<Snapshot>> {
     let error = match Snapshot::read(file) {
         Ok(snapshot) => return Ok(Some(snapshot)),
         Err(error) => error,
@@ -226,7 +275,7 @@ mod tests {
     #[test]
     fn a_full_sum_takes_no_further_process() {
         let folder = tempfile::tempdir().unwrap();
-        let build = Build { folder: folder.path(), profiles: folder.path() };
+        let history = History { folder: folder.path().into(), profiles: folder.path() };
         let mut full = Snapshot { locations: vec![Default::default()], ..Snapshot::default() };
         full.contexts
             .push(Context { stack: vec![0; MAX_SUM_SIZE[1]].into(), ..Context::default() });
@@ -234,7 +283,7 @@ mod tests {
         merger.add(full);
         let other = Snapshot { contexts: vec![Context::default()], ..Snapshot::default() };
         export::write_snapshot(&folder.path().join("a"), &other).unwrap();
-        build.add_part(&mut merger, &folder.path().join("a")).unwrap();
+        history.add_part(&mut merger, &folder.path().join("a")).unwrap();
         assert_eq!(merger.size(), [1, MAX_SUM_SIZE[1], 1]);
     }
 }

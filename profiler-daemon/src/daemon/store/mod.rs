@@ -3,11 +3,13 @@
 
 mod backlog;
 mod builds;
+mod history;
 mod retention;
 #[cfg(test)]
 mod tests;
+mod users;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -22,6 +24,8 @@ use super::config::Fixed;
 pub use backlog::Backlog;
 use builds::Build;
 pub use retention::Retention;
+use retention::{Item, Keep};
+pub use users::{MergeUser, MergeUsers};
 
 const PROFILES: &str = "profiles";
 const BUILDS: &str = "builds";
@@ -31,8 +35,10 @@ pub struct Store {
     builds: PathBuf,
     /// The directory names of the process images whose last profile is still to be written.
     running: BTreeSet<String>,
-    /// The builds whose merged profile is out of date.
+    /// The builds whose merged profile may be out of date.
     changed_builds: BTreeSet<PathBuf>,
+    /// The users of each build who are left out of its merged profile, as the log has told.
+    left_out: BTreeMap<PathBuf, Vec<u32>>,
     _lock: File,
 }
 
@@ -75,9 +81,32 @@ impl Store {
             .with_context(|| format!("cannot use {}", folder.display()))?;
             children(folder).for_each(|it| remove_partial_files(&it));
         }
-        let needs_merge = |folder: &PathBuf| Build { folder, profiles: &profiles }.needs_merge();
-        let changed_builds = children(&builds).filter(needs_merge).collect();
-        Ok(Self { profiles, builds, running: BTreeSet::new(), changed_builds, _lock: lock })
+        let (running, changed_builds, left_out) = Default::default();
+        let mut store = Self { profiles, builds, running, changed_builds, left_out, _lock: lock };
+        store.reconsider_builds();
+        for folder in &store.changed_builds {
+            Build { folder, profiles: &store.profiles }.open();
+        }
+        Ok(store)
+    }
+
+    /// Has the next merge look at every build, as when other users are to be taken in.
+    pub fn reconsider_builds(&mut self) {
+        self.changed_builds.extend(children(&self.builds).filter(|it| it.is_dir()));
+    }
+
+    /// A service may be found before it has dropped root, so a process of root counts as the user
+    /// that it is when it is first stored. No other user's may change, or one could forge events and
+    /// then run `sudo`.
+    pub fn follow_dropped_root(&self, snapshot: &mut Snapshot) {
+        let build = build_name(snapshot).filter(|_| users::user_of(&snapshot.process) == 0);
+        let Some(folder) = build.map(|it| self.builds.join(it)) else { return };
+        let (process, build) =
+            (&mut snapshot.process, Build { folder: &folder, profiles: &self.profiles });
+        let stored = build.user_running(&export::folder_name(process));
+        if let Some(uid) = stored.or_else(|| users::current_user_of(process)) {
+            process.real_uid = (uid != process.uid).then_some(uid);
+        }
     }
 
     /// Keeps a process out of its build's sum until its last profile is written.
@@ -132,11 +161,17 @@ impl Store {
     }
 
     /// Brings every build's merged profile up to date. A failed merge is retried on the next call.
-    pub fn merge_builds(&mut self, rule: ColdRule) -> Result<()> {
+    pub fn merge_builds(&mut self, rule: ColdRule, users: &MergeUsers) -> Result<()> {
         let mut outcome = Ok(());
         self.changed_builds.retain(|folder| {
             let build = Build { folder, profiles: &self.profiles };
-            let Err(error) = build.merge(&self.running, rule) else { return false };
+            let error = match build.merge(&self.running, rule, users) {
+                Ok(left_out) => {
+                    tell_of_left_out(&mut self.left_out, folder, left_out);
+                    return false;
+                }
+                Err(error) => error,
+            };
             outcome =
                 Err(error.context(format!("cannot merge the profiles in {}", folder.display())));
             folder.exists()
@@ -150,8 +185,14 @@ impl Store {
         let parts = builds.flat_map(|folder| Build { folder, profiles: &self.profiles }.parts());
         let unmerged = BTreeSet::from_iter(parts.map(|part| file_name(&part)));
         let is_used = |name| self.running.contains(&name) || unmerged.contains(&name);
-        let profiles = children(&self.profiles).map(|folder| (is_used(file_name(&folder)), folder));
-        retention.apply(profiles.chain(children(&self.builds).map(|folder| (false, folder))))
+        let folders = |parent| children(parent).filter(|it| it.is_dir());
+        let profiles = folders(&self.profiles).map(|folder| {
+            let keep = if is_used(file_name(&folder)) { Keep::InUse } else { Keep::No };
+            Item::of(vec![folder], keep)
+        });
+        let builds = folders(&self.builds)
+            .flat_map(|folder| Build { folder: &folder, profiles: &self.profiles }.items());
+        retention.apply(profiles.chain(builds))
     }
 
     fn add_to_build(&mut self, snapshot: &Snapshot) -> Result<()> {
@@ -160,10 +201,21 @@ impl Store {
         let Some(folder) = build_name(snapshot).map(|it| self.builds.join(it)) else {
             return Ok(());
         };
-        (Build { folder: &folder, profiles: &self.profiles }.add(&name))
+        let uid = users::user_of(&snapshot.process);
+        (Build { folder: &folder, profiles: &self.profiles }.add(&name, uid))
             .with_context(|| format!("cannot write to {}", folder.display()))?;
         self.changed_builds.insert(folder);
         Ok(())
+    }
+}
+
+fn tell_of_left_out(told: &mut BTreeMap<PathBuf, Vec<u32>>, build: &Path, uids: Vec<u32>) {
+    let known = told.remove(build).unwrap_or_default();
+    for uid in uids.iter().filter(|uid| known.binary_search(uid).is_err()) {
+        log::info!("the merged profile in {build:?} leaves out uid {uid}; merge_users can add it");
+    }
+    if !uids.is_empty() {
+        told.insert(build.to_owned(), uids);
     }
 }
 

@@ -1,9 +1,9 @@
 //! Keeps the state directory within its limits on size and age.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
 use super::children;
 
@@ -13,35 +13,71 @@ pub struct Retention {
     pub max_age: Duration,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Keep {
+    No,
+    /// It is deleted for its size only after all that need not be kept.
+    Last,
+    /// It is deleted last of all, and never because of its age.
+    InUse,
+}
+
+/// Files and directories that are deleted together. Items sort in the order of their deletion.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Item {
+    keep: Keep,
+    /// When one of its files last changed.
+    modified: SystemTime,
+    /// Their size on disk.
+    bytes: u64,
+    paths: Vec<PathBuf>,
+}
+
+impl Item {
+    pub fn of(paths: Vec<PathBuf>, keep: Keep) -> Self {
+        let (mut unvisited, mut newest, mut bytes) = (paths.clone(), None, 0);
+        while let Some(path) = unvisited.pop() {
+            match path.symlink_metadata() {
+                Ok(it) if it.is_dir() => unvisited.extend(children(&path)),
+                Ok(it) if it.is_file() => {
+                    newest = newest.max(it.modified().ok());
+                    bytes += it.blocks() * 512;
+                }
+                _ => {}
+            }
+        }
+        let modified = newest.or_else(|| paths.first()?.metadata().ok()?.modified().ok());
+        Self { keep, modified: modified.unwrap_or(SystemTime::UNIX_EPOCH), bytes, paths }
+    }
+
+    pub fn changed_at(self, time: Option<SystemTime>) -> Self {
+        Self { modified: time.unwrap_or(self.modified), ..self }
+    }
+
+    fn delete(&self) -> io::Result<()> {
+        let delete = |path: &PathBuf| match path.is_dir() {
+            true => fs::remove_dir_all(path),
+            false => fs::remove_file(path),
+        };
+        self.paths.iter().try_for_each(delete)
+    }
+}
+
 impl Retention {
-    /// Deletes directories, oldest first, and returns the bytes that remain.
-    ///
-    /// Each directory comes with whether it is in use. Those in use are deleted last, and never
-    /// because of their age.
-    pub(super) fn apply(self, folders: impl Iterator<Item = (bool, PathBuf)>) -> u64 {
-        let mut folders: Vec<_> =
-            folders.map(|(is_used, path)| (is_used, usage(&path), path)).collect();
-        folders.sort();
-        let mut total: u64 = folders.iter().map(|(_, (_, bytes), _)| bytes).sum();
-        for (is_used, (modified, bytes), path) in folders {
-            let is_old = !is_used && modified.elapsed().is_ok_and(|age| age > self.max_age);
-            if (is_old || total > self.max_bytes) && fs::remove_dir_all(path).is_ok() {
-                total -= bytes;
+    /// Deletes items, oldest first, and returns the bytes that remain.
+    pub(super) fn apply(self, items: impl Iterator<Item = Item>) -> u64 {
+        let mut items = Vec::from_iter(items);
+        items.sort();
+        let mut total: u64 = items.iter().map(|item| item.bytes).sum();
+        for item in items {
+            let is_old = item.keep != Keep::InUse
+                && item.modified.elapsed().is_ok_and(|age| age > self.max_age);
+            if (is_old || total > self.max_bytes) && item.delete().is_ok() {
+                total -= item.bytes;
             }
         }
         total
     }
-}
-
-/// Returns when a directory's files last changed, and their size on disk. Subdirectories are not
-/// counted, because they contain only empty files.
-fn usage(folder: &Path) -> (SystemTime, u64) {
-    let files =
-        children(folder).filter_map(|file| file.symlink_metadata().ok()).filter(|it| it.is_file());
-    let files = Vec::from_iter(files);
-    let newest = files.iter().filter_map(|it| it.modified().ok()).max();
-    let modified = newest.or_else(|| folder.metadata().ok()?.modified().ok());
-    (modified.unwrap_or(SystemTime::UNIX_EPOCH), files.iter().map(|it| it.blocks() * 512).sum())
 }
 
 #[cfg(test)]
@@ -60,7 +96,7 @@ mod tests {
                 .unwrap();
             let file = fs::File::open(folder.join("file")).unwrap();
             file.set_modified(SystemTime::now() - Duration::from_hours(hours)).unwrap();
-            (is_running, folder)
+            Item::of(vec![folder], if is_running { Keep::InUse } else { Keep::No })
         });
         Retention { max_bytes, max_age: Duration::from_hours(max_hours) }
             .apply(folders.into_iter());

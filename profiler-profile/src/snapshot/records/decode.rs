@@ -69,10 +69,18 @@ fn absent(what: &str, index: u32) -> ReadError {
 }
 
 fn process(record: Process) -> model::ProcessInfo {
-    let Process { boot_id, pid, start_ticks, exec_count, exe, comm, uid, inner_pid, cgroup } =
-        record;
-    let exe = OsString::from_vec(exe).into();
-    model::ProcessInfo { boot_id, pid, start_ticks, exec_count, exe, comm, uid, inner_pid, cgroup }
+    model::ProcessInfo {
+        boot_id: record.boot_id,
+        pid: record.pid,
+        start_ticks: record.start_ticks,
+        exec_count: record.exec_count,
+        exe: OsString::from_vec(record.exe).into(),
+        comm: record.comm,
+        uid: record.uid,
+        real_uid: record.real_uid,
+        inner_pid: record.inner_pid,
+        cgroup: record.cgroup,
+    }
 }
 
 fn capture(record: Capture) -> model::Capture {

@@ -54,6 +54,7 @@ fn process(process: &model::ProcessInfo) -> Kind {
         exe: process.exe.as_os_str().as_bytes().to_vec(),
         comm: process.comm.clone(),
         uid: process.uid,
+        real_uid: process.real_uid,
         inner_pid: process.inner_pid,
         cgroup: process.cgroup.clone(),
     })

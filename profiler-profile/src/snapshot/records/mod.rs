@@ -82,6 +82,8 @@ struct Process {
     inner_pid: u32,
     #[prost(string, tag = "9")]
     cgroup: String,
+    #[prost(uint32, optional, tag = "10")]
+    real_uid: Option<u32>,
 }
 
 #[derive(Message)]
