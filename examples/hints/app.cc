@@ -1,4 +1,4 @@
-// Usage: app SECONDS. Models a server whose sessions are busy and whose archive is never touched.
+// Usage: app SECONDS. Models a server whose sessions are busy and whose archive is never read.
 // Both come alternately from one `new`, so an allocator without hints mixes them on every page.
 #include <unistd.h>
 
@@ -17,7 +17,7 @@
 constexpr size_t SESSIONS = 16384, ENTRIES_PER_SESSION = 3, WORDS = 64;
 
 struct Block {
-    [[gnu::noinline]] Block() : words(new uint64_t[WORDS]) {}
+    [[gnu::noinline]] Block() : words(new uint64_t[WORDS]()) {}
     std::unique_ptr<uint64_t[]> words;
 };
 

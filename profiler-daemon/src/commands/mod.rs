@@ -62,8 +62,8 @@ enum Command {
     Merge(merge::Arguments),
     /// Check profiles, and report the first bad record of each
     Verify(verify::Arguments),
-    /// Show which contexts of a profile clang would match in a build, and why the others do not
-    /// match
+    /// Show which cold bytes of a profile get their hint in a build, and which contexts clang
+    /// matches
     Match(matching::Arguments),
     /// Print the completions for a shell
     Completions(manual::CompletionArguments),

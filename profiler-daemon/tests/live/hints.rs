@@ -15,6 +15,7 @@ fn of_two_contexts_through_one_new_only_the_untouched_one_is_hinted_cold() {
     for line in ["plain hint archive none", "hinted hint archive 1", "hinted hint sessions 128"] {
         assert!(printed.lines().any(|it| it == line), "no {line:?} in:\n{printed}");
     }
+    assert!(printed.contains("The cold hint arrives for"), "{printed}");
     let pages = |label| fixtures::figure::<u64>(&printed, label).unwrap();
     assert!(2 * pages("hinted pages") < pages("plain pages"), "{printed}");
 }
