@@ -20,7 +20,8 @@ fn it_can_be_freed_resized_and_measured_with_every_allocator() {
     let lab = Lab::new();
     let (mut command, shim) = (placed(&lab), lab.shim_with_pages());
     let debians = ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"];
-    let current = ["libjemalloc.so", "libtcmalloc_minimal.so", "libmimalloc.so"];
+    // The current mimalloc is built without `malloc`.
+    let current = ["libjemalloc.so", "libtcmalloc_minimal.so"];
     let current = current.map(|it| current_allocators(&format!("lib/{it}")));
     for allocator in debians.map(String::from).into_iter().chain(current) {
         let output = run(command.env("LD_PRELOAD", format!("{shim}:{allocator}"))).stdout;
