@@ -134,6 +134,9 @@ pub struct PageReading {
     pub block: PlacedBlock,
     /// `None` for a block that is too new.
     pub touch: Option<Touch>,
+    /// The blocks of its context that have been freed since the process started, and the sum of
+    /// their lives in milliseconds.
+    pub freed: [u64; 2],
 }
 
 /// A sampled block that has pages of its own.

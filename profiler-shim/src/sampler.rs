@@ -143,6 +143,7 @@ pub fn stop() {
 /// Tells whether it is a placed block, which only a function that takes no size may free.
 pub extern "C" fn forget(address: usize) -> bool {
     live::remove(address).is_some_and(|sample| {
+        pages::note_freed(sample);
         samples::remove(sample);
         report::free(address);
         pages::unwatch(address)
@@ -184,6 +185,7 @@ pub fn end_resize(old: usize, new: usize, size: u64) {
         samples::set_live(sample, true);
         live::insert(old, sample);
     } else {
+        pages::note_freed(sample);
         samples::remove(sample);
         stays_placed.then(|| live::insert(old, 0));
     }

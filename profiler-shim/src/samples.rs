@@ -127,6 +127,16 @@ fn chain(sample: Sample) -> impl Iterator<Item = u16> + Clone {
     all.skip(1).take(MAX_FRAMES)
 }
 
+/// How many blocks it stands for, and its age.
+pub fn blocks_and_age_ns(sample: Sample) -> (u64, u64) {
+    let [size, weight, born_ns] = [first::SIZE, first::WEIGHT, first::BORN_NS]
+        .map(|it| chunk(sample).get(it).map_or(0, |it| it.load(Relaxed)));
+    (
+        weight.saturating_add(size / 2) / size.max(1),
+        clock::ns(clock::MONOTONIC_COARSE).saturating_sub(born_ns),
+    )
+}
+
 /// For a sample that is not live yet.
 pub fn set_address(sample: Sample, address: usize) {
     chunk(sample)[first::ADDRESS].store(!address as u64, Relaxed);

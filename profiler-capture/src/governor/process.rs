@@ -385,7 +385,9 @@ impl Process {
     /// narrows it again in calm times. Tells whether it has changed.
     fn adjust_shim_interval(&mut self) -> bool {
         let (Some(bucket), before) = (self.bucket(), self.shim_interval()) else { return false };
-        if self.load > 0.7 && bucket.share_left() < 0.9 {
+        // A start-up allocates most of the cold memory, so page evidence is worth more of the burst.
+        let reserve = if self.usage.places_blocks { 0.5 } else { 0.9 };
+        if self.load > 0.7 && bucket.share_left() < reserve {
             let factor = ((2.0 * self.load).min(1e6) as u64 + 1).next_power_of_two();
             self.sample_bytes = before.saturating_mul(factor).min(MAX_INTERVAL);
         } else if self.load > 0.25 {

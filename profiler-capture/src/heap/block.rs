@@ -10,9 +10,6 @@ use profiler_profile::snapshot::{ContextStats, Evidence, scale_mib};
 
 const NS_PER_MS: u64 = 1_000_000;
 
-/// Ticks speak for an adopted block once they have seen half of its life, or this much.
-const MIN_ADOPTED_WATCH_US: u64 = 200_000_000;
-
 pub(super) struct Block {
     pub size: u64,
     /// How many real blocks this sample represents. It is at least 0, and not always a whole
@@ -156,12 +153,10 @@ impl Block {
             stats.lifetimes.record(lifetime_us, weight);
         }
         // No tick has seen the first part of an adopted block's life.
-        let watched_us = lifetime_us - self.earlier_us();
-        let tick_hz =
-            if watched_us < self.earlier_us().min(MIN_ADOPTED_WATCH_US) { 0 } else { tick_hz };
-        stats.evidence.watch(self.size, watched_us, tick_hz);
+        let tick_hz = if self.is_adopted() { 0 } else { tick_hz };
+        stats.evidence.watch(self.size, lifetime_us, tick_hz);
         if let Some(shadow) = &self.shadow {
-            shadow.add_to(stats, Evidence::byte_seconds_of(self.size, watched_us), weight);
+            shadow.add_to(stats, Evidence::byte_seconds_of(self.size, lifetime_us), weight);
         }
     }
 }

@@ -37,14 +37,18 @@ struct Watch {
     censored_ns: Option<u64>,
     seen_ns: u64,
     touches: u64,
+    /// As in [`PageReading::freed`].
+    freed: [u64; 2],
     /// Its seconds are not weighted yet.
     evidence: PageEvidence,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct ContextPages {
-    /// Its `watched_s` is the sum over the blocks.
     evidence: PageEvidence,
+    /// The time for which its blocks were watched, in all.
+    block_seconds: f64,
+    freed: [u64; 2],
     /// For how long the blocks lived after they were censored, and the highest age.
     uncounted_life_ms: f64,
     oldest_ms: f64,
@@ -60,6 +64,7 @@ impl Watch {
             censored_ns: None,
             seen_ns: ns,
             touches: 0,
+            freed: [0; 2],
             evidence: PageEvidence::default(),
         }
     }
@@ -86,12 +91,13 @@ impl Watch {
         let uncounted_ns = self.censored_ns.map_or(0, |it| self.seen_ns.saturating_sub(it));
         sum.uncounted_life_ms += weight * uncounted_ns as f64 / 1e6;
         sum.oldest_ms = sum.oldest_ms.max(self.first_age_ms + self.seen_ns as f64 / 1e6);
+        sum.block_seconds += own.seconds;
+        sum.freed = sum.freed.max(self.freed);
         let is_busy = self.touches >= MIN_BUSY_TOUCHES && 2 * self.touches > own.readings;
         if own.readings > 0 {
             sum.evidence.add(&PageEvidence {
                 blocks: 1,
                 samples: (block.size as f64 / INTERVAL as f64).max(1.0),
-                watched_s: own.seconds,
                 seconds: weight * own.seconds,
                 touched_seconds: weight * own.touched_seconds,
                 blind_seconds: weight * own.blind_seconds,
@@ -107,7 +113,7 @@ impl Pages {
         let (mut earlier, censored) =
             (std::mem::take(&mut self.watched), std::mem::take(&mut self.censored));
         self.scans.scans += 1;
-        for &PageReading { block, touch } in &scan.readings {
+        for &PageReading { block, touch, freed } in &scan.readings {
             let find = || {
                 let live = blocks.get(block.address).filter(|it| it.size == block.size);
                 let found = live.map(|it| Watch::new(it, ns));
@@ -115,7 +121,7 @@ impl Pages {
                 found.inspect(|_| self.scans.blocks += 1)
             };
             if let Some(mut watch) = earlier.remove(&block).or_else(find) {
-                watch.seen_ns = ns;
+                (watch.seen_ns, watch.freed) = (ns, freed);
                 touch.into_iter().for_each(|it| watch.read(it, scan.seconds));
                 self.watched.insert(block, watch);
             }
@@ -145,20 +151,30 @@ impl ContextPages {
     }
 
     pub fn add_to(&self, stats: &mut ContextStats) {
+        let [freed, freed_life_ms] = self.freed.map(|it| it as f64);
+        let open = stats.live_count.saturating_add(stats.uncertainty().censored_count);
+        let unseen_blocks = (freed - stats.mib.alloc_count.saturating_sub(open) as f64).max(0.0);
+        let unseen_mean_ms = freed_life_ms / freed.max(1.0);
+        let evidence = PageEvidence {
+            watched_s: self.block_seconds / self.evidence.blocks.max(1) as f64,
+            unseen_blocks,
+            unseen_life_ms: unseen_blocks * unseen_mean_ms,
+            ..self.evidence
+        };
+        let unseen = ((unseen_mean_ms * 1e3) as u64, unseen_blocks as u64);
+        stats.set_pages(evidence.concluded(brief_density(stats, unseen)));
         if self.has_outlived_censoring() {
             stats.note_longer_lives(self.uncounted_life_ms, self.oldest_ms);
         }
-        let watched_s = self.evidence.watched_s / self.evidence.blocks.max(1) as f64;
-        let evidence = PageEvidence { watched_s, ..self.evidence };
-        stats.pages = Some(evidence.concluded(brief_density(stats)).into());
     }
 }
 
 /// LLVM takes the mean of the blocks' densities, in which a few brief blocks outweigh the rest.
-fn brief_density(stats: &ContextStats) -> f64 {
+/// `unseen` is a life in microseconds, and the number of further blocks that had it.
+fn brief_density(stats: &ContextStats, unseen: (u64, u64)) -> f64 {
     let lives =
         stats.lifetimes.buckets().map(|(bucket, count)| (Distribution::bounds(bucket).1, count));
-    let brief = lives.filter(|it| it.0 < BRIEF_US);
+    let brief = lives.chain([unseen]).filter(|it| it.0 < BRIEF_US);
     // LLVM counts a life as at least a millisecond.
     let per_second: f64 =
         brief.map(|(life_us, count)| count as f64 * 1e6 / life_us.max(1000) as f64).sum();

@@ -185,7 +185,9 @@ fn neither_the_end_of_an_array_nor_a_guess_counts_for_the_next_block() {
         heap.allocate(0x1000, 32, 1.0, A, ms(0));
         heap.allocate(0x1020, 32, 1.0, B, ms(0));
         heap.tick(&[operand(0x1008), SampledAddress { source, ..operand(address) }]);
-        Vec::from_iter(heap.stats(0, Confidence::Whole).map(|stats| stats.evidence.ticks))
+        Vec::from_iter(
+            heap.stats(0, Confidence::Whole, Default::default()).map(|stats| stats.evidence.ticks),
+        )
     };
     assert_eq!(ticks_after(AddressSource::Register, 0x1020), [1, 0]);
     assert_eq!(ticks_after(AddressSource::Register, 0x1028), [1, 1]);

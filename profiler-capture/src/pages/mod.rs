@@ -7,9 +7,11 @@ mod kernel;
 mod lock;
 mod table;
 
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::hash::BuildHasher;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -45,9 +47,6 @@ const FLUSH_PAGES: f64 = 8.0;
 const PAGES_PER_SECOND: f64 = 3000.0;
 const MAX_SAVED_PAGES: f64 = (MAX_BYTES / PAGE_BYTES) as f64 + MAX_BLOCKS as f64 * FLUSH_PAGES;
 
-/// A block that was touched in this many intervals in a row is cleared only once in as many.
-const BUSY_STREAK: u32 = 4;
-
 /// Its clones count the scanners.
 static SCANNERS: std::sync::LazyLock<Arc<()>> = std::sync::LazyLock::new(Arc::default);
 
@@ -68,7 +67,15 @@ pub struct PageScanner {
 struct Watch {
     /// Why the interval that has begun cannot show the block untouched.
     blind_spot: Option<BlindSpot>,
+    /// In how many intervals in a row it was touched.
     streak: u32,
+    cleared_ns: u64,
+}
+
+impl Watch {
+    fn is_busy(self) -> bool {
+        self.streak >= 4
+    }
 }
 
 impl PageScanner {
@@ -170,7 +177,8 @@ impl PageScanner {
         let pagemap = File::open(process::proc_path(pid, "pagemap"))?;
         let (earlier, mut readings, mut to_clear) =
             (std::mem::take(&mut self.blocks), vec![], vec![]);
-        for (block, pages) in table.blocks {
+        let mut totals = FxHashMap::default();
+        for (block, pages, context) in table.blocks {
             let Some(state) = state_at(pages.start) else { continue };
             let blind_spot = blind_spot(state, &pages, &pagemap)?;
             let is_referenced = state.referenced_bytes > 0;
@@ -184,33 +192,20 @@ impl PageScanner {
             });
             let streak =
                 last.filter(|_| touch == Some(Touch::Touched)).map_or(0, |it| it.streak + 1);
-            let is_resting = streak > BUSY_STREAK && !streak.is_multiple_of(BUSY_STREAK);
-            let may_clear = matches!(blind_spot, None | Some(BlindSpot::NotCleared));
-            if is_referenced && may_clear && !is_resting {
-                to_clear.push((streak, block, pages, state.referenced_bytes / PAGE_BYTES));
+            let watch =
+                Watch { blind_spot, streak, cleared_ns: last.map_or(0, |it| it.cleared_ns) };
+            if is_referenced && matches!(blind_spot, None | Some(BlindSpot::NotCleared)) {
+                to_clear.push((block, watch, pages, state.referenced_bytes / PAGE_BYTES));
             }
-            self.blocks.insert(block, Watch { blind_spot, streak });
-            readings.push(PageReading { block, touch });
-        }
-
-        to_clear.sort_by_key(|it| (it.0, it.3));
-        for (streak, block, pages, referenced) in to_clear {
-            let spent_pages = self.spent_pages + referenced as f64 + FLUSH_PAGES;
-            let is_cleared = spent_pages <= MAX_SAVED_PAGES && {
-                self.spent_pages = spent_pages;
-                match kernel::clear(&pidfd, &pages) {
-                    Err(error @ (Errno::EPERM | Errno::EACCES | Errno::ENOSYS)) => {
-                        return Err(error.into());
-                    }
-                    outcome => outcome.is_ok(),
-                }
+            self.blocks.insert(block, watch);
+            let freed = match totals.entry(context) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(new) => *new.insert(table::freed_blocks(&memory, context)?),
             };
-            // A busy block goes on counting as touched.
-            if !is_cleared && streak < BUSY_STREAK {
-                self.blocks
-                    .insert(block, Watch { blind_spot: Some(BlindSpot::NotCleared), streak });
-            }
+            readings.push(PageReading { block, touch, freed });
         }
+        self.clear(&pidfd, to_clear)?;
+
         let safeguard = match after.header[header::OBSTACLE] {
             obstacle::NONE => None,
             obstacle::NOT_STARTED if since_ns == 0 => None,
@@ -223,6 +218,36 @@ impl PageScanner {
             sample_bytes: after.header[header::WIDEST_INTERVAL],
             safeguard: safeguard.map(|it| it.name().into()),
         }))
+    }
+
+    /// Takes each block with its pages, and how many of those are referenced.
+    fn clear(
+        &mut self,
+        pidfd: &OwnedFd,
+        mut blocks: Vec<(PlacedBlock, Watch, Range<u64>, u64)>,
+    ) -> Result<()> {
+        blocks.sort_by_key(|(_, watch, _, referenced)| {
+            (watch.is_busy(), watch.cleared_ns, *referenced)
+        });
+        for (block, mut watch, pages, referenced) in blocks {
+            let spent_pages = self.spent_pages + referenced as f64 + FLUSH_PAGES;
+            // Busy blocks leave the savings to the new ones.
+            let is_affordable = spent_pages <= MAX_SAVED_PAGES
+                && (!watch.is_busy() || self.spent_pages <= PAGES_PER_SECOND);
+            match is_affordable.then(|| kernel::clear(pidfd, &pages)) {
+                Some(Ok(())) => {
+                    (self.spent_pages, watch.cleared_ns) = (spent_pages, self.scanned_ns)
+                }
+                Some(Err(error @ (Errno::EPERM | Errno::EACCES | Errno::ENOSYS))) => {
+                    return Err(error.into());
+                }
+                // It goes on counting as touched.
+                _ if watch.is_busy() => {}
+                _ => watch.blind_spot = Some(BlindSpot::NotCleared),
+            }
+            self.blocks.insert(block, watch);
+        }
+        Ok(())
     }
 }
 

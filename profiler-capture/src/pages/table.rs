@@ -17,8 +17,8 @@ type Words = [u64; ENTRY_WORDS];
 #[derive(Default)]
 pub struct Table {
     pub header: Words,
-    /// In the order of their addresses, each with its pages.
-    pub blocks: Vec<(PlacedBlock, Range<u64>)>,
+    /// In the order of their addresses, each with its pages and the address of its context's totals.
+    pub blocks: Vec<(PlacedBlock, Range<u64>, u64)>,
 }
 
 impl Table {
@@ -38,7 +38,11 @@ impl Table {
             bytes_left = bytes_left.checked_sub(bytes)?;
             let (size, born_ns) = (words[entry::SIZE], words[entry::BORN_NS]);
             let thinning = words[entry::THINNING].min(32) as u8;
-            Some((PlacedBlock { address, size, born_ns, thinning }, start..end))
+            Some((
+                PlacedBlock { address, size, born_ns, thinning },
+                start..end,
+                words[entry::CONTEXT],
+            ))
         };
         let mut blocks =
             Vec::from_iter(entries[1..].iter().filter_map(block).take(MAX_BLOCKS as usize));
@@ -51,6 +55,12 @@ impl Table {
         let found = self.blocks.binary_search_by_key(&block.address, |it| it.0.address);
         found.is_ok_and(|index| self.blocks[index].0 == *block)
     }
+}
+
+/// Reads the [totals](entry::CONTEXT) of a context.
+pub fn freed_blocks(memory: &File, address: u64) -> io::Result<[u64; 2]> {
+    let mut totals = [0; 2];
+    memory.read_exact_at(bytemuck::cast_slice_mut(&mut totals), address).map(|()| totals)
 }
 
 #[cfg(test)]

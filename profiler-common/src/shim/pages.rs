@@ -44,6 +44,9 @@ pub mod entry {
     pub const BORN_NS: usize = 3;
     /// One in 2 to this power of such samples is placed.
     pub const THINNING: usize = 4;
+    /// The address of its context's totals, which are two words: the blocks that have been freed, and
+    /// the sum of their lives in milliseconds. Both are estimated from all the context's samples.
+    pub const CONTEXT: usize = 5;
 }
 
 /// Why the shim places no more blocks.

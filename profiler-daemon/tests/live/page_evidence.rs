@@ -10,7 +10,9 @@ use crate::support::{Context, Daemon, Lab, Process, Profile, memprofd, run, unti
 
 const RULE: [&str; 2] = ["--cold-lifetime", "4s"];
 const COLD: [&str; 2] = ["site_archive", "site_large"];
-const USED: [&str; 4] = ["site_warm", "site_partly_busy", "site_sent", "site_passing"];
+/// The last version of the growing table is all that a late reader sees of it.
+const USED: [&str; 5] =
+    ["site_warm", "site_partly_busy", "site_sent", "site_table", "site_passing"];
 
 fn start(lab: &Lab, program: &Path, arguments: &[&str]) -> Process {
     let mut command = Command::new(program);
@@ -40,7 +42,7 @@ fn await_profile(
 }
 
 fn is_settled(profile: &Profile) -> bool {
-    has_class(profile, &COLD, "cold") && has_class(profile, &USED[..3], "not_cold")
+    has_class(profile, &COLD, "cold") && has_class(profile, &USED[..4], "not_cold")
 }
 
 fn merged(lab: &Lab, inputs: &[&Path]) -> Profile {

@@ -34,7 +34,7 @@ pub fn explain(reason: Reason, stats: &ContextStats, capture: &Capture) -> Strin
             format!("none of its blocks was placed; {MORE_RUNS}")
         }
         Reason::NotMeasured if capture.ticks.hz > 0 => {
-            format!("its blocks are older than the profile; a longer one would settle it{or_pages}")
+            "its blocks are older than the profile; --watch-pages would settle it".to_owned()
         }
         Reason::NotMeasured => "--access-hz or --watch-pages would measure it".to_owned(),
         Reason::Unwatched => format!(

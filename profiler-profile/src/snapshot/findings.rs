@@ -4,7 +4,7 @@
 //! that was seen, and a profile without ticks would hide a bound. So each part is judged before it
 //! is added.
 
-use super::{ColdRule, ContextStats, Evidence, proportion};
+use super::{ColdRule, ContextStats, Evidence, PageEvidence, proportion};
 
 /// A lone survivor may have had predecessors that were too small to be sampled, as a growing table
 /// has. So a sampled context is taken to have been sampled at least this coarsely.
@@ -56,15 +56,32 @@ impl ContextStats {
         self.findings = (findings != Findings::default()).then(|| findings.into());
     }
 
+    /// The findings of its windows did not know of the blocks that went unseen.
+    pub fn set_pages(&mut self, pages: PageEvidence) {
+        let count = self.mib.alloc_count.max(1) as f64;
+        if let Some(findings) = &mut self.findings {
+            findings.life_ms = findings.life_ms.min(
+                (findings.life_ms * count + pages.unseen_life_ms) / (count + pages.unseen_blocks),
+            );
+        }
+        self.pages = Some(pages.into());
+    }
+
     /// Censored blocks were seen to live on, by `more_ms` in all and up to an age of `oldest_ms`.
     pub fn note_longer_lives(&mut self, more_ms: f64, oldest_ms: f64) {
-        let more_ms = more_ms / self.mib.alloc_count.max(1) as f64;
+        let more_ms = more_ms / self.all_blocks();
         let life_ms = self.life_bound_ms(more_ms, oldest_ms);
         self.findings.get_or_insert_default().add(&Findings { life_ms, ..Findings::default() });
     }
 
+    /// With those that only the shim has seen.
+    pub(super) fn all_blocks(&self) -> f64 {
+        self.mib.alloc_count.max(1) as f64 + self.pages.as_ref().map_or(0.0, |it| it.unseen_blocks)
+    }
+
     pub(super) fn mean_life_ms(&self) -> f64 {
-        self.mib.total_lifetime as f64 / self.mib.alloc_count.max(1) as f64
+        let unseen_ms = self.pages.as_ref().map_or(0.0, |it| it.unseen_life_ms);
+        (self.mib.total_lifetime as f64 + unseen_ms) / self.all_blocks()
     }
 
     /// The least mean life with 95% confidence, if it were `more_ms` longer and the longest life at
@@ -86,7 +103,7 @@ impl ContextStats {
         let found_ms = self.findings.as_ref().map_or(0.0, |it| it.life_ms);
         // A block whose end was not seen may live that long too, but a freed one has not.
         let open = self.uncertainty().censored_count.saturating_add(self.live_count) as f64;
-        let credit_ms = found_ms * open / self.mib.alloc_count.max(1) as f64;
+        let credit_ms = found_ms * open / self.all_blocks();
         self.life_bound_ms(0.0, 0.0).max(found_ms.min(self.mean_life_ms() + credit_ms))
     }
 }

@@ -169,7 +169,7 @@ fn add_contexts(
         ids.extend(context.stack.iter().map(|&at| location_ids[at as usize]));
         let known = index.entry(context.truncation).or_default();
         if let Some(&at) = known.get(ids.as_slice()) {
-            all[at].stats.merge(&context.stats);
+            all[at].stats.merge_recording(&context.stats);
         } else {
             let stack = Arc::from(ids.as_slice());
             known.insert(Arc::clone(&stack), all.len());

@@ -81,14 +81,20 @@ pub struct PageEvidence {
     /// The least mean density that its briefest blocks give it, times `seconds`.
     #[prost(double, tag = "11")]
     pub brief_density_seconds: f64,
+    /// The blocks that were freed before the recording or in its gaps, and the sum of their lives.
+    #[prost(double, tag = "12")]
+    pub unseen_blocks: f64,
+    #[prost(double, tag = "13")]
+    pub unseen_life_ms: f64,
 }
 
 impl PageEvidence {
+    /// For blocks that were watched at the same time.
     pub fn add(&mut self, other: &Self) {
         self.blocks = self.blocks.saturating_add(other.blocks);
         self.samples += other.samples;
         self.readings = self.readings.saturating_add(other.readings);
-        self.watched_s += other.watched_s;
+        self.watched_s = self.watched_s.max(other.watched_s);
         self.seconds += other.seconds;
         self.touched_seconds += other.touched_seconds;
         self.busy_seconds += other.busy_seconds;
@@ -96,6 +102,8 @@ impl PageEvidence {
         self.blind_spot = self.blind_spot.max(other.blind_spot);
         self.hot_watched_s = self.hot_watched_s.max(other.hot_watched_s);
         self.brief_density_seconds += other.brief_density_seconds;
+        self.unseen_blocks += other.unseen_blocks;
+        self.unseen_life_ms += other.unseen_life_ms;
     }
 
     /// Makes one recording's sums fit to be added to others. A recording that was often blind knows
@@ -103,7 +111,8 @@ impl PageEvidence {
     pub fn concluded(self, brief_density: f64) -> Self {
         let is_hot = self.is_in_use();
         if !is_hot && self.blind_seconds >= MAX_TOUCHED_SHARE * self.seconds {
-            return Self { blind_spot: self.blind_spot, ..Self::default() };
+            let Self { blind_spot, unseen_blocks, unseen_life_ms, .. } = self;
+            return Self { blind_spot, unseen_blocks, unseen_life_ms, ..Self::default() };
         }
         let hot_watched_s = if is_hot { self.watched_s } else { 0.0 };
         Self { hot_watched_s, brief_density_seconds: brief_density * self.seconds, ..self }

@@ -112,6 +112,14 @@ impl ContextStats {
         }
     }
 
+    /// As [`Self::merge`], for the same context in another recording.
+    pub(super) fn merge_recording(&mut self, other: &Self) {
+        let watched_s =
+            [&*self, other].iter().flat_map(|it| &it.pages).map(|it| it.watched_s).sum();
+        self.merge(other);
+        self.pages.iter_mut().for_each(|it| it.watched_s = watched_s);
+    }
+
     /// For a recording that a later one of the same process follows, and whose heap must therefore
     /// not add to that one's.
     pub(crate) fn censor_live(&mut self) {

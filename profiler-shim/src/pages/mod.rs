@@ -5,6 +5,7 @@
 //! kernel reports accessed bits by mapping, so an advice on read-ahead makes the pages a mapping.
 
 mod allocator;
+mod contexts;
 mod quota;
 mod table;
 
@@ -16,10 +17,11 @@ pub use allocator::{Call, call_of};
 
 use crate::environment::Environment;
 use crate::loader::File;
-use crate::samples::Sample;
+use crate::samples::{self, Sample};
 use crate::shared::pages::{ALLOWS_MADVISE, header, obstacle};
 use crate::sys::{self, PAGE_BYTES, advice};
 use crate::{clock, sandbox};
+use contexts::Context;
 use table::Placed;
 
 pub const IS_BUILT: bool = cfg!(pages);
@@ -153,6 +155,15 @@ fn advice_beside_neighbours(pages: &Range<usize>) -> usize {
     match table::all().filter_map(|it| it.read()).find(is_adjacent) {
         Some(Placed { advice: advice::RANDOM, .. }) => advice::SEQUENTIAL,
         _ => advice::RANDOM,
+    }
+}
+
+/// A reader that comes later sees only the survivors of a context, so the shim counts the others.
+#[inline(always)]
+pub fn note_freed(sample: Sample) {
+    if IS_BUILT && let Some(context) = Context::of(sample) {
+        let (blocks, age_ns) = samples::blocks_and_age_ns(sample);
+        context.note_freed(blocks, age_ns / 1_000_000);
     }
 }
 

@@ -5,20 +5,16 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
-use crate::samples::{self, Sample};
+use super::contexts::Context;
+use crate::samples::Sample;
 use crate::shared::pages::{MAX_BLOCKS, MAX_BYTES};
+use crate::sys;
 use crate::thread::thread;
-use crate::{poisson, sys};
 
 /// A context gets all of its samples placed up to a number in this range, which falls as the room
 /// runs out. Beyond that it gets ever fewer.
 const FULL_SHARES: Range<u64> = 16..128;
 
-/// A block that is freed sooner has died young.
-const YOUNG_NS: u64 = 10_000_000_000;
-
-/// Each such death halves a context's chance, up to this many times. It is not 0, as a context may change.
-const MAX_YOUNG_DEATHS: u64 = 13;
 const MAX_THINNING: u64 = 24;
 
 /// After a burst of [`MAX_BLOCKS`], blocks are placed this far apart. Each takes about 15 µs.
@@ -26,11 +22,6 @@ const SPACING_NS: u64 = 10_000_000;
 
 const HUGE_PAGE_SHIFT: u32 = 21;
 const MAX_SPLIT_HUGE_PAGES: u64 = 256;
-
-/// A context's word has the high half of its stack's hash, its young deaths and its placed blocks.
-const HASH: u64 = !0 << 32;
-const DEATH: u64 = 1 << 16;
-static CONTEXTS: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; 4096];
 
 static BLOCKS: AtomicU64 = AtomicU64::new(0);
 static BYTES: AtomicU64 = AtomicU64::new(0);
@@ -44,8 +35,7 @@ static SPLIT_HUGE_PAGES: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy)]
 pub struct Grant {
-    /// An index into [`CONTEXTS`].
-    pub context: u64,
+    pub context: &'static Context,
     /// The sample had a chance of one in 2 to this power.
     pub thinning: u64,
 }
@@ -56,32 +46,12 @@ pub fn start() {
     HAS_HUGE_PAGES.store(mode.is_none_or(|it| it.starts_with(b"[always]")), Relaxed);
 }
 
-fn context_word(index: u64) -> &'static AtomicU64 {
-    &CONTEXTS[index as usize % CONTEXTS.len()]
-}
-
-/// A context without placed blocks may have to make way.
-fn context_of(sample: Sample) -> Option<u64> {
-    let (_, frames) = samples::stack(sample)?;
-    let hash = frames.fold(0, |hash, frame| poisson::random(&mut (hash ^ frame as u64)));
-    let mut indices = (0..4).map(|way| hash as u32 as u64 + way);
-    let word = |&index: &u64| context_word(index).load(Relaxed);
-    let is_replaced = |&index: &u64, spared: u64| {
-        let replace = |old: u64| (old & spared == 0).then_some(hash & HASH);
-        context_word(index).try_update(Relaxed, Relaxed, replace).is_ok()
-    };
-    (indices.clone().find(|it| word(it) & HASH == hash & HASH))
-        .or_else(|| indices.clone().find(|it| is_replaced(it, !HASH)))
-        .or_else(|| indices.find(|it| is_replaced(it, DEATH - 1)))
-}
-
 /// Decides whether a sample is to be placed.
 pub fn grant(sample: Sample, now_ns: u64) -> Option<Grant> {
     let splits = SPLIT_HUGE_PAGES.load(Relaxed) * (MAX_BLOCKS / MAX_SPLIT_HUGE_PAGES);
     let room = MAX_BLOCKS.checked_sub(BLOCKS.load(Relaxed).max(splits))?;
-    let context = context_of(sample)?;
-    let word = context_word(context).load(Relaxed);
-    let thinning = thinning(word % DEATH, (word & !HASH) / DEATH, room);
+    let context = Context::of(sample)?;
+    let thinning = thinning(context.placed(), context.young_deaths(), room);
     let pay = |paid_ns: u64| {
         let paid_ns = paid_ns.max(now_ns) + SPACING_NS;
         (paid_ns - now_ns <= MAX_BLOCKS * SPACING_NS).then_some(paid_ns)
@@ -105,7 +75,7 @@ fn splits_of(pages: &Range<usize>) -> impl Iterator<Item = &'static AtomicU16> {
 /// Tells whether there is room for these pages. If so, [`give_back`] must follow.
 pub fn take(grant: Grant, pages: &Range<usize>) -> bool {
     let bytes = pages.len() as u64;
-    context_word(grant.context).fetch_add(1, Relaxed);
+    grant.context.note_placed();
     for count in splits_of(pages) {
         SPLIT_HUGE_PAGES.fetch_add((count.fetch_add(1, Relaxed) == 0).into(), Relaxed);
     }
@@ -119,25 +89,20 @@ pub fn take(grant: Grant, pages: &Range<usize>) -> bool {
 }
 
 /// `age_ns` is `None` for a block that was not placed after all.
-pub fn give_back(context: u64, pages: &Range<usize>, age_ns: Option<u64>) {
+pub fn give_back(context: &Context, pages: &Range<usize>, age_ns: Option<u64>) {
     BLOCKS.fetch_sub(1, Relaxed);
     BYTES.fetch_sub(pages.len() as u64, Relaxed);
     for count in splits_of(pages) {
         SPLIT_HUGE_PAGES.fetch_sub((count.fetch_sub(1, Relaxed) == 1).into(), Relaxed);
     }
-    let _always = context_word(context).try_update(Relaxed, Relaxed, |word| {
-        let deaths = match (age_ns, (word & !HASH) / DEATH) {
-            (None, deaths) => deaths,
-            (Some(..YOUNG_NS), deaths) => (deaths + 1).min(MAX_YOUNG_DEATHS),
-            (Some(_), _) => 0,
-        };
-        Some(word & HASH | (deaths * DEATH) | (word % DEATH).saturating_sub(1))
-    });
+    context.note_unplaced(age_ns);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pages::contexts::MAX_YOUNG_DEATHS;
+    use crate::poisson;
 
     #[test]
     fn a_huge_context_leaves_room_for_later_ones() {

@@ -5,13 +5,13 @@ use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::contexts::Context;
 use super::quota::Grant;
 use crate::shared::pages::{ENTRIES, ENTRY_WORDS, entry};
 use crate::sys::PAGE_BYTES;
 
 /// The words of an entry that only the shim reads.
-const USABLE: usize = 5;
-const CONTEXT: usize = 6;
+const USABLE: usize = 6;
 const ADVICE: usize = 7;
 
 /// A block is in one of this many entries.
@@ -65,7 +65,7 @@ impl Entry {
         self.0[entry::BORN_NS].store(placed.born_ns, Relaxed);
         self.0[entry::THINNING].store(placed.grant.thinning, Relaxed);
         self.0[USABLE].store(placed.usable as u64, Relaxed);
-        self.0[CONTEXT].store(placed.grant.context, Relaxed);
+        self.0[entry::CONTEXT].store(&raw const *placed.grant.context as u64, Relaxed);
         self.0[ADVICE].store(placed.advice as u64, Relaxed);
         self.0[entry::PAGE_BYTES].store(placed.pages.len() as u64, Release);
     }
@@ -73,8 +73,9 @@ impl Entry {
     pub fn read(self) -> Option<Placed> {
         let bytes = Some(self.0[entry::PAGE_BYTES].load(Acquire) as usize).filter(|&it| it != 0)?;
         let start = !self.0[entry::ADDRESS].load(Relaxed) as usize & !(PAGE_BYTES - 1);
-        let (context, thinning) =
-            (self.0[CONTEXT].load(Relaxed), self.0[entry::THINNING].load(Relaxed));
+        // SAFETY: it was stored before the length, and contexts are static.
+        let context = unsafe { &*(self.0[entry::CONTEXT].load(Relaxed) as *const Context) };
+        let thinning = self.0[entry::THINNING].load(Relaxed);
         Some(Placed {
             pages: start..start.wrapping_add(bytes),
             size: self.0[entry::SIZE].load(Relaxed),

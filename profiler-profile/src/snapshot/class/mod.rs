@@ -160,7 +160,7 @@ impl ContextStats {
         let may_live_on = self.uncertainty().censored_count.saturating_add(live_count);
         let life_ms = self.sure_life_ms();
         if life_ms.max(self.mean_life_ms()) < rule.lifetime_ms as f64
-            && may_live_on.saturating_mul(2) < self.mib.alloc_count
+            && 2.0 * (may_live_on as f64) < self.all_blocks()
         {
             return Reason::ShortLived;
         }
@@ -215,7 +215,7 @@ impl ContextStats {
         if pages.samples < MIN_SAMPLES && pages.readings > 0 {
             return Reason::TooFewSamples;
         }
-        let live_share = live_count as f64 / self.mib.alloc_count.max(1) as f64;
+        let live_share = live_count as f64 / self.all_blocks();
         let is_enough = |seconds: f64| {
             let (ms, later) = (seconds * 1e3, pages.after(seconds));
             let life_ms = self.life_bound_ms(live_share * ms, self.mib.max_lifetime as f64 + ms);
