@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use profiler_common::event::{self as raw, Allocation, Header, MAX_STACK_BYTES, Tick, kind};
+use profiler_common::shim::pages::Totals;
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{BlindSpot, ColdRule, Losses, ProcessInfo, Source};
 use serde::{Deserialize, Serialize};
@@ -134,9 +135,9 @@ pub struct PageReading {
     pub block: PlacedBlock,
     /// `None` for a block that is too new.
     pub touch: Option<Touch>,
-    /// The blocks of its context that have been freed since the process started, and the sum of
-    /// their lives in milliseconds.
-    pub freed: [u64; 2],
+    pub totals: Totals,
+    /// Whether it was new to this reader, and an earlier one had cleared its bits.
+    pub was_watched: bool,
 }
 
 /// A sampled block that has pages of its own.
@@ -145,8 +146,8 @@ pub struct PlacedBlock {
     pub address: u64,
     pub size: u64,
     pub born_ns: u64,
-    /// One in 2 to this power of such samples is placed.
-    pub thinning: u8,
+    /// How many samples it stands for.
+    pub samples: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -270,6 +270,7 @@ extern "C" fn after_change(frame: &Frame) {
         recording::around_unloading(kind::CODE_UNMAPPED);
     } else if frame.results[0] as i32 == 0 {
         recording::after_fork();
+        pages::after_fork();
     } else {
         (!recording::is_exact()).then(|| sampler::seed(frame.parent_seed));
         if frame.signature().role == Role::Fork {
@@ -287,10 +288,10 @@ extern "C" fn observe(frame: &Frame) {
         Role::Shell => recording::programs::before_exec(c"/bin/sh".as_ptr() as usize, None),
         Role::LoadApart if frame.pointer() == 0 => {}
         Role::LoadApart => recording::notice(kind::NEW_NAMESPACE),
-        Role::Advise => pages::note_advice(c),
+        Role::Advise => pages::note_advice(a, b, c),
         role => {
             match (role, a) {
-                (Role::Syscall, SYS_MADVISE) => pages::note_advice(d),
+                (Role::Syscall, SYS_MADVISE) => pages::note_advice(b, c, d),
                 (Role::Syscall, SYS_CLONE | SYS_FORK | SYS_CLONE3) => pages::note_fork(),
                 _ => {}
             }

@@ -44,7 +44,7 @@ impl Thread {
         is_new
     }
 
-    pub fn next_random(&self) -> u64 {
+    fn next_random(&self) -> u64 {
         let mut state = self.random.get();
         let number = poisson::random(&mut state);
         self.random.set(state);

@@ -40,8 +40,9 @@ pub mod advice {
     pub const NORMAL: usize = 0;
     pub const RANDOM: usize = 1;
     pub const SEQUENTIAL: usize = 2;
+    pub const DONTNEED: usize = 4;
+    pub const FREE: usize = 8;
     pub const DONTFORK: usize = 10;
-    pub const NOHUGEPAGE: usize = 15;
     pub const DONTDUMP: usize = 16;
     pub const WIPEONFORK: usize = 18;
     pub const COLD: usize = 20;
@@ -136,11 +137,12 @@ pub fn map_wiped_on_fork(bytes: usize) -> Option<usize> {
 /// The address is put into `place`, unless another thread has been first.
 pub fn map_once(place: &AtomicU64, bytes: usize) -> Option<usize> {
     const MUNMAP: isize = 11;
+    /// From Linux 6.7 it turns huge pages off. An inherited filter might kill for `madvise`.
+    const MAP_STACK: usize = 0x2_0000;
     if place.load(Acquire) == 0 && !sandbox::has_filter() {
-        // SAFETY: the mapping is new. A kernel without huge pages refuses the advice.
+        // SAFETY: the mapping is new.
         unsafe {
-            let address = call(MMAP, [0, bytes, READ | WRITE, SPARSE, usize::MAX])?;
-            call(MADVISE, [address, bytes, advice::NOHUGEPAGE]);
+            let address = call(MMAP, [0, bytes, READ | WRITE, SPARSE | MAP_STACK, usize::MAX])?;
             if place.compare_exchange(0, address as u64, AcqRel, Acquire).is_err() {
                 call(MUNMAP, [address, bytes]);
             }

@@ -2,7 +2,7 @@
 //!
 //! The shim's table shows which of them are live, so they are followed through gaps too.
 
-use profiler_common::shim::pages::INTERVAL;
+use profiler_common::shim::pages::{INTERVAL, Totals};
 use profiler_profile::snapshot::{ContextStats, Distribution, PageEvidence, PageScans};
 use rustc_hash::FxHashMap;
 
@@ -37,8 +37,8 @@ struct Watch {
     censored_ns: Option<u64>,
     seen_ns: u64,
     touches: u64,
-    /// As in [`PageReading::freed`].
-    freed: [u64; 2],
+    totals: Totals,
+    is_new: bool,
     /// Its seconds are not weighted yet.
     evidence: PageEvidence,
 }
@@ -48,7 +48,7 @@ pub(super) struct ContextPages {
     evidence: PageEvidence,
     /// The time for which its blocks were watched, in all.
     block_seconds: f64,
-    freed: [u64; 2],
+    totals: Totals,
     /// For how long the blocks lived after they were censored, and the highest age.
     uncounted_life_ms: f64,
     oldest_ms: f64,
@@ -64,7 +64,8 @@ impl Watch {
             censored_ns: None,
             seen_ns: ns,
             touches: 0,
-            freed: [0; 2],
+            totals: Totals::default(),
+            is_new: true,
             evidence: PageEvidence::default(),
         }
     }
@@ -87,17 +88,20 @@ impl Watch {
 
     fn add_to(&self, block: &PlacedBlock, sums: &mut FxHashMap<usize, ContextPages>) {
         let (sum, own) = (sums.entry(self.context).or_default(), self.evidence);
-        let weight = self.weight * f64::from(block.thinning).exp2();
+        let weight = self.weight * f64::from(block.samples);
         let uncounted_ns = self.censored_ns.map_or(0, |it| self.seen_ns.saturating_sub(it));
         sum.uncounted_life_ms += weight * uncounted_ns as f64 / 1e6;
         sum.oldest_ms = sum.oldest_ms.max(self.first_age_ms + self.seen_ns as f64 / 1e6);
         sum.block_seconds += own.seconds;
-        sum.freed = sum.freed.max(self.freed);
+        sum.totals = std::array::from_fn(|at| sum.totals[at].max(self.totals[at]));
         let is_busy = self.touches >= MIN_BUSY_TOUCHES && 2 * self.touches > own.readings;
         if own.readings > 0 {
+            let samples = (block.size as f64 / INTERVAL as f64).max(1.0);
             sum.evidence.add(&PageEvidence {
                 blocks: 1,
-                samples: (block.size as f64 / INTERVAL as f64).max(1.0),
+                samples,
+                new_blocks: self.is_new.into(),
+                new_samples: if self.is_new { samples } else { 0.0 },
                 seconds: weight * own.seconds,
                 touched_seconds: weight * own.touched_seconds,
                 blind_seconds: weight * own.blind_seconds,
@@ -113,7 +117,7 @@ impl Pages {
         let (mut earlier, censored) =
             (std::mem::take(&mut self.watched), std::mem::take(&mut self.censored));
         self.scans.scans += 1;
-        for &PageReading { block, touch, freed } in &scan.readings {
+        for &PageReading { block, touch, totals, was_watched } in &scan.readings {
             let find = || {
                 let live = blocks.get(block.address).filter(|it| it.size == block.size);
                 let found = live.map(|it| Watch::new(it, ns));
@@ -121,7 +125,8 @@ impl Pages {
                 found.inspect(|_| self.scans.blocks += 1)
             };
             if let Some(mut watch) = earlier.remove(&block).or_else(find) {
-                (watch.seen_ns, watch.freed) = (ns, freed);
+                (watch.seen_ns, watch.totals) = (ns, totals);
+                watch.is_new &= !was_watched;
                 touch.into_iter().for_each(|it| watch.read(it, scan.seconds));
                 self.watched.insert(block, watch);
             }
@@ -151,7 +156,7 @@ impl ContextPages {
     }
 
     pub fn add_to(&self, stats: &mut ContextStats) {
-        let [freed, freed_life_ms] = self.freed.map(|it| it as f64);
+        let [freed, freed_life_ms, unplaced] = self.totals.map(|it| it as f64);
         let open = stats.live_count.saturating_add(stats.uncertainty().censored_count);
         let unseen_blocks = (freed - stats.mib.alloc_count.saturating_sub(open) as f64).max(0.0);
         let unseen_mean_ms = freed_life_ms / freed.max(1.0);
@@ -162,7 +167,8 @@ impl ContextPages {
             ..self.evidence
         };
         let unseen = ((unseen_mean_ms * 1e3) as u64, unseen_blocks as u64);
-        stats.set_pages(evidence.concluded(brief_density(stats, unseen)));
+        let unplaced_share = unplaced / (stats.mib.alloc_count as f64 + unseen_blocks);
+        stats.set_pages(evidence.concluded(brief_density(stats, unseen), unplaced_share));
         if self.has_outlived_censoring() {
             stats.note_longer_lives(self.uncounted_life_ms, self.oldest_ms);
         }

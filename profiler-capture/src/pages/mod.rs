@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::errno::Errno;
-use profiler_common::shim::pages::{ENTRY_WORDS, MAX_BLOCKS, MAX_BYTES, header, obstacle};
+use profiler_common::shim::pages::{MAX_BLOCKS, MAX_BYTES, header, obstacle};
 use profiler_profile::os::{monotonic_ns, thread_cpu_time};
 use profiler_profile::snapshot::{BlindSpot, ProcessInfo, Safeguard};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -56,7 +56,7 @@ pub struct PageScanner {
     lock: Option<File>,
     /// These are as of the last scan.
     scanned_ns: u64,
-    header: [u64; ENTRY_WORDS],
+    forks: u64,
     blocks: FxHashMap<PlacedBlock, Watch>,
     spent_pages: f64,
     due_ns: u64,
@@ -70,6 +70,7 @@ struct Watch {
     /// In how many intervals in a row it was touched.
     streak: u32,
     cleared_ns: u64,
+    advice: u64,
 }
 
 impl Watch {
@@ -85,7 +86,7 @@ impl PageScanner {
             table_address,
             lock: None,
             scanned_ns: 0,
-            header: Default::default(),
+            forks: 0,
             blocks: FxHashMap::default(),
             spent_pages: 0.0,
             due_ns: 0,
@@ -129,7 +130,7 @@ impl PageScanner {
         let pid = process.pid;
         let (pidfd, memory) =
             (process::open_pidfd(pid)?, File::open(process::proc_path(pid, "mem"))?);
-        let mut table = Table::read(&memory, self.table_address)?;
+        let table = Table::read(&memory, self.table_address)?;
         let canary = table.header[header::CANARY];
         if self.lock.is_none() {
             let key = FxBuildHasher.hash_one((
@@ -142,7 +143,7 @@ impl PageScanner {
                 return Ok(Some(refusal(Safeguard::PagesOtherReader)));
             }
         }
-        let mut addresses = Vec::from_iter(table.blocks.iter().map(|it| it.1.start));
+        let mut addresses = Vec::from_iter(table.entries.iter().map(|it| it.pages.start));
         addresses.extend(addresses.first().map(|_| canary));
         addresses.sort_unstable();
         let (mappings, now_ns) = (kernel::mappings_at(pid, &addresses)?, monotonic_ns());
@@ -151,8 +152,8 @@ impl PageScanner {
             found.filter(|it| it.range.start <= address)
         };
         // A block that was freed meanwhile may have been read as a part of other memory.
-        let after = Table::read(&memory, self.table_address)?;
-        table.blocks.retain(|it| after.has(&it.0) && it.0.born_ns <= time_ns);
+        let mut after = Table::read(&memory, self.table_address)?;
+        after.entries.retain(|it| table.has(&it.block) && it.block.born_ns <= time_ns);
         if !is_same_image() {
             return Ok(None);
         }
@@ -162,14 +163,8 @@ impl PageScanner {
             // The kernel marks a page as referenced when it reads it for us.
             memory.read_exact_at(&mut [0], canary)?;
         }
-        let before = std::mem::replace(&mut self.header, after.header);
-        let of_all = match () {
-            () if before[header::FORKS] != after.header[header::FORKS] => Some(BlindSpot::Forked),
-            () if before[header::CLEARS] != after.header[header::CLEARS] || has_lost_bits => {
-                Some(BlindSpot::ClearedByOther)
-            }
-            () => None,
-        };
+        let forks = after.header[header::FORKS];
+        let has_forked = std::mem::replace(&mut self.forks, forks) != forks;
         let since_ns = std::mem::replace(&mut self.scanned_ns, now_ns);
         let seconds = (now_ns - since_ns) as f64 * 1e-9;
         self.spent_pages = (self.spent_pages - seconds * PAGES_PER_SECOND).max(0.0);
@@ -177,8 +172,8 @@ impl PageScanner {
         let pagemap = File::open(process::proc_path(pid, "pagemap"))?;
         let (earlier, mut readings, mut to_clear) =
             (std::mem::take(&mut self.blocks), vec![], vec![]);
-        let mut totals = FxHashMap::default();
-        for (block, pages, context) in table.blocks {
+        let mut contexts = FxHashMap::default();
+        for table::Entry { block, pages, context, advice } in after.entries {
             let Some(state) = state_at(pages.start) else { continue };
             let blind_spot = blind_spot(state, &pages, &pagemap)?;
             let is_referenced = state.referenced_bytes > 0;
@@ -188,21 +183,31 @@ impl PageScanner {
             let touch = last.map(|last| match last.blind_spot.or(blind_spot) {
                 Some(spot) => Touch::Blind(spot),
                 None if is_referenced => Touch::Touched,
-                None => of_all.map_or(Touch::Untouched, Touch::Blind),
+                None if has_forked => Touch::Blind(BlindSpot::Forked),
+                None if has_lost_bits || advice != last.advice => {
+                    Touch::Blind(BlindSpot::ClearedByOther)
+                }
+                None => Touch::Untouched,
             });
             let streak =
                 last.filter(|_| touch == Some(Touch::Touched)).map_or(0, |it| it.streak + 1);
-            let watch =
-                Watch { blind_spot, streak, cleared_ns: last.map_or(0, |it| it.cleared_ns) };
+            let watch = Watch {
+                blind_spot,
+                streak,
+                advice,
+                cleared_ns: last.map_or(0, |it| it.cleared_ns),
+            };
             if is_referenced && matches!(blind_spot, None | Some(BlindSpot::NotCleared)) {
                 to_clear.push((block, watch, pages, state.referenced_bytes / PAGE_BYTES));
             }
+            let was_watched =
+                !is_referenced && state.resident_bytes > 0 && !earlier.contains_key(&block);
             self.blocks.insert(block, watch);
-            let freed = match totals.entry(context) {
+            let totals = match contexts.entry(context) {
                 Entry::Occupied(known) => *known.get(),
-                Entry::Vacant(new) => *new.insert(table::freed_blocks(&memory, context)?),
+                Entry::Vacant(new) => *new.insert(table::totals_at(&memory, context)?),
             };
-            readings.push(PageReading { block, touch, freed });
+            readings.push(PageReading { block, touch, totals, was_watched });
         }
         self.clear(&pidfd, to_clear)?;
 

@@ -7,7 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use profiler_common::shim::pages::{ENTRIES, ENTRY_WORDS, MAX_BLOCKS, MAX_BYTES, entry};
+use profiler_common::shim::pages::{ENTRIES, ENTRY_WORDS, MAX_BLOCKS, MAX_BYTES, Totals, entry};
 
 use super::PAGE_BYTES;
 use crate::event::PlacedBlock;
@@ -17,8 +17,17 @@ type Words = [u64; ENTRY_WORDS];
 #[derive(Default)]
 pub struct Table {
     pub header: Words,
-    /// In the order of their addresses, each with its pages and the address of its context's totals.
-    pub blocks: Vec<(PlacedBlock, Range<u64>, u64)>,
+    /// In the order of their addresses.
+    pub entries: Vec<Entry>,
+}
+
+pub struct Entry {
+    pub block: PlacedBlock,
+    pub pages: Range<u64>,
+    /// The address of its context's totals.
+    pub context: u64,
+    /// See [`entry::ADVICE`].
+    pub advice: u64,
 }
 
 impl Table {
@@ -28,7 +37,7 @@ impl Table {
         Ok(Self::parse(&entries))
     }
 
-    fn parse(entries: &[Words]) -> Self {
+    fn parse(all: &[Words]) -> Self {
         let mut bytes_left = MAX_BYTES;
         let block = |words: &Words| {
             let (address, bytes) = (!words[entry::ADDRESS], words[entry::PAGE_BYTES]);
@@ -37,29 +46,30 @@ impl Table {
                 start.checked_add(bytes).filter(|&end| end > start && end % PAGE_BYTES == 0)?;
             bytes_left = bytes_left.checked_sub(bytes)?;
             let (size, born_ns) = (words[entry::SIZE], words[entry::BORN_NS]);
-            let thinning = words[entry::THINNING].min(32) as u8;
-            Some((
-                PlacedBlock { address, size, born_ns, thinning },
-                start..end,
-                words[entry::CONTEXT],
-            ))
+            let block =
+                PlacedBlock { address, size, born_ns, samples: words[entry::SAMPLES] as u32 };
+            Some(Entry {
+                block,
+                pages: start..end,
+                context: words[entry::CONTEXT],
+                advice: words[entry::ADVICE],
+            })
         };
-        let mut blocks =
-            Vec::from_iter(entries[1..].iter().filter_map(block).take(MAX_BLOCKS as usize));
-        blocks.sort_unstable_by_key(|it| it.0.address);
-        blocks.dedup_by_key(|it| it.0.address);
-        Self { header: entries[0], blocks }
+        let mut entries =
+            Vec::from_iter(all[1..].iter().filter_map(block).take(MAX_BLOCKS as usize));
+        entries.sort_unstable_by_key(|it| it.block.address);
+        entries.dedup_by_key(|it| it.block.address);
+        Self { header: all[0], entries }
     }
 
     pub fn has(&self, block: &PlacedBlock) -> bool {
-        let found = self.blocks.binary_search_by_key(&block.address, |it| it.0.address);
-        found.is_ok_and(|index| self.blocks[index].0 == *block)
+        let found = self.entries.binary_search_by_key(&block.address, |it| it.block.address);
+        found.is_ok_and(|index| self.entries[index].block == *block)
     }
 }
 
-/// Reads the [totals](entry::CONTEXT) of a context.
-pub fn freed_blocks(memory: &File, address: u64) -> io::Result<[u64; 2]> {
-    let mut totals = [0; 2];
+pub fn totals_at(memory: &File, address: u64) -> io::Result<Totals> {
+    let mut totals = Totals::default();
     memory.read_exact_at(bytemuck::cast_slice_mut(&mut totals), address).map(|()| totals)
 }
 
@@ -73,8 +83,10 @@ mod tests {
         for shift in [0, 30, 44, 50] {
             let mut word = |_| random.u64(..) >> shift & !(PAGE_BYTES - 1);
             let entries = Vec::from_iter((0..ENTRIES).map(|_| std::array::from_fn(&mut word)));
-            let blocks = Table::parse(&entries).blocks;
-            assert!(blocks.iter().map(|it| it.1.end - it.1.start).sum::<u64>() <= MAX_BYTES);
+            let blocks = Table::parse(&entries).entries;
+            assert!(
+                blocks.iter().map(|it| it.pages.end - it.pages.start).sum::<u64>() <= MAX_BYTES
+            );
             assert!(blocks.len() as u64 <= MAX_BLOCKS);
         }
     }

@@ -16,7 +16,7 @@ pub const ENTRIES: usize = 1 + 2048;
 pub const ENTRY_WORDS: usize = 8;
 
 /// The most blocks that are placed at a time, and the most bytes that their pages have together.
-pub const MAX_BLOCKS: u64 = 1024;
+pub const MAX_BLOCKS: u64 = 1280;
 pub const MAX_BYTES: u64 = 256 << 20;
 
 /// The positions of the header's words.
@@ -27,10 +27,8 @@ pub mod header {
     pub const CANARY: usize = 1;
     /// How often the process has forked.
     pub const FORKS: usize = 2;
-    /// How often the process has cleared accessed bits itself.
-    pub const CLEARS: usize = 3;
     /// The widest interval at which it has sampled.
-    pub const WIDEST_INTERVAL: usize = 4;
+    pub const WIDEST_INTERVAL: usize = 3;
 }
 
 /// The positions of the words of a block's entry. The others are the shim's own.
@@ -42,12 +40,17 @@ pub mod entry {
     pub const SIZE: usize = 2;
     /// `CLOCK_MONOTONIC_COARSE`.
     pub const BORN_NS: usize = 3;
-    /// One in 2 to this power of such samples is placed.
-    pub const THINNING: usize = 4;
-    /// The address of its context's totals, which are two words: the blocks that have been freed, and
-    /// the sum of their lives in milliseconds. Both are estimated from all the context's samples.
+    /// How many samples it stands for: itself, and those that were passed over before it.
+    pub const SAMPLES: usize = 4;
+    /// The address of its [`Totals`](super::Totals).
     pub const CONTEXT: usize = 5;
+    /// It changes when the program gives advice that takes the accessed bits of these pages away.
+    pub const ADVICE: usize = 6;
 }
+
+/// What all of a context's samples have shown since the process started, as estimates: the blocks
+/// that were freed, the sum of their lives in milliseconds, and the blocks that could not be placed.
+pub type Totals = [u64; 3];
 
 /// Why the shim places no more blocks.
 pub mod obstacle {

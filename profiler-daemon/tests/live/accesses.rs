@@ -105,7 +105,7 @@ fn raw_4_and_5_carry_the_histograms() {
 #[test]
 fn blocks_beside_busy_ones_and_in_the_registers_of_system_calls_get_no_ticks() {
     let lab = Lab::new();
-    let program = Command::new(lab.build("gcc", "neighbours.c"));
+    let program = Command::new(lab.build("gcc", "untouched.c"));
     let profile = lab.run_recording(&mut lab.record_command(&OPTIONS, &program)).profile;
     let evidence = |site| profile.context_of(site).evidence.as_ref().unwrap();
     for site in ["site_node", "site_array", "site_gathered"] {

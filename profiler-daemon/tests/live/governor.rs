@@ -6,9 +6,6 @@ use nix::sys::signal::Signal;
 
 use crate::support::{Daemon, Lab, Process, Profile, Service, memprofd, until};
 
-/// Under these thresholds an untouched block is cold at once, unless it was censored.
-const EASILY_COLD: [&str; 4] = ["--cold-lifetime", "1ms", "--cold-density", "1e9"];
-
 #[track_caller]
 fn assert_in_windows_without_a_leak(profile: &Profile) {
     assert!(!profile.exact && profile.mode == "windows", "{profile:?}");
@@ -22,7 +19,7 @@ fn assert_in_windows_without_a_leak(profile: &Profile) {
 #[test]
 fn a_process_that_turns_busy_is_cut_off_and_its_blocks_are_censored() {
     let lab = Lab::new();
-    let daemon = Daemon::start(&lab, &EASILY_COLD);
+    let daemon = Daemon::start(&lab, &[]);
     let mut service = Service::start(&lab.build("gcc", "service.c"));
     daemon.await_state(service.pid(), "probed");
     service.keep_blocks();
@@ -40,7 +37,7 @@ fn attach_has_a_budget_unless_it_is_exact() {
     assert!(!service.has_breakpoint());
     let mut attach = memprofd();
     attach.args(["attach", &service.pid().to_string(), "-o"]).arg(lab.output_dir());
-    let mut attach = Process::start(attach.args(EASILY_COLD));
+    let mut attach = Process::start(&mut attach);
     attach.await_stderr("memprofd: attached");
     service.keep_blocks();
     service.0.send("b");

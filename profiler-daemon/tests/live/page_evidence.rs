@@ -10,7 +10,7 @@ use crate::support::{Context, Daemon, Lab, Process, Profile, memprofd, run, unti
 
 const RULE: [&str; 2] = ["--cold-lifetime", "4s"];
 const COLD: [&str; 2] = ["site_archive", "site_large"];
-/// The last version of the growing table is all that a late reader sees of it.
+/// A late reader sees only the one table that was not freed at once.
 const USED: [&str; 5] =
     ["site_warm", "site_partly_busy", "site_sent", "site_table", "site_passing"];
 
@@ -82,6 +82,9 @@ fn record_finds_them_with_probes_and_without() {
         assert_eq!(other.safeguards(), ["pages_other_reader"]);
         record.finish().succeeded();
         assert!(is_settled(&lab.profile()), "{:#?}", lab.profile());
+        let stored = daemon.state_dir.join("profiles");
+        daemon.stop();
+        assert!(is_settled(&merged(&lab, &[&lab.output_dir(), &stored])));
     }
 }
 
@@ -93,6 +96,8 @@ fn each_blind_spot_counts_against_cold() {
         ("unwritten", "unwritten"),
         ("clear_refs", "cleared_by_other"),
         ("madvise", "cleared_by_other"),
+        ("release", "cleared_by_other"),
+        ("unplaced", "not_placed"),
         ("fork", "forked"),
         ("child", "forked"),
         ("locked", "locked"),
@@ -134,6 +139,20 @@ fn cold_outlasts_a_gap_a_restart_and_an_ignorant_profile_but_not_a_hot_one() {
     run(&mut lab.record_command(&["--access-hz", "0", RULE[0], RULE[1]], &Command::new(&program)));
     let stored = daemon.state_dir.join("profiles");
     assert!(is_cold(&merged(&lab, &[&stored, &lab.output_dir()])));
+    let [own, sum] = ["own.profdata", "sum.profdata"].map(|it| lab.path(it));
+    run(memprofd().arg("merge").arg(&stored).arg("-o").arg(&own));
+    run(memprofd()
+        .arg("merge")
+        .args([&own, &lab.output_file(".profdata")])
+        .args(RULE)
+        .arg("-o")
+        .arg(&sum));
+    let cold_contexts = |file: &Path| {
+        let json =
+            run(memprofd().arg("report").arg(file).args(RULE).args(["--format", "json"])).stdout;
+        json.matches(r#""class":"cold""#).count()
+    };
+    assert!(cold_contexts(&own) > 0 && cold_contexts(&sum) == cold_contexts(&own));
 
     let hot = start(&lab, &program, &["read"]);
     await_profile(&daemon, &hot, |it| has_class(it, &["site_hidden"], "not_cold"));

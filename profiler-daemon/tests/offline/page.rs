@@ -131,7 +131,7 @@ fn the_table_sorts_and_opens_a_stack_with_its_lines_and_accesses() {
     assert_eq!(page.sites()[5], "token");
     page.click("th button", "site");
     assert_eq!(page.sites()[..2], ["archive", "burst"]);
-    assert_eq!(page.texts("tbody td:last-child")[..2], ["cold", "not measured"]);
+    assert_eq!(page.texts("tbody td:last-child")[..2], ["cold", "not cold"]);
 
     page.click("#suspects button", "remember");
     assert_eq!(

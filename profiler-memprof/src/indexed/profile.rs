@@ -47,6 +47,12 @@ impl Profile {
         Context { mib, stack: &stack.0, frames: &self.frames }
     }
 
+    /// # Panics
+    /// If `index` is not one of [`Self::contexts`].
+    pub fn mib_mut(&mut self, index: usize) -> &mut MemInfoBlock {
+        &mut self.contexts[index]
+    }
+
     /// The context of exactly these frames, whatever their inlining.
     pub fn find(&self, frames: impl IntoIterator<Item = Frame>) -> Option<Context<'_>> {
         let known = frames.into_iter().map(|frame| self.frames.find(frame));

@@ -6,7 +6,16 @@ use profiler_common::mib::MemInfoBlock;
 use profiler_memprof::class::Thresholds;
 use rustc_hash::FxHashMap;
 
-use crate::snapshot::{Capture, ContextStats, MergedContext, Reason, View};
+use crate::snapshot::{Capture, Class, ContextStats, MergedContext, Reason, View};
+
+/// It is too high for cold and too low for hot, and marks a context for a later merge.
+const UNKNOWN_DENSITY: f64 = 998.0;
+
+/// Whether memprofd wrote this for a context whose class it did not know.
+pub fn is_unknown(mib: &MemInfoBlock) -> bool {
+    mib.total_lifetime_access_density
+        == mib.alloc_count.saturating_mul(100 * UNKNOWN_DENSITY as u64)
+}
 
 /// The MemInfoBlock of each of a view's contexts.
 ///
@@ -40,10 +49,16 @@ pub fn mib_for_llvm(stats: &ContextStats, capture: &Capture, is_cold: bool) -> M
     let llvm = Thresholds::default();
     let hot = f64::from(llvm.hot_density);
     let bound = stats.evidence.density_bound().filter(|_| stats.evidence.unwatched_blocks == 0);
-    let density = match is_cold.then(|| stats.reason(capture)) {
-        Some(Reason::FewAccesses(bound)) => bound,
+    let density = match stats.reason(capture) {
+        Reason::FewAccesses(bound) if is_cold => bound,
         // Pages give no count of accesses.
-        Some(_) => capture.cold_rule.density / 2.0,
+        _ if is_cold => capture.cold_rule.density / 2.0,
+        reason
+            if reason.class() == Class::Unknown
+                && 2.0 * capture.cold_rule.density < UNKNOWN_DENSITY =>
+        {
+            UNKNOWN_DENSITY
+        }
         _ if stats.is_denser_than(hot.max(capture.cold_rule.density)) => stats.density(),
         _ => {
             let not_cold = 2.0 * capture.cold_rule.density.max(llvm.cold_density.into());
@@ -73,7 +88,6 @@ mod tests {
     use profiler_memprof::class::Class as LlvmClass;
 
     use super::*;
-    use crate::snapshot::Class;
 
     fn random_context(random: &mut fastrand::Rng) -> ContextStats {
         let mut stats = ContextStats::default();

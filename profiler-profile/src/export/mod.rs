@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::thread;
 
-pub(crate) use accesses::mib_for_llvm;
+pub(crate) use accesses::{is_unknown, mib_for_llvm};
 pub use folder::{
     create as create_folder, is_disk_full, name as folder_name, replace, write_atomically,
 };

@@ -1,7 +1,7 @@
 //! Chooses among snapshots, so that each process counts once and with its latest numbers.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -27,13 +27,20 @@ pub fn each_process_once(sources: Vec<ProfileFile>) -> Result<Vec<ProfileFile>> 
     let (snapshots, llvms): (Vec<_>, Vec<_>) =
         sources.into_iter().partition(|source| source.kind == FileKind::Snapshot);
     let (mut single, mut sums) = (Latest::new(), Vec::new());
-    let mut programs = Programs::new();
+    let (mut programs, mut with_pages) = (Programs::new(), BTreeSet::new());
     for source in snapshots {
         let head = Snapshot::read_head(&source.path).with_context(|| source.cannot_read())?;
         let recordings = head.recordings();
         if head.origin != Provenance::default() {
             sums.push(Sum { source, recordings, is_imported: head.is_imported() });
         } else {
+            // Of two recorders that watch a process at once, only one gets its page evidence.
+            let image = &recordings[0].image;
+            if head.capture.pages.is_some_and(|it| it.blocks > 0) {
+                with_pages.insert(image.clone()).then(|| single.remove(image));
+            } else if with_pages.contains(image) {
+                continue;
+            }
             programs.insert(source.path.clone(), (head.process.exe, head.capture.ending));
             note(&mut single, recordings, &source);
         }

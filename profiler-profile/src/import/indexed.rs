@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use profiler_memprof::indexed::{self, Profile, Schema};
-use profiler_memprof::{Field, Frame as LlvmFrame};
+use profiler_memprof::{Field, Frame as LlvmFrame, MemInfoBlock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Binary, stats};
@@ -15,7 +15,7 @@ use crate::symbolize::Symbolizer;
 
 pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> Result<Snapshot> {
     let mut profile = Profile::default();
-    let schema = add_indexed(&fs::read(path)?, &mut profile)?.header().schema.clone();
+    let schema = add_indexed(&fs::read(path)?, &mut profile, |_, _| {})?.header().schema.clone();
     let lacks_size_range = !schema.has(Field::MinSize) || !schema.has(Field::MaxSize);
     let origin = Provenance { indexed_files: 1, lacks_size_range, ..Provenance::default() };
     let mut snapshot = super::imported(path, binaries.first(), origin);
@@ -50,12 +50,16 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
 }
 
 /// Adds a file's contexts to `profile`. Fails if its schema lacks a field that would be read as 0.
-pub fn add_indexed<'a>(file: &'a [u8], profile: &mut Profile) -> Result<indexed::Reader<'a>> {
+pub fn add_indexed<'a>(
+    file: &'a [u8],
+    profile: &mut Profile,
+    observe: impl FnMut(usize, &MemInfoBlock),
+) -> Result<indexed::Reader<'a>> {
     let reader = indexed::Reader::new(file)?;
     if let Some(field) = Schema::default().fields().find(|&it| !reader.header().schema.has(it)) {
         bail!("its schema lacks {}, which would be taken for 0", field.name());
     }
-    reader.merge_into(profile)?;
+    reader.merge_observed(profile, observe)?;
     Ok(reader)
 }
 

@@ -1,9 +1,9 @@
 //! Merges profiles into an indexed profile, which the compiler reads.
 
 use anyhow::{Context, Result};
-use profiler_memprof::Field;
-use profiler_memprof::class::Thresholds;
+use profiler_memprof::class::{Class, Thresholds};
 use profiler_memprof::indexed::{Limits, Profile, Schema};
+use profiler_memprof::{Field, MemInfoBlock};
 
 use super::promote::promote;
 use super::{Inputs, to_snapshot};
@@ -34,16 +34,31 @@ pub fn to_indexed(inputs: Inputs, limits: Option<Limits>) -> Result<Indexed> {
         true => Schema::default().fields().collect(),
         false => Field::ALL.to_vec(),
     };
+    // By context: the sum of the inputs that knew its class.
+    let mut known = Vec::new();
+    let mut note = |index: usize, mib: &MemInfoBlock| {
+        known.resize(known.len().max(index + 1), MemInfoBlock::default());
+        (!export::is_unknown(mib)).then(|| known[index].merge(mib));
+    };
+    if !indexed.is_empty() {
+        profile.contexts().enumerate().for_each(|(index, it)| note(index, it.mib));
+    }
     for source in &indexed {
         let file = source.bytes()?;
-        let reader =
-            import::add_indexed(&file, &mut profile).with_context(|| source.cannot_read())?;
+        let reader = import::add_indexed(&file, &mut profile, &mut note)
+            .with_context(|| source.cannot_read())?;
         fields.retain(|&field| reader.header().schema.has(field));
         for part in reader.parts_beyond_contexts() {
             log::warn!("{:?} also has {part}; only its contexts are taken", source.path);
         }
     }
     profile.binary_ids.sort();
+    let thresholds = sum.capture.cold_rule.thresholds();
+    for (index, known) in
+        known.iter().enumerate().filter(|it| thresholds.classify(it.1) == Class::Cold)
+    {
+        keep_cold(profile.mib_mut(index), known);
+    }
 
     let measured_contexts = profile.contexts().len();
     if let Some(limits) = limits {
@@ -52,6 +67,18 @@ pub fn to_indexed(inputs: Inputs, limits: Option<Limits>) -> Result<Indexed> {
     let dropped = view.contexts.iter().zip(&indices).filter(|(_, index)| index.is_none());
     let dropped_bytes =
         dropped.map(|(it, _)| it.stats().mib.total_size).fold(0, u64::saturating_add);
-    let thresholds = sum.capture.cold_rule.thresholds();
     Ok(Indexed { profile, fields, dropped_bytes, measured_contexts, thresholds })
+}
+
+/// The blocks of the inputs that did not know the class get the mean life and density of the others.
+fn keep_cold(all: &mut MemInfoBlock, known: &MemInfoBlock) {
+    if all.alloc_count > known.alloc_count {
+        let for_all = |total: u64| u128::from(total) * u128::from(all.alloc_count);
+        let (count, fit) =
+            (u128::from(known.alloc_count), |it| u64::try_from(it).unwrap_or(u64::MAX));
+        all.total_lifetime_access_density =
+            fit(for_all(known.total_lifetime_access_density) / count);
+        all.total_lifetime =
+            all.total_lifetime.max(fit(for_all(known.total_lifetime).div_ceil(count)));
+    }
 }

@@ -1,15 +1,16 @@
 //! Says why a context has its class, and for `unknown` what would settle it.
 
-use crate::snapshot::{BlindSpot, Capture, ContextStats, MIN_SAMPLES, Reason};
+use crate::snapshot::{BlindSpot, Capture, ContextStats, MAX_TOUCHED_SHARE, MIN_SAMPLES, Reason};
 use crate::terminal::wording::{counted, duration};
 
 const MORE_RUNS: &str = "only the evidence of more runs, merged, would settle it";
 
 pub fn explain(reason: Reason, stats: &ContextStats, capture: &Capture) -> String {
     let pages = stats.pages.as_deref().copied().unwrap_or_default();
-    let (time, share) =
-        (|seconds: f64| duration(seconds * 1e6), |it: f64| format!("{:.1}%", it * 100.0));
-    let or_pages = if capture.pages.is_some() { "" } else { ", or sooner with --watch-pages" };
+    let (time, share) = (
+        |seconds: f64| duration(seconds * 1e6),
+        |it: f64| format!("{:.1}%", (it * 1000.0).ceil() / 10.0),
+    );
     match reason {
         Reason::Imported(_) => "by LLVM's rule".to_owned(),
         Reason::Untouched(bound) => format!(
@@ -24,26 +25,28 @@ pub fn explain(reason: Reason, stats: &ContextStats, capture: &Capture) -> Strin
         }
         Reason::PartlyBrief => "too many of its blocks live for less than a second".to_owned(),
         Reason::ManyAccesses => "ticks have found too many accesses".to_owned(),
-        Reason::Touched => format!(
-            "its pages were touched in {} of the time, and {} of its blocks in most of it",
-            share(pages.touched_share()),
-            share(pages.busy_share())
-        ),
+        Reason::Touched if pages.touched_share() >= MAX_TOUCHED_SHARE => {
+            format!("its pages were touched in {} of the time", share(pages.touched_share()))
+        }
+        Reason::Touched => format!("the pages of {} of its blocks were touched most of the time", share(pages.busy_share())),
         Reason::TouchedOnce => "its pages were in use in one of the merged profiles".to_owned(),
         Reason::NotMeasured if capture.pages.is_some() => {
-            format!("none of its blocks was placed; {MORE_RUNS}")
+            match capture.safeguards.iter().find(|it| it.stops_page_evidence()) {
+                Some(it) => format!("its pages were not watched; a run without the safeguard {} would settle it", it.name()),
+                None => "none of its blocks was placed; an exact profile with a high --access-hz would settle it".to_owned(),
+            }
         }
         Reason::NotMeasured if capture.ticks.hz > 0 => {
             "its blocks are older than the profile; --watch-pages would settle it".to_owned()
         }
         Reason::NotMeasured => "--access-hz or --watch-pages would measure it".to_owned(),
-        Reason::Unwatched => format!(
-            "some of its blocks were not watched throughout; a profile without gaps would settle it{or_pages}"
-        ),
+        Reason::Unwatched => "ticks have not watched all of its blocks from their start to their end; `record` would settle it".to_owned(),
         Reason::SystemCalls => {
             "it is passed to system calls, so only --watch-pages would settle it".to_owned()
         }
         Reason::TooFewTicks { seconds, hz } => {
+            let is_long = seconds.is_some_and(|it| it * 1e3 > capture.cold_rule.lifetime_ms as f64);
+            let or_pages = if is_long && capture.pages.is_none() { ", or sooner with --watch-pages" } else { "" };
             let wait =
                 seconds.map(|it| format!("cold after {} more without a tick in it", time(it)));
             match (wait, hz) {
@@ -70,13 +73,16 @@ pub fn explain(reason: Reason, stats: &ContextStats, capture: &Capture) -> Strin
 fn blind_spot(spot: BlindSpot) -> &'static str {
     match spot {
         BlindSpot::NotCleared => {
-            "the accessed bits of its pages could not be cleared; ticks at a higher --access-hz would settle it"
+            "the accessed bits of its pages could not be cleared; an exact profile with a high --access-hz would settle it"
         }
         BlindSpot::Unwritten => {
             "some of its pages were read and never written, and have no accessed bit; filling the blocks would settle it"
         }
         BlindSpot::ClearedByOther => {
-            "something else clears the accessed bits, such as clear_refs or reclaim; a run without that would settle it"
+            "something else clears the accessed bits, such as madvise, clear_refs or reclaim; a run without that would settle it"
+        }
+        BlindSpot::NotPlaced => {
+            "some of its blocks were past a cap or could not be placed; an exact profile with a high --access-hz would settle it"
         }
         BlindSpot::Swapped => "its pages were swapped out; a run with more memory would settle it",
         BlindSpot::Forked => {

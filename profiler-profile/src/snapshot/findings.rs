@@ -5,6 +5,7 @@
 //! is added.
 
 use super::{ColdRule, ContextStats, Evidence, PageEvidence, proportion};
+use crate::export::is_unknown;
 
 /// A lone survivor may have had predecessors that were too small to be sampled, as a growing table
 /// has. So a sampled context is taken to have been sampled at least this coarsely.
@@ -43,8 +44,11 @@ impl ContextStats {
         if self.findings.is_some() {
             return;
         }
-        let hot_density =
-            if self.is_imported() { self.density() } else { self.lasting_density(rule) };
+        let hot_density = match self.is_imported() {
+            true if is_unknown(&self.mib) => 0.0,
+            true => self.density(),
+            false => self.lasting_density(rule),
+        };
         let mut findings = Findings { hot_density, ..Findings::default() };
         if self.mean_life_ms() >= rule.min_watch_s() * 1e3 && !self.is_imported() {
             findings.life_ms = self.life_bound_ms(0.0, 0.0);

@@ -46,6 +46,8 @@ pub enum BlindSpot {
     Swapped = 3,
     Forked = 4,
     Locked = 5,
+    /// Some blocks could not be placed, so no reading stands for them.
+    NotPlaced = 6,
 }
 
 /// The seconds count each block as often as it stands for. This is also the stored form, so a tag
@@ -86,6 +88,11 @@ pub struct PageEvidence {
     pub unseen_blocks: f64,
     #[prost(double, tag = "13")]
     pub unseen_life_ms: f64,
+    /// The part of `blocks` and `samples` that no earlier recording has watched.
+    #[prost(uint64, tag = "14")]
+    pub new_blocks: u64,
+    #[prost(double, tag = "15")]
+    pub new_samples: f64,
 }
 
 impl PageEvidence {
@@ -104,13 +111,26 @@ impl PageEvidence {
         self.brief_density_seconds += other.brief_density_seconds;
         self.unseen_blocks += other.unseen_blocks;
         self.unseen_life_ms += other.unseen_life_ms;
+        self.new_blocks = self.new_blocks.saturating_add(other.new_blocks);
+        self.new_samples += other.new_samples;
+    }
+
+    /// The sum with another recording's, which may have watched the same blocks.
+    pub(super) fn with_recording(&self, other: &Self) -> Self {
+        let mut sum = *self;
+        sum.add(other);
+        sum.watched_s = self.watched_s + other.watched_s;
+        sum.blocks = sum.new_blocks.max(self.blocks).max(other.blocks);
+        sum.samples = sum.new_samples.max(self.samples).max(other.samples);
+        sum
     }
 
     /// Makes one recording's sums fit to be added to others. A recording that was often blind knows
     /// nothing, unless it saw the context in use.
-    pub fn concluded(self, brief_density: f64) -> Self {
-        let is_hot = self.is_in_use();
-        if !is_hot && self.blind_seconds >= MAX_TOUCHED_SHARE * self.seconds {
+    pub fn concluded(mut self, brief_density: f64, unplaced_share: f64) -> Self {
+        let (is_hot, has_unplaced) = (self.is_in_use(), unplaced_share >= MAX_BUSY_SHARE);
+        has_unplaced.then(|| self.set_blind_spot(BlindSpot::NotPlaced));
+        if !is_hot && (has_unplaced || self.blind_seconds >= MAX_TOUCHED_SHARE * self.seconds) {
             let Self { blind_spot, unseen_blocks, unseen_life_ms, .. } = self;
             return Self { blind_spot, unseen_blocks, unseen_life_ms, ..Self::default() };
         }

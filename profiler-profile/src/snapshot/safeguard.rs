@@ -41,6 +41,16 @@ impl Safeguard {
         matches!(self, Self::CopiesCode | Self::CodeMoved | Self::ShadowStack | Self::Translator)
     }
 
+    pub fn stops_page_evidence(self) -> bool {
+        matches!(
+            self,
+            Self::PagesAllocator
+                | Self::PagesSeccomp
+                | Self::PagesPrivilege
+                | Self::PagesOtherReader
+        )
+    }
+
     /// Explains the restriction and its reason.
     pub fn detail(self) -> &'static str {
         match self {

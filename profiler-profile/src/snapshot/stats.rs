@@ -114,15 +114,14 @@ impl ContextStats {
 
     /// As [`Self::merge`], for the same context in another recording.
     pub(super) fn merge_recording(&mut self, other: &Self) {
-        let watched_s =
-            [&*self, other].iter().flat_map(|it| &it.pages).map(|it| it.watched_s).sum();
+        let pages = self.pages.as_ref().zip(other.pages.as_ref()).map(|(a, b)| a.with_recording(b));
         self.merge(other);
-        self.pages.iter_mut().for_each(|it| it.watched_s = watched_s);
+        self.pages = pages.map(Box::new).or(self.pages.take());
     }
 
     /// For a recording that a later one of the same process follows, and whose heap must therefore
     /// not add to that one's.
-    pub(crate) fn censor_live(&mut self) {
+    pub fn censor_live(&mut self) {
         let (count, bytes) = (take(&mut self.live_count), take(&mut self.live_bytes));
         let censored =
             Uncertainty { censored_count: count, censored_bytes: bytes, ..Uncertainty::default() };

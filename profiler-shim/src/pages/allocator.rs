@@ -80,6 +80,10 @@ pub fn adopt(
     is_self_contained(allocator) && usable_size.is_some() && !checks_heap && used.all(is_known)
 }
 
+pub fn is_glibc() -> bool {
+    IS_GLIBC.load(Relaxed)
+}
+
 pub fn usable_size(address: usize) -> usize {
     // SAFETY: it is that function, and the block is live.
     unsafe { transmute::<usize, extern "C" fn(usize) -> usize>(USABLE_SIZE.load(Relaxed))(address) }
@@ -88,7 +92,7 @@ pub fn usable_size(address: usize) -> usize {
 /// Such a block stays where it is. To free it would also raise glibc's threshold for `mmap`.
 pub fn has_own_pages(address: usize, usable: usize) -> bool {
     const IS_MMAPPED: usize = 2;
-    if IS_GLIBC.load(Relaxed) {
+    if is_glibc() {
         // SAFETY: glibc keeps the chunk's size and flags there.
         return unsafe { (address as *const usize).sub(1).read() } & IS_MMAPPED != 0;
     }

@@ -1,7 +1,7 @@
 //! What the shim remembers of each call stack that it has sampled.
 
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::poisson;
 use crate::samples::{self, Sample};
@@ -9,75 +9,105 @@ use crate::samples::{self, Sample};
 /// A block that is freed sooner has died young.
 const YOUNG_NS: u64 = 10_000_000_000;
 
-/// Each such death halves a context's chance of a placed block, but never to 0, as a context may change.
-pub const MAX_YOUNG_DEATHS: u64 = 13;
-
-/// A state has the high half of the stack's hash, the young deaths in a row and the placed blocks.
-const HASH: u64 = !0 << 32;
-const DEATH: u64 = 1 << 16;
+/// Each such death doubles the gaps between a context's placed blocks. They stay finite, as a context may change.
+const MAX_YOUNG_DEATHS: u64 = 13;
 
 const WAYS: usize = 8;
 
-/// A reader depends on the order of the first two fields.
+/// It begins with the [`Totals`](crate::shared::pages::Totals) that a reader takes. Threads that
+/// race for the other fields can only shift which samples are placed.
+#[derive(Default)]
 #[repr(C)]
 pub struct Context {
     freed_blocks: AtomicU64,
     freed_life_ms: AtomicU64,
-    state: AtomicU64,
+    unplaced_blocks: AtomicU64,
+    /// 0 for an unused entry.
+    hash: AtomicU32,
+    /// The samples since the last one that was chosen.
+    passed: AtomicU32,
+    /// The samples that its placed blocks stand for.
+    represented: AtomicU32,
+    /// How many of those have died young in a row.
+    young_deaths: AtomicU32,
 }
 
-static CONTEXTS: [Context; 1 << 14] = [const {
-    Context {
-        freed_blocks: AtomicU64::new(0),
-        freed_life_ms: AtomicU64::new(0),
-        state: AtomicU64::new(0),
-    }
-}; 1 << 14];
+// SAFETY: all zeros is a valid value.
+static CONTEXTS: [Context; 1 << 14] = unsafe { core::mem::zeroed() };
 
 impl Context {
     /// In a full table, a context without placed blocks makes way.
     pub fn of(sample: Sample) -> Option<&'static Self> {
         let (_, frames) = samples::stack(sample)?;
-        let hash = frames.fold(0, |hash, frame| poisson::random(&mut (hash ^ frame as u64)));
-        let mut ways =
-            (0..WAYS).map(|way| &CONTEXTS[(hash as u32 as usize + way) % CONTEXTS.len()]);
-        let is_taken = |context: &Self, spared: u64| {
-            let replace = |old: u64| (old & spared == 0).then_some(hash & HASH);
-            context.state.try_update(Relaxed, Relaxed, replace).is_ok()
+        let whole = frames.fold(0, |hash, frame| poisson::random(&mut (hash ^ frame as u64)));
+        let ways = (0..WAYS).map(|way| &CONTEXTS[((whole >> 32) as usize + way) % CONTEXTS.len()]);
+        let hash = (whole as u32).max(1);
+        let is_own = |it: &&Self| it.hash.load(Relaxed) == hash;
+        let takes = |it: &&Self| it.hash.compare_exchange(0, hash, Relaxed, Relaxed).is_ok();
+        let replace = || {
+            let unused = ways.clone().find(|it| it.represented.load(Relaxed) == 0)?;
+            // Its count of freed blocks stays, since the new context may have lost its own so.
+            unused.freed_life_ms.store(0, Relaxed);
+            unused.hash.store(hash, Relaxed);
+            Some(unused)
         };
-        let known = ways.clone().find(|it| it.state.load(Relaxed) & HASH == hash & HASH);
-        // The count of the context that makes way stays, since the new one may have lost its own so.
-        (known.or_else(|| ways.clone().find(|it| is_taken(it, u64::MAX)))).or_else(|| {
-            ways.find(|it| is_taken(it, DEATH - 1)).inspect(|it| it.freed_life_ms.store(0, Relaxed))
-        })
+        ways.clone().find(|it| is_own(it) || takes(it)).or_else(replace)
     }
 
-    pub fn placed(&self) -> u64 {
-        self.state.load(Relaxed) % DEATH
+    /// Tells whether this sample is to be placed, and then how many it stands for. All are, up to
+    /// `full_share`. After that, those that nothing stands for yet are at most one in that many.
+    pub fn choose(&self, full_share: u64) -> Option<u64> {
+        let represented = u64::from(self.represented.load(Relaxed));
+        let deaths = u64::from(self.young_deaths.load(Relaxed)).min(MAX_YOUNG_DEATHS);
+        let gap =
+            (represented / full_share.max(1)).max(1 << deaths.saturating_sub(1 + represented));
+        let samples = u64::from(self.passed.fetch_add(1, Relaxed)) + 1;
+        (samples >= gap).then(|| self.passed.store(0, Relaxed)).map(|()| samples)
     }
 
-    pub fn young_deaths(&self) -> u64 {
-        (self.state.load(Relaxed) & !HASH) / DEATH
+    pub fn note_placed(&self, samples: u64) {
+        self.represented.fetch_add(samples as u32, Relaxed);
     }
 
-    pub fn note_placed(&self) {
-        self.state.fetch_add(1, Relaxed);
+    /// A placed block is not watched any longer.
+    pub fn note_ended(&self, samples: u64, age_ns: u64) {
+        self.represented.fetch_sub(samples as u32, Relaxed);
+        let deaths =
+            if age_ns < YOUNG_NS { self.young_deaths.load(Relaxed).saturating_add(1) } else { 0 };
+        self.young_deaths.store(deaths, Relaxed);
     }
 
-    /// `age_ns` is `None` for a block that was not placed after all.
-    pub fn note_unplaced(&self, age_ns: Option<u64>) {
-        let _always = self.state.try_update(Relaxed, Relaxed, |state| {
-            let deaths = match (age_ns, (state & !HASH) / DEATH) {
-                (None, deaths) => deaths,
-                (Some(..YOUNG_NS), deaths) => (deaths + 1).min(MAX_YOUNG_DEATHS),
-                (Some(_), _) => 0,
-            };
-            Some(state & HASH | (deaths * DEATH) | (state % DEATH).saturating_sub(1))
-        });
+    /// No placed block stands for these, so nothing is known of their accesses.
+    pub fn note_unplaced(&self, blocks: u64) {
+        self.unplaced_blocks.fetch_add(blocks, Relaxed);
     }
 
     pub fn note_freed(&self, blocks: u64, life_ms: u64) {
         self.freed_blocks.fetch_add(blocks, Relaxed);
         self.freed_life_ms.fetch_add(blocks.saturating_mul(life_ms), Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn few_placed_blocks_stand_for_nearly_all_samples() {
+        let context = Context::default();
+        let chosen = (0..1_000_000)
+            .filter_map(|_| context.choose(20).inspect(|&it| context.note_placed(it)));
+        let (placed, represented) = chosen.fold((0, 0), |sum, it| (sum.0 + 1, sum.1 + it));
+        assert!(placed < 300 && represented > 950_000, "{placed} for {represented}");
+    }
+
+    #[test]
+    fn a_context_that_dies_young_is_hardly_placed() {
+        let context = Context::default();
+        let live_briefly = |&samples: &u64| {
+            context.note_placed(samples);
+            context.note_ended(samples, 1000);
+        };
+        assert!((0..100_000).filter_map(|_| context.choose(20).inspect(live_briefly)).count() < 40);
     }
 }

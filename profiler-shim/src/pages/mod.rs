@@ -35,6 +35,9 @@ const MAX_WRITTEN_BYTES: usize = 4 * PAGE_BYTES;
 /// The value of [`ALLOWS_MADVISE`] in the environment, if it is 1.
 static PERMISSION: AtomicPtr<u8> = AtomicPtr::new(core::ptr::null_mut());
 
+/// When this process was forked, or 0.
+static FORKED_NS: AtomicU64 = AtomicU64::new(0);
+
 fn status() -> &'static AtomicU64 {
     table::header(header::OBSTACLE)
 }
@@ -51,7 +54,8 @@ pub unsafe fn start(allocator: &'static File, environment: Option<Environment>) 
     } else if (permission.is_none() && sandbox::inherited_filters() != Some(0)) || !map_canary() {
         obstacle::FILTER
     } else {
-        quota::start();
+        let asks = |it: &[u8]| it.windows(7).any(|it| it == b"hugetlb");
+        quota::start(!allocator::is_glibc() || variable("GLIBC_TUNABLES").is_some_and(asks));
         obstacle::NONE
     };
     status().store(found, Relaxed);
@@ -88,36 +92,46 @@ pub fn note_fork() {
     IS_BUILT.then(|| table::header(header::FORKS).fetch_add(1, Relaxed));
 }
 
-/// The program is about to give this advice for some of its memory.
-pub fn note_advice(given: usize) {
-    if IS_BUILT && [advice::COLD, advice::PAGEOUT].contains(&(given as u32 as usize)) {
-        table::header(header::CLEARS).fetch_add(1, Relaxed);
+/// Call this in a new child.
+pub fn after_fork() {
+    IS_BUILT.then(|| FORKED_NS.store(clock::ns(clock::MONOTONIC_COARSE), Relaxed));
+}
+
+/// The program is about to call `madvise`.
+pub fn note_advice(start: usize, bytes: usize, given: usize) {
+    use advice::{COLD, DONTNEED, FREE, PAGEOUT};
+    if IS_BUILT && matches!(given as u32 as usize, COLD | DONTNEED | FREE | PAGEOUT) {
+        let overlaps =
+            |it: Placed| start < it.pages.end && it.pages.start < start.saturating_add(bytes);
+        table::all().filter(|it| it.read().is_some_and(overlaps)).for_each(|it| it.note_advice());
     }
 }
 
 pub fn note_interval(bytes: u64) {
-    table::header(header::WIDEST_INTERVAL).fetch_max(bytes, Relaxed);
+    // A store at every sample would move the header between the processors' caches.
+    let widen = |widest| (bytes > widest).then_some(bytes);
+    let _is_wider = table::header(header::WIDEST_INTERVAL).try_update(Relaxed, Relaxed, widen);
 }
 
 /// Takes a sampled block that the program has not seen yet, and gives the one to use instead.
 #[inline(never)]
 pub fn place(address: usize, size: u64, call: Call, sample: Sample) -> usize {
-    let may_place = status().load(Relaxed) == obstacle::NONE && size <= MAX_BLOCK_BYTES as u64;
-    let placed = || {
-        let now_ns = clock::ns(clock::MONOTONIC_COARSE);
-        try_place(address, size, call, quota::grant(sample, now_ns)?, now_ns)
-    };
-    (may_place && call.allows_placing(address)).then(placed).flatten().unwrap_or(address)
+    let chosen = Context::of(sample).and_then(|it| Some((it, it.choose(quota::full_share())?)));
+    let Some((context, samples)) = chosen else { return address };
+    let born_ns = clock::ns(clock::MONOTONIC_COARSE);
+    let may_place = status().load(Relaxed) == obstacle::NONE
+        && size <= MAX_BLOCK_BYTES as u64
+        && call.allows_placing(address)
+        && quota::may_try(born_ns);
+    let wanted = Placed { pages: 0..0, size, usable: 0, born_ns, context, samples, advice: 0 };
+    may_place.then(|| try_place(address, call, wanted)).flatten().unwrap_or_else(|| {
+        context.note_unplaced(samples.saturating_mul(samples::blocks_and_age_ns(sample).0));
+        address
+    })
 }
 
-fn try_place(
-    original: usize,
-    size: u64,
-    call: Call,
-    grant: quota::Grant,
-    born_ns: u64,
-) -> Option<usize> {
-    let usable = allocator::usable_size(original).max(size as usize).max(1);
+fn try_place(original: usize, call: Call, wanted: Placed) -> Option<usize> {
+    let usable = allocator::usable_size(original).max(wanted.size as usize).max(1);
     let is_moved = !allocator::has_own_pages(original, usable);
     if is_moved && call == Call::Zeroed && usable > MAX_WRITTEN_BYTES {
         return None;
@@ -129,9 +143,9 @@ fn try_place(
         return None;
     };
     let advice = advice_beside_neighbours(&pages);
-    let has_room = quota::take(grant, &pages);
+    let has_room = quota::take(&pages);
     if !(has_room && sys::advise(&pages, advice)) {
-        has_room.then(|| quota::give_back(grant.context, &pages, None));
+        has_room.then(|| quota::give_back(&pages));
         entry.release();
         is_moved.then(|| allocator::free(address));
         return None;
@@ -145,7 +159,8 @@ fn try_place(
             sys::advise(&pages, advice::COLD);
         }
     }
-    entry.publish(Placed { pages, size, usable, born_ns, grant, advice });
+    wanted.context.note_placed(wanted.samples);
+    entry.publish(Placed { pages, usable, advice, ..wanted });
     Some(address)
 }
 
@@ -175,9 +190,11 @@ pub fn unwatch(address: usize) -> bool {
 
 #[inline(never)]
 fn end_watch(entry: table::Entry) {
-    if let Some(Placed { pages, born_ns, grant, .. }) = entry.unpublish() {
+    if let Some(Placed { pages, born_ns, context, samples, .. }) = entry.unpublish() {
         let age_ns = clock::ns(clock::MONOTONIC_COARSE).saturating_sub(born_ns);
-        quota::give_back(grant.context, &pages, Some(age_ns));
+        context.note_ended(samples, age_ns);
+        // The kernel does not merge the mappings that a child has inherited, so they go on counting.
+        (born_ns > FORKED_NS.load(Relaxed)).then(|| quota::give_back(&pages));
         sys::advise(&pages, advice::NORMAL);
     }
     entry.release();

@@ -6,16 +6,17 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::contexts::Context;
-use super::quota::Grant;
 use crate::shared::pages::{ENTRIES, ENTRY_WORDS, entry};
 use crate::sys::PAGE_BYTES;
 
-/// The words of an entry that only the shim reads.
-const USABLE: usize = 6;
-const ADVICE: usize = 7;
+/// Only the shim reads this word of an entry.
+const USABLE: usize = 7;
+
+/// The advice word has the shim's own advice, and above that a count of the program's.
+const ONE_ADVICE: u64 = 1 << 8;
 
 /// A block is in one of this many entries.
-const PROBES: usize = 16;
+const PROBES: usize = 32;
 
 type Words = [AtomicU64; ENTRY_WORDS];
 
@@ -28,7 +29,8 @@ pub struct Placed {
     /// The usable size of the block that the allocator had given first.
     pub usable: usize,
     pub born_ns: u64,
-    pub grant: Grant,
+    pub context: &'static Context,
+    pub samples: u64,
     pub advice: usize,
 }
 
@@ -63,10 +65,10 @@ impl Entry {
     pub fn publish(self, placed: Placed) {
         self.0[entry::SIZE].store(placed.size, Relaxed);
         self.0[entry::BORN_NS].store(placed.born_ns, Relaxed);
-        self.0[entry::THINNING].store(placed.grant.thinning, Relaxed);
+        self.0[entry::SAMPLES].store(placed.samples, Relaxed);
         self.0[USABLE].store(placed.usable as u64, Relaxed);
-        self.0[entry::CONTEXT].store(&raw const *placed.grant.context as u64, Relaxed);
-        self.0[ADVICE].store(placed.advice as u64, Relaxed);
+        self.0[entry::CONTEXT].store(&raw const *placed.context as u64, Relaxed);
+        self.0[entry::ADVICE].store(placed.advice as u64, Relaxed);
         self.0[entry::PAGE_BYTES].store(placed.pages.len() as u64, Release);
     }
 
@@ -75,19 +77,25 @@ impl Entry {
         let start = !self.0[entry::ADDRESS].load(Relaxed) as usize & !(PAGE_BYTES - 1);
         // SAFETY: it was stored before the length, and contexts are static.
         let context = unsafe { &*(self.0[entry::CONTEXT].load(Relaxed) as *const Context) };
-        let thinning = self.0[entry::THINNING].load(Relaxed);
+        let samples = self.0[entry::SAMPLES].load(Relaxed);
         Some(Placed {
             pages: start..start.wrapping_add(bytes),
             size: self.0[entry::SIZE].load(Relaxed),
             usable: self.0[USABLE].load(Relaxed) as usize,
             born_ns: self.0[entry::BORN_NS].load(Relaxed),
-            grant: Grant { context, thinning },
-            advice: self.0[ADVICE].load(Relaxed) as usize,
+            context,
+            samples,
+            advice: (self.0[entry::ADVICE].load(Relaxed) % ONE_ADVICE) as usize,
         })
     }
 
     pub fn unpublish(self) -> Option<Placed> {
         self.read().inspect(|_| self.0[entry::PAGE_BYTES].store(0, Release))
+    }
+
+    /// Any thread may call this.
+    pub fn note_advice(self) {
+        self.0[entry::ADVICE].fetch_add(ONE_ADVICE, Relaxed);
     }
 
     pub fn original_size(self) -> Option<usize> {

@@ -20,7 +20,7 @@ use anyhow::{Context, Result};
 use profiler_profile::export;
 use profiler_profile::file::file_name;
 use profiler_profile::import::SET_ASIDE_EXTENSION;
-use profiler_profile::snapshot::{Merger, ProcessInfo, ReadError, Snapshot};
+use profiler_profile::snapshot::{Ending, Merger, ProcessInfo, ReadError, Snapshot};
 
 use super::children;
 
@@ -181,7 +181,13 @@ impl History<'_> {
             log::warn!("{} is left out of its build's profile, which is full", part.display());
             return Ok(());
         }
-        self.read_part(part)?.into_iter().for_each(|snapshot| add_named(merger, snapshot));
+        if let Some(mut snapshot) = self.read_part(part)? {
+            // The next daemon finds the same live blocks again.
+            if snapshot.capture.ending == Ending::Detached {
+                snapshot.contexts.iter_mut().for_each(|it| it.stats.censor_live());
+            }
+            add_named(merger, snapshot);
+        }
         Ok(())
     }
 

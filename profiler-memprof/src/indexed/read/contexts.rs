@@ -7,10 +7,10 @@ use foldhash::HashMap;
 
 use super::Reader;
 use super::records::{FrameBudget, StoredRecord, StoredRef};
-use crate::IndexSet;
 use crate::error::Result;
 use crate::indexed::Profile;
 use crate::indexed::stack::{FrameRef, Stack, inline_groups};
+use crate::{IndexSet, MemInfoBlock};
 
 /// The first record that lists a stack. Other records only repeat its statistics. Several sites
 /// within this record, however, are separate measurements that symbolized to the same frames.
@@ -34,7 +34,11 @@ struct Owners<'a> {
     budget: FrameBudget,
 }
 
-pub fn merge(reader: &Reader, profile: &mut Profile) -> Result<()> {
+pub fn merge(
+    reader: &Reader,
+    profile: &mut Profile,
+    mut observe: impl FnMut(usize, &MemInfoBlock),
+) -> Result<()> {
     let binary_ids: IndexSet<_> =
         profile.binary_ids.drain(..).chain(reader.header.binary_ids.clone()).collect();
     profile.binary_ids.extend(binary_ids);
@@ -61,6 +65,7 @@ pub fn merge(reader: &Reader, profile: &mut Profile) -> Result<()> {
             let mib = reader.header.schema.read_mib(&mut mib)?;
             for _ in 0..sites.len().div_ceil(owner.repeats) {
                 profile.accumulate(owner.context, &mib);
+                owner.context.inspect(|&index| observe(index, &mib));
             }
         }
     }

@@ -122,7 +122,16 @@ impl<'a> Reader<'a> {
 
     /// Adds the file's contexts and binary ids to `profile`. An error may leave it partly updated.
     pub fn merge_into(&self, profile: &mut Profile) -> Result<()> {
-        contexts::merge(self, profile)
+        self.merge_observed(profile, |_, _| {})
+    }
+
+    /// As [`Self::merge_into`]. `observe` gets each block that is added, with its context's index.
+    pub fn merge_observed(
+        &self,
+        profile: &mut Profile,
+        observe: impl FnMut(usize, &crate::MemInfoBlock),
+    ) -> Result<()> {
+        contexts::merge(self, profile, observe)
     }
 }
 

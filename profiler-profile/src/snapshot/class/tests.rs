@@ -79,20 +79,21 @@ fn placed(samples: u64, seconds: u64, touched_share: f64) -> ContextStats {
     let pages = PageEvidence {
         blocks: samples,
         samples: samples as f64,
+        new_samples: samples as f64,
         readings: samples * seconds,
         watched_s: seconds as f64,
         seconds: (count * seconds) as f64,
         touched_seconds: touched_share * (count * seconds) as f64,
         ..PageEvidence::default()
     };
-    stats.pages = Some(pages.concluded(0.0).into());
+    stats.pages = Some(pages.concluded(0.0, 0.0).into());
     stats
 }
 
 fn with_pages(mut stats: ContextStats, change: impl Fn(&mut PageEvidence)) -> ContextStats {
     let pages = stats.pages.as_deref_mut().unwrap();
     change(pages);
-    *pages = pages.concluded(0.0);
+    *pages = pages.concluded(0.0, 0.0);
     stats
 }
 
@@ -171,4 +172,10 @@ fn only_a_profile_that_saw_it_hot_or_short_lived_erases_cold() {
             }
         }
     }
+}
+
+#[test]
+fn a_restart_does_not_count_the_same_samples_again() {
+    let again = with_pages(placed(5, 2000, 0.0), |it| it.new_samples = 0.0);
+    assert_eq!(reason(&merged(&[&placed(5, 1000, 0.0), &again])), Reason::TooFewSamples);
 }
