@@ -8,6 +8,7 @@ mod formats;
 mod governed;
 mod governed_shares;
 mod governed_workloads;
+mod hints;
 mod in_process;
 mod isolation;
 mod late;
@@ -62,11 +63,47 @@ pub struct Options {
     processes: usize,
 
     #[command(flatten)]
-    budget: budget::Options,
+    extent: Extent,
+
+    /// The stages of the hints section to run [default: all]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    stages: Vec<hints::Stage>,
 
     /// Measure this binary instead of building one
     #[arg(long, value_name = "PATH")]
     memprofd: Option<PathBuf>,
+}
+
+/// How much of the budget or the hints section to run.
+#[derive(clap::Args)]
+#[group(skip)]
+struct Extent {
+    /// The rows of the budget section, or the programs of the hints section, to run [default: all]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    only: Vec<String>,
+
+    /// How long each of them is profiled [default: 40 for budget, 240 for hints]
+    #[arg(long, value_parser = clap::value_parser!(u64).range(2..), conflicts_with = "quick")]
+    seconds: Option<u64>,
+}
+
+impl Extent {
+    fn rows<T: ValueEnum>(&self) -> Result<Vec<T>> {
+        if self.only.is_empty() {
+            return Ok(T::value_variants().to_vec());
+        }
+        let values = T::value_variants().iter().filter_map(T::to_possible_value);
+        let known = Vec::from_iter(values.map(|it| it.get_name().to_owned())).join(", ");
+        let parse = |name: &String| {
+            let row = T::from_str(name, false).ok();
+            row.with_context(|| format!("--only takes {known} in this section, not `{name}`"))
+        };
+        self.only.iter().map(parse).collect()
+    }
+
+    fn length(&self, default_seconds: u64) -> Duration {
+        Duration::from_secs(self.seconds.unwrap_or(default_seconds))
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -107,6 +144,8 @@ enum Section {
     Page,
     /// Reading and writing beside llvm-profdata, and merging 1,000 profiles
     Formats,
+    /// How many of LLVM's cold bytes the daemon finds, what that costs, and what a rebuild gains
+    Hints,
 }
 
 /// What every section works with.
@@ -187,7 +226,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Late => late::run(&bench)?,
             Section::Governed => governed::run(&bench)?,
             Section::Stalls => stalls::run(&bench)?,
-            Section::Budget => budget::run(&bench, &options.budget)?,
+            Section::Budget => budget::run(&bench, &options.extent)?,
             Section::Latency => budget::latency::run(&bench)?,
             Section::Fairness => budget::fairness::run(&bench)?,
             Section::Sampled => sampled::run(&bench)?,
@@ -197,6 +236,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Scale => scale::run(&bench)?,
             Section::Isolation => isolation::run(&bench)?,
             Section::Formats => formats::run(&bench)?,
+            Section::Hints => hints::run(&bench, workspace, &options.extent, &options.stages)?,
             Section::Fleet => fleet::run(&bench, options.processes, options.churn)?,
         }
     }

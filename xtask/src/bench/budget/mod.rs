@@ -31,23 +31,12 @@ use self::postgres::Postgres;
 use self::report::Report;
 use self::seen::Seen;
 use self::stage::Stage;
-use super::Bench;
+use super::{Bench, Extent};
 
+const USUAL_SECONDS: u64 = 40;
 const QUICK_SECONDS: u64 = 2;
 /// A starved copy runs only a few times a second, and must do so in each half.
 const SHORTEST_CONTROL: Duration = Duration::from_secs(2);
-
-#[derive(clap::Args)]
-#[group(skip)]
-pub struct Options {
-    /// The rows of the budget section to run [default: all]
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
-    only: Vec<Row>,
-
-    /// How long the budget section measures each row under the daemon
-    #[arg(long, default_value_t = 40, value_parser = clap::value_parser!(u64).range(2..), conflicts_with = "quick")]
-    seconds: u64,
-}
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Row {
@@ -123,12 +112,12 @@ struct Outcome {
     recovery_seconds: Option<f64>,
 }
 
-pub fn run(bench: &Bench, options: &Options) -> Result<()> {
-    let measured = Duration::from_secs(if bench.quick { QUICK_SECONDS } else { options.seconds });
+pub fn run(bench: &Bench, extent: &Extent) -> Result<()> {
+    let measured = extent.length(if bench.quick { QUICK_SECONDS } else { USUAL_SECONDS });
     let control = SHORTEST_CONTROL.max(measured / 2);
     let lengths = Lengths { warm_up: measured / 20, control, measured };
     let mut report = Report::new();
-    for &row in if options.only.is_empty() { Row::value_variants() } else { &options.only } {
+    for row in extent.rows::<Row>()? {
         eprintln!("measuring {}", row.title());
         report.add(row, &row.measure(&Stage::new(bench)?, lengths).context(row.title())?);
     }
