@@ -67,21 +67,44 @@ pub fn read(path: &Path) -> Result<Profile> {
         .with_context(|| format!("cannot parse what {PROFDATA} shows of {}", path.display()))
 }
 
+/// Drops the outermost frames that are not the program's own, such as libc's callers of `main`.
+/// LLVM's profiles have no frames from shared libraries.
+pub fn without_foreign_roots(profile: Profile, is_own: impl Fn(u64) -> bool) -> Profile {
+    let mut trimmed = Profile::new();
+    for mut context in profile.into_values() {
+        if let Some(root) = context.frames.iter().rposition(|it| is_own(it.guid)) {
+            context.frames.truncate(root + 1);
+        }
+        add(&mut trimmed, context);
+    }
+    trimmed
+}
+
+fn add(profile: &mut Profile, context: Context) {
+    let sum = profile.entry(context.id()).or_default();
+    sum.frames = context.frames;
+    sum.count += context.count;
+    sum.bytes += context.bytes;
+    sum.lifetime_ms += context.lifetime_ms;
+    sum.density_sum += context.density_sum;
+}
+
 fn parse(yaml: &str) -> Result<Profile> {
     let mut profile = Profile::new();
     for record in yaml.split("- GUID:").skip(1) {
         let guid = number(record, "")?;
         let sites = record.split("CallSites:").next().unwrap_or_default();
         for site in sites.split("- Callstack:").skip(1) {
-            let frames = site.split('{').skip(1).map(frame).collect::<Result<_>>()?;
-            let context = Context { frames, ..Context::default() };
+            let context = Context {
+                frames: site.split('{').skip(1).map(frame).collect::<Result<_>>()?,
+                count: number(site, "AllocCount:")?,
+                bytes: number(site, "TotalSize:")?,
+                lifetime_ms: number(site, "TotalLifetime:")?,
+                density_sum: number(site, "TotalLifetimeAccessDensity:")?,
+            };
             // Each function that the leaf was inlined into lists the context again.
             if context.frames.first().is_some_and(|leaf| leaf.guid == guid) {
-                let sum = profile.entry(context.id()).or_insert(context);
-                sum.count += number(site, "AllocCount:")?;
-                sum.bytes += number(site, "TotalSize:")?;
-                sum.lifetime_ms += number(site, "TotalLifetime:")?;
-                sum.density_sum += number(site, "TotalLifetimeAccessDensity:")?;
+                add(&mut profile, context);
             }
         }
     }
@@ -132,6 +155,15 @@ mod tests {
         let profile = parse(&(record(2, 0, 0) + &record(1, 0, 0))).unwrap();
         let contexts = profile.values().map(|it| (it.frames.len(), it.count, it.bytes));
         assert_eq!(Vec::from_iter(contexts), [(2, 2, 64)]);
+    }
+
+    #[test]
+    fn only_foreign_frames_at_the_root_are_dropped() {
+        let depth = |own| {
+            let profile = without_foreign_roots(parse(&record(1, 0, 0)).unwrap(), |it| it == own);
+            profile.values().map(|it| it.frames.len()).sum::<usize>()
+        };
+        assert_eq!([1, 2, 3].map(depth), [1, 2, 2]);
     }
 
     #[test]

@@ -60,7 +60,10 @@ pub fn run(programs: &[Program]) -> Result<()> {
     let mut scorecard = Scorecard::new();
     for program in programs {
         let truth = Truth::read(program)?;
-        let runs = (1..=RUNS).map(|run| profile::read(&program.our_profile(run)?));
+        let runs = (1..=RUNS).map(|run| {
+            let ours = profile::read(&program.our_profile(run)?)?;
+            Ok(profile::without_foreign_roots(ours, |guid| truth.names.contains_key(&guid)))
+        });
         let runs = runs.collect::<Result<Vec<_>>>()?;
         let listing = program.path("contexts.txt");
         write_listing(&listing, &truth, &runs)?;
