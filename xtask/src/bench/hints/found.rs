@@ -1,7 +1,7 @@
 //! The plain builds under the default daemon. The runs overlap, and each has a daemon of its own.
 
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -28,11 +28,14 @@ pub fn run(bench: &Bench, programs: &[Program], length: Duration) -> Result<()> 
             let mut service =
                 Service::start(program, &copy, Pace::Paced, &[("LD_PRELOAD", &shim)])?;
             service.await_serving()?;
-            services.push(service);
+            services.push((service, Instant::now() + length));
         }
     }
-    thread::sleep(length);
-    services.into_iter().try_for_each(Service::finish)?;
+    // They started one after another, and lifetimes must not depend on their order.
+    for (service, end) in services {
+        thread::sleep(end.saturating_duration_since(Instant::now()));
+        service.finish()?;
+    }
 
     for (mut daemon, run) in daemons.into_iter().zip(1..) {
         eventually(|| {
