@@ -74,7 +74,7 @@ fn build(workspace: &Workspace, programs: &[Program]) -> Result<()> {
     for program in programs {
         program.make(Build::Plain)?;
         program.make(Build::Instrumented)?;
-        if program.name == Name::Ninja {
+        if program.name.reads_ninja_project() {
             ninja_project::write(&program.path("project"))?;
         }
     }

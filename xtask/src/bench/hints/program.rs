@@ -18,6 +18,8 @@ pub enum Name {
     Leveldb,
     Jsoncpp,
     YamlCpp,
+    NinjaScan,
+    Re2,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -107,6 +109,12 @@ impl Program {
             format!("PROFILE={}", profile.display()),
         ]);
         make.run().with_context(|| format!("cannot build {}", self.name))
+    }
+}
+
+impl Name {
+    pub fn reads_ninja_project(self) -> bool {
+        matches!(self, Self::Ninja | Self::NinjaScan)
     }
 }
 

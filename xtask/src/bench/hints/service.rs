@@ -59,8 +59,10 @@ impl Service {
         let folder = TempDir::with_prefix("memprofd-hints-")?;
         let mut command = Command::new(binary);
         command.current_dir(&folder).envs(env.iter().copied());
-        if program.name == Name::Ninja {
+        if program.name.reads_ninja_project() {
             symlink(program.path("project"), folder.path().join("project"))?;
+        }
+        if program.name == Name::Ninja {
             command.args(["-j1", "-f", "project/build.ninja"]).env("NINJA_STATUS", "served %f ");
             command.env("STEP", if pace == Pace::Paced { "sleep 0.1" } else { ":" });
         } else {
