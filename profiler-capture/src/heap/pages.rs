@@ -11,8 +11,10 @@ use super::block::Block;
 use super::live::LiveBlocks;
 use crate::event::{PageReading, PageScan, PlacedBlock, Touch};
 
-/// A block with fewer touches is never called busy.
+/// A block is busy if it was touched at nine in ten readings and at least at this many, or at the
+/// larger number in a row.
 const MIN_BUSY_TOUCHES: u64 = 3;
+const BUSY_STREAK: u64 = 60;
 
 /// No scan sees a block that lives less. It is taken to be filled once, in words of 8 bytes.
 const BRIEF_US: u64 = 1_000_000;
@@ -37,6 +39,8 @@ struct Watch {
     censored_ns: Option<u64>,
     seen_ns: u64,
     touches: u64,
+    /// The touches in a row. It stays once it has reached [`BUSY_STREAK`].
+    streak: u64,
     totals: Totals,
     is_new: bool,
     /// Its seconds are not weighted yet.
@@ -64,6 +68,7 @@ impl Watch {
             censored_ns: None,
             seen_ns: ns,
             touches: 0,
+            streak: 0,
             totals: Totals::default(),
             is_new: true,
             evidence: PageEvidence::default(),
@@ -74,9 +79,10 @@ impl Watch {
         self.evidence.readings += 1;
         self.evidence.seconds += seconds;
         match touch {
+            Touch::Untouched if self.streak < BUSY_STREAK => self.streak = 0,
             Touch::Untouched => {}
             Touch::Touched => {
-                self.touches += 1;
+                (self.touches, self.streak) = (self.touches + 1, self.streak + 1);
                 self.evidence.touched_seconds += seconds;
             }
             Touch::Blind(spot) => {
@@ -94,7 +100,8 @@ impl Watch {
         sum.oldest_ms = sum.oldest_ms.max(self.first_age_ms + self.seen_ns as f64 / 1e6);
         sum.block_seconds += own.seconds;
         sum.totals = std::array::from_fn(|at| sum.totals[at].max(self.totals[at]));
-        let is_busy = self.touches >= MIN_BUSY_TOUCHES && 2 * self.touches > own.readings;
+        let is_busy = self.streak >= BUSY_STREAK
+            || (self.touches >= MIN_BUSY_TOUCHES && 10 * self.touches >= 9 * own.readings);
         if own.readings > 0 {
             let samples = (block.size as f64 / INTERVAL as f64).max(1.0);
             sum.evidence.add(&PageEvidence {

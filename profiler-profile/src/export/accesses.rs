@@ -49,14 +49,19 @@ pub fn mib_for_llvm(stats: &ContextStats, capture: &Capture, is_cold: bool) -> M
     let llvm = Thresholds::default();
     let hot = f64::from(llvm.hot_density);
     let bound = stats.evidence.density_bound().filter(|_| stats.evidence.unwatched_blocks == 0);
+    // A process that was itself short-lived says nothing of the blocks that it kept to its end.
+    let outlives_process = stats.live_count.saturating_mul(2) >= stats.mib.alloc_count;
+    let is_open = |reason: Reason| {
+        reason.class() == Class::Unknown
+            || (reason == Reason::ShortLived
+                && outlives_process
+                && !stats.is_denser_than(capture.cold_rule.density))
+    };
     let density = match stats.reason(capture) {
         Reason::FewAccesses(bound) if is_cold => bound,
         // Pages give no count of accesses.
         _ if is_cold => capture.cold_rule.density / 2.0,
-        reason
-            if reason.class() == Class::Unknown
-                && 2.0 * capture.cold_rule.density < UNKNOWN_DENSITY =>
-        {
+        reason if is_open(reason) && 2.0 * capture.cold_rule.density < UNKNOWN_DENSITY => {
             UNKNOWN_DENSITY
         }
         _ if stats.is_denser_than(hot.max(capture.cold_rule.density)) => stats.density(),

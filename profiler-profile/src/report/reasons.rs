@@ -28,7 +28,7 @@ pub fn explain(reason: Reason, stats: &ContextStats, capture: &Capture) -> Strin
         Reason::Touched if pages.touched_share() >= MAX_TOUCHED_SHARE => {
             format!("its pages were touched in {} of the time", share(pages.touched_share()))
         }
-        Reason::Touched => format!("the pages of {} of its blocks were touched most of the time", share(pages.busy_share())),
+        Reason::Touched => format!("the pages of {} of its blocks were in constant use", share(pages.busy_share())),
         Reason::TouchedOnce => "its pages were in use in one of the merged profiles".to_owned(),
         Reason::NotMeasured if capture.pages.is_some() => {
             match capture.safeguards.iter().find(|it| it.stops_page_evidence()) {

@@ -68,7 +68,7 @@ pub struct PageEvidence {
     pub seconds: f64,
     #[prost(double, tag = "6")]
     pub touched_seconds: f64,
-    /// The seconds of the blocks that were touched at most of their readings.
+    /// The seconds of the blocks that were touched at nearly every reading, or at many in a row.
     #[prost(double, tag = "7")]
     pub busy_seconds: f64,
     /// These count as touched.

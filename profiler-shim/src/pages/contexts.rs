@@ -28,8 +28,9 @@ pub struct Context {
     passed: AtomicU32,
     /// The samples that its placed blocks stand for.
     represented: AtomicU32,
-    /// How many of those have died young in a row.
+    /// How many placed blocks have died young in a row, and the samples that they stood for.
     young_deaths: AtomicU32,
+    young_samples: AtomicU32,
 }
 
 // SAFETY: all zeros is a valid value.
@@ -59,8 +60,9 @@ impl Context {
     pub fn choose(&self, full_share: u64) -> Option<u64> {
         let represented = u64::from(self.represented.load(Relaxed));
         let deaths = u64::from(self.young_deaths.load(Relaxed)).min(MAX_YOUNG_DEATHS);
-        let gap =
-            (represented / full_share.max(1)).max(1 << deaths.saturating_sub(1 + represented));
+        let dies_young = u64::from(self.young_samples.load(Relaxed)) > represented;
+        let for_age = if dies_young { 1 << deaths.saturating_sub(1) } else { 1 };
+        let gap = (represented / full_share.max(1)).max(for_age);
         let samples = u64::from(self.passed.fetch_add(1, Relaxed)) + 1;
         (samples >= gap).then(|| self.passed.store(0, Relaxed)).map(|()| samples)
     }
@@ -72,9 +74,12 @@ impl Context {
     /// A placed block is not watched any longer.
     pub fn note_ended(&self, samples: u64, age_ns: u64) {
         self.represented.fetch_sub(samples as u32, Relaxed);
-        let deaths =
-            if age_ns < YOUNG_NS { self.young_deaths.load(Relaxed).saturating_add(1) } else { 0 };
-        self.young_deaths.store(deaths, Relaxed);
+        for (count, more) in [(&self.young_deaths, 1), (&self.young_samples, samples as u32)] {
+            count.store(
+                if age_ns < YOUNG_NS { count.load(Relaxed).saturating_add(more) } else { 0 },
+                Relaxed,
+            );
+        }
     }
 
     /// No placed block stands for these, so nothing is known of their accesses.
@@ -99,6 +104,19 @@ mod tests {
             .filter_map(|_| context.choose(20).inspect(|&it| context.note_placed(it)));
         let (placed, represented) = chosen.fold((0, 0), |sum, it| (sum.0 + 1, sum.1 + it));
         assert!(placed < 300 && represented > 950_000, "{placed} for {represented}");
+    }
+
+    #[test]
+    fn a_context_that_dies_young_in_batches_is_hardly_placed() {
+        let (context, mut placed) = (Context::default(), 0);
+        for _ in 0..1000 {
+            let chosen =
+                (0..64).filter_map(|_| context.choose(96).inspect(|&it| context.note_placed(it)));
+            let batch = Vec::from_iter(chosen);
+            batch.iter().for_each(|&samples| context.note_ended(samples, 1000));
+            placed += batch.len();
+        }
+        assert!(placed < 100, "{placed}");
     }
 
     #[test]

@@ -33,6 +33,8 @@ pub struct Context {
     pub lifetime_ms: u64,
     /// The sum over blocks of a hundred times their accesses per byte per second.
     pub density_sum: u64,
+    /// Whether any of the contexts that were added up here is cold.
+    pub has_cold_part: bool,
 }
 
 impl Context {
@@ -67,21 +69,31 @@ pub fn read(path: &Path) -> Result<Profile> {
         .with_context(|| format!("cannot parse what {PROFDATA} shows of {}", path.display()))
 }
 
-/// Drops the outermost frames that are not the program's own, such as libc's callers of `main`.
-/// LLVM's profiles have no frames from shared libraries.
-pub fn without_foreign_roots(profile: Profile, is_own: impl Fn(u64) -> bool) -> Profile {
-    let mut trimmed = Profile::new();
+/// Gives each context the stack that it has in LLVM's profile. That ends at the first frame in a shared
+/// library, such as libc's caller of `main` or `pthread_once`. It also keeps 32 bits of a line's
+/// offset, of which clang compares 16.
+pub fn paired_with(truth: &Profile, profile: Profile, is_own: impl Fn(u64) -> bool) -> Profile {
+    let key = |frames: &[Frame]| {
+        Vec::from_iter(frames.iter().map(|it| (it.guid, it.line_offset as u16, it.column)))
+    };
+    let stacks: HashMap<_, _> = truth.values().map(|it| (key(&it.frames), &it.frames)).collect();
+    let mut paired = Profile::new();
     for mut context in profile.into_values() {
-        if let Some(root) = context.frames.iter().rposition(|it| is_own(it.guid)) {
-            context.frames.truncate(root + 1);
+        let frames = &context.frames;
+        let ends = (1..=frames.len())
+            .rev()
+            .filter(|&end| frames.get(end).is_none_or(|it| !is_own(it.guid)));
+        if let Some(&theirs) = ends.into_iter().find_map(|end| stacks.get(&key(&frames[..end]))) {
+            context.frames = theirs.clone();
         }
-        add(&mut trimmed, context);
+        add(&mut paired, context);
     }
-    trimmed
+    paired
 }
 
 fn add(profile: &mut Profile, context: Context) {
     let sum = profile.entry(context.id()).or_default();
+    sum.has_cold_part |= context.is_cold();
     sum.frames = context.frames;
     sum.count += context.count;
     sum.bytes += context.bytes;
@@ -101,6 +113,7 @@ fn parse(yaml: &str) -> Result<Profile> {
                 bytes: number(site, "TotalSize:")?,
                 lifetime_ms: number(site, "TotalLifetime:")?,
                 density_sum: number(site, "TotalLifetimeAccessDensity:")?,
+                has_cold_part: false,
             };
             // Each function that the leaf was inlined into lists the context again.
             if context.frames.first().is_some_and(|leaf| leaf.guid == guid) {
@@ -158,12 +171,16 @@ mod tests {
     }
 
     #[test]
-    fn only_foreign_frames_at_the_root_are_dropped() {
-        let depth = |own| {
-            let profile = without_foreign_roots(parse(&record(1, 0, 0)).unwrap(), |it| it == own);
-            profile.values().map(|it| it.frames.len()).sum::<usize>()
+    fn a_stack_is_paired_up_to_a_foreign_frame_and_by_16_bits_of_its_lines() {
+        let ours = || parse(&record(1, 0, 0)).unwrap();
+        let mut leaf = ours().into_values().next().unwrap();
+        leaf.frames.truncate(1);
+        leaf.frames[0].line_offset |= 0xffff << 16;
+        let truth = Profile::from([(leaf.id(), leaf)]);
+        let is_paired = |last_own| {
+            paired_with(&truth, ours(), |it| it <= last_own).keys().all(|id| truth.contains_key(id))
         };
-        assert_eq!([1, 2, 3].map(depth), [1, 2, 2]);
+        assert_eq!([1, 2].map(is_paired), [true, false]);
     }
 
     #[test]

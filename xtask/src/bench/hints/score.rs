@@ -31,7 +31,9 @@ impl Score {
         let mut score = Self::default();
         for (id, context) in &truth.profile {
             let called_cold = ours.get(id).is_some_and(Context::is_cold);
-            if !context.is_cold() && called_cold {
+            if !context.is_cold()
+                && (called_cold || ours.get(id).is_some_and(|it| it.has_cold_part))
+            {
                 score.false_bytes += context.bytes;
             } else if context.is_cold() && truth.hintable.contains(id) {
                 score.hintable_cold_bytes += context.bytes;
@@ -62,7 +64,7 @@ pub fn run(programs: &[Program]) -> Result<()> {
         let truth = Truth::read(program)?;
         let runs = (1..=RUNS).map(|run| {
             let ours = profile::read(&program.our_profile(run)?)?;
-            Ok(profile::without_foreign_roots(ours, |guid| truth.names.contains_key(&guid)))
+            Ok(profile::paired_with(&truth.profile, ours, |guid| truth.names.contains_key(&guid)))
         });
         let runs = runs.collect::<Result<Vec<_>>>()?;
         let listing = program.path("contexts.txt");
