@@ -322,7 +322,8 @@ impl Heap {
     }
 
     pub fn take_scan(&mut self, ns: u64, scan: &PageScan) {
-        self.pages.get_or_insert_default().take_scan(ns, scan, &self.blocks);
+        let retired = |context: usize| &self.contexts[context].stats;
+        self.pages.get_or_insert_default().take_scan(ns, scan, &self.blocks, retired);
     }
 
     pub fn page_scans(&self) -> Option<PageScans> {

@@ -41,7 +41,6 @@ struct Watch {
     touches: u64,
     /// The touches in a row. It stays once it has reached [`BUSY_STREAK`].
     streak: u64,
-    totals: Totals,
     is_new: bool,
     /// Its seconds are not weighted yet.
     evidence: PageEvidence,
@@ -52,7 +51,8 @@ pub(super) struct ContextPages {
     evidence: PageEvidence,
     /// The time for which its blocks were watched, in all.
     block_seconds: f64,
-    totals: Totals,
+    /// The shim's, without the blocks whose free the heap has seen.
+    unseen: Totals,
     /// For how long the blocks lived after they were censored, and the highest age.
     uncounted_life_ms: f64,
     oldest_ms: f64,
@@ -69,7 +69,6 @@ impl Watch {
             seen_ns: ns,
             touches: 0,
             streak: 0,
-            totals: Totals::default(),
             is_new: true,
             evidence: PageEvidence::default(),
         }
@@ -99,7 +98,6 @@ impl Watch {
         sum.uncounted_life_ms += weight * uncounted_ns as f64 / 1e6;
         sum.oldest_ms = sum.oldest_ms.max(self.first_age_ms + self.seen_ns as f64 / 1e6);
         sum.block_seconds += own.seconds;
-        sum.totals = std::array::from_fn(|at| sum.totals[at].max(self.totals[at]));
         let is_busy = self.streak >= BUSY_STREAK
             || (self.touches >= MIN_BUSY_TOUCHES && 10 * self.touches >= 9 * own.readings);
         if own.readings > 0 {
@@ -120,7 +118,14 @@ impl Watch {
 }
 
 impl Pages {
-    pub fn take_scan(&mut self, ns: u64, scan: &PageScan, blocks: &LiveBlocks) {
+    /// `retired` gives the statistics of a context's blocks that have ended in this window.
+    pub fn take_scan<'a>(
+        &mut self,
+        ns: u64,
+        scan: &PageScan,
+        blocks: &LiveBlocks,
+        retired: impl Fn(usize) -> &'a ContextStats,
+    ) {
         let (mut earlier, censored) =
             (std::mem::take(&mut self.watched), std::mem::take(&mut self.censored));
         self.scans.scans += 1;
@@ -132,7 +137,16 @@ impl Pages {
                 found.inspect(|_| self.scans.blocks += 1)
             };
             if let Some(mut watch) = earlier.remove(&block).or_else(find) {
-                (watch.seen_ns, watch.totals) = (ns, totals);
+                watch.seen_ns = ns;
+                // Only now are the two in step. A process may free all the rest as it exits.
+                let ([freed, life_ms, unplaced], seen) = (totals, retired(watch.context));
+                let seen_freed =
+                    seen.mib.alloc_count.saturating_sub(seen.uncertainty().censored_count);
+                self.ended.entry(watch.context).or_default().unseen = [
+                    freed.saturating_sub(seen_freed),
+                    life_ms.saturating_sub(seen.mib.total_lifetime),
+                    unplaced,
+                ];
                 watch.is_new &= !was_watched;
                 touch.into_iter().for_each(|it| watch.read(it, scan.seconds));
                 self.watched.insert(block, watch);
@@ -163,10 +177,9 @@ impl ContextPages {
     }
 
     pub fn add_to(&self, stats: &mut ContextStats) {
-        let [freed, freed_life_ms, unplaced] = self.totals.map(|it| it as f64);
-        let open = stats.live_count.saturating_add(stats.uncertainty().censored_count);
-        let unseen_blocks = (freed - stats.mib.alloc_count.saturating_sub(open) as f64).max(0.0);
-        let unseen_mean_ms = freed_life_ms / freed.max(1.0);
+        let [unseen_blocks, life_ms, unplaced] = self.unseen.map(|it| it as f64);
+        // The two round differently, so a few blocks may be left with the lives of many.
+        let unseen_mean_ms = (life_ms / unseen_blocks.max(1.0)).min(self.oldest_ms);
         let evidence = PageEvidence {
             watched_s: self.block_seconds / self.evidence.blocks.max(1) as f64,
             unseen_blocks,

@@ -328,3 +328,25 @@ fn a_burst_that_ends_the_window_does_not_erase_cold() {
     };
     assert_eq!([230_000, 190_000].map(class_after), ["cold", "unknown"]);
 }
+
+#[test]
+fn blocks_that_were_freed_before_the_recording_count_even_if_the_rest_is_freed_at_exit() {
+    use crate::event::{PageReading, PlacedBlock, Touch};
+    let class_with = |freed_earlier: u64| {
+        let (mut heap, addresses) = (Heap::new(0), (1..=100).map(|it| it << 12));
+        addresses.clone().for_each(|it| heap.adopt(it, 256, 256.0, A, 0, 1));
+        let reading = |address| PageReading {
+            block: PlacedBlock { address, size: 256, born_ns: 0, samples: 1 },
+            touch: Some(Touch::Untouched),
+            totals: [freed_earlier, 0, 0],
+            was_watched: false,
+        };
+        let readings = addresses.clone().map(reading).collect();
+        let scan = PageScan { seconds: 1.0, readings, ..PageScan::default() };
+        (1..=240).for_each(|second| heap.take_scan(ms(1000 * second).ns, &scan));
+        addresses.for_each(|it| heap.free(it, ms(240_500)));
+        let mut all = heap.stats(ms(241_000).ns, Confidence::Whole, Default::default());
+        all.next().unwrap().class(&Default::default()).name()
+    };
+    assert_eq!([0, 20_000].map(class_with), ["cold", "not_cold"]);
+}
