@@ -16,6 +16,10 @@ use crate::event::{PageReading, PageScan, PlacedBlock, Touch};
 const MIN_BUSY_TOUCHES: u64 = 3;
 const BUSY_STREAK: u64 = 60;
 
+/// The processor can set the bit of an idle page that lies beside busy memory, by reading ahead. So one
+/// busy block is excused if it has less than this share of its context. Its touches still count.
+const MAX_EXCUSED_SHARE: f64 = 0.04;
+
 /// No scan sees a block that lives less. It is taken to be filled once, in words of 8 bytes.
 const BRIEF_US: u64 = 1_000_000;
 const FILLING_ACCESSES_PER_BYTE: f64 = 0.125;
@@ -51,6 +55,7 @@ pub(super) struct ContextPages {
     evidence: PageEvidence,
     /// The time for which its blocks were watched, in all.
     block_seconds: f64,
+    busy_blocks: u64,
     /// The shim's, without the blocks whose free the heap has seen.
     unseen: Totals,
     /// For how long the blocks lived after they were censored, and the highest age.
@@ -100,6 +105,7 @@ impl Watch {
         sum.block_seconds += own.seconds;
         let is_busy = self.streak >= BUSY_STREAK
             || (self.touches >= MIN_BUSY_TOUCHES && 10 * self.touches >= 9 * own.readings);
+        sum.busy_blocks += u64::from(is_busy);
         if own.readings > 0 {
             let samples = (block.size as f64 / INTERVAL as f64).max(1.0);
             sum.evidence.add(&PageEvidence {
@@ -180,7 +186,9 @@ impl ContextPages {
         let [unseen_blocks, life_ms, unplaced] = self.unseen.map(|it| it as f64);
         // The two round differently, so a few blocks may be left with the lives of many.
         let unseen_mean_ms = (life_ms / unseen_blocks.max(1.0)).min(self.oldest_ms);
+        let is_excused = self.busy_blocks == 1 && self.evidence.busy_share() < MAX_EXCUSED_SHARE;
         let evidence = PageEvidence {
+            busy_seconds: if is_excused { 0.0 } else { self.evidence.busy_seconds },
             watched_s: self.block_seconds / self.evidence.blocks.max(1) as f64,
             unseen_blocks,
             unseen_life_ms: unseen_blocks * unseen_mean_ms,

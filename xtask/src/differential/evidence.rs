@@ -33,6 +33,12 @@ struct Profile {
     alloc_count: u64,
     losses: BTreeMap<String, u64>,
     pages: Option<Pages>,
+    safeguards: Vec<Safeguard>,
+}
+
+#[derive(Deserialize)]
+struct Safeguard {
+    kind: String,
 }
 
 #[derive(Deserialize)]
@@ -92,9 +98,13 @@ impl Evidence {
                 }
             }
             let mut own = profiles.iter().filter(|it| pids.contains(&it.pid));
-            let was_watched = |it: &Pages| it.scans > 0 && it.blocks > 0;
-            if mode == Mode::Pages && !own.any(|it| it.pages.as_ref().is_some_and(was_watched)) {
-                gaps.push(format!("no placed block of copy {copy} was watched"));
+            // A small program may have no placed block live at the moment of a scan.
+            let was_watched = |it: &Profile| {
+                it.pages.as_ref().is_some_and(|it| it.scans > 0)
+                    && !it.safeguards.iter().any(|it| it.kind.starts_with("pages_"))
+            };
+            if mode == Mode::Pages && !own.any(was_watched) {
+                gaps.push(format!("copy {copy} placed no blocks, or was not scanned"));
             }
         }
         Ok(Self {

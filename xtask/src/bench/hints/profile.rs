@@ -71,22 +71,28 @@ pub fn read(path: &Path) -> Result<Profile> {
 
 /// Gives each context the stack that it has in LLVM's profile. That ends at the first frame in a shared
 /// library, such as libc's caller of `main` or `pthread_once`. It also keeps 32 bits of a line's
-/// offset, of which clang compares 16.
+/// offset, of which clang compares 16. A call that the compiler has merged with another has line 0, and
+/// a column that differs between builds.
 pub fn paired_with(truth: &Profile, profile: Profile, is_own: impl Fn(u64) -> bool) -> Profile {
     let key = |frames: &[Frame]| {
-        Vec::from_iter(frames.iter().map(|it| (it.guid, it.line_offset as u16, it.column)))
+        let position = |it: &Frame| {
+            (it.line_offset as i16, if it.line_offset as i16 >= 0 { it.column } else { 0 })
+        };
+        Vec::from_iter(frames.iter().map(|it| (it.guid, position(it))))
     };
-    let stacks: HashMap<_, _> = truth.values().map(|it| (key(&it.frames), &it.frames)).collect();
+    let mut stacks = HashMap::<_, Vec<_>>::new();
+    truth.values().for_each(|it| stacks.entry(key(&it.frames)).or_default().push(&it.frames));
     let mut paired = Profile::new();
-    for mut context in profile.into_values() {
+    for context in profile.into_values() {
         let frames = &context.frames;
-        let ends = (1..=frames.len())
+        let is_end = |&end: &usize| frames.get(end).is_none_or(|it| !is_own(it.guid));
+        let theirs = (1..=frames.len())
             .rev()
-            .filter(|&end| frames.get(end).is_none_or(|it| !is_own(it.guid)));
-        if let Some(&theirs) = ends.into_iter().find_map(|end| stacks.get(&key(&frames[..end]))) {
-            context.frames = theirs.clone();
+            .filter(is_end)
+            .find_map(|end| stacks.get(&key(&frames[..end])));
+        for frames in theirs.map_or(&[frames][..], Vec::as_slice) {
+            add(&mut paired, Context { frames: frames.to_vec(), ..context });
         }
-        add(&mut paired, context);
     }
     paired
 }
