@@ -113,12 +113,14 @@ impl PageScanner {
         let rest = (took * PERIOD_PER_SCAN_TIME).saturating_sub(SCAN_EVERY);
         let rest = rest.max((took * HOST_TIME_PER_SCAN_TIME).mul_f64(scanners_per_cpu));
         self.due_ns = time_ns + rest.as_nanos() as u64;
-        let refused = |error| {
+        scan.unwrap_or_else(|error| {
             log::debug!("cannot scan the pages of process {}: {error:#}", process.pid);
             self.blocks.clear();
-            is_same_image().then(|| refusal(Safeguard::PagesPrivilege))
-        };
-        scan.unwrap_or_else(refused)
+            // Most errors only mean that the process is exiting.
+            let errno = error.downcast_ref::<std::io::Error>().and_then(|it| it.raw_os_error());
+            let errno = errno.map(Errno::from_raw).or(error.downcast_ref().copied());
+            errno.is_some_and(is_refusal).then(|| refusal(Safeguard::PagesPrivilege))
+        })
     }
 
     fn try_scan(
@@ -243,7 +245,7 @@ impl PageScanner {
                 Some(Ok(())) => {
                     (self.spent_pages, watch.cleared_ns) = (spent_pages, self.scanned_ns)
                 }
-                Some(Err(error @ (Errno::EPERM | Errno::EACCES | Errno::ENOSYS))) => {
+                Some(Err(error)) if is_refusal(error) => {
                     return Err(error.into());
                 }
                 // It goes on counting as touched.
@@ -254,6 +256,10 @@ impl PageScanner {
         }
         Ok(())
     }
+}
+
+fn is_refusal(errno: Errno) -> bool {
+    matches!(errno, Errno::EPERM | Errno::EACCES | Errno::ENOSYS)
 }
 
 fn refusal(safeguard: Safeguard) -> PageScan {

@@ -162,3 +162,20 @@ fn cold_outlasts_a_gap_a_restart_and_an_ignorant_profile_but_not_a_hot_one() {
         "{sum:#?}"
     );
 }
+
+#[test]
+fn a_daemon_that_may_not_clear_bits_says_so_and_finds_nothing_cold() {
+    let lab = Lab::new();
+    let target = start(&lab, &lab.build("gcc", "pages.c"), &[]);
+    let mut confined = Command::new("setpriv");
+    confined.arg("--bounding-set=-sys_nice");
+    let mut command = crate::fixtures::wrap(confined, &Daemon::command(&lab));
+    let daemon = Daemon::start_with(&lab, command.arg("--exe").arg(lab.path("*")).args(RULE));
+    let has_scans = |it: &Profile| it.pages.as_ref().is_some_and(|it| it["scans"] > 6);
+    let profile = await_profile(&daemon, &target, has_scans);
+    assert_eq!(profile.safeguards(), ["pages_privilege"]);
+    assert!(
+        profile.context_of("site_archive").class_reason.contains("pages_privilege"),
+        "{profile:#?}"
+    );
+}

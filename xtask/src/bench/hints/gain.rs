@@ -41,7 +41,7 @@ pub fn run(bench: &Bench, programs: &[Program]) -> Result<()> {
         Table::new(["Program", "Our % of LLVM's gain in memory touched", "In throughput"]);
     let mut matching_programs = 0.0;
     for program in programs {
-        let has_ours = program.store(1).exists();
+        let has_ours = program.merged_profile().exists();
         let builds = &BUILDS[..if has_ours { 4 } else { 3 }];
         builds.iter().try_for_each(|(build, _)| program.make(*build))?;
         let memory = memory(program, builds)?;
@@ -60,7 +60,7 @@ pub fn run(bench: &Bench, programs: &[Program]) -> Result<()> {
             ]);
         }
         if !has_ours {
-            shares_table.row([&program.name, &"the found stage has not run", &""]);
+            shares_table.row([&program.name, &"the score stage has not run", &""]);
             continue;
         }
         let shares = [

@@ -59,7 +59,7 @@ pub fn run(bench: &Bench, workspace: &Workspace, extent: &Extent, stages: &[Stag
             Stage::Build => build(workspace, &programs)?,
             Stage::Truth => truth::run(&programs, length)?,
             Stage::Found => found::run(bench, &programs, length)?,
-            Stage::Score => score::run(&programs)?,
+            Stage::Score => score::run(bench, &programs)?,
             Stage::Cost => cost::run(bench, &programs)?,
             Stage::Gain => gain::run(bench, &programs)?,
         }

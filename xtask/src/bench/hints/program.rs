@@ -91,13 +91,18 @@ impl Program {
         left_by("found", self.store(run).join("builds").join(build_id).join("merged.profdata"))
     }
 
+    /// The evidence of all runs together, as that of several hosts.
+    pub fn merged_profile(&self) -> PathBuf {
+        self.path("merged.profdata")
+    }
+
     /// Brings a build up to date.
     pub fn make(&self, build: Build) -> Result<()> {
         let (kind, profile) = match build {
             Build::Plain => ("plain", PathBuf::new()),
             Build::Instrumented => ("instrumented", PathBuf::new()),
             Build::Unhinted | Build::Llvm => ("hinted", self.llvm_profile()?),
-            Build::Ours => ("hinted", self.our_profile(1)?),
+            Build::Ours => ("hinted", left_by("score", self.merged_profile())?),
         };
         let mut make = Command::new("make");
         make.args(["--silent", "--file"]).arg(fixtures::path("hints/Makefile")).args([

@@ -13,6 +13,7 @@ use super::found::RUNS;
 use super::profile::{self, Context, Profile};
 use super::program::Program;
 use super::truth::Truth;
+use crate::bench::Bench;
 use crate::bench::table::{Scorecard, Table, Target};
 use crate::command::CommandExt;
 
@@ -50,20 +51,26 @@ impl Score {
     }
 }
 
-pub fn run(programs: &[Program]) -> Result<()> {
+pub fn run(bench: &Bench, programs: &[Program]) -> Result<()> {
     let mut table = Table::new([
         "Program",
         "LLVM's cold MB",
         "Hintable",
-        "% of that found, by run",
+        "% of that found, by run and then merged",
         "False cold bytes",
         "Our cold contexts that LLVM lacks",
     ]);
     let mut scorecard = Scorecard::new();
     for program in programs {
         let truth = Truth::read(program)?;
-        let runs = (1..=RUNS).map(|run| {
-            let ours = profile::read(&program.our_profile(run)?)?;
+        let mut files =
+            (1..=RUNS).map(|run| program.our_profile(run)).collect::<Result<Vec<_>>>()?;
+        let mut merge = Command::new(bench.memprofd());
+        merge.arg("merge").args(files.iter().filter_map(|it| it.parent()));
+        merge.arg("-o").arg(program.merged_profile()).run()?;
+        files.push(program.merged_profile());
+        let runs = files.iter().map(|file| {
+            let ours = profile::read(file)?;
             Ok(profile::paired_with(&truth.profile, ours, |guid| truth.names.contains_key(&guid)))
         });
         let runs = runs.collect::<Result<Vec<_>>>()?;
