@@ -26,16 +26,17 @@ pub fn mibs_for_llvm<'a, I: Hash + Eq>(
     identity: impl Fn(&'a MergedContext) -> I,
 ) -> impl Iterator<Item = MemInfoBlock> {
     let capture = &view.snapshot.capture;
-    let is_cold = |context: &&MergedContext| context.stats().is_cold(capture);
+    let cold: Vec<bool> = view.contexts.iter().map(|it| it.stats().is_cold(capture)).collect();
+    let contexts = || view.contexts.iter().zip(&cold);
     let mut all_cold: FxHashMap<I, bool> =
-        view.contexts.iter().filter(is_cold).map(|context| (identity(context), true)).collect();
+        contexts().filter(|it| *it.1).map(|(context, _)| (identity(context), true)).collect();
     if !all_cold.is_empty() {
-        for context in view.contexts.iter().filter(|context| !is_cold(context)) {
+        for (context, _) in contexts().filter(|it| !*it.1) {
             all_cold.entry(identity(context)).and_modify(|cold| *cold = false);
         }
     }
-    view.contexts.iter().map(move |context| {
-        let is_cold = is_cold(&context) && all_cold[&identity(context)];
+    view.contexts.iter().zip(cold).map(move |(context, is_cold)| {
+        let is_cold = is_cold && all_cold[&identity(context)];
         mib_for_llvm(context.stats(), capture, is_cold)
     })
 }

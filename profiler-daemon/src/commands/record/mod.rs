@@ -81,7 +81,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         user::become_user(&mut command, name)?;
     }
 
-    let (waker, may_probe) = (Waker::new()?, Privileges::held()?.can_load_bpf());
+    let (waker, privileges) = (Waker::new()?, Privileges::held()?);
+    let may_probe = privileges.can_load_bpf();
     let options = arguments.capture.get(&arguments.output.debug_dir);
     let sample_bytes = arguments.sample.unwrap_or(0);
     let config = CaptureConfig {
@@ -95,7 +96,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         "--allocator needs probes, which need root; run memprofd with sudo"
     );
     ensure!(
-        !arguments.shim.watch_pages || Privileges::held()?.may_clear_pages,
+        !arguments.shim.watch_pages || privileges.may_clear_pages,
         "--watch-pages needs CAP_SYS_NICE to clear accessed bits; run memprofd with sudo"
     );
     let is_in_process = (arguments.in_process || !may_probe) && !has_own_allocator;
