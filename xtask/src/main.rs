@@ -9,10 +9,14 @@ mod command;
 mod differential;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
+mod insertion;
 mod lint;
 mod package;
 mod prometheus;
+mod random;
 mod vm;
+#[path = "../../fixtures/watchful.rs"]
+mod watchful;
 mod workspace;
 
 use std::process::ExitCode;
@@ -42,6 +46,8 @@ enum Task {
     PrometheusTest(vm::binary::Binary),
     /// Compare third-party programs alone and under each mode and kind of link (needs root)
     Differential(differential::Options),
+    /// Insert the sampler into processes that watch for harm, with kills at random (needs root)
+    Insertions(insertion::stress::Options),
     #[command(hide = true)]
     DifferentialCell(differential::inside::Options),
 }
@@ -58,6 +64,7 @@ fn main() -> ExitCode {
         Task::PrometheusTest(binary) => prometheus::run(&workspace, &binary),
         Task::Differential(options) => differential::run(&workspace, &options),
         Task::DifferentialCell(options) => differential::inside::run(&options),
+        Task::Insertions(options) => insertion::stress::run(&workspace, &options),
         Task::VmTest(options) => vm::run(&workspace, &options),
     });
     match result {

@@ -12,6 +12,7 @@ mod hints;
 mod in_process;
 mod isolation;
 mod late;
+mod leaks;
 pub mod machine;
 mod memprofd;
 mod page;
@@ -65,45 +66,60 @@ pub struct Options {
     #[command(flatten)]
     extent: Extent,
 
-    /// The stages of the hints section to run [default: all]
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
-    stages: Vec<hints::Stage>,
+    /// The `--sample` with which the leaks section inserts [default: memprofd's own]
+    #[arg(long, value_name = "SIZE")]
+    sample: Option<String>,
 
     /// Measure this binary instead of building one
     #[arg(long, value_name = "PATH")]
     memprofd: Option<PathBuf>,
 }
 
-/// How much of the budget or the hints section to run.
+/// How much of the budget, hints or leaks section to run.
 #[derive(clap::Args)]
 #[group(skip)]
 struct Extent {
-    /// The rows of the budget section, or the programs of the hints section, to run [default: all]
+    /// The rows of the budget section, or the programs of the hints or leaks section, to run [default: all]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<String>,
 
-    /// How long each of them is profiled [default: 40 for budget, 240 for hints]
+    /// The stages of the hints or leaks section to run [default: all]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    stages: Vec<String>,
+
+    /// How long each program is profiled [default: 40 for budget, 240 for hints, and by stage for leaks]
     #[arg(long, value_parser = clap::value_parser!(u64).range(2..), conflicts_with = "quick")]
     seconds: Option<u64>,
 }
 
 impl Extent {
     fn rows<T: ValueEnum>(&self) -> Result<Vec<T>> {
-        if self.only.is_empty() {
-            return Ok(T::value_variants().to_vec());
-        }
-        let values = T::value_variants().iter().filter_map(T::to_possible_value);
-        let known = Vec::from_iter(values.map(|it| it.get_name().to_owned())).join(", ");
-        let parse = |name: &String| {
-            let row = T::from_str(name, false).ok();
-            row.with_context(|| format!("--only takes {known} in this section, not `{name}`"))
-        };
-        self.only.iter().map(parse).collect()
+        chosen("--only", &self.only)
+    }
+
+    /// In the order in which they are declared.
+    fn stages<T: ValueEnum + PartialEq>(&self) -> Result<Vec<T>> {
+        let stages = chosen("--stages", &self.stages)?;
+        Ok(T::value_variants().iter().filter(|it| stages.contains(*it)).cloned().collect())
     }
 
     fn length(&self, default_seconds: u64) -> Duration {
         Duration::from_secs(self.seconds.unwrap_or(default_seconds))
     }
+}
+
+/// The values that `names` stand for, or all of them if there is no name.
+fn chosen<T: ValueEnum>(flag: &str, names: &[String]) -> Result<Vec<T>> {
+    if names.is_empty() {
+        return Ok(T::value_variants().to_vec());
+    }
+    let values = T::value_variants().iter().filter_map(T::to_possible_value);
+    let known = Vec::from_iter(values.map(|it| it.get_name().to_owned())).join(", ");
+    let parse = |name: &String| {
+        let value = T::from_str(name, false).ok();
+        value.with_context(|| format!("{flag} takes {known} in this section, not `{name}`"))
+    };
+    names.iter().map(parse).collect()
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -146,6 +162,8 @@ enum Section {
     Formats,
     /// How many of LLVM's cold bytes the daemon finds, what that costs, and what a rebuild gains
     Hints,
+    /// Leaks in busy services that are not restarted: candidates, false alerts, `--insert` and its cost
+    Leaks,
 }
 
 /// What every section works with.
@@ -236,7 +254,10 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Scale => scale::run(&bench)?,
             Section::Isolation => isolation::run(&bench)?,
             Section::Formats => formats::run(&bench)?,
-            Section::Hints => hints::run(&bench, workspace, &options.extent, &options.stages)?,
+            Section::Hints => hints::run(&bench, workspace, &options.extent)?,
+            Section::Leaks => {
+                leaks::run(&bench, workspace, &options.extent, options.sample.as_deref())?;
+            }
             Section::Fleet => fleet::run(&bench, options.processes, options.churn)?,
         }
     }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt as _;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -15,11 +15,16 @@ const DEADLINE: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(100);
 
 /// Repeats `attempt` until it succeeds. After the deadline, fails with its last error.
-pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn eventually<T>(attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    eventually_every(POLL, attempt)
+}
+
+/// Like [`eventually`], with a chosen pause between the attempts.
+pub fn eventually_every<T>(pause: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
-            Err(_) if start.elapsed() < DEADLINE => thread::sleep(POLL),
+            Err(_) if start.elapsed() < DEADLINE => thread::sleep(pause),
             result => return result.with_context(|| format!("after {DEADLINE:?}")),
         }
     }
@@ -57,6 +62,22 @@ impl Background {
 
     pub fn is_running(&mut self) -> Result<bool> {
         Ok(self.child.try_wait()?.is_none())
+    }
+
+    /// `None` while it runs.
+    pub fn status(&mut self) -> Result<Option<ExitStatus>> {
+        Ok(self.child.try_wait()?)
+    }
+
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: both pointers are to locals of the right type.
+        let failed = unsafe {
+            libc::clock_getcpuclockid(self.pid().cast_signed(), &mut clock) != 0
+                || libc::clock_gettime(clock, &mut time) != 0
+        };
+        ensure!(!failed, "no CPU time: {}", io::Error::last_os_error());
+        Ok(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
     }
 
     pub fn output(&self) -> Result<String> {

@@ -2,7 +2,7 @@
 
 pub mod background;
 pub mod daemon;
-mod server;
+pub mod server;
 mod shipped;
 
 use std::fs::{self, File};

@@ -43,7 +43,7 @@ pub enum Stage {
     Gain,
 }
 
-pub fn run(bench: &Bench, workspace: &Workspace, extent: &Extent, stages: &[Stage]) -> Result<()> {
+pub fn run(bench: &Bench, workspace: &Workspace, extent: &Extent) -> Result<()> {
     let kept = workspace.target_dir.join("hints");
     // A quick run must not replace real results.
     let results = if bench.quick { bench.scratch.path().join("hints") } else { kept.clone() };
@@ -51,9 +51,7 @@ pub fn run(bench: &Bench, workspace: &Workspace, extent: &Extent, stages: &[Stag
     let programs = Vec::from_iter(extent.rows::<Name>()?.into_iter().map(program));
     let length = extent.length(if bench.quick { QUICK_SECONDS } else { USUAL_SECONDS });
 
-    for stage in
-        Stage::value_variants().iter().filter(|it| stages.is_empty() || stages.contains(it))
-    {
+    for stage in extent.stages::<Stage>()? {
         let start = Instant::now();
         match stage {
             Stage::Build => build(workspace, &programs)?,

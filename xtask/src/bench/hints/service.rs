@@ -1,9 +1,9 @@
 //! A running program, and what can be measured of it from outside.
 
+use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
-use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
@@ -103,17 +103,11 @@ impl Service {
 
     pub fn progress(&mut self) -> Result<Progress> {
         self.ensure_running()?;
-        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
-        // SAFETY: both pointers are to locals of the right type.
-        let failed = unsafe {
-            libc::clock_getcpuclockid(self.pid().cast_signed(), &mut clock) != 0
-                || libc::clock_gettime(clock, &mut time) != 0
-        };
-        ensure!(!failed, "no CPU time of {}: {}", self.name, io::Error::last_os_error());
+        let cpu_seconds = self.process.cpu_seconds().context(self.name)?;
         let output = self.process.output()?;
         let requests =
             last_count(&output).with_context(|| format!("{} served nothing", self.name))?;
-        Ok(Progress { requests, cpu_seconds: time.tv_sec as f64 + time.tv_nsec as f64 / 1e9 })
+        Ok(Progress { requests, cpu_seconds })
     }
 
     pub fn forget_touches(&self) -> Result<()> {
