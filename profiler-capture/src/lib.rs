@@ -14,6 +14,7 @@ pub mod in_process;
 mod pages;
 pub mod probes;
 pub mod process;
+pub mod seccomp;
 pub mod session;
 mod shared_ring;
 mod source;

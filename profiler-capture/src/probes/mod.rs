@@ -1,6 +1,6 @@
 //! The kernel objects that put probes into a process.
 
-mod btf;
+pub(crate) mod btf;
 mod costs;
 pub mod holder;
 mod kernel;
@@ -12,7 +12,7 @@ mod preemption;
 mod privileges;
 pub(crate) mod sideband;
 mod slots;
-mod syscall;
+pub(crate) mod syscall;
 mod ticks;
 mod uninterrupted;
 

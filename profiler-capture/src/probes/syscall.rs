@@ -12,6 +12,7 @@ use aya_obj::generated::{
 use nix::errno::Errno;
 
 pub const TRACE_UPROBE_MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
+const TRACE_ITER: u32 = bpf_attach_type::BPF_TRACE_ITER as u32;
 /// Newer than aya's bindings.
 pub const TRACE_UPROBE_SESSION: u32 = 57;
 
@@ -74,6 +75,31 @@ pub fn link_uprobes(
     }
 }
 
+/// Each `read` of the result runs `program` on further threads of one process. The pid is one of
+/// the caller's PID namespace.
+pub fn iterate_threads(program: &OwnedFd, pid: u32) -> io::Result<OwnedFd> {
+    // The kernel takes pid 0 to mean every process.
+    assert_ne!(pid, 0);
+    // The `task` of `union bpf_iter_link_info`: a thread, a process, or a pidfd.
+    let tasks = [0, pid, 0];
+    // SAFETY: the request's pointer outlives the call.
+    let link = unsafe {
+        bpf(bpf_cmd::BPF_LINK_CREATE, |request| {
+            request.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+            request.link_create.attach_type = TRACE_ITER;
+            let iterator = &mut request.link_create.__bindgen_anon_3.__bindgen_anon_1;
+            iterator.iter_info = tasks.as_ptr() as u64;
+            iterator.iter_info_len = size_of_val(&tasks) as u32;
+        })
+    }?;
+    // SAFETY: the request holds no pointers.
+    unsafe {
+        bpf(bpf_cmd::BPF_ITER_CREATE, |request| {
+            request.iter_create.link_fd = link.as_raw_fd() as u32;
+        })
+    }
+}
+
 pub fn empty_program_array() -> io::Result<OwnedFd> {
     // SAFETY: the request holds no pointers.
     unsafe {
@@ -92,12 +118,34 @@ pub fn load_program(
     license: &CStr,
     attach_type: u32,
 ) -> io::Result<OwnedFd> {
+    load_for_target(name, kind, code, license, attach_type, 0)
+}
+
+/// `target` is the BTF id of the kernel function that stands for the kind of iterator.
+pub fn load_iterator(
+    name: &str,
+    code: &[bpf_insn],
+    license: &CStr,
+    target: u32,
+) -> io::Result<OwnedFd> {
+    load_for_target(name, bpf_prog_type::BPF_PROG_TYPE_TRACING, code, license, TRACE_ITER, target)
+}
+
+fn load_for_target(
+    name: &str,
+    kind: bpf_prog_type,
+    code: &[bpf_insn],
+    license: &CStr,
+    attach_type: u32,
+    target: u32,
+) -> io::Result<OwnedFd> {
     // SAFETY: the request's pointers outlive the call.
     let load = |log: &mut [u8]| unsafe {
         bpf(bpf_cmd::BPF_PROG_LOAD, |request| {
             let program = &mut request.__bindgen_anon_3;
             (program.prog_type, program.expected_attach_type) = (kind as u32, attach_type);
             (program.insns, program.insn_cnt) = (code.as_ptr() as u64, code.len() as u32);
+            program.attach_btf_id = target;
             program.license = license.as_ptr() as u64;
             // The last byte of the name stays 0.
             program.prog_name[..15].iter_mut().zip(name.bytes()).for_each(|(to, it)| *to = it as _);

@@ -32,7 +32,9 @@ pub use memory_reading::MemoryReading;
 pub use moved_code::Executable;
 pub use pinned::PinnedFile;
 pub use scheduling::SchedulingReader;
-pub use threads::{cpu_time, exited_cpu_time, is_live, live_thread, outlives, threads};
+pub use threads::{
+    cpu_time, exited_cpu_time, is_live, live_thread, outlives, seccomp_modes, threads,
+};
 
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::ProcessInfo;

@@ -7,7 +7,7 @@ use std::{fs, io};
 use procfs::FromRead;
 use procfs::process::{Schedstat, Stat, StatFlags};
 
-use super::{cpu_ns, numbers_in, thread_path};
+use super::{Status, cpu_ns, numbers_in, thread_path};
 
 /// The ids of a process's threads, oldest first, without a main thread that has exited.
 pub fn threads(pid: u32) -> Vec<u32> {
@@ -57,6 +57,22 @@ pub fn outlives(pid: u32, thread: u32) -> bool {
     };
     // A thread may take its signal between the kernel's reading of the two fields.
     has_survivor() && has_survivor()
+}
+
+/// The seccomp mode of each thread that has not exited. It is 0 on a kernel without seccomp.
+pub fn seccomp_modes(pid: u32) -> io::Result<Vec<u32>> {
+    let mut modes = Vec::new();
+    for thread in threads(pid) {
+        match fs::read(thread_path(pid, &format!("task/{thread}/status"))) {
+            Ok(bytes) => {
+                let status = Status(String::from_utf8_lossy(&bytes).into_owned());
+                modes.push(status.numbers("Seccomp:").next().unwrap_or(0));
+            }
+            Err(_) if !is_live(pid, thread) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(modes)
 }
 
 /// The CPU time of all threads, past and present. `None` once the process has been reaped.

@@ -35,6 +35,7 @@ mod real_programs;
 mod record;
 mod replay;
 mod sampling;
+mod seccomp;
 mod sessions;
 mod shim;
 mod siblings;

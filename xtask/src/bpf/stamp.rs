@@ -1,4 +1,4 @@
-//! The hashes recorded beside the BPF object.
+//! The hashes recorded beside the BPF objects.
 //!
 //! Two compilers need not produce the same bytes, so the object is tied to its sources by a
 //! record, not by rebuilding and comparing.
@@ -7,7 +7,7 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
-use super::OBJECT;
+use super::OBJECTS;
 use crate::workspace::Workspace;
 
 const STAMP: &str = "profiler-capture/bpf/memprofd.bpf.hash";
@@ -21,7 +21,10 @@ const SOURCES: [&str; 5] = [
 ];
 
 pub fn write(workspace: &Workspace) -> Result<()> {
-    let stamp = format!("{}\n{}\n", sources_line(workspace)?, object_line(workspace)?);
+    let mut stamp = sources_line(workspace)? + "\n";
+    for (_, file) in OBJECTS {
+        stamp += &(object_line(workspace, file)? + "\n");
+    }
     fs::write(workspace.root.join(STAMP), stamp).with_context(|| format!("cannot write {STAMP}"))
 }
 
@@ -30,8 +33,13 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     let stamp = fs::read_to_string(workspace.root.join(STAMP))
         .with_context(|| format!("cannot read {STAMP}: {CURE}"))?;
     let records = |wanted: String| stamp.lines().any(|line| line == wanted);
-    ensure!(records(sources_line(workspace)?), "the sources of {OBJECT} have changed: {CURE}");
-    ensure!(records(object_line(workspace)?), "{OBJECT} is not the recorded object: {CURE}");
+    ensure!(records(sources_line(workspace)?), "the BPF sources have changed: {CURE}");
+    for (_, file) in OBJECTS {
+        ensure!(
+            records(object_line(workspace, file)?),
+            "{file} is not the recorded object: {CURE}"
+        );
+    }
     Ok(())
 }
 
@@ -46,10 +54,10 @@ fn sources_line(workspace: &Workspace) -> Result<String> {
     Ok(format!("sources {}", hasher.finalize()))
 }
 
-fn object_line(workspace: &Workspace) -> Result<String> {
+fn object_line(workspace: &Workspace, file: &str) -> Result<String> {
     let object =
-        fs::read(workspace.root.join(OBJECT)).with_context(|| format!("cannot read {OBJECT}"))?;
-    Ok(format!("object {}", blake3::hash(&object)))
+        fs::read(workspace.root.join(file)).with_context(|| format!("cannot read {file}"))?;
+    Ok(format!("{file} {}", blake3::hash(&object)))
 }
 
 #[cfg(test)]
@@ -71,7 +79,9 @@ mod tests {
             let file = if source.ends_with("src") { &format!("{source}/lib.rs") } else { source };
             put(&workspace, file, "first");
         }
-        put(&workspace, OBJECT, "first");
+        for (_, file) in OBJECTS {
+            put(&workspace, file, "first");
+        }
         write(&workspace).unwrap();
         check(&workspace).unwrap();
         (dir, workspace)
@@ -90,8 +100,10 @@ mod tests {
 
     #[test]
     fn a_replaced_object_is_refused() {
-        let (_dir, workspace) = freshly_built();
-        put(&workspace, OBJECT, "second");
-        assert!(check(&workspace).unwrap_err().to_string().contains("not the recorded object"));
+        for (_, file) in OBJECTS {
+            let (_dir, workspace) = freshly_built();
+            put(&workspace, file, "second");
+            assert!(check(&workspace).unwrap_err().to_string().contains("not the recorded object"));
+        }
     }
 }

@@ -19,6 +19,9 @@ pub(crate) const MAX_INSTRUCTION_BYTES: u64 = 15;
 pub(crate) const THREAD_POINTER_PATH: &[(&str, &str)] =
     &[("task_struct", "thread"), ("thread_struct", "fsbase")];
 
+/// `AUDIT_ARCH_X86_64`, by which a seccomp filter knows a native system call.
+pub(crate) const AUDIT_ARCH: u32 = 0xc000_003e;
+
 /// Other tools put the architecture into the names of their symbols and programs.
 pub(crate) const LIBUNWIND_STEP: &[u8] = b"_ULx86_64_step";
 pub(crate) const VALGRIND_SUFFIX: &str = "-amd64-linux";
