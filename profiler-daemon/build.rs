@@ -4,14 +4,26 @@ use std::env::var;
 use std::error::Error;
 use std::process::Command;
 
+/// The kernel probes, and raises a semaphore for, each mapping of a page. GNU ld with these flags maps
+/// no page of code twice, and has one writable segment.
+const PRELOADED: &[&str] = &[
+    "-Wl,--version-script=../profiler-shim/exports.map,-z,initfirst",
+    "-Wl,-z,separate-code,-z,relro",
+];
+
+/// The code that only the preloaded shim needs must go, since it refers to thread-locals.
+const INSERTED: &[&str] =
+    &["-Wl,-T,../profiler-shim/inserted.ld,--gc-sections,-Bsymbolic,-z,norelro,--hash-style=gnu"];
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../profiler-shim");
     println!("cargo::rerun-if-changed=../profiler-common/src/shim");
-    build("libmemprofd_shim", &[])?;
-    build("libmemprofd_shim_pages", &["--cfg=pages"])
+    build("libmemprofd_shim", &[], PRELOADED)?;
+    build("libmemprofd_shim_pages", &["--cfg=pages"], PRELOADED)?;
+    build("libmemprofd_sampler", &["--cfg=inserted"], INSERTED)
 }
 
-fn build(name: &str, options: &[&str]) -> Result<(), Box<dyn Error>> {
+fn build(name: &str, options: &[&str], layout: &[&str]) -> Result<(), Box<dyn Error>> {
     let (target, out) = (var("TARGET")?, var("OUT_DIR")?);
     let object = format!("{out}/{name}.o");
     let mut compile = Command::new(var("RUSTC")?);
@@ -27,12 +39,10 @@ fn build(name: &str, options: &[&str]) -> Result<(), Box<dyn Error>> {
     // rustc's own linking cannot give symbols versions.
     let mut link = Command::new(var("RUSTC_LINKER").unwrap_or("cc".into()));
     link.args(["-shared", &object, "-o", &format!("{out}/{name}.so")])
-        .arg("-Wl,--version-script=../profiler-shim/exports.map,--build-id,--strip-debug")
+        .args(["-fuse-ld=bfd", "-Wl,--build-id,--strip-debug"])
         // It needs no library, and so loads into any glibc and into musl.
-        .args(["-nostdlib", "-Wl,--eh-frame-hdr,-z,defs,-z,now,-z,noexecstack,-z,initfirst"])
-        // The kernel probes, and raises a semaphore for, each mapping of a page. GNU ld with these
-        // flags maps no page of code twice, and has one writable segment.
-        .args(["-fuse-ld=bfd", "-Wl,-z,separate-code,-z,relro"]);
+        .args(["-nostdlib", "-Wl,--eh-frame-hdr,-z,defs,-z,now,-z,noexecstack"])
+        .args(layout);
 
     for mut command in [compile, link] {
         if !command.status()?.success() {

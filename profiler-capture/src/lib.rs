@@ -11,6 +11,7 @@ pub mod files;
 mod governor;
 mod heap;
 pub mod in_process;
+pub mod insertion;
 mod pages;
 pub mod probes;
 pub mod process;

@@ -29,6 +29,15 @@ macro_rules! library {
 pub static PLAIN: Library = library!("libmemprofd_shim.so");
 pub static WITH_PAGES: Library = library!("libmemprofd_shim_pages.so");
 
+/// The third build, which `attach --insert` puts into a running process.
+pub static SAMPLER: &[u8] = &ALIGNED.0;
+
+#[repr(C, align(8))]
+struct Aligned<T: ?Sized>(T);
+
+static ALIGNED: &Aligned<[u8]> =
+    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/libmemprofd_sampler.so")));
+
 impl Library {
     pub fn path_in(&self, folder: &Path) -> Result<PathBuf> {
         let path = std::path::absolute(folder)?.join(self.name);

@@ -5,11 +5,11 @@ use core::ffi::CStr;
 use core::mem::offset_of;
 
 use crate::shared::ring::kind;
-use crate::specs::{Role, Signature};
+use crate::shared::specs::{Role, Signature};
 use crate::thread::thread;
 use crate::unwind::{Cursor, cache};
 use crate::wrappers::{self, Wrapper};
-use crate::{exports, pages, recording, sampler, samples, sandbox};
+use crate::{exports, inserted, pages, recording, sampler, samples, sandbox};
 
 /// In jemalloc 5.1 and later, the numbers of `arena`, and of its `reset` and `destroy`.
 const MIB_ARENA: usize = 8;
@@ -238,6 +238,7 @@ extern "C" fn after_sampled(frame: &mut Frame) {
         sampler::end_resize(frame.resized, block, size);
     }
     if block != 0 {
+        inserted::IS_BUILT.then(|| inserted::note_new_block(block));
         thread().count(block, size, pages::Call::Other);
     }
     if pages::IS_BUILT && frame.signature().role == Role::Measure {
@@ -271,6 +272,7 @@ extern "C" fn after_change(frame: &Frame) {
     } else if frame.results[0] as i32 == 0 {
         recording::after_fork();
         pages::after_fork();
+        inserted::IS_BUILT.then(inserted::threads::after_fork);
     } else {
         (!recording::is_exact()).then(|| sampler::seed(frame.parent_seed));
         if frame.signature().role == Role::Fork {

@@ -15,7 +15,8 @@ pub const MONOTONIC_COARSE: usize = 6;
 static IN_VDSO: AtomicUsize = AtomicUsize::new(0);
 
 pub fn find() {
-    let function = loader::files().find_map(|it| it.function("__vdso_clock_gettime", None));
+    let function =
+        loader::files_of_start().find_map(|it| it.function("__vdso_clock_gettime", None));
     IN_VDSO.store(function.unwrap_or(0), Relaxed);
 }
 

@@ -25,7 +25,7 @@ macro_rules! keeping_arguments {
 /// sampling is disabled, it jumps to its wrapper for recording, or else straight to that definition.
 macro_rules! export {
     ($name:ident, [$($first:expr),*], [$($sample:expr),*], $($operands:tt)*) => {
-        #[cfg_attr(preload, unsafe(no_mangle))]
+        #[cfg_attr(all(preload, not(inserted)), unsafe(no_mangle))]
         #[unsafe(naked)]
         #[allow(non_snake_case)]
         unsafe extern "C" fn $name() {

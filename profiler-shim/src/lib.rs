@@ -3,16 +3,18 @@
 //!
 //! It is built as a library, with its exports, only under `--cfg preload`. That build links no
 //! other code, not even `core`, so it fails if anything can panic. With `--cfg pages` too, it gives
-//! sampled blocks [pages] of their own.
+//! sampled blocks [pages] of their own. With `--cfg inserted` instead, it is the sampler that
+//! memprofd puts into a running process, and has neither exports nor a constructor.
 
 #![cfg_attr(not(test), no_std)]
-#![cfg_attr(not(preload), allow(dead_code))]
+#![cfg_attr(any(not(preload), inserted), allow(dead_code))]
 
 mod c;
 mod call;
 mod clock;
 mod environment;
 mod exports;
+mod inserted;
 mod live;
 mod loader;
 mod markers;
@@ -29,7 +31,6 @@ mod segments;
 #[allow(dead_code, reason = "the reader uses the rest")]
 #[path = "../../profiler-common/src/shim/mod.rs"]
 mod shared;
-mod specs;
 mod start;
 mod sys;
 mod thread;

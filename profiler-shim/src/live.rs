@@ -64,6 +64,12 @@ pub fn insert(address: usize, sample: Sample) {
     }
 }
 
+#[inline(always)]
+pub fn contains(address: usize) -> bool {
+    let (count, bucket) = bucket(address);
+    count.load(Relaxed) != 0 && bucket.addresses.iter().any(|it| it.load(Relaxed) == !address)
+}
+
 /// Removes the block. Gives `None` if it cannot have been sampled.
 #[inline(always)]
 pub fn remove(address: usize) -> Option<Sample> {

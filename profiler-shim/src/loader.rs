@@ -14,9 +14,9 @@ use core::slice;
 use core::sync::atomic::AtomicI32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::specs::Name;
-use crate::sys;
+use crate::shared::specs::Name;
 use crate::writer::Writer;
+use crate::{inserted, sys};
 
 const DT_PLTRELSZ: usize = 2;
 const DT_HASH: usize = 4;
@@ -95,6 +95,15 @@ pub type Version = Option<u32>;
 /// Returns the loaded files. Until one is loaded by `dlopen`, this is the loader's search order.
 pub fn files() -> impl Iterator<Item = &'static File> + Clone {
     successors(rendezvous().0.and_then(|it| it.first), |file| file.next)
+}
+
+/// The files that are never unloaded. The preloaded shim may ask only at the program's start.
+pub fn files_of_start() -> impl Iterator<Item = &'static File> {
+    files().take(if inserted::IS_BUILT { inserted::files_of_start() } else { usize::MAX })
+}
+
+pub fn is_list_consistent() -> bool {
+    rendezvous().0.is_some_and(|it| it.state.load(Relaxed) == 0)
 }
 
 /// As [`files`], while other threads may unload some. An entry may then hold anything.

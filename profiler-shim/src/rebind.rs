@@ -8,11 +8,11 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use crate::loader::{self, File, Relocation};
 use crate::next::{self, Function, SAMPLED, UNSAMPLED_MALLOC, UNSAMPLED_REALLOC};
-use crate::specs::{self, Signature};
+use crate::shared::specs::{self, Duties, Signature};
 use crate::unwind::modules::Module;
 use crate::wrappers::Wrappers;
 use crate::writer::Writer;
-use crate::{c, recording, sampler};
+use crate::{c, pages, recording, sampler};
 
 const R_X86_64_64: u32 = 1;
 const R_X86_64_COPY: u32 = 5;
@@ -70,7 +70,9 @@ fn note_failure(signature: Signature) {
 
 fn wrap_definitions(file: &'static File, shim: &File, wrappers: &mut Wrappers) {
     let mut writer = Writer::new(file);
-    specs::for_each(&|name| file.defines(name), &mut |name, signature| {
+    let (is_recorded, is_exact) = (recording::is_on(), recording::is_exact());
+    let duties = Duties { places_blocks: pages::IS_BUILT && !is_exact, is_recorded, is_exact };
+    specs::for_each(duties, &|name| file.defines(name), &mut |name, signature| {
         for symbol in file.definitions(name) {
             let Some(target) = file.function_of(symbol) else { continue };
             let was_visited = wrappers.all().any(|it| it.entry == target);

@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64};
 use crate::thread::{Thread, stack_pointer, thread};
 
 use crate::pages::{self, Call};
-use crate::{live, markers, poisson, recording, report, samples};
+use crate::{inserted, live, markers, poisson, recording, report, samples, shared};
 
 const WIDEST_FOR_ROOM: u64 = 512 << 10;
 
@@ -25,6 +25,7 @@ impl Thread {
     #[inline(always)]
     pub fn count(&self, address: usize, size: u64, call: Call) -> usize {
         match self.countdown.get().saturating_sub(size.max(1)) {
+            0 if inserted::IS_BUILT => inserted::around_sample(|| sample(address, size, call)),
             0 => sample(address, size, call),
             left => {
                 self.countdown.set(left);
@@ -64,6 +65,10 @@ impl Thread {
             };
             pages::note_interval(interval);
         }
+        if inserted::IS_BUILT && !markers::is_watched() {
+            // The first sample after waking comes from this draw, and must not outweigh the others.
+            interval = shared::insertion::INTERVAL;
+        }
         self.interval.set(interval);
         poisson::gap(self.next_random(), self.interval.get())
     }
@@ -80,6 +85,7 @@ pub extern "C" fn count(address: usize, size: u64, function: usize) -> usize {
 
 /// Handles a block that has used up the countdown, and returns its address.
 #[cold]
+#[inline(never)]
 fn sample(mut address: usize, size: u64, call: Call) -> usize {
     let thread = thread();
     if thread.seed_if_new()
@@ -108,7 +114,10 @@ fn take(mut address: usize, size: u64, interval: u64, call: Call) -> usize {
     // The table keeps a sample of the samples, if its own interval is wider.
     let [weight, kept_weight] =
         [interval, interval.max(samples::interval())].map(|it| poisson::weight(size.max(1), it));
-    let is_kept = !recording::is_on() && thread().next_random() % kept_weight.max(1) < weight;
+    // An inserted sampler keeps nothing while it has no reader.
+    let is_kept = !inserted::IS_BUILT
+        && !recording::is_on()
+        && thread().next_random() % kept_weight.max(1) < weight;
     let sample =
         if is_kept || report::wants_stack() { samples::add(address, size, kept_weight) } else { 0 };
     if pages::IS_BUILT && sample != 0 && (is_kept || report::is_watched()) {
@@ -148,6 +157,12 @@ pub extern "C" fn forget(address: usize) -> bool {
         report::free(address);
         pages::unwatch(address)
     })
+}
+
+/// As [`forget`], for an address that is known to have been freed. Tells whether it was a sample's.
+#[inline(always)]
+pub fn forget_if_sampled(address: usize) -> bool {
+    live::contains(address).then(|| forget(address)).is_some()
 }
 
 /// As [`forget`], for a call that may fail. If it returns `true`, [`end_resize`] must follow.

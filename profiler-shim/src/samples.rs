@@ -23,7 +23,7 @@ const COUNT: usize = 7;
 #[repr(align(64))]
 struct Table([Chunk; FIRST_CHUNKS]);
 
-#[cfg_attr(preload, unsafe(export_name = "memprofd_samples_v1"))]
+#[cfg_attr(all(preload, not(inserted)), unsafe(export_name = "memprofd_samples_v1"))]
 static TABLE: Table = Table([const { [const { AtomicU64::new(0) }; CHUNK_WORDS] }; FIRST_CHUNKS]);
 
 /// The first free chunk. The bits above it count its changes, so that a stale one does not match.

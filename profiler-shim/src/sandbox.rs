@@ -4,9 +4,9 @@
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::specs::Role;
+use crate::shared::specs::Role;
 use crate::unwind::cache;
-use crate::{pages, recording, samples, sys};
+use crate::{inserted, pages, recording, samples, sys};
 
 const SYS_PRCTL: u32 = 157;
 const SYS_SECCOMP: u32 = 317;
@@ -45,7 +45,7 @@ pub fn note_call(role: Role, arguments: [usize; 4]) {
         [SYS_PRCTL, PR_SET_TSC, _] => (false, true),
         _ => return,
     };
-    if filters {
+    if filters && !inserted::IS_BUILT {
         // Afterwards they could not.
         cache::grow();
         (!recording::is_exact()).then(samples::grow);

@@ -3,7 +3,7 @@
 use core::ops::Range;
 use core::slice;
 
-use crate::loader::File;
+use crate::loader::{self, File};
 use crate::sys::{self, PAGE_BYTES};
 
 pub const PT_LOAD: u32 = 1;
@@ -48,6 +48,16 @@ pub fn of(file: &File) -> Option<&'static [Segment]> {
     // SAFETY: the page can be read.
     let at_header = |header| unsafe { at(header, file, sys::is_readable) };
     pages.chain(before_table.take_while(is_readable)).find_map(at_header)
+}
+
+/// Those of the shim itself.
+pub fn own() -> &'static [Segment] {
+    let header = loader::own_code().start as *const u8;
+    // SAFETY: the shim's first segment holds its headers. These are `e_phoff` and `e_phnum`.
+    unsafe {
+        let (offset, count) = (*header.add(32).cast::<usize>(), *header.add(56).cast::<u16>());
+        slice::from_raw_parts(header.add(offset).cast(), count.into())
+    }
 }
 
 /// Gives `None` unless the file's ELF header is at that address.

@@ -10,7 +10,7 @@ use crate::{clock, loader, pages, rebind, recording, sampler, wrappers};
 
 /// The shim is linked with `-z initfirst`, so glibc runs this before any other constructor, even a
 /// sanitizer's. It must therefore call nothing outside the shim.
-#[cfg_attr(preload, used, unsafe(link_section = ".init_array"))]
+#[cfg_attr(all(preload, not(inserted)), used, unsafe(link_section = ".init_array"))]
 static CONSTRUCTOR: unsafe extern "C" fn(i32, usize, *const usize) = start;
 
 unsafe extern "C" fn start(_count: i32, _arguments: usize, variables: *const usize) {

@@ -23,6 +23,7 @@ const MMAP: isize = 9;
 const MPROTECT: isize = 10;
 const RT_SIGPROCMASK: isize = 14;
 const MADVISE: isize = 28;
+pub const GETPID: isize = 39;
 pub const SOCKET: isize = 41;
 pub const CONNECT: isize = 42;
 pub const RECVMSG: isize = 47;
@@ -187,6 +188,17 @@ pub fn wake(word: &AtomicU32) {
 pub unsafe fn protect(pages: &Range<usize>, protection: usize) -> bool {
     // SAFETY: the caller's promise.
     unsafe { syscall(MPROTECT, [pages.start, pages.len(), protection]) == 0 }
+}
+
+/// Has the kernel add 0 to the aligned word at `address`, in one step.
+pub fn is_writable(address: usize) -> bool {
+    const FUTEX_WAKE_OP_PRIVATE: usize = 5 | 128;
+    /// The comparison that would wake a waiter is with a value that hardly any word has.
+    const ADD_ZERO: usize = 1 << 28 | 0x7ff;
+    let unused = 0u32;
+    let arguments = [&raw const unused as usize, FUTEX_WAKE_OP_PRIVATE, 0, 0, address, ADD_ZERO];
+    // SAFETY: no value changes.
+    unsafe { call(FUTEX, arguments) }.is_some()
 }
 
 /// Whether the 8 bytes at `address` can be read. The kernel copies a signal mask in before it

@@ -3,6 +3,7 @@
 use core::arch::{asm, global_asm};
 use core::cell::Cell;
 
+use crate::inserted;
 use crate::samples::Sample;
 
 /// It starts as zeros and needs no teardown. The assembly depends on the offsets of the first two
@@ -50,6 +51,9 @@ global_asm!(
 
 #[inline(always)]
 pub fn thread() -> &'static Thread {
+    if inserted::IS_BUILT {
+        return inserted::threads::own();
+    }
     let address: *const Thread;
     // SAFETY: this is the thread's own copy, which outlives its calls. All zeros is a valid value.
     unsafe {
@@ -61,6 +65,15 @@ pub fn thread() -> &'static Thread {
         );
         &*address
     }
+}
+
+/// The C library's structure for the thread is there.
+#[inline(always)]
+pub fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: the word at the thread pointer is that pointer itself.
+    unsafe { asm!("mov {}, fs:[0]", out(reg) pointer, options(pure, readonly, nostack)) };
+    pointer
 }
 
 #[inline(always)]

@@ -6,12 +6,9 @@ use core::mem::offset_of;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::next::{Function, NAMES, NEXT, SAMPLED};
-use crate::specs::{self, Role, Signature};
-use crate::{call, exports, live, recording};
-
-/// A process with every allocator that memprofd knows needs about 400.
-const MAX_WRAPPERS: usize = 512;
-const ENTRY_BYTES: usize = 16;
+use crate::shared::specs::{self, Role, Signature};
+use crate::shared::{ENTRY_BYTES, MAX_WRAPPERS};
+use crate::{call, exports, inserted, live, recording};
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -83,25 +80,7 @@ impl Wrappers {
         export: Option<usize>,
     ) -> Option<usize> {
         let index = Some(self.count).filter(|&it| it < MAX_WRAPPERS)?;
-        let body = match signature {
-            Signature { role: Role::Fork | Role::Clone | Role::Unload, .. } => {
-                call::changing_process as *const ()
-            }
-            Signature {
-                role:
-                    Role::Advise
-                    | Role::Prctl
-                    | Role::Syscall
-                    | Role::Exec
-                    | Role::Shell
-                    | Role::LoadApart,
-                ..
-            } => call::observed as *const (),
-            _ if recording::is_exact() => call::recorded as *const (),
-            Signature { role: Role::Free | Role::Measure, pointer: 0, .. } => release as *const (),
-            Signature { role: Role::Allocate, size: 0, .. } => allocate as *const (),
-            _ => call::call as *const (),
-        } as usize;
+        let body = body_for(signature);
         let entry = export.unwrap_or(entry_points as *const () as usize + ENTRY_BYTES * index);
         // SAFETY: nothing calls this entry point yet.
         unsafe { WRAPPERS[index] = Wrapper { body, target, entry, signature } };
@@ -111,11 +90,50 @@ impl Wrappers {
     }
 }
 
+pub fn body_for(signature: Signature) -> usize {
+    (match signature {
+        Signature { role: Role::Fork | Role::Clone | Role::Unload, .. } => {
+            call::changing_process as *const ()
+        }
+        Signature {
+            role:
+                Role::Advise | Role::Prctl | Role::Syscall | Role::Exec | Role::Shell | Role::LoadApart,
+            ..
+        } => call::observed as *const (),
+        _ if !inserted::IS_BUILT && recording::is_exact() => call::recorded as *const (),
+        Signature { role: Role::Free | Role::Measure, pointer: 0, .. } => release as *const (),
+        Signature { role: Role::Allocate, size: 0, .. } if !inserted::IS_BUILT => {
+            allocate as *const ()
+        }
+        _ => call::call as *const (),
+    }) as usize
+}
+
+/// Makes the wrapper that an entry point leads to.
+///
+/// # Safety
+/// Nothing may call that entry point yet.
+pub unsafe fn set(index: usize, body: usize, target: usize, signature: Signature) {
+    let entry = entry_points as *const () as usize + ENTRY_BYTES * index;
+    if index < MAX_WRAPPERS {
+        // SAFETY: the caller's promise.
+        unsafe { WRAPPERS[index] = Wrapper { body, target, entry, signature } };
+    }
+}
+
+impl Wrapper {
+    /// For one that has been [`set`].
+    pub fn index(&self) -> usize {
+        (self.entry - entry_points as *const () as usize) / ENTRY_BYTES
+    }
+}
+
 fn filter_position(address: usize) -> (usize, u64) {
     let hash = address.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (hash >> 58, 1 << (hash >> 52 & 63))
 }
 
+#[cfg_attr(inserted, unsafe(export_name = "memprofd_entry_points"))]
 #[unsafe(naked)]
 unsafe extern "C" fn entry_points() {
     naked_asm!(

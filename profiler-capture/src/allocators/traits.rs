@@ -95,7 +95,11 @@ fn contains(bytes: &[u8], text: &str) -> bool {
 pub fn is_allocator_library(name: &str) -> bool {
     let allocators = ["libjemalloc", "libtcmalloc", "libmimalloc", "libmemprofd_shim"];
     let c_libraries = ["libc.so", "libc.musl", "ld-musl"];
-    allocators.iter().chain(&c_libraries).any(|it| name.starts_with(it))
+    allocators
+        .iter()
+        .chain(&c_libraries)
+        .chain(&["memfd:memprofd-sampler"])
+        .any(|it| name.starts_with(it))
 }
 
 /// Whether this is the file name of a binary translator: a Valgrind tool, QEMU's user mode,

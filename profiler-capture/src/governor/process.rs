@@ -176,6 +176,11 @@ impl Process {
             let spent_ns = overhead.enforced_ns() - last.overhead.enforced_ns();
             self.load = spent_ns / (elapsed_ns * budget.bucket.rate);
         }
+        if last.source != usage.source {
+            // What its earlier windows could afford says nothing of an inserted sampler.
+            (self.sample_bytes, self.reviewed_windows, self.was_cut_off) = (0, windows, false);
+            self.needs_plan = true;
+        }
         if last.windows == 0 && windows > 0 {
             // A first turn is short, and its probes may have come late.
             self.grant_changed = now - elapsed;

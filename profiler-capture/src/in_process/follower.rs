@@ -254,7 +254,10 @@ impl Follower {
         match request {
             Request::ListMappings => self.take_code(self.read_code()),
             Request::CloseUnmapped if self.is_same_image() == Some(true) => {
-                let (read_ns, inodes) = (monotonic_ns(), process::mapped_inodes(self.pid));
+                let (read_ns, inodes) = (
+                    monotonic_ns(),
+                    process::inodes_of(&process::all_mappings(self.pid).unwrap_or_default()),
+                );
                 self.merger.collector.close_unmapped(read_ns, &inodes, read_ns);
                 self.listed.retain(|it| inodes.contains(&(it.inode as u32)));
                 self.decoder.stacks.forget();

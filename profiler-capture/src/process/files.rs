@@ -1,13 +1,14 @@
 //! Opens the files that a process maps.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::fcntl::{FcntlArg, OFlag, OpenHow, ResolveFlag, SealFlag, fcntl, openat2};
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use profiler_profile::elf::{ElfFile, Symbol};
-use profiler_profile::file::{FileId, descriptor_path};
+use profiler_profile::file::{FileId, descriptor_path, reopen};
 
 use super::page_cache::share_page_cache;
 use super::{Mapping, UnwindTable, map_files_path, open_path, proc_path};
@@ -89,6 +90,16 @@ pub fn open_mapped(pid: u32, root: &File, mapping: &Mapping) -> Result<File> {
         check(openat2(root, &mapping.path, how)?.into())
     };
     by_range().or_else(|_| by_path())
+}
+
+/// The seals of a file that is open with `O_PATH`. Fails unless it is a memfd with that path.
+pub fn memfd_seals(named: &File, path: &Path) -> Result<SealFlag> {
+    let is_in_memory =
+        named.metadata()?.is_file() && fstatfs(named)?.filesystem_type() == TMPFS_MAGIC;
+    let has_path =
+        descriptor_path(named).read_link()? == Path::new(&format!("{} (deleted)", path.display()));
+    ensure!(is_in_memory && has_path, "{path:?} is not a memfd");
+    Ok(SealFlag::from_bits_truncate(fcntl(reopen(named)?, FcntlArg::F_GET_SEALS)?))
 }
 
 /// Opens the process's executable with `O_PATH`, even if it is no longer mapped as code.

@@ -27,7 +27,7 @@ use procfs::process::{Stat, StatFlags, StatM};
 use rustc_hash::FxHashSet;
 
 pub use eh_frame::UnwindTable;
-pub use files::{MappedFile, open_executable, open_mapped};
+pub use files::{MappedFile, memfd_seals, open_executable, open_mapped};
 pub use memory_reading::MemoryReading;
 pub use moved_code::Executable;
 pub use pinned::PinnedFile;
@@ -219,6 +219,12 @@ pub fn seccomp_filters(pid: u32) -> u32 {
     Status::read(pid).numbers("Seccomp_filters:").next().unwrap_or(0)
 }
 
+/// A process that traces any of its threads. One outside our PID namespace does not show.
+pub fn tracer(pid: u32) -> Option<u32> {
+    let of_thread = |thread| Status::read(thread).numbers("TracerPid:").find(|&it| it != 0);
+    threads(pid).into_iter().find_map(of_thread)
+}
+
 fn no_such(pid: u32) -> anyhow::Error {
     anyhow::anyhow!("there is no process {pid}; `ps -e` lists the running ones")
 }
@@ -328,12 +334,15 @@ pub fn mappings(pid: u32, permission: char) -> io::Result<Vec<Mapping>> {
     Ok(lines.filter_map(|line| parse_mapping(line, Some(permission))).collect())
 }
 
-/// The low 32 bits of the inode numbers of all mapped files. The set is empty once the process has
-/// exited.
-pub fn mapped_inodes(pid: u32) -> FxHashSet<u32> {
-    let maps = fs::read(proc_path(pid, "maps")).unwrap_or_default();
-    let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(line, None));
-    mappings.map(|mapping| mapping.inode as u32).collect()
+/// The list is empty once the process has exited.
+pub fn all_mappings(pid: u32) -> io::Result<Vec<Mapping>> {
+    let maps = fs::read(proc_path(pid, "maps"))?;
+    Ok(maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(line, None)).collect())
+}
+
+/// The low 32 bits of the inode numbers of the mapped files.
+pub fn inodes_of(mappings: &[Mapping]) -> FxHashSet<u32> {
+    mappings.iter().map(|mapping| mapping.inode as u32).collect()
 }
 
 fn parse_mapping(line: &[u8], permission: Option<char>) -> Option<Mapping> {

@@ -153,6 +153,12 @@ impl Session {
     /// [`Target::awaits_secondary_window`] is false.
     pub fn start_secondary(&mut self, pid: u32, policy: Policy) -> Result<()> {
         let policy = self.governor.affordable(policy);
+        // That `attach` may have just inserted a sampler.
+        if let Some(target) = self.target(pid) {
+            target.close_unmapped_files();
+            target.check_sampler();
+            self.flush(pid);
+        }
         let target = self.target(pid).with_context(|| format!("process {pid} has gone"))?;
         if target.info.exec_count == 0 {
             // It may have run for long before it was found.

@@ -14,11 +14,10 @@ use anyhow::{Result, ensure};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use profiler_common::shim::ring::{
     CONTROL_BYTES, Control, SAMPLE_RING_BYTES, SAMPLE_RING_NAME, VERSION,
 };
-use profiler_profile::file::{descriptor_path, reopen};
+use profiler_profile::file::descriptor_path;
 use rustix::thread::futex;
 
 use crate::{arch, process};
@@ -61,13 +60,7 @@ impl SharedRing {
     /// writing only once it is known to be a memfd that cannot shrink.
     fn open(named: &File, name: &str) -> Result<Self> {
         const NOT_A_RING: &str = "it is not a sealed memfd of the right size";
-        let (metadata, path) = (named.metadata()?, descriptor_path(named));
-        let is_in_memory = metadata.is_file() && fstatfs(named)?.filesystem_type() == TMPFS_MAGIC;
-        ensure!(
-            is_in_memory && path.read_link()? == Path::new(&format!("{name} (deleted)")),
-            NOT_A_RING
-        );
-        let seals = SealFlag::from_bits_truncate(fcntl(reopen(named)?, FcntlArg::F_GET_SEALS)?);
+        let (seals, path) = (process::memfd_seals(named, name.as_ref())?, descriptor_path(named));
         let bytes = CONTROL_BYTES + SAMPLE_RING_BYTES;
         ensure!(
             seals.contains(SealFlag::F_SEAL_SHRINK) && named.metadata()?.len() == bytes as u64,

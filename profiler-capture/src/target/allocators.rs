@@ -12,6 +12,7 @@ use profiler_profile::file::FileId;
 use profiler_profile::snapshot::Source;
 
 use super::safety::Risks;
+use super::sampler::InsertedSampler;
 use super::shim_reach::ShimReach;
 use crate::allocators::{ProbePoints, ProbeSite};
 use crate::attachment::FileSites;
@@ -30,6 +31,7 @@ pub(crate) struct Allocators {
     cache: Arc<FileCache>,
     pub risks: Risks,
     pub shim_reach: ShimReach,
+    pub sampler: InsertedSampler,
     pub maps_go_code: bool,
     /// Whether a tracer takes the signals with which the probes stop a thread.
     pub is_traced: bool,
@@ -39,8 +41,18 @@ impl Allocators {
     pub fn new(pid: u32, exe: FileId, cache: Arc<FileCache>, is_traced: bool) -> Self {
         let (files, risks) = (Default::default(), Risks::of_process(pid));
         let shim_reach = ShimReach::new(risks.preloads.clone());
-        let biases = Default::default();
-        Self { exe, files, biases, cache, risks, shim_reach, maps_go_code: false, is_traced }
+        let (biases, sampler) = Default::default();
+        Self {
+            exe,
+            files,
+            biases,
+            cache,
+            risks,
+            shim_reach,
+            sampler,
+            maps_go_code: false,
+            is_traced,
+        }
     }
 
     pub fn points<'a>(&self, file: &'a SearchedFile) -> &'a ProbePoints {
@@ -165,13 +177,16 @@ impl Allocators {
                 || points.traits.is_sanitizer
                 || (is_exe && !points.sites.is_empty())
         });
+        // An inserted sampler sees only some calls until it is ready, and then whatever it can.
+        let reaches_shim =
+            if self.sampler.is_found() { self.sampler.is_ready } else { !bypasses_shim };
         // Without frees nothing is known of live blocks, so any other source is better.
         let lacks_frees = self.of(Source::Usdt).any(|file| file.points.lacks_free_probe());
         if ignores_usdt && offers(Source::Allocator) {
             Source::Allocator
         } else if offers(Source::Usdt) && !lacks_frees {
             Source::Usdt
-        } else if offers(Source::Shim) && !bypasses_shim && !self.has_copy_past_shim() {
+        } else if offers(Source::Shim) && reaches_shim && !self.has_copy_past_shim() {
             Source::Shim
         } else if lacks_frees && !offers(Source::Allocator) {
             Source::Usdt

@@ -178,8 +178,10 @@ impl Target {
         let (old, best) = (self.source, self.allocators.best_source(self.config.ignores_usdt));
         let is_starting = self.ptrace_stop == PtraceStop::SinceExec;
         let misses_frees = || old == Source::Shim && self.allocators.has_copy_past_shim();
-        if best != old && (is_starting || !self.is_probed() || misses_frees()) {
-            if self.is_probed() && !is_starting {
+        // The window then ends as any other does.
+        let is_inserted = best == Source::Shim && self.allocators.sampler.is_ready;
+        if best != old && (is_starting || is_inserted || !self.is_probed() || misses_frees()) {
+            if self.is_probed() && !is_starting && !is_inserted {
                 self.tracker.event(Event::LateProbe);
             }
             let plan = self.state(old).plan();
@@ -299,6 +301,7 @@ impl Target {
 
     fn add_file(&mut self, mapping: &Mapping, file: &Arc<SearchedFile>) -> Result<()> {
         self.allocators.shim_reach.note_mapping(mapping, file);
+        self.look_for_sampler(std::slice::from_ref(mapping));
         let is_new = self.allocators.add(&mapping.path, file, mapping.start..mapping.end)?;
         self.allocators.note_bias(file.mapped.id, mapping);
         self.attachments().for_each(|it| self.allocators.write_to(&it.handle.slot));
@@ -388,7 +391,8 @@ impl Target {
         let applies = |safeguard| self.allocators.risks.safeguards.contains(&safeguard);
         if (self.allocators.spares_any() && applies(Safeguard::Plugin))
             || applies(Safeguard::StrippedAllocator)
-            || (!is_separate && applies(Safeguard::BypassesShim))
+            || (!is_separate
+                && (applies(Safeguard::BypassesShim) || applies(Safeguard::StalePointer)))
         {
             self.tracker.event(Event::LateProbe);
         }

@@ -8,6 +8,7 @@ mod growth;
 mod lasting_costs;
 mod refresh;
 mod safety;
+mod sampler;
 mod shim_reach;
 mod subscription;
 mod threads;
@@ -242,6 +243,7 @@ impl Target {
     fn annotate(&mut self) {
         self.check_linked_thread();
         self.check_ticks();
+        self.check_sampler();
         self.annotations.safeguards = self.safeguards().iter().map(|it| it.name().into()).collect();
         self.tracker.event(Event::Annotated(self.annotations.clone()));
     }
@@ -270,7 +272,9 @@ impl Target {
         (self.may_have_unmapped, self.library_kib) = (false, process::library_kib(self.info.pid));
         // That refresh must look, although the virtual size may then be the same as at the last one.
         self.sizes = (0, 0);
-        self.tracker.send(Input::CloseUnmapped(process::mapped_inodes(self.info.pid), read_ns));
+        let mappings = process::all_mappings(self.info.pid).unwrap_or_default();
+        self.tracker.send(Input::CloseUnmapped(process::inodes_of(&mappings), read_ns));
+        self.look_for_sampler(&mappings);
     }
 
     /// Whether `pid` runs this image. Gives `None` when it has gone or is going.

@@ -33,6 +33,7 @@ impl Target {
             let before = std::mem::replace(&mut self.library_kib, process::library_kib(pid));
             self.may_have_unmapped |= before != self.library_kib;
         }
+        self.check_sampler();
         if self.started.is_none() {
             return true;
         }

@@ -1,12 +1,19 @@
 //! What the shim and its readers must agree on. The shim compiles these files too, so they use
 //! nothing but `core`.
 
+pub mod insertion;
 pub mod pages;
 pub mod ring;
 pub mod samples;
+pub mod specs;
 
 /// A deeper stack is truncated.
 pub const MAX_FRAMES: usize = 4096;
+
+/// A process with every allocator that memprofd knows needs about 400.
+pub const MAX_WRAPPERS: usize = 512;
+/// The distance between the entry points of the wrappers.
+pub const ENTRY_BYTES: usize = 16;
 
 /// Why the shim's walk of a stack has ended.
 pub mod end {

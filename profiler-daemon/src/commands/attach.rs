@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use profiler_capture::session::{Ended, Frontend, Session};
 use profiler_capture::wake::Waker;
-use profiler_capture::{CaptureConfig, Policy, process};
+use profiler_capture::{CaptureConfig, Policy, probes, process};
 use profiler_profile::snapshot::Snapshot;
 
+use super::insert;
 use super::options::{AccessOptions, CaptureOptions, DaemonAddress, OutputOptions};
 use super::writer::{Finished, Writer};
 use crate::daemon::control::{Client, Reply, Request};
@@ -28,10 +29,14 @@ pub struct Arguments {
     /// Record every call, whatever it costs
     #[arg(long)]
     exact: bool,
-    /// The share of its usable time that a process may lose; a busy one is probed in windows
+    /// Put the sampler into the running process, which shows a busy one's leaks and lifetimes
+    #[arg(long, conflicts_with = "exact")]
+    insert: bool,
+    /// The share of its usable time that a process may lose, 1% with --insert; a busy one is probed in windows
     #[arg(long, value_name = "PERCENT", default_value = "10%", value_parser = units::share, conflicts_with = "exact")]
+    #[arg(default_value_if("insert", "true", "1%"))]
     budget: f64,
-    /// Sample one allocation in about this many bytes [default: only in busy processes]
+    /// Sample one allocation in about this many bytes [default: only in busy processes, or 32KiB with --insert]
     #[arg(long, value_name = "SIZE", value_parser = units::sample_size, conflicts_with = "exact")]
     sample: Option<u64>,
     #[command(flatten)]
@@ -62,7 +67,15 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         ensure!(pid != std::process::id(), "memprofd cannot profile itself; name another process");
         process::open_pidfd(pid)?;
     }
-    await_starts(&arguments, &messages)?;
+    if arguments.insert {
+        let mut registry = arguments.capture.get(&arguments.output.debug_dir).registry;
+        registry.hazards = probes::hazards();
+        let is_leaving = || messages.try_recv().is_ok();
+        insert::into_all(&arguments.pids, &registry, arguments.duration, is_leaving)?;
+        arguments.sample.get_or_insert(profiler_common::shim::insertion::INTERVAL);
+    } else {
+        await_starts(&arguments, &messages)?;
+    }
     let (sample_bytes, ignores_usdt) = (arguments.sample.unwrap_or(0), arguments.exact);
     let config = CaptureConfig { sample_bytes, ignores_usdt, ..arguments.access.config() };
     let policy = Policy { budget: (!arguments.exact).then_some(arguments.budget), config };

@@ -37,7 +37,7 @@ pub fn run(
         None => Program::binary(&target, &options.registry),
     };
     let program = target.map(open).transpose()?;
-    let of_program = program.as_ref().map(|it| it.examine(&debug_dir));
+    let of_program = program.as_ref().map(|it| it.examine(&debug_dir, &options.registry));
     let of_host = doctor::examine_host(options);
 
     destination.write(|out| {

@@ -5,6 +5,7 @@ mod daemon;
 mod destination;
 mod diff;
 mod doctor;
+mod insert;
 mod manual;
 mod matching;
 mod merge;

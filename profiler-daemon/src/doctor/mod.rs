@@ -3,6 +3,7 @@
 mod allocator;
 mod clang;
 mod host;
+mod insertion;
 mod program;
 mod safety;
 

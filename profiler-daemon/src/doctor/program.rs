@@ -13,7 +13,7 @@ use profiler_profile::file::{FileId, file_name};
 use profiler_profile::snapshot::{Location, Module, Snapshot};
 use profiler_profile::symbolize::{ModuleSource, Symbolizer, has_debug_info};
 
-use super::{Finding, allocator, clang, safety};
+use super::{Finding, allocator, clang, insertion, safety};
 
 /// How many of a file's functions are symbolized as a test, and how many offsets in each segment.
 const SAMPLES: usize = 200;
@@ -72,7 +72,7 @@ impl Program {
         Ok(Self { title, files, process: Some((pid, root.into())), has_moved_code })
     }
 
-    pub fn examine(&self, debug_dirs: &[PathBuf]) -> Vec<Finding> {
+    pub fn examine(&self, debug_dirs: &[PathBuf], registry: &AllocatorRegistry) -> Vec<Finding> {
         let (path, executable) = (&self.files[0].0, &self.files[0].1.mapped);
         let details = self.details(Symbolizer::new(debug_dirs.to_owned()));
         let mut findings = vec![
@@ -83,6 +83,7 @@ impl Program {
         ];
         let pid = self.process.as_ref().map(|(pid, _)| *pid);
         findings.extend(safety::of_program(&self.files, pid, self.has_moved_code));
+        findings.extend(pid.map(|pid| insertion::examine(pid, registry)));
         findings.extend(self.process.is_some().then(|| self.libraries(&details)));
 
         // The path may be inside a container, or the file may have been replaced since the exec.

@@ -51,6 +51,7 @@ fn of_safeguard(safeguard: Safeguard) -> Finding {
         Safeguard::Translator => Finding::problem(TOPIC, detail, "profile a run without it"),
         Safeguard::Plugin => Finding::warning(TOPIC, detail, "use `memprofd record`"),
         Safeguard::BypassesShim => Finding::warning(TOPIC, detail, "use `memprofd record`"),
+        Safeguard::StalePointer => Finding::warning(TOPIC, detail, "restart it with the shim"),
         Safeguard::StrippedAllocator => {
             Finding::problem(TOPIC, detail, "give the folder of its debug file with --debug-dir")
         }

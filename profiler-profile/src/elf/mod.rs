@@ -39,6 +39,10 @@ pub struct ElfFile {
     pub build_id: Vec<u8>,
     /// The executable segments.
     pub segments: Vec<Segment>,
+    /// The writable segments.
+    pub writable: Vec<Segment>,
+    /// The address of the dynamic section.
+    pub dynamic: Option<u64>,
     /// The writable segments, without their zero-filled tails.
     data_segments: Vec<Segment>,
     /// All loaded segments, without their zero-filled tails.
@@ -54,6 +58,17 @@ pub struct Symbol<'a> {
     /// False for an IFUNC, whose address is that of its resolver.
     pub is_function: bool,
     pub linkage: Linkage,
+}
+
+/// A definition in the dynamic symbol table.
+pub struct Export {
+    pub name: Vec<u8>,
+    pub vaddr: u64,
+    pub size: u64,
+    /// False for an IFUNC.
+    pub is_function: bool,
+    /// Where the table has its `vaddr`.
+    pub value_vaddr: u64,
 }
 
 /// How far a symbol is visible, from the narrowest to the widest.
@@ -87,7 +102,7 @@ impl ElfFile {
         ensure!(header.phnum(LE, data)? <= MAX_SEGMENTS, "it has over {MAX_SEGMENTS} segments");
 
         let (mut build_id, mut segments, mut data_segments) = (vec![], vec![], vec![]);
-        let mut loaded = Vec::new();
+        let (mut loaded, mut writable, mut dynamic) = (Vec::new(), Vec::new(), None);
         for program in header.program_headers(LE, data)? {
             let part = Segment {
                 file_offset: program.p_offset(LE),
@@ -100,7 +115,11 @@ impl ElfFile {
             }
             match program.p_type(LE) {
                 elf::PT_LOAD if program.p_flags(LE) & elf::PF_X != 0 => segments.push(part),
-                elf::PT_LOAD if program.p_flags(LE) & elf::PF_W != 0 => data_segments.push(in_file),
+                elf::PT_LOAD if program.p_flags(LE) & elf::PF_W != 0 => {
+                    data_segments.push(in_file);
+                    writable.push(part);
+                }
+                elf::PT_DYNAMIC => dynamic = Some(part.vaddr),
                 elf::PT_NOTE if in_file.size <= MAX_NOTES => {
                     let notes = program.notes(LE, data).ok().flatten().into_iter().flatten();
                     for note in notes.map_while(Result::ok) {
@@ -117,7 +136,16 @@ impl ElfFile {
         }
         // The loader ignores section headers, so a file with damaged ones still runs.
         let eh_frame = find_section(data, ".eh_frame");
-        Ok(Self { file: Arc::new(file), build_id, segments, data_segments, loaded, eh_frame })
+        Ok(Self {
+            file: Arc::new(file),
+            build_id,
+            segments,
+            writable,
+            dynamic,
+            data_segments,
+            loaded,
+            eh_frame,
+        })
     }
 
     /// Opens a program or shared object that the user gave.
@@ -194,6 +222,20 @@ impl ElfFile {
             is_found |= !symbol.is_undefined(LE) && is_wanted(name);
         };
         self.visit_table(elf::SHT_DYNSYM, visit).is_ok() && is_found
+    }
+
+    pub fn exports(&self) -> Result<Vec<Export>> {
+        let table = self.section(".dynsym").map_or(0, |it| it.vaddr);
+        let (mut all, mut value_vaddr) = (Vec::new(), table.wrapping_add(8));
+        self.visit_table(elf::SHT_DYNSYM, |name, symbol| {
+            let (vaddr, size) = (symbol.st_value(LE), symbol.st_size(LE));
+            let is_function = symbol.st_type() == elf::STT_FUNC;
+            if table != 0 && !symbol.is_undefined(LE) {
+                all.push(Export { name: name.to_vec(), vaddr, size, is_function, value_vaddr });
+            }
+            value_vaddr = value_vaddr.wrapping_add(size_of_val(symbol) as u64);
+        })?;
+        Ok(all)
     }
 
     /// The file's GOT slots, keyed by their addresses.

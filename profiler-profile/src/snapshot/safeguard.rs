@@ -23,6 +23,7 @@ pub enum Safeguard {
     PagesSeccomp,
     PagesPrivilege,
     PagesOtherReader,
+    StalePointer,
     /// A safeguard that a later release added.
     Unknown,
 }
@@ -122,6 +123,10 @@ impl Safeguard {
             Self::PagesOtherReader => {
                 "another memprofd was clearing the accessed bits of its pages, and two would hide \
                  accesses from each other, so this one left them alone"
+            }
+            Self::StalePointer => {
+                "it calls its allocator by an address that it took before the sampler came; such \
+                 a free is seen only when the block is reused, and such an allocation never"
             }
             Self::Unknown => "a later release of memprofd applied it; upgrade to see what it is",
         }

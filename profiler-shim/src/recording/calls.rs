@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use crate::call::Frame;
 use crate::shared::ring::kind;
-use crate::specs::Role;
+use crate::shared::specs::Role;
 use crate::thread::thread;
 use crate::{loader, sampler};
 

@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::loader::{self, File};
 use crate::segments::{self, PF_R, PF_W, PF_X, PT_GNU_EH_FRAME, PT_LOAD, Segment};
-use crate::sys;
+use crate::{inserted, sys};
 
 /// Further files of the program's start are looked up as if they had been loaded later.
 const MAX_PERMANENT: usize = 256;
@@ -42,21 +42,26 @@ struct FoundObject {
 }
 
 /// # Safety
-/// It may run only once, before any file is loaded by `dlopen`.
+/// It may run only once, and in the preloaded shim before any file is loaded by `dlopen`.
 pub unsafe fn note_permanent() {
-    let modules = loader::files().filter_map(|file| Module::of(file, true));
+    let modules = loader::files_of_start().filter_map(|file| Module::of(file, true));
     for (index, module) in (0..MAX_PERMANENT).zip(modules) {
         let Range { start, end } = module.code();
         // SAFETY: nothing reads this entry yet.
         unsafe { PERMANENT[index] = Some(([start, end], module)) };
         PERMANENT_COUNT.store(index + 1, Release);
     }
-    let find_object = loader::files().find_map(|it| it.function("_dl_find_object", None));
+    let find_object = loader::files_of_start().find_map(|it| it.function("_dl_find_object", None));
     FIND_OBJECT.store(find_object.unwrap_or(0), Relaxed);
 }
 
 /// The file whose code holds `address`. It stays loaded while a frame of the thread is in it.
 pub fn find(address: usize) -> Option<Module> {
+    // The loader does not know of an inserted sampler.
+    if inserted::IS_BUILT && loader::own_code().contains(&address) {
+        let (bias, segments) = (loader::own_code().start, segments::own());
+        return Some(Module { bias, segments, is_permanent: true });
+    }
     let count = PERMANENT_COUNT.load(Acquire).min(MAX_PERMANENT);
     // SAFETY: these no longer change.
     let mut permanent = (0..count).filter_map(|index| unsafe { PERMANENT[index] });

@@ -1,12 +1,12 @@
 //! Reads words of the running thread's stack, and never faults.
 
-use core::arch::asm;
 use core::ops::Range;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
+use crate::inserted;
 use crate::sys::{self, PAGE_BYTES};
-use crate::thread::{Thread, thread};
+use crate::thread::{Thread, stack_pointer, thread, thread_pointer};
 
 /// The kernel keeps twice this much free of other mappings below the main stack.
 const MAIN_STACK_BYTES: usize = 64 << 20;
@@ -19,7 +19,7 @@ const MAX_BYTES_ABOVE_THREAD: usize = 16 << 10;
 /// The stack pointer with which the program started.
 static MAIN_TOP: AtomicUsize = AtomicUsize::new(0);
 
-/// Call this on the main thread.
+/// The preloaded shim must call this on the main thread.
 pub fn note_main(top: usize) {
     MAIN_TOP.store(top, Relaxed);
     thread().stack.set([top.saturating_sub(MAIN_STACK_BYTES), top]);
@@ -33,6 +33,12 @@ pub fn is_top_of_main(sp: usize) -> bool {
 /// Where the thread's own stack may be. It is empty if that is unknown.
 #[inline(always)]
 pub fn of(thread: &Thread) -> Range<usize> {
+    if inserted::IS_BUILT {
+        // Its `Thread` may have been that of an earlier thread, with another stack.
+        let top = MAIN_TOP.load(Relaxed);
+        let (main, [start, end]) = (top.saturating_sub(MAIN_STACK_BYTES)..top, search_descriptor());
+        return if main.contains(&stack_pointer()) { main } else { start..end };
+    }
     if thread.stack.get()[1] == 0 {
         thread.stack.set(search_descriptor());
     }
@@ -43,9 +49,7 @@ pub fn of(thread: &Thread) -> Range<usize> {
 /// The offsets differ between versions, so this looks for a start and a size that fit.
 #[cold]
 fn search_descriptor() -> [usize; 2] {
-    let pointer: usize;
-    // SAFETY: the word at the thread pointer is that pointer itself.
-    unsafe { asm!("mov {}, fs:[0]", out(reg) pointer, options(pure, readonly, nostack)) };
+    let pointer = thread_pointer();
     let in_page = PAGE_BYTES - pointer % PAGE_BYTES;
     let bytes = if crate::loader::is_glibc() { GLIBC_THREAD_BYTES } else { in_page.min(256) };
     let pairs = (pointer..pointer + bytes - 8).step_by(8);

@@ -1,10 +1,13 @@
 //! x86-64: its registers, its instructions, and how Linux probes them.
 
 pub(crate) mod access;
+pub(crate) mod comparisons;
 pub(crate) mod exits;
 mod hazards;
+pub(crate) mod padding;
 pub(crate) mod placement;
 pub mod ptrace;
+pub(crate) mod stub;
 pub(crate) mod unwind;
 pub(crate) mod usdt;
 

@@ -1,11 +1,10 @@
 //! The functions that get wrappers, and the meanings of their arguments.
 
-use crate::{pages, recording};
-
 /// The parts of a symbol's name.
 pub type Name<'a> = &'a [&'a str];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Role {
     /// Returns a block.
     Allocate,
@@ -58,6 +57,7 @@ impl Role {
 
 /// What a function does, and the positions of its arguments.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Signature {
     pub role: Role,
     pub size: u8,
@@ -71,7 +71,7 @@ pub struct Signature {
 }
 
 /// Stands for an argument that a function does not have.
-const NO: u8 = u8::MAX;
+pub const NO: u8 = u8::MAX;
 
 impl Signature {
     pub const fn of(role: Role) -> Self {
@@ -235,10 +235,21 @@ pub fn of_export(name: &str) -> Option<Signature> {
     of_c.or_else(|| entries(OPERATORS).find(|it| name.starts_with(it.0))).map(|it| it.1)
 }
 
+/// What the shim does in a process, beyond sampling. Each of these needs more wrappers.
+#[derive(Clone, Copy, Default)]
+pub struct Duties {
+    pub places_blocks: bool,
+    pub is_recorded: bool,
+    pub is_exact: bool,
+}
+
 /// Visits the names that a file may have, given those that it `defines`. A name may come twice.
-pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Signature)) {
+pub fn for_each(
+    Duties { places_blocks: places, is_recorded, is_exact }: Duties,
+    defines: &dyn Fn(Name) -> bool,
+    visit: &mut dyn FnMut(Name, Signature),
+) {
     let has_allocator = |prefix| defines(&[prefix, "malloc"]) && defines(&[prefix, "free"]);
-    let places = pages::IS_BUILT && !recording::is_exact();
     for (prefix, own) in PREFIXES.into_iter().filter(|it| has_allocator(it.0)) {
         let all =
             entries(C).chain(entries(own)).chain(entries(if places { MEASURES } else { &[] }));
@@ -250,7 +261,7 @@ pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Sign
         visit(&["mi_theap_", name], signature.shifted());
     }
     if defines(&["__libc_start_main"]) {
-        let if_recorded = if recording::is_on() { EXECS } else { &[] };
+        let if_recorded = if is_recorded { EXECS } else { &[] };
         entries(FORKS)
             .chain(entries(RESTRICTIONS))
             .chain(entries(if_recorded))
@@ -260,13 +271,13 @@ pub fn for_each(defines: &dyn Fn(Name) -> bool, visit: &mut dyn FnMut(Name, Sign
         entries(STRING_COPIES).for_each(|(name, it)| visit(&[name], it));
     }
     // tcmalloc has its own, which make the system calls themselves.
-    if recording::is_exact() && defines(&["mmap"]) {
+    if is_exact && defines(&["mmap"]) {
         entries(MAPPINGS).for_each(|(name, it)| visit(&[name], it));
     }
     // Before glibc 2.34, it is in libdl.
     if defines(&["dlvsym"]) && defines(&["dlinfo"]) {
         visit(&["dlclose"], Signature::of(Role::Unload));
-        recording::is_on().then(|| visit(&["dlmopen"], Signature::of(Role::LoadApart).at(0)));
+        is_recorded.then(|| visit(&["dlmopen"], Signature::of(Role::LoadApart).at(0)));
     }
     if defines(&["_Znwm"]) || defines(&["_Znwm12__hot_cold_t"]) {
         for_each_operator("", visit);

@@ -1,0 +1,197 @@
+//! Leads some calls of the allocator through the [stub](crate::arch::stub).
+//!
+//! A thread could see half of an address that is written from outside, and jump to nowhere. So a
+//! slot is changed in one byte only, which makes it point into the padding next to its function.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use profiler_profile::elf::{Import, Section};
+
+use super::functions::Functions;
+use super::image::Image;
+use super::loader::Loaded;
+use super::memory::Memory;
+use super::refusal::Refusal;
+use crate::arch::stub::{self, JUMP_BYTES};
+use crate::arch::{PAGE_BYTES, padding};
+use crate::process::{self, Mapping};
+
+/// A program that allocates calls one of these.
+const TRIGGERS: &str = "malloc free calloc realloc posix_memalign aligned_alloc _Znwm _ZdlPv _ZdlPvm \
+    mallocx sdallocx mi_malloc mi_free tc_malloc tc_free je_malloc je_free";
+
+/// The addresses that differ in the lowest byte alone.
+const REACH: u64 = 256;
+/// Code is decoded from the start of a function that is at most this far before the trigger.
+const MAX_DECODED_BYTES: u64 = 64 << 10;
+
+pub(super) struct Trigger {
+    pub target: u64,
+    /// Calling this does the same.
+    pub padding: u64,
+}
+
+pub(super) struct Bootstrap {
+    /// The address of the stub's state word.
+    pub state: u64,
+    pub triggers: Vec<Trigger>,
+    /// No thread runs any of this until a slot is changed.
+    code: Vec<(u64, Vec<u8>)>,
+}
+
+/// The plan depends only on the files and their addresses. So a later memprofd finds what an earlier
+/// one has written, and writes the same again.
+impl Bootstrap {
+    pub fn plan(
+        pid: u32,
+        memory: &Memory,
+        files: &[Loaded],
+        functions: &Functions,
+        image: &Image,
+        main_stack_top: u64,
+    ) -> Result<Self> {
+        let mappings = process::all_mappings(pid)?;
+        // The kernel leaves the last word of the main stack unused.
+        let stack = mappings.iter().find(|it| (it.start..it.end).contains(&main_stack_top));
+        let state = stack.context(Refusal::NoRoom)?.end - 8;
+        let mut room = Room { memory, files, mappings: &mappings, taken: Vec::new() };
+        let code = stub::stub(state, image.code_bytes, image.total_bytes);
+        let stub = room.place_in_slack(code.len() as u64, |_| Some(code.clone()));
+        let stub = stub.context(Refusal::NoRoom)?;
+
+        let mut triggers = Vec::new();
+        for (index, file) in files.iter().enumerate() {
+            let is_trigger = |name: &[u8]| TRIGGERS.split(' ').any(|it| it.as_bytes() == name);
+            let named =
+                functions.definitions.iter().filter(|it| it.file == index && is_trigger(&it.name));
+            let mut targets = Vec::from_iter(named.map(|it| it.target));
+            targets.sort_unstable();
+            targets.dedup();
+            let entries =
+                |start| stub::entries(start, stub, &targets).filter(|_| !targets.is_empty());
+            let Some(start) = room.place_in_slack(stub::entries_bytes(targets.len()), entries)
+            else {
+                continue;
+            };
+            for (index, &target) in targets.iter().enumerate() {
+                let padding = room.place_jump(file, target, stub::entry(start, index));
+                triggers.extend(padding.map(|padding| Trigger { target, padding }));
+            }
+        }
+        anyhow::ensure!(!triggers.is_empty(), Refusal::NoRoom);
+        Ok(Self { state, triggers, code: room.taken })
+    }
+
+    pub fn write_code(&self, memory: &Memory) -> Result<()> {
+        self.code.iter().try_for_each(|(address, code)| memory.write(*address, code))
+    }
+
+    /// The sampler must not be replacing slots yet. Those of a file that can be unloaded are looked at
+    /// again just before each write.
+    pub fn divert_slots(&self, memory: &Memory, file: &Loaded) -> Result<()> {
+        let imports =
+            file.elf().imports(|name| TRIGGERS.split(' ').any(|it| it.as_bytes() == name))?;
+        for (&vaddr, _) in imports.iter().filter(|it| matches!(it.1, Import::Named(true, _))) {
+            let (slot, value) = (file.address(vaddr), memory.word(file.address(vaddr)).ok());
+            if let Some(trigger) = self.triggers.iter().find(|it| Some(it.target) == value) {
+                memory.write(slot, &[trigger.padding as u8])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The executable bytes of the process that nothing uses.
+struct Room<'a> {
+    memory: &'a Memory,
+    files: &'a [Loaded],
+    mappings: &'a [Mapping],
+    taken: Vec<(u64, Vec<u8>)>,
+}
+
+impl Room<'_> {
+    /// Another tool may have put its code there, or the program may have replaced the file's.
+    fn is_free(&self, file: &Loaded, address: u64, code: &[u8]) -> bool {
+        let end = address + code.len() as u64;
+        let holds_it = |it: &&Mapping| {
+            it.start <= address && end <= it.end && file.file.mapped.id.may_be_inode(it.inode)
+        };
+        let in_file = self.mappings.iter().find(holds_it).and_then(|mapping| {
+            let file_offset = mapping.file_offset + (address - mapping.start);
+            file.elf().bytes(Section { file_offset, vaddr: 0, size: code.len() as u64 }).ok()
+        });
+        let overlaps =
+            |(start, taken): &(u64, Vec<u8>)| *start < end && address < start + taken.len() as u64;
+        let present = self.memory.read(address, code.len()).ok();
+        in_file.is_some()
+            && !self.taken.iter().any(overlaps)
+            && (present == in_file || present.as_deref() == Some(code))
+    }
+
+    /// The slack is the rest of the last page of a file's code.
+    fn place_in_slack(
+        &mut self,
+        bytes: u64,
+        code_at: impl Fn(u64) -> Option<Vec<u8>>,
+    ) -> Option<u64> {
+        for file in self.files {
+            for segment in &file.elf().segments {
+                let start = file.address(segment.vaddr.wrapping_add(segment.size));
+                let slack = start..start.checked_next_multiple_of(PAGE_BYTES)?;
+                let ends = self.taken.iter().map(|(start, code)| start + code.len() as u64);
+                let address =
+                    ends.filter(|&it| slack.start <= it && it <= slack.end).fold(start, u64::max);
+                let code = code_at(address).filter(|_| address + bytes <= slack.end);
+                if let Some(code) = code.filter(|it| self.is_free(file, address, it)) {
+                    self.taken.push((address, code));
+                    return Some(address);
+                }
+            }
+        }
+        None
+    }
+
+    /// Gives the address of a jump to `entry` that is within reach of `target`. Where the padding is
+    /// too short for that, it takes two jumps.
+    fn place_jump(&mut self, file: &Loaded, target: u64, entry: u64) -> Option<u64> {
+        let all = padding_around(file, target);
+        let fits = |room: &Range<u64>, code: Option<Vec<u8>>| {
+            let fits = |it: &Vec<u8>| room.start + it.len() as u64 <= room.end;
+            Some((room.start, code.filter(|it| fits(it) && self.is_free(file, room.start, it))?))
+        };
+        let long = |room: &Range<u64>| fits(room, stub::jump(room.start, entry));
+        let near = || all.iter().filter(|it| it.start / REACH == target / REACH);
+        let in_two = |first: &Range<u64>| {
+            all.iter().filter(|it| it.end - it.start >= JUMP_BYTES && *it != first).find_map(
+                |second| {
+                    Some(vec![
+                        fits(first, stub::short_jump(first.start, second.start))?,
+                        long(second)?,
+                    ])
+                },
+            )
+        };
+        let jumps = near().find_map(long).map(|it| vec![it]).or_else(|| near().find_map(in_two))?;
+        let address = jumps[0].0;
+        self.taken.extend(jumps);
+        Some(address)
+    }
+}
+
+fn padding_around(file: &Loaded, target: u64) -> Vec<Range<u64>> {
+    let vaddr = target.wrapping_sub(file.bias);
+    let (first, end) = ((vaddr / REACH * REACH).saturating_sub(REACH / 2), vaddr + 2 * REACH);
+    let table = file.file.mapped.unwind_table();
+    // musl has no unwind information, and its exports tell where functions begin.
+    let exported = file.exports().into_iter().filter(|it| it.is_function).map(|it| it.vaddr);
+    let starts = exported.chain(table.function(first).map(|it| it.start));
+    let start = starts.filter(|&it| it <= first && first - it < MAX_DECODED_BYTES).max();
+    // A jump from the rest of the last function would show that some filler is in use.
+    let end = table.function(end).map_or(end, |it| it.end.min(end + MAX_DECODED_BYTES));
+    let from = |start: u64| {
+        let code = file.elf().code(start, end - start)?;
+        Some(padding::find(&code, file.address(start), target)).filter(|it| !it.is_empty())
+    };
+    start.and_then(from).or_else(|| from(vaddr)).unwrap_or_default()
+}

@@ -1,0 +1,129 @@
+//! Decides whether the sampler could harm a process. Nothing here writes to it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use profiler_common::shim::insertion::DATA_BYTES;
+use profiler_profile::elf::{Import, Section};
+use profiler_profile::file::file_name;
+use profiler_profile::snapshot::Safeguard;
+
+use super::functions::Functions;
+use super::image::Image;
+use super::loader::Loaded;
+use super::memory;
+use super::refusal::Refusal;
+use crate::arch::{PAGE_BYTES, comparisons, stub};
+use crate::files::SearchedFile;
+use crate::probes::Privileges;
+use crate::seccomp::{Call, Filters, Outcome};
+use crate::{process, safeguards_of};
+
+pub(super) fn host() -> Result<()> {
+    let privileges = Privileges::held()?;
+    ensure!(privileges.can_load_bpf(), Refusal::Privilege);
+    ensure!(memory::can_force_writes(), Refusal::NoForcedWrites);
+    Ok(())
+}
+
+/// A debugger may have breakpoints in the padding, or watch the slots.
+pub(super) fn tracers(pid: u32) -> Result<()> {
+    process::tracer(pid).map_or(Ok(()), |tracer| bail!(Refusal::Debugger(tracer)))
+}
+
+/// The first of `files` is the executable, and the others are all that it maps as code.
+pub(super) fn program(pid: u32, files: &[(PathBuf, Arc<SearchedFile>)]) -> Result<()> {
+    let safeguards = safeguards_of(files, Some(pid), false);
+    let tools = [Safeguard::Translator, Safeguard::Sanitizer, Safeguard::RecordsStacks];
+    if let Some(tool) = tools.into_iter().find(|it| safeguards.contains(it)) {
+        bail!(Refusal::Safeguard(tool));
+    }
+    let SearchedFile { mapped, points, .. } = &*files[0].1;
+    let is_loader = points.soname.as_ref().is_some_and(|it| it.starts_with("ld-"));
+    ensure!(is_loader || !points.needed.is_empty(), Refusal::NoLoader);
+    // CPython contains mimalloc from 3.13 on, and uses it only when asked to.
+    let has_own = points.allocator.is_some() && !mapped.elf.exports_any(|it| it == b"PyMem_Malloc");
+    ensure!(!has_own && !points.traits.has_stripped_allocator, Refusal::StaticAllocator);
+    let code = process::executable_mappings(pid)?;
+    for (_, file) in files.iter().filter(|it| it.1.points.allocator.is_some()) {
+        let mut own = code.iter().filter(|it| file.mapped.id.may_be_inode(it.inode));
+        let offset = own.next().map(|it| it.file_offset);
+        ensure!(own.all(|it| Some(it.file_offset) != offset), Refusal::SecondLibc);
+    }
+    Ok(())
+}
+
+/// A copy of a function's address on the heap stays as it is, and would no longer equal the slot's.
+pub(super) fn comparisons(file: &Loaded, functions: &Functions) -> Result<()> {
+    let imports = file.elf().imports(|name| functions.first(name))?;
+    let name_at = |slot: u64| match imports.get(&slot) {
+        Some(&Import::Named(Some(definition), _)) => Some(&definition.name),
+        _ => None,
+    };
+    // Only calls go through these.
+    let lazy =
+        file.elf().addresses_of(".got.plt").map_or(0..0, |(start, size)| start..start + size);
+    let is_wanted = |&slot: &u64| name_at(slot).is_some() && !lazy.contains(&slot);
+    let slots = Vec::from_iter(imports.keys().copied().filter(is_wanted));
+    for &segment in file.elf().segments.iter().filter(|_| !slots.is_empty()) {
+        const PART_BYTES: u64 = 16 << 20;
+        for offset in (0..segment.size).step_by(PART_BYTES as usize) {
+            let size = (segment.size - offset).min(PART_BYTES + PAGE_BYTES);
+            let part = Section { file_offset: segment.file_offset + offset, vaddr: 0, size };
+            let code = file.elf().bytes(part)?;
+            let slot =
+                comparisons::compared_slot(&code, segment.vaddr.wrapping_add(offset), &slots);
+            if let Some(name) = slot.and_then(name_at) {
+                let function = String::from_utf8_lossy(name).into_owned();
+                bail!(Refusal::ComparesAddress { file: file_name(&file.path), function });
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The ring needs more calls, and is never asked for under a filter. Gives the count of filters.
+pub(super) fn seccomp(pid: u32, image: &Image, has_symbols_in_code: bool) -> Result<u32> {
+    let filters = Filters::of(pid).map_err(|it| Refusal::UnreadableFilter(format!("{it:#}")))?;
+    let call = |name, number, known: &[Option<u64>]| {
+        let arguments = std::array::from_fn(|index| known.get(index).copied().flatten());
+        Call { name, number, arguments }
+    };
+    let [read, write, run] =
+        [libc::PROT_READ, libc::PROT_WRITE, libc::PROT_EXEC].map(|it| it as u64);
+    let [code, total] = [image.code_bytes, image.total_bytes].map(u64::from);
+    let map = |address, bytes, protection, flags, file, offset| {
+        let known = [address, Some(bytes), Some(protection), Some(flags), file, Some(offset)];
+        call("mmap", libc::SYS_mmap, &known)
+    };
+    let protect = |to| call("mprotect", libc::SYS_mprotect, &[None, Some(PAGE_BYTES), Some(to)]);
+    let futex = |operation: i32| {
+        call("futex", libc::SYS_futex, &[None, Some((operation | libc::FUTEX_PRIVATE_FLAG) as u64)])
+    };
+    let needed = [
+        call("memfd_create", libc::SYS_memfd_create, &[None, Some(stub::MEMFD_FLAGS)]),
+        map(Some(0), total, read | write, stub::ZEROS_FLAGS, Some(u64::MAX), 0),
+        map(None, DATA_BYTES, read | write, stub::FILE_FLAGS, None, code),
+        map(None, code, read | run, stub::FILE_FLAGS, None, 0),
+        call("close", libc::SYS_close, &[]),
+        call("getpid", libc::SYS_getpid, &[]),
+        call("rt_sigprocmask", libc::SYS_rt_sigprocmask, &[Some(u64::MAX), None, Some(0), Some(8)]),
+        futex(libc::FUTEX_WAKE_OP),
+        futex(libc::FUTEX_WAKE),
+        protect(read | write),
+        protect(read),
+    ];
+    // If these only fail, later libraries are not seen, and the profile says so.
+    let for_symbols = [protect(read | write | run), protect(read | run)];
+    let optional = for_symbols.iter().filter(|_| has_symbols_in_code).map(|it| (it, true));
+    for (call, may_fail) in needed.iter().map(|it| (it, false)).chain(optional) {
+        let effect = match filters.outcome(call) {
+            Outcome::Harms(effect) => effect,
+            Outcome::Fails if !may_fail => "would fail",
+            _ => continue,
+        };
+        bail!(Refusal::Filter { call: call.name, effect });
+    }
+    Ok(filters.count())
+}
