@@ -23,6 +23,7 @@ mod governor;
 mod harmless;
 mod hints;
 mod in_process;
+mod insertion;
 mod limits;
 mod lives;
 mod llvm;
