@@ -122,6 +122,11 @@ impl History {
         self.readings.iter().map(|(&context, readings)| (context, &readings[..]))
     }
 
+    /// From the first reading until `now_ns`.
+    pub(super) fn span_ns(&self, now_ns: u64) -> std::ops::Range<u64> {
+        self.next_reading_ns.saturating_sub(self.reading_count as u64 * self.step_ns)..now_ns
+    }
+
     pub(super) fn readings_of(&self, context: usize) -> Vec<u64> {
         self.readings.get(&context).cloned().unwrap_or_default()
     }

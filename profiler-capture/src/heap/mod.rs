@@ -4,6 +4,7 @@ mod block;
 mod earlier;
 mod extrapolation;
 mod history;
+mod lasting;
 mod live;
 mod mappings;
 #[cfg(test)]
@@ -440,14 +441,21 @@ impl Heap {
         self.contexts.iter().enumerate().map(move |(context, state)| {
             let mut state = state.clone();
             state.update_peak(self.peaks);
+            let readings = self.history.readings_of(context);
+            let mut births = lasting::Births::if_swinging(&readings, self.history.span_ns(now_ns));
             while let Some(block) = live.pop_if(|block| block.context.index() == context) {
+                births.iter_mut().for_each(|it| it.add(block));
                 let now = Moment { ns: now_ns, cpu: 0 };
                 block.add_life_to(&mut state.stats, now, Fate::Live, self.tick_hz);
             }
-            if !self.suspects.is_refilling(context, state.stats.live_bytes, now_ns) {
-                state.stats.history = self.history.readings_of(context);
+            let lasting = births.and_then(|it| it.growth());
+            if lasting.is_none()
+                && !self.suspects.is_refilling(context, state.stats.live_bytes, now_ns)
+            {
+                state.stats.history = readings;
             }
-            state.stats.earlier_growth = self.suspects.of(context, now_ns).map(Box::new);
+            let judged = self.suspects.of(context, now_ns).into_iter().chain(lasting);
+            state.stats.earlier_growth = judged.reduce(Growth::followed_by).map(Box::new);
             let pages = pages.get(&context);
             if state.earlier.is_some() || pages.is_some_and(|it| it.has_outlived_censoring()) {
                 note_findings(&mut state.stats, circumstances);

@@ -350,3 +350,28 @@ fn blocks_that_were_freed_before_the_recording_count_even_if_the_rest_is_freed_a
     };
     assert_eq!([0, 20_000].map(class_with), ["cold", "not_cold"]);
 }
+
+#[test]
+fn a_leak_is_found_under_a_collectors_swings_and_the_swings_alone_are_none() {
+    let rate_after = |seconds: u64, leaks_until: u64| {
+        let (mut heap, mut garbage) = (Heap::default(), Vec::new());
+        for now in (0..seconds * 1000).step_by(10) {
+            heap.advance(ms(now).ns);
+            if now % 4300 == 0 {
+                garbage.drain(..).for_each(|address| heap.free(address, ms(now)));
+            }
+            garbage.push(1 << 40 | now << 20);
+            heap.allocate(1 << 40 | now << 20, 100_000, 1.0, A, ms(now));
+            if now < leaks_until * 1000 {
+                heap.allocate(now << 12, 1000, 1.0, A, ms(now));
+            }
+        }
+        let capture = Capture { history_step_ns: heap.history.step_ns, ..Capture::default() };
+        let mut stats = heap.stats(ms(seconds * 1000).ns, Confidence::Whole, Default::default());
+        stats.next().unwrap().growth(&capture).map(|it| (it.bytes_per_second / 1e4).round())
+    };
+    for seconds in 30..70 {
+        assert_eq!(rate_after(seconds, u64::MAX / 1000), Some(10.0), "{seconds}");
+        assert_eq!([0, 10].map(|until| rate_after(seconds, until)), [None; 2], "{seconds}");
+    }
+}

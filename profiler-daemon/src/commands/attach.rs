@@ -47,6 +47,9 @@ pub struct Arguments {
     capture: CaptureOptions,
 }
 
+/// With `--insert`, ticks leave most of the budget to the samples.
+const INSERTED_TICK_HZ: u32 = 100;
+
 enum Message {
     /// These two come from the daemon.
     Profile(Box<Snapshot>),
@@ -73,6 +76,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         let is_leaving = || messages.try_recv().is_ok();
         insert::into_all(&arguments.pids, &registry, arguments.duration, is_leaving)?;
         arguments.sample.get_or_insert(profiler_common::shim::insertion::INTERVAL);
+        arguments.access.access_hz.get_or_insert(INSERTED_TICK_HZ);
     } else {
         await_starts(&arguments, &messages)?;
     }

@@ -30,7 +30,8 @@ pub struct ContextStats {
     pub histograms: Histograms,
     /// The live bytes at regular intervals up to the snapshot. Empty if they were always 0.
     pub history: Vec<u64>,
-    /// Its growth before `history` began, if a gap or a merge has ended the readings that showed it.
+    /// The growth that `history` does not show: that from before a gap or a merge, or that under a
+    /// garbage collector's swings.
     pub earlier_growth: Option<Box<Growth>>,
     /// Boxed to save memory, because the contexts of an exact profile have none.
     pub uncertainty: Option<Box<Uncertainty>>,

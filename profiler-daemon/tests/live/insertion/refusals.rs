@@ -101,7 +101,10 @@ fn one_refusal_spares_all_processes_of_the_command() {
     let unfit = start(&mut filtered(&lab, "kill:getpid", &command));
     let mut both = attach_command(&lab, fit.pid());
     let refused = Process::start(both.args(["--insert", &unfit.pid().to_string()])).finish();
-    assert!(!refused.status.success() && !maps(fit.pid()).contains("memprofd-sampler"), "{refused}");
+    assert!(
+        !refused.status.success() && !maps(fit.pid()).contains("memprofd-sampler"),
+        "{refused}"
+    );
 }
 
 #[test]
