@@ -30,6 +30,29 @@ tests:
                 It gained 30MiB in the last half hour.
                 memprofd_site_live_bytes shows where it was allocated.
 
+  - name: a lasting candidate fires though it misses a snapshot, and a cache that fills and a trickle do not
+    interval: 1m
+    input_series:
+      - series: memprofd_leak_candidate_bytes_per_second{instance="a", exe="/leak", site="copy a.c:7"}
+        values: 102400x8 stale 102400x20
+      - series: memprofd_leak_candidate_bytes_per_second{instance="a", exe="/cache", site="fill"}
+        values: _x6 1e6x9 stale
+      - series: memprofd_leak_candidate_bytes_per_second{instance="a", exe="/trickle", site="note"}
+        values: 500x30
+    alert_rule_test:
+      - alertname: MemprofdLeakCandidate
+        eval_time: 14m
+        exp_alerts: []
+      - alertname: MemprofdLeakCandidate
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, exe: /leak, site: "copy a.c:7" }
+            exp_annotations:
+              summary: The memory of /leak on a grows, and may leak
+              description: >-
+                copy a.c:7 keeps roughly 100kiB a second.
+                `memprofd attach PID --insert` measures it.
+
   - name: steady losses fire, and neither one loss nor a program's own ways do
     interval: 1m
     input_series:

@@ -18,6 +18,19 @@ groups:
             It gained {{ $value | humanize1024 }}B in the last half hour.
             memprofd_site_live_bytes shows where it was allocated.
 
+      # A busy process has no live bytes to compare. A cache that is still filling is a candidate too,
+      # so the site must stay one. Few blocks may be behind it, so it may miss a snapshot.
+      - alert: MemprofdLeakCandidate
+        expr: max_over_time(memprofd_leak_candidate_bytes_per_second[3m]) > 1024
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The memory of {{ $labels.exe }} on {{ $labels.instance }} grows, and may leak
+          description: >-
+            {{ $labels.site }} keeps roughly {{ $value | humanize1024 }}B a second.
+            `memprofd attach PID --insert` measures it.
+
       # These two causes come from how a program manages its memory, which no operator can change.
       - alert: MemprofdLosingEvents
         expr: rate(memprofd_lost_events_total{cause!~"bulk_releases|uncounted_growth"}[5m]) > 0

@@ -10,7 +10,7 @@ use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{BlindSpot, ColdRule, Losses, ProcessInfo, Source};
 use serde::{Deserialize, Serialize};
 
-use crate::process::{MappedFile, Mapping, MemoryReading};
+use crate::process::{BlockState, Footprint, MappedFile, Mapping, MemoryReading};
 
 /// The sources that a process can be followed by, in the order of their numbers.
 pub const SOURCES: [Source; 4] = [Source::Allocator, Source::Shim, Source::Usdt, Source::InProcess];
@@ -116,6 +116,10 @@ pub enum Event<'a> {
     /// They go to each recording that reads the shim and is in its first window.
     EarlierSamples(EarlierSamples),
     PagesScanned(PageScan),
+    /// One comes about each second in which the memory of a process in windows has changed.
+    FootprintRead(Footprint),
+    /// What was found at the addresses of the blocks that have outlived their windows.
+    BlocksRead(Vec<(u64, BlockState)>),
 }
 
 /// One look at the accessed bits of all placed blocks.

@@ -9,6 +9,7 @@ mod gaps;
 mod interrupted;
 mod numbered;
 mod recording;
+mod survival;
 mod tick_count;
 #[cfg(test)]
 mod window_tests;
@@ -90,6 +91,16 @@ impl Aggregator {
         self.recordings.iter().filter_map(Recording::lost_frees_of_shim).min().unwrap_or(0)
     }
 
+    /// Whether it follows the blocks that outlive a window, which must then be read.
+    pub fn follows_survivors(&self, time_ns: u64) -> bool {
+        self.recordings.iter().any(|it| it.is_growing(time_ns))
+    }
+
+    /// The address and the size of each block that an [`Event::BlocksRead`] should now tell of.
+    pub fn due_survivors(&self, time_ns: u64) -> Vec<(u64, u64)> {
+        self.recordings.iter().flat_map(|it| it.due_survivors(time_ns)).collect()
+    }
+
     pub fn has_execed(&self) -> bool {
         self.execed_ns.is_some()
     }
@@ -156,6 +167,13 @@ impl Aggregator {
             Event::Stack(stack) => self.number_stack(stack),
             Event::EarlierSamples(earlier) => self.take_earlier(time_ns, earlier),
             Event::PagesScanned(scan) => recordings.for_each(|it| it.take_scan(time_ns, scan)),
+            &Event::FootprintRead(footprint) => {
+                let primary = recordings.filter(|it| it.role == Role::Primary);
+                primary.for_each(|it| it.note_footprint(time_ns, footprint));
+            }
+            Event::BlocksRead(readings) => {
+                recordings.for_each(|it| it.take_block_readings(time_ns, readings));
+            }
             Event::Execed => self.execed_ns = Some(time_ns),
             // The enforcer has closed this window while its sampling was being changed.
             Event::WindowOpened { window, .. }

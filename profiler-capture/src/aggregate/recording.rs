@@ -9,6 +9,7 @@ use profiler_profile::snapshot::{
 
 use super::cross_check::CrossCheck;
 use super::frames::Caller;
+use super::survival::Survival;
 use super::tick_count::TickCount;
 use super::windows::{WindowEnd, Windows};
 use crate::event::{
@@ -19,7 +20,7 @@ use crate::heap::{
     AllocationTotals, Circumstances, Confidence, ContextId, Heap, Mappings, Moment, SampledAddress,
     Stacks,
 };
-use crate::process::MemoryReading;
+use crate::process::{BlockState, Footprint, MemoryReading};
 
 /// To visit more blocks or contexts than this takes over a millisecond or two.
 const MANY_BLOCKS: usize = 10_000;
@@ -43,6 +44,10 @@ pub struct Summary {
     pub last_window_ns: u64,
     /// How many distinct stacks the process has been seen to have.
     pub contexts: usize,
+    /// Whether it is probed in windows and its memory grows, so that its blocks are followed.
+    pub is_growing: bool,
+    /// The processor time that reading those blocks has taken.
+    pub reading_ns: u64,
 }
 
 #[derive(Default)]
@@ -72,6 +77,8 @@ pub(super) struct Recording {
     pub cold_rule: ColdRule,
     /// Those that the page scans have brought.
     safeguards: BTreeSet<Safeguard>,
+    /// `None` until the first reading of the footprint.
+    survival: Option<Box<Survival>>,
 }
 
 impl Recording {
@@ -108,6 +115,10 @@ impl Recording {
             let (ns, (count, bytes)) = (self.since_start(time_ns), self.window_totals());
             self.last_window = (count, bytes);
             let gap = self.windows.end(WindowEnd { ns, cpu_ns, overhead_ns, count, bytes });
+            if let Some(survival) = self.survival.as_mut().filter(|_| source == Source::Allocator) {
+                let window = ns.saturating_sub(self.windows.last_length_ns())..ns;
+                survival.follow(&self.heap, window, self.last_event_ns, &gap);
+            }
             self.heap.end_window(ns, &gap, self.circumstances(&self.lost(lost)));
             self.mappings.end_window(ns, &gap);
         }
@@ -149,6 +160,24 @@ impl Recording {
             self.windows.note_sampling(&Window { sample_bytes: scan.sample_bytes, ..window });
         }
         self.heap.take_scan(self.since_start(time_ns), scan);
+    }
+
+    pub fn note_footprint(&mut self, time_ns: u64, footprint: Footprint) {
+        let ns = self.since_start(time_ns);
+        self.survival.get_or_insert_default().note_footprint(ns, footprint);
+    }
+
+    pub fn is_growing(&self, time_ns: u64) -> bool {
+        self.survival.as_ref().is_some_and(|it| it.is_growing(self.since_start(time_ns)))
+    }
+
+    pub fn due_survivors(&self, time_ns: u64) -> Vec<(u64, u64)> {
+        self.survival.as_ref().map_or(Vec::new(), |it| it.due_blocks(self.since_start(time_ns)))
+    }
+
+    pub fn take_block_readings(&mut self, time_ns: u64, readings: &[(u64, BlockState)]) {
+        let ns = self.since_start(time_ns);
+        self.survival.iter_mut().for_each(|it| it.take_readings(ns, readings));
     }
 
     fn circumstances(&self, lost: &Lost) -> Circumstances {
@@ -251,6 +280,9 @@ impl Recording {
         let at = Moment { ns: self.since_start(time_ns), cpu: header.cpu };
         self.last_event_ns = at.ns;
         self.heap.advance(at.ns);
+        if let Some(survival) = &mut self.survival {
+            survival.hit(hit.body);
+        }
         match hit.body {
             Body::Returned(Call::Map, event, _) if event.address == 0 => {}
             Body::Returned(Call::Map, it, _) => self.mappings.map(it.address, it.size, context, at),
@@ -376,6 +408,8 @@ impl Recording {
             last_window: self.last_window,
             last_window_ns: self.windows.last_length_ns(),
             contexts: 0,
+            is_growing: self.is_growing(time_ns),
+            reading_ns: 0,
         }
     }
 
@@ -419,9 +453,11 @@ impl Recording {
         };
         let all = self.heap.stats(duration_ns, confidence, self.circumstances(&lost));
         snapshot.contexts.reserve_exact(all.len());
-        snapshot
-            .contexts
-            .extend(all.enumerate().filter(|it| it.1.mib.alloc_count > 0).map(context));
+        let candidates = self.survival.as_ref().map(|it| it.candidates(duration_ns, stacks));
+        for (id, mut stats) in all.enumerate().filter(|it| it.1.mib.alloc_count > 0) {
+            stats.leak_candidate = candidates.as_ref().and_then(|it| Some((*it.get(&id)?).into()));
+            snapshot.contexts.push(context((id, stats)));
+        }
         snapshot.mappings =
             self.mappings.stats(duration_ns, confidence).into_iter().map(context).collect();
     }

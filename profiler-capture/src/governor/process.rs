@@ -41,6 +41,10 @@ const RATE_CHANGE: f64 = 1.3;
 /// A window that saw more blocks is followed by one that samples about this many.
 const SAMPLES_IN_A_WINDOW: u64 = 2000;
 
+/// The same while its memory grows. A leak may be a tiny share of the bytes, and few of its blocks
+/// fall into a window.
+const SAMPLES_WHILE_GROWING: u64 = 20_000;
+
 /// A process with more live blocks is sampled from then on, to about a twentieth of them.
 const MAX_BLOCKS: usize = 500_000;
 
@@ -213,13 +217,14 @@ impl Process {
     }
 
     fn review_window(&mut self, random: &mut fastrand::Rng) {
-        let Usage { last_window: (count, bytes), overhead, source, .. } = self.usage;
+        let Usage { last_window: (count, bytes), overhead, source, is_growing, .. } = self.usage;
+        let samples = if is_growing { SAMPLES_WHILE_GROWING } else { SAMPLES_IN_A_WINDOW };
         self.sample_bytes = MAX_INTERVAL.min(match source {
             Source::Shim => 4 * self.shim_interval(),
-            _ if count > SAMPLES_IN_A_WINDOW => bytes / SAMPLES_IN_A_WINDOW,
+            _ if count > samples => bytes / samples,
             _ => 0,
         });
-        self.settling.review(&self.usage, count.min(SAMPLES_IN_A_WINDOW), self.now);
+        self.settling.review(&self.usage, count.min(samples), self.now);
         self.last_window_cost =
             overhead.since(std::mem::replace(&mut self.overhead_at_close, overhead));
         // At random, so that windows do not fall in step with the process's own rhythm.
@@ -228,7 +233,8 @@ impl Process {
 
     /// The mean time between its windows, if they are to be rare.
     fn settled_gap(&self) -> Option<Duration> {
-        self.settling.gap(self.now).filter(|_| self.was_cut_off && !self.has_priority())
+        let needs_windows = self.has_priority() || self.usage.is_growing;
+        self.settling.gap(self.now).filter(|_| self.was_cut_off && !needs_windows)
     }
 
     /// After the first window those costs are paid anyway. A user who asks for a process gets it.

@@ -24,6 +24,8 @@ pub struct Overhead {
     pub perf_events_ns: f64,
     /// The same beside USDT probes, which can stay on without perf events.
     pub sheddable_ns: f64,
+    /// To the reading of blocks that have outlived their windows, which can hold up its `mmap`.
+    pub reading_ns: f64,
 }
 
 impl Overhead {
@@ -37,12 +39,13 @@ impl Overhead {
             children_ns: self.children_ns + factor * other.children_ns,
             perf_events_ns: self.perf_events_ns + factor * other.perf_events_ns,
             sheddable_ns: self.sheddable_ns + factor * other.sheddable_ns,
+            reading_ns: self.reading_ns + factor * other.reading_ns,
         }
     }
 
     /// What only a detach can stop.
     pub fn enforced_ns(&self) -> f64 {
-        self.probes_ns + self.children_ns + self.perf_events_ns
+        self.probes_ns + self.children_ns + self.perf_events_ns + self.reading_ns
     }
 
     pub fn total_ns(&self) -> f64 {
@@ -76,6 +79,8 @@ pub struct Usage {
     /// How many processors it has used recently.
     pub cpu_share: f64,
     pub anonymous_bytes: u64,
+    /// Whether its memory grows, so that the blocks that outlive its windows are followed.
+    pub is_growing: bool,
     pub live_blocks: usize,
     pub live_bytes: u64,
     pub contexts: usize,

@@ -36,7 +36,7 @@ use block::{Block, Fate};
 use earlier::EarlierWindows;
 use live::LiveBlocks;
 use pages::Pages;
-use profiler_profile::snapshot::{ColdRule, ContextStats, Growth, PageScans};
+use profiler_profile::snapshot::{ColdRule, ContextStats, Distribution, Growth, PageScans};
 use suspects::EarlierSuspects;
 
 /// Once this many blocks are live, a new block is censored at once.
@@ -51,6 +51,16 @@ pub struct Moment {
     /// The time since the attach.
     pub ns: u64,
     pub cpu: u16,
+}
+
+pub struct LiveBlock {
+    pub address: u64,
+    pub size: u64,
+    /// How many real blocks it represents.
+    pub weight: f32,
+    /// As [`ContextId::index`] gives it.
+    pub context: usize,
+    pub born_ns: u64,
 }
 
 /// A context's ended blocks, and its share of the live ones.
@@ -407,6 +417,19 @@ impl Heap {
 
     pub fn blocks(&self) -> usize {
         self.blocks.len()
+    }
+
+    /// In the order of their addresses.
+    pub fn live_blocks(&self) -> impl Iterator<Item = LiveBlock> {
+        self.blocks.iter().map(|&(address, Block { size, weight, context, born_ns, .. })| {
+            LiveBlock { address, size, weight, context: context.index(), born_ns }
+        })
+    }
+
+    /// No block that the context has freed in this window has lived longer.
+    pub fn longest_lifetime_ns(&self, context: usize) -> u64 {
+        let longest = self.contexts[context].stats.lifetimes.buckets().last();
+        longest.map_or(0, |it| Distribution::bounds(it.0).1.saturating_add(1).saturating_mul(1000))
     }
 
     pub fn contexts_in_window(&self) -> usize {

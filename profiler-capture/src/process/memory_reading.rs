@@ -15,6 +15,25 @@ pub struct MemoryReading {
     pub threads: u64,
 }
 
+/// The memory that a leak adds to, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Footprint {
+    /// Resident or in swap.
+    pub anonymous: u64,
+    /// The private, writable address space.
+    pub data: u64,
+}
+
+impl Footprint {
+    /// `None` once the process has exited.
+    pub fn take(pid: u32) -> Option<Self> {
+        let status = Status::read(pid);
+        let bytes = |label| status.numbers(label).next().map(|kib| u64::from(kib) << 10);
+        let anonymous = bytes("RssAnon:")? + bytes("VmSwap:").unwrap_or(0);
+        Some(Self { anonymous, data: bytes("VmData:").unwrap_or(0) })
+    }
+}
+
 impl MemoryReading {
     /// `None` once the process has exited.
     pub fn take(pid: u32) -> Option<Self> {

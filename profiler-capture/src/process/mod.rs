@@ -1,5 +1,6 @@
 //! A running process and its files, as `/proc` shows them.
 
+mod blocks;
 mod cgroup;
 mod eh_frame;
 mod files;
@@ -26,9 +27,10 @@ use procfs::FromRead;
 use procfs::process::{Stat, StatFlags, StatM};
 use rustc_hash::FxHashSet;
 
+pub use blocks::{BlockHeader, BlockReader, BlockState};
 pub use eh_frame::UnwindTable;
 pub use files::{MappedFile, memfd_seals, open_executable, open_mapped};
-pub use memory_reading::MemoryReading;
+pub use memory_reading::{Footprint, MemoryReading};
 pub use moved_code::Executable;
 pub use pinned::PinnedFile;
 pub use scheduling::SchedulingReader;

@@ -51,6 +51,8 @@ pub struct Collector {
     pub(super) listed_ns: u64,
     pub(super) listed_regions: usize,
     page_scanner: Option<Box<PageScanner>>,
+    /// The processor time that reading the blocks that outlive their windows has taken.
+    pub(super) reading_ns: u64,
 }
 
 impl Collector {
@@ -65,11 +67,16 @@ impl Collector {
             listed_ns: 0,
             listed_regions: 0,
             page_scanner: None,
+            reading_ns: 0,
         }
     }
 
     pub fn process(&self) -> &ProcessInfo {
         &self.setup.start.info
+    }
+
+    pub(super) fn searched_files(&self) -> impl Iterator<Item = &SearchedFile> {
+        self.open_files.values().map(|it| &*it.0)
     }
 
     fn report(&self, report: Report) {

@@ -10,6 +10,7 @@ mod router;
 mod router_tests;
 mod sample_ring;
 mod samples;
+mod survivors;
 mod tracker;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -154,7 +155,11 @@ impl TrackerHandle {
 
     /// The summary comes when the reader next wakes.
     pub fn ask_for_summary(&self) {
-        let message = Message::Input(self.id.number, Input::Summarize);
+        self.send_without_waking(Input::Summarize);
+    }
+
+    pub fn send_without_waking(&self, input: Input) {
+        let message = Message::Input(self.id.number, input);
         self.mailbox.0.send_without_waking((profiler_profile::os::monotonic_ns(), message));
     }
 

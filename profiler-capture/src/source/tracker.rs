@@ -79,8 +79,13 @@ impl Tracker {
                 return hit.is_none_or(|hit| self.apply(time_ns, &Event::Hit(&hit), has_time));
             }
             Input::Event(event) => {
-                if !self.apply(time_ns, event, has_time) {
+                let leaves_survivors = matches!(**event, Event::WindowClosed { .. })
+                    && self.collector.aggregator.follows_survivors(time_ns);
+                if (leaves_survivors && !has_time) || !self.apply(time_ns, event, has_time) {
                     return false;
+                }
+                if leaves_survivors {
+                    self.collector.read_survivors(time_ns);
                 }
                 if let Event::WindowClosed { source, .. } = **event {
                     self.summarize(time_ns);
@@ -213,8 +218,9 @@ impl Tracker {
 
     fn summarize(&mut self, time_ns: u64) {
         self.read_losses(time_ns);
-        let summary =
-            Report::Summary(self.collector.aggregator.summary(Role::Primary, time_ns).into());
+        let mut summary = self.collector.aggregator.summary(Role::Primary, time_ns);
+        summary.reading_ns = self.collector.reading_ns;
+        let summary = Report::Summary(summary.into());
         self.handle.reports.send_without_waking((self.handle.id, summary));
     }
 }

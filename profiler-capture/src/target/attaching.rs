@@ -11,7 +11,7 @@ use super::{PtraceStop, Secondary, Target};
 use crate::attachment::{Attachment, State, Trigger};
 use crate::event::{CaptureConfig, Event, Role, SOURCES};
 use crate::files::SearchedFile;
-use crate::governor::{Phase, Plan, Usage};
+use crate::governor::{Overhead, Phase, Plan, Usage};
 use crate::process::{self, Mapping};
 use crate::source::{Input, Report};
 
@@ -62,7 +62,10 @@ impl Target {
             was_interrupted: self.attachments[self.source as usize]
                 .as_ref()
                 .is_some_and(|it| it.handle.has_lapsed()),
-            overhead: self.attachments().map(|it| it.handle.overhead()).sum(),
+            overhead: Overhead {
+                reading_ns: self.summary.reading_ns as f64,
+                ..self.attachments().map(|it| it.handle.overhead()).sum()
+            },
             waiting_share: 1.0 - self.cpu_use.usable_share(),
             lasting_shares: self.lasting_shares(),
             cpu_share: self.cpu_use.cpu_share(),
@@ -70,6 +73,7 @@ impl Target {
             last_window_ns: self.summary.last_window_ns,
             ticks: self.attachments().map(|it| it.handle.slot.work.ticks.load(Relaxed)).sum(),
             anonymous_bytes: self.memory.anonymous,
+            is_growing: self.summary.is_growing,
             live_blocks: self.summary.blocks,
             live_bytes: self.summary.live_bytes,
             last_window: self.summary.last_window,

@@ -7,7 +7,8 @@ use profiler_profile::snapshot::Source;
 use super::Target;
 use crate::attachment::State;
 use crate::event::Event;
-use crate::process::{self, MemoryReading};
+use crate::process::{self, Footprint, MemoryReading};
+use crate::source::Input;
 
 /// A reading lists the process's mappings. So the next is taken only after this much growth, or
 /// an eighth of the growth so far.
@@ -64,6 +65,18 @@ impl Target {
     pub(super) fn note_anonymous_bytes(&mut self, bytes: u64) {
         if self.growth.is_due(bytes) && self.has_whole_recording() {
             self.send_memory_reading(false);
+        }
+    }
+
+    /// Where windows censor its blocks, the tracker follows them while this footprint grows.
+    pub(super) fn send_footprint(&self) {
+        let has_gaps = self.windows > u64::from(self.is_probed());
+        if has_gaps
+            && self.source == Source::Allocator
+            && !self.allocators.places_blocks()
+            && let Some(footprint) = Footprint::take(self.info.pid)
+        {
+            self.tracker.send_without_waking(Input::Event(Event::FootprintRead(footprint).into()));
         }
     }
 

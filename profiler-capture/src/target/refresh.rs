@@ -39,6 +39,7 @@ impl Target {
         }
         if is_unknown || pages != stat.rss || virtual_bytes != stat.vsize {
             self.read_memory();
+            self.send_footprint();
         } else if self.is_probed() {
             self.look_for_moved_code();
         }

@@ -9,6 +9,7 @@ mod allocator_functions;
 mod allocators;
 mod attach;
 mod budget;
+mod candidates;
 mod containers;
 mod counts;
 mod cross_check;

@@ -2,6 +2,7 @@
 
 #[path = "../../../fixtures/browser.rs"]
 mod browser;
+mod candidates;
 mod damaged_profiles;
 mod damaged_programs;
 mod debug_files;

@@ -123,6 +123,16 @@ fn the_flame_graph_follows_the_measure_the_zoom_and_the_search() {
 }
 
 #[test]
+fn leak_candidates_have_a_list_of_their_own_with_the_next_step() {
+    let mut page = Page::of(&[("service", &synthetic::service_with_candidates(41))], "report .");
+    assert_eq!((page.texts("#suspects li").len(), page.texts("#candidates li").len()), (1, 3));
+    assert_has(&page.texts("#candidates li")[0], &["3.0 KiB a second", "30 survivors", "token"]);
+    assert_has(&page.text("#next-step"), &["memprofd attach 41 --insert"]);
+    page.click("#candidates button", "token");
+    assert_eq!(page.texts(".detail li"), ["token app.cc:70", "main app.cc:10"]);
+}
+
+#[test]
 fn the_table_sorts_and_opens_a_stack_with_its_lines_and_accesses() {
     let mut page = Page::of_service();
     page.click("th button", "calls");

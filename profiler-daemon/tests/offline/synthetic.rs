@@ -156,6 +156,18 @@ pub fn service(pid: u32) -> Snapshot {
     snapshot
 }
 
+/// `token` leaks through two stacks, each more slowly than `copy` does.
+pub fn service_with_candidates(pid: u32) -> Snapshot {
+    let mut snapshot = service(pid);
+    snapshot.contexts.push(Context { stack: [6, 0].into(), ..snapshot.contexts[4].clone() });
+    for (context, survivors) in [(3, 40), (4, 20), (6, 30)] {
+        let bytes_per_second = (survivors * 1024 / 10) as f64;
+        let candidate = LeakCandidate { survivors, bytes_per_second, age_seconds: 90.0 };
+        snapshot.contexts[context].stats.leak_candidate = Some(candidate.into());
+    }
+    snapshot
+}
+
 /// Writes a profile as `record` does, and gives what its summary is made from.
 pub fn digest(dir: &std::path::Path, snapshot: &Snapshot) -> Digest {
     let (written, view, digest) =

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::json_stream::{close_list, object, open_list, separate};
 use super::measure::short_lived_bytes;
 use super::totals::{self, Totals};
-use super::{Filter, Margins, reasons};
+use super::{Filter, Margins, candidates, reasons};
 use crate::cgroup;
 use crate::import::Skipped;
 use crate::snapshot::{
@@ -96,9 +96,11 @@ impl<W: Write> JsonWriter<W> {
         let places = view.places.iter().map(|place| frames_json(view, place));
         let places = places.collect::<io::Result<Vec<_>>>()?;
         let unknown = unknown_members(view.snapshot);
+        let ranks = BTreeMap::from_iter(candidates(view).iter().map(|it| it.context).zip(1..));
         for (index, context) in view.contexts.iter().enumerate() {
             separate(out, before + index, "\n")?;
-            let object = context_object(kind, context, &view.snapshot.capture);
+            let object =
+                context_object(kind, context, ranks.get(&index).copied(), &view.snapshot.capture);
             open_list(out, &object, &unknown, "frames")?;
             for (depth, place) in view.stack(context).enumerate() {
                 separate(out, depth, "")?;
@@ -166,7 +168,12 @@ fn module(module: &Module) -> impl Serialize {
     object! { path: module.path.to_string_lossy(), build_id: build_id }
 }
 
-fn context_object(kind: &str, context: &MergedContext, capture: &Capture) -> impl Serialize {
+fn context_object(
+    kind: &str,
+    context: &MergedContext,
+    candidate_rank: Option<usize>,
+    capture: &Capture,
+) -> impl Serialize {
     let (stats, reason) = (context.stats(), context.stats().reason(capture));
     object! {
         kind: kind,
@@ -174,6 +181,11 @@ fn context_object(kind: &str, context: &MergedContext, capture: &Capture) -> imp
         totals: Totals::default().plus(stats),
         error: Margins::of(stats, capture),
         growth: stats.growth(capture),
+        leak_candidate: stats.leak_candidate.as_deref().map(|it| object! {
+            rank: candidate_rank,
+            #[serde(flatten)]
+            evidence: *it,
+        }),
         short_lived_bytes: short_lived_bytes(stats),
         min_size: stats.mib.min_size,
         max_size: stats.mib.max_size,

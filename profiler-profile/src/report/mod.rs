@@ -3,6 +3,7 @@
 mod accesses;
 mod advice;
 mod calls;
+mod candidates;
 pub mod diff;
 mod filter;
 mod folded;
@@ -26,6 +27,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+pub use candidates::candidates;
 pub use filter::Filter;
 pub use margins::Margins;
 pub use measure::Measure;

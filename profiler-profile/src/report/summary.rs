@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::totals::{self, Totals};
-use super::{Measure, accesses, overview, sites, suspects};
+use super::{Measure, accesses, candidates, overview, sites, suspects};
 use crate::export::Written;
 use crate::file::file_name;
 use crate::snapshot::{Place, View};
@@ -39,6 +39,10 @@ impl Digest {
         details.extend((snapshot.capture.ticks.hz > 0).then(|| accesses::overview(view)));
         if let Some(suspect) = suspects(view).first() {
             details.push(format!("leak suspect, {}: {}", suspect.rate(), suspect.site));
+        }
+        if let Some(candidate) = candidates(view).first() {
+            details.push(format!("leak candidate, {}: {}", candidate.rate(), candidate.site));
+            details.push(candidates::next_step(snapshot));
         }
         details.extend(overview::truncated_stacks(snapshot, &totals));
 

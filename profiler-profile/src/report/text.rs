@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::calls::Call;
 use super::overview::Fact;
-use super::{Filter, Measure, Options, accesses, overview, sites, suspects, totals};
+use super::{Filter, Measure, Options, accesses, candidates, overview, sites, suspects, totals};
 use crate::snapshot::{ContextStats, Truncation, View};
 use crate::terminal::palette::{AMOUNT, ASIDE, HEADING, Palette, WARNING};
 use crate::terminal::wording::{bytes, counted, percent, shortened};
@@ -42,6 +42,7 @@ pub fn write(
     report.sites(sort.unwrap_or(Measure::Allocated), limit.unwrap_or(TOP_SITES))?;
     report.mappings()?;
     report.suspects()?;
+    report.candidates()?;
     let known = RANKINGS.into_iter().filter(|it| it.is_in(view.snapshot));
     for measure in known.filter(|&it| sort.is_none_or(|sort| sort == it)) {
         let title = format!("Most {}", measure.noun());
@@ -117,6 +118,22 @@ impl Report<'_> {
             let (rate, number) = (self.palette.paint(WARNING, suspect.rate()), suspect.context + 1);
             writeln!(self.out, "  {rate}, {held}  context #{number}: {}", suspect.site)
         })
+    }
+
+    fn candidates(&mut self) -> io::Result<()> {
+        let all = candidates(self.view);
+        if all.is_empty() {
+            return Ok(());
+        }
+        self.heading(
+            "Leak candidates: their blocks outlive the windows, which is evidence and no measure",
+        )?;
+        for candidate in all.iter().take(self.rows) {
+            let rate = self.palette.paint(WARNING, candidate.rate());
+            write!(self.out, "  {rate}  context #{}", candidate.context + 1)?;
+            self.context(candidate.context)?;
+        }
+        writeln!(self.out, "  {}", candidates::next_step(self.view.snapshot))
     }
 
     /// Returns whether any context has a value.

@@ -1,5 +1,6 @@
 //! The stored model of a process's heap. Every other output is computed from it.
 
+mod candidate;
 mod class;
 mod coverage;
 mod distribution;
@@ -20,6 +21,7 @@ mod safeguard;
 mod stats;
 mod view;
 
+pub use candidate::LeakCandidate;
 pub use class::{Class, ColdRule, MAX_TICK_HZ, Reason};
 pub use coverage::{Coverage, GapMargins, Source};
 pub use distribution::Distribution;

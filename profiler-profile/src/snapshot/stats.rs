@@ -4,7 +4,9 @@ use std::mem::take;
 
 use profiler_common::mib::MemInfoBlock;
 
-use super::{Distribution, Evidence, Findings, GapMargins, Growth, Histograms, PageEvidence};
+use super::{
+    Distribution, Evidence, Findings, GapMargins, Growth, Histograms, LeakCandidate, PageEvidence,
+};
 
 /// What was measured of a context's blocks, scaled up where they were sampled. Live blocks count
 /// as if freed at the snapshot, and censored ones as if freed when they were last seen.
@@ -33,6 +35,8 @@ pub struct ContextStats {
     /// The growth that `history` does not show: that from before a gap or a merge, or that under a
     /// garbage collector's swings.
     pub earlier_growth: Option<Box<Growth>>,
+    /// `None` unless its blocks outlive the windows of a process that grows.
+    pub leak_candidate: Option<Box<LeakCandidate>>,
     /// Boxed to save memory, because the contexts of an exact profile have none.
     pub uncertainty: Option<Box<Uncertainty>>,
 }
@@ -108,6 +112,10 @@ impl ContextStats {
             let sum = self.earlier_growth.as_ref().map_or(growth, |own| own.plus(growth));
             self.earlier_growth = Some(sum.into());
         }
+        other
+            .leak_candidate
+            .iter()
+            .for_each(|it| self.leak_candidate.get_or_insert_default().add(it));
         if let Some(uncertainty) = &other.uncertainty {
             self.uncertainty.get_or_insert_default().add(uncertainty);
         }
@@ -129,7 +137,8 @@ impl ContextStats {
         let uncertainty = self.uncertainty.get_or_insert_default();
         uncertainty.add(&censored);
         uncertainty.live_bytes_variance = 0.0;
-        (self.peak_bytes, self.history, self.earlier_growth) = Default::default();
+        (self.peak_bytes, self.history, self.earlier_growth, self.leak_candidate) =
+            Default::default();
     }
 
     /// Multiplies the totals by `factor`. The live totals and the evidence are not scaled.

@@ -25,11 +25,12 @@ const LEAK_PERIOD_MS: u32 = 100;
 
 type Check = fn(&Setup) -> Result<()>;
 
-const CHECKS: [(&str, Check); 7] = [
+const CHECKS: [(&str, Check); 8] = [
     ("promtool passes the rules and their unit tests", rules_pass_promtool),
     ("a query shows the leak's rate", query_shows_rate),
     ("a query shows the leak's site", query_shows_site),
     ("the growing-heap alert fires, and no other", alert_fires),
+    ("a busy process's leak raises the candidate alert", candidate_alerts),
     ("promtool passes the metrics", metrics_pass_promtool),
     ("the rules and the dashboard name only metrics that exist", named_metrics_exist),
     ("every query of the dashboard has a result", dashboard_has_data),
@@ -40,7 +41,7 @@ struct Setup {
     leak_program: PathBuf,
     prometheus: Prometheus,
     daemon: Daemon,
-    _leak: Background,
+    _leaks: [Background; 2],
     scratch: TempDir,
 }
 
@@ -73,14 +74,19 @@ impl Setup {
         let leak_program = scratch.path().canonicalize()?.join("leak");
         fixtures::compile("gcc", "leak.c", &leak_program).run()?;
 
-        let reach = Reach::Program(&leak_program);
+        let busy_program = scratch.path().join("busy_leak");
+        fixtures::compile("gcc", "busy_leak.c", &busy_program).run()?;
+
+        let reach = Reach::Folder(scratch.path());
         let daemon = Daemon::start(&binary.path(workspace)?, reach, &["--interval", "2s"])?;
         let rules = shipped::hastened(&fs::read_to_string(shipped.join("alerts.yml"))?)?;
         let prometheus = Prometheus::start(scratch.path(), &daemon.address, &rules)?;
         let mut leak = Command::new(&leak_program);
         leak.args([LEAK_BYTES, LEAK_PERIOD_MS].map(|number| number.to_string()));
         let leak = Background::start(&mut leak, &scratch.path().join("leak.log"))?;
-        Ok(Self { shipped, leak_program, prometheus, daemon, _leak: leak, scratch })
+        let mut busy = Command::new(busy_program);
+        let busy = Background::start(busy.arg("leak"), &scratch.path().join("busy_leak.log"))?;
+        Ok(Self { shipped, leak_program, prometheus, daemon, _leaks: [leak, busy], scratch })
     }
 
     fn read(&self, file: &str) -> Result<String> {
@@ -126,8 +132,19 @@ fn alert_fires(setup: &Setup) -> Result<()> {
     let growing = r#"alertname="MemprofdHeapGrowing", alertstate="firing""#;
     setup.prometheus.await_sample(&format!("ALERTS{{{growing}, {}}}", setup.leak_label()))?;
     // The other alerts take minutes to fire, but would be pending by now.
-    let others = setup.prometheus.query(r#"ALERTS{alertname!="MemprofdHeapGrowing"}"#)?;
+    let others = setup
+        .prometheus
+        .query(r#"ALERTS{alertname!~"MemprofdHeapGrowing|MemprofdLeakCandidate"}"#)?;
     ensure!(others.is_empty(), "{others:?}");
+    Ok(())
+}
+
+fn candidate_alerts(setup: &Setup) -> Result<()> {
+    let query = r#"ALERTS{alertname="MemprofdLeakCandidate"}"#;
+    setup.prometheus.await_sample(query)?;
+    for alert in setup.prometheus.query(query)? {
+        ensure!(alert.labels.get("site").is_some_and(|it| it.contains("site_item")), "{alert:?}");
+    }
     Ok(())
 }
 

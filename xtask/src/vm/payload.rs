@@ -14,7 +14,8 @@ use crate::workspace::Workspace;
 const ARCHIVE: &str = "payload.tar";
 const CHECKS: &str = "fixtures/guest/checks";
 /// Each program's name in the guest, its source, and further flags.
-const PROGRAMS: [(&str, &str, &[&str]); 17] = [
+const PROGRAMS: [(&str, &str, &[&str]); 18] = [
+    ("busy_leak", "busy_leak.c", &[]),
     ("confined", "confined.c", &[]),
     ("functions", "functions.c", &[]),
     ("leak", "leak.c", &[]),

@@ -58,8 +58,8 @@ impl Program {
         let overhead = Overhead {
             probes_ns,
             children_ns,
-            perf_events_ns: 0.0,
             sheddable_ns: self.sheddable_ns,
+            ..self.usage.overhead
         };
         let last_window_ns = self.last_window_ns;
         Usage {

@@ -41,6 +41,20 @@ fn a_process_that_keeps_growing_never_settles() {
 }
 
 #[test]
+fn a_slow_leak_keeps_its_windows_and_pays_for_the_reading_of_its_blocks() {
+    let (mut host, pid) = one(Source::Allocator, 0.3);
+    host.program(pid).usage.is_growing = true;
+    host.run_for(120);
+    assert!(host.measure(pid, 60).1 > 0.7 * BUDGET);
+    let lost = (0..60).map(|_| {
+        host.program(pid).usage.overhead.reading_ns += BUDGET / 2.0 * 1e9;
+        host.measure(pid, 1).1 / 60.0
+    });
+    assert!((0.3..0.6).contains(&(lost.sum::<f64>() / BUDGET)));
+    assert!((0.8..1.2).contains(&(host.governor.overhead(pid) / BUDGET)));
+}
+
+#[test]
 fn time_that_a_process_waits_for_a_cpu_earns_nothing() {
     let (mut host, pid) = one(Source::Allocator, 0.015);
     host.program(pid).usage.waiting_share = 0.985;

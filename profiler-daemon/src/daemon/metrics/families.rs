@@ -214,6 +214,11 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
     )
     .add_each(labels, "site", top_sites(processes, |it| &it.growth_rates));
     out.gauge(
+        "memprofd_leak_candidate_bytes_per_second",
+        "The estimated rate of sites whose blocks outlive the windows, at the last snapshot.",
+    )
+    .add_each(labels, "site", top_sites(processes, |it| &it.candidate_rates));
+    out.gauge(
         "memprofd_site_allocated_bytes",
         "Bytes that the top sites of running processes had allocated at the last snapshot.",
     )

@@ -65,6 +65,8 @@ pub struct SiteMetrics {
     alloc_bytes: BySite,
     /// The growth of the leak suspects, in bytes per second.
     growth_rates: BySite,
+    /// The estimated rates of the leak candidates, in bytes per second.
+    candidate_rates: BySite,
 }
 
 type BySite = Vec<(String, u64)>;
@@ -109,7 +111,13 @@ impl SiteMetrics {
         let rates = suspects.map(|it| {
             (label(&it.site.replace("  ", " ")), it.growth.bytes_per_second.ceil() as u64)
         });
-        Self { cold_bytes, live_bytes, alloc_bytes, growth_rates: rates.collect() }
+        let candidates = report::candidates(view);
+        let sites = candidates.chunk_by(|a, b| a.site == b.site).take(TOP_SITES);
+        let candidate_rates = Vec::from_iter(sites.map(|contexts| {
+            let rate: f64 = contexts.iter().map(|it| it.evidence.bytes_per_second).sum();
+            (label(&contexts[0].site.replace("  ", " ")), rate.ceil() as u64)
+        }));
+        Self { cold_bytes, live_bytes, alloc_bytes, growth_rates: rates.collect(), candidate_rates }
     }
 }
 

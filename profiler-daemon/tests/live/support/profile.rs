@@ -49,6 +49,8 @@ pub struct Context {
     pub error: Option<Margins>,
     #[serde(deserialize_with = "nullable")]
     pub growth: Option<Object>,
+    #[serde(deserialize_with = "nullable")]
+    pub leak_candidate: Option<Object>,
     pub frames: Vec<Frame>,
     #[serde(deserialize_with = "nullable")]
     pub cut: Option<String>,

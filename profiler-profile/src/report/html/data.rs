@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::report::calls::Calls;
 use crate::report::overview::{self, Fact};
-use crate::report::{Filter, Measure, NO_STACK, TRUNCATED_ROOT, accesses, suspects};
+use crate::report::{Filter, Measure, NO_STACK, TRUNCATED_ROOT, accesses, candidates, suspects};
 use crate::snapshot::{Timeline, Truncation, View};
 use crate::terminal::wording;
 
@@ -35,6 +35,9 @@ pub struct PageData {
     /// The heat strips: a context, its cells, and the label of the right end.
     strips: Vec<(usize, Vec<u64>, String)>,
     suspects: Vec<(usize, String)>,
+    candidates: Vec<(usize, String)>,
+    /// How to measure the candidates.
+    next_step: String,
     timeline: Option<Timeline>,
     /// The size-lifetime histogram: a size bucket, a lifetime bucket, and their block count.
     size_lifetimes: Vec<(u8, u8, u64)>,
@@ -104,6 +107,8 @@ impl PageData {
             profile.strips.extend(strips.map(|strip| (index, strip.cells, strip.end)));
         }
         profile.suspects = suspects(view).iter().map(|it| (it.context, it.rate())).collect();
+        profile.candidates = candidates(view).iter().map(|it| (it.context, it.rate())).collect();
+        profile.next_step = candidates::next_step(snapshot);
         profile.timeline = Some(capture.timeline.clone()).filter(|it| it.step_ns > 0);
         profile.size_lifetimes = capture.size_lifetimes.cells().collect();
         let is_windowed = capture.coverage.unprobed_ns > 0;

@@ -189,6 +189,7 @@ fn context(record: Context, locations: usize) -> Result<model::Context> {
             uncertainty: record.uncertainty,
             history: record.history,
             earlier_growth: record.earlier_growth,
+            leak_candidate: record.leak_candidate,
             histograms: model::Histograms {
                 fine: record.fine_histogram,
                 coarse: record.coarse_histogram,

@@ -123,6 +123,7 @@ fn context(context: &model::Context) -> Context {
         coarse_histogram: stats.histograms.coarse.clone(),
         uncertainty: stats.uncertainty.clone(),
         history: stats.history.clone(),
+        leak_candidate: stats.leak_candidate.clone(),
         earlier_growth: stats.earlier_growth.clone(),
     }
 }

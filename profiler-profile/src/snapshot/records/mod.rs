@@ -13,8 +13,8 @@ pub use encode::encode;
 use prost::{Message, Oneof};
 
 use super::{
-    Coverage, Evidence, Findings, Growth, PageEvidence, PageScans, Provenance, Segment,
-    SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
+    Coverage, Evidence, Findings, Growth, LeakCandidate, PageEvidence, PageScans, Provenance,
+    Segment, SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
 };
 
 #[derive(Message)]
@@ -207,6 +207,8 @@ struct Context {
     pages: Option<Box<PageEvidence>>,
     #[prost(message, optional, boxed, tag = "17")]
     findings: Option<Box<Findings>>,
+    #[prost(message, optional, boxed, tag = "18")]
+    leak_candidate: Option<Box<LeakCandidate>>,
 }
 
 #[derive(Message)]

@@ -6,7 +6,7 @@ import { Profile, sum, unitOf, weightsOf } from "./profile.js";
 import { ContextTable, changeText, frameParts } from "./table.js";
 import { percent } from "./wording.js";
 
-const SUSPECTS_SHOWN = 5;
+const LEAKS_SHOWN = 5;
 
 /** @param {string} id */
 function readData(id) {
@@ -30,7 +30,9 @@ class ProfileView {
     byId("facts").replaceChildren(...factItems);
     byId("measures").replaceChildren(...columns.map((column) => this.measureTile(column)));
     byId("charts").hidden = this.profile.isDiff;
-    this.listSuspects();
+    this.listLeaks("suspects");
+    this.listLeaks("candidates");
+    byId("next-step").textContent = this.profile.data.next_step;
     this.measureBy(this.column);
     this.drawCharts();
   }
@@ -53,10 +55,11 @@ class ProfileView {
     return html("label", { title: column.noun }, radio, heading, html("b", {}, amount));
   }
 
-  listSuspects() {
-    const { suspects } = this.profile.data;
-    byId("suspects-section").hidden = suspects.length === 0;
-    const items = suspects.slice(0, SUSPECTS_SHOWN).map(([context, rate]) => {
+  /** @param {"suspects" | "candidates"} kind */
+  listLeaks(kind) {
+    const leaks = this.profile.data[kind];
+    byId(`${kind}-section`).hidden = leaks.length === 0;
+    const items = leaks.slice(0, LEAKS_SHOWN).map(([context, rate]) => {
       const reveal = () => {
         inputById("search").value = "";
         this.zoomTo([]);
@@ -66,7 +69,7 @@ class ProfileView {
       const site = plainButton(reveal, ...frameParts(shortName, position));
       return html("li", {}, html("span", { class: "warning" }, rate), ": ", site);
     });
-    byId("suspects").replaceChildren(...items);
+    byId(kind).replaceChildren(...items);
   }
 
   /** @param {import("./profile.js").Column} column */

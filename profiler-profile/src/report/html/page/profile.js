@@ -24,6 +24,8 @@ import { bytes, number } from "./wording.js";
  * @property {string[]} classes
  * @property {[number, number[], string][]} strips
  * @property {[number, string][]} suspects
+ * @property {[number, string][]} candidates
+ * @property {string} next_step
  * @property {{step_ns: number, live_bytes: number[]} | null} timeline
  * @property {[number, number, number][]} size_lifetimes
  * @property {string[]} chart_notes
