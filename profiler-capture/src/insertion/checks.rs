@@ -14,7 +14,8 @@ use super::image::Image;
 use super::loader::Loaded;
 use super::memory;
 use super::refusal::Refusal;
-use crate::arch::{PAGE_BYTES, comparisons, stub};
+use crate::arch::comparisons::{Compared, Search};
+use crate::arch::{PAGE_BYTES, stub};
 use crate::files::SearchedFile;
 use crate::probes::Privileges;
 use crate::seccomp::{Call, Filters, Outcome};
@@ -55,7 +56,9 @@ pub(super) fn program(pid: u32, files: &[(PathBuf, Arc<SearchedFile>)]) -> Resul
 }
 
 /// A copy of a function's address on the heap stays as it is, and would no longer equal the slot's.
-pub(super) fn comparisons(file: &Loaded, functions: &Functions) -> Result<()> {
+/// One in a global variable is replaced with the slot. Tells whether the file compares with such a one.
+pub(super) fn comparisons(file: &Loaded, functions: &Functions) -> Result<bool> {
+    const PART_BYTES: u64 = 16 << 20;
     let imports = file.elf().imports(|name| functions.first(name))?;
     let name_at = |slot: u64| match imports.get(&slot) {
         Some(&Import::Named(Some(definition), _)) => Some(&definition.name),
@@ -66,21 +69,26 @@ pub(super) fn comparisons(file: &Loaded, functions: &Functions) -> Result<()> {
         file.elf().addresses_of(".got.plt").map_or(0..0, |(start, size)| start..start + size);
     let is_wanted = |&slot: &u64| name_at(slot).is_some() && !lazy.contains(&slot);
     let slots = Vec::from_iter(imports.keys().copied().filter(is_wanted));
+    let search = Search { slots: &slots, is_slot: &|it| imports.contains_key(&it) };
+    let mut found = Vec::new();
     for &segment in file.elf().segments.iter().filter(|_| !slots.is_empty()) {
-        const PART_BYTES: u64 = 16 << 20;
         for offset in (0..segment.size).step_by(PART_BYTES as usize) {
             let size = (segment.size - offset).min(PART_BYTES + PAGE_BYTES);
-            let part = Section { file_offset: segment.file_offset + offset, vaddr: 0, size };
-            let code = file.elf().bytes(part)?;
-            let slot =
-                comparisons::compared_slot(&code, segment.vaddr.wrapping_add(offset), &slots);
-            if let Some(name) = slot.and_then(name_at) {
-                let function = String::from_utf8_lossy(name).into_owned();
-                bail!(Refusal::ComparesAddress { file: file_name(&file.path), function });
-            }
+            let code = file.elf().bytes(Section {
+                file_offset: segment.file_offset + offset,
+                vaddr: 0,
+                size,
+            })?;
+            found.extend(search.find(&code, segment.vaddr.wrapping_add(offset)));
         }
     }
-    Ok(())
+    if let Some(name) =
+        found.iter().find(|it| it.1 == Compared::Anything).and_then(|it| name_at(it.0))
+    {
+        let function = String::from_utf8_lossy(name).into_owned();
+        bail!(Refusal::ComparesAddress { file: file_name(&file.path), function });
+    }
+    Ok(!found.is_empty())
 }
 
 /// The ring needs more calls, and is never asked for under a filter. Gives the count of filters.

@@ -38,6 +38,8 @@ pub struct Insertion {
     pub(super) start: FilesOfStart,
     pub(super) functions: Functions,
     pub(super) bootstrap: Bootstrap,
+    /// The dynamic sections of the files that compare a function's address with a variable.
+    pub(super) comparing: Vec<u64>,
     /// How many seccomp filters have been checked.
     pub(super) filters: u32,
     /// The cache keeps a file only while this does.
@@ -83,10 +85,11 @@ impl Insertion {
         let is_ready =
             |control: Control| control.read_status(pid).is_some_and(|it| it.is_ready != 0);
         let is_present = code.iter().filter_map(Control::after).any(is_ready);
+        let mut comparing = Vec::new();
         if !is_present {
-            let later = loader.later_files(&memory, start.entries)?;
-            let mut all = start.files.iter().chain(&later);
-            all.try_for_each(|file| checks::comparisons(file, &functions))?;
+            for file in start.files.iter().chain(&loader.later_files(&memory, start.entries)?) {
+                comparing.extend(checks::comparisons(file, &functions)?.then_some(file.dynamic));
+            }
         }
         let bootstrap =
             Bootstrap::plan(pid, &memory, &start.files, &functions, &image, main_stack_top)?;
@@ -108,6 +111,7 @@ impl Insertion {
             start,
             functions,
             bootstrap,
+            comparing,
             filters,
             _files: files,
         });

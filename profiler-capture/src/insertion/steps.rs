@@ -120,10 +120,13 @@ impl Insertion {
         Ok(control)
     }
 
-    /// An allocator's calls to itself come while it holds its locks, and so are left alone.
+    /// An allocator's calls to itself come while it holds its locks, and so are left alone. So is
+    /// a slot that would differ from a variable with which it is compared.
     fn divert(&self, files: &[Loaded], are_of_start: bool) -> Result<()> {
         let is_allocator = |index| are_of_start && self.functions.allocators.contains(&index);
-        let mut others = files.iter().enumerate().filter(|it| !is_allocator(it.0));
+        let mut others = files.iter().enumerate().filter(|(index, file)| {
+            !is_allocator(*index) && !self.comparing.contains(&file.dynamic)
+        });
         others.try_for_each(|(_, file)| self.bootstrap.divert_slots(&self.memory, file))
     }
 

@@ -31,11 +31,12 @@ impl Growth {
         }
         let readings = Vec::from_iter(history.iter().chain([&live_bytes]).map(|&it| it as f64));
         let (first, last) = (readings[0], readings[readings.len() - 1]);
-        let mut highest = first;
+        let (mut highest, mut deepest_fall) = (first, 0.0);
         let rises: Vec<usize> = (1..readings.len())
             .filter(|&at| {
                 let is_rise = readings[at] > highest;
                 highest = highest.max(readings[at]);
+                deepest_fall = f64::max(deepest_fall, highest - readings[at]);
                 is_rise
             })
             .collect();
@@ -45,7 +46,9 @@ impl Growth {
             let part = &readings[third * readings.len() / 3..(third + 1) * readings.len() / 3];
             part.iter().copied().fold(f64::INFINITY, f64::min)
         };
-        let floor_rises = floor(0) <= floor(1) && floor(1) <= floor(2) && floor(0) < floor(2);
+        // The readings miss the bottom of a swing by chance, which must not pass for a rise.
+        let floor_rises =
+            floor(0) <= floor(1) && floor(1) <= floor(2) && floor(2) - floor(0) > deepest_fall;
         let usual_gap = (latest + 1 - began) as f64 / rises.len() as f64;
         let goes_on =
             (readings.len() - 1 - latest) as f64 <= STALL_GAPS * usual_gap && last >= 0.8 * highest;

@@ -40,8 +40,7 @@ unsafe extern "C" fn enter() {
     )
 }
 
-fn next() -> Option<Patch<usize>> {
-    let index = CONTROL.status.patched.load(Acquire) as usize;
+fn queued(index: usize) -> Option<Patch<usize>> {
     CONTROL.is_queued.get(index).filter(|it| it.load(Acquire) != 0)?;
     let Patch { address, old, new, protection, unloadable } = CONTROL.patches.get(index)?;
     let [address, old, new, protection, unloadable] =
@@ -52,7 +51,8 @@ fn next() -> Option<Patch<usize>> {
 pub extern "C" fn apply_queued() {
     let status = &CONTROL.status;
     let may_go_on = || status.patcher.load(Relaxed) == 0 && !sandbox::has_filter();
-    let Some(first) = next().filter(|_| may_go_on()) else { return };
+    let next = || status.patched.load(Acquire) as usize;
+    let Some(first) = queued(next()).filter(|_| may_go_on()) else { return };
     // This comes first, so that a busy loader costs the other threads no system call.
     let mut lock = if first.unloadable == 0 { None } else { LoaderLock::try_take() };
     if first.unloadable != 0 && lock.is_none() {
@@ -68,60 +68,78 @@ pub extern "C" fn apply_queued() {
         unsafe { super::start() };
         HAS_STARTED.store(true, Relaxed);
     }
-    let mut page = OpenPage::default();
-    while let Some(patch) = next() {
-        if patch.unloadable != 0 && lock.is_none() {
-            lock = LoaderLock::try_take();
-        }
-        if patch.unloadable != 0 && lock.is_none() {
+    // The pages come first, and then their words in one go, since the program may compare two of those.
+    loop {
+        let (first, mut pages) = (next(), OpenPages::default());
+        let end = first
+            + (first..).map_while(queued).take_while(|&it| pages.prepare(it, &mut lock)).count();
+        if end == first {
             break;
         }
-        let is_its_file = |file: &loader::File| file.dynamic as usize == patch.unloadable;
-        if patch.address != 0 && (patch.unloadable == 0 || loader::files().any(is_its_file)) {
-            status.failed.fetch_add((!page.apply(patch)).into(), Relaxed);
-        }
-        status.patched.fetch_add(1, Release);
+        (first..end).filter_map(queued).for_each(|patch| pages.apply(patch));
+        status.patched.store(end as u64, Release);
     }
-    drop(page);
     status.patcher.store(0, Release);
 }
 
-/// The page of the latest patch, which is writable.
+/// Pages that can be written, each with its own protection if that is to be restored.
 #[derive(Default)]
-struct OpenPage {
-    start: usize,
-    /// Its own protection, if that is to be restored.
-    protection: Option<usize>,
-}
+struct OpenPages([(usize, Option<usize>); 32]);
 
-impl OpenPage {
-    /// Tells whether the word could be written.
-    fn apply(&mut self, Patch { address, old, new, protection, .. }: Patch<usize>) -> bool {
-        let start = address & !(PAGE_BYTES - 1);
-        if start != self.start {
-            *self = Self::default();
-            let protection = (!sys::is_writable(address)).then_some(protection);
-            // SAFETY: the page only gains a permission.
-            let opens = |own| unsafe { sys::protect(&(start..start + PAGE_BYTES), own | WRITE) };
-            if !protection.is_none_or(opens) {
-                return false;
+impl OpenPages {
+    fn has(&self, address: usize) -> bool {
+        address != 0 && self.0.iter().any(|it| it.0 == address & !(PAGE_BYTES - 1))
+    }
+
+    /// Opens the patch's page if it should be. Tells whether the patch's turn has come.
+    fn prepare(&mut self, patch: Patch<usize>, lock: &mut Option<LoaderLock>) -> bool {
+        if patch.unloadable != 0 {
+            if lock.is_none() {
+                *lock = LoaderLock::try_take();
             }
-            (self.start, self.protection) = (start, protection);
+            if lock.is_none() || !is_still_loaded(patch) {
+                return lock.is_some();
+            }
         }
-        // SAFETY: the word is aligned and writable, and a wrapper behaves as its target does.
-        let word = unsafe { AtomicU64::from_ptr(address as *mut u64) };
-        let _has_changed_since = word.compare_exchange(old as u64, new as u64, SeqCst, Relaxed);
+        if patch.address == 0 || self.has(patch.address) {
+            return true;
+        }
+        let Some(free) = self.0.iter_mut().find(|it| it.0 == 0) else { return false };
+        let start = patch.address & !(PAGE_BYTES - 1);
+        if sys::is_writable(patch.address) {
+            *free = (start, None);
+        // SAFETY: the page only gains a permission.
+        } else if unsafe { sys::protect(&(start..start + PAGE_BYTES), patch.protection | WRITE) } {
+            // This takes the fault for a private copy now.
+            sys::is_writable(patch.address);
+            *free = (start, Some(patch.protection));
+        } else {
+            CONTROL.status.failed.fetch_add(1, Relaxed);
+        }
         true
     }
-}
 
-impl Drop for OpenPage {
-    fn drop(&mut self) {
-        if let Some(own) = self.protection {
-            // SAFETY: that is the protection that it had.
-            unsafe { sys::protect(&(self.start..self.start + PAGE_BYTES), own) };
+    fn apply(&self, Patch { address, old, new, .. }: Patch<usize>) {
+        if self.has(address) {
+            // SAFETY: the word is aligned and writable, and a wrapper behaves as its target does.
+            let word = unsafe { AtomicU64::from_ptr(address as *mut u64) };
+            let _has_changed_since = word.compare_exchange(old as u64, new as u64, SeqCst, Relaxed);
         }
     }
+}
+
+impl Drop for OpenPages {
+    fn drop(&mut self) {
+        for (start, own) in self.0.iter().filter_map(|it| Some((it.0, it.1?))) {
+            // SAFETY: that is the protection that it had.
+            unsafe { sys::protect(&(start..start + PAGE_BYTES), own) };
+        }
+    }
+}
+
+/// The loader's lock must be held.
+fn is_still_loaded(patch: Patch<usize>) -> bool {
+    loader::files().any(|file| file.dynamic as usize == patch.unloadable)
 }
 
 /// While this is held, no file is half loaded, and none is unloaded.

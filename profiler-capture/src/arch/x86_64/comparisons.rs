@@ -1,76 +1,193 @@
-//! Finds code that compares a pointer with the address in a GOT slot.
+//! Finds code that compares a pointer with the address of a function in a GOT slot.
 
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind,
     Register,
 };
+use rustc_hash::FxHashMap;
 
-/// How many instructions a loaded address is followed for.
+/// How many instructions a loaded address is followed for, and how far before the load that begins.
 const MAX_FOLLOWED: usize = 12;
+const BYTES_BEFORE: usize = 32;
 
-/// The length of a `mov` or a `cmp` with a 64-bit register and an address relative to `rip`.
+/// The length of a `mov`, `lea` or `cmp` with a 64-bit register and an address relative to `rip`.
 const INSTRUCTION_BYTES: usize = 7;
 
-/// Gives one of `slots` that `code`, which is at `start`, compares with something other than 0.
-pub(crate) fn compared_slot(code: &[u8], start: u64, slots: &[u64]) -> Option<u64> {
-    code.array_windows::<INSTRUCTION_BYTES>().enumerate().find_map(|(offset, bytes)| {
-        let &[0x48 | 0x4c, 0x39 | 0x3b | 0x8b, operands, ref distance @ ..] = bytes else {
-            return None;
+/// What the address is compared with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Compared {
+    /// A variable in some file's data.
+    Global,
+    Anything,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Value {
+    Function,
+    AddressOfGlobal,
+    Global,
+    Unknown,
+}
+
+pub(crate) struct Search<'a> {
+    /// Those of the functions.
+    pub slots: &'a [u64],
+    pub is_slot: &'a dyn Fn(u64) -> bool,
+}
+
+impl Search<'_> {
+    /// Gives a slot for each comparison in `code`, which is at `start`.
+    pub fn find(&self, code: &[u8], start: u64) -> Vec<(u64, Compared)> {
+        let at = |offset: usize| start.wrapping_add(offset as u64);
+        let address = |offset: usize| relative_address(&code[offset..], at(offset));
+        let compares = |offset: usize| {
+            let slot = address(offset).filter(|it| self.slots.contains(it))?;
+            // The other operand may have been loaded first.
+            let mut starts =
+                (offset.saturating_sub(BYTES_BEFORE)..=offset).filter(|&it| address(it).is_some());
+            let compared =
+                starts.find_map(|first| self.follow(&code[first..], at(first), at(offset)));
+            Some((slot, compared??))
         };
-        let ip = start.wrapping_add(offset as u64);
-        let distance = i64::from(i32::from_le_bytes(*distance)) + INSTRUCTION_BYTES as i64;
-        let slot = ip.wrapping_add_signed(distance);
-        (operands & 0xc7 == 0x05 && slots.contains(&slot) && compares(&code[offset..], ip))
-            .then_some(slot)
-    })
+        (0..code.len()).filter_map(compares).collect()
+    }
+
+    /// Gives `None` unless the code at `ip` runs straight on to `load`.
+    fn follow(&self, code: &[u8], ip: u64, load: u64) -> Option<Option<Compared>> {
+        let (mut registers, mut factory) = (FxHashMap::default(), InstructionInfoFactory::new());
+        let mut followed = 0;
+        for next in Decoder::with_ip(64, code, ip, DecoderOptions::NONE) {
+            (followed > 0 || next.ip() <= load).then_some(())?;
+            followed += usize::from(next.ip() >= load);
+            let operands = [0, 1].map(|index| self.value(&next, index, &registers));
+            if next.mnemonic() == Mnemonic::Cmp && followed > 0 {
+                match operands {
+                    [Some(Value::Function), Some(other)] | [Some(other), Some(Value::Function)] => {
+                        let is_global = other != Value::Unknown;
+                        return Some(Some(if is_global {
+                            Compared::Global
+                        } else {
+                            Compared::Anything
+                        }));
+                    }
+                    _ => {}
+                }
+            }
+            for used in factory
+                .info(&next)
+                .used_registers()
+                .iter()
+                .filter(|it| super::is_write(it.access()))
+            {
+                registers.remove(&used.register().full_register());
+            }
+            let copied = match next.mnemonic() {
+                Mnemonic::Lea if next.is_ip_rel_memory_operand() => Some(Value::AddressOfGlobal),
+                Mnemonic::Mov if next.op0_kind() == OpKind::Register => operands[1],
+                _ => None,
+            };
+            registers.extend(copied.map(|it| (next.op0_register(), it)));
+            let goes_on = [FlowControl::Next, FlowControl::ConditionalBranch];
+            if followed > MAX_FOLLOWED || !goes_on.contains(&next.flow_control()) {
+                break;
+            }
+        }
+        (followed > 0).then_some(None)
+    }
+
+    /// Gives `None` for a constant.
+    fn value(
+        &self,
+        at: &Instruction,
+        index: u32,
+        registers: &FxHashMap<Register, Value>,
+    ) -> Option<Value> {
+        let of = |register| registers.get(&register).copied().unwrap_or(Value::Unknown);
+        Some(match (index < at.op_count()).then(|| at.op_kind(index))? {
+            OpKind::Register => of(at.op_register(index)),
+            OpKind::Memory if at.is_ip_rel_memory_operand() => match at.ip_rel_memory_address() {
+                slot if self.slots.contains(&slot) => Value::Function,
+                slot if (self.is_slot)(slot) => Value::AddressOfGlobal,
+                _ => Value::Global,
+            },
+            OpKind::Memory if of(at.memory_base()) == Value::AddressOfGlobal => Value::Global,
+            OpKind::Memory => Value::Unknown,
+            _ => return None,
+        })
+    }
 }
 
-fn compares(code: &[u8], ip: u64) -> bool {
-    let mut decoder = Decoder::with_ip(64, code, ip, DecoderOptions::NONE);
-    let first = decoder.decode();
-    if first.mnemonic() == Mnemonic::Cmp {
-        return true;
-    }
-    let (loaded, mut factory) = (first.op0_register(), InstructionInfoFactory::new());
-    for next in decoder.into_iter().take(MAX_FOLLOWED) {
-        if is_comparison_of(&next, loaded) {
-            return true;
-        }
-        let mut used = factory.info(&next).used_registers().iter();
-        let is_lost =
-            used.any(|it| it.register().full_register() == loaded && super::is_write(it.access()));
-        let goes_on = [FlowControl::Next, FlowControl::ConditionalBranch];
-        if is_lost || !goes_on.contains(&next.flow_control()) {
-            break;
-        }
-    }
-    false
-}
-
-fn is_comparison_of(instruction: &Instruction, register: Register) -> bool {
-    let is_value = matches!(instruction.op1_kind(), OpKind::Register | OpKind::Memory);
-    instruction.mnemonic() == Mnemonic::Cmp
-        && is_value
-        && [instruction.op0_register(), instruction.op1_register()].contains(&register)
+/// The address that such an instruction at the start of `code` refers to.
+#[inline]
+fn relative_address(code: &[u8], ip: u64) -> Option<u64> {
+    let &[0x48 | 0x4c, 0x39 | 0x3b | 0x8b | 0x8d, operands, ref distance @ ..] =
+        code.first_chunk::<INSTRUCTION_BYTES>()?
+    else {
+        return None;
+    };
+    let distance = i64::from(i32::from_le_bytes(*distance)) + INSTRUCTION_BYTES as i64;
+    (operands & 0xc7 == 0x05).then(|| ip.wrapping_add_signed(distance))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const FUNCTION: u32 = 0x2000;
+    const SLOT_OF_GLOBAL: u32 = 0x2008;
+    const GLOBAL: u32 = 0x3000;
+
+    enum Part {
+        /// An opcode and its register, with that address.
+        Relative(u8, u8, u32),
+        Other(&'static [u8]),
+    }
+
+    fn compared(parts: &[Part]) -> Option<Compared> {
+        let mut code = Vec::new();
+        for part in parts {
+            match *part {
+                Part::Relative(opcode, register, address) => {
+                    let distance = address - code.len() as u32 - INSTRUCTION_BYTES as u32;
+                    code.extend(
+                        [0x48, opcode, register << 3 | 5].into_iter().chain(distance.to_le_bytes()),
+                    );
+                }
+                Part::Other(bytes) => code.extend(bytes),
+            }
+        }
+        let search =
+            Search { slots: &[FUNCTION.into()], is_slot: &|it| it == u64::from(SLOT_OF_GLOBAL) };
+        search.find(&code, 0).first().map(|it| it.1)
+    }
+
     #[test]
-    fn a_comparison_is_told_from_a_call_a_store_and_a_test_for_null() {
-        let is_found = |opcode: u8, rest: &[u8]| {
-            let code = [&[0x48, opcode, 0x05, 0xf9, 0x0f, 0, 0], rest].concat();
-            compared_slot(&code, 0x1000, &[0x2000]).is_some()
-        };
-        let (mov, cmp_rax_rdi) = (0x8b, [0x48, 0x39, 0xc7]);
-        assert!(is_found(0x3b, &[]) && is_found(0x39, &[]));
-        assert!(is_found(mov, &cmp_rax_rdi));
-        assert!(is_found(mov, &[0x55, 0x48, 0x39, 0x47, 0x08]), "cmp [rdi + 8], rax");
-        assert!(!is_found(mov, &[0xff, 0xd0, 0x48, 0x39, 0xc7]), "call rax");
-        assert!(!is_found(mov, &[0x48, 0x89, 0x07, 0x31, 0xc0, 0x48, 0x39, 0xc7]), "overwritten");
-        assert!(!is_found(mov, &[0x48, 0x83, 0xf8, 0x00]), "cmp rax, 0");
-        assert_eq!(compared_slot(&[0x48, 0x3b, 0x05, 0, 0, 0, 0], 0x1000, &[0x2000]), None);
+    fn a_comparison_is_told_from_other_uses_and_by_its_other_operand() {
+        use Compared::{Anything, Global};
+        use Part::{Other, Relative};
+        let ([mov, cmp], [rax, rdi]) = ([0x8b, 0x3b], [0, 7]);
+        let load = || Relative(mov, rax, FUNCTION);
+        let [with_rdi, with_field] = [&[0x48, 0x39, 0xc7][..], &[0x48, 0x39, 0x47, 0x08]];
+        assert_eq!(compared(&[Relative(cmp, rdi, FUNCTION)]), Some(Anything));
+        assert_eq!(compared(&[load(), Other(with_rdi)]), Some(Anything));
+        assert_eq!(
+            compared(&[Relative(mov, rdi, GLOBAL), load(), Other(with_field)]),
+            Some(Anything)
+        );
+
+        assert_eq!(compared(&[load(), Relative(cmp, rax, GLOBAL)]), Some(Global));
+        assert_eq!(compared(&[Relative(mov, rdi, GLOBAL), load(), Other(with_rdi)]), Some(Global));
+        assert_eq!(
+            compared(&[Relative(mov, rdi, SLOT_OF_GLOBAL), load(), Other(with_field)]),
+            Some(Global)
+        );
+
+        assert_eq!(compared(&[load(), Other(&[0xff, 0xd0]), Other(with_rdi)]), None, "call rax");
+        assert_eq!(
+            compared(&[load(), Other(&[0x31, 0xc0]), Other(with_rdi)]),
+            None,
+            "xor eax, eax"
+        );
+        assert_eq!(compared(&[load(), Other(&[0x48, 0x83, 0xf8, 0x00])]), None, "cmp rax, 0");
     }
 }

@@ -73,6 +73,17 @@ fn the_usual_filters_of_docker_and_systemd_are_no_obstacle() {
 }
 
 #[test]
+fn libraries_that_compare_their_hooks_with_malloc_and_free_are_no_obstacle() {
+    let lab = Lab::new();
+    let mut command = running(&lab, "gcc", &[]);
+    let mut target = start(command.env("LD_PRELOAD", "libxml2.so.2 libgnutls.so.30"));
+    assert!(["libxml2", "libgnutls"].iter().all(|it| maps(target.pid()).contains(it)));
+    let attach = insert(&lab, target.pid());
+    let truth = obey(&mut target, "r");
+    assert_is_true(&leave(&lab, attach), &truth);
+}
+
+#[test]
 fn a_container_needs_nothing_that_can_be_written_and_no_root() {
     let lab = Lab::new();
     running(&lab, "musl-gcc", &[]);
