@@ -90,7 +90,11 @@ impl DetachHandle {
     }
 
     pub(super) fn charge_page_copies(&self, probes: usize) {
-        self.charge(|it| it.overhead.probes_ns += self.linking.costs.page_copies_ns(probes));
+        let ns = self.linking.costs.page_copies_ns(probes);
+        self.charge(|it| {
+            it.overhead.probes_ns += ns;
+            it.overhead.page_copies_ns += ns;
+        });
     }
 
     pub(super) fn charge_child(&self, cpu_time: Duration) {

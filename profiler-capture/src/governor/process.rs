@@ -98,7 +98,7 @@ pub(super) struct Process {
     /// Its usage at the latest step, and the time of that step.
     pub usage: Usage,
     now: Duration,
-    /// The share of the budget's rate that it has spent since the step before.
+    /// The share of the budget's rate that its samples have taken since the step before.
     load: f64,
     recent_overhead: RecentOverhead,
     usual_anonymous: Option<f64>,
@@ -177,7 +177,7 @@ impl Process {
         let elapsed_ns = elapsed.as_nanos().max(1) as f64;
         if let Some(budget) = &mut self.budget {
             budget.update(&usage, now);
-            let spent_ns = overhead.enforced_ns() - last.overhead.enforced_ns();
+            let spent_ns = overhead.samples_ns() - last.overhead.samples_ns();
             self.load = spent_ns / (elapsed_ns * budget.bucket.rate);
         }
         if last.source != usage.source {
@@ -219,14 +219,16 @@ impl Process {
     fn review_window(&mut self, random: &mut fastrand::Rng) {
         let Usage { last_window: (count, bytes), overhead, source, is_growing, .. } = self.usage;
         let samples = if is_growing { SAMPLES_WHILE_GROWING } else { SAMPLES_IN_A_WINDOW };
+        self.last_window_cost =
+            overhead.since(std::mem::replace(&mut self.overhead_at_close, overhead));
+        let cost = self.last_window_cost;
         self.sample_bytes = MAX_INTERVAL.min(match source {
+            Source::Shim if cost.samples_ns() < cost.enforced_ns() / 2.0 => self.sample_bytes,
             Source::Shim => 4 * self.shim_interval(),
             _ if count > samples => bytes / samples,
             _ => 0,
         });
         self.settling.review(&self.usage, count.min(samples), self.now);
-        self.last_window_cost =
-            overhead.since(std::mem::replace(&mut self.overhead_at_close, overhead));
         // At random, so that windows do not fall in step with the process's own rhythm.
         (self.jitter, self.closed, self.was_cut_off) = (0.5 + random.f64(), self.now, true);
     }

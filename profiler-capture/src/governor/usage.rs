@@ -18,6 +18,8 @@ pub enum Phase {
 pub struct Overhead {
     /// To its own traps, and to the pages that are copied for its breakpoints.
     pub probes_ns: f64,
+    /// The part of that for the pages.
+    pub page_copies_ns: f64,
     /// In children that have inherited the breakpoints.
     pub children_ns: f64,
     /// To perf events, at context switches, new threads and mappings.
@@ -36,11 +38,17 @@ impl Overhead {
     fn plus(self, factor: f64, other: Self) -> Self {
         Self {
             probes_ns: self.probes_ns + factor * other.probes_ns,
+            page_copies_ns: self.page_copies_ns + factor * other.page_copies_ns,
             children_ns: self.children_ns + factor * other.children_ns,
             perf_events_ns: self.perf_events_ns + factor * other.perf_events_ns,
             sheddable_ns: self.sheddable_ns + factor * other.sheddable_ns,
             reading_ns: self.reading_ns + factor * other.reading_ns,
         }
+    }
+
+    /// What a wider interval between the shim's samples would lower.
+    pub fn samples_ns(&self) -> f64 {
+        self.probes_ns - self.page_copies_ns
     }
 
     /// What only a detach can stop.
