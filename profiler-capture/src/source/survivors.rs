@@ -16,12 +16,14 @@ impl Collector {
         if due.is_empty() {
             return;
         }
-        let mut reader = self.open_block_reader();
+        let (mut reader, count) = (self.open_block_reader(), due.len());
         let readings = due.into_iter().map(|(address, size)| {
             (address, reader.as_mut().map_or(BlockState::Unread, |it| it.state(address, size)))
         });
         self.apply(time_ns, &Event::BlocksRead(readings.collect()), true);
-        self.reading_ns += (thread_cpu_time() - start).as_nanos() as u64;
+        let took = thread_cpu_time() - start;
+        log::debug!("read {count} blocks of process {} in {took:?}", self.process().pid);
+        self.reading_ns += took.as_nanos() as u64;
     }
 
     fn open_block_reader(&self) -> Option<BlockReader> {

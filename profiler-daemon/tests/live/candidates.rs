@@ -1,7 +1,6 @@
 //! Leak candidates in processes that are probed in windows.
 
-use std::fs::{self, File};
-use std::io::BufReader;
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -55,14 +54,21 @@ fn only_the_leak_is_a_candidate_under_each_allocator_and_none_without_it() {
 }
 
 #[test]
-fn a_candidate_replays_from_the_saved_events() {
+fn a_candidate_replays_from_the_saved_events_and_placed_blocks_are_never_read() {
     let lab = Lab::new();
-    let leak = start_leak(&lab.build("gcc", "busy_leak.c"), "");
+    let (program, with_allocator) = (lab.build("gcc", "busy_leak.c"), lab.path("own-allocator"));
+    // An allocator in the executable is probed in windows, although the shim is there.
+    let mut compile = crate::fixtures::compile("gcc", "busy_leak.c", &with_allocator);
+    run(compile.args(["-l:libjemalloc_pic.a", "-lm"]));
+    let (leak, watched) =
+        (start_leak(&program, ""), start_leak(&with_allocator, &lab.shim_with_pages()));
     let folder = lab.path("events");
     fs::create_dir(&folder).unwrap();
     let mut attach = memprofd();
-    attach.args(["attach", &leak.pid().to_string(), "--budget", "1%", "-o"]).arg(lab.output_dir());
-    let attach = Process::start(attach.env("MEMPROFD_SAVE_EVENTS", &folder));
+    attach.args(["attach", "--budget", "1%", "-o"]).arg(lab.output_dir());
+    attach.args([&leak, &watched].map(|it| it.pid().to_string()));
+    let mut attach = Process::start(attach.env("MEMPROFD_SAVE_EVENTS", &folder));
+    attach.await_stderr("memprofd: attached");
     // No profile is written before the end, so the leak's own size tells when it is old enough.
     let pages = || {
         let statm = fs::read_to_string(format!("/proc/{}/statm", leak.pid())).unwrap();
@@ -75,8 +81,14 @@ fn a_candidate_replays_from_the_saved_events() {
     let next_step = format!("memprofd attach {} --insert", leak.pid());
     assert!(summary.contains("leak candidate, ") && summary.contains(&next_step), "{summary}");
 
-    let mut written = Snapshot::read(&lab.output_file(".snapshot")).unwrap();
+    let events = |it: &Process| fs::read(folder.join(format!("{}-0.events", it.pid()))).unwrap();
+    let has_readings = |it| events(it).windows(13).any(|it| it == b"{\"BlocksRead\"");
+    assert_eq!([&leak, &watched].map(has_readings), [true, false]);
+    assert!(lab.profiles().iter().all(|it| it.source == "allocator" && it.windows > 2));
+
+    let folders = fs::read_dir(lab.output_dir()).unwrap().flatten();
+    let mut all = folders.map(|it| Snapshot::read(&it.path().join("heap.snapshot")).unwrap());
+    let mut written = all.find(|it| it.process.pid == leak.pid()).unwrap();
     written.locations.iter_mut().for_each(|location| location.frames.clear());
-    let events = File::open(folder.join(format!("{}-0.events", leak.pid()))).unwrap();
-    assert_eq!(profiler_capture::replay(BufReader::new(events)).unwrap(), [written]);
+    assert_eq!(profiler_capture::replay(&events(&leak)[..]).unwrap(), [written]);
 }

@@ -130,8 +130,15 @@ impl Report<'_> {
         )?;
         for candidate in all.iter().take(self.rows) {
             let rate = self.palette.paint(WARNING, candidate.rate());
-            write!(self.out, "  {rate}  context #{}", candidate.context + 1)?;
-            self.context(candidate.context)?;
+            writeln!(self.out, "  {rate}  context #{}", candidate.context + 1)?;
+            // Its site may be a wrapper that all of the program's allocations pass through.
+            let context = &self.view.contexts[candidate.context];
+            write_stack(
+                Call::stack(self.view, context),
+                context.truncation(),
+                self.palette,
+                self.out,
+            )?;
         }
         writeln!(self.out, "  {}", candidates::next_step(self.view.snapshot))
     }

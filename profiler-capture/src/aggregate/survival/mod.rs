@@ -45,6 +45,10 @@ const MAX_TAIL_NS: u64 = 10 * SECOND;
 /// alone, and then together with those that share this many of their innermost frames.
 const SHARED_FRAMES: [usize; 3] = [usize::MAX, 4, 2];
 
+/// A site that keeps less than this share of what another keeps is left out. Chance leaves a few
+/// survivors at any busy site: a leak takes a freed block's place, and happens to fill it alike.
+const MIN_SHARE_OF_FASTEST: f64 = 0.02;
+
 struct Survivor {
     size: u64,
     context: usize,
@@ -250,6 +254,7 @@ impl Survival {
         let mut found = FxHashMap::<usize, LeakCandidate>::default();
         let mut blocks = Vec::from_iter(self.blocks.values().filter(|_| self.is_growing(ns)));
         blocks.sort_by_key(|it| Reverse(it.since_ns));
+        let mut site_rates = FxHashMap::default();
         for depth in SHARED_FRAMES {
             let key = |context: usize| {
                 let stack = &stacks.all()[context].0;
@@ -266,6 +271,7 @@ impl Survival {
                 let growth = |span_ns| self.trend.rate(ns, span_ns);
                 let Some(verdict) = Verdict::of(&blocks, &deaths, ns, growth) else { continue };
                 for block in blocks.into_iter().filter(|it| verdict.counts(it, ns)) {
+                    site_rates.insert(block.context, verdict.bytes_per_second);
                     let candidate = found.entry(block.context).or_default();
                     candidate.survivors += 1;
                     candidate.bytes_per_second += block.bytes() / verdict.seconds;
@@ -273,6 +279,8 @@ impl Survival {
                 }
             }
         }
+        let fastest = site_rates.values().copied().fold(0.0, f64::max);
+        found.retain(|context, _| site_rates[context] >= MIN_SHARE_OF_FASTEST * fastest);
         found
     }
 }

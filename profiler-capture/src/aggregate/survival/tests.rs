@@ -128,11 +128,12 @@ fn nothing_is_read_or_kept_unless_the_memory_grows() {
 
 #[test]
 fn a_flood_of_survivors_is_thinned_out_and_keeps_its_rate() {
-    let flood = Site { rate: |_| 3e5, ..LEAK };
-    let model = Model::run(&[flood, LEAK], |now| 3e8 * now, 60, 1);
+    let [flood, stream] = [Site { rate: |_| 3e5, ..LEAK }, Site { rate: |_| 2e4, ..LEAK }];
+    let model = Model::run(&[flood, stream, LEAK], |now| 3e8 * now, 60, 1);
     assert!(model.most_blocks <= MAX_BLOCKS && model.survival.blocks.len() < 1000);
     let rates = model.rates();
-    assert!((2.2e8..3.8e8).contains(&rates[0]) && (8e4..12e4).contains(&rates[1]), "{rates:?}");
+    assert!((2.2e8..3.8e8).contains(&rates[0]) && (1.4e7..2.6e7).contains(&rates[1]), "{rates:?}");
+    assert_eq!(rates[2], 0.0, "it is too small a share of the flood");
 }
 
 #[test]

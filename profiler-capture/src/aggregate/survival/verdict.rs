@@ -18,7 +18,7 @@ const MIN_WINDOWS: usize = 5;
 const MIN_SPAN_PER_AGE: f64 = 3.0;
 
 /// Of the blocks that reach that age, this many may die for each one that survives.
-const MAX_DEATHS_PER_SURVIVOR: f64 = 0.3;
+const MAX_DEATHS_PER_SURVIVOR: f64 = 0.1;
 
 /// A site cannot keep more than this many times what its process gains.
 const MAX_RATE_PER_GROWTH: f64 = 2.0;
@@ -70,9 +70,10 @@ fn step_of(age_ns: u64) -> Option<usize> {
 pub(super) struct Verdict {
     step: usize,
     /// For how long the site has left survivors.
-    pub span_ns: u64,
+    span_ns: u64,
     /// The part of that time from which they are old enough to count.
     pub seconds: f64,
+    pub bytes_per_second: f64,
     /// The lower, the surer.
     doubt: f64,
 }
@@ -121,14 +122,16 @@ impl Verdict {
             return None;
         }
 
-        let verdict = Self {
+        let mut verdict = Self {
             step,
             span_ns: span_ns as u64,
             seconds: (span_ns - first_ns) * 1e-9,
+            bytes_per_second: 0.0,
             doubt: deaths / count + 1.0 / ages.len() as f64,
         };
         let bytes: f64 = all.iter().filter(|it| verdict.counts(it, ns)).map(|it| it.bytes()).sum();
-        let least_rate = bytes / verdict.seconds * (1.0 - 1.0 / (ages.len() as f64).sqrt());
+        verdict.bytes_per_second = bytes / verdict.seconds;
+        let least_rate = verdict.bytes_per_second * (1.0 - 1.0 / (ages.len() as f64).sqrt());
         (least_rate <= MAX_RATE_PER_GROWTH * growth(verdict.span_ns)?).then_some(verdict)
     }
 
