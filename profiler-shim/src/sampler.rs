@@ -45,7 +45,7 @@ impl Thread {
         is_new
     }
 
-    fn next_random(&self) -> u64 {
+    pub fn next_random(&self) -> u64 {
         let mut state = self.random.get();
         let number = poisson::random(&mut state);
         self.random.set(state);

@@ -21,6 +21,8 @@ pub struct Thread {
     pub resized: Cell<(usize, Sample)>,
     /// The same, if it is a placed block.
     pub resized_placed: Cell<usize>,
+    /// Whether an inserted sampler looks at each new block until the next sample.
+    pub checks_blocks: Cell<bool>,
 
     /// The start and the end of its stack, or zeros before the first walk.
     pub stack: Cell<[usize; 2]>,

@@ -23,7 +23,7 @@ pub struct Wrapper {
 }
 
 // SAFETY: all zeros is a valid value.
-static mut WRAPPERS: [Wrapper; MAX_WRAPPERS] = unsafe { core::mem::zeroed() };
+pub static mut WRAPPERS: [Wrapper; MAX_WRAPPERS] = unsafe { core::mem::zeroed() };
 
 /// Where the exports go on while every call is recorded.
 // SAFETY: all zeros is a valid value.

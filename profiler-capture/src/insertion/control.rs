@@ -6,10 +6,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use profiler_common::shim::MAX_WRAPPERS;
 use profiler_common::shim::insertion::{
     self as shared, DATA_BYTES, Function, MAX_PATCHES, Patch, Setup, Status, VERSION,
 };
-use profiler_common::shim::{ENTRY_BYTES, MAX_WRAPPERS};
 use rustc_hash::FxHashMap;
 
 use super::MAPPED_NAME;
@@ -63,7 +63,6 @@ impl Control {
         memory.write(field!(self, functions), bytemuck::cast_slice(&functions))?;
         let words = [
             setup.version,
-            setup.entry_points,
             setup.function_count,
             setup.main_stack_top,
             setup.files_of_start,
@@ -77,10 +76,9 @@ impl Control {
     /// The entry point of each function's wrapper. Another build of memprofd may have chosen them.
     pub(super) fn wrappers(self, memory: &Memory) -> Result<FxHashMap<u64, u64>> {
         let count = memory.word(field!(self, setup.function_count))?.min(MAX_WRAPPERS as u64);
-        let entries = (memory.word(field!(self, setup.entry_points))?..).step_by(ENTRY_BYTES);
         let bytes = memory.read(field!(self, functions), count as usize * size_of::<Function>())?;
-        let functions: Vec<[u64; 3]> = bytemuck::pod_collect_to_vec(&bytes);
-        Ok(functions.into_iter().map(|[target, ..]| target).zip(entries).collect())
+        let functions: Vec<[u64; 4]> = bytemuck::pod_collect_to_vec(&bytes);
+        Ok(functions.into_iter().map(|[target, entry, ..]| (target, entry)).collect())
     }
 
     fn queued(self, memory: &Memory) -> Result<usize> {

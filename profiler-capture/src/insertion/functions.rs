@@ -76,6 +76,11 @@ impl Functions {
         }
         ensure!(all.definitions.iter().any(|it| it.name == b"malloc"), Refusal::Starting);
         ensure!(all.wrapped.len() <= MAX_WRAPPERS, Refusal::TooManyFunctions);
+        // The first two get the quick entry points.
+        let busiest = [&b"malloc"[..], b"free"].map(|it| all.first(it).map(|it| it.target));
+        all.wrapped.sort_by_key(|function| {
+            busiest.iter().position(|&it| it == Some(function.target)).unwrap_or(busiest.len())
+        });
         Ok(all)
     }
 
@@ -117,7 +122,7 @@ fn wrapper(
     target: u64,
     signature: Signature,
 ) -> Option<Function> {
-    let function = |body, substitute| Function { target, substitute, signature, body };
+    let function = |body, substitute| Function { target, entry: 0, substitute, signature, body };
     let is_operator = signature.may_throw || name.contains("_Zd");
     // The C++ runtime's operators call `malloc` and `free`.
     if is_operator && !is_allocator {

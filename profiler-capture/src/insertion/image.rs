@@ -12,7 +12,11 @@ use object::{
     LittleEndian, Object, ObjectSegment, ObjectSymbol, ObjectSymbolTable, RelocationFlags,
     RelocationTarget,
 };
-use profiler_common::shim::insertion::{DATA_BYTES, ENTRY_POINTS_SYMBOL};
+use profiler_common::shim::ENTRY_BYTES;
+use profiler_common::shim::insertion::{
+    Body, DATA_BYTES, ENTRY_POINTS_SYMBOL, Function, QUICK_ENTRY_SYMBOLS,
+};
+use profiler_common::shim::specs::Role;
 use profiler_profile::file::descriptor_path;
 
 use crate::arch::PAGE_BYTES;
@@ -23,7 +27,6 @@ pub(super) struct Image {
     elf: ElfFile64<'static, LittleEndian>,
     pub code_bytes: u32,
     pub total_bytes: u32,
-    pub entry_points: u64,
 }
 
 impl Image {
@@ -31,9 +34,21 @@ impl Image {
         let elf = ElfFile64::parse(bytes)?;
         let data = elf.segments().last().context("the sampler has no segment")?;
         let total_bytes = (data.address() + data.size()).next_multiple_of(PAGE_BYTES) as u32;
-        let symbol = elf.symbol_by_name(ENTRY_POINTS_SYMBOL).context("the sampler is stripped")?;
-        let (code_bytes, entry_points) = (data.address() as u32, symbol.address());
-        Ok(Self { elf, code_bytes, total_bytes, entry_points })
+        let code_bytes = data.address() as u32;
+        Ok(Self { elf, code_bytes, total_bytes })
+    }
+
+    /// Gives each function its entry point in a sampler at `base`.
+    pub fn with_entry_points(&self, base: u64, functions: &[Function]) -> Result<Vec<Function>> {
+        let with_entry = |(index, &function): (usize, &Function)| {
+            let (name, offset) = match (index, function.body, function.signature.role) {
+                (0, Body::Malloc, _) | (1, _, Role::Free) => (QUICK_ENTRY_SYMBOLS[index], 0),
+                _ => (ENTRY_POINTS_SYMBOL, (index * ENTRY_BYTES) as u64),
+            };
+            let symbol = self.elf.symbol_by_name(name).context("the sampler is stripped")?;
+            Ok(Function { entry: base + symbol.address() + offset, ..function })
+        };
+        functions.iter().enumerate().map(with_entry).collect()
     }
 
     /// Does the loader's work. Every variable of the process but `variable` stays null.

@@ -107,7 +107,6 @@ impl Insertion {
         let [try_lock, unlock] = self.functions.mutex_functions.unwrap_or_default();
         let setup = Setup {
             version: VERSION,
-            entry_points: base + image.entry_points,
             function_count: self.functions.wrapped.len() as u64,
             main_stack_top: self.main_stack_top,
             files_of_start: self.start.entries as u64,
@@ -115,7 +114,7 @@ impl Insertion {
             try_lock,
             unlock,
         };
-        control.set_up(memory, setup, &self.functions.wrapped)?;
+        control.set_up(memory, setup, &image.with_entry_points(base, &self.functions.wrapped)?)?;
         self.command(ENTER)?;
         Ok(control)
     }

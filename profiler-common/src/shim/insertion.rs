@@ -21,6 +21,10 @@ pub const DATA_BYTES: u64 = 16 << 10;
 
 pub const ENTRY_POINTS_SYMBOL: &str = "memprofd_entry_points";
 
+/// Entry points that save a jump, for the first two functions. The first is for a [`Body::Malloc`],
+/// and the second for a function that frees its first argument.
+pub const QUICK_ENTRY_SYMBOLS: [&str; 2] = ["memprofd_malloc", "memprofd_free"];
+
 /// The mean bytes between samples for `attach --insert`. A leak of 100 KB a second then gives about
 /// 200 samples in a minute.
 pub const INTERVAL: u64 = 32 << 10;
@@ -32,8 +36,8 @@ pub const MAX_PATCHES: usize = 1 << 14;
 pub struct Control<Word, Byte> {
     pub setup: Setup<Word>,
     pub status: Status<Word>,
-    /// Each is a packed [`Function`], and gets the entry point with the same index.
-    pub functions: [[Word; 3]; MAX_WRAPPERS],
+    /// Each is a packed [`Function`].
+    pub functions: [[Word; 4]; MAX_WRAPPERS],
     /// Patches are only ever added.
     pub patches: [Patch<Word>; MAX_PATCHES],
     /// Not 0 for each patch that is complete. The last one stays 0.
@@ -45,7 +49,6 @@ pub struct Control<Word, Byte> {
 #[repr(C)]
 pub struct Setup<Word> {
     pub version: Word,
-    pub entry_points: Word,
     pub function_count: Word,
     pub main_stack_top: Word,
     /// How many files at the head of the loader's list came with the program's start.
@@ -107,6 +110,8 @@ pub enum Body {
 #[repr(C)]
 pub struct Function {
     pub target: u64,
+    /// The entry point with the function's index, or a quick one.
+    pub entry: u64,
     /// For `operator new`, the same allocator's `malloc` or `memalign`.
     pub substitute: u64,
     pub signature: Signature,
@@ -114,14 +119,14 @@ pub struct Function {
 }
 
 impl Function {
-    pub fn pack(self) -> [u64; 3] {
+    pub fn pack(self) -> [u64; 4] {
         // SAFETY: it has no padding.
         unsafe { transmute(self) }
     }
 
     /// # Safety
     /// The words must come from [`Self::pack`].
-    pub unsafe fn unpack(words: [u64; 3]) -> Self {
+    pub unsafe fn unpack(words: [u64; 4]) -> Self {
         // SAFETY: the caller's promise.
         unsafe { transmute(words) }
     }

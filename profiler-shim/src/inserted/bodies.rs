@@ -6,7 +6,7 @@ use core::mem::{offset_of, transmute};
 use super::threads::{self, first_choice};
 use crate::pages::Call;
 use crate::shared::insertion::{Body, Function};
-use crate::thread::thread;
+use crate::thread::{Thread, thread};
 use crate::wrappers::{self, Wrapper};
 use crate::{call, live};
 
@@ -34,7 +34,8 @@ macro_rules! count_down {
 
 /// Defines a body for a function with up to three arguments. `$size` puts the size into `r9`.
 macro_rules! allocating {
-    ($name:ident, $($size:expr),*) => {
+    ($(#[$attribute:meta])* $name:ident, [$($size:expr),*] $($operands:tt)*) => {
+        $(#[$attribute])*
         #[unsafe(naked)]
         unsafe extern "C" fn $name() {
             naked_asm!(
@@ -42,32 +43,76 @@ macro_rules! allocating {
                 ".cfi_startproc",
                 $($size,)*
                 count_down!(),
-                "push rax",
-                ".cfi_adjust_cfa_offset 8",
-                "call [r11 + {target}]",
-                "pop rcx",
-                ".cfi_adjust_cfa_offset -8",
-                "mov rdi, rax",
-                live::test_filter!(),
-                "jne {check}",
-                "mov rax, rdi",
-                "ret",
+                "cmp byte ptr [r8 + {checks}], 0",
+                "jne {checked}",
+                "jmp [r11 + {target}]",
                 ".cfi_endproc",
                 slow = sym call::call,
-                check = sym check,
+                checked = sym checked,
+                checks = const offset_of!(Thread, checks_blocks),
                 threads = sym threads::TABLE,
                 owner = const threads::OWNER,
                 factor = const live::HASH_FACTOR,
-                counts = sym live::COUNTS,
-                target = const offset_of!(Wrapper, target),
+                target = const offset_of!(Wrapper, target)
+                $($operands)*
             )
         }
     };
 }
 
-allocating!(malloc, "mov r9, rdi");
-allocating!(calloc, "mov r9, rdi; imul r9, rsi; jo {slow}");
-allocating!(realloc, live::test_filter!(), "jne {slow}", "mov r9, rsi");
+allocating!(malloc, ["mov r9, rdi"]);
+allocating!(calloc, ["mov r9, rdi; imul r9, rsi; jo {slow}"]);
+allocating!(realloc, [live::test_filter!(), "jne {slow}", "mov r9, rsi"], counts = sym live::COUNTS);
+allocating!(
+    #[cfg_attr(inserted, unsafe(export_name = "memprofd_malloc"))]
+    first_function,
+    ["lea r11, [rip + {wrappers}]", "mov r9, rdi"],
+    wrappers = sym wrappers::WRAPPERS
+);
+
+#[cfg_attr(inserted, unsafe(export_name = "memprofd_free"))]
+#[unsafe(naked)]
+unsafe extern "C" fn second_function() {
+    naked_asm!(
+        ".p2align 6",
+        ".cfi_startproc",
+        live::test_filter!(),
+        "jne 2f",
+        "jmp [rip + {wrappers} + {second} + {target}]",
+        "2: lea r11, [rip + {wrappers} + {second}]",
+        "jmp {slow}",
+        ".cfi_endproc",
+        slow = sym call::call,
+        factor = const live::HASH_FACTOR,
+        counts = sym live::COUNTS,
+        wrappers = sym wrappers::WRAPPERS,
+        second = const size_of::<Wrapper>(),
+        target = const offset_of!(Wrapper, target),
+    )
+}
+
+/// Calls the target, and looks whether its block is one that seems to be live.
+#[unsafe(naked)]
+unsafe extern "C" fn checked() {
+    naked_asm!(
+        ".cfi_startproc",
+        "push rax",
+        ".cfi_adjust_cfa_offset 8",
+        "call [r11 + {target}]",
+        "pop rcx",
+        ".cfi_adjust_cfa_offset -8",
+        "mov rdi, rax",
+        live::test_filter!(),
+        "jne {check}",
+        "mov rax, rdi",
+        "ret",
+        ".cfi_endproc",
+        check = sym check,
+        factor = const live::HASH_FACTOR,
+        counts = sym live::COUNTS,
+        target = const offset_of!(Wrapper, target),
+    )
+}
 
 extern "C" fn check(block: usize) -> usize {
     super::note_new_block(block);

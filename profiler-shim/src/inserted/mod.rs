@@ -10,10 +10,14 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicU64};
 
 use crate::shared::insertion::{Control, Function};
+use crate::thread::thread;
 use crate::unwind::{modules, stack};
 use crate::{clock, sampler, wrappers};
 
 pub const IS_BUILT: bool = cfg!(inserted);
+
+/// Until a free has been missed, new blocks are checked in one of this many gaps between samples.
+const CHECKED_SHARE: u64 = 8;
 
 #[cfg_attr(inserted, unsafe(link_section = ".bss.memprofd_control"))]
 // SAFETY: all zeros is a valid value.
@@ -64,6 +68,8 @@ pub fn around_sample<T>(sample: impl FnOnce() -> T) -> T {
     let result = sample();
     // SAFETY: only the flags for exceptions can have changed.
     unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const flags, options(nostack)) };
+    let (thread, has_missed) = (thread(), CONTROL.status.missed_frees.load(Relaxed) != 0);
+    thread.checks_blocks.set(has_missed || thread.next_random().is_multiple_of(CHECKED_SHARE));
     // The stub is no longer called by now, and memprofd may have found more words.
     patches::apply_queued();
     result
