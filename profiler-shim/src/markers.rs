@@ -53,7 +53,7 @@ macro_rules! note {
 }
 
 // These probes never run. A profiler sets the sampling interval by how many it attaches to,
-// and asks for a ring by the last one.
+// asks for a ring by the first of the last three, and forbids one by the other two.
 global_asm!(
     ".pushsection .stapsdt.base, \"aR\", @progbits",
     ".globl memprofd_marker_base",
@@ -67,10 +67,12 @@ global_asm!(
     ".rept 13",
     marker!("memprofd", "narrower", "{narrower}", ""),
     ".endr",
-marker!("memprofd", "ring", "{ring}", ""),
-".popsection",
-ring = sym RING,
-wider = sym WIDER,
+    ".rept 3",
+    marker!("memprofd", "ring", "{ring}", ""),
+    ".endr",
+    ".popsection",
+    ring = sym RING,
+    wider = sym WIDER,
     narrower = sym NARROWER,
     options(att_syntax),
 );
@@ -84,9 +86,9 @@ pub fn is_watched() -> bool {
     ALLOC.load(Relaxed) != 0
 }
 
-/// Whether the only reader of the probes would rather have a ring.
+/// Whether a reader would rather have a ring, and no second one has come.
 pub fn is_ring_wanted() -> bool {
-    RING.load(Relaxed) == 1 && ALLOC.load(Relaxed) == 1
+    RING.load(Relaxed) == 1 && is_watched()
 }
 
 #[inline(never)]

@@ -159,12 +159,6 @@ pub extern "C" fn forget(address: usize) -> bool {
     })
 }
 
-/// As [`forget`], for an address that is known to have been freed. Tells whether it was a sample's.
-#[inline(always)]
-pub fn forget_if_sampled(address: usize) -> bool {
-    live::contains(address).then(|| forget(address)).is_some()
-}
-
 /// As [`forget`], for a call that may fail. If it returns `true`, [`end_resize`] must follow.
 #[inline(always)]
 pub fn begin_resize(address: usize) -> bool {

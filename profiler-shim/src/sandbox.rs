@@ -30,6 +30,18 @@ pub fn forbids_counter() -> bool {
     FORBIDS_COUNTER.load(Relaxed)
 }
 
+/// An inserted sampler has not seen the thread's earlier calls.
+pub fn ask_about_counter() {
+    const PR_GET_TSC: usize = 25;
+    const PR_TSC_SIGSEGV: i32 = 2;
+    let mut mode = 0i32;
+    if !has_filter() {
+        // SAFETY: it writes an `int`.
+        unsafe { sys::call(SYS_PRCTL as isize, [PR_GET_TSC, &raw mut mode as usize]) };
+    }
+    FORBIDS_COUNTER.fetch_or(mode == PR_TSC_SIGSEGV, Relaxed);
+}
+
 /// Takes the first arguments of `prctl` or `syscall`, before the call.
 pub fn note_call(role: Role, arguments: [usize; 4]) {
     let [a, b, c, d] = arguments.map(|it| it as u32);

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use profiler_common::event::Allocation;
+use profiler_common::shim::insertion::MISSED_FREE;
 use profiler_profile::snapshot::{
     Capture, ColdRule, Context, Coverage, Losses, Safeguard, Snapshot, Source,
 };
@@ -290,6 +291,9 @@ impl Recording {
                 self.mappings.finish_move(thread, event.address, event.size, context, at);
             }
             Body::Returned(call, event, _) => self.allocate(call, event, context, at),
+            Body::Free(address) if address & MISSED_FREE != 0 && hit.source == Source::Shim => {
+                self.heap.note_missed_free(address & !MISSED_FREE, at);
+            }
             Body::Free(address) => self.heap.free(address, at),
             Body::FreeAll => self.own_losses.bulk_releases += 1,
             Body::Resize(address) => self.heap.begin_resize(thread, address, at),

@@ -105,7 +105,7 @@ pub struct ProbePoints {
     pub wider: Vec<ProbeSite>,
     /// The shim's USDT probes that each halve its sample interval while they are attached.
     pub narrower: Vec<ProbeSite>,
-    /// The shim's USDT probe that asks it to send its samples through a ring.
+    /// The shim's USDT probe that asks it to send its samples through a ring, and two that forbid that.
     pub ring_request: Vec<ProbeSite>,
     /// Where the shim has its table of live samples. An older shim has none.
     pub sample_table: Option<u64>,

@@ -32,6 +32,7 @@ use crate::probes::{Link, LinkKind};
 use crate::process;
 use crate::source::{self, TrackerHandle};
 use handle::{DetachHandle, Purpose};
+use interval::RingClaim;
 
 /// A file with the places in it that are to be probed.
 pub type FileSites = (Arc<SearchedFile>, Vec<ProbeSite>);
@@ -44,6 +45,7 @@ pub struct Attachment {
     pub is_drained: bool,
     /// These are of the open window.
     pub sees_mappings: bool,
+    ring_claim: Option<RingClaim>,
     tick_hz: u32,
     missed_ticks: Option<MissedTicks>,
     /// While the timers are shed: their rate, and the CPU time up to which they count as missed.
@@ -65,6 +67,7 @@ impl Attachment {
             state,
             is_drained: true,
             sees_mappings: false,
+            ring_claim: None,
             tick_hz: 0,
             missed_ticks: None,
             shed_ticks: None,
@@ -88,6 +91,7 @@ impl Attachment {
         self.state = self.state().after(trigger);
         if matches!(self.state, State::Detaching { .. } | State::Ended) {
             self.handle.detach();
+            self.ring_claim = None;
         }
     }
 
@@ -243,13 +247,14 @@ impl Attachment {
     }
 
     /// Gives the interval that is then in force.
-    fn set_interval(&self, files: &[Arc<SearchedFile>], bytes: u64) -> Result<u64> {
+    fn set_interval(&mut self, files: &[Arc<SearchedFile>], bytes: u64) -> Result<u64> {
         let shim =
             files.iter().find(|it| it.points.is_shim() && self.handle.source == Source::Shim);
         let Some(shim) = shim else { return Ok(DEFAULT_INTERVAL) };
         let (interval, wanted) = interval::probes_for(&shim.points, bytes);
-        let asks_for_ring = interval::may_make_ring(self.handle.tracker.id.pid);
-        let wanted = [wanted, if asks_for_ring { &shim.points.ring_request } else { &[] }].concat();
+        let pid = self.handle.tracker.id.pid;
+        let claim = self.ring_claim.get_or_insert_with(|| RingClaim::take(pid, &shim.mapped));
+        let wanted = [wanted, claim.probes(pid, &shim.points)].concat();
         let is_wanted = |offset: &u64| wanted.iter().any(|site| site.file_offset == *offset);
         self.handle.close(|purpose| matches!(purpose, Purpose::Interval(at) if !is_wanted(at)));
         let linked = self.handle.purposes();

@@ -71,6 +71,8 @@ struct ContextState {
     earlier: Option<Box<EarlierWindows>>,
     /// The [`Heap::peaks`] that `stats.peak_bytes` belongs to.
     peak: u64,
+    /// Whether its blocks can be freed unseen, so that none may count as live.
+    misses_frees: bool,
 }
 
 impl ContextState {
@@ -166,6 +168,21 @@ impl Heap {
         at: Moment,
     ) {
         self.add(address, Block::new(size, weight, context, at), at);
+        if self.contexts[context.index()].misses_frees {
+            self.censor_block(address, at);
+        }
+    }
+
+    fn censor_block(&mut self, address: u64, at: Moment) {
+        self.blocks.remove(address).into_iter().for_each(|it| self.retire(it, at, Fate::Lost));
+    }
+
+    /// The block was freed unseen, and the others of its context are likely to go the same way.
+    pub fn note_missed_free(&mut self, address: u64, at: Moment) {
+        let Some(context) = self.blocks.get(address).map(|it| it.context) else { return };
+        self.contexts[context.index()].misses_frees = true;
+        let own = self.blocks.iter().filter(|it| it.1.context == context).map(|it| it.0);
+        Vec::from_iter(own).into_iter().for_each(|address| self.censor_block(address, at));
     }
 
     /// As [`Self::allocate`] with a weight of 1, and quicker.

@@ -17,9 +17,10 @@ use crate::arch::stub::{self, JUMP_BYTES};
 use crate::arch::{PAGE_BYTES, padding};
 use crate::process::{self, Mapping};
 
-/// A program that allocates calls one of these.
+/// A program that allocates calls one of these. One that installs a seccomp filter calls one of the
+/// last two first, so the sampler's calls come before that filter, however long it has been idle.
 const TRIGGERS: &str = "malloc free calloc realloc posix_memalign aligned_alloc _Znwm _ZdlPv _ZdlPvm \
-    mallocx sdallocx mi_malloc mi_free tc_malloc tc_free je_malloc je_free";
+    mallocx sdallocx mi_malloc mi_free tc_malloc tc_free je_malloc je_free prctl syscall";
 
 /// The addresses that differ in the lowest byte alone.
 const REACH: u64 = 256;
@@ -85,6 +86,24 @@ impl Bootstrap {
 
     pub fn write_code(&self, memory: &Memory) -> Result<()> {
         self.code.iter().try_for_each(|(address, code)| memory.write(*address, code))
+    }
+
+    /// Has the loader lead the slots there that it has yet to bind.
+    pub fn divert_symbols(
+        &self,
+        memory: &Memory,
+        files: &[Loaded],
+        functions: &Functions,
+    ) -> Result<()> {
+        // An allocator's calls to itself would be bound too.
+        for it in functions.definitions.iter().filter(|it| !functions.allocators.contains(&it.file))
+        {
+            let value = files[it.file].address(memory.word(it.symbol)?);
+            if let Some(trigger) = self.triggers.iter().find(|trigger| trigger.target == value) {
+                memory.write(it.symbol, &[trigger.padding as u8])?;
+            }
+        }
+        Ok(())
     }
 
     /// The sampler must not be replacing slots yet. Those of a file that can be unloaded are looked at

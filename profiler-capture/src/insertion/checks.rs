@@ -1,9 +1,12 @@
 //! Decides whether the sampler could harm a process. Nothing here writes to it.
 
+use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+use procfs::FromRead;
+use procfs::process::{Limit, LimitValue, Limits};
 use profiler_common::shim::insertion::DATA_BYTES;
 use profiler_profile::elf::{Import, Section};
 use profiler_profile::file::file_name;
@@ -33,6 +36,36 @@ pub(super) fn tracers(pid: u32) -> Result<()> {
     process::tracer(pid).map_or(Ok(()), |tracer| bail!(Refusal::Debugger(tracer)))
 }
 
+/// The process must not run into a limit for the sampler's sake.
+pub(super) fn resources(pid: u32) -> Result<()> {
+    /// The sampler, its ring and its larger tables, with as much again to spare.
+    const NEEDED_BYTES: u64 = 16 << 20;
+    ensure!(process::stat(pid)?.state != 'T', Refusal::Stopped);
+    let limits = Limits::from_file(process::proc_path(pid, "limits"))?;
+    let soft = |limit: Limit| match limit.soft_limit {
+        LimitValue::Value(value) => value,
+        LimitValue::Unlimited => u64::MAX,
+    };
+    let [size, data, locked, resident] =
+        ["VmSize:", "VmData:", "VmLck:", "VmRSS:"].map(|it| process::status_bytes(pid, it));
+    // After `mlockall` new mappings are locked too. A process that is past that limit is exempt.
+    let locks_all = locked > resident / 2 && locked <= soft(limits.max_locked_memory);
+    let descriptors = fs::read_dir(process::proc_path(pid, "fd"))?.count() as u64;
+    for (wanted, limit, resource) in [
+        (size + NEEDED_BYTES, limits.max_address_space, "address space"),
+        (data + NEEDED_BYTES, limits.max_data_size, "data"),
+        (
+            if locks_all { locked + NEEDED_BYTES } else { 0 },
+            limits.max_locked_memory,
+            "locked memory",
+        ),
+        (descriptors + 2, limits.max_open_files, "open files"),
+    ] {
+        ensure!(wanted <= soft(limit), Refusal::Limit(resource));
+    }
+    Ok(())
+}
+
 /// The first of `files` is the executable, and the others are all that it maps as code.
 pub(super) fn program(pid: u32, files: &[(PathBuf, Arc<SearchedFile>)]) -> Result<()> {
     let safeguards = safeguards_of(files, Some(pid), false);
@@ -41,11 +74,14 @@ pub(super) fn program(pid: u32, files: &[(PathBuf, Arc<SearchedFile>)]) -> Resul
         bail!(Refusal::Safeguard(tool));
     }
     let SearchedFile { mapped, points, .. } = &*files[0].1;
-    let is_loader = points.soname.as_ref().is_some_and(|it| it.starts_with("ld-"));
-    ensure!(is_loader || !points.needed.is_empty(), Refusal::NoLoader);
-    // CPython contains mimalloc from 3.13 on, and uses it only when asked to.
-    let has_own = points.allocator.is_some() && !mapped.elf.exports_any(|it| it == b"PyMem_Malloc");
-    ensure!(!has_own && !points.traits.has_stripped_allocator, Refusal::StaticAllocator);
+    // The loader can be run as a command, and musl's is its C library too.
+    if !mapped.elf.exports_any(|it| it == b"_rtld_global" || it == b"_dl_debug_addr") {
+        ensure!(!points.needed.is_empty(), Refusal::NoLoader);
+        // CPython contains mimalloc from 3.13 on, and uses it only when asked to.
+        let has_own =
+            points.allocator.is_some() && !mapped.elf.exports_any(|it| it == b"PyMem_Malloc");
+        ensure!(!has_own && !points.traits.has_stripped_allocator, Refusal::StaticAllocator);
+    }
     let code = process::executable_mappings(pid)?;
     for (_, file) in files.iter().filter(|it| it.1.points.allocator.is_some()) {
         let mut own = code.iter().filter(|it| file.mapped.id.may_be_inode(it.inode));

@@ -20,4 +20,4 @@ pub use plan::{Insertion, Verdict};
 pub use refusal::Refusal;
 
 /// The path of the sampler's file, as `/proc/PID/maps` gives it.
-pub(crate) const MAPPED_NAME: &str = "/memfd:memprofd-sampler";
+pub const MAPPED_NAME: &str = "/memfd:memprofd-sampler";

@@ -1,5 +1,6 @@
 //! Everything that is worked out before the first write.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -87,6 +88,11 @@ impl Insertion {
         let is_present = code.iter().filter_map(Control::after).any(is_ready);
         let mut comparing = Vec::new();
         if !is_present {
+            checks::resources(pid)?;
+            // The sampler's file will be opened in the same way.
+            let link = code.first().map(|it| process::map_files_path(pid, it));
+            let opened = link.map(|it| process::open_path(&it).map_err(|it| it.kind()));
+            ensure!(!matches!(opened, Some(Err(ErrorKind::PermissionDenied))), Refusal::Privilege);
             for file in start.files.iter().chain(&loader.later_files(&memory, start.entries)?) {
                 comparing.extend(checks::comparisons(file, &functions)?.then_some(file.dynamic));
             }

@@ -10,6 +10,9 @@ pub enum Refusal {
     NoForcedWrites,
     /// The id of the process that traces it.
     Debugger(u32),
+    Stopped,
+    /// The name of a resource.
+    Limit(&'static str),
     Safeguard(Safeguard),
     NoLoader,
     UnknownLoader,
@@ -40,6 +43,8 @@ impl Refusal {
     pub fn instead(&self) -> &'static str {
         match self {
             Self::Privilege => "run memprofd as root",
+            Self::Stopped => "continue it first",
+            Self::Limit(_) => "raise that limit with prlimit",
             Self::Starting | Self::LoaderIsBusy => "try again in a moment",
             Self::Debugger(_) => {
                 "detach the debugger first, or use `memprofd attach` without --insert"
@@ -67,6 +72,8 @@ impl fmt::Display for Refusal {
             Self::Debugger(tracer) => {
                 return write!(out, "a debugger or another tracer, process {tracer}, is attached to it");
             }
+            Self::Stopped => "it is stopped",
+            Self::Limit(resource) => return write!(out, "it is too near its limit on {resource}"),
             Self::Safeguard(Safeguard::Sanitizer) => "a sanitizer owns its heap",
             Self::Safeguard(Safeguard::Translator) => "it runs under Valgrind or another translator",
             Self::Safeguard(_) => "a heap profiler records its allocator's callers",

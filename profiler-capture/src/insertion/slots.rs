@@ -53,9 +53,9 @@ impl<'a> Slots<'a> {
         }
         for it in &self.functions.definitions {
             let Some(entry) = self.wrappers.get(&it.target) else { continue };
-            let [old, new] = [it.target, *entry].map(|to| to.wrapping_sub(files[it.file].bias));
-            if self.memory.word(it.symbol)? == old {
-                patches.push(self.patch(it.symbol, old, new));
+            let (file, old) = (&files[it.file], self.memory.word(it.symbol)?);
+            if self.wrappers.get(&file.address(old)) == Some(entry) {
+                patches.push(self.patch(it.symbol, old, entry.wrapping_sub(file.bias)));
             }
         }
         patches.sort_by_key(|it| it.address);

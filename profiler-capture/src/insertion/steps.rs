@@ -27,19 +27,25 @@ impl Insertion {
     /// Leaves the sampler in the process, asleep.
     pub fn carry_out(self, waiting: Waiting) -> Result<()> {
         wait_until(waiting, || Ok(self.memory.try_lock()))?;
-        let control = match self.state()? {
-            (ENTER, base) => self.control_at(base)?,
-            _ => self.load(waiting).inspect_err(|_| _ = self.disarm())?,
-        };
-        control.forget_patcher_of_parent(&self.memory, self.info.inner_pid)?;
-        if control.status(&self.memory)?.is_ready == 0 {
-            self.redirect(control, waiting)?;
-        }
+        let mut waiting = |time| self.check_filters().and_then(|()| waiting(time));
+        let control = self.make_ready(&mut waiting).inspect_err(|_| _ = self.disarm())?;
         // The sampler takes these at its next sample.
         if control.is_idle(&self.memory)? {
             control.queue(&self.memory, &self.slots_to_replace(control)?)?;
         }
         Ok(())
+    }
+
+    fn make_ready(&self, waiting: Waiting) -> Result<Control> {
+        let control = match self.state()? {
+            (ENTER, base) => self.control_at(base)?,
+            _ => self.load(waiting)?,
+        };
+        control.forget_patcher_of_parent(&self.memory, self.info.inner_pid)?;
+        if control.status(&self.memory)?.is_ready == 0 {
+            self.redirect(control, waiting)?;
+        }
+        Ok(control)
     }
 
     /// The stub's command, and the rest of its word.
@@ -53,14 +59,29 @@ impl Insertion {
         }
     }
 
-    fn command(&self, command: u8) -> Result<()> {
+    fn check_filters(&self) -> Result<()> {
         let filters = process::seccomp_filters(self.info.pid);
         ensure!(filters <= self.filters, "it has just installed a seccomp filter; try again");
+        Ok(())
+    }
+
+    fn command(&self, command: u8) -> Result<()> {
+        self.check_filters()?;
         self.memory.write(self.bootstrap.state, &[command])
     }
 
+    /// Until the sampler is ready, it then does nothing more.
     fn disarm(&self) -> Result<()> {
-        self.memory.write(self.bootstrap.state, &[0])
+        let (command, result) = self.state()?;
+        let control = self.control_at(result).ok();
+        let is_ready =
+            control.and_then(|it| it.read_status(self.info.pid)).is_some_and(|it| it.is_ready != 0);
+        if (command == MAP && result << 8 == 0)
+            || (command == ENTER && control.is_some() && !is_ready)
+        {
+            self.memory.write(self.bootstrap.state, &[0])?;
+        }
+        Ok(())
     }
 
     fn control_at(&self, base: u64) -> Result<Control> {
@@ -77,6 +98,7 @@ impl Insertion {
         let is_ours = result << 8 == 0 || self.control_at(result).is_ok();
         ensure!(command <= MAP && is_ours, "the last word of its stack is in use");
         bootstrap.write_code(memory)?;
+        bootstrap.divert_symbols(memory, &self.start.files, &self.functions)?;
         self.divert(&self.start.files, true)?;
         if result == 0 || has_failed(result) {
             memory.write(bootstrap.state + ERROR_BYTE as u64, &[0])?;
@@ -137,6 +159,7 @@ impl Insertion {
     fn redirect(&self, control: Control, waiting: Waiting) -> Result<()> {
         let mut apply = |patches: &[Patch<u64>]| {
             checks::tracers(self.info.pid)?;
+            self.check_filters()?;
             control.queue(&self.memory, patches)?;
             wait_until(waiting, || control.is_idle(&self.memory))
         };

@@ -198,6 +198,15 @@ pub fn library_kib(pid: u32) -> Option<u32> {
     Status::read(pid).numbers("VmLib:").next()
 }
 
+/// One of the sizes in `/proc/PID/status`, or 0.
+pub fn status_bytes(pid: u32, label: &str) -> u64 {
+    Status::read(pid)
+        .field(label)
+        .next()
+        .and_then(|it| it.parse().ok())
+        .map_or(0, |kib: u64| kib << 10)
+}
+
 /// Whether a setuid program would take effect. In a user namespace, its owner is seldom mapped.
 pub fn may_gain_privilege(pid: u32) -> bool {
     Status::read(pid).numbers("NoNewPrivs:").all(|it| it == 0) && !is_in_user_namespace(pid)
@@ -268,9 +277,16 @@ impl Status {
         Self(String::from_utf8_lossy(&bytes).into_owned())
     }
 
+    fn field(&self, label: &str) -> impl Iterator<Item = &str> {
+        self.0
+            .lines()
+            .find_map(|line| line.strip_prefix(label))
+            .unwrap_or_default()
+            .split_whitespace()
+    }
+
     fn numbers(&self, label: &str) -> impl Iterator<Item = u32> {
-        let line = self.0.lines().find_map(|line| line.strip_prefix(label)).unwrap_or_default();
-        line.split_whitespace().filter_map(|number| number.parse().ok())
+        self.field(label).filter_map(|number| number.parse().ok())
     }
 }
 

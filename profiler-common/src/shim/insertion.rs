@@ -29,6 +29,9 @@ pub const QUICK_ENTRY_SYMBOLS: [&str; 2] = ["memprofd_malloc", "memprofd_free"];
 /// 200 samples in a minute.
 pub const INTERVAL: u64 = 32 << 10;
 
+/// Marks the address of a block that has turned out to be free, though no wrapper saw that.
+pub const MISSED_FREE: u64 = 1 << 62;
+
 pub const MAX_PATCHES: usize = 1 << 14;
 
 /// The sampler has atomics for `Word` and `Byte`, and memprofd plain numbers.

@@ -11,7 +11,7 @@ use profiler_capture::wake::Waker;
 use profiler_capture::{CaptureConfig, Policy, probes, process};
 use profiler_profile::snapshot::Snapshot;
 
-use super::insert;
+use super::insert::Insertions;
 use super::options::{AccessOptions, CaptureOptions, DaemonAddress, OutputOptions};
 use super::writer::{Finished, Writer};
 use crate::daemon::control::{Client, Reply, Request};
@@ -70,11 +70,14 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         ensure!(pid != std::process::id(), "memprofd cannot profile itself; name another process");
         process::open_pidfd(pid)?;
     }
+    let mut writer = None;
     if arguments.insert {
         let mut registry = arguments.capture.get(&arguments.output.debug_dir).registry;
         registry.hazards = probes::hazards();
-        let is_leaving = || messages.try_recv().is_ok();
-        insert::into_all(&arguments.pids, &registry, arguments.duration, is_leaving)?;
+        let insertions = Insertions::plan(&arguments.pids, &registry)?;
+        // No process is changed for a profile that could not be written.
+        writer = Some(Writer::start(&arguments.output)?);
+        insertions.carry_out(arguments.duration, || messages.try_recv().is_ok())?;
         arguments.sample.get_or_insert(profiler_common::shim::insertion::INTERVAL);
         arguments.access.access_hz.get_or_insert(INSERTED_TICK_HZ);
     } else {
@@ -89,15 +92,21 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     let options = arguments.capture.get(&arguments.output.debug_dir);
     let mut session =
         (!own.is_empty()).then(|| Session::of_chosen(options, &own, policy, &waker)).transpose()?;
-    let writer = Writer::start(&arguments.output)?;
+    let writer = writer.map_or_else(|| Writer::start(&arguments.output), Ok)?;
     let pids = Vec::from_iter(arguments.pids.iter().map(u32::to_string)).join(", ");
     let how = if client.is_some() { ", through the daemon" } else { "" };
     eprintln!("memprofd: attached to {pids}{how}; Ctrl-C leaves and writes the profile");
 
     let to_daemon = client.as_ref().map(Client::stream).transpose()?;
     let deadline = arguments.duration.and_then(|time| Instant::now().checked_add(time));
-    let mut attach =
-        Attach { messages, writer, deadline, awaits_daemon: client.is_some(), outcome: Ok(()) };
+    let mut attach = Attach {
+        messages,
+        writer,
+        sample_bytes,
+        deadline,
+        awaits_daemon: client.is_some(),
+        outcome: Ok(()),
+    };
     if let Some(mut client) = client {
         profiler_capture::thread::spawn("daemon", move || {
             // The daemon sends one profile for each process.
@@ -160,6 +169,8 @@ fn join_daemon(arguments: &Arguments, policy: Policy) -> Result<(Option<Client>,
 struct Attach {
     messages: Receiver<Message>,
     writer: Writer,
+    /// The interval that was asked for, or 0.
+    sample_bytes: u64,
     deadline: Option<Instant>,
     awaits_daemon: bool,
     outcome: Result<()>,
@@ -220,6 +231,13 @@ impl Attach {
         if capture.coverage.windows == 0 {
             self.outcome = Err(anyhow!("process {} could not be profiled", process.pid));
             return None;
+        }
+        if self.sample_bytes > 0 && capture.coverage.sample_bytes > 4 * self.sample_bytes {
+            log::info!(
+                "process {} allocated too fast, or got too little CPU time, to be sampled as densely \
+                 as asked within the budget; --budget raises that",
+                process.pid
+            );
         }
         Some(finished)
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use profiler_capture::allocators::AllocatorRegistry;
 use profiler_capture::files::{FileCache, SearchedFile};
+use profiler_capture::insertion::MAPPED_NAME;
 use profiler_capture::process::{self, Executable, MappedFile, ProcessImage};
 use profiler_profile::elf::ElfFile;
 use profiler_profile::file::{FileId, file_name};
@@ -58,7 +59,7 @@ impl Program {
         for mapping in process::executable_mappings(pid)? {
             if executable.code_replaced_by(&mapping).is_some() {
                 has_moved_code = true;
-            } else if mapping.inode != 0 {
+            } else if mapping.inode != 0 && mapping.path != Path::new(MAPPED_NAME) {
                 match process::open_mapped(pid, &root, &mapping)
                     .and_then(|it| cache.get(&it, &root, &mapping.path))
                 {

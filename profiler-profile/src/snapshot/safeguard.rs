@@ -125,8 +125,8 @@ impl Safeguard {
                  accesses from each other, so this one left them alone"
             }
             Self::StalePointer => {
-                "it calls its allocator by an address that it took before the sampler came; such \
-                 a free is seen only when the block is reused, and such an allocation never"
+                "it frees some blocks by an address of `free` that it took before the sampler came; \
+                 the blocks of those call stacks are censored, so their leaks are not seen"
             }
             Self::Unknown => "a later release of memprofd applied it; upgrade to see what it is",
         }

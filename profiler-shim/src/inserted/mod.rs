@@ -9,10 +9,10 @@ use core::arch::asm;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicU64};
 
-use crate::shared::insertion::{Control, Function};
+use crate::shared::insertion::{Control, Function, MISSED_FREE};
 use crate::thread::thread;
 use crate::unwind::{modules, stack};
-use crate::{clock, sampler, wrappers};
+use crate::{clock, live, report, sampler, wrappers};
 
 pub const IS_BUILT: bool = cfg!(inserted);
 
@@ -54,8 +54,10 @@ unsafe fn start() {
 /// A sampled block that is handed out again has been freed through one, and must not pass for a leak.
 #[inline(always)]
 pub fn note_new_block(address: usize) {
-    if sampler::forget_if_sampled(address) {
+    if live::contains(address) {
         CONTROL.status.missed_frees.fetch_add(1, Relaxed);
+        report::free(address | MISSED_FREE as usize);
+        sampler::forget(address);
     }
 }
 
@@ -71,6 +73,8 @@ pub fn around_sample<T>(sample: impl FnOnce() -> T) -> T {
     let (thread, has_missed) = (thread(), CONTROL.status.missed_frees.load(Relaxed) != 0);
     thread.checks_blocks.set(has_missed || thread.next_random().is_multiple_of(CHECKED_SHARE));
     // The stub is no longer called by now, and memprofd may have found more words.
-    patches::apply_queued();
+    if CONTROL.status.is_ready.load(Relaxed) != 0 {
+        patches::apply_queued();
+    }
     result
 }

@@ -20,7 +20,7 @@ use stacks::Slots;
 use crate::shared::ring::{Control, NO_SLOT, SAMPLES_BEFORE_RING, STACK_SLOTS, StackChange, kind};
 use crate::thread::{Thread, thread};
 use crate::unwind::{Cursor, cache, stack};
-use crate::{markers, sandbox, sys};
+use crate::{inserted, markers, sandbox, sys};
 
 /// Code in no file is announced by the megabyte, and this many times at most.
 const MAX_ANONYMOUS_ANNOUNCEMENTS: u32 = 1024;
@@ -184,6 +184,7 @@ pub fn note_trap() {
 
 #[cold]
 fn introduce(ring: &Ring, thread: &Thread) {
+    inserted::IS_BUILT.then(sandbox::ask_about_counter);
     let (earlier, stack) = (THREADS.fetch_add(1, Relaxed), stack::of(thread));
     // No thread has such an id, which the probes use for the same purpose.
     thread.number.set((1 << 30) | (earlier % (1 << 30)));

@@ -7,7 +7,7 @@ use iced_x86::{
 use rustc_hash::FxHashMap;
 
 /// How many instructions a loaded address is followed for, and how far before the load that begins.
-const MAX_FOLLOWED: usize = 12;
+const MAX_FOLLOWED: usize = 32;
 const BYTES_BEFORE: usize = 32;
 
 /// The length of a `mov`, `lea` or `cmp` with a 64-bit register and an address relative to `rip`.
@@ -45,52 +45,56 @@ impl Search<'_> {
             // The other operand may have been loaded first.
             let mut starts =
                 (offset.saturating_sub(BYTES_BEFORE)..=offset).filter(|&it| address(it).is_some());
-            let compared =
-                starts.find_map(|first| self.follow(&code[first..], at(first), at(offset)));
+            let compared = starts.find_map(|first| self.follow(code, start, at(first), at(offset)));
             Some((slot, compared??))
         };
         (0..code.len()).filter_map(compares).collect()
     }
 
-    /// Gives `None` unless the code at `ip` runs straight on to `load`.
-    fn follow(&self, code: &[u8], ip: u64, load: u64) -> Option<Option<Compared>> {
+    /// Gives `None` unless the code at `ip` runs straight on to `load`. From there it follows direct
+    /// jumps and calls too, since the address may be an argument.
+    fn follow(&self, code: &[u8], start: u64, mut ip: u64, load: u64) -> Option<Option<Compared>> {
         let (mut registers, mut factory) = (FxHashMap::default(), InstructionInfoFactory::new());
         let mut followed = 0;
-        for next in Decoder::with_ip(64, code, ip, DecoderOptions::NONE) {
-            (followed > 0 || next.ip() <= load).then_some(())?;
-            followed += usize::from(next.ip() >= load);
+        while followed < MAX_FOLLOWED
+            && let Some(rest) = code.get(ip.wrapping_sub(start) as usize..)
+        {
+            (followed > 0 || ip <= load).then_some(())?;
+            followed += usize::from(followed > 0 || ip == load);
+            let next = Decoder::with_ip(64, rest, ip, DecoderOptions::NONE).decode();
             let operands = [0, 1].map(|index| self.value(&next, index, &registers));
-            if next.mnemonic() == Mnemonic::Cmp && followed > 0 {
-                match operands {
-                    [Some(Value::Function), Some(other)] | [Some(other), Some(Value::Function)] => {
-                        let is_global = other != Value::Unknown;
-                        return Some(Some(if is_global {
-                            Compared::Global
-                        } else {
-                            Compared::Anything
-                        }));
-                    }
-                    _ => {}
-                }
-            }
-            for used in factory
-                .info(&next)
-                .used_registers()
-                .iter()
-                .filter(|it| super::is_write(it.access()))
+            if let [Some(Value::Function), Some(other)] | [Some(other), Some(Value::Function)] =
+                operands
+                && next.mnemonic() == Mnemonic::Cmp
+                && followed > 0
             {
-                registers.remove(&used.register().full_register());
+                let is_global = other != Value::Unknown;
+                return Some(Some(if is_global { Compared::Global } else { Compared::Anything }));
             }
-            let copied = match next.mnemonic() {
-                Mnemonic::Lea if next.is_ip_rel_memory_operand() => Some(Value::AddressOfGlobal),
-                Mnemonic::Mov if next.op0_kind() == OpKind::Register => operands[1],
+            let used = factory.info(&next).used_registers().iter();
+            for written in used.filter(|it| super::is_write(it.access())) {
+                registers.remove(&written.register().full_register());
+            }
+            registers.extend(match (next.mnemonic(), operands) {
+                (Mnemonic::Lea, _) if next.is_ip_rel_memory_operand() => {
+                    Some((next.op0_register(), Value::AddressOfGlobal))
+                }
+                (Mnemonic::Mov, [_, Some(value)]) if next.op0_kind() == OpKind::Register => {
+                    Some((next.op0_register(), value))
+                }
+                // A library stores the hook that it is given, and then looks at it.
+                (Mnemonic::Mov, [Some(Value::Global), Some(Value::Unknown)]) => {
+                    Some((next.op1_register(), Value::Global))
+                }
                 _ => None,
+            });
+            ip = match next.flow_control() {
+                FlowControl::Next | FlowControl::ConditionalBranch => next.next_ip(),
+                FlowControl::Call | FlowControl::UnconditionalBranch if followed > 0 => {
+                    next.near_branch_target()
+                }
+                _ => break,
             };
-            registers.extend(copied.map(|it| (next.op0_register(), it)));
-            let goes_on = [FlowControl::Next, FlowControl::ConditionalBranch];
-            if followed > MAX_FOLLOWED || !goes_on.contains(&next.flow_control()) {
-                break;
-            }
         }
         (followed > 0).then_some(None)
     }
@@ -175,7 +179,11 @@ mod tests {
             Some(Anything)
         );
 
+        let call_after_ret = Other(&[0xe8, 1, 0, 0, 0, 0xc3]);
+        assert_eq!(compared(&[load(), call_after_ret, Other(with_rdi)]), Some(Anything));
+
         assert_eq!(compared(&[load(), Relative(cmp, rax, GLOBAL)]), Some(Global));
+        assert_eq!(compared(&[load(), Relative(0x89, rdi, GLOBAL), Other(with_rdi)]), Some(Global));
         assert_eq!(compared(&[Relative(mov, rdi, GLOBAL), load(), Other(with_rdi)]), Some(Global));
         assert_eq!(
             compared(&[Relative(mov, rdi, SLOT_OF_GLOBAL), load(), Other(with_field)]),

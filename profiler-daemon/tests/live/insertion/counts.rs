@@ -37,7 +37,9 @@ fn counts_are_true_with_lazy_binding_full_relro_and_other_ways_to_link() {
 #[test]
 fn counts_are_true_on_musl() {
     let lab = Lab::new();
-    check(&lab, &mut running(&lab, "musl-gcc", &[]));
+    let mut command = running(&lab, "musl-gcc", &[]);
+    check(&lab, &mut command);
+    check(&lab, &mut crate::fixtures::wrap(Command::new("/lib/ld-musl-x86_64.so.1"), &command));
 }
 
 #[test]
@@ -123,8 +125,8 @@ fn a_free_by_an_old_address_is_a_counted_loss_and_no_leak() {
     let (measured, truth) =
         (Ledger::measured_in(&profile).of("site_stale"), truth.of("site_stale"));
     assert!(measured.alloc_bytes > truth.alloc_bytes / 2, "{measured:?}");
-    // The last round has a sample or two, which no reuse has shown to be free yet.
-    assert!(measured.live_bytes < 10 * (64 << 10), "{measured:?}");
+    assert_eq!(measured.live_bytes, 0);
+    assert!(profile.context_of("site_stale").censored_count > 0);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The sampler sleeps, wakes, is inherited, and is taken over by the daemon.
 
+use nix::sys::signal::Signal;
+
 use super::{
     assert_is_true, attach_command, attached, foretold, insert, leave, maps, obey, only_child,
     running, start,
@@ -94,9 +96,72 @@ fn an_idle_process_is_waited_for_and_a_killed_insertion_is_finished_by_the_next(
     let mut attach = waiting();
     until(|| {
         target.obey(" ");
-        lab.output_dir().exists().then_some(())
+        foretold(pid).contains("it has the sampler").then_some(())
     });
     attach.await_stderr("memprofd: attached");
+    let truth = obey(&mut target, "r");
+    assert_is_true(&leave(&lab, attach), &truth);
+}
+
+#[test]
+fn two_readers_that_start_together_both_get_every_sample() {
+    let (lab, other_lab) = (Lab::new(), Lab::new());
+    let mut target = start(running(&lab, "gcc", &[]).arg("idle"));
+    let mut first = Process::start(attach_command(&lab, target.pid()).arg("--insert"));
+    until(|| {
+        target.obey(" ");
+        foretold(target.pid()).contains("it has the sampler").then_some(())
+    });
+    first.await_stderr("memprofd: attached");
+    // The first has seen samples that the second has not, and would find the ring sooner.
+    target.obey(&" ".repeat(20));
+    let second = attached(&mut attach_command(&other_lab, target.pid()));
+    target.obey(&" ".repeat(50));
+    let truth = obey(&mut target, "rrr");
+    assert_is_true(&leave(&other_lab, second), &truth);
+    assert_is_true(&leave(&lab, first), &truth);
+}
+
+#[test]
+fn an_idle_process_does_not_hold_up_a_busy_one() {
+    let lab = Lab::new();
+    let mut command = running(&lab, "gcc", &[]);
+    let (busy, idle) = (start(&mut command), start(command.arg("idle")));
+    let attach =
+        attached(attach_command(&lab, idle.pid()).args(["--insert", &busy.pid().to_string()]));
+    assert!(attach.to_string().contains(&format!("{}: it has not called", idle.pid())), "{attach}");
+    assert!(foretold(busy.pid()).contains("it has the sampler"));
+}
+
+#[test]
+fn a_filter_that_comes_while_an_insertion_is_pending_kills_nothing() {
+    let lab = Lab::new();
+    let mut command = running(&lab, "gcc", &["-Wl,-z,lazy"]);
+    command.arg("idle");
+    for (calls_before, is_killed) in [(0, true), (1, true), (1, false)] {
+        let mut target = start(&mut command);
+        let mut attach = Process::start(attach_command(&lab, target.pid()).arg("--insert"));
+        attach.await_stderr("memprofd: waiting for process");
+        if calls_before > 0 {
+            target.obey(" ");
+            // By then its next step is queued.
+            until(|| maps(target.pid()).contains("memprofd-sampler").then_some(()));
+            foretold(target.pid());
+        }
+        attach.signal(if is_killed { Signal::SIGKILL } else { Signal::SIGINT });
+        assert!(!attach.finish().status.success());
+        target.obey("cr");
+        target.finish().succeeded();
+    }
+}
+
+#[test]
+fn a_process_that_may_not_read_the_counter_gets_a_ring_without_it() {
+    let lab = Lab::new();
+    let mut target = start(&mut running(&lab, "gcc", &[]));
+    target.obey("t");
+    let attach = insert(&lab, target.pid());
+    until(|| maps(attach.pid()).contains("memprofd-samples").then_some(()));
     let truth = obey(&mut target, "r");
     assert_is_true(&leave(&lab, attach), &truth);
 }

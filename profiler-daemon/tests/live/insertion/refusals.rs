@@ -63,6 +63,18 @@ fn an_allocator_that_no_slot_leads_to() {
 }
 
 #[test]
+fn a_process_near_one_of_its_limits() {
+    let lab = Lab::new();
+    let program = running(&lab, "gcc", &[]);
+    for (limit, cause) in [("--as=16000000", "address space"), ("--nofile=4", "open files")] {
+        let mut limited = Command::new("prlimit");
+        limited.arg(limit);
+        let target = start(&mut crate::fixtures::wrap(limited, &program));
+        assert_refused(&lab, target.pid(), cause, "prlimit");
+    }
+}
+
+#[test]
 fn a_sanitizer() {
     let lab = Lab::new();
     check(&lab, &mut running(&lab, "gcc", &["-fsanitize=address"]), "a sanitizer", "--exact");
