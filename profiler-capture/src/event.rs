@@ -202,8 +202,12 @@ pub struct AboutFile {
     pub id: FileId,
     pub has_allocator: bool,
     pub is_shim: bool,
+    /// Whether it is the shim's build that is inserted into a running process.
+    pub is_inserted: bool,
     /// The file offsets of its allocator functions.
     pub allocator_code: Vec<Range<u64>>,
+    /// The file offsets of its `malloc` and `free`.
+    pub busiest_functions: Vec<u64>,
     /// The file offsets at which the C library maps and frees for itself.
     pub c_library_code: Vec<Range<u64>>,
 }

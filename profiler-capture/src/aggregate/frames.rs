@@ -1,8 +1,10 @@
 //! Tells an allocator's own frames from the program's.
 
+use profiler_common::event::SavedRegisters;
 use profiler_profile::file::FileId;
 use rustc_hash::FxHashMap;
 
+use crate::arch;
 use crate::event::AboutFile;
 use crate::unwind::{AddressSpace, Code};
 
@@ -19,16 +21,18 @@ pub(super) enum Caller {
 pub(super) struct AllocatorFrames {
     exe: FileId,
     shim: Option<FileId>,
+    has_inserted_sampler: bool,
     files: FxHashMap<FileId, AboutFile>,
 }
 
 impl AllocatorFrames {
     pub fn new(exe: FileId) -> Self {
-        Self { exe, shim: None, files: FxHashMap::default() }
+        Self { exe, ..Self::default() }
     }
 
     pub fn add(&mut self, about: &AboutFile) {
         self.shim = about.is_shim.then_some(about.id).or(self.shim);
+        self.has_inserted_sampler |= about.is_inserted;
         if about.has_allocator
             || !about.allocator_code.is_empty()
             || !about.c_library_code.is_empty()
@@ -78,6 +82,18 @@ impl AllocatorFrames {
     pub fn is_library_call(&self, space: &AddressSpace, stack: &[u32]) -> bool {
         let leaf = stack.first().and_then(|&leaf| space.place_of(leaf));
         leaf.is_some_and(|(file, _)| self.is_allocator_library(file))
+    }
+
+    /// A compiler may load the address of `malloc` into a register before a loop that never ends. Those
+    /// calls then pass an inserted sampler by, and no other code has a reason to hold that address.
+    pub fn has_stale_address(&self, space: &AddressSpace, registers: &SavedRegisters) -> bool {
+        let is_function = |address| {
+            let Code::File { module, offset } = space.code_at(address) else { return false };
+            let file = space.modules()[module as usize].file.as_ref();
+            let about = file.and_then(|it| self.files.get(&it.id)).filter(|it| it.id != self.exe);
+            about.is_some_and(|it| it.busiest_functions.contains(&offset))
+        };
+        self.has_inserted_sampler && arch::callee_saved(registers).into_iter().any(is_function)
     }
 
     pub fn is_in_shim(&self, space: &AddressSpace, address: u64) -> bool {

@@ -16,7 +16,7 @@ mod window_tests;
 mod windows;
 
 use profiler_common::event::Allocation;
-use profiler_profile::snapshot::{Ending, Safeguard, Snapshot, Truncation};
+use profiler_profile::snapshot::{Ending, Safeguard, Snapshot, Source, Truncation};
 
 pub use recording::Summary;
 
@@ -230,6 +230,14 @@ impl Aggregator {
         }
         if !is_wanted {
             return Outcome::Applied;
+        }
+        if let (Body::Tick(tick), Source::Shim) = (hit.body, hit.source)
+            && self.frames.has_stale_address(&self.space, &tick.user)
+        {
+            self.recordings
+                .iter_mut()
+                .filter(|it| it.takes(hit))
+                .for_each(Recording::note_stale_address);
         }
         self.space.may_parse_tables = has_time;
         let (context, addresses) = match hit.body {

@@ -76,7 +76,7 @@ pub(super) struct Recording {
     lost_frees: u32,
     has_earlier_samples: bool,
     pub cold_rule: ColdRule,
-    /// Those that the page scans have brought.
+    /// Those that its own events have brought.
     safeguards: BTreeSet<Safeguard>,
     /// `None` until the first reading of the footprint.
     survival: Option<Box<Survival>>,
@@ -179,6 +179,10 @@ impl Recording {
     pub fn take_block_readings(&mut self, time_ns: u64, readings: &[(u64, BlockState)]) {
         let ns = self.since_start(time_ns);
         self.survival.iter_mut().for_each(|it| it.take_readings(ns, readings));
+    }
+
+    pub fn note_stale_address(&mut self) {
+        self.own_losses.late_probes += u64::from(self.safeguards.insert(Safeguard::StalePointer));
     }
 
     fn circumstances(&self, lost: &Lost) -> Circumstances {

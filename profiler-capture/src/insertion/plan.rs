@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use profiler_profile::snapshot::ProcessInfo;
 
 use super::bootstrap::Bootstrap;
@@ -51,7 +51,12 @@ impl Insertion {
     /// Only reads the process. The error of one that must get no sampler is a [`Refusal`].
     pub fn plan(pid: u32, sampler: &'static [u8], registry: &AllocatorRegistry) -> Result<Verdict> {
         checks::host()?;
-        patiently(|| Self::try_plan(pid, sampler, registry))
+        let image = || process::stat(pid).ok().map(|it| it.startstack).filter(|&it| it != 0);
+        let before = image();
+        match patiently(|| Self::try_plan(pid, sampler, registry)) {
+            Err(_) if image() != before => bail!("it has exited, or runs another program"),
+            outcome => outcome,
+        }
     }
 
     fn try_plan(pid: u32, sampler: &'static [u8], registry: &AllocatorRegistry) -> Result<Verdict> {

@@ -2,6 +2,8 @@
 //! needs, whichever source the events come from.
 
 use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use profiler_profile::file::FileId;
@@ -14,6 +16,7 @@ use super::{Ended, EventLog, ImageId, Report, Reports};
 use crate::aggregate::{Aggregator, Outcome};
 use crate::event::{AboutFile, Event, PlainCall, Role, Start};
 use crate::files::{FileCache, SearchedFile};
+use crate::insertion::MAPPED_NAME;
 use crate::pages::PageScanner;
 use crate::process::{self, Executable, MappedFile, Mapping, PinnedFile};
 use crate::unwind::Unloading;
@@ -163,9 +166,10 @@ impl Collector {
                 mapping = Mapping { path: self.setup.start.info.exe.clone(), ..copy };
                 (executable.map(|it| Arc::clone(&it.file)), None)
             }
-            None => {
-                self.open(&mapping, pinned).map(|it| (Arc::clone(&it.mapped), about(&it))).unzip()
-            }
+            None => self
+                .open(&mapping, pinned)
+                .map(|it| (Arc::clone(&it.mapped), about(&it, &mapping)))
+                .unzip(),
         };
         self.apply(time_ns, &Event::Mapped { mapping, about, file }, true);
     }
@@ -261,9 +265,21 @@ fn unhurried<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
-fn about(file: &SearchedFile) -> AboutFile {
+fn about(file: &SearchedFile, mapping: &Mapping) -> AboutFile {
     let (id, points) = (file.mapped.id, &file.points);
     let (has_allocator, is_shim) = (points.allocator.is_some(), points.is_shim());
     let (allocator_code, c_library_code) = (points.code.clone(), points.c_library_code.clone());
-    AboutFile { id, has_allocator, is_shim, allocator_code, c_library_code }
+    let is_inserted = is_shim && mapping.path == Path::new(MAPPED_NAME);
+    let busiest = Vec::from_iter(points.sites.iter().filter(|it| it.is_busiest()));
+    let has_busiest = |code: &&Range<u64>| busiest.iter().any(|it| code.contains(&it.file_offset));
+    let busiest_functions = points.code.iter().filter(has_busiest).map(|it| it.start).collect();
+    AboutFile {
+        id,
+        has_allocator,
+        is_shim,
+        is_inserted,
+        busiest_functions,
+        allocator_code,
+        c_library_code,
+    }
 }

@@ -32,7 +32,7 @@ impl Insertions {
         let insert = move |(pid, verdict): (u32, Verdict)| {
             let mut has_explained = false;
             let mut waiting = |time: Duration| {
-                ensure!(!leaves.load(Relaxed), "left while waiting for it to call its allocator");
+                ensure!(!leaves.load(Relaxed), "left halfway, which does it no harm");
                 if time > IDLE_AFTER {
                     let has_time = !has_any.load(Relaxed) && limit.is_none_or(|it| time < it);
                     ensure!(

@@ -125,8 +125,8 @@ impl Safeguard {
                  accesses from each other, so this one left them alone"
             }
             Self::StalePointer => {
-                "it frees some blocks by an address of `free` that it took before the sampler came; \
-                 the blocks of those call stacks are censored, so their leaks are not seen"
+                "it calls `malloc` or `free` by an address that it took before the sampler came, so \
+                 some blocks are missing or censored; `--exact` sees their leaks"
             }
             Self::Unknown => "a later release of memprofd applied it; upgrade to see what it is",
         }

@@ -45,6 +45,11 @@ pub(crate) fn prefetch<T>(address: *const T) {
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
+/// The registers that keep their values across a call.
+pub(crate) fn callee_saved(all: &profiler_common::event::SavedRegisters) -> [u64; 6] {
+    [all.bx, all.bp, all.r12, all.r13, all.r14, all.r15]
+}
+
 /// Whether there is a quick instruction that gives the number of the CPU.
 pub(crate) fn has_rdpid() -> bool {
     use std::arch::x86_64::__cpuid_count;

@@ -6,7 +6,7 @@ use super::{
     assert_is_true, filtered, foretold, insert, leave, maps, obey, only_child, running, start,
 };
 use crate::fixtures::current_allocators;
-use crate::support::{Lab, Ledger, NOBODY, Profile};
+use crate::support::{Daemon, Lab, Ledger, NOBODY, Profile, until};
 
 /// One plugin's slots are replaced, and the loader binds those of one that comes later.
 fn check(lab: &Lab, command: &mut Command) -> Profile {
@@ -127,6 +127,17 @@ fn a_free_by_an_old_address_is_a_counted_loss_and_no_leak() {
     assert!(measured.alloc_bytes > truth.alloc_bytes / 2, "{measured:?}");
     assert_eq!(measured.live_bytes, 0);
     assert!(profile.context_of("site_stale").censored_count > 0);
+}
+
+#[test]
+fn an_old_address_of_malloc_in_a_register_is_a_counted_loss() {
+    let lab = Lab::new();
+    let target = start(running(&lab, "gcc", &[]).arg("register"));
+    leave(&lab, insert(&lab, target.pid()));
+    let daemon = Daemon::start(&lab, &[]);
+    daemon.await_state(target.pid(), "probed");
+    let profile = until(|| Some(daemon.snapshot(target.pid())).filter(|it| it.lost_events > 0));
+    assert_eq!((&*profile.basis, profile.safeguards()), ("lower_bound", vec!["stale_pointer"]));
 }
 
 #[test]
