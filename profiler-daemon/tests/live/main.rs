@@ -3,6 +3,8 @@
 #[path = "../../../fixtures/mod.rs"]
 mod fixtures;
 mod support;
+#[path = "../../../fixtures/watchful.rs"]
+mod watchful;
 
 mod accesses;
 mod allocator_functions;
@@ -25,6 +27,7 @@ mod harmless;
 mod hints;
 mod in_process;
 mod insertion;
+mod insertion_stress;
 mod limits;
 mod lives;
 mod llvm;

@@ -11,6 +11,10 @@ impl Samples {
         self.sorted.insert(index, value);
     }
 
+    pub fn count(&self) -> usize {
+        self.sorted.len()
+    }
+
     pub fn median(&self) -> f64 {
         let count = self.sorted.len();
         self.sorted[(count - 1) / 2].midpoint(self.sorted[count / 2])

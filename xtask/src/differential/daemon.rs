@@ -79,11 +79,11 @@ impl Profiler for Daemon {
 
     /// Busy processes are probed in windows that rarely overlap, so only one gate waits for an
     /// overlap.
-    fn has_probed(&mut self, watched: &[Vec<u32>]) -> bool {
+    fn has_probed(&mut self, watched: &[Vec<u32>]) -> Result<bool> {
         let is_probed = |pid| self.seen.get(pid).is_some_and(|it| it.state == "probed");
         self.has_probed_all_at_once |= watched.iter().flatten().all(is_probed);
         let was_probed = |pid| self.seen.get(pid).is_some_and(Process::was_probed);
-        self.has_probed_all_at_once && watched.iter().flatten().all(was_probed)
+        Ok(self.has_probed_all_at_once && watched.iter().flatten().all(was_probed))
     }
 
     fn finish(self: Box<Self>) -> Result<Log> {
@@ -93,6 +93,6 @@ impl Profiler for Daemon {
         let unprobed = self.seen.values().filter(|it| !it.was_probed()).map(|it| {
             format!("{} was not probed: {}", it.comm, it.reason.as_ref().unwrap_or(&it.state))
         });
-        Ok(Log { events: None, remarks: said.map(str::to_owned).chain(unprobed).collect() })
+        Ok(Log { remarks: said.map(str::to_owned).chain(unprobed).collect(), ..Log::default() })
     }
 }

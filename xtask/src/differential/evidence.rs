@@ -1,8 +1,8 @@
 //! Checks that memprofd really probed the copies. Otherwise equal results would prove nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::BufReader;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -13,10 +13,12 @@ use super::gate::Gates;
 use super::mode::Mode;
 
 /// What memprofd reported, apart from its profiles.
+#[derive(Default)]
 pub struct Log {
-    /// The daemon does not report this.
+    /// Only `record` reports this.
     pub events: Option<u64>,
     pub remarks: Vec<String>,
+    pub gaps: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -63,8 +65,11 @@ pub struct Evidence {
 impl Evidence {
     pub fn gather(cell: &Cell, gates: &Gates, log: Log) -> Result<Self> {
         let mode = cell.profiling.context("a run alone has no profiles")?.mode;
-        let Log { events, mut remarks } = log;
-        let mut profiles = read_profiles(cell)?;
+        let Log { events, mut remarks, mut gaps } = log;
+        let mut profiles = match mode {
+            Mode::Insert => read_insertions(cell)?,
+            _ => read_profiles(cell, &cell.profiles())?,
+        };
         profiles.retain(|it| it.exe == cell.program.executable && it.alloc_count > 0);
         let mut losses = BTreeMap::<&str, u64>::new();
         for (cause, count) in profiles.iter().flat_map(|it| &it.losses) {
@@ -78,8 +83,7 @@ impl Evidence {
             remarks.push(format!("{blocks} placed blocks were watched"));
         }
 
-        let mut gaps = Vec::new();
-        if events == Some(0) {
+        if events == Some(0) || (mode == Mode::Insert && profiles.is_empty()) {
             gaps.push("no event was captured".into());
         }
         if !gates.have_met {
@@ -88,7 +92,9 @@ impl Evidence {
         if gates.have_given_up {
             gaps.push("a process timed out at a gate, waiting to be probed".into());
         }
-        for (copy, pids) in (1..).zip(gates.watched()?) {
+        // Insertions go into whichever processes chance picks.
+        let watched = if mode == Mode::Insert { Vec::new() } else { gates.watched()? };
+        for (copy, pids) in (1..).zip(watched) {
             for &pid in &pids {
                 let source = mode.source();
                 if !profiles.iter().any(|it| it.pid == pid && it.source == source) {
@@ -108,7 +114,10 @@ impl Evidence {
             }
         }
         Ok(Self {
-            processes: profiles.len(),
+            processes: match mode {
+                Mode::Insert => BTreeSet::from_iter(profiles.iter().map(|it| it.pid)).len(),
+                _ => profiles.len(),
+            },
             allocations: profiles.iter().map(|it| it.alloc_count).sum(),
             is_exact: profiles.iter().all(|it| it.basis == "exact"),
             events,
@@ -123,9 +132,25 @@ pub fn own_words(log: &str) -> impl Iterator<Item = &str> {
     log.lines().filter_map(|line| line.strip_prefix("memprofd: "))
 }
 
-fn read_profiles(cell: &Cell) -> Result<Vec<Profile>> {
+/// Each attach has a folder of its own, since a report has only a process's latest profile.
+fn read_insertions(cell: &Cell) -> Result<Vec<Profile>> {
+    let mut profiles = Vec::new();
+    for attach in cell.profiles().read_dir()? {
+        // One that is killed or refused writes none.
+        for process in attach?.path().read_dir()? {
+            let snapshot = process?.path().join("heap.snapshot");
+            if snapshot.exists() {
+                profiles.extend(read_profiles(cell, &snapshot)?);
+            }
+        }
+    }
+    profiles.retain(|it| it.source == Mode::Insert.source());
+    Ok(profiles)
+}
+
+fn read_profiles(cell: &Cell, path: &Path) -> Result<Vec<Profile>> {
     let mut command = Command::new(&cell.memprofd);
-    command.args(["report", "--format", "json"]).arg(cell.profiles());
+    command.args(["report", "--format", "json"]).arg(path);
     // Parse it as a stream, since the stacks can take hundreds of megabytes.
     let mut child = command.stdout(Stdio::piped()).spawn()?;
     let output = BufReader::new(child.stdout.take().context("no pipe")?);

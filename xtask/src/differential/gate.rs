@@ -3,7 +3,7 @@
 //! A copy waits by reading the FIFO `gate` in its folder, which any program can do.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -38,7 +38,15 @@ impl Gates {
         self.gates.iter().map(|it| Ok([it.pids("pid")?, it.pids("watched")?].concat())).collect()
     }
 
-    pub fn tend(&mut self, has_probed: impl FnOnce(&[Vec<u32>]) -> bool) -> Result<()> {
+    /// Sends each waiting copy an empty line. Some allocate for it, which an insertion needs.
+    pub fn nudge(&self) {
+        for mut writer in self.gates.iter().filter_map(|it| it.writer.as_ref()) {
+            // A copy that has died is noticed elsewhere.
+            let _ = writer.write_all(b"\n");
+        }
+    }
+
+    pub fn tend(&mut self, has_probed: impl FnOnce(&[Vec<u32>]) -> Result<bool>) -> Result<()> {
         let mut has_lost_a_copy = false;
         for gate in &mut self.gates {
             gate.notice_reader()?;
@@ -49,7 +57,7 @@ impl Gates {
                 return Ok(());
             }
             let since = *self.all_wait_since.get_or_insert_with(Instant::now);
-            if has_probed(&self.watched()?) {
+            if has_probed(&self.watched()?)? {
                 self.have_met = true;
             } else if since.elapsed() > MAX_WAIT_FOR_PROBES {
                 self.have_given_up = true;

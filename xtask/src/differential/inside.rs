@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use super::cell::{Cell, Outcome};
 use super::evidence::Evidence;
 use super::gate::Gates;
-use super::mode::Profiler;
+use super::mode::{Mode, Profiler};
 use super::results::Results;
 use crate::command::CommandExt;
 
@@ -44,8 +44,11 @@ pub fn run(options: &Options) -> Result<()> {
         if let Some(status) = copies.try_wait()? {
             break status;
         }
+        if cell.profiling.is_some_and(|it| it.mode == Mode::Insert) {
+            gates.nudge();
+        }
         profiler.as_mut().map(|it| it.observe()).transpose()?;
-        gates.tend(|watched| profiler.as_mut().is_none_or(|it| it.has_probed(watched)))?;
+        gates.tend(|watched| profiler.as_mut().map_or(Ok(true), |it| it.has_probed(watched)))?;
         thread::sleep(POLL);
     };
     ensure!(status.success(), "the copies' run: {status}\n{}", fs::read_to_string(cell.log())?);
@@ -56,7 +59,7 @@ pub fn run(options: &Options) -> Result<()> {
         let driven = loop {
             match driver.try_wait()? {
                 Some(status) => break status,
-                None => gates.tend(|_| true)?,
+                None => gates.tend(|_| Ok(true))?,
             }
             thread::sleep(POLL);
         };

@@ -4,6 +4,7 @@ mod cell;
 mod daemon;
 mod evidence;
 mod gate;
+mod inserter;
 pub mod inside;
 mod mode;
 mod plan;

@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::cell::Cell;
 use super::daemon::Daemon;
 use super::evidence::Log;
+use super::inserter::Inserter;
 use super::recorder::Recorder;
 
 /// Far below the default, so that a process with a small heap is sampled too.
-const SAMPLE: &str = "512B";
+pub const SAMPLE: &str = "512B";
 
 /// Pages are scanned once a second, and a quick program would end before that.
 const TWO_PAGE_SCANS: Duration = Duration::from_millis(2500);
@@ -31,6 +32,8 @@ pub enum Mode {
     InProcess,
     /// `memprofd record --sample --watch-pages`
     Pages,
+    /// `memprofd attach --insert`, at random times
+    Insert,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -59,7 +62,7 @@ pub trait Profiler {
     }
 
     /// Whether the copies may pass their gates. Each has a list of pids, its first process first.
-    fn has_probed(&mut self, watched: &[Vec<u32>]) -> bool;
+    fn has_probed(&mut self, watched: &[Vec<u32>]) -> Result<bool>;
 
     /// Called when the copies have ended. After it, all profiles are written.
     fn finish(self: Box<Self>) -> Result<Log>;
@@ -76,22 +79,23 @@ impl Profiling {
                 let flags = ["--sample", SAMPLE, "--watch-pages"];
                 Box::new(Recorder::new(cell, self.links, &flags).holding(TWO_PAGE_SCANS))
             }
+            Mode::Insert => Box::new(Inserter::new(cell)?),
         })
     }
 }
 
 impl Mode {
     /// The in-process mode sets probes only in programs that the shim cannot reach. Page evidence
-    /// has the probes of the shim's mode, and does not depend on their links.
+    /// and insertion have the probes of the shim's mode, and do not depend on their links.
     pub fn is_run_with(self, links: Links) -> bool {
-        !matches!(self, Self::InProcess | Self::Pages) || links == Links::Session
+        !matches!(self, Self::InProcess | Self::Pages | Self::Insert) || links == Links::Session
     }
 
     /// The `source` of a profile that was really taken in this mode.
     pub fn source(self) -> &'static str {
         match self {
             Self::Exact | Self::Governed => "allocator",
-            Self::Shim | Self::Pages => "shim",
+            Self::Shim | Self::Pages | Self::Insert => "shim",
             Self::InProcess => "in_process",
         }
     }

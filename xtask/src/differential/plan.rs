@@ -7,7 +7,7 @@ use super::mode::{Links, Mode, Profiling};
 use super::program::Workload;
 
 /// These cells cover every program, and every combination of mode and kind of link.
-const QUICK: [(&str, Mode, Links); 20] = [
+const QUICK: [(&str, Mode, Links); 21] = [
     ("cgo", Mode::Exact, Links::Perf),
     ("cgo", Mode::Governed, Links::Multi),
     ("cpython", Mode::Exact, Links::Session),
@@ -26,6 +26,7 @@ const QUICK: [(&str, Mode, Links); 20] = [
     ("node", Mode::Shim, Links::Session),
     ("postgresql", Mode::Governed, Links::Session),
     ("redis", Mode::Governed, Links::Perf),
+    ("redis", Mode::Insert, Links::Session),
     ("redis", Mode::Pages, Links::Session),
     ("redis", Mode::Shim, Links::Multi),
 ];

@@ -47,8 +47,8 @@ impl Profiler for Recorder {
     }
 
     /// `record` probes a process before it runs. The profiles show whether it did.
-    fn has_probed(&mut self, _: &[Vec<u32>]) -> bool {
-        self.held_since.get_or_insert_with(Instant::now).elapsed() >= self.hold
+    fn has_probed(&mut self, _: &[Vec<u32>]) -> Result<bool> {
+        Ok(self.held_since.get_or_insert_with(Instant::now).elapsed() >= self.hold)
     }
 
     fn finish(self: Box<Self>) -> Result<Log> {
@@ -57,6 +57,7 @@ impl Profiler for Recorder {
             .with_context(|| format!("no statistics at the end of:\n{log}"))?;
         let is_summary = |line: &&str| line.contains(" allocations; ");
         let remarks = evidence::own_words(&log).filter(|line| !is_summary(line));
-        Ok(Log { events: Some(stats.events), remarks: remarks.map(str::to_owned).collect() })
+        let remarks = remarks.map(str::to_owned).collect();
+        Ok(Log { events: Some(stats.events), remarks, gaps: Vec::new() })
     }
 }

@@ -2,13 +2,14 @@
 
 mod round;
 pub mod stress;
-pub mod writes;
+mod writes;
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-/// memprofd prints this when the insertion is complete.
+/// memprofd prints these when the insertion is complete, and when it reads the samples.
+pub const INSERTED: &str = "has the sampler";
 pub const ATTACHED: &str = "memprofd: attached";
 /// The name of the memfd that holds the sampler's code.
 const SAMPLER: &str = "memprofd-sampler";

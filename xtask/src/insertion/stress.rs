@@ -88,8 +88,9 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     builds.disable_cleanup(total.failures > 0);
     ensure!(
         total.failures == 0,
-        "{} rounds failed; the programs are in {builds:?}",
-        total.failures
+        "{} rounds failed; the programs are in {:?}",
+        total.failures,
+        builds.path()
     );
     let [_, written, mapped, _] = total.kills;
     let is_aimed = total.kills.iter().sum::<usize>() < 10 || written + mapped > 0;
@@ -122,7 +123,7 @@ impl Stress<'_> {
         let usual =
             self.update(index, |it| it.timings.get(random.below(it.timings.len())).copied());
         if self.options.alone {
-            round.await_progress()?;
+            round.await_progress(watchful::COMPARING_PLUGIN)?;
         } else if let Some(usual) = usual.filter(|_| kills) {
             let phase = round.insert_and_kill(usual, random).context("with a kill")?;
             self.update(index, |it| it.kills[phase as usize] += 1);
@@ -146,7 +147,7 @@ fn print_table(variants: &[Variant], tallies: &[Tally]) -> Tally {
         "Rounds",
         "Killed before a write",
         "Before the sampler was mapped",
-        "Before it had attached",
+        "Before the insertion was complete",
         "Afterwards",
         "Insertion, ms",
         "Failures",
@@ -162,7 +163,7 @@ fn print_table(variants: &[Variant], tallies: &[Tally]) -> Tally {
             kills(Phase::Unwritten),
             kills(Phase::Written),
             kills(Phase::Mapped),
-            kills(Phase::Attached),
+            kills(Phase::Inserted),
             &times,
             &it.failures,
         ]);

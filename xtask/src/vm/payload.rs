@@ -14,7 +14,7 @@ use crate::workspace::Workspace;
 const ARCHIVE: &str = "payload.tar";
 const CHECKS: &str = "fixtures/guest/checks";
 /// Each program's name in the guest, its source, and further flags.
-const PROGRAMS: [(&str, &str, &[&str]); 18] = [
+const PROGRAMS: [(&str, &str, &[&str]); 20] = [
     ("busy_leak", "busy_leak.c", &[]),
     ("confined", "confined.c", &[]),
     ("functions", "functions.c", &[]),
@@ -33,6 +33,8 @@ const PROGRAMS: [(&str, &str, &[&str]); 18] = [
     ("service-static", "service.c", &["-static"]),
     ("siblings", "siblings.cc", &[]),
     ("siblings-markers", "siblings.cc", &["-DMARKERS"]),
+    ("watchful", "watchful.c", &["-Wl,-z,relro,-z,now"]),
+    ("watchful_plugin.so", "watchful_plugin.c", &["-shared", "-fPIC"]),
 ];
 /// The soak also runs these. The guest is the same Debian as this machine, so they are copied.
 const REAL_PROGRAMS: [&str; 5] = [

@@ -1,8 +1,8 @@
 //! What `attach --insert` costs. Two copies run flat out at once on one CPU, so that both meet the
 //! same noise. Their layouts make one faster for life, so they are compared before the insertion too.
 
-use std::thread;
 use std::time::Duration;
+use std::{mem, thread};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
@@ -77,6 +77,11 @@ impl Cost {
         cpus.elsewhere(|| {
             let mut twin = programs.start_flat_out(name, cpus.work)?;
             let mut ours = programs.start_flat_out(name, cpus.work)?;
+            // The older copy warms up sooner, so the two change places from run to run.
+            if self.percent_attached.count() % 2 == 1 {
+                mem::swap(&mut twin, &mut ours);
+            }
+            thread::sleep(length / 4);
             let early = ratio(&mut twin, &mut ours, length / 4)?;
             let late = ratio(&mut twin, &mut ours, length / 4)?;
             let percent = |ratio: f64| 100.0 * (ratio / early.midpoint(late) - 1.0);

@@ -91,7 +91,7 @@ fn measure(
     attach.arg("--duration").arg(format!("{}s", length.as_secs())).capture().context(name)?;
     let seconds = start.elapsed().as_secs_f64();
     let true_rate = service.progress()?.leak_rate_since(before);
-    let process = profile(bench, service, &folder)?;
+    let process = profile(bench, service, &folder).context(name)?;
     let suspects = process.suspects();
     Ok(Outcome {
         seconds,
@@ -116,10 +116,9 @@ pub fn command(
 
 /// Fails unless the profile came from the sampler.
 pub fn profile(bench: &Bench, service: &Service, folder: &TempDir) -> Result<Process> {
-    let name = service.name;
     let report = Report::read(&bench.memprofd(), folder.path())?;
-    let process = report.take(service.pid()).with_context(|| format!("{name}: no profile"))?;
-    ensure!(process.source == "shim", "{name}: the profile's source is {}", process.source);
-    ensure!(process.allocations_per_second() > 0.0, "{name}: the sampler saw nothing");
+    let process = report.take(service.pid()).context("no profile")?;
+    ensure!(process.source == "shim", "the profile's source is {}", process.source);
+    ensure!(process.allocations_per_second() > 0.0, "the sampler saw nothing");
     Ok(process)
 }
