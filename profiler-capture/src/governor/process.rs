@@ -54,6 +54,9 @@ const QUIET_AFTER: Duration = Duration::from_secs(10);
 /// Most processes that are younger than this are about to end.
 pub const YOUNG: Duration = Duration::from_secs(3);
 
+/// A garbage collector frees in bursts, which the shim's interval need not follow.
+const LOAD_SECONDS: f64 = 2.0;
+
 /// Memory gained in about the last minute counts this many times.
 const GROWTH_WEIGHT: f64 = 10.0;
 
@@ -100,6 +103,8 @@ pub(super) struct Process {
     now: Duration,
     /// The share of the budget's rate that its samples have taken since the step before.
     load: f64,
+    /// The same over about the last [`LOAD_SECONDS`] at its present interval.
+    mean_load: f64,
     recent_overhead: RecentOverhead,
     usual_anonymous: Option<f64>,
 }
@@ -179,6 +184,8 @@ impl Process {
             budget.update(&usage, now);
             let spent_ns = overhead.samples_ns() - last.overhead.samples_ns();
             self.load = spent_ns / (elapsed_ns * budget.bucket.rate);
+            self.mean_load +=
+                (elapsed.as_secs_f64() / LOAD_SECONDS).min(1.0) * (self.load - self.mean_load);
         }
         if last.source != usage.source {
             // What its earlier windows could afford says nothing of an inserted sampler.
@@ -400,8 +407,10 @@ impl Process {
         let (Some(bucket), before) = (self.bucket(), self.shim_interval()) else { return false };
         // A start-up allocates most of the cold memory, so page evidence is worth more of the burst.
         let reserve = if self.usage.places_blocks { 0.5 } else { 0.9 };
-        if self.load > 0.7 && bucket.share_left() < reserve {
-            let factor = ((2.0 * self.load).min(1e6) as u64 + 1).next_power_of_two();
+        let load = if bucket.share_left() < 0.7 { self.load } else { self.mean_load };
+        if load > 0.7 && bucket.share_left() < reserve {
+            let factor = ((2.0 * load).min(1e6) as u64 + 1).next_power_of_two();
+            self.mean_load /= factor as f64;
             self.sample_bytes = before.saturating_mul(factor).min(MAX_INTERVAL);
         } else if self.load > 0.25 {
             self.planned_at = self.now;
