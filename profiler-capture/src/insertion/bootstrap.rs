@@ -63,7 +63,6 @@ impl Bootstrap {
 
         let mut triggers = Vec::new();
         for (index, file) in files.iter().enumerate() {
-            let is_trigger = |name: &[u8]| TRIGGERS.split(' ').any(|it| it.as_bytes() == name);
             let named =
                 functions.definitions.iter().filter(|it| it.file == index && is_trigger(&it.name));
             let mut targets = Vec::from_iter(named.map(|it| it.target));
@@ -88,36 +87,51 @@ impl Bootstrap {
         self.code.iter().try_for_each(|(address, code)| memory.write(*address, code))
     }
 
-    /// Has the loader lead the slots there that it has yet to bind.
-    pub fn divert_symbols(
+    fn diversion(&self, memory: &Memory, address: u64, bias: u64) -> Option<Diversion> {
+        let old = memory.word(address).ok()?;
+        let trigger = self.triggers.iter().find(|it| it.target == old.wrapping_add(bias))?;
+        Some(Diversion { address, old, byte: trigger.padding as u8 })
+    }
+
+    /// These have the loader lead the slots there that it has yet to bind.
+    pub fn of_symbols(
         &self,
         memory: &Memory,
         files: &[Loaded],
         functions: &Functions,
-    ) -> Result<()> {
+    ) -> Vec<Diversion> {
         // An allocator's calls to itself would be bound too.
-        for it in functions.definitions.iter().filter(|it| !functions.allocators.contains(&it.file))
-        {
-            let value = files[it.file].address(memory.word(it.symbol)?);
-            if let Some(trigger) = self.triggers.iter().find(|trigger| trigger.target == value) {
-                memory.write(it.symbol, &[trigger.padding as u8])?;
-            }
-        }
-        Ok(())
+        let others =
+            functions.definitions.iter().filter(|it| !functions.allocators.contains(&it.file));
+        others.filter_map(|it| self.diversion(memory, it.symbol, files[it.file].bias)).collect()
     }
 
-    /// The sampler must not be replacing slots yet. Those of a file that can be unloaded are looked at
-    /// again just before each write.
-    pub fn divert_slots(&self, memory: &Memory, file: &Loaded) -> Result<()> {
-        let imports =
-            file.elf().imports(|name| TRIGGERS.split(' ').any(|it| it.as_bytes() == name))?;
-        for (&vaddr, _) in imports.iter().filter(|it| matches!(it.1, Import::Named(true, _))) {
-            let (slot, value) = (file.address(vaddr), memory.word(file.address(vaddr)).ok());
-            if let Some(trigger) = self.triggers.iter().find(|it| Some(it.target) == value) {
-                memory.write(slot, &[trigger.padding as u8])?;
-            }
+    pub fn of_slots(&self, memory: &Memory, file: &Loaded) -> Vec<Diversion> {
+        let imports = file.elf().imports(is_trigger).unwrap_or_default().into_iter();
+        let slots = imports.filter(|it| matches!(it.1, Import::Named(true, _)));
+        slots.filter_map(|(vaddr, _)| self.diversion(memory, file.address(vaddr), 0)).collect()
+    }
+}
+
+fn is_trigger(name: &[u8]) -> bool {
+    TRIGGERS.split(' ').any(|it| it.as_bytes() == name)
+}
+
+/// A word that leads to a trigger, and the lowest byte that makes it lead to the stub.
+pub(super) struct Diversion {
+    address: u64,
+    old: u64,
+    byte: u8,
+}
+
+impl Diversion {
+    /// The sampler must not be replacing words yet.
+    pub fn write(&self, memory: &Memory) -> Result<()> {
+        // Its file may have been unloaded since.
+        match memory.word(self.address).ok() == Some(self.old) {
+            true => memory.write(self.address, &[self.byte]),
+            false => Ok(()),
         }
-        Ok(())
     }
 }
 

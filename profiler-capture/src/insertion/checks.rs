@@ -12,10 +12,10 @@ use profiler_profile::elf::{Import, Section};
 use profiler_profile::file::file_name;
 use profiler_profile::snapshot::Safeguard;
 
+use super::force::Force;
 use super::functions::Functions;
 use super::image::Image;
 use super::loader::Loaded;
-use super::memory;
 use super::refusal::Refusal;
 use crate::arch::comparisons::{Compared, Search};
 use crate::arch::{PAGE_BYTES, stub};
@@ -24,11 +24,9 @@ use crate::probes::Privileges;
 use crate::seccomp::{Call, Filters, Outcome};
 use crate::{process, safeguards_of};
 
-pub(super) fn host() -> Result<()> {
-    let privileges = Privileges::held()?;
-    ensure!(privileges.can_load_bpf(), Refusal::Privilege);
-    ensure!(memory::can_force_writes(), Refusal::NoForcedWrites);
-    Ok(())
+pub(super) fn host() -> Result<Force> {
+    ensure!(Privileges::held()?.can_load_bpf(), Refusal::Privilege);
+    Ok(Force::of_kernel().ok_or(Refusal::NoForcedWrites)?)
 }
 
 /// A debugger may have breakpoints in the padding, or watch the slots.

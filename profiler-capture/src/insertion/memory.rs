@@ -18,8 +18,12 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn open(pid: u32) -> io::Result<Self> {
-        let bytes = File::options().read(true).write(true).open(process::proc_path(pid, "mem"))?;
-        Ok(Self { bytes, pages: File::open(process::proc_path(pid, "pagemap"))? })
+        Self::of_thread(process::live_thread(pid))
+    }
+
+    pub fn of_thread(thread: u32) -> io::Result<Self> {
+        let bytes = File::options().read(true).write(true).open(format!("/proc/{thread}/mem"))?;
+        Ok(Self { bytes, pages: File::open(format!("/proc/{thread}/pagemap"))? })
     }
 
     /// Keeps every other memprofd from writing, until this is dropped. Tells whether it could.
@@ -75,12 +79,4 @@ fn failure(error: io::Error, verb: &str, address: u64) -> anyhow::Error {
         }
         _ => anyhow::Error::new(error).context(format!("cannot {verb} its memory at {address:#x}")),
     }
-}
-
-/// Whether the kernel lets `/proc/PID/mem` write to pages that are read-only. From Linux 6.12 that
-/// can be turned off.
-pub(super) fn can_force_writes() -> bool {
-    static READ_ONLY: u8 = 0;
-    let own = File::options().write(true).open("/proc/self/mem");
-    own.and_then(|it| it.write_all_at(&[0], &raw const READ_ONLY as u64)).is_ok()
 }

@@ -6,6 +6,7 @@
 mod bootstrap;
 mod checks;
 mod control;
+mod force;
 mod functions;
 mod image;
 mod loader;

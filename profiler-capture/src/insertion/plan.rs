@@ -10,6 +10,7 @@ use profiler_profile::snapshot::ProcessInfo;
 
 use super::bootstrap::Bootstrap;
 use super::control::Control;
+use super::force::Force;
 use super::functions::Functions;
 use super::image::Image;
 use super::loader::{FilesOfStart, Loader};
@@ -34,6 +35,7 @@ pub struct Insertion {
     pub(super) info: ProcessInfo,
     pub(super) main_stack_top: u64,
     pub(super) memory: Memory,
+    pub(super) force: Force,
     pub(super) image: Image,
     pub(super) loader: Loader,
     pub(super) start: FilesOfStart,
@@ -50,16 +52,21 @@ pub struct Insertion {
 impl Insertion {
     /// Only reads the process. The error of one that must get no sampler is a [`Refusal`].
     pub fn plan(pid: u32, sampler: &'static [u8], registry: &AllocatorRegistry) -> Result<Verdict> {
-        checks::host()?;
+        let force = checks::host()?;
         let image = || process::stat(pid).ok().map(|it| it.startstack).filter(|&it| it != 0);
         let before = image();
-        match patiently(|| Self::try_plan(pid, sampler, registry)) {
+        match patiently(|| Self::try_plan(pid, sampler, registry, force)) {
             Err(_) if image() != before => bail!("it has exited, or runs another program"),
             outcome => outcome,
         }
     }
 
-    fn try_plan(pid: u32, sampler: &'static [u8], registry: &AllocatorRegistry) -> Result<Verdict> {
+    fn try_plan(
+        pid: u32,
+        sampler: &'static [u8],
+        registry: &AllocatorRegistry,
+        force: Force,
+    ) -> Result<Verdict> {
         let memory = Memory::open(pid);
         let ProcessImage { info, main_stack_top, root, .. } = ProcessImage::read(pid, 0)?;
         let memory = memory.context(Refusal::Privilege)?;
@@ -117,6 +124,7 @@ impl Insertion {
             info,
             main_stack_top,
             memory,
+            force,
             image,
             loader,
             start,

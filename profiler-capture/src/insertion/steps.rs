@@ -6,9 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use profiler_common::shim::insertion::{Patch, Setup, VERSION};
 use profiler_profile::elf::Import;
 
+use super::bootstrap::Diversion;
 use super::checks;
 use super::control::Control;
 use super::loader::Loaded;
+use super::memory::Memory;
 use super::plan::{Insertion, patiently};
 use super::slots::Slots;
 use crate::arch::stub::{ENTER, ERROR_BYTE, MAP};
@@ -97,24 +99,31 @@ impl Insertion {
         let has_failed = |result: u64| result.to_le_bytes()[ERROR_BYTE] != 0;
         let is_ours = result << 8 == 0 || self.control_at(result).is_ok();
         ensure!(command <= MAP && is_ours, "the last word of its stack is in use");
-        bootstrap.write_code(memory)?;
-        bootstrap.divert_symbols(memory, &self.start.files, &self.functions)?;
-        self.divert(&self.start.files, true)?;
+        let mut diversions = bootstrap.of_symbols(memory, &self.start.files, &self.functions);
+        diversions.extend(self.diversions(&self.start.files, true));
+        self.force.run(pid, memory, bootstrap.state, |memory| {
+            bootstrap.write_code(memory)?;
+            diversions.iter().try_for_each(|it| it.write(memory))
+        })?;
         if result == 0 || has_failed(result) {
             memory.write(bootstrap.state + ERROR_BYTE as u64, &[0])?;
             self.command(MAP)?;
         }
-        let (mut plugins, begun) = (Some(self.later_files()?), Instant::now());
+        let (mut plugins, mut looked) = (self.later_files()?, Instant::now());
         wait_until(waiting, || {
             // Only one that has stayed all this time, since its slots are written without a lock.
-            if let Some(before) = plugins.take_if(|_| begun.elapsed() > PLUGINS_AFTER) {
+            if looked.elapsed() > PLUGINS_AFTER {
                 let mut lasting = self.later_files()?;
+                let before = std::mem::replace(&mut plugins, lasting.clone());
+                looked = Instant::now();
                 lasting.retain(|it| before.iter().any(|old| old.dynamic == it.dynamic));
-                self.divert(&lasting, false)?;
-            }
-            // Lazy binding may have filled a slot meanwhile.
-            if plugins.is_none() {
-                self.divert(&self.start.files, true)?;
+                // An allocator's symbols are as they were, and may have been bound meanwhile.
+                let mut more = self.diversions(&self.start.files, true);
+                more.extend(self.diversions(&lasting, false));
+                let write = |memory: &Memory| more.iter().try_for_each(|it| it.write(memory));
+                (!more.is_empty())
+                    .then(|| self.force.run(pid, memory, bootstrap.state, write))
+                    .transpose()?;
             }
             Ok(self.state()?.1 != 0)
         })?;
@@ -143,12 +152,12 @@ impl Insertion {
 
     /// An allocator's calls to itself come while it holds its locks, and so are left alone. So is
     /// a slot that would differ from a variable with which it is compared.
-    fn divert(&self, files: &[Loaded], are_of_start: bool) -> Result<()> {
+    fn diversions(&self, files: &[Loaded], are_of_start: bool) -> Vec<Diversion> {
         let is_allocator = |index| are_of_start && self.functions.allocators.contains(&index);
-        let mut others = files.iter().enumerate().filter(|(index, file)| {
+        let others = files.iter().enumerate().filter(|(index, file)| {
             !is_allocator(*index) && !self.comparing.contains(&file.dynamic)
         });
-        others.try_for_each(|(_, file)| self.bootstrap.divert_slots(&self.memory, file))
+        others.flat_map(|(_, file)| self.bootstrap.of_slots(&self.memory, file)).collect()
     }
 
     fn later_files(&self) -> Result<Vec<Loaded>> {

@@ -70,12 +70,13 @@ impl Guest<'_> {
         qemu.args(["-nodefaults", "-display", "none", "-no-reboot"]);
         qemu.args(["-serial", "stdio", "-serial", &format!("file:{}", self.console().display())]);
         qemu.arg("-kernel").arg(self.image.join(format!("vmlinuz-{}", self.series)));
-        // By default, that kernel forbids the writes that an insertion needs.
-        let newest = " preempt=full proc_mem.force_override=always";
-        let own = if self.series == "newest" { newest } else { "" };
+        let preemption = if self.series == "newest" { " preempt=full" } else { "" };
         qemu.args([
             "-append",
-            &format!("{KERNEL_ARGUMENTS} maxcpus={online}{own} guest.checks={}", checks.join(",")),
+            &format!(
+                "{KERNEL_ARGUMENTS} maxcpus={online}{preemption} guest.checks={}",
+                checks.join(",")
+            ),
         ]);
         qemu.args(["-device", "nvme,serial=root,drive=root"]);
         let file = self.disk.display().to_string().replace(',', ",,");
