@@ -31,7 +31,11 @@ pub(super) struct Births {
 
 impl Births {
     /// Gives `None` unless the `readings` of that time swing.
-    pub fn if_swinging(readings: &[u64], span_ns: Range<u64>) -> Option<Self> {
+    pub fn if_swinging(readings: &[u64], mut span_ns: Range<u64>, step_ns: u64) -> Option<Self> {
+        // A stack can first appear late, as when a compiler in the process has replaced a caller.
+        let first =
+            readings.iter().position(|&it| it > 0).filter(|it| readings.len() - it >= PARTS)?;
+        span_ns.start += first as u64 * step_ns;
         let mut highest = 0;
         let mut swings = readings.iter().map(|&bytes| {
             highest = bytes.max(highest);

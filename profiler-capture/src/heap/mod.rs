@@ -482,7 +482,11 @@ impl Heap {
             let mut state = state.clone();
             state.update_peak(self.peaks);
             let readings = self.history.readings_of(context);
-            let mut births = lasting::Births::if_swinging(&readings, self.history.span_ns(now_ns));
+            let mut births = lasting::Births::if_swinging(
+                &readings,
+                self.history.span_ns(now_ns),
+                self.history.step_ns,
+            );
             while let Some(block) = live.pop_if(|block| block.context.index() == context) {
                 births.iter_mut().for_each(|it| it.add(block));
                 let now = Moment { ns: now_ns, cpu: 0 };

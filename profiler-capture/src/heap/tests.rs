@@ -353,9 +353,9 @@ fn blocks_that_were_freed_before_the_recording_count_even_if_the_rest_is_freed_a
 
 #[test]
 fn a_leak_is_found_under_a_collectors_swings_and_the_swings_alone_are_none() {
-    let rate_after = |seconds: u64, leaks_until: u64| {
+    let rate_after = |seconds: u64, begins: u64, leaks_until: u64| {
         let (mut heap, mut garbage) = (Heap::default(), Vec::new());
-        for now in (0..seconds * 1000).step_by(10) {
+        for now in (begins * 1000..seconds * 1000).step_by(10) {
             heap.advance(ms(now).ns);
             if now % 4300 == 0 {
                 garbage.drain(..).for_each(|address| heap.free(address, ms(now)));
@@ -371,7 +371,11 @@ fn a_leak_is_found_under_a_collectors_swings_and_the_swings_alone_are_none() {
         stats.next().unwrap().growth(&capture).map(|it| (it.bytes_per_second / 1e4).round())
     };
     for seconds in 30..70 {
-        assert_eq!(rate_after(seconds, u64::MAX / 1000), Some(10.0), "{seconds}");
-        assert_eq!([0, 10].map(|until| rate_after(seconds, until)), [None; 2], "{seconds}");
+        assert_eq!(
+            [0, 12].map(|begins| rate_after(seconds, begins, u64::MAX / 1000)),
+            [Some(10.0); 2],
+            "{seconds}"
+        );
+        assert_eq!([0, 10].map(|until| rate_after(seconds, 0, until)), [None; 2], "{seconds}");
     }
 }
