@@ -27,6 +27,9 @@ use crate::process::{BlockState, Footprint, MemoryReading};
 const MANY_BLOCKS: usize = 10_000;
 const MANY_CONTEXTS: usize = 50_000;
 
+/// A burst in a quiet process takes up to this many windows.
+const FEW_WINDOWS: u64 = 2;
+
 /// The totals of a recording, which cost almost nothing to read.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Summary {
@@ -462,8 +465,15 @@ impl Recording {
         let all = self.heap.stats(duration_ns, confidence, self.circumstances(&lost));
         snapshot.contexts.reserve_exact(all.len());
         let candidates = self.survival.as_ref().map(|it| it.candidates(duration_ns, stacks));
+        let is_in_windows = coverage.source() == Source::Allocator
+            && coverage.windows > FEW_WINDOWS
+            && coverage.share_of(duration_ns) < 0.5;
         for (id, mut stats) in all.enumerate().filter(|it| it.1.mib.alloc_count > 0) {
             stats.leak_candidate = candidates.as_ref().and_then(|it| Some((*it.get(&id)?).into()));
+            // A cache that takes longer than a window to turn over seems to grow in each of them.
+            if is_in_windows && stats.leak_candidate.is_none() {
+                (stats.history, stats.earlier_growth) = Default::default();
+            }
             snapshot.contexts.push(context((id, stats)));
         }
         snapshot.mappings =

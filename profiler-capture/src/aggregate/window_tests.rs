@@ -250,3 +250,38 @@ fn a_bursty_load_is_within_its_margin_or_a_lower_bound() {
 fn a_loop_that_only_allocates_is_a_lower_bound() {
     assert!(check(&[Load { work_ns: 1.0, ..Load::default() }])[0].margins.is_empty());
 }
+
+#[test]
+fn blocks_that_merely_outlive_each_of_many_windows_are_no_suspect() {
+    let is_suspect = |windows: u64| {
+        let (mut recording, mut stacks) =
+            (Recording::new(Role::Primary, 0, 0, 0), Stacks::default());
+        let (context, source, header) =
+            (stacks.intern(&[0], None), Source::Allocator, Header::zeroed());
+        let mut ns = 0;
+        for start_ns in (0..windows).map(|it| it * 30_000_000_000) {
+            recording.open(start_ns, Window { source, ..Window::default() });
+            for step in 1..=500 {
+                ns = start_ns + step * 10_000_000;
+                let event = Allocation {
+                    address: step << 12,
+                    size: 1000,
+                    weight: 1,
+                    ..Allocation::zeroed()
+                };
+                let body = Body::Returned(Call::Allocate, &event, &[]);
+                recording.hit(
+                    ns,
+                    &Hit { header: &header, source, body, bytes: &[] },
+                    Some(context),
+                    &[],
+                );
+            }
+            recording.close(source, ns, 0, 0, &[]);
+        }
+        let mut snapshot = Snapshot::default();
+        recording.fill(&mut snapshot, &stacks, ns, &[Lost::default(); SOURCES.len()]);
+        snapshot.contexts[0].stats.growth(&snapshot.capture).is_some()
+    };
+    assert_eq!([1, 5].map(is_suspect), [true, false]);
+}
