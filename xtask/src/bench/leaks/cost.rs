@@ -14,9 +14,9 @@ use crate::bench::cpus::Cpus;
 use crate::bench::samples::Samples;
 use crate::bench::table::{Scorecard, Table, Target};
 use crate::insertion;
-use crate::prometheus::background::{Background, eventually};
+use crate::prometheus::background::Background;
 
-/// Lets the insertion finish.
+/// Lets the sampling interval adapt.
 const SETTLING: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -89,10 +89,7 @@ impl Cost {
 
             let mut command = insert::command(bench, &ours, sample, &folder);
             let mut attach = Background::start(&mut command, &bench.scratch.path().join("log"))?;
-            eventually(|| {
-                ensure!(insertion::has_sampler(ours.pid()) || !attach.is_running()?, "no sampler");
-                Ok(())
-            })?;
+            attach.await_line(insertion::ATTACHED)?;
             thread::sleep(SETTLING);
             self.percent_attached.push(percent(ratio(&mut twin, &mut ours, length)?));
             ensure!(attach.is_running()?, "memprofd left early:\n{}", attach.output()?);
