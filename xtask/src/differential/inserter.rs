@@ -20,14 +20,16 @@ const IDLE: &str = "to call its allocator";
 const START_CHANCE: f64 = 0.5;
 const MAX_AT_ONCE: usize = 2;
 const MAX_LENGTH: Duration = Duration::from_secs(3);
-/// Outlasts a slow start of memprofd.
-const FIRST_LENGTH: Duration = Duration::from_secs(15);
+/// An attach to an idle process never begins, so it is ended after this long.
+const MAX_WAIT: Duration = Duration::from_secs(15);
 const KILLED_SHARE: f64 = 0.25;
 
 struct Attach {
     memprofd: Background,
     /// When it is to get which signal. `None` once it has.
     end: Option<(Instant, i32)>,
+    /// For how long it is to profile, until that has begun.
+    length: Option<Duration>,
 }
 
 pub struct Inserter {
@@ -37,7 +39,9 @@ pub struct Inserter {
     random: Random,
     /// By the target's pid.
     running: BTreeMap<u32, Attach>,
-    has_opened_gate: bool,
+    /// The processes that have been seen at a gate.
+    gated: BTreeSet<u32>,
+    is_at_gate: bool,
     attempts: usize,
     /// The processes in which the sampler was seen.
     inserted: BTreeSet<u32>,
@@ -53,7 +57,8 @@ impl Inserter {
             profiles: cell.profiles(),
             random: Random::unseeded(),
             running: BTreeMap::new(),
-            has_opened_gate: false,
+            gated: BTreeSet::new(),
+            is_at_gate: true,
             attempts: 0,
             inserted: BTreeSet::new(),
             log: Log::default(),
@@ -77,8 +82,11 @@ impl Inserter {
         let mut command = insertion::command(&self.memprofd, pid, &output);
         let log = self.profiles.with_file_name(format!("attach-{}.log", self.attempts));
         let memprofd = Background::start(command.args(["--sample", SAMPLE]), &log)?;
-        let end = Some((Instant::now() + length, signal));
-        self.running.insert(pid, Attach { memprofd, end });
+        // A kill may fall at any moment, but an orderly attach gets time for samples.
+        let is_killed = signal == libc::SIGKILL;
+        let end = Some((Instant::now() + if is_killed { length } else { MAX_WAIT }, signal));
+        let length = (!is_killed).then_some(length);
+        self.running.insert(pid, Attach { memprofd, end, length });
         Ok(())
     }
 
@@ -90,6 +98,9 @@ impl Inserter {
                 self.inserted.insert(pid);
             }
             let Some(status) = status else {
+                if let Some(length) = attach.length.take_if(|_| output.contains(ATTACHED)) {
+                    attach.end = attach.end.map(|(_, signal)| (Instant::now() + length, signal));
+                }
                 if let Some((_, signal)) = attach.end.take_if(|it| it.0 <= Instant::now()) {
                     attach.memprofd.signal(signal)?;
                 }
@@ -103,7 +114,9 @@ impl Inserter {
                 Some(1) if !self.is_target(pid) => {
                     "a process ended before memprofd had attached".to_owned()
                 }
-                Some(1) if last_words.contains(IDLE) => "a process was idle throughout".to_owned(),
+                Some(1) if attach.end.is_none() && !output.contains(ATTACHED) => {
+                    "an attach was ended before it had begun".to_owned()
+                }
                 Some(1) if output.contains(REFUSAL) => format!("refused: {last_words}"),
                 _ => {
                     self.log.gaps.push(format!("an attach ended with {status}: {output}"));
@@ -119,7 +132,7 @@ impl Inserter {
 impl Profiler for Inserter {
     fn observe(&mut self) -> Result<()> {
         self.reap()?;
-        if !self.has_opened_gate || self.running.len() >= MAX_AT_ONCE {
+        if self.is_at_gate || self.running.len() >= MAX_AT_ONCE {
             return Ok(());
         }
         let mut idle = self.targets()?;
@@ -133,12 +146,12 @@ impl Profiler for Inserter {
         self.start(pid, length, signal)
     }
 
-    /// A quick program would end before a random time. So the first copy's first insertion begins
-    /// at its gate. A program that does not allocate there runs into the insertion afterwards.
+    /// A quick program would end before a random time. So insertions into the first copy begin at
+    /// its gates. A process that does not allocate there runs into its insertion afterwards.
     fn has_probed(&mut self, watched: &[Vec<u32>]) -> Result<bool> {
-        if self.attempts == 0 {
-            for &pid in watched.first().context("no copy")? {
-                self.start(pid, FIRST_LENGTH, libc::SIGTERM)?;
+        for &pid in watched.first().context("no copy")? {
+            if self.gated.insert(pid) && !self.running.contains_key(&pid) {
+                self.start(pid, MAX_LENGTH, libc::SIGTERM)?;
             }
         }
         let mut is_ready = true;
@@ -147,8 +160,8 @@ impl Profiler for Inserter {
             let is_idle = !output.contains(INSERTED) && output.contains(IDLE);
             is_ready &= is_idle || output.contains(ATTACHED);
         }
-        self.has_opened_gate |= is_ready;
-        Ok(self.has_opened_gate)
+        self.is_at_gate = !is_ready;
+        Ok(is_ready)
     }
 
     fn finish(mut self: Box<Self>) -> Result<Log> {
