@@ -66,8 +66,8 @@ impl Thread {
             pages::note_interval(interval);
         }
         if inserted::IS_BUILT && !markers::is_watched() {
-            // The first sample after waking comes from this draw, and must not outweigh the others.
-            interval = shared::insertion::INTERVAL;
+            // The first sample after waking comes from this draw, and must not dwarf the others.
+            interval = 4 * shared::insertion::INTERVAL;
         }
         self.interval.set(interval);
         poisson::gap(self.next_random(), self.interval.get())
@@ -100,7 +100,12 @@ fn sample(mut address: usize, size: u64, call: Call) -> usize {
     if !is_nested {
         thread.outer_call.set(0);
     }
-    if address != 0 && !is_nested && poisson::is_kept(thread.next_random(), size.max(1), interval) {
+    let is_asleep = inserted::IS_BUILT && !markers::is_watched();
+    if address != 0
+        && !is_nested
+        && !is_asleep
+        && poisson::is_kept(thread.next_random(), size.max(1), interval)
+    {
         address = take(address, size, interval, call);
         HAS_NEW_SAMPLES.store(true, Relaxed);
         if misses_frees() {
