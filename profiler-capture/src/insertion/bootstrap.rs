@@ -54,7 +54,7 @@ impl Bootstrap {
     ) -> Result<Self> {
         let mappings = process::all_mappings(pid)?;
         // The kernel leaves the last word of the main stack unused.
-        let stack = mappings.iter().find(|it| (it.start..it.end).contains(&main_stack_top));
+        let stack = mappings.iter().find(|it| it.contains(main_stack_top));
         let state = stack.context(Refusal::NoRoom)?.end - 8;
         let mut room = Room { memory, files, mappings: &mappings, taken: Vec::new() };
         let code = stub::stub(state, image.code_bytes, image.total_bytes);

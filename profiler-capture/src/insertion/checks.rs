@@ -21,8 +21,9 @@ use crate::arch::comparisons::{Compared, Search};
 use crate::arch::{PAGE_BYTES, stub};
 use crate::files::SearchedFile;
 use crate::probes::Privileges;
+use crate::process::{self, Mapping};
+use crate::safeguards_of;
 use crate::seccomp::{Call, Filters, Outcome};
-use crate::{process, safeguards_of};
 
 pub(super) fn host() -> Result<Force> {
     ensure!(Privileges::held()?.can_load_bpf(), Refusal::Privilege);
@@ -45,7 +46,7 @@ pub(super) fn resources(pid: u32) -> Result<()> {
         LimitValue::Unlimited => u64::MAX,
     };
     let [size, data, locked, resident] =
-        ["VmSize:", "VmData:", "VmLck:", "VmRSS:"].map(|it| process::status_bytes(pid, it));
+        process::status_bytes(pid, ["VmSize:", "VmData:", "VmLck:", "VmRSS:"]);
     // After `mlockall` new mappings are locked too. A process that is past that limit is exempt.
     let locks_all = locked > resident / 2 && locked <= soft(limits.max_locked_memory);
     let descriptors = fs::read_dir(process::proc_path(pid, "fd"))?.count() as u64;
@@ -65,7 +66,11 @@ pub(super) fn resources(pid: u32) -> Result<()> {
 }
 
 /// The first of `files` is the executable, and the others are all that it maps as code.
-pub(super) fn program(pid: u32, files: &[(PathBuf, Arc<SearchedFile>)]) -> Result<()> {
+pub(super) fn program(
+    pid: u32,
+    files: &[(PathBuf, Arc<SearchedFile>)],
+    code: &[Mapping],
+) -> Result<()> {
     let safeguards = safeguards_of(files, Some(pid), false);
     let tools = [Safeguard::Translator, Safeguard::Sanitizer, Safeguard::RecordsStacks];
     if let Some(tool) = tools.into_iter().find(|it| safeguards.contains(it)) {
@@ -80,7 +85,6 @@ pub(super) fn program(pid: u32, files: &[(PathBuf, Arc<SearchedFile>)]) -> Resul
             points.allocator.is_some() && !mapped.elf.exports_any(|it| it == b"PyMem_Malloc");
         ensure!(!has_own && !points.traits.has_stripped_allocator, Refusal::StaticAllocator);
     }
-    let code = process::executable_mappings(pid)?;
     for (_, file) in files.iter().filter(|it| it.1.points.allocator.is_some()) {
         let mut own = code.iter().filter(|it| file.mapped.id.may_be_inode(it.inode));
         let offset = own.next().map(|it| it.file_offset);

@@ -51,6 +51,10 @@ impl Control {
         (words[0] == VERSION).then_some(status_of(*words.last_chunk()?))
     }
 
+    pub(super) fn is_ready(self, pid: u32) -> bool {
+        self.read_status(pid).is_some_and(|it| it.is_ready != 0)
+    }
+
     pub(super) fn status(self, memory: &Memory) -> Result<Status<u64>> {
         let version = memory.word(field!(self, setup.version))?;
         ensure!(version == VERSION, "it has the sampler of another release of memprofd");

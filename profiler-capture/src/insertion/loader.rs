@@ -168,7 +168,7 @@ impl Loader {
 }
 
 fn containing(mappings: &[Mapping], address: u64) -> Option<&Mapping> {
-    mappings.iter().find(|it| (it.start..it.end).contains(&address))
+    mappings.iter().find(|it| it.contains(address))
 }
 
 /// The last part of the path at that address.

@@ -80,7 +80,7 @@ impl Insertion {
             let is_new = |file: &Arc<_>| !files.iter().any(|it| Arc::ptr_eq(&it.1, file));
             files.extend(file.filter(is_new).map(|it| (mapping.path.clone(), it)));
         }
-        checks::program(pid, &files)?;
+        checks::program(pid, &files, &code)?;
         let samples =
             |it: &SearchedFile| !it.points.usdt_probes.is_empty() && !it.points.lacks_free_probe();
         if files.iter().any(|it| samples(&it.1)) {
@@ -95,9 +95,7 @@ impl Insertion {
         ensure!(!is_young || looks.any(|it| it.unwrap_or(false)), Refusal::Starting);
         let start = loader.files_of_start(&memory)?;
         let functions = Functions::of(&start.files)?;
-        let is_ready =
-            |control: Control| control.read_status(pid).is_some_and(|it| it.is_ready != 0);
-        let is_present = code.iter().filter_map(Control::after).any(is_ready);
+        let is_present = code.iter().filter_map(Control::after).any(|it| it.is_ready(pid));
         let mut comparing = Vec::new();
         if !is_present {
             checks::resources(pid)?;
@@ -111,7 +109,7 @@ impl Insertion {
         }
         let bootstrap =
             Bootstrap::plan(pid, &memory, &start.files, &functions, &image, main_stack_top)?;
-        let is_in_code = |address| code.iter().any(|it| (it.start..it.end).contains(&address));
+        let is_in_code = |address| code.iter().any(|it| it.contains(address));
         let has_symbols_in_code = functions.definitions.iter().any(|it| is_in_code(it.symbol));
         let filters = match checks::seccomp(pid, &image, has_symbols_in_code) {
             // Without patches, the sampler makes no system call under a filter.

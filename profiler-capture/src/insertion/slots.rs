@@ -39,7 +39,7 @@ impl<'a> Slots<'a> {
     }
 
     fn patch(&self, address: u64, old: u64, new: u64) -> Patch<u64> {
-        let is_code = self.code.iter().any(|it| (it.start..it.end).contains(&address));
+        let is_code = self.code.iter().any(|it| it.contains(address));
         let protection = (libc::PROT_READ | if is_code { libc::PROT_EXEC } else { 0 }) as u64;
         Patch { address, old, new, protection, unloadable: 0 }
     }
@@ -94,7 +94,7 @@ impl<'a> Slots<'a> {
                 for (address, old) in part.step_by(8).zip(words).filter(|it| span.contains(&it.1)) {
                     let is_spared = || {
                         (is_allocator && file.has_code_at(old))
-                            || self.shared.iter().any(|it| (it.start..it.end).contains(&address))
+                            || self.shared.iter().any(|it| it.contains(address))
                     };
                     let new = self.wrappers.get(&old).filter(|_| !is_spared());
                     patches.extend(new.map(|&new| self.patch(address, old, new)));

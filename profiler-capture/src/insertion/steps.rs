@@ -14,7 +14,7 @@ use super::memory::Memory;
 use super::plan::{Insertion, patiently};
 use super::slots::Slots;
 use crate::arch::stub::{ENTER, ERROR_BYTE, MAP};
-use crate::process;
+use crate::process::{self, Mapping};
 
 /// A thread that has looked a symbol up just before it changed gets this long to fill its slot.
 const BINDING_TIME: Duration = Duration::from_millis(10);
@@ -40,7 +40,7 @@ impl Insertion {
 
     fn make_ready(&self, waiting: Waiting) -> Result<Control> {
         let control = match self.state()? {
-            (ENTER, base) => self.control_at(base)?,
+            (ENTER, base) => self.sampler_at(base)?.1,
             _ => self.load(waiting)?,
         };
         control.forget_patcher_of_parent(&self.memory, self.info.inner_pid)?;
@@ -75,21 +75,19 @@ impl Insertion {
     /// Until the sampler is ready, it then does nothing more.
     fn disarm(&self) -> Result<()> {
         let (command, result) = self.state()?;
-        let control = self.control_at(result).ok();
-        let is_ready =
-            control.and_then(|it| it.read_status(self.info.pid)).is_some_and(|it| it.is_ready != 0);
-        if (command == MAP && result << 8 == 0)
-            || (command == ENTER && control.is_some() && !is_ready)
-        {
+        let is_unready = || self.sampler_at(result).is_ok_and(|it| !it.1.is_ready(self.info.pid));
+        if (command == MAP && result << 8 == 0) || (command == ENTER && is_unready()) {
             self.memory.write(self.bootstrap.state, &[0])?;
         }
         Ok(())
     }
 
-    fn control_at(&self, base: u64) -> Result<Control> {
+    /// Its code, and its control block.
+    fn sampler_at(&self, base: u64) -> Result<(Mapping, Control)> {
         let code =
             process::executable_mappings(self.info.pid)?.into_iter().find(|it| it.start == base);
-        code.as_ref().and_then(Control::after).context("the last word of its stack is in use")
+        let control = code.as_ref().and_then(Control::after);
+        code.zip(control).context("the last word of its stack is in use")
     }
 
     /// Has a thread map the sampler, fills that in, and leads the triggers there.
@@ -97,7 +95,7 @@ impl Insertion {
         let (Self { memory, bootstrap, image, loader, .. }, pid) = (self, self.info.pid);
         let (command, result) = self.state()?;
         let has_failed = |result: u64| result.to_le_bytes()[ERROR_BYTE] != 0;
-        let is_ours = result << 8 == 0 || self.control_at(result).is_ok();
+        let is_ours = result << 8 == 0 || self.sampler_at(result).is_ok();
         ensure!(command <= MAP && is_ours, "the last word of its stack is in use");
         let mut diversions = bootstrap.of_symbols(memory, &self.start.files, &self.functions);
         diversions.extend(self.diversions(&self.start.files, true));
@@ -132,9 +130,8 @@ impl Insertion {
             let error = std::io::Error::from_raw_os_error(base.to_le_bytes()[ERROR_BYTE].into());
             bail!("it could not map the sampler: {error}");
         }
-        let code = process::executable_mappings(pid)?.into_iter().find(|it| it.start == base);
-        let control = self.control_at(base)?;
-        image.fill(pid, &code.context("it has unmapped the sampler")?, loader.variable)?;
+        let (code, control) = self.sampler_at(base)?;
+        image.fill(pid, &code, loader.variable)?;
         let [try_lock, unlock] = self.functions.mutex_functions.unwrap_or_default();
         let setup = Setup {
             version: VERSION,

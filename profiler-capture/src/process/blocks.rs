@@ -11,8 +11,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use super::proc_path;
+use crate::arch::PAGE_BYTES;
 
-const PAGE_BYTES: u64 = 4096;
 const WORD_BYTES: u64 = 8;
 const CONTENT_BYTES: u64 = 64;
 

@@ -28,9 +28,8 @@ impl Footprint {
     /// `None` once the process has exited.
     pub fn take(pid: u32) -> Option<Self> {
         let status = Status::read(pid);
-        let bytes = |label| status.numbers(label).next().map(|kib| u64::from(kib) << 10);
-        let anonymous = bytes("RssAnon:")? + bytes("VmSwap:").unwrap_or(0);
-        Some(Self { anonymous, data: bytes("VmData:").unwrap_or(0) })
+        let anonymous = status.bytes("RssAnon:")? + status.bytes("VmSwap:").unwrap_or(0);
+        Some(Self { anonymous, data: status.bytes("VmData:").unwrap_or(0) })
     }
 }
 

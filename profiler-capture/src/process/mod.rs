@@ -52,6 +52,12 @@ pub struct Mapping {
     pub path: PathBuf,
 }
 
+impl Mapping {
+    pub fn contains(&self, address: u64) -> bool {
+        (self.start..self.end).contains(&address)
+    }
+}
+
 /// The facts that are read once for each program that a process runs.
 pub struct ProcessImage {
     pub info: ProcessInfo,
@@ -198,13 +204,10 @@ pub fn library_kib(pid: u32) -> Option<u32> {
     Status::read(pid).numbers("VmLib:").next()
 }
 
-/// One of the sizes in `/proc/PID/status`, or 0.
-pub fn status_bytes(pid: u32, label: &str) -> u64 {
-    Status::read(pid)
-        .field(label)
-        .next()
-        .and_then(|it| it.parse().ok())
-        .map_or(0, |kib: u64| kib << 10)
+/// These sizes in `/proc/PID/status`, with 0 for one that is missing.
+pub fn status_bytes<const N: usize>(pid: u32, labels: [&str; N]) -> [u64; N] {
+    let status = Status::read(pid);
+    labels.map(|label| status.bytes(label).unwrap_or(0))
 }
 
 /// Whether a setuid program would take effect. In a user namespace, its owner is seldom mapped.
@@ -283,6 +286,10 @@ impl Status {
             .find_map(|line| line.strip_prefix(label))
             .unwrap_or_default()
             .split_whitespace()
+    }
+
+    fn bytes(&self, label: &str) -> Option<u64> {
+        self.field(label).next()?.parse().ok().map(|kib: u64| kib << 10)
     }
 
     fn numbers(&self, label: &str) -> impl Iterator<Item = u32> {
