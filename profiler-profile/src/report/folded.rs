@@ -9,7 +9,8 @@ use crate::snapshot::View;
 
 /// One line for each chain of functions, from the process to the leaf.
 pub fn write(view: &View, measure: Measure, out: &mut dyn Write) -> io::Result<()> {
-    let mut calls = Calls::default();
+    let mappings = (measure == Measure::Mapped).then(|| View::of_mappings(view.snapshot));
+    let (view, mut calls) = (mappings.as_ref().unwrap_or(view), Calls::default());
     let stacks = calls.stacks(view);
     // The format cannot escape its separator, which occurs in Rust's array types.
     let frame = |name: String| name.replace(';', ",");
@@ -17,7 +18,7 @@ pub fn write(view: &View, measure: Measure, out: &mut dyn Write) -> io::Result<(
 
     let mut values = BTreeMap::<_, u64>::new();
     for (context, stack) in view.contexts.iter().zip(stacks) {
-        if let value @ 1.. = measure.of(context.stats(), view.snapshot) {
+        if let value @ 1.. = measure.of_context(context, view.snapshot) {
             let truncation = context.truncation().map(|_| super::TRUNCATED_ROOT);
             let callees = stack.iter().rev().map(|&call| names[call as usize].as_str());
             let sum =

@@ -130,6 +130,7 @@ fn process(snapshot: &Snapshot) -> impl Serialize {
         unit: cgroup::unit(&process.cgroup),
         container_id: cgroup::container_id(&process.cgroup),
         resident_bytes: (capture.resident_bytes > 0).then_some(capture.resident_bytes),
+        memory: super::memory::json(snapshot),
         boot_id: &process.boot_id,
         start_ticks: process.start_ticks,
         exec_count: process.exec_count,

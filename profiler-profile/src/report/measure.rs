@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use strum::IntoStaticStr;
 
-use crate::snapshot::{ContextStats, Snapshot};
+use crate::snapshot::{ContextStats, MergedContext, Snapshot};
 use crate::terminal::wording::{bytes, counted, number};
 
 /// The last lifetime bucket that counts as short-lived. It ends at 1,023 µs.
@@ -25,11 +25,20 @@ pub enum Measure {
     ShortLived,
     /// Bytes that live long and are hardly accessed
     Cold,
+    /// Bytes that the program has mapped itself and not unmapped, apart from the heap
+    Mapped,
 }
 
 impl Measure {
-    pub const ALL: [Self; 6] =
-        [Self::Live, Self::Peak, Self::Allocated, Self::Count, Self::ShortLived, Self::Cold];
+    pub const ALL: [Self; 7] = [
+        Self::Live,
+        Self::Peak,
+        Self::Allocated,
+        Self::Count,
+        Self::ShortLived,
+        Self::Cold,
+        Self::Mapped,
+    ];
 
     /// The name on the command line.
     pub fn name(self) -> &'static str {
@@ -54,6 +63,7 @@ impl Measure {
             Self::Count => "calls",
             Self::ShortLived => "short-lived bytes (estimated)",
             Self::Cold => "cold bytes",
+            Self::Mapped => "bytes still mapped",
         }
     }
 
@@ -73,11 +83,14 @@ impl Measure {
     /// Why the profile does not have this measure, or `None` if it does.
     pub(crate) fn why_unavailable(self, snapshot: &Snapshot) -> Option<&'static str> {
         match self {
-            Self::Live | Self::Peak | Self::ShortLived if snapshot.is_imported() => {
+            Self::Live | Self::Peak | Self::ShortLived | Self::Mapped if snapshot.is_imported() => {
                 Some("LLVM's files do not hold them")
             }
             Self::Cold if !snapshot.capture.has_accesses() && !snapshot.is_imported() => {
                 Some("accesses were not sampled")
+            }
+            Self::Mapped if snapshot.capture.coverage.lacks_mappings => {
+                Some("its calls of mmap were not probed")
             }
             _ => None,
         }
@@ -87,7 +100,7 @@ impl Measure {
         self.why_unavailable(snapshot).is_none()
     }
 
-    /// The value is meaningless if [`Self::why_unavailable`] gives a reason.
+    /// For a context of the heap. The value is meaningless if [`Self::why_unavailable`] gives a reason.
     pub fn of(self, stats: &ContextStats, snapshot: &Snapshot) -> u64 {
         match self {
             Self::Live => stats.live_bytes,
@@ -96,11 +109,23 @@ impl Measure {
             Self::Count => stats.mib.alloc_count,
             Self::ShortLived => short_lived_bytes(stats),
             Self::Cold if stats.is_cold(&snapshot.capture) => stats.mib.total_size,
-            Self::Cold => 0,
+            Self::Cold | Self::Mapped => 0,
+        }
+    }
+
+    /// A mapping counts only as [`Self::Mapped`], and a block as all but that.
+    pub fn of_context(self, context: &MergedContext, snapshot: &Snapshot) -> u64 {
+        match (self, context.is_mapping) {
+            (Self::Mapped, true) => context.stats().live_bytes,
+            (_, true) => 0,
+            (_, false) => self.of(context.stats(), snapshot),
         }
     }
 
     pub fn total(self, snapshot: &Snapshot) -> u64 {
+        if self == Self::Mapped {
+            return super::totals::mapped_bytes(snapshot);
+        }
         super::totals::sum(snapshot.contexts.iter().map(|it| self.of(&it.stats, snapshot)))
     }
 }
@@ -110,8 +135,8 @@ impl Measure {
 pub struct Amounts([u64; Measure::ALL.len()]);
 
 impl Amounts {
-    pub fn of(stats: &ContextStats, snapshot: &Snapshot) -> Self {
-        Self(Measure::ALL.map(|measure| measure.of(stats, snapshot)))
+    pub fn of(context: &MergedContext, snapshot: &Snapshot) -> Self {
+        Self(Measure::ALL.map(|measure| measure.of_context(context, snapshot)))
     }
 
     pub fn plus(self, other: Self) -> Self {

@@ -12,6 +12,7 @@ mod json;
 mod json_stream;
 mod margins;
 mod measure;
+mod memory;
 mod overview;
 mod profiles;
 pub mod reading;

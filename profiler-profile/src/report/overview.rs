@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::totals::{self, Totals};
-use super::{Filter, Margins, accesses};
-use crate::snapshot::{ContextStats, Ending, Snapshot, Truncation, View};
+use super::{Filter, Margins, accesses, memory};
+use crate::snapshot::{ContextStats, Ending, MergedContext, Snapshot, Truncation, View};
 use crate::terminal::wording::{self, bytes, counted, duration, number, percent};
 
 #[derive(Clone, serde::Serialize)]
@@ -44,7 +44,8 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
         Some(Fact::plain(how_taken(snapshot))),
         filter.note().map(Fact::warning),
         Some(Fact::plain(heap)),
-        resident.map(Fact::plain),
+        memory::brief(snapshot).or(resident).map(Fact::plain),
+        memory::MemoryGrowth::of(snapshot).map(|it| Fact::plain(it.sentence)),
         mapped.map(Fact::plain),
         Some(Fact { text: exactness(snapshot), warns: !snapshot.is_exact() }),
         truncated_stacks(snapshot, &totals).map(Fact::warning),
@@ -119,6 +120,16 @@ pub fn blocks(stats: &ContextStats, snapshot: &Snapshot) -> String {
             format!("{blocks} of {sizes}, mean life {lifetime}, {live} live{margins}")
         }
     }
+}
+
+/// As [`blocks`], for a context of the heap or of the mappings.
+pub fn contents(context: &MergedContext, snapshot: &Snapshot) -> String {
+    let ContextStats { live_bytes, mib, .. } = context.stats();
+    if !context.is_mapping {
+        return blocks(context.stats(), snapshot);
+    }
+    let (live, calls) = (bytes(*live_bytes), counted(mib.alloc_count, "call"));
+    format!("{live} still mapped, of {} in {calls}", bytes(mib.total_size))
 }
 
 pub fn title(snapshot: &Snapshot) -> String {

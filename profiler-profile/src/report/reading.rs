@@ -45,7 +45,7 @@ pub struct Stack {
 
 impl Heap {
     pub fn of(snapshot: &Snapshot) -> Self {
-        let view = View::new(snapshot);
+        let view = View::with_mappings(snapshot);
         let mut calls = Calls::default();
         let mut stacks = calls.stacks(&view);
         let call_ids: Vec<u64> =
@@ -56,11 +56,11 @@ impl Heap {
             let (stats, truncation) = (context.stats(), context.truncation());
             let ids = Vec::from_iter(calls.iter().map(|&call| call_ids[call as usize]));
             let entry = Entry {
-                id: FxBuildHasher.hash_one((ids, truncation)),
-                amounts: Amounts::of(stats, snapshot),
+                id: FxBuildHasher.hash_one((ids, truncation, context.is_mapping)),
+                amounts: Amounts::of(context, snapshot),
                 growth: stats.growth(&snapshot.capture).map(|it| it.bytes_per_second),
             };
-            Stack { entry, blocks: overview::blocks(stats, snapshot), calls, truncation }
+            Stack { entry, blocks: overview::contents(context, snapshot), calls, truncation }
         };
         let site = |site: ViewSite| {
             let stacks = Vec::from_iter(site.contexts.iter().map(&mut stack));

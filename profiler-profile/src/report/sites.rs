@@ -82,7 +82,7 @@ pub fn sites(view: &View, order: Measure) -> Vec<Site> {
             None => Key::Unknown,
         };
         let site = sites.entry(key).or_default();
-        site.amounts = site.amounts.plus(Amounts::of(context.stats(), view.snapshot));
+        site.amounts = site.amounts.plus(Amounts::of(context, view.snapshot));
         site.contexts.push(number);
     }
     let mut sites = Vec::from_iter(sites.into_values());

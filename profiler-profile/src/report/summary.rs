@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::totals::{self, Totals};
-use super::{Measure, accesses, candidates, overview, sites, suspects};
+use super::{Measure, accesses, candidates, memory, overview, sites, suspects};
 use crate::export::Written;
 use crate::file::file_name;
 use crate::snapshot::{Place, View};
@@ -34,6 +34,10 @@ impl Digest {
         if !view.contexts.is_empty() {
             details.extend(sites::table(view, Measure::Allocated, TOP_SITES));
         }
+        details.extend(memory::brief(snapshot));
+        let growth =
+            memory::MemoryGrowth::of(snapshot).filter(|it| it.cause != memory::Cause::None);
+        details.extend(growth.map(|it| it.sentence));
         details.push(overview::exactness(snapshot));
         details.extend(overview::cautions(snapshot));
         details.extend((snapshot.capture.ticks.hz > 0).then(|| accesses::overview(view)));

@@ -7,7 +7,9 @@ use rustc_hash::FxHashSet;
 
 use super::calls::Call;
 use super::overview::Fact;
-use super::{Filter, Measure, Options, accesses, candidates, overview, sites, suspects, totals};
+use super::{
+    Filter, Measure, Options, accesses, candidates, memory, overview, sites, suspects, totals,
+};
 use crate::snapshot::{ContextStats, Truncation, View};
 use crate::terminal::palette::{AMOUNT, ASIDE, HEADING, Palette, WARNING};
 use crate::terminal::wording::{bytes, counted, percent, shortened};
@@ -39,6 +41,11 @@ pub fn write(
 
     let rows = limit.unwrap_or(TOP_CONTEXTS);
     let mut report = Report { view, palette, rows, shown: FxHashSet::default(), out };
+    report.memory()?;
+    if sort == Some(Measure::Mapped) {
+        report.mappings_with_stacks()?;
+        return writeln!(out);
+    }
     report.sites(sort.unwrap_or(Measure::Allocated), limit.unwrap_or(TOP_SITES))?;
     report.mappings()?;
     report.suspects()?;
@@ -83,6 +90,28 @@ impl Report<'_> {
         let table = sites::table(self.view, order, rows);
         writeln!(self.out, "  {}", self.palette.paint(ASIDE, &table[0]))?;
         table[1..].iter().try_for_each(|line| writeln!(self.out, "  {line}"))
+    }
+
+    fn memory(&mut self) -> io::Result<()> {
+        let Some((heading, lines)) = memory::table(self.view.snapshot) else { return Ok(()) };
+        self.heading(&heading)?;
+        lines.iter().try_for_each(|line| writeln!(self.out, "  {line}"))
+    }
+
+    fn mappings_with_stacks(&mut self) -> io::Result<()> {
+        let view = View::of_mappings(self.view.snapshot);
+        let mut contexts =
+            Vec::from_iter(view.contexts.iter().filter(|it| it.stats().live_bytes > 0));
+        if contexts.is_empty() {
+            return writeln!(self.out, "\nNo context has any {}", Measure::Mapped.noun());
+        }
+        contexts.sort_by_key(|context| Reverse(context.stats().live_bytes));
+        let count = counted(contexts.len() as u64, "context");
+        self.heading(&format!("Most bytes still mapped, which need not be resident, of {count}"))?;
+        contexts.into_iter().take(self.rows).try_for_each(|context| {
+            writeln!(self.out, "  {}", overview::contents(context, view.snapshot))?;
+            write_stack(Call::stack(&view, context), context.truncation(), self.palette, self.out)
+        })
     }
 
     fn mappings(&mut self) -> io::Result<()> {

@@ -53,7 +53,7 @@ impl Merger {
                 all.started_unix_ns = all.started_unix_ns.min(one.started_unix_ns);
                 (all.timeline, all.history_step_ns) = Default::default();
                 // The processes may share pages, which a sum would count many times.
-                all.resident_bytes = 0;
+                (all.resident_bytes, all.memory) = Default::default();
                 one.size_lifetimes.cells().for_each(|(size, lifetime, count)| {
                     all.size_lifetimes.add(size, lifetime, count)
                 });

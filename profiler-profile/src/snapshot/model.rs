@@ -7,8 +7,8 @@ use std::sync::Arc;
 use strum::{FromRepr, IntoStaticStr};
 
 use super::{
-    ColdRule, ContextStats, Coverage, PageScans, Provenance, Safeguard, SizeLifetimeHistogram,
-    Timeline,
+    ColdRule, ContextStats, Coverage, MemoryHistory, PageScans, Provenance, Safeguard,
+    SizeLifetimeHistogram, Timeline,
 };
 
 /// Everything known of one process's heap, cumulative since the attach.
@@ -65,6 +65,7 @@ pub struct Capture {
     /// The process's resident memory, when it was last seen running. 0 if it never was, and in
     /// a merge of several processes.
     pub resident_bytes: u64,
+    pub memory: MemoryHistory,
     pub timeline: Timeline,
     pub size_lifetimes: SizeLifetimeHistogram,
     /// The time between two readings of a [`ContextStats::history`]. 0 in a merge of several

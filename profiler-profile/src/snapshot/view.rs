@@ -39,19 +39,26 @@ pub struct MergedContext<'a> {
     first: &'a Context,
     /// The summed statistics, if more than one context was merged.
     sum: Option<Box<ContextStats>>,
+    /// Whether it is of the program's own mappings, and not of its heap.
+    pub is_mapping: bool,
 }
 
 impl<'a> View<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
-        Self::of(snapshot, &snapshot.contexts)
+        Self::of(snapshot, &snapshot.contexts, &[])
     }
 
     /// A view of the program's own mappings instead of its heap.
     pub(crate) fn of_mappings(snapshot: &'a Snapshot) -> Self {
-        Self::of(snapshot, &snapshot.mappings)
+        Self::of(snapshot, &[], &snapshot.mappings)
     }
 
-    fn of(snapshot: &'a Snapshot, contexts: &'a [Context]) -> Self {
+    /// The contexts of [`Self::new`], in the same order, and then those of the mappings.
+    pub fn with_mappings(snapshot: &'a Snapshot) -> Self {
+        Self::of(snapshot, &snapshot.contexts, &snapshot.mappings)
+    }
+
+    fn of(snapshot: &'a Snapshot, heap: &'a [Context], mappings: &'a [Context]) -> Self {
         let mut places = Places::new(&snapshot.modules);
         let locations = &snapshot.locations;
         let place_of_location = locations.iter().map(|at| places.intern(at, &at.frames)).collect();
@@ -61,13 +68,16 @@ impl<'a> View<'a> {
             .collect();
 
         let mut view = Self { snapshot, places: places.all, contexts: vec![], place_of_location };
-        view.contexts = view.merge_alike(contexts.iter().map(|context| {
+        view.contexts = view.merge_alike((0..heap.len() + mappings.len()).map(|index| {
+            let is_mapping = index >= heap.len();
+            let context = if is_mapping { &mappings[index - heap.len()] } else { &heap[index] };
             let mut rest = context.stack.iter();
             let leaf = rest.find_map(|&location| leaf_of_location[location as usize]);
-            MergedContext { leaf, callers: rest.as_slice(), first: context, sum: None }
+            MergedContext { leaf, callers: rest.as_slice(), first: context, sum: None, is_mapping }
         }));
         view.contexts.sort_by_cached_key(|context| {
-            Reverse((context.stats().mib.total_size, context.stats().mib.alloc_count))
+            let mib = &context.stats().mib;
+            (context.is_mapping, Reverse((mib.total_size, mib.alloc_count)))
         });
         view
     }
@@ -94,6 +104,7 @@ impl<'a> View<'a> {
             let hash = hasher.finish();
             let is_alike = |&(other_hash, other): &(u64, usize)| {
                 other_hash == hash
+                    && merged[other].is_mapping == context.is_mapping
                     && merged[other].truncation() == context.truncation()
                     && self.stack(&merged[other]).eq(self.stack(&context))
             };

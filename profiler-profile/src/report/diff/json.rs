@@ -78,5 +78,6 @@ fn member(measure: Measure) -> &'static str {
         Measure::Count => "alloc_count",
         Measure::ShortLived => "short_lived_bytes",
         Measure::Cold => "cold_bytes",
+        Measure::Mapped => "mapped_bytes",
     }
 }

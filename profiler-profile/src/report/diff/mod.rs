@@ -212,7 +212,7 @@ impl Side {
                 side.inexact.push(format!("{process}: {}", overview::exactness(snapshot)));
             }
             for (context, calls) in view.contexts.iter().zip(calls.stacks(&view)) {
-                let amounts = Amounts::of(context.stats(), snapshot);
+                let amounts = Amounts::of(context, snapshot);
                 side.totals = side.totals.plus(amounts);
                 stacks.push(Stack { calls, truncation: context.truncation(), amounts });
             }

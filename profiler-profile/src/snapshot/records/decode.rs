@@ -94,6 +94,7 @@ fn capture(record: Capture) -> model::Capture {
         failed_allocations: record.failed_allocations,
         coverage: record.coverage,
         resident_bytes: record.resident_bytes,
+        memory: record.memory,
         timeline: record.timeline,
         size_lifetimes: record.size_lifetimes,
         history_step_ns: record.history_step_ns,

@@ -70,6 +70,7 @@ fn capture(capture: &model::Capture) -> Kind {
         failed_allocations: capture.failed_allocations,
         coverage: capture.coverage,
         resident_bytes: capture.resident_bytes,
+        memory: capture.memory.clone(),
         timeline: capture.timeline.clone(),
         size_lifetimes: capture.size_lifetimes.clone(),
         history_step_ns: capture.history_step_ns,

@@ -13,8 +13,8 @@ pub use encode::encode;
 use prost::{Message, Oneof};
 
 use super::{
-    Coverage, Evidence, Findings, Growth, LeakCandidate, PageEvidence, PageScans, Provenance,
-    Segment, SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
+    Coverage, Evidence, Findings, Growth, LeakCandidate, MemoryHistory, PageEvidence, PageScans,
+    Provenance, Segment, SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
 };
 
 #[derive(Message)]
@@ -121,6 +121,8 @@ struct Capture {
     safeguards: Vec<String>,
     #[prost(message, optional, tag = "16")]
     pages: Option<PageScans>,
+    #[prost(message, required, tag = "40")]
+    memory: MemoryHistory,
 }
 
 #[derive(Message)]
