@@ -1,7 +1,8 @@
 //! Where a report goes, and whether in colour.
 
-use std::io::{BufWriter, IsTerminal, Write};
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Seek, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::ColorChoice;
@@ -40,13 +41,35 @@ impl Destination {
 
     pub fn write(&self, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
         let Some(path) = &self.output else {
-            let mut out = BufWriter::with_capacity(BUFFER_BYTES, super::standard_output());
-            write(&mut out)?;
-            return out.flush().context("cannot write to standard output");
+            return stream(super::standard_output(), "cannot write to standard output", write);
         };
-        // Render into memory first, so that a failed report leaves an existing file unchanged.
-        let mut bytes = Vec::new();
-        write(&mut bytes)?;
-        std::fs::write(path, bytes).with_context(|| format!("cannot write {path:?}"))
+        let failure = format!("cannot write {path:?}");
+        if path.metadata().is_ok_and(|it| !it.is_file()) {
+            super::restore_sigpipe();
+            return stream(File::create(path).context(failure.clone())?, &failure, write);
+        }
+        // A failed report leaves an existing file unchanged. It is copied and not renamed, so that
+        // the file keeps its owner, its mode and its links.
+        let mut draft = unnamed_file_near(path).context(failure.clone())?;
+        stream(&draft, &failure, write)?;
+        let copied = draft.rewind().and_then(|()| io::copy(&mut draft, &mut File::create(path)?));
+        copied.map(drop).context(failure)
     }
+}
+
+fn stream(
+    out: impl Write,
+    failure: &str,
+    write: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    let mut out = BufWriter::with_capacity(BUFFER_BYTES, out);
+    let outcome = write(&mut out);
+    // After a failed write the flush fails too, and its error names the destination.
+    out.flush().context(failure.to_owned()).and(outcome)
+}
+
+/// In the directory of `path` if that can be written, since the temporary one may be in memory.
+fn unnamed_file_near(path: &Path) -> io::Result<File> {
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    tempfile::tempfile_in(path.parent().unwrap_or(&path)).or_else(|_| tempfile::tempfile())
 }

@@ -31,9 +31,9 @@ pub struct Arguments {
     /// and with 4 if the profiles cannot tell
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     fail_above: Option<u64>,
-    /// The number of rows in each list of the text format
-    #[arg(short = 'n', long, value_name = "N", default_value = "10")]
-    limit: NonZeroUsize,
+    /// The number of rows in each list of the text format, or of contexts in JSON [default: 10, or all in JSON]
+    #[arg(short = 'n', long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
     #[command(flatten)]
     destination: Destination,
     #[command(flatten)]
@@ -46,7 +46,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         destination.refuse_terminal()?;
     }
     let diff = Diff::new([&old, &new], &selection.into(), sort)?;
-    destination.write(|out| Ok(diff.write(format, limit.get(), destination.palette(), out)?))?;
+    destination.write(|out| {
+        Ok(diff.write(format, limit.map(Into::into), destination.palette(), out)?)
+    })?;
 
     let Some(allowed) = fail_above else { return Ok(ExitCode::SUCCESS) };
     let (measure, growth) = (diff.measure(), u64::try_from(diff.growth()).unwrap_or(0));

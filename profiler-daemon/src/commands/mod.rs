@@ -102,9 +102,13 @@ impl Cli {
     }
 }
 
-/// Locks standard output, and restores SIGPIPE so that a closed pipe ends memprofd quietly.
+/// Locks standard output, whose closing then ends memprofd quietly.
 fn standard_output() -> std::io::StdoutLock<'static> {
+    restore_sigpipe();
+    std::io::stdout().lock()
+}
+
+fn restore_sigpipe() {
     // SAFETY: restoring the default action installs no handler.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-    std::io::stdout().lock()
 }

@@ -19,7 +19,7 @@ pub struct Arguments {
     /// Rank only by this measure [default: text ranks by each, html by live or peak, and the rest by allocated]
     #[arg(long, value_name = "MEASURE")]
     sort: Option<Measure>,
-    /// The number of rows in each list of the text format [default: 10 sites and 5 stacks]
+    /// The number of rows in each list of the text format, or of contexts for each process in JSON [default: 10 sites and 5 stacks, or all in JSON]
     #[arg(short = 'n', long, value_name = "N")]
     limit: Option<NonZeroUsize>,
     #[command(flatten)]

@@ -17,6 +17,7 @@ mod match_command;
 mod match_hints;
 mod memprof;
 mod merge_command;
+mod output;
 mod page;
 mod perf_map;
 mod pprof;

@@ -126,8 +126,9 @@ fn colour_is_for_a_terminal_alone() {
 fn a_closed_pipe_ends_it_quietly_and_a_full_disk_does_not() {
     let dir = service();
     let into = |out: Stdio, mut command: Command| command.stdout(out).output().unwrap();
-    for format in ["text", "json", "html", "folded", "pprof"] {
-        let command = || dir.command(&format!("report . --format {format}"));
+    let reports = ["text", "json", "html", "folded", "pprof"].map(|it| ("report .", it));
+    for (start, format) in reports.into_iter().chain([("diff . .", "json")]) {
+        let command = || dir.command(&format!("{start} --format {format}"));
         // A socket, since another test's child could hold a pipe's reader open for a moment.
         let (reader, writer) = UnixStream::pair().unwrap();
         reader.shutdown(Shutdown::Both).unwrap();

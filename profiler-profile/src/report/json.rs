@@ -1,5 +1,6 @@
 //! The JSON report, streamed a context at a time. Scripts depend on its names.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
@@ -9,7 +10,7 @@ use serde::Serialize;
 use super::json_stream::{close_list, object, open_list, separate};
 use super::measure::short_lived_bytes;
 use super::totals::{self, Totals};
-use super::{Filter, Margins, candidates, reasons};
+use super::{Filter, Margins, Measure, candidates, reasons};
 use crate::cgroup;
 use crate::import::Skipped;
 use crate::snapshot::{
@@ -65,39 +66,58 @@ fn unknown_members(snapshot: &Snapshot) -> Vec<&'static str> {
 
 pub struct JsonWriter<W> {
     out: W,
+    order: Measure,
+    /// How many contexts of each kind a process lists.
+    limit: usize,
     process_count: usize,
 }
 
 impl<W: Write> JsonWriter<W> {
-    pub fn new(mut out: W, filter: &Filter, skipped: &[Skipped]) -> io::Result<Self> {
+    pub fn new(
+        mut out: W,
+        filter: &Filter,
+        skipped: &[Skipped],
+        order: Measure,
+        limit: Option<usize>,
+    ) -> io::Result<Self> {
         let [focus, ignore] =
             [&filter.focus, &filter.ignore].map(|it| it.as_ref().map(Regex::as_str));
         let head =
             object! { version: VERSION, focus: focus, ignore: ignore, skipped_files: skipped };
         open_list(&mut out, &head, &[], "processes")?;
-        Ok(Self { out, process_count: 0 })
+        Ok(Self { out, order, limit: limit.unwrap_or(usize::MAX), process_count: 0 })
     }
 
-    pub fn add(&mut self, view: &View) -> io::Result<()> {
+    pub fn add(&mut self, heap: View) -> io::Result<()> {
         separate(&mut self.out, self.process_count, "\n")?;
         self.process_count += 1;
-        let unknown = unknown_members(view.snapshot);
-        open_list(&mut self.out, &process(view.snapshot), &unknown, "contexts")?;
-        self.add_contexts(view, "heap", 0)?;
-        if !view.snapshot.mappings.is_empty() {
-            self.add_contexts(&View::of_mappings(view.snapshot), "mmap", view.contexts.len())?;
+        let snapshot = heap.snapshot;
+        let mappings = (!snapshot.mappings.is_empty()).then(|| View::of_mappings(snapshot));
+        let views = [Some(&heap), mappings.as_ref()].into_iter().flatten();
+        let omitted = views.map(|view| view.contexts.len().saturating_sub(self.limit)).sum();
+        let unknown = unknown_members(snapshot);
+        open_list(&mut self.out, &process(snapshot, omitted), &unknown, "contexts")?;
+        let listed = heap.contexts.len().min(self.limit);
+        self.add_contexts(heap, "heap", 0)?;
+        if let Some(mappings) = mappings {
+            self.add_contexts(mappings, "mmap", listed)?;
         }
         close_list(&mut self.out)
     }
 
-    fn add_contexts(&mut self, view: &View, kind: &str, before: usize) -> io::Result<()> {
-        let out = &mut self.out;
+    fn add_contexts(&mut self, mut view: View, kind: &str, before: usize) -> io::Result<()> {
+        let snapshot = view.snapshot;
+        view.contexts.sort_by_cached_key(|it| match self.order {
+            Measure::Mapped => Reverse(self.order.of_context(it, snapshot)),
+            order => Reverse(order.of(it.stats(), snapshot)),
+        });
+        let (out, view) = (&mut self.out, &view);
         // A place occurs in many stacks, and is demangled and escaped once.
         let places = view.places.iter().map(|place| frames_json(view, place));
         let places = places.collect::<io::Result<Vec<_>>>()?;
         let unknown = unknown_members(view.snapshot);
         let ranks = BTreeMap::from_iter(candidates(view).iter().map(|it| it.context).zip(1..));
-        for (index, context) in view.contexts.iter().enumerate() {
+        for (index, context) in view.contexts.iter().enumerate().take(self.limit) {
             separate(out, before + index, "\n")?;
             let object =
                 context_object(kind, context, ranks.get(&index).copied(), &view.snapshot.capture);
@@ -117,7 +137,7 @@ impl<W: Write> JsonWriter<W> {
     }
 }
 
-fn process(snapshot: &Snapshot) -> impl Serialize {
+fn process(snapshot: &Snapshot, omitted_contexts: usize) -> impl Serialize {
     let Snapshot { process, capture, losses, .. } = snapshot;
     let truncations = totals::truncated_stacks(snapshot);
     object! {
@@ -161,6 +181,7 @@ fn process(snapshot: &Snapshot) -> impl Serialize {
         #[serde(flatten)]
         totals: Totals::of(snapshot),
         modules: Vec::from_iter(snapshot.modules.iter().map(module)),
+        omitted_contexts: omitted_contexts,
     }
 }
 

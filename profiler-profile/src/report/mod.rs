@@ -23,7 +23,6 @@ mod suspects;
 mod text;
 mod totals;
 
-use std::cmp::Reverse;
 use std::io::Write;
 use std::path::Path;
 
@@ -68,7 +67,7 @@ pub struct Options {
     pub format: Format,
     /// If `None`, the text report has one ranking for each measure.
     pub sort: Option<Measure>,
-    /// How many rows each list in the text report has.
+    /// How many rows each list in the text report has, and how many contexts JSON lists.
     pub limit: Option<usize>,
     pub palette: Palette,
 }
@@ -94,12 +93,8 @@ pub fn run(
         }
         Format::Folded => profiles.for_each(|view| folded::write(&view, order, out))?,
         Format::Json => {
-            let mut writer = json::JsonWriter::new(out, filter, &skipped)?;
-            profiles.for_each(|mut view| {
-                let snapshot = view.snapshot;
-                view.contexts.sort_by_cached_key(|it| Reverse(order.of(it.stats(), snapshot)));
-                writer.add(&view)
-            })?;
+            let mut writer = json::JsonWriter::new(out, filter, &skipped, order, options.limit)?;
+            profiles.for_each(|view| writer.add(view))?;
             writer.finish()?;
         }
         Format::Html => {

@@ -1,5 +1,6 @@
 //! The diff as JSON. Scripts depend on its member names.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
@@ -17,17 +18,25 @@ const VERSION: u32 = 1;
 /// Each measure under its name in the JSON report, or null if it was not measured.
 type Values = BTreeMap<&'static str, Option<u64>>;
 
-pub fn write(diff: &Diff, mut out: &mut dyn Write) -> io::Result<()> {
+pub fn write(diff: &Diff, limit: Option<usize>, mut out: &mut dyn Write) -> io::Result<()> {
+    let differs = |change: &&Change| diff.known_measures().any(|it| change.growth(it) != 0);
+    let mut changes = Vec::from_iter(diff.changes.iter().filter(differs));
+    let all = changes.len();
+    if let Some(limit) = limit {
+        changes.sort_by_key(|change| Reverse(change.growth(diff.measure).abs()));
+        changes.truncate(limit);
+        changes.sort_by_key(|change| Reverse(change.growth(diff.measure)));
+    }
     let head = object! {
         version: VERSION,
         measure: member(diff.measure),
         growth: diff.growth(),
         old: totals(diff, &diff.old),
         new: totals(diff, &diff.new),
+        omitted_contexts: all - changes.len(),
     };
     open_list(&mut out, &head, &[], "contexts")?;
-    let differs = |change: &&Change| diff.known_measures().any(|it| change.growth(it) != 0);
-    for (index, change) in diff.changes.iter().filter(differs).enumerate() {
+    for (index, change) in changes.into_iter().enumerate() {
         separate(&mut out, index, "")?;
         serde_json::to_writer(&mut out, &context(diff, change))?;
     }
@@ -39,6 +48,7 @@ fn totals(diff: &Diff, side: &Side) -> impl Serialize {
     object! {
         processes: side.processes,
         exact: side.inexact.is_empty() && side.skipped.is_empty(),
+        duration_ms: side.durations().map(|[_, longest]| longest as f64 / 1e6),
         #[serde(flatten)]
         values: values(diff, side.totals),
     }

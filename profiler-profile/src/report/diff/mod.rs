@@ -28,6 +28,8 @@ use matching::Stack;
 /// If more processes than this are not exact, only their number is shown.
 const MAX_LISTED_INEXACT: usize = 3;
 
+const TEXT_ROWS: usize = 10;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     /// The totals, and the contexts that changed most
@@ -56,6 +58,8 @@ pub struct Diff {
 struct Side {
     path: String,
     processes: u64,
+    /// For each process, unless it comes from LLVM's files.
+    durations_ns: Vec<u64>,
     totals: Amounts,
     /// A sentence for each process that is not exact.
     inexact: Vec<String>,
@@ -144,13 +148,13 @@ impl Diff {
     pub fn write(
         &self,
         format: Format,
-        rows: usize,
+        limit: Option<usize>,
         palette: Palette,
         out: &mut dyn Write,
     ) -> io::Result<()> {
         match format {
-            Format::Text => text::write(self, rows, palette, out),
-            Format::Json => json::write(self, out),
+            Format::Text => text::write(self, limit.unwrap_or(TEXT_ROWS), palette, out),
+            Format::Json => json::write(self, limit, out),
             Format::Html => {
                 let mut page = Page::new(out)?;
                 page.add(&self.for_page())?;
@@ -206,6 +210,8 @@ impl Side {
         profiles.for_each(|view| {
             let snapshot = view.snapshot;
             side.processes += 1;
+            side.durations_ns
+                .extend((!snapshot.is_imported()).then_some(snapshot.capture.duration_ns));
             side.doubt.add(snapshot, measure);
             if !snapshot.is_exact() {
                 let process = overview::process(snapshot);
@@ -221,6 +227,20 @@ impl Side {
         Ok((side, stacks))
     }
 
+    /// The shortest and the longest, in nanoseconds. `None` unless every process has one.
+    fn durations(&self) -> Option<[u64; 2]> {
+        let all = &self.durations_ns;
+        (all.len() as u64 == self.processes).then_some([*all.iter().min()?, *all.iter().max()?])
+    }
+
+    fn how_long(&self) -> String {
+        match self.durations().map(|both| both.map(|ns| wording::duration(ns as f64 / 1e3))) {
+            None => "LLVM's files do not tell how long it was traced".to_owned(),
+            Some([shortest, longest]) if shortest == longest => format!("traced for {longest}"),
+            Some([shortest, longest]) => format!("each traced for {shortest} to {longest}"),
+        }
+    }
+
     fn facts(&self, name: &str) -> Vec<Fact> {
         let profiles = counted(self.processes, "profile");
         let mut facts = match self.inexact.len() {
@@ -230,6 +250,7 @@ impl Side {
             }
             count => vec![Fact::warning(format!("{name}: {profiles}, {count} of them NOT EXACT"))],
         };
+        facts.push(Fact::plain(format!("{name}: {}", self.how_long())));
         facts.extend(
             self.skipped.iter().map(|it| Fact::warning(format!("{name}: {}", it.sentence()))),
         );
