@@ -43,3 +43,21 @@ install_packages() {
     as_root env DEBIAN_FRONTEND=noninteractive \
         apt-get install --quiet --yes --no-install-recommends "${missing[@]}"
 }
+
+# Unpacks Debian 12's source packages into root/ in the current folder, which is for scratch.
+# The system's package lists stay as they are.
+unpack_sources() {
+    local mirror options package
+    mkdir -p {lists,archives}/partial root
+    # shellcheck disable=SC2016 # apt expands it
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Codename: bookworm' | sed -n 1p)
+    echo "deb-src $mirror bookworm main" >sources.list
+    options=(-o Dir::Etc::sourcelist="$PWD/sources.list" -o Dir::Etc::sourceparts=- -o Dir::State="$PWD"
+        -o Dir::State::status=/dev/null -o Dir::Cache="$PWD" -o APT::Sandbox::User="$(id -un)"
+        -o Acquire::Languages=none --quiet=2)
+    apt-get "${options[@]}" update --error-on=any
+    apt-get "${options[@]}" source --download-only "$@" >&2
+    for package in "$@"; do
+        dpkg-source --no-check --no-copy -q --extract "$package"_*.dsc "root/$package"
+    done
+}
