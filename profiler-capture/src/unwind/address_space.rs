@@ -218,7 +218,7 @@ impl AddressSpace {
         };
         let location = |&(module, offset): &(Option<u32>, u64)| {
             let module = module.map(|index| positions[index as usize]);
-            Location { module, offset, frames: Vec::new() }
+            Location { module, offset, ..Location::default() }
         };
         (kept.into_iter().map(module).collect(), self.locations.iter().map(location).collect())
     }

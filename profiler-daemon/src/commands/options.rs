@@ -7,7 +7,7 @@ use profiler_capture::allocators::{AllocatorRegistry, FunctionSpec};
 use profiler_capture::probes::LinkKind;
 use profiler_capture::{CaptureConfig, session};
 use profiler_profile::export::RawVersion;
-use profiler_profile::snapshot::{ColdRule, MAX_TICK_HZ};
+use profiler_profile::snapshot::{ColdRule, MAX_TICK_HZ, WrapperNames};
 use profiler_profile::symbolize::DebugSymbols;
 
 use crate::daemon::config::DEFAULT_RUNTIME_DIR;
@@ -101,6 +101,8 @@ pub struct OutputOptions {
     /// At the end, print a line of JSON about memprofd's own CPU time and memory
     #[arg(long)]
     pub stats: bool,
+    #[command(flatten)]
+    pub wrappers: WrapperNames,
 }
 
 #[derive(clap::Args)]

@@ -9,6 +9,7 @@ use super::destination::Destination;
 use super::options::ColdOptions;
 use profiler_profile::import;
 use profiler_profile::report::{self, Filter, Format, Measure, Options, Selection};
+use profiler_profile::snapshot::WrapperNames;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -34,13 +35,15 @@ pub struct SelectionOptions {
     input: import::Options,
     #[command(flatten, next_help_heading = "Filters")]
     filter: Filter,
+    #[command(flatten, next_help_heading = "Sites")]
+    wrappers: WrapperNames,
     #[command(flatten, next_help_heading = "Cold thresholds, overriding those of the recording")]
     cold: ColdOptions,
 }
 
 impl From<SelectionOptions> for Selection {
-    fn from(SelectionOptions { input, filter, cold }: SelectionOptions) -> Self {
-        Self { input, filter, cold_rule: Some(Box::new(move |rule| cold.over(rule))) }
+    fn from(SelectionOptions { input, filter, wrappers, cold }: SelectionOptions) -> Self {
+        Self { input, filter, wrappers, cold_rule: Some(Box::new(move |rule| cold.over(rule))) }
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use profiler_capture::Policy;
 use profiler_profile::report::Measure;
+use profiler_profile::snapshot::WrapperNames;
 use profiler_profile::symbolize::Symbolizer;
 
 use super::options::{AccessOptions, CaptureOptions, DaemonAddress};
@@ -32,6 +33,8 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
     #[command(flatten)]
+    wrappers: WrapperNames,
+    #[command(flatten)]
     daemon: DaemonAddress,
     #[command(flatten)]
     access: AccessOptions,
@@ -40,8 +43,17 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { mut pids, sort, interval, budget, debug_dir, daemon, access, capture } =
-        arguments;
+    let Arguments {
+        mut pids,
+        sort,
+        interval,
+        budget,
+        debug_dir,
+        wrappers,
+        daemon,
+        access,
+        capture,
+    } = arguments;
     top::check_terminal()?;
     ensure!(interval >= MIN_INTERVAL, "--interval must be at least {MIN_INTERVAL:?}");
     ensure!(!pids.contains(&std::process::id()), "memprofd cannot profile itself");
@@ -49,13 +61,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
     pids.dedup();
     let only = (pids.len() == 1).then(|| pids[0]);
     match Feed::daemon(&daemon.runtime_dir, &pids) {
-        Ok(feed) => top::run(feed, only, sort, interval),
+        Ok(feed) => top::run(feed, only, sort, interval, wrappers),
         Err(error) if pids.is_empty() => Err(error).context("without a PID, top shows the daemon"),
         Err(_) => {
             let policy = Policy { budget: Some(budget), config: access.config() };
             let session = OwnSession::start(&pids, policy, capture.get(&debug_dir))?;
             let feed = Feed::own(session.requests.clone(), Symbolizer::new(debug_dir));
-            top::run(feed, only, sort, interval)
+            top::run(feed, only, sort, interval, wrappers)
         }
     }
 }

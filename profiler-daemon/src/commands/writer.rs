@@ -44,16 +44,17 @@ impl Writer {
                 format!("cannot write to {folder:?}; choose another folder with -o")
             })?;
         let mut symbolizer = Symbolizer::new(options.debug_dir.clone());
-        let progress = symbolizer.progress();
+        let (progress, wrappers) = (symbolizer.progress(), options.wrappers.clone());
         let sink = Sink::start("write", move |jobs: Jobs<Finished>| {
             let (mut peak_with_child, mut spare_folder) = (0, None);
             let write = |finished| {
                 release_free_memory();
                 let resident = process::memory(std::process::id()).resident;
-                let snapshot = match finished {
+                let mut snapshot = match finished {
                     Finished::Raw(profile) => profile.symbolized(&mut symbolizer),
                     Finished::Symbolized(snapshot) => snapshot,
                 };
+                snapshot.capture.wrappers.extend(&wrappers);
                 peak_with_child = peak_with_child.max(resident + symbolizer.peak_child_rss_bytes());
                 release_free_memory();
                 let (written, view, digest) =

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use profiler_capture::session::Session;
 use profiler_capture::{Policy, SnapshotHandle};
-use profiler_profile::snapshot::Snapshot;
+use profiler_profile::snapshot::{Snapshot, WrapperNames};
 use profiler_profile::symbolize::{Profile, Symbolizer};
 
 use crate::sink::{self, Jobs, Sink};
@@ -22,6 +23,7 @@ enum Job {
 
 pub struct Clients {
     sink: Sink<(Job, Sender<Snapshot>)>,
+    wrappers: Arc<Mutex<WrapperNames>>,
     /// By pid: the connection of the `attach` that records it, its policy, and where its profile goes.
     secondaries: BTreeMap<u32, (u64, Policy, Sender<Snapshot>)>,
     /// The attaches that are answered once their processes are probed.
@@ -29,18 +31,27 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn start(debug_dirs: Vec<PathBuf>) -> Result<Self> {
-        let sink = Sink::start("clients", |jobs: Jobs<(Job, Sender<Snapshot>)>| {
+    pub fn start(debug_dirs: Vec<PathBuf>, wrappers: &WrapperNames) -> Result<Self> {
+        let wrappers = Arc::new(Mutex::new(wrappers.clone()));
+        let current = Arc::clone(&wrappers);
+        let sink = Sink::start("clients", move |jobs: Jobs<(Job, Sender<Snapshot>)>| {
             let mut symbolizer = Symbolizer::new(debug_dirs);
             for (job, reply) in jobs {
                 let profile = match job {
                     Job::Running(handle) => handle.take(),
                     Job::Last(profile) => Some(*profile),
                 };
-                profile.into_iter().for_each(|it| _ = reply.send(it.symbolized(&mut symbolizer)));
+                let Some(profile) = profile else { continue };
+                let mut snapshot = profile.symbolized(&mut symbolizer);
+                snapshot.capture.wrappers.clone_from(&current.lock().unwrap());
+                let _ = reply.send(snapshot);
             }
         })?;
-        Ok(Self { sink, secondaries: BTreeMap::new(), unanswered: Vec::new() })
+        Ok(Self { sink, wrappers, secondaries: BTreeMap::new(), unanswered: Vec::new() })
+    }
+
+    pub fn reconfigure(&self, wrappers: &WrapperNames) {
+        self.wrappers.lock().unwrap().clone_from(wrappers);
     }
 
     /// Each connection waits for its answer, so there are never more of these than connections.

@@ -105,7 +105,7 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
 
     let mut daemon = Daemon {
         store_writer: store_writer::start(store, &config, &metrics)?,
-        clients: Clients::start(debug_dirs.clone())?,
+        clients: Clients::start(debug_dirs.clone(), &config.wrappers)?,
         messages,
         sources,
         config,
@@ -268,6 +268,7 @@ impl Daemon {
                 }
                 session.reconfigure(config.limits, config.policy);
                 self.discovery.reconsider_all(session, &config);
+                self.clients.reconfigure(&config.wrappers);
                 let job = Job::Reconfigure(config.clone().into());
                 self.store_writer.send(job, size_of::<Config>());
                 self.config = config;

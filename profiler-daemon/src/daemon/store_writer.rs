@@ -114,6 +114,7 @@ impl StoreWriter {
 
     fn write(&mut self, profile: Profile) -> Result<PathBuf> {
         let mut snapshot = profile.symbolized(&mut self.symbolizer);
+        snapshot.capture.wrappers.clone_from(&self.config.wrappers);
         self.store.follow_dropped_root(&mut snapshot);
         if snapshot.capture.ending == Ending::Running {
             let sites = SiteMetrics::of(&View::new(&snapshot));

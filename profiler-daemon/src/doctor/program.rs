@@ -105,7 +105,7 @@ impl Program {
             let ElfFile { build_id, segments, .. } = &file.elf;
             let (path, build_id, segments) = (path.clone(), build_id.clone(), segments.clone());
             snapshot.modules.push(Module { path, build_id, is_main: index == 0, segments });
-            let location = |offset| Location { module: Some(index), offset, frames: vec![] };
+            let location = |offset| Location { module: Some(index), offset, ..Location::default() };
             snapshot.locations.extend(sample_offsets(file).into_iter().map(location));
             let root = self.process.as_ref().map(|(_, root)| Arc::clone(root));
             sources.push(ModuleSource { file: Arc::clone(&file.elf.file), root });

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use profiler_profile::report::reading::Heap;
-use profiler_profile::snapshot::Snapshot;
+use profiler_profile::snapshot::{Snapshot, WrapperNames};
 use profiler_profile::symbolize::Symbolizer;
 use profiler_profile::terminal::wording::escaped;
 
@@ -77,16 +77,17 @@ impl Feed {
         mut self,
         mut watched: Option<u32>,
         interval: Duration,
+        wrappers: WrapperNames,
         deliver: impl Fn(Result<Update>) + Send + 'static,
     ) -> Result<Sender<Option<u32>>> {
         let (watch, choices) = mpsc::channel();
         thread::Builder::new().name("feed".into()).spawn(move || {
             // The list of processes comes at once and at every interval, however long a heap takes.
-            deliver(self.read(None));
+            deliver(self.read(None, &wrappers));
             let mut heap_due = Instant::now();
             loop {
                 let start = Instant::now();
-                let update = self.read(watched.filter(|_| heap_due <= start));
+                let update = self.read(watched.filter(|_| heap_due <= start), &wrappers);
                 let pause = match update.as_ref().map(|it| &it.watched) {
                     Ok(Some((_, Err(_)))) | Err(_) => interval.min(RETRY_AFTER),
                     Ok(_) => interval,
@@ -107,10 +108,14 @@ impl Feed {
         Ok(watch)
     }
 
-    fn read(&mut self, watched: Option<u32>) -> Result<Update> {
+    fn read(&mut self, watched: Option<u32>, wrappers: &WrapperNames) -> Result<Update> {
+        let heap_of = |snapshot: &mut Snapshot| {
+            snapshot.capture.wrappers.extend(wrappers);
+            Heap::of(snapshot)
+        };
         match self {
             Self::Daemon { runtime_dir, pids } => {
-                let heap = |pid| Ok(Heap::of(&Client::connect(runtime_dir)?.peek(pid)?));
+                let heap = |pid| Ok(heap_of(&mut Client::connect(runtime_dir)?.peek(pid)?));
                 let processes = profiled_by_daemon(runtime_dir, pids, ANSWER_TIME)?;
                 Ok(Update { processes, watched: watched.map(|pid| (pid, heap(pid))) })
             }
@@ -119,10 +124,10 @@ impl Feed {
                 for profile in answer.ended {
                     ended.insert(profile.snapshot.process.pid, profile.symbolized(symbolizer));
                 }
-                let running =
+                let mut running =
                     answer.snapshot.and_then(|it| it.take()).map(|it| it.symbolized(symbolizer));
-                let heap = |pid| match running.as_ref().or(ended.get(&pid)) {
-                    Some(snapshot) => Ok(Heap::of(snapshot)),
+                let mut heap = |pid| match running.as_mut().or(ended.get_mut(&pid)) {
+                    Some(snapshot) => Ok(heap_of(snapshot)),
                     None => bail!("process {pid} has not been probed yet"),
                 };
                 let watched = watched.map(|pid| (pid, heap(pid)));

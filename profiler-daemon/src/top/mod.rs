@@ -15,6 +15,7 @@ use libc::{SIGCONT, SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::getpgrp;
 use profiler_profile::report::Measure;
+use profiler_profile::snapshot::WrapperNames;
 use ratatui::Terminal;
 use ratatui::backend::TermionBackend;
 use ratatui::termion::event::Key;
@@ -53,7 +54,13 @@ fn take_terminal() -> Result<Terminal<TermionBackend<impl Write>>> {
 }
 
 /// Runs until the user quits. If `only` is given, the view starts at that process's sites.
-pub fn run(feed: Feed, only: Option<u32>, order: Measure, interval: Duration) -> Result<()> {
+pub fn run(
+    feed: Feed,
+    only: Option<u32>,
+    order: Measure,
+    interval: Duration,
+    wrappers: WrapperNames,
+) -> Result<()> {
     let (sender, events) = mpsc::channel();
     let (signals, keys) = (sender.clone(), sender.clone());
     signals::forward(&[SIGWINCH, SIGINT, SIGTERM, SIGHUP], move |signal| {
@@ -62,7 +69,8 @@ pub fn run(feed: Feed, only: Option<u32>, order: Measure, interval: Duration) ->
     let (continued, continuations) = mpsc::channel();
     signals::forward(&[SIGCONT], move |_| _ = continued.send(()))?;
     let mut state = State::new(feed.describe(), only, order);
-    let watch = feed.start(only, interval, move |update| _ = sender.send(Event::Update(update)))?;
+    let watch =
+        feed.start(only, interval, wrappers, move |update| _ = sender.send(Event::Update(update)))?;
 
     let mut terminal = take_terminal()?;
     thread::Builder::new().name("keys".into()).spawn(move || {

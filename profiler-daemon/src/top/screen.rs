@@ -185,25 +185,24 @@ fn cell(text: Option<String>) -> Line<'static> {
 
 /// Lists the functions that called the site, innermost first.
 fn callers(heap: &Heap, stack: &Stack) -> String {
-    let site = heap.calls.site(&stack.calls);
-    let above = stack.calls.iter().skip_while(|&&call| Some(call) != site).skip(1);
+    let above = stack.calls.iter().skip_while(|&&call| !heap.calls.get(call).is_site).skip(1);
     Vec::from_iter(above.take(8).map(|&call| shortened(&heap.calls.get(call).name()))).join(" ← ")
 }
 
 fn draw_stack(frame: &mut Frame, area: Rect, heap: &Heap, stack: &Stack, prefix: &str) {
     let mut calls = Vec::from_iter(stack.calls.iter().map(|&call| heap.calls.get(call)));
     let room = visible_rows(area);
-    // If the stack does not fit, the standard library's innermost frames are hidden first.
-    let standard = calls.iter().position(|call| !call.is_standard).unwrap_or(0);
-    let hidden = standard.min(calls.len().saturating_sub(room - 1));
+    // If the stack does not fit, the frames below its site are hidden first.
+    let site = calls.iter().position(|call| call.is_site).unwrap_or(0);
+    let hidden = site.min(calls.len().saturating_sub(room - 1));
     calls.drain(..hidden);
 
     let note = (hidden > 0).then(|| format!("… {}", counted(hidden as u64, "library frame")).dim());
     let mut lines = Vec::from_iter(note);
-    lines.extend(calls.iter().map(|call| {
+    lines.extend(calls.iter().zip(hidden..).map(|(call, depth)| {
         let whole = call.to_string();
         let text = if whole.chars().count() <= area.width.into() { whole } else { call.brief() };
-        if call.is_standard { text.dim() } else { text.into() }
+        if call.is_standard || depth < site { text.dim() } else { text.into() }
     }));
     lines.extend(stack.truncation.map(|it| format!("… {}", truncation_note(it)).yellow()));
     if lines.len() > room {

@@ -24,7 +24,7 @@ impl Root {
 
     /// Empty where an address has no name.
     fn names(&self, addresses: &[u64]) -> Vec<String> {
-        let location = |&offset| Location { module: None, offset, frames: vec![] };
+        let location = |&offset| Location { module: None, offset, ..Location::default() };
         let locations = addresses.iter().map(location).collect();
         let mut snapshot = Snapshot { locations, ..Snapshot::default() };
         (snapshot.process.uid, snapshot.process.inner_pid) = (self.uid, 7);

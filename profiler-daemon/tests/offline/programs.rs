@@ -82,7 +82,7 @@ fn add_location(snapshot: &mut Snapshot, caller: &str) -> u32 {
 pub fn location(index: usize, module: &Module, address: u64) -> Location {
     let text = module.segments[0];
     let offset = address - text.vaddr + text.file_offset;
-    Location { module: Some(index as u32), offset, frames: vec![] }
+    Location { module: Some(index as u32), offset, ..Location::default() }
 }
 
 pub fn module(path: &Path) -> Module {

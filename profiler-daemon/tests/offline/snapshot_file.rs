@@ -27,7 +27,7 @@ fn every_field_survives_a_round_trip() {
     snapshot.process.exe = OsStr::from_bytes(b"/bin/\xff\xfe").into();
     snapshot.process.exec_count = 2;
     snapshot.modules[0].path = OsStr::from_bytes(b"/lib/\x80.so").into();
-    snapshot.locations.push(Location { module: None, offset: u64::MAX, frames: vec![] });
+    snapshot.locations.push(Location { module: None, offset: u64::MAX, ..Location::default() });
     (snapshot.capture.unknown_frees, snapshot.capture.failed_allocations) = (5, 6);
     snapshot.mappings = snapshot.contexts[..1].to_vec();
     snapshot.losses = Losses {

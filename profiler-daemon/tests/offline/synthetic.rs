@@ -70,7 +70,7 @@ pub fn symbol(function: &str) -> Frame {
 }
 
 pub fn at(module: u32, offset: u64, frames: &[Frame]) -> Location {
-    Location { module: Some(module), offset, frames: frames.to_vec() }
+    Location { module: Some(module), offset, frames: frames.to_vec(), flow: None }
 }
 
 pub fn context(stack: &[u32], count: u64, size: u64) -> Context {

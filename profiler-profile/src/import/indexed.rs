@@ -39,7 +39,7 @@ pub fn import(path: &Path, binaries: &[Binary], symbolizer: &mut Symbolizer) -> 
         let stack = frames.split_inclusive(|frame| !frame.is_inline).map(|call| {
             indices.get(call).copied().unwrap_or_else(|| {
                 let frames = call.iter().map(name).collect();
-                snapshot.locations.push(Location { module: None, offset: 0, frames });
+                snapshot.locations.push(Location { module: None, offset: 0, frames, flow: None });
                 *indices.entry(call.to_vec()).or_insert(snapshot.locations.len() as u32 - 1)
             })
         });

@@ -75,9 +75,9 @@ fn add_contexts(snapshot: &mut Snapshot, profile: &RawProfile) {
                 let vaddr = segment.start.wrapping_sub(segment.offset);
                 let text = texts.iter().find(|text| text.vaddr == vaddr).unwrap_or(&texts[0]);
                 let offset = text.file_offset.wrapping_add(pc - segment.start);
-                Location { module: Some(module), offset, frames: vec![] }
+                Location { module: Some(module), offset, ..Location::default() }
             }
-            None => Location { module: None, offset: pc, frames: vec![] },
+            None => Location { module: None, offset: pc, ..Location::default() },
         }
     };
 

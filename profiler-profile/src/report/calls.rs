@@ -3,14 +3,13 @@
 use std::fmt;
 use std::path::Path;
 
+use rustc_hash::FxHashMap;
+
+use super::site_rule::{SiteFinder, is_standard};
 use crate::IndexSet;
-use crate::snapshot::{Frame, MergedContext, Place, View};
+use crate::snapshot::{MergedContext, Place, View};
 use crate::symbolize::demangle;
 use crate::terminal::wording;
-
-const CPP_PREFIXES: [&str; 4] = ["_ZNSt", "_ZNKSt", "_ZSt", "_ZN9__gnu_cxx"];
-const RUST_PREFIXES: [&str; 3] = ["_ZN5alloc", "_ZN4core", "_ZN3std"];
-const STANDARD_FOLDERS: [&str; 4] = ["/include/c++/", "/rustc/", "/rustlib/src/", "/rust/deps/"];
 
 /// One frame, inlined or real. Its text is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +19,8 @@ pub struct Call {
     pub is_inline: bool,
     /// Whether it is in C++'s or Rust's standard library, which allocates for its callers.
     pub is_standard: bool,
+    /// Whether it is the site of the stack that it is in. The frames below that allocate for it.
+    pub is_site: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -78,6 +79,7 @@ impl Call {
             position,
             is_inline: place.is_inline(index),
             is_standard: frame.is_some_and(is_standard),
+            is_site: false,
         }
     }
 
@@ -88,7 +90,9 @@ impl Call {
 
     /// Leaf first.
     pub(crate) fn stack(view: &View, context: &MergedContext) -> impl Iterator<Item = Self> {
-        view.stack(context).flat_map(|place| Self::all_at(view, &view.places[place]))
+        let site = SiteFinder::new(view).site(context).map(|site| site.depth);
+        let calls = view.stack(context).flat_map(|place| Self::all_at(view, &view.places[place]));
+        calls.enumerate().map(move |(depth, call)| Self { is_site: site == Some(depth), ..call })
     }
 
     /// Omits directories and puts the position first, so that a narrow screen clips only the name.
@@ -137,6 +141,7 @@ impl Calls {
     pub(crate) fn stacks(&mut self, view: &View) -> Vec<Vec<u32>> {
         // Places are converted on first use, because a filter may have left few of them in use.
         let mut by_place = vec![Vec::new(); view.places.len()];
+        let (mut finder, mut as_site) = (SiteFinder::new(view), FxHashMap::default());
         let stack = |context: &MergedContext| {
             let mut stack = Vec::new();
             for place in view.stack(context) {
@@ -145,6 +150,11 @@ impl Calls {
                     by_place[place] = calls.map(|call| self.intern(call)).collect();
                 }
                 stack.extend(&by_place[place]);
+            }
+            if let Some(site) = finder.site(context) {
+                let call = stack[site.depth];
+                let marked = || self.intern(Call { is_site: true, ..self.get(call).clone() });
+                stack[site.depth] = *as_site.entry(call).or_insert_with(marked);
             }
             stack
         };
@@ -165,26 +175,7 @@ impl Calls {
     }
 
     /// The position of the site in its stack.
-    pub(super) fn site_depth(&self, stack: &[u32]) -> Option<usize> {
-        find_site(0..stack.len(), |&depth| self.get(stack[depth]).is_standard)
+    pub fn site_depth(&self, stack: &[u32]) -> Option<usize> {
+        stack.iter().position(|&call| self.get(call).is_site)
     }
-}
-
-/// Chooses a stack's site, the frame that a person would look at. `frames` begin with the leaf.
-///
-/// The site is the innermost frame outside the standard library, or the leaf if there is none.
-pub fn find_site<T>(
-    mut frames: impl Iterator<Item = T> + Clone,
-    is_standard: impl Fn(&T) -> bool,
-) -> Option<T> {
-    frames.clone().find(|frame| !is_standard(frame)).or_else(|| frames.next())
-}
-
-pub fn is_standard(frame: &Frame) -> bool {
-    let file = frame.source.as_ref().map_or("", |source| &source.file);
-    // Only the hash suffix distinguishes a Rust name from one in a C++ namespace called `core`.
-    let prefixes = if frame.function.contains("17h") { &RUST_PREFIXES[..] } else { &CPP_PREFIXES };
-    prefixes.iter().any(|prefix| frame.function.starts_with(prefix))
-        || STANDARD_FOLDERS.iter().any(|folder| file.contains(folder))
-        || ["__rust_", "__rdl_"].iter().any(|shim| frame.function.contains(shim))
 }

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::json_stream::{close_list, object, open_list, separate};
 use super::measure::short_lived_bytes;
+use super::site_rule::SiteFinder;
 use super::totals::{self, Totals};
 use super::{Filter, Margins, Measure, candidates, reasons};
 use crate::cgroup;
@@ -117,10 +118,16 @@ impl<W: Write> JsonWriter<W> {
         let places = places.collect::<io::Result<Vec<_>>>()?;
         let unknown = unknown_members(view.snapshot);
         let ranks = BTreeMap::from_iter(candidates(view).iter().map(|it| it.context).zip(1..));
+        let mut finder = SiteFinder::new(view);
         for (index, context) in view.contexts.iter().enumerate().take(self.limit) {
             separate(out, before + index, "\n")?;
             let object =
                 context_object(kind, context, ranks.get(&index).copied(), &view.snapshot.capture);
+            let object = object! {
+                #[serde(flatten)]
+                members: object,
+                site: finder.site(context).map(|site| site.depth),
+            };
             open_list(out, &object, &unknown, "frames")?;
             for (depth, place) in view.stack(context).enumerate() {
                 separate(out, depth, "")?;

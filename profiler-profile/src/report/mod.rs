@@ -17,6 +17,7 @@ mod overview;
 mod profiles;
 pub mod reading;
 mod reasons;
+mod site_rule;
 mod sites;
 mod summary;
 mod suspects;

@@ -6,9 +6,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use super::site_rule::infer_wrappers;
 use super::{Filter, Measure, overview};
 use crate::import::{self, ProfileFile, Reader, Skipped};
-use crate::snapshot::{ColdRule, Snapshot, View};
+use crate::snapshot::{ColdRule, Snapshot, View, WrapperNames};
 use crate::terminal::wording::{self, counted};
 
 /// How stored profiles are to be read.
@@ -16,6 +17,8 @@ use crate::terminal::wording::{self, counted};
 pub struct Selection {
     pub input: import::Options,
     pub filter: Filter,
+    /// These are added to the recording's.
+    pub wrappers: WrapperNames,
     /// Receives the recording's cold rule, and returns the rule to use instead.
     pub cold_rule: Option<Box<dyn Fn(ColdRule) -> ColdRule>>,
 }
@@ -91,6 +94,9 @@ impl Selection {
         if let Some(cold_rule) = &self.cold_rule {
             snapshot.capture.cold_rule = cold_rule(snapshot.capture.cold_rule);
         }
+        snapshot.capture.wrappers.extend(&self.wrappers);
+        // This comes before the filter, which would hide some callers.
+        infer_wrappers(&mut snapshot);
         self.filter.drop_other_contexts(&mut snapshot);
         Ok(snapshot)
     }

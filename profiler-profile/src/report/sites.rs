@@ -1,12 +1,13 @@
-//! Allocation sites: contexts grouped by the frame that [`find_site`] chooses.
+//! Allocation sites: contexts grouped by the frame that [`SiteFinder`] chooses.
 
 use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
-use super::calls::{Call, find_site, is_standard};
+use super::calls::Call;
 use super::measure::{Amounts, Measure};
+use super::site_rule::{SiteFinder, StackFrame};
 use crate::snapshot::{Frame, MergedContext, View};
 
 const USUAL_COLUMNS: [Measure; 4] =
@@ -48,8 +49,10 @@ pub fn table(view: &View, order: Measure, rows: usize) -> Vec<String> {
 
 /// The site of one context.
 pub fn name(view: &View, context: &MergedContext) -> String {
-    match site_frame(view, context) {
-        Some((place, index)) => Call::new(view, &view.places[place], index).to_string(),
+    match SiteFinder::new(view).site(context) {
+        Some(StackFrame { place, index, .. }) => {
+            Call::new(view, &view.places[place], index).to_string()
+        }
         None => super::NO_STACK.to_owned(),
     }
 }
@@ -62,23 +65,16 @@ pub fn top_sites(view: &View, count: usize) -> impl Iterator<Item = (String, Amo
     sites.into_iter().take(2 * count).map(|site| (site.name(view).replace("  ", " "), site.amounts))
 }
 
-/// Returns the index of a place, and the index of one of its frames.
-fn site_frame(view: &View, context: &MergedContext) -> Option<(usize, usize)> {
-    let frames_at = |place: usize| view.places[place].frame_indices().map(move |it| (place, it));
-    find_site(view.stack(context).flat_map(frames_at), |&(place, index)| {
-        view.places[place].frames.get(index).is_some_and(is_standard)
-    })
-}
-
 /// The largest first.
 pub fn sites(view: &View, order: Measure) -> Vec<Site> {
     let mut sites = IndexMap::<Key, Site, FxBuildHasher>::default();
+    let mut finder = SiteFinder::new(view);
     for (number, context) in view.contexts.iter().enumerate() {
-        let key = match site_frame(view, context) {
-            Some((place, index)) if view.places[place].has_source() => {
+        let key = match finder.site(context) {
+            Some(StackFrame { place, index, .. }) if view.places[place].has_source() => {
                 Key::Source(&view.places[place].frames[index])
             }
-            Some((place, _)) => Key::Place(place),
+            Some(StackFrame { place, .. }) => Key::Place(place),
             None => Key::Unknown,
         };
         let site = sites.entry(key).or_default();

@@ -214,7 +214,8 @@ pub fn write_facts(facts: &[Fact], palette: Palette, out: &mut dyn Write) -> io:
     })
 }
 
-/// Collapses a long run of standard library frames to the one that the program called.
+/// Collapses a long run of standard library frames to the one that the program called. An arrow
+/// marks a site that is not the first frame.
 pub fn write_stack(
     calls: impl Iterator<Item = Call>,
     truncation: Option<Truncation>,
@@ -222,14 +223,18 @@ pub fn write_stack(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let calls = Vec::from_iter(calls);
-    let mut runs = calls.chunk_by(|callee, caller| callee.is_standard && caller.is_standard);
+    let mut runs = calls
+        .chunk_by(|callee, caller| callee.is_standard && caller.is_standard && !caller.is_site);
     for mut run in runs.by_ref().take(MAX_FRAMES) {
         if run.len() > MAX_STANDARD_RUN {
             let hidden = format!("… {} frames of the standard library", run.len() - 1);
             writeln!(out, "      {}", palette.paint(ASIDE, hidden))?;
             run = &run[run.len() - 1..];
         }
-        run.iter().try_for_each(|call| writeln!(out, "      {}", frame(call, palette)))?;
+        for call in run {
+            let mark = if call.is_site && !calls[0].is_site { '>' } else { ' ' };
+            writeln!(out, "    {mark} {}", frame(call, palette))?;
+        }
     }
     if let more @ 1.. = runs.flatten().count() {
         writeln!(out, "      … {}", counted(more as u64, "more frame"))?;

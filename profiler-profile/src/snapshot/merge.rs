@@ -58,6 +58,7 @@ impl Merger {
                     all.size_lifetimes.add(size, lifetime, count)
                 });
                 all.safeguards.extend(one.safeguards);
+                all.wrappers.extend(&one.wrappers);
                 all.from_start &= one.from_start;
                 if !one.ending.is_final() {
                     all.ending = Ending::Running;
@@ -120,8 +121,12 @@ impl Merger {
             match sum.locations.get_mut(id as usize) {
                 // Prefer the location with more detail, since only some hosts may have had the
                 // debug files.
-                Some(known) if detail(&location) > detail(known) => *known = location,
-                Some(_) => {}
+                Some(known) => {
+                    if detail(&location) > detail(known) {
+                        std::mem::swap(known, &mut location);
+                    }
+                    known.flow = known.flow.take().or(location.flow);
+                }
                 None => sum.locations.push(location),
             }
             id

@@ -1,5 +1,6 @@
 //! The stored model of a process's heap. Every other output is computed from it.
 
+mod call_flow;
 mod candidate;
 mod class;
 mod coverage;
@@ -21,7 +22,9 @@ mod records;
 mod safeguard;
 mod stats;
 mod view;
+mod wrapper_names;
 
+pub use call_flow::{ARGUMENT_COUNT, CallFlow, Links, RESULT, Route, WRAPPER_CALLERS};
 pub use candidate::LeakCandidate;
 pub use class::{Class, ColdRule, MAX_TICK_HZ, Reason};
 pub use coverage::{Coverage, GapMargins, Source};
@@ -44,3 +47,4 @@ pub use provenance::{ImageId, Provenance, RecordingId};
 pub use safeguard::Safeguard;
 pub use stats::{ContextStats, Uncertainty, margin, scale_mib};
 pub use view::{MergedContext, Place, View};
+pub use wrapper_names::WrapperNames;

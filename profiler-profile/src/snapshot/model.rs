@@ -7,8 +7,8 @@ use std::sync::Arc;
 use strum::{FromRepr, IntoStaticStr};
 
 use super::{
-    ColdRule, ContextStats, Coverage, MemoryHistory, PageScans, Provenance, Safeguard,
-    SizeLifetimeHistogram, Timeline,
+    CallFlow, ColdRule, ContextStats, Coverage, MemoryHistory, PageScans, Provenance, Safeguard,
+    SizeLifetimeHistogram, Timeline, WrapperNames,
 };
 
 /// Everything known of one process's heap, cumulative since the attach.
@@ -76,6 +76,7 @@ pub struct Capture {
     pub pages: Option<PageScans>,
     pub cold_rule: ColdRule,
     pub safeguards: BTreeSet<Safeguard>,
+    pub wrappers: WrapperNames,
 }
 
 /// How accesses were sampled. This is also the stored form, so a tag is never reused.
@@ -264,6 +265,8 @@ pub struct Location {
     pub offset: u64,
     /// Inlined callees first, the real function last. Empty until symbolized, or when unknown.
     pub frames: Vec<Frame>,
+    /// `None` if the machine code was not analyzed.
+    pub flow: Option<Box<CallFlow>>,
 }
 
 /// A function at a [`Location`], inlined or real.
@@ -327,7 +330,7 @@ impl Truncation {
 impl Snapshot {
     /// A snapshot of nothing but these file offsets in one module, ready to be symbolized.
     pub fn of_offsets(module: Module, offsets: impl IntoIterator<Item = u64>) -> Self {
-        let location = |offset| Location { module: Some(0), offset, frames: vec![] };
+        let location = |offset| Location { module: Some(0), offset, ..Location::default() };
         let locations = offsets.into_iter().map(location).collect();
         Self { modules: vec![module], locations, ..Self::default() }
     }

@@ -88,6 +88,13 @@ impl<'a> View<'a> {
         context.leaf.into_iter().chain(callers).map(|place| place as usize)
     }
 
+    /// The location of each place of [`Self::stack`], in the first of the merged contexts.
+    pub(crate) fn locations(&self, context: &MergedContext<'_>) -> impl Iterator<Item = &Location> {
+        let (stack, count) =
+            (&context.first.stack, context.leaf.iter().len() + context.callers.len());
+        stack[stack.len() - count..].iter().map(|&at| &self.snapshot.locations[at as usize])
+    }
+
     pub fn module(&self, place: &Place) -> Option<&'a Module> {
         place.module.map(|module| &self.snapshot.modules[module as usize])
     }

@@ -12,12 +12,14 @@ use std::time::Duration;
 use anyhow::Result;
 use profiler_capture::allocators::FunctionSpec;
 use profiler_capture::{CaptureConfig, HostLimits, Policy};
-use profiler_profile::snapshot::ColdRule;
+use profiler_profile::snapshot::{ColdRule, WrapperNames};
 use regex_lite::Regex;
 
 use super::selection::{Rules, Selection};
 use super::store::{MergeUser, MergeUsers, Retention};
-use values::{Address, Density, Hertz, Interval, Links, SampleSize, Share, Size, Time, Version};
+use values::{
+    Address, Density, FunctionName, Hertz, Interval, Links, SampleSize, Share, Size, Time, Version,
+};
 
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
 
@@ -79,6 +81,14 @@ pub struct Layer {
     #[arg(long, value_name = "DIR", value_parser = values::parsed::<PathBuf>)]
     #[serde(deserialize_with = "values::list")]
     debug_dir: Vec<PathBuf>,
+    /// Never show this function as a site, but its caller; a final * matches any rest of a name
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "values::list")]
+    wrapper: Vec<FunctionName>,
+    /// Show this function as the site, even though it wraps the allocator
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "values::list")]
+    not_wrapper: Vec<FunctionName>,
     #[arg(skip)]
     #[serde(deserialize_with = "values::list")]
     allocator: Vec<FunctionSpec>,
@@ -120,6 +130,7 @@ pub struct Config {
     pub retention: Retention,
     pub merge_users: MergeUsers,
     pub pprof: bool,
+    pub wrappers: WrapperNames,
     pub selection: Selection,
 }
 
@@ -162,6 +173,12 @@ fn resolve(flags: Layer, file: Layer) -> Config {
         exclude_unit: unit,
         exclude_uid: uid,
     } = flags.exclude_flags;
+    let names = |added: Vec<FunctionName>, exempt: Vec<FunctionName>| {
+        let [added, exempt] = [added, exempt].map(|all| all.into_iter().map(|it| it.0).collect());
+        WrapperNames { added, exempt, ..WrapperNames::default() }
+    };
+    let mut wrappers = names(file.wrapper, file.not_wrapper);
+    wrappers.extend(&names(flags.wrapper, flags.not_wrapper));
     Config {
         fixed: Fixed {
             listen: given!(listen).unwrap_or(([127, 0, 0, 1], 9477).into()),
@@ -191,6 +208,7 @@ fn resolve(flags: Layer, file: Layer) -> Config {
             false => &flags.merge_users,
         }),
         pprof: flags.pprof || file.pprof,
+        wrappers,
         selection: Selection {
             select: flags.select.over(file.select),
             exclude: Rules { comm, exe, cgroup, unit, uid }.and(file.exclude),

@@ -4,7 +4,7 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 use std::time::Duration;
 
-use profiler_profile::snapshot::MAX_TICK_HZ;
+use profiler_profile::snapshot::{MAX_TICK_HZ, WrapperNames};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -42,6 +42,7 @@ values! {
     Hertz(u32) = |text| within(parsed(text)?, 0, MAX_TICK_HZ);
     Links(usize) = |text| within(parsed(text)?, 1, 1024);
     Version(u32) = parsed;
+    FunctionName(String) = |text| Ok(WrapperNames::parse(text)?);
     Address(std::net::SocketAddr) = |text| {
         text.replacen("localhost:", "127.0.0.1:", 1).parse().map_err(|_| "it must be an address and a port, such as 127.0.0.1:9477".into())
     };

@@ -16,7 +16,7 @@ fn snapshot(pid: u32, ending: Ending, alloc_count: u64) -> Snapshot {
     let frame = Frame { function: "make".into(), source: Some(SourcePosition::default()) };
     let mut snapshot = Snapshot {
         modules: vec![Module { build_id: vec![0xab], is_main: true, ..Module::default() }],
-        locations: vec![Location { module: Some(0), offset: 0, frames: vec![frame] }],
+        locations: vec![Location { module: Some(0), offset: 0, frames: vec![frame], flow: None }],
         contexts: vec![Context { stack: [0].into(), ..Context::default() }],
         ..Snapshot::default()
     };

@@ -61,6 +61,7 @@ fn context(diff: &Diff, change: &Change) -> impl Serialize {
         new: change.new.map(|amounts| values(diff, amounts)),
         pooled: change.is_pooled,
         cut: change.truncation.map(Truncation::name),
+        site: diff.calls.site_depth(&change.stack),
         frames: Vec::from_iter(change.stack.iter().map(|&call| frame(diff.calls.get(call)))),
     }
 }

@@ -100,6 +100,11 @@ fn capture(record: Capture) -> model::Capture {
         history_step_ns: record.history_step_ns,
         ticks: record.ticks,
         pages: record.pages,
+        wrappers: model::WrapperNames {
+            added: record.added_wrappers,
+            exempt: record.exempt_wrappers,
+            inferred: vec![],
+        },
         safeguards: record.safeguards.iter().map(safeguard).collect(),
         cold_rule: ColdRule { lifetime_ms: record.cold_lifetime_ms, density: record.cold_density },
     }
@@ -161,7 +166,7 @@ fn location(
             });
         frames.push(model::Frame { function: name(frame.function)?, source: source.transpose()? });
     }
-    Ok(model::Location { module: record.module, offset: record.offset, frames })
+    Ok(model::Location { module: record.module, offset: record.offset, frames, flow: record.flow })
 }
 
 fn context(record: Context, locations: usize) -> Result<model::Context> {

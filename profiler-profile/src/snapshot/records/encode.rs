@@ -79,6 +79,8 @@ fn capture(capture: &model::Capture) -> Kind {
         cold_lifetime_ms: capture.cold_rule.lifetime_ms,
         cold_density: capture.cold_rule.density,
         safeguards: capture.safeguards.iter().map(|it| it.name().to_owned()).collect(),
+        added_wrappers: capture.wrappers.added.clone(),
+        exempt_wrappers: capture.wrappers.exempt.clone(),
     })
 }
 
@@ -93,7 +95,7 @@ fn module(module: &model::Module) -> Kind {
 }
 
 fn location<'a>(location: &'a model::Location, names: &mut Names<'a>) -> Kind {
-    let model::Location { module, offset, ref frames } = *location;
+    let model::Location { module, offset, ref frames, ref flow } = *location;
     let frames = frames.iter().map(|model::Frame { function, source }| Frame {
         function: names.index(function),
         source: source.as_ref().map(
@@ -102,7 +104,13 @@ fn location<'a>(location: &'a model::Location, names: &mut Names<'a>) -> Kind {
             },
         ),
     });
-    Kind::Location(Location { module, offset, frames: frames.collect(), kind: 0 })
+    Kind::Location(Location {
+        module,
+        offset,
+        frames: frames.collect(),
+        kind: 0,
+        flow: flow.clone(),
+    })
 }
 
 fn context(context: &model::Context) -> Context {

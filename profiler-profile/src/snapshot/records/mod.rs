@@ -13,8 +13,8 @@ pub use encode::encode;
 use prost::{Message, Oneof};
 
 use super::{
-    Coverage, Evidence, Findings, Growth, LeakCandidate, MemoryHistory, PageEvidence, PageScans,
-    Provenance, Segment, SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
+    CallFlow, Coverage, Evidence, Findings, Growth, LeakCandidate, MemoryHistory, PageEvidence,
+    PageScans, Provenance, Segment, SizeLifetimeHistogram, Ticks, Timeline, Uncertainty,
 };
 
 #[derive(Message)]
@@ -121,6 +121,10 @@ struct Capture {
     safeguards: Vec<String>,
     #[prost(message, optional, tag = "16")]
     pages: Option<PageScans>,
+    #[prost(string, repeated, tag = "30")]
+    added_wrappers: Vec<String>,
+    #[prost(string, repeated, tag = "31")]
+    exempt_wrappers: Vec<String>,
     #[prost(message, required, tag = "40")]
     memory: MemoryHistory,
 }
@@ -148,6 +152,8 @@ struct Location {
     /// 0 for native code. A later release may add kinds that give the other fields other meanings.
     #[prost(uint32, tag = "4")]
     kind: u32,
+    #[prost(message, optional, boxed, tag = "30")]
+    flow: Option<Box<CallFlow>>,
 }
 
 #[derive(Message)]

@@ -1,0 +1,74 @@
+//! Finds wrappers by their stacks alone, in a profile whose machine code was never analyzed.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::{SiteFinder, StackFrame, frames};
+use crate::report::calls::Call;
+use crate::snapshot::{Snapshot, View, WRAPPER_CALLERS, WrapperNames};
+
+const MAX_CHAIN: usize = 4;
+
+/// The least and the most size that each calling function has asked for.
+type Sizes = FxHashMap<String, (u64, u64)>;
+
+pub fn infer_wrappers(snapshot: &mut Snapshot) {
+    if snapshot.origin.lacks_size_range || snapshot.locations.iter().any(|it| it.flow.is_some()) {
+        return;
+    }
+    let (view, mut names) = (View::new(snapshot), snapshot.capture.wrappers.clone());
+    for _ in 0..MAX_CHAIN {
+        let found = wrappers_among_sites(&view, &names);
+        if found.is_empty() {
+            break;
+        }
+        names.inferred.extend(found);
+    }
+    snapshot.capture.wrappers = names;
+}
+
+fn wrappers_among_sites(view: &View, names: &WrapperNames) -> Vec<String> {
+    let mut finder = SiteFinder { names, ..SiteFinder::new(view) };
+    let mut by_call = FxHashMap::<_, (u64, u64)>::default();
+    for context in &view.contexts {
+        let Some(site) = finder.site(context) else { continue };
+        let Some(caller) = frames(view, context).nth(site.depth + 1) else { continue };
+        let (mib, key) = (&context.stats().mib, |it: StackFrame| (it.place, it.index));
+        let range = by_call.entry((key(site), key(caller))).or_insert((u64::MAX, 0));
+        *range = widened(*range, (mib.min_size.into(), mib.max_size.into()));
+    }
+
+    let call = |(place, index): (usize, usize)| Call::new(view, &view.places[place], index);
+    let mut by_site = BTreeMap::<_, Sizes>::new();
+    for ((site, caller), range) in by_call {
+        let known = by_site.entry(site).or_default().entry(call(caller).name()).or_insert(range);
+        *known = widened(*known, range);
+    }
+    let sites = by_site.into_iter().map(|(site, sizes)| (call(site), sizes));
+    let wrappers = sites.filter(|(site, sizes)| is_wrapper(site, sizes)).map(|it| it.0.name());
+    wrappers.filter(|name| !names.inferred.contains(name)).collect()
+}
+
+fn widened(one: (u64, u64), other: (u64, u64)) -> (u64, u64) {
+    (one.0.min(other.0), one.1.max(other.1))
+}
+
+/// Stacks do not show who gets the block, so the name must suggest a wrapper too. Without a name,
+/// several callers must each have a size of their own.
+fn is_wrapper(site: &Call, sizes: &Sizes) -> bool {
+    let enough = WRAPPER_CALLERS as usize;
+    match site.function.as_ref().and_then(|it| it.split(['(', '<']).next()) {
+        Some(name) => {
+            let (least, most) = sizes.values().copied().fold((u64::MAX, 0), widened);
+            let name = name.to_lowercase();
+            sizes.len() >= enough
+                && least < most
+                && (name.contains("alloc") || name.ends_with("dup"))
+        }
+        None => {
+            let fixed = sizes.values().filter(|(least, most)| least == most);
+            std::collections::BTreeSet::from_iter(fixed).len() >= enough
+        }
+    }
+}
