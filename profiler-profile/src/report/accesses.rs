@@ -2,7 +2,7 @@
 
 use super::reasons::explain;
 use super::{Measure, totals};
-use crate::snapshot::{Capture, ContextStats, View};
+use crate::snapshot::{Capture, ContextStats, GRANULE_BYTES, View};
 use crate::terminal::wording::{bytes, counted, number};
 
 const BAR_CELLS: usize = 32;
@@ -60,28 +60,53 @@ pub fn verdict(stats: &ContextStats, capture: &Capture) -> Option<String> {
 }
 
 /// Where in its blocks a context was accessed.
-pub struct Strip {
-    pub cells: Vec<u64>,
-    /// The label of the strip's right end.
-    pub end: String,
+pub struct Histogram {
+    pub counters: Vec<u64>,
+    /// Whether it has the large blocks, each counted in equal parts, or the others by granule.
+    pub is_coarse: bool,
+    /// The bytes that the counters span. `None` for large blocks of several sizes.
+    pub block_bytes: Option<u64>,
 }
 
-/// One strip for small blocks and one for large blocks, each only if an access was sampled.
-pub fn strips(stats: &ContextStats, max_cells: usize) -> Vec<Strip> {
-    let strip = |counters: &[u64], end| {
-        let cells = counters.chunks(counters.len().div_ceil(max_cells).max(1));
-        Strip { cells: cells.map(|cell| totals::sum(cell.iter().copied())).collect(), end }
-    };
-    let fine = stats.histogram_if_hit().map(|it| strip(&it, bytes(8 * it.len() as u64)));
-    let coarse = stats.coarse_histogram().filter(|it| it.iter().any(|&count| count > 0));
-    let coarse = coarse.map(|it| strip(&it, "the end of a large block".to_owned()));
-    fine.into_iter().chain(coarse).collect()
+impl Histogram {
+    /// One for small blocks and one for large blocks, each only if an access was sampled.
+    pub fn all_of(stats: &ContextStats) -> impl Iterator<Item = Self> {
+        let (min_size, max_size) = (stats.mib.min_size, stats.mib.max_size);
+        let fine = stats.histogram_if_hit().map(|counters| {
+            let block_bytes = Some(max_size.min(GRANULE_BYTES * counters.len() as u64));
+            Self { counters, is_coarse: false, block_bytes }
+        });
+        let block_bytes = (min_size == max_size).then_some(max_size);
+        let coarse = stats.coarse_histogram();
+        let coarse = coarse.map(|counters| Self { counters, is_coarse: true, block_bytes });
+        fine.into_iter().chain(coarse).filter(|it| it.counters.iter().any(|&count| count > 0))
+    }
+
+    pub fn counter_bytes(&self) -> Option<u64> {
+        let part = |block: u64| block.div_ceil(self.counters.len() as u64);
+        if self.is_coarse { self.block_bytes.map(part) } else { Some(GRANULE_BYTES) }
+    }
+
+    pub fn counters_in_cell(&self, max_cells: usize) -> usize {
+        self.counters.len().div_ceil(max_cells)
+    }
+
+    /// Adds up neighbouring counters.
+    pub fn cells(&self, max_cells: usize) -> Vec<u64> {
+        let cells = self.counters.chunks(self.counters_in_cell(max_cells));
+        cells.map(|cell| totals::sum(cell.iter().copied())).collect()
+    }
 }
 
 /// The lines about one context: its class with the reason, and its histograms.
 pub fn lines(stats: &ContextStats, capture: &Capture) -> Vec<String> {
-    let bars = strips(stats, BAR_CELLS).into_iter();
-    let bars = bars.map(|Strip { cells, end }| format!("0 |{}| {end}", bar(&cells)));
+    let bars = Histogram::all_of(stats).map(|histogram| {
+        let end = match histogram.is_coarse {
+            true => "the end of a large block".to_owned(),
+            false => bytes(GRANULE_BYTES * histogram.counters.len() as u64),
+        };
+        format!("0 |{}| {end}", bar(&histogram.cells(BAR_CELLS)))
+    });
     verdict(stats, capture).into_iter().chain(bars).collect()
 }
 

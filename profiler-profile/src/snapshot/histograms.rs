@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::ContextStats;
 
-const GRANULE_BYTES: u64 = 8;
+pub(crate) const GRANULE_BYTES: u64 = 8;
 
 /// The largest block that has a counter for each granule.
 const MAX_FINE_BLOCK: u64 = 64 << 10;

@@ -34,6 +34,7 @@ pub(crate) use file::{Body, MAGIC, MAX_NAME_BYTES};
 pub use file::{EXTENSION, ReadError};
 pub use findings::Findings;
 pub use growth::Growth;
+pub(crate) use histograms::GRANULE_BYTES;
 pub use histograms::Histograms;
 pub use history::{SizeLifetimeHistogram, Timeline};
 pub use memory::{MemoryHistory, MemoryPart, MemoryParts};

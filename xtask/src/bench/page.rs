@@ -40,7 +40,7 @@ pub fn run(bench: &Bench) -> Result<()> {
         writing.push(seconds(|| report.run())?);
         // A new one each time, so that nothing is cached.
         let mut browser = Browser::start()?;
-        opening.push(seconds(|| browser.open(&page))?);
+        opening.push(seconds(|| browser.open(&page, ""))?);
         contexts = browser.evaluate(COUNT)?.as_f64().context("the page counts no contexts")?;
         searching.push(seconds(|| browser.evaluate(SEARCH).map(drop))?);
     }

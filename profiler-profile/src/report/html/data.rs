@@ -3,17 +3,26 @@
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use super::memory::MemoryChart;
+use super::strip::Strip;
+use crate::export::folder_name;
+use crate::report::accesses::Histogram;
 use crate::report::calls::Calls;
 use crate::report::overview::{self, Fact};
-use crate::report::{Filter, Measure, NO_STACK, TRUNCATED_ROOT, accesses, candidates, suspects};
-use crate::snapshot::{Timeline, Truncation, View};
+use crate::report::{
+    Filter, Measure, NO_STACK, TRUNCATED_ROOT, accesses, candidates, reasons, suspects,
+};
+use crate::snapshot::{Capture, ContextStats, Timeline, Truncation, View};
 use crate::terminal::wording;
 
-const STRIP_CELLS: usize = 64;
+const NO_PYTHON: &str = "(no Python frames)";
 
 /// Stored by column, which is smaller and faster to parse than one object for each context.
 #[derive(Default, Serialize)]
 pub struct PageData {
+    /// Names the process in a link. A diff has none.
+    #[serde(skip)]
+    pub id: String,
     pub title: String,
     pub facts: Vec<Fact>,
     columns: Vec<Column>,
@@ -31,13 +40,18 @@ pub struct PageData {
     site_depths: Vec<usize>,
     /// For each context: the sentences shown with its stack.
     notes: Vec<Vec<u32>>,
-    classes: Vec<&'static str>,
-    /// The heat strips: a context, its cells, and the label of the right end.
-    strips: Vec<(usize, Vec<u64>, String)>,
+    /// The frame that stands for a stack without Python frames, while native ones are hidden.
+    no_python_frame: u32,
+    /// The contexts that are the program's own mappings, and not of its heap.
+    pub mappings: Vec<usize>,
+    /// For each context of the heap: its class, and the reason for that.
+    classes: Vec<[u32; 2]>,
+    strips: Vec<Strip>,
     suspects: Vec<(usize, String)>,
     candidates: Vec<(usize, String)>,
     /// How to measure the candidates.
     next_step: String,
+    memory: Option<MemoryChart>,
     timeline: Option<Timeline>,
     /// The size-lifetime histogram: a size bucket, a lifetime bucket, and their block count.
     size_lifetimes: Vec<(u8, u8, u64)>,
@@ -50,6 +64,8 @@ pub struct PageData {
 mod flags {
     pub const INLINE: u32 = 1;
     pub const STANDARD: u32 = 2;
+    /// It stands for missing frames.
+    pub const MARKER: u32 = 4;
 }
 
 #[derive(Serialize)]
@@ -57,6 +73,7 @@ pub struct Column {
     name: &'static str,
     heading: &'static str,
     noun: &'static str,
+    of_mappings: bool,
     /// If this is set, `values` is empty.
     why_unavailable: Option<String>,
     values: Vec<u64>,
@@ -70,6 +87,7 @@ impl Column {
             name: measure.name(),
             heading: measure.heading(),
             noun: measure.noun(),
+            of_mappings: measure == Measure::Mapped,
             values: if why_not.is_none() { values.collect() } else { Vec::new() },
             why_unavailable: why_not.map(str::to_owned),
             old_values: None,
@@ -82,33 +100,40 @@ impl Column {
 }
 
 impl PageData {
-    pub fn of(view: &View, filter: &Filter, sort: Option<Measure>) -> Self {
-        let (snapshot, capture) = (view.snapshot, &view.snapshot.capture);
+    pub fn of(heap: &View, filter: &Filter, sort: Option<Measure>) -> Self {
+        let (snapshot, capture) = (heap.snapshot, &heap.snapshot.capture);
+        // The heap's contexts have the same indices in both views.
+        let with_mappings = (!snapshot.mappings.is_empty()).then(|| View::with_mappings(snapshot));
+        let view = with_mappings.as_ref().unwrap_or(heap);
         let column = |measure: Measure| {
-            let values = view.contexts.iter().map(|it| measure.of(it.stats(), snapshot));
+            let values = view.contexts.iter().map(|it| measure.of_context(it, snapshot));
             Column::new(measure, measure.why_unavailable(snapshot), values)
         };
         let mut profile = Self::new(
             overview::title(snapshot),
-            overview::facts(view, filter),
+            overview::facts(heap, filter),
             Measure::ALL.map(column).into(),
             sort.unwrap_or_else(|| default_measure(view)),
         );
+        profile.id = folder_name(&snapshot.process);
         let mut calls = Calls::default();
         let stacks = calls.stacks(view).into_iter();
         profile.set_stacks(&calls, stacks.zip(view.contexts.iter().map(|it| it.truncation())));
 
         for (index, context) in view.contexts.iter().enumerate() {
-            let (stats, verdict) = (context.stats(), accesses::verdict(context.stats(), capture));
-            profile.classes.push(if verdict.is_some() { stats.class(capture).name() } else { "" });
-            let blocks = overview::blocks(stats, snapshot);
-            profile.add_notes(index, [blocks].into_iter().chain(verdict));
-            let strips = accesses::strips(stats, STRIP_CELLS).into_iter();
-            profile.strips.extend(strips.map(|strip| (index, strip.cells, strip.end)));
+            profile.add_notes(index, [overview::contents(context, snapshot)]);
+            match context.is_mapping {
+                true => profile.mappings.push(index),
+                false => profile.add_accesses(index, context.stats(), capture),
+            }
         }
-        profile.suspects = suspects(view).iter().map(|it| (it.context, it.rate())).collect();
-        profile.candidates = candidates(view).iter().map(|it| (it.context, it.rate())).collect();
+        profile.suspects = suspects(heap).iter().map(|it| (it.context, it.rate())).collect();
+        profile.candidates = candidates(heap).iter().map(|it| (it.context, it.rate())).collect();
         profile.next_step = candidates::next_step(snapshot);
+        profile.memory = MemoryChart::of(snapshot);
+        // That sentence stands above the chart instead.
+        let growth = profile.memory.as_ref().and_then(|it| it.sentence.as_ref());
+        profile.facts.retain(|fact| Some(&fact.text) != growth);
         profile.timeline = Some(capture.timeline.clone()).filter(|it| it.step_ns > 0);
         profile.size_lifetimes = capture.size_lifetimes.cells().collect();
         let is_windowed = capture.coverage.unprobed_ns > 0;
@@ -135,8 +160,11 @@ impl PageData {
             let standard = if call.is_standard { flags::STANDARD } else { 0 };
             self.add_frame(call.name(), position, inline | standard);
         }
-        let [truncated_root, no_stack] = [TRUNCATED_ROOT, NO_STACK]
-            .map(|name| self.add_frame(name.to_owned(), String::new(), flags::STANDARD));
+        let [truncated_root, no_stack, no_python] =
+            [TRUNCATED_ROOT, NO_STACK, NO_PYTHON].map(|name| {
+                self.add_frame(name.to_owned(), String::new(), flags::STANDARD | flags::MARKER)
+            });
+        self.no_python_frame = no_python;
 
         let mut sorted = Vec::new();
         for (index, (mut stack, truncation)) in stacks.enumerate() {
@@ -166,6 +194,18 @@ impl PageData {
             let text = self.text(note);
             self.notes[context].push(text);
         }
+    }
+
+    fn add_accesses(&mut self, context: usize, stats: &ContextStats, capture: &Capture) {
+        let reason = stats.reason(capture);
+        let class = reason.class().name().replace('_', " ");
+        let why = reasons::explain(reason, stats, capture);
+        let verdict =
+            accesses::verdict(stats, capture).unwrap_or_else(|| format!("{class}: {why}"));
+        self.add_notes(context, [format!("its class is {verdict}")]);
+        let texts = [class, why].map(|it| self.text(it));
+        self.classes.push(texts);
+        self.strips.extend(Histogram::all_of(stats).map(|it| Strip::new(context, &it)));
     }
 
     fn add_frame(&mut self, name: String, position: String, flags: u32) -> u32 {

@@ -1,7 +1,8 @@
 // The flame graph. Only boxes that are wide enough to see are computed, which bounds its cost.
 import { byId, html } from "./dom.js";
+import { digest } from "./link.js";
 import { sum, unitOf, weightsOf } from "./profile.js";
-import { percent, signed } from "./wording.js";
+import { counted, number, percent, signed } from "./wording.js";
 
 /**
  * @typedef {object} Drawing
@@ -9,7 +10,7 @@ import { percent, signed } from "./wording.js";
  * @property {import("./profile.js").Column} column
  * @property {boolean} isInverted
  * @property {boolean} isByLine
- * @property {number[]} zoom The keys from the root to the box that fills the width.
+ * @property {string[]} zoom
  * @property {boolean[] | null} matches By frame.
  *
  * @typedef {object} Box
@@ -17,6 +18,7 @@ import { percent, signed } from "./wording.js";
  * @property {number} frame -1 for the root.
  * @property {Box | null} parent
  * @property {Box[]} children Those that are drawn.
+ * @property {Box[]} parts All of its children, once they are computed.
  * @property {number} depth
  * @property {number[]} contexts
  * @property {number} weight
@@ -28,10 +30,16 @@ const MIN_PIXELS = 2;
 const MIN_LABEL_PIXELS = 24;
 const MAX_BOXES = 3000;
 
+/** Turns the orange of native frames into green. */
+const PYTHON_HUE_SHIFT = 110;
+
 export class Flame {
-  /** @param {(zoom: number[]) => void} onZoom */
+  /** @param {(zoom: string[]) => void} onZoom */
   constructor(onZoom) {
-    this.onZoom = onZoom;
+    /** @type {(box: Box) => string[]} */
+    this.pathTo = () => [];
+    /** @param {Box} box */
+    this.zoomTo = (box) => onZoom(this.pathTo(box));
     this.element = byId("flame");
     /** @type {Box[]} */
     this.boxes = [];
@@ -43,7 +51,7 @@ export class Flame {
     const boxAt = (event) => this.boxes[Number(/** @type {HTMLElement} */ (event.target).dataset.box)];
     /** @param {Box | undefined} box */
     const tell = (box) => box && (byId("flame-status").textContent = this.describe(box));
-    this.element.onclick = (event) => boxAt(event) && onZoom(pathTo(boxAt(event)));
+    this.element.onclick = (event) => boxAt(event) && this.zoomTo(boxAt(event));
     this.element.onmouseover = (event) => {
       if (tell(boxAt(event))) /** @type {HTMLElement} */ (event.target).title = this.describe(boxAt(event));
     };
@@ -52,19 +60,19 @@ export class Flame {
   }
 
   /**
-   * Returns the contexts under the zoomed box.
+   * Returns as much of the zoom as the profile has, and the contexts under it.
    * @param {Drawing} drawing
    */
   draw(drawing) {
     const weights = weightsOf(drawing.column);
     // Sorted by stack, neighbouring contexts mostly fall into the same box.
-    const contexts = drawing.profile.data.order;
+    const contexts = drawing.profile.contextsOf(drawing.column);
     const weight = sum(weights, contexts);
     /** @type {Box[]} */
-    const above = [{ key: -1, frame: -1, parent: null, children: [], depth: 0, contexts, weight, start: 0 }];
-    for (const key of drawing.zoom) {
+    const above = [{ ...emptyBox(-1, -1, null), contexts, weight }];
+    for (const step of drawing.zoom) {
       const parent = above[above.length - 1];
-      const child = split(parent, drawing, weights).find((box) => box.key === key);
+      const child = split(parent, drawing, weights).find((box) => stepTo(box, drawing) === step);
       if (!child) break;
       above.push({ ...child, start: 0 });
     }
@@ -73,6 +81,9 @@ export class Flame {
     this.boxes = above.concat(widestUnder(top, drawing, weights, MIN_PIXELS / pixelsPerWeight));
     this.boxes.forEach((box) => box.parent && box.parent.children.push(box));
     this.describe = (box) => describeBox(box, drawing, weight);
+    this.pathTo = (box) => (box.parent ? [...this.pathTo(box.parent), stepTo(box, drawing)] : []);
+    const undrawn = this.boxes.map((box) => undrawnContexts(box, weights));
+    byId("flame-cut").textContent = describeUndrawn(undrawn.flat(), weights, top, this.boxes.length - above.length);
 
     const rows = 1 + Math.max(...this.boxes.map((box) => box.depth));
     const canvas = html("div", { role: "none", style: `position: relative; height: ${rows * ROW_PIXELS}px` });
@@ -85,6 +96,7 @@ export class Flame {
       item.style.width = `${100 * share}%`;
       item.style.top = `${box.depth * ROW_PIXELS}px`;
       item.classList.toggle("above", box.depth < top.depth);
+      if (undrawn[index].length) markCut(item, box, undrawn[index], drawing);
       item.id = `box-${index}`;
       item.dataset.box = String(index);
       canvas.append(item);
@@ -92,7 +104,7 @@ export class Flame {
     this.element.replaceChildren(canvas);
     this.select(top);
     this.element.scrollTop = (top.depth - 3) * ROW_PIXELS;
-    return top.contexts;
+    return { zoom: this.pathTo(top), contexts: top.contexts };
   }
 
   /** @param {Box} box */
@@ -120,14 +132,28 @@ export class Flame {
       ArrowDown: () => move(box.children[0]),
       ArrowLeft: () => move(row[row.indexOf(box) - 1]),
       ArrowRight: () => move(row[row.indexOf(box) + 1]),
-      Enter: () => this.onZoom(pathTo(box)),
-      Escape: () => this.onZoom([]),
+      Home: () => move(row[0]),
+      End: () => move(row[row.length - 1]),
+      Enter: () => this.zoomTo(box),
+      " ": () => this.zoomTo(box),
+      Escape: () => this.zoomTo(this.boxes[0]),
     };
-    if (event.key in actions && !event.altKey) {
+    if (event.key in actions && !event.altKey && !event.metaKey) {
       event.preventDefault();
       actions[event.key]();
     }
   }
+}
+
+/**
+ * @param {number} key
+ * @param {number} frame
+ * @param {Box | null} parent
+ * @returns {Box}
+ */
+function emptyBox(key, frame, parent) {
+  const depth = parent ? parent.depth + 1 : 0;
+  return { key, frame, parent, children: [], parts: [], depth, contexts: [], weight: 0, start: 0 };
 }
 
 /**
@@ -148,7 +174,7 @@ function split(parent, { profile, isInverted, isByLine }, weights) {
     const key = isByLine ? profile.frames[frame].lineKey : profile.frames[frame].functionKey;
     if (!box || box.key !== key) box = byKey.get(key);
     if (!box) {
-      box = { key, frame, parent, children: [], depth: parent.depth + 1, contexts: [], weight: 0, start: 0 };
+      box = emptyBox(key, frame, parent);
       byKey.set(key, box);
     }
     box.contexts.push(context);
@@ -176,18 +202,64 @@ function widestUnder(top, drawing, weights, minWeight) {
   const waiting = [top];
   for (let box; found.length <= MAX_BOXES && (box = waiting.pop()); ) {
     found.push(box);
-    waiting.push(...split(box, drawing, weights).filter(({ weight }) => weight >= minWeight).reverse());
+    box.parts = split(box, drawing, weights);
+    waiting.push(...box.parts.filter(({ weight }) => weight >= minWeight).reverse());
     waiting.sort((a, b) => a.weight - b.weight);
   }
   return found.slice(1);
 }
 
 /**
+ * What tells a box from its siblings in a link.
  * @param {Box} box
- * @returns {number[]}
+ * @param {Drawing} drawing
  */
-function pathTo(box) {
-  return box.parent ? [...pathTo(box.parent), box.key] : [];
+function stepTo(box, { profile, isByLine }) {
+  const { name, position } = profile.frames[box.frame];
+  return digest(isByLine ? `${name} ${position}` : name);
+}
+
+/**
+ * The contexts whose stacks go on below a box, in boxes that are not drawn.
+ * @param {Box} box
+ * @param {number[]} weights
+ */
+function undrawnContexts(box, weights) {
+  const drawn = new Set(box.children);
+  return box.parts.flatMap((part) => (drawn.has(part) ? [] : part.contexts)).filter((it) => weights[it] > 0);
+}
+
+/**
+ * @param {number[]} contexts
+ * @param {number[]} weights
+ * @param {Box} top
+ * @param {number} boxes How many are drawn below `top`.
+ */
+function describeUndrawn(contexts, weights, top, boxes) {
+  if (contexts.length === 0) return "";
+  const why = boxes < MAX_BOXES ? "Some boxes are too narrow to draw" : `Only ${number(boxes)} boxes are drawn`;
+  const stacks = `${counted(contexts.length, "stack")} (${percent(sum(weights, contexts), top.weight)})`;
+  return `${why}, which cuts ${stacks} short at a dotted edge. Zoom in, or see the table.`;
+}
+
+/**
+ * Marks a box's lower edge where its undrawn children would be, which is right of the drawn ones.
+ * @param {HTMLElement} item
+ * @param {Box} box
+ * @param {number[]} contexts
+ * @param {Drawing} drawing
+ */
+function markCut(item, { depth, weight, children, parts }, contexts, { profile, isInverted, matches }) {
+  /** @param {Box[]} boxes */
+  const shareOf = (boxes) => (100 * boxes.reduce((total, box) => total + box.weight, 0)) / weight;
+  item.style.setProperty("--cut-width", `${shareOf(parts) - shareOf(children)}%`);
+  item.style.setProperty("--cut-right", `${100 - shareOf(parts)}%`);
+  const hidesMatch = matches !== null && contexts.some((context) => {
+    const stack = profile.stacks[context];
+    return (isInverted ? stack.slice(0, stack.length - depth) : stack.slice(depth)).some((frame) => matches[frame]);
+  });
+  item.classList.add("cut");
+  item.classList.toggle("hides-match", hidesMatch);
 }
 
 /**
@@ -197,7 +269,7 @@ function pathTo(box) {
  */
 function boxElement(box, { profile, column, isByLine, matches }, hasLabel) {
   const frame = profile.frames[box.frame];
-  const line = frame && isByLine ? ` ${frame.position.replace(/.*\//, "")}` : "";
+  const line = frame && isByLine ? ` ${frame.shortPosition}` : "";
   const item = html("div", { role: "treeitem", "aria-level": box.depth + 1 });
   if (hasLabel) item.textContent = frame ? frame.shortName + line : "all";
   if (column.old_values) {
@@ -205,11 +277,14 @@ function boxElement(box, { profile, column, isByLine, matches }, hasLabel) {
     item.style.setProperty("--hue", growth > 0 ? "4" : "212");
     item.style.setProperty("--strength", `${15 + (85 * Math.abs(growth)) / Math.max(box.weight, 1)}%`);
     item.classList.toggle("foreign", growth === 0);
-  } else if (!frame || frame.isStandard || !frame.position) {
+  } else if (frame && frame.isPython) {
+    item.style.setProperty("--hue", String(PYTHON_HUE_SHIFT + warmHue(frame.shortName)));
+  } else if (!frame || frame.isStandard || frame.isWrapper || !frame.position) {
     item.classList.add("foreign");
   } else {
     item.style.setProperty("--hue", String(warmHue(frame.shortName)));
   }
+  item.classList.toggle("python", Boolean(frame && frame.isPython));
   item.classList.toggle("match", Boolean(matches && matches[box.frame]));
   return item;
 }

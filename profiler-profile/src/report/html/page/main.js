@@ -1,122 +1,79 @@
-// Holds what the reader has chosen, and keeps the parts of the page in step with it.
-import { sizeLifetimeChart, timelineChart } from "./charts.js";
-import { byId, html, inputById, plainButton } from "./dom.js";
-import { Flame } from "./flame.js";
-import { Profile, sum, unitOf, weightsOf } from "./profile.js";
-import { ContextTable, changeText, frameParts } from "./table.js";
-import { percent } from "./wording.js";
+// Holds what the reader has chosen, and keeps the controls, the view and the URL in step with it.
+import { drawCharts } from "./charts.js";
+import { byId, html, inputById } from "./dom.js";
+import { readLink, writeLink } from "./link.js";
+import { ProfileView } from "./view.js";
 
-const LEAKS_SHOWN = 5;
+/** @type {("inverted" | "lines" | "python")[]} */
+const CHECKBOXES = ["inverted", "lines", "python"];
 
 /** @param {string} id */
 function readData(id) {
   return JSON.parse(byId(id).textContent || "");
 }
 
-class ProfileView {
-  /** @param {number} index */
-  constructor(index) {
-    this.profile = new Profile(readData(`profile-${index}`));
-    const { title, facts, columns, opening_column: opening } = this.profile.data;
-    this.column = columns.find(({ name }) => name === opening) || columns[0];
-    /** @type {number[]} */
-    this.zoom = [];
-    this.flame = new Flame((zoom) => this.zoomTo(zoom));
-    this.table = new ContextTable(this.profile);
-
-    document.title = `${title} - memprofd`;
-    byId("title").textContent = title;
-    const factItems = facts.map(({ text, warns }) => html("li", { class: warns ? "warning" : "" }, text));
-    byId("facts").replaceChildren(...factItems);
-    byId("measures").replaceChildren(...columns.map((column) => this.measureTile(column)));
-    byId("charts").hidden = this.profile.isDiff;
-    this.listLeaks("suspects");
-    this.listLeaks("candidates");
-    byId("next-step").textContent = this.profile.data.next_step;
-    this.measureBy(this.column);
-    this.drawCharts();
+class Report {
+  constructor() {
+    /** @type {{id: string, title: string}[]} */
+    this.processes = readData("processes");
+    /** @type {ProfileView | null} */
+    this.view = null;
+    this.index = -1;
+    this.choices = readLink();
+    /** Whether the latest entry in the history was made by typing a search. */
+    this.isTyping = false;
   }
 
-  /** @param {import("./profile.js").Column} column */
-  measureTile(column) {
-    const radio = html("input", { type: "radio", name: "measure", value: column.name });
-    radio.checked = column === this.column;
-    radio.disabled = column.why_unavailable !== null;
-    radio.onchange = () => this.measureBy(column);
-    if (column.why_unavailable) {
-      return html("label", { title: column.why_unavailable }, radio, column.heading, html("b", {}, "not measured"));
-    }
-
-    const { contexts } = this.profile;
-    const total = sum(column.values, contexts);
-    const old = column.old_values && sum(column.old_values, contexts);
-    const amount = old === null ? unitOf(column)(total) : changeText(total - old, column);
-    const heading = column.heading + (column.noun.includes("estimated") ? ", estimated" : "");
-    return html("label", { title: column.noun }, radio, heading, html("b", {}, amount));
+  followLink() {
+    const misses = this.show(readLink());
+    byId("link-notice").textContent = misses.join(" ");
+    this.isTyping = false;
   }
 
-  /** @param {"suspects" | "candidates"} kind */
-  listLeaks(kind) {
-    const leaks = this.profile.data[kind];
-    byId(`${kind}-section`).hidden = leaks.length === 0;
-    const items = leaks.slice(0, LEAKS_SHOWN).map(([context, rate]) => {
-      const reveal = () => {
-        inputById("search").value = "";
-        this.zoomTo([]);
-        this.table.reveal(context);
-      };
-      const { shortName, position } = this.profile.site(context);
-      const site = plainButton(reveal, ...frameParts(shortName, position));
-      return html("li", {}, html("span", { class: "warning" }, rate), ": ", site);
-    });
-    byId(kind).replaceChildren(...items);
+  /**
+   * @param {Partial<import("./link.js").Choices>} changes
+   * @param {boolean} isTyping The letters of one search share an entry in the history.
+   */
+  choose(changes, isTyping = false) {
+    this.show({ ...this.choices, ...changes });
+    byId("link-notice").textContent = "";
+    writeLink(this.choices, isTyping && this.isTyping);
+    this.isTyping = isTyping;
   }
 
-  /** @param {import("./profile.js").Column} column */
-  measureBy(column) {
-    this.column = column;
-    byId("flame-legend").textContent = this.profile.isDiff
-      ? `${column.noun}: red grew, blue shrank; as wide as the larger side`
-      : column.noun;
-    this.table.measureBy(column);
-    this.draw();
+  /**
+   * Returns a sentence for each choice that the report cannot meet.
+   * @param {import("./link.js").Choices} wanted
+   */
+  show(wanted) {
+    const { index, miss } = this.findProcess(wanted.process);
+    const isNew = index !== this.index;
+    if (isNew || !this.view) this.view = new ProfileView(readData(`profile-${index}`), (it) => this.choose(it));
+    const { shown, misses } = this.view.show(wanted);
+    if (isNew) drawCharts(this.view.profile.data);
+    this.index = index;
+    this.choices = { ...shown, process: this.processes[index].id };
+
+    inputById("process").value = this.choices.process;
+    // Setting the value would move the caret.
+    if (inputById("search").value !== shown.search) inputById("search").value = shown.search;
+    CHECKBOXES.forEach((name) => (inputById(name).checked = shown[name]));
+    return miss ? [miss, ...misses] : misses;
   }
 
-  /** @param {number[]} zoom */
-  zoomTo(zoom) {
-    this.zoom = zoom;
-    this.draw();
-  }
-
-  draw() {
-    const { profile, column } = this;
-    const matches = this.matches();
-    const zoomed = this.drawFlame(matches);
-    const found = zoomed.filter((context) => !matches || profile.stacks[context].some((frame) => matches[frame]));
-    const weights = weightsOf(column);
-    const share = percent(sum(weights, found), sum(weights, zoomed));
-    byId("matched").textContent = matches ? `${share} is under a match` : "";
-    inputById("reset").disabled = this.zoom.length === 0;
-    this.table.show(found);
-  }
-
-  matches() {
-    const text = inputById("search").value.trim();
-    return text ? this.profile.search(text) : null;
-  }
-
-  /** @param {boolean[] | null} matches */
-  drawFlame(matches) {
-    const { profile, column, zoom } = this;
-    const [isInverted, isByLine] = ["inverted", "by-line"].map((id) => inputById(id).checked);
-    return this.flame.draw({ profile, column, zoom, isInverted, isByLine, matches });
-  }
-
-  drawCharts() {
-    const { timeline, size_lifetimes: cells, chart_notes: notes } = this.profile.data;
-    const note = () => html("p", { class: "warning" }, notes.join(" "));
-    byId("timeline").replaceChildren(timelineChart(timeline, byId("timeline").clientWidth), note());
-    byId("size-lifetimes").replaceChildren(sizeLifetimeChart(cells, byId("size-lifetimes").clientWidth), note());
+  /**
+   * A process that was restarted has another id, which begins with the same name.
+   * @param {string} wanted
+   */
+  findProcess(wanted) {
+    const index = wanted ? this.processes.findIndex(({ id }) => id === wanted) : 0;
+    if (index >= 0) return { index, miss: "" };
+    /** @param {string} id */
+    const nameOf = (id) => id.replace(/(-\d+){3}(\.\d+)?$/, "");
+    const namesake = this.processes.findIndex(({ id }) => nameOf(id) === nameOf(wanted));
+    const instead = namesake < 0 ? "its first" : "another of that name";
+    const miss = `This report lacks the link's process, ${wanted}, so it shows ${instead}.`;
+    return { index: Math.max(namesake, 0), miss };
   }
 }
 
@@ -130,29 +87,28 @@ function followTheme() {
 
 function start() {
   followTheme();
-  let view = new ProfileView(0);
+  const report = new Report();
+  const [process, search] = [inputById("process"), inputById("search")];
+  report.processes.forEach(({ id, title }) => process.append(html("option", { value: id }, title)));
+  process.hidden = report.processes.length === 1;
+  report.followLink();
+  window.onhashchange = () => report.followLink();
 
-  /** @type {string[]} */
-  const titles = readData("titles");
-  const process = inputById("process");
-  titles.forEach((title, index) => process.append(html("option", { value: index }, title)));
-  process.hidden = titles.length === 1;
-  process.onchange = () => (view = new ProfileView(Number(process.value)));
-
-  byId("search").oninput = () => view.draw();
-  byId("inverted").onchange = byId("by-line").onchange = () => view.zoomTo([]);
+  process.onchange = () => report.choose({ process: process.value, measure: "", zoom: [], sort: "" });
+  search.oninput = () => report.choose({ search: search.value }, true);
+  search.onblur = () => (report.isTyping = false);
+  for (const name of CHECKBOXES) {
+    byId(name).onchange = () => report.choose({ [name]: inputById(name).checked, zoom: [] });
+  }
   byId("reset").onclick = () => {
-    view.zoomTo([]);
+    report.choose({ zoom: [] });
     byId("flame").focus();
   };
-  window.onresize = () => {
-    view.drawFlame(view.matches());
-    view.drawCharts();
-  };
+  window.onresize = () => report.view && report.view.fit(report.choices);
   document.onkeydown = (event) => {
-    if (event.key === "/" && event.target !== byId("search")) {
+    if (event.key === "/" && event.target !== search) {
       event.preventDefault();
-      byId("search").focus();
+      search.focus();
     }
   };
 }

@@ -1,62 +1,53 @@
 // The table of contexts. It sorts all of them, and makes rows for a page at a time.
-import { heatStrip } from "./charts.js";
+import { callersLine, classCell, detailRow, frameParts } from "./context.js";
 import { byId, html, plainButton } from "./dom.js";
 import { unitOf } from "./profile.js";
 import { number, signed } from "./wording.js";
 
 /**
- * @typedef {import("./profile.js").Profile} TabledProfile
- *
  * @typedef {object} Field
  * @property {string} heading
  * @property {(context: number) => number} value
  * @property {(value: number) => Node | string} show
+ *
+ * @typedef {{sort: string, ascending: boolean}} Order
  */
 
 const PAGE_ROWS = 50;
-const CALLERS_SHOWN = 4;
 const SITE = "site";
 
-/** @type {Record<string, string>} */
-const CLASS_WORDS = { cold: "cold", not_cold: "not cold", unknown: "class unknown" };
-
 export class ContextTable {
-  /** @param {TabledProfile} profile */
-  constructor(profile) {
+  /**
+   * Draws the first page. An order that names no column gives way to the measure's.
+   * @param {import("./profile.js").Profile} profile
+   * @param {import("./profile.js").Column} column
+   * @param {number[]} contexts
+   * @param {Order} wanted
+   * @param {(order: Order) => void} onSort
+   */
+  constructor(profile, column, contexts, wanted, onSort) {
     this.profile = profile;
-    /** @type {Field[]} */
-    this.fields = [];
-    /** @type {number[]} */
-    this.contexts = [];
-    this.order = { heading: "", isAscending: false };
-    this.body = html("tbody");
-    this.shown = 0;
-    byId("more").onclick = () => this.addRows()[0].focus();
-  }
+    this.onSort = onSort;
+    const alike = profile.data.columns.filter((it) => !it.why_unavailable && it.of_mappings === column.of_mappings);
+    this.fields = profile.isDiff ? diffFields(column) : alike.map(field);
+    this.hasClasses = !profile.isDiff && !column.of_mappings;
+    this.hasWantedOrder = wanted.sort === SITE || this.fields.some(({ heading }) => heading === wanted.sort);
+    this.order = this.hasWantedOrder ? wanted : { sort: profile.isDiff ? "change" : column.heading, ascending: false };
 
-  /** @param {import("./profile.js").Column} column */
-  measureBy(column) {
-    const measured = this.profile.data.columns.filter((it) => !it.why_unavailable);
-    this.fields = this.profile.isDiff ? diffFields(column) : measured.map(field);
-    this.order = { heading: this.profile.isDiff ? "change" : column.heading, isAscending: false };
-  }
-
-  /** @param {number[]} contexts */
-  show(contexts) {
-    const { heading, isAscending } = this.order;
-    const sorted = this.fields.find((it) => it.heading === heading);
-    const keys = this.profile.contexts.map((it) => (sorted ? sorted.value(it) : this.profile.site(it).name));
-    const sign = isAscending ? 1 : -1;
+    const sorted = this.fields.find(({ heading }) => heading === this.order.sort);
+    const keys = profile.stacks.map((_, it) => (sorted ? sorted.value(it) : profile.site(it).shortName));
+    const sign = this.order.ascending ? 1 : -1;
     this.contexts = contexts.slice().sort((a, b) => (keys[a] < keys[b] ? -sign : keys[a] > keys[b] ? sign : a - b));
 
     const headers = [this.header(SITE, ""), ...this.fields.map((it) => this.header(it.heading, "amount"))];
-    if (!this.profile.isDiff) headers.push(html("th", { scope: "col", class: "accesses" }, "accesses by offset"));
+    if (this.hasClasses) headers.push(html("th", { scope: "col", class: "class" }, "class, and accesses by offset"));
     this.body = html("tbody");
     this.shown = 0;
     byId("contexts").replaceChildren(html("thead", {}, html("tr", {}, ...headers)), this.body);
-    const all = this.profile.contexts.length;
+    const all = profile.contextsOf(column).length;
     const rest = contexts.length === all ? "" : ` of ${number(all)}, by the zoom and the search`;
     byId("context-count").textContent = number(contexts.length) + rest;
+    byId("more").onclick = () => this.addRows()[0].focus();
     this.addRows();
   }
 
@@ -70,6 +61,7 @@ export class ContextTable {
     const button = /** @type {HTMLElement} */ (this.body.querySelectorAll(".site button")[row]);
     if (button.getAttribute("aria-expanded") === "false") button.click();
     button.focus();
+    button.scrollIntoView({ block: "center" });
   }
 
   /**
@@ -77,14 +69,13 @@ export class ContextTable {
    * @param {string} kind
    */
   header(heading, kind) {
-    const isSorted = heading === this.order.heading;
+    const isSorted = heading === this.order.sort;
     const sort = () => {
-      this.order = { heading, isAscending: isSorted ? !this.order.isAscending : heading === SITE };
-      this.show(this.contexts);
+      this.onSort({ sort: heading, ascending: isSorted ? !this.order.ascending : heading === SITE });
       /** @type {HTMLElement} */ (byId("contexts").querySelector("[aria-sort] button")).focus();
     };
     const header = html("th", { scope: "col", class: kind }, plainButton(sort, heading));
-    if (isSorted) header.setAttribute("aria-sort", this.order.isAscending ? "ascending" : "descending");
+    if (isSorted) header.setAttribute("aria-sort", this.order.ascending ? "ascending" : "descending");
     return header;
   }
 
@@ -92,7 +83,8 @@ export class ContextTable {
   addRows() {
     const page = this.contexts.slice(this.shown, this.shown + PAGE_ROWS);
     this.shown += page.length;
-    byId("more").hidden = this.shown === this.contexts.length;
+    byId("more-contexts").hidden = this.shown === this.contexts.length;
+    byId("rows-shown").textContent = `The first ${number(this.shown)} of ${number(this.contexts.length)} are shown.`;
     return page.map((context) => this.addRow(context));
   }
 
@@ -109,14 +101,14 @@ export class ContextTable {
       button.setAttribute("aria-expanded", String(detail !== null));
     };
     const site = profile.site(context);
-    const button = plainButton(toggle, ...frameParts(site.shortName, site.position.replace(/.*\//, "")));
+    const button = plainButton(toggle, ...frameParts(site, false));
     button.setAttribute("aria-expanded", "false");
     button.title = `${site.name} ${site.position}`;
-    const callers = profile.stacks[context].slice(0, profile.siteDepth(context)).slice(-CALLERS_SHOWN).reverse();
-    const chain = callers.map((frame) => `← ${profile.frames[frame].shortName}`).join(" ");
-    row.append(html("td", { class: "site" }, button, html("span", { class: "callers" }, chain)));
-    row.append(...this.fields.map(({ value, show }) => html("td", { class: "amount" }, show(value(context)))));
-    if (!profile.isDiff) row.append(accessCell(profile, context));
+    row.append(html("td", { class: "site" }, button, callersLine(profile, context)));
+    for (const { heading, value, show } of this.fields) {
+      row.append(html("td", { class: "amount", "data-heading": heading }, show(value(context))));
+    }
+    if (this.hasClasses) row.append(classCell(profile, context));
     this.body.append(row);
     return button;
   }
@@ -149,49 +141,4 @@ function diffFields(column) {
  */
 export function changeText(change, column) {
   return html("span", { class: ["shrank", "", "grew"][Math.sign(change) + 1] }, signed(change, unitOf(column)));
-}
-
-/**
- * @param {string} name
- * @param {string} position
- */
-export function frameParts(name, position) {
-  return [html("span", { class: "name" }, name), " ", html("span", { class: "position" }, position)];
-}
-
-/**
- * @param {TabledProfile} profile
- * @param {number} context
- */
-function stripsOf(profile, context) {
-  return profile.data.strips.filter(([owner]) => owner === context);
-}
-
-/**
- * @param {TabledProfile} profile
- * @param {number} context
- */
-function accessCell(profile, context) {
-  const words = CLASS_WORDS[profile.data.classes[context]];
-  const strips = stripsOf(profile, context).map(([, cells, end]) => heatStrip(cells, end));
-  return html("td", { class: "muted" }, words || "not measured", ...strips);
-}
-
-/**
- * @param {TabledProfile} profile
- * @param {number} context
- * @param {number} columns
- */
-function detailRow(profile, context, columns) {
-  const notes = profile.data.notes[context].map((text) => html("p", {}, profile.data.texts[text]));
-  const strips = stripsOf(profile, context).map(([, cells, end]) => {
-    return html("div", { class: "ruler" }, "0", heatStrip(cells, end), end);
-  });
-  const frames = profile.stacks[context].slice().reverse().map((index) => {
-    const { name, position, isInline, isStandard } = profile.frames[index];
-    const parts = frameParts(name, position + (isInline ? " (inlined)" : ""));
-    return html("li", { class: isStandard ? "muted" : "" }, ...parts);
-  });
-  const cell = html("td", { colspan: columns }, ...notes, ...strips, html("ol", {}, ...frames));
-  return html("tr", { class: "detail" }, cell);
 }

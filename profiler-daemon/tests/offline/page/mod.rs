@@ -1,102 +1,17 @@
 //! The HTML report in real Chromium, with real clicks and keys.
 
-use profiler_profile::snapshot::{Snapshot, Truncation};
-use serde_json::{Value, json};
+mod driver;
+mod layout;
+mod links;
+mod lists;
+mod memory;
 
-use crate::browser::Browser;
-use crate::profile_dir::{ProfileDir, assert_has};
+use profiler_profile::snapshot::Truncation;
+use serde_json::json;
+
+use crate::profile_dir::assert_has;
 use crate::synthetic;
-
-const BOXES: &str = "#flame [role=treeitem]";
-const SITES: &str = "#contexts .site button";
-
-struct Page(Browser);
-
-impl Page {
-    fn of(snapshots: &[(&str, &Snapshot)], command: &str) -> Self {
-        let dir = ProfileDir::of(snapshots);
-        dir.text(&format!("{command} --format html -o page.html"));
-        let mut browser = Browser::start().unwrap();
-        browser.open(&dir.path("page.html")).unwrap();
-        Self(browser)
-    }
-
-    fn of_service() -> Self {
-        Self::of(&[("service", &synthetic::service(41))], "report .")
-    }
-
-    fn evaluate(&mut self, script: &str) -> Value {
-        self.0.evaluate(script).unwrap()
-    }
-
-    fn texts(&mut self, selector: &str) -> Vec<String> {
-        let script = format!(
-            "[...document.querySelectorAll({})].map(it => it.textContent)",
-            json!(selector)
-        );
-        serde_json::from_value(self.evaluate(&script)).unwrap()
-    }
-
-    fn text(&mut self, selector: &str) -> String {
-        self.texts(selector).join("\n")
-    }
-
-    /// Evaluates `script` with `it` as the first element whose text starts so.
-    fn about(&mut self, selector: &str, start: &str, script: &str) -> Value {
-        let (selector, start) = (json!(selector), json!(start));
-        let all = format!("[...document.querySelectorAll({selector})]");
-        self.evaluate(&format!(
-            "(it => {script})({all}.find(it => it.textContent.startsWith({start})))"
-        ))
-    }
-
-    /// A box's width, in percent of the root's.
-    fn width(&mut self, name: &str) -> Value {
-        self.about(BOXES, name, "Math.round(100 * it.offsetWidth / it.parentNode.offsetWidth)")
-    }
-
-    fn click(&mut self, selector: &str, start: &str) {
-        let place = "(it.scrollIntoView({block: 'center'}), it.getBoundingClientRect().toJSON())";
-        let place = self.about(selector, start, place);
-        let [x, y] = ["x", "y"].map(|axis| place[axis].as_f64().unwrap() + 4.0);
-        for kind in ["mousePressed", "mouseReleased"] {
-            let event = json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": 1});
-            self.0.call("Input.dispatchMouseEvent", event).unwrap();
-        }
-    }
-
-    fn press(&mut self, keys: &[&str]) {
-        for &key in keys {
-            let (code, text) = match key {
-                "Tab" => (9, ""),
-                "Enter" => (13, "\r"),
-                "Escape" => (27, ""),
-                "ArrowRight" => (39, ""),
-                "ArrowDown" => (40, ""),
-                letter => (0, letter),
-            };
-            for kind in ["keyDown", "keyUp"] {
-                let event =
-                    json!({"type": kind, "key": key, "text": text, "windowsVirtualKeyCode": code});
-                self.0.call("Input.dispatchKeyEvent", event).unwrap();
-            }
-        }
-    }
-
-    /// Presses Tab until the focus is there.
-    fn tab_to(&mut self, selector: &str) {
-        let is_there = format!("document.activeElement.matches({})", json!(selector));
-        let arrives = (0..40).any(|_| {
-            self.press(&["Tab"]);
-            self.evaluate(&is_there) == true
-        });
-        assert!(arrives, "Tab never reaches {selector}");
-    }
-
-    fn sites(&mut self) -> Vec<String> {
-        self.texts(SITES).iter().map(|site| site.split(' ').next().unwrap().to_owned()).collect()
-    }
-}
+use driver::{BOXES, Page, SITES};
 
 #[test]
 fn the_flame_graph_follows_the_measure_the_zoom_and_the_search() {
@@ -118,7 +33,7 @@ fn the_flame_graph_follows_the_measure_the_zoom_and_the_search() {
     assert_eq!(page.sites(), ["burst"]);
 
     page.click("#inverted", "");
-    page.click("#by-line", "");
+    page.click("#lines", "");
     assert_eq!(page.texts(BOXES)[..3], ["all", "copy app.cc:60", "serve app.cc:20"]);
 }
 
@@ -129,7 +44,7 @@ fn leak_candidates_have_a_list_of_their_own_with_the_next_step() {
     assert_has(&page.texts("#candidates li")[0], &["3.0 KiB a second", "30 survivors", "token"]);
     assert_has(&page.text("#next-step"), &["memprofd attach 41 --insert"]);
     page.click("#candidates button", "token");
-    assert_eq!(page.texts(".detail li"), ["token app.cc:70", "main app.cc:10"]);
+    assert_eq!(page.texts(".detail li"), ["token app.cc:70 site", "main app.cc:10"]);
 }
 
 #[test]
@@ -141,12 +56,12 @@ fn the_table_sorts_and_opens_a_stack_with_its_lines_and_accesses() {
     assert_eq!(page.sites()[5], "token");
     page.click("th button", "site");
     assert_eq!(page.sites()[..2], ["archive", "burst"]);
-    assert_eq!(page.texts("tbody td:last-child")[..2], ["cold", "not cold"]);
+    assert_eq!(page.texts(".verdict")[..2], ["cold", "not cold"]);
 
     page.click("#suspects button", "remember");
     assert_eq!(
         page.texts(".detail li"),
-        ["remember app.cc:40", "serve app.cc:20", "main app.cc:10"]
+        ["remember app.cc:40 site", "serve app.cc:20", "main app.cc:10"]
     );
     let heat =
         page.about(".detail .strip", "", "[...it.children].map(cell => +cell.style.opacity)");
@@ -188,7 +103,7 @@ fn the_keyboard_alone_works_it_and_it_is_light_or_dark() {
     let soon = format!("new Promise(done => requestAnimationFrame(() => done({is_dark})))");
     for (scheme, wanted) in [("light", false), ("dark", true)] {
         let media = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
-        page.0.call("Emulation.setEmulatedMedia", media).unwrap();
+        page.call("Emulation.setEmulatedMedia", media);
         assert_eq!(page.evaluate(&soon), wanted);
     }
     page.click("#theme", "");
@@ -214,7 +129,7 @@ fn names_from_a_target_stay_text_and_losses_are_shown_for_each_process() {
         &page.text("#facts .warning"),
         &["NOT EXACT", "1,200 events lost", "no_unwind_info 2"],
     );
-    assert_eq!(page.texts("#measures label")[5], "coldnot measured");
+    assert_eq!(page.texts("#measures label")[5], "coldnot measuredaccesses were not sampled");
 
     page.tab_to("#process");
     page.press(&["ArrowDown"]);
@@ -231,9 +146,11 @@ fn a_large_profile_is_drawn_in_a_bounded_number_of_elements() {
 
     assert_eq!(page.text("#flame-status"), "48.8 MiB live (100.0%): all");
     assert_eq!(page.text("#context-count"), "50,000");
+    assert_has(&page.text("#flame-cut"), &["too narrow", "50,000 stacks (100.0%)"]);
     assert!(page.evaluate("document.querySelectorAll('*').length").as_u64().unwrap() < 5000);
     page.click("#more", "");
     assert_eq!(page.sites().len(), 100);
+    assert_eq!(page.text("#rows-shown"), "The first 100 of 50,000 are shown.");
 }
 
 #[test]
@@ -241,6 +158,7 @@ fn a_diff_shows_growth_in_red_and_what_has_gone_in_blue() {
     let (old, mut new) = (synthetic::service(41), synthetic::service(42));
     new.contexts[1].stats.live_bytes += 2 << 20;
     new.contexts.remove(0);
+    new.capture.duration_ns *= 2;
     let mut page = Page::of(&[("old/a", &old), ("new/a", &new)], "diff old new");
 
     let is_red =
@@ -250,6 +168,107 @@ fn a_diff_shows_growth_in_red_and_what_has_gone_in_blue() {
         [true, false]
     );
     assert_eq!(page.width("archive"), 40, "as wide as it was");
+    assert_has(&page.text("#facts"), &["old: traced for 5.0 min", "new: traced for 10.0 min"]);
     assert_eq!(page.texts("#measures label")[0], "live-6.0 MiB");
     assert_eq!(page.texts("tbody tr:first-child .amount"), ["10.0 MiB", "12.0 MiB", "+2.0 MiB"]);
+}
+
+#[test]
+fn search_finds_a_name_in_each_form_in_which_it_is_shown() {
+    let string = "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >";
+    let mut snapshot = synthetic::service(41);
+    snapshot.locations[2].frames[0].function = format!("archive[abi:cxx11]({string})").into();
+    let frame = &mut snapshot.locations[3].frames[0];
+    frame.function = format!("Cache<{}>::put()", "Key".repeat(40)).into();
+    frame.source.as_mut().unwrap().file = "/src/cache/cache.cc".into();
+    let mut page = Page::of(&[("app", &snapshot)], "report .");
+
+    page.click("#lines", "");
+    let shown = page.texts(BOXES).split_off(3);
+    assert_eq!(shown, ["Cache<…>::put() cache.cc:40", "archive(std::string) app.cc:30"]);
+    for (text, wanted) in [
+        (shown[0].as_str(), 0),
+        (shown[1].as_str(), 1),
+        ("KeyKey>::put() /src/cache", 0),
+        ("archive(std::string)  app.cc:30", 1),
+        ("basic_string", 1),
+    ] {
+        page.search(text);
+        assert_eq!(page.texts("#flame .match"), [shown[wanted].as_str()], "{text}");
+        assert_eq!(page.texts(SITES), [shown[wanted].as_str()], "{text}");
+    }
+    page.click(BOXES, "serve");
+    assert_eq!(page.text("#matched"), "0.0% is under a match; the zoom hides 1 matching context");
+    page.search("absent");
+    assert_eq!(page.text("#matched"), "No frame matches");
+}
+
+#[test]
+fn a_context_gives_the_reason_for_its_class_as_json_does() {
+    let mut page = Page::of(
+        &[("a", &synthetic::service(41)), ("b", &synthetic::app(42))],
+        "report a.snapshot",
+    );
+    for command in ["report a.snapshot --sort allocated", "report b.snapshot --sort allocated"] {
+        page.open(command, "");
+        let report = page.dir.json(command);
+        let contexts = report["processes"][0]["contexts"].as_array().unwrap();
+        let all = |member| Vec::from_iter(contexts.iter().map(|it| it[member].as_str().unwrap()));
+        assert_eq!(page.texts(".reason"), all("class_reason"));
+        assert_eq!(page.text(".verdict"), all("class").join("\n").replace('_', " "));
+        page.click(SITES, "");
+        assert_has(&page.text(".detail"), &["its class is", all("class_reason")[0]]);
+    }
+}
+
+#[test]
+fn a_heat_strip_names_offsets_in_small_blocks_and_in_large_ones() {
+    const MIB: u64 = 1 << 20;
+    let mut snapshot = synthetic::service(41);
+    snapshot.contexts[0].stats.histograms.add(4 * MIB, 8 * MIB, 7);
+    let varied = &mut snapshot.contexts[3].stats;
+    synthetic::watch(varied, MIB);
+    varied.mib.max_size = 2 * MIB;
+    varied.histograms.add(0, MIB, 7);
+    let odd = &mut snapshot.contexts[5].stats;
+    *odd = synthetic::blocks(1, 1001);
+    synthetic::watch(odd, 1001);
+    for offset in [0, 8, 100, 200, 300, 400, 500, 600, 1000] {
+        odd.histograms.add(offset, 1001, offset + 1000);
+    }
+    let mut page = Page::of(&[("app", &snapshot)], "report .");
+
+    for (site, ruler, summary, first_cell) in [
+        (
+            "remember",
+            "0 256 512 768 1,024 B",
+            ": 0 to 7 (66.7%), 512 to 519 (33.3%)",
+            "0 to 15: about 200",
+        ),
+        (
+            "archive",
+            "0 2,097,152 4,194,304 6,291,456 8,388,608 B",
+            ": 4,194,304 to 4,325,375 (100.0%)",
+            "0 to 131,071: no access",
+        ),
+        (
+            "copy",
+            "0% 25% 50% 75% 100%",
+            "over 64 KiB: 0.0% to 1.6% (100.0%)",
+            "0% to 1.6%: about 7",
+        ),
+        (
+            "scratch",
+            "0 256 512 1,001 B",
+            "1,000 to 1,000 (16.5%), 600 to 607 (13.2%)",
+            "0 to 15: about 2,008",
+        ),
+    ] {
+        page.click(SITES, site);
+        assert_eq!(page.texts(".detail .ruler span").join(" "), ruler);
+        assert_has(&page.text(".detail"), &[summary]);
+        assert_has(page.about(".detail .strip i", "", "it.title").as_str().unwrap(), &[first_cell]);
+        assert_eq!(page.text(".detail").contains("and 2 more ranges (19.0%)"), site == "scratch");
+        page.click(SITES, site);
+    }
 }
