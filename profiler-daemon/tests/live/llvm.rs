@@ -122,6 +122,7 @@ fn frame_of(symbol: &Value, from_gcc: bool) -> Frame {
         column: number("Column"),
         decl_line: number("StartLine"),
         from_gcc,
+        is_python: false,
     };
     Frame { function: text("FunctionName"), source: (!source.file.is_empty()).then_some(source) }
 }

@@ -19,7 +19,17 @@ fn llvm_frames(dir: &BuildDir, addresses: &[u64], from_gcc: bool) -> Vec<Vec<Fra
         let (line, column, decl_line) = (number("Line"), number("Column"), number("StartLine"));
         // LLVM takes the real function's name from the symbol table, with a clone's suffix.
         let function = frame["FunctionName"].as_str().unwrap().split('.').next().unwrap().into();
-        Frame { function, source: Some(SourcePosition { file, line, column, decl_line, from_gcc }) }
+        Frame {
+            function,
+            source: Some(SourcePosition {
+                file,
+                line,
+                column,
+                decl_line,
+                from_gcc,
+                is_python: false,
+            }),
+        }
     };
     let answers: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
     answers.iter().map(|it| it["Symbol"].as_array().unwrap().iter().map(frame).collect()).collect()

@@ -60,8 +60,13 @@ pub fn module(path: &str, build_id: &[u8]) -> Module {
 }
 
 pub fn frame(function: &str, line: u32) -> Frame {
-    let source =
-        SourcePosition { file: "app.cc".into(), line, column: 7, decl_line: 1, from_gcc: false };
+    let source = SourcePosition {
+        file: "app.cc".into(),
+        line,
+        column: 7,
+        decl_line: 1,
+        ..Default::default()
+    };
     Frame { function: function.into(), source: Some(source) }
 }
 

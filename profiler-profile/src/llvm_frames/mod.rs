@@ -10,10 +10,12 @@ use clang_name::clang_name;
 /// The name of the frame that ends a context made by folding others.
 const FOLDED: &str = "(folded callers)";
 
-/// Converts the frames of one machine call. Like `llvm-profdata`, it gives none without DWARF.
+/// Converts the frames of one machine call. Like `llvm-profdata`, it gives none without DWARF, and so
+/// none for Python.
 pub fn llvm_frames(frames: &[Frame]) -> Vec<LlvmFrame> {
     let converted = frames.iter().enumerate().map(|(index, frame)| {
-        let (at, is_inline) = (frame.source.as_ref()?, index + 1 < frames.len());
+        let at = frame.source.as_ref().filter(|it| !it.is_python)?;
+        let is_inline = index + 1 < frames.len();
         if at.line == 0
             && let Some(known) = coordinates(&frame.function)
         {

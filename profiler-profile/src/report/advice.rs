@@ -32,7 +32,10 @@ pub fn unseen_calls(snapshot: &Snapshot) -> Vec<String> {
             "it freed a whole heap or arena at once, so the blocks that were live then are censored".into(),
         );
     }
-    if let mapped @ 1.. = mapped_beside_heap(snapshot) {
+    // Python's pools have a sentence of their own.
+    if let mapped @ 1.. = mapped_beside_heap(snapshot)
+        && snapshot.capture.python.is_none_or(|it| it.uses_malloc)
+    {
         sentences.push(format!(
             "the heap leaves out {} that it mapped itself; if an allocator hands that out, {CURE}",
             bytes(mapped)

@@ -164,6 +164,11 @@ fn process(snapshot: &Snapshot, omitted_contexts: usize) -> impl Serialize {
         started_unix_ms: capture.started_unix_ns / 1_000_000,
         duration_ms: capture.duration_ns as f64 / 1e6,
         from_start: capture.from_start,
+        python: capture.python.map(|it| object! {
+            version: it.version(),
+            has_frames: it.has_frames,
+            uses_malloc: it.uses_malloc,
+        }),
         ending: capture.ending.name(),
         exact: snapshot.is_exact(),
         basis: snapshot.basis(),
@@ -264,6 +269,7 @@ fn frames_json(view: &View, place: &Place) -> io::Result<String> {
             line: source.map(|source| source.line).filter(|&line| line != 0),
             column: source.map(|source| source.column).filter(|&column| column != 0),
             inline: place.is_inline(index),
+            language: if place.is_python() { "python" } else { "native" },
             module: view.module(place).map(|module| module.path.to_string_lossy()),
             offset: place.offset,
         })

@@ -15,6 +15,7 @@ mod measure;
 mod memory;
 mod overview;
 mod profiles;
+mod python;
 pub mod reading;
 mod reasons;
 mod site_rule;

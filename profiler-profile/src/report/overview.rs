@@ -56,11 +56,12 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
     facts.into_iter().flatten().chain(cautions(snapshot).map(Fact::warning)).collect()
 }
 
-/// The signs of calls that were not seen, and the safeguards.
+/// The signs of calls that were not seen, what Python hides, and the safeguards.
 pub fn cautions(snapshot: &Snapshot) -> impl Iterator<Item = String> {
     let safeguards =
         snapshot.capture.safeguards.iter().map(|it| format!("safeguard: {}", it.detail()));
-    super::advice::unseen_calls(snapshot).into_iter().chain(safeguards)
+    let python = snapshot.capture.python.into_iter().flat_map(super::python::cautions);
+    super::advice::unseen_calls(snapshot).into_iter().chain(python).chain(safeguards)
 }
 
 /// The totals, and any warnings about them.

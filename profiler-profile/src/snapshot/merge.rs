@@ -59,6 +59,7 @@ impl Merger {
                 });
                 all.safeguards.extend(one.safeguards);
                 all.wrappers.extend(&one.wrappers);
+                all.python = all.python.into_iter().chain(one.python).reduce(super::Python::merged);
                 all.from_start &= one.from_start;
                 if !one.ending.is_final() {
                     all.ending = Ending::Running;

@@ -77,6 +77,8 @@ pub struct Capture {
     pub cold_rule: ColdRule,
     pub safeguards: BTreeSet<Safeguard>,
     pub wrappers: WrapperNames,
+    /// `None` unless the process has a CPython interpreter.
+    pub python: Option<super::Python>,
 }
 
 /// How accesses were sampled. This is also the stored form, so a tag is never reused.
@@ -288,6 +290,8 @@ pub struct SourcePosition {
     pub decl_line: u32,
     /// Whether GCC compiled it. GCC's column numbers differ from clang's.
     pub from_gcc: bool,
+    /// Whether the position is from CPython instead.
+    pub is_python: bool,
 }
 
 /// One call stack that allocated.

@@ -125,6 +125,7 @@ impl<'a> DebugInfo<'a> {
                 column: at.column,
                 decl_line: declared.line.unwrap_or(0),
                 from_gcc,
+                is_python: false,
             };
             Some(Frame { function: function.into_owned(), source: Some(source) })
         };

@@ -20,7 +20,7 @@ const MAX_JIT_NAME_BYTES: usize = 64 << 20;
 
 /// Symbolizes the locations without a module from `/tmp/perf-PID.map` in the target's `root`.
 pub fn symbolize_jit_frames(snapshot: &mut Snapshot, root: &File) {
-    let is_jit = |at: &&mut Location| at.module.is_none();
+    let is_jit = |at: &&mut Location| at.module.is_none() && !at.is_python();
     let locations: Vec<_> = snapshot.locations.iter_mut().filter(is_jit).collect();
     if locations.is_empty() {
         return;

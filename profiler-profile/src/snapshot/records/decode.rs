@@ -33,7 +33,9 @@ pub fn decode(
             Some(Kind::Losses(record)) => lost = Some(losses(&record).map_err(ReadError::damaged)?),
             Some(Kind::Module(record)) => modules.push(module(record)),
             Some(Kind::Name(name)) => names.push(name),
-            Some(Kind::Location(Location { kind: 1.., .. })) => locations.push(Default::default()),
+            Some(Kind::Location(Location { kind, .. })) if kind > PYTHON => {
+                locations.push(Default::default())
+            }
             Some(Kind::Location(record)) => {
                 locations.push(location(record, modules, &names, &mut name_bytes)?);
             }
@@ -105,6 +107,7 @@ fn capture(record: Capture) -> model::Capture {
             exempt: record.exempt_wrappers,
             inferred: vec![],
         },
+        python: record.python,
         safeguards: record.safeguards.iter().map(safeguard).collect(),
         cold_rule: ColdRule { lifetime_ms: record.cold_lifetime_ms, density: record.cold_density },
     }
@@ -162,6 +165,7 @@ fn location(
                     column,
                     decl_line,
                     from_gcc,
+                    is_python: record.kind == PYTHON,
                 })
             });
         frames.push(model::Frame { function: name(frame.function)?, source: source.transpose()? });

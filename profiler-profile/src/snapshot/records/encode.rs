@@ -76,6 +76,7 @@ fn capture(capture: &model::Capture) -> Kind {
         history_step_ns: capture.history_step_ns,
         ticks: capture.ticks,
         pages: capture.pages,
+        python: capture.python,
         cold_lifetime_ms: capture.cold_rule.lifetime_ms,
         cold_density: capture.cold_rule.density,
         safeguards: capture.safeguards.iter().map(|it| it.name().to_owned()).collect(),
@@ -99,18 +100,13 @@ fn location<'a>(location: &'a model::Location, names: &mut Names<'a>) -> Kind {
     let frames = frames.iter().map(|model::Frame { function, source }| Frame {
         function: names.index(function),
         source: source.as_ref().map(
-            |&model::SourcePosition { ref file, line, column, decl_line, from_gcc }| {
+            |&model::SourcePosition { ref file, line, column, decl_line, from_gcc, .. }| {
                 SourcePosition { file: names.index(file), line, column, decl_line, from_gcc }
             },
         ),
     });
-    Kind::Location(Location {
-        module,
-        offset,
-        frames: frames.collect(),
-        kind: 0,
-        flow: flow.clone(),
-    })
+    let kind = if location.is_python() { PYTHON } else { NATIVE };
+    Kind::Location(Location { module, offset, frames: frames.collect(), kind, flow: flow.clone() })
 }
 
 fn context(context: &model::Context) -> Context {

@@ -127,6 +127,8 @@ struct Capture {
     exempt_wrappers: Vec<String>,
     #[prost(message, required, tag = "40")]
     memory: MemoryHistory,
+    #[prost(message, optional, tag = "50")]
+    python: Option<super::Python>,
 }
 
 #[derive(Message)]
@@ -149,12 +151,16 @@ struct Location {
     offset: u64,
     #[prost(message, repeated, tag = "3")]
     frames: Vec<Frame>,
-    /// 0 for native code. A later release may add kinds that give the other fields other meanings.
+    /// A later release may add kinds that give the other fields other meanings.
     #[prost(uint32, tag = "4")]
     kind: u32,
     #[prost(message, optional, boxed, tag = "30")]
     flow: Option<Box<CallFlow>>,
 }
+
+/// The values of [`Location::kind`].
+const NATIVE: u32 = 0;
+const PYTHON: u32 = 1;
 
 #[derive(Message)]
 struct Frame {
