@@ -10,7 +10,7 @@ use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{BlindSpot, ColdRule, Losses, ProcessInfo, Source};
 use serde::{Deserialize, Serialize};
 
-use crate::process::{BlockState, Footprint, MappedFile, Mapping, MemoryReading};
+use crate::process::{BlockState, Footprint, MappedFile, Mapping, MemoryReading, ResidentReading};
 
 /// The sources that a process can be followed by, in the order of their numbers.
 pub const SOURCES: [Source; 4] = [Source::Allocator, Source::Shim, Source::Usdt, Source::InProcess];
@@ -109,6 +109,7 @@ pub enum Event<'a> {
     TicksMissed(Source, i64),
     /// One comes when a recording's first window has opened, and more as the memory grows.
     MemoryRead(MemoryReading),
+    ResidentRead(Box<ResidentReading>),
     Annotated(Annotations),
     Stack(NumberedStack),
     /// A thread with this stack has made its first call.
@@ -200,7 +201,8 @@ pub struct EarlierSample {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct AboutFile {
     pub id: FileId,
-    pub has_allocator: bool,
+    /// The name of its allocator, if it has one.
+    pub allocator: Option<String>,
     pub is_shim: bool,
     /// Whether it is the shim's build that is inserted into a running process.
     pub is_inserted: bool,

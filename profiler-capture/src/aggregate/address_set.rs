@@ -20,6 +20,11 @@ impl AddressSet {
         self.bytes
     }
 
+    /// None once it is past the limit.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.ranges.iter().map(|(&start, &end)| start..end).filter(|_| self.bytes != u64::MAX)
+    }
+
     #[inline]
     pub fn add(&mut self, range: Range<u64>) {
         if !self.recent.iter().any(|it| it.start <= range.start && range.end <= it.end) {

@@ -33,7 +33,7 @@ impl AllocatorFrames {
     pub fn add(&mut self, about: &AboutFile) {
         self.shim = about.is_shim.then_some(about.id).or(self.shim);
         self.has_inserted_sampler |= about.is_inserted;
-        if about.has_allocator
+        if about.allocator.is_some()
             || !about.allocator_code.is_empty()
             || !about.c_library_code.is_empty()
         {
@@ -47,7 +47,7 @@ impl AllocatorFrames {
 
     /// Whether all of a file's code works for its allocator.
     fn is_allocator_library(&self, file: FileId) -> bool {
-        file != self.exe && self.files.get(&file).is_some_and(|it| it.has_allocator)
+        file != self.exe && self.files.get(&file).is_some_and(|it| it.allocator.is_some())
     }
 
     pub fn caller_at(&self, space: &AddressSpace, return_address: u64) -> Caller {

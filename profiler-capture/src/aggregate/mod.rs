@@ -9,6 +9,7 @@ mod gaps;
 mod interrupted;
 mod numbered;
 mod recording;
+mod residency;
 mod survival;
 mod tick_count;
 #[cfg(test)]
@@ -33,6 +34,7 @@ use frames::AllocatorFrames;
 use interrupted::InterruptedStacks;
 use numbered::NumberedStacks;
 use recording::Recording;
+use residency::{Images, Residency};
 
 /// Where some threads' mappings go unreported, they are listed again at most this often.
 const RELIST_NS: u64 = 20_000_000;
@@ -58,6 +60,7 @@ pub struct Aggregator {
     relist_ns: u64,
     space: AddressSpace,
     frames: AllocatorFrames,
+    images: Images,
     /// The stack of the hit at hand.
     locations: Vec<u32>,
     /// By the low bits of the thread's id.
@@ -136,8 +139,9 @@ impl Aggregator {
             &Event::RecordingStarted { role, tick_hz, unix_ns } => {
                 self.recordings.retain(|it| it.role != role);
                 let mut recording = Recording::new(role, tick_hz, time_ns, unix_ns);
-                recording.cross_check =
-                    CrossCheck::new(self.start.from_start && !self.start.is_forked);
+                let began_empty = self.start.from_start && !self.start.is_forked;
+                recording.cross_check = CrossCheck::new(began_empty);
+                recording.residency = Residency::new(began_empty);
                 self.recordings.push(recording);
             }
             // Links outlive an exec, and their hits then belong to another image.
@@ -145,6 +149,9 @@ impl Aggregator {
             _ if self.execed_ns.is_some() => {}
             Event::Mapped { mapping, about, file } => {
                 about.iter().for_each(|about| self.frames.add(about));
+                if let Some((about, file)) = about.as_ref().zip(file.as_ref()) {
+                    self.images.add(mapping, about, file);
+                }
                 self.space.map(mapping.clone(), file.clone());
             }
             &Event::MappingsListed { is_complete } => {
@@ -153,6 +160,7 @@ impl Aggregator {
             }
             &Event::Unloaded(file) => {
                 self.frames.remove(file);
+                self.images.remove(file);
                 // It remembers code by the module's index, which another module may get.
                 self.sampler = Sampler::default();
                 if let Some(unloading) = self.space.unload(file) {
@@ -191,6 +199,13 @@ impl Aggregator {
                     .for_each(|it| it.close(source, time_ns, overhead_ns, cpu_ns, &self.lost));
             }
             &Event::MemoryRead(reading) => recordings.for_each(|it| it.read_memory(reading)),
+            Event::ResidentRead(reading)
+                if !has_time && recordings.any(|it| it.is_slow_to_divide(reading)) =>
+            {
+                return Outcome::NeedsTime;
+            }
+            Event::ResidentRead(reading) => (self.recordings.iter_mut())
+                .for_each(|it| it.read_resident(time_ns, reading, &self.images, &self.lost)),
             Event::LateProbe => recordings.for_each(|it| it.own_losses.late_probes += 1),
             Event::OutlivedRecord => recordings.for_each(|it| it.own_losses.outlived_record = 1),
             &Event::TicksMissed(source, change) => {

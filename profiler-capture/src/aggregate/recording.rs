@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use profiler_common::event::Allocation;
 use profiler_common::shim::insertion::MISSED_FREE;
 use profiler_profile::snapshot::{
-    Capture, ColdRule, Context, Coverage, Losses, Safeguard, Snapshot, Source,
+    Capture, ColdRule, Context, Coverage, Losses, MemoryParts, Safeguard, Snapshot, Source,
 };
 
 use super::cross_check::CrossCheck;
 use super::frames::Caller;
+use super::residency::{Images, Knowledge, Residency};
 use super::survival::Survival;
 use super::tick_count::TickCount;
 use super::windows::{WindowEnd, Windows};
@@ -21,11 +22,12 @@ use crate::heap::{
     AllocationTotals, Circumstances, Confidence, ContextId, Heap, Mappings, Moment, SampledAddress,
     Stacks,
 };
-use crate::process::{BlockState, Footprint, MemoryReading};
+use crate::process::{BlockState, Footprint, MemoryReading, ResidentReading};
 
 /// To visit more blocks or contexts than this takes over a millisecond or two.
 const MANY_BLOCKS: usize = 10_000;
 const MANY_CONTEXTS: usize = 50_000;
+const MANY_RANGES: usize = 2_000;
 
 /// A burst in a quiet process takes up to this many windows.
 const FEW_WINDOWS: u64 = 2;
@@ -52,6 +54,8 @@ pub struct Summary {
     pub is_growing: bool,
     /// The processor time that reading those blocks has taken.
     pub reading_ns: u64,
+    /// The last reading of its resident memory.
+    pub memory: Option<MemoryParts>,
 }
 
 #[derive(Default)]
@@ -65,6 +69,7 @@ pub(super) struct Recording {
     heap: Heap,
     mappings: Mappings,
     pub cross_check: CrossCheck,
+    pub residency: Residency,
     /// The least weight of a USDT sample, which by their convention is the interval.
     least_weight: Option<u64>,
     pub tick_count: TickCount,
@@ -116,6 +121,7 @@ impl Recording {
     ) {
         if self.open_window.take_if(|it| it.source == source).is_some() {
             self.cross_check.close();
+            self.residency.note_gap();
             let (ns, (count, bytes)) = (self.since_start(time_ns), self.window_totals());
             self.last_window = (count, bytes);
             let gap = self.windows.end(WindowEnd { ns, cpu_ns, overhead_ns, count, bytes });
@@ -222,6 +228,37 @@ impl Recording {
         }
     }
 
+    pub fn is_slow_to_divide(&self, reading: &ResidentReading) -> bool {
+        let ranges = reading.areas.len() + reading.pages.as_ref().map_or(0, Vec::len);
+        self.is_large() || ranges + self.mappings.pieces() > MANY_RANGES
+    }
+
+    pub fn read_resident(
+        &mut self,
+        time_ns: u64,
+        reading: &ResidentReading,
+        images: &Images,
+        lost: &[Lost],
+    ) {
+        let sampled = |it: Window| Window { sample_bytes: self.interval_of(it), ..it };
+        let known = Knowledge {
+            time_ns: self.since_start(time_ns),
+            heap: &self.heap,
+            mappings: &self.mappings,
+            images,
+            window: self.open_window.map(sampled),
+            losses: self.lost(lost).events,
+            has_earlier_samples: self.has_earlier_samples,
+        };
+        if self.windows.have_begun() {
+            self.residency.take_reading(reading, &known);
+        }
+    }
+
+    fn interval_of(&self, window: Window) -> u64 {
+        self.least_weight.filter(|_| window.source == Source::Usdt).unwrap_or(window.sample_bytes)
+    }
+
     /// Call this after [`Self::hit`].
     #[inline(always)]
     pub fn check(&mut self, hit: &Hit, is_counted: bool, caller_at: impl Fn(u64) -> Caller) {
@@ -266,6 +303,7 @@ impl Recording {
     fn censor(&mut self) {
         self.heap.censor(self.last_event_ns);
         self.mappings.censor(self.last_event_ns);
+        self.residency.note_gap();
     }
 
     /// `context` is `None` unless the call made a block that was sampled, or the program itself
@@ -334,7 +372,7 @@ impl Recording {
             _ => self.heap.commit_resize(thread(&self.heap), at),
         }
         let Some(context) = context else { return };
-        self.note_block(address, at);
+        self.note_block(address, size, at);
         match call {
             Call::AllocatePooled => {
                 self.heap.allocate_pooled(address, size, weight as f32, context, at);
@@ -372,7 +410,7 @@ impl Recording {
             PlainCall::Free(address) => self.heap.free_if_known(address, at),
             PlainCall::Allocate { address, size, stack } => {
                 let Some(context) = context(stack) else { return false };
-                self.note_block(address, at);
+                self.note_block(address, size, at);
                 self.heap.allocate_one(address, size, context, at);
                 self.cross_check.note_block(address, address + size);
                 true
@@ -381,8 +419,9 @@ impl Recording {
     }
 
     #[inline(always)]
-    fn note_block(&mut self, address: u64, at: Moment) {
+    fn note_block(&mut self, address: u64, size: u64, at: Moment) {
         self.windows.note_allocation(at.ns);
+        self.residency.note_block(address, size);
         if let Some(range) = self.mappings.forget_around(address) {
             self.cross_check.forget_mapping(range);
         }
@@ -421,6 +460,7 @@ impl Recording {
             contexts: 0,
             is_growing: self.is_growing(time_ns),
             reading_ns: 0,
+            memory: self.residency.history.last().copied(),
         }
     }
 
@@ -448,6 +488,7 @@ impl Recording {
                 0
             },
             failed_allocations: self.heap.counts.failed_allocations,
+            memory: self.residency.history.clone(),
             timeline: self.heap.history.timeline(),
             size_lifetimes: self.heap.history.size_lifetimes(),
             history_step_ns: self.heap.history.step_ns,

@@ -157,6 +157,15 @@ impl Mappings {
         }
     }
 
+    pub fn live_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let live = self.pieces.values().filter(|it| self.live.contains_key(&it.mapping));
+        live.map(|it| it.start..it.end)
+    }
+
+    pub fn pieces(&self) -> usize {
+        self.pieces.len()
+    }
+
     /// The statistics of each context. Live mappings count as if they were unmapped at `now_ns`.
     pub fn stats(&self, now_ns: u64, confidence: Confidence) -> BTreeMap<usize, ContextStats> {
         let mut all = self.ended.clone();

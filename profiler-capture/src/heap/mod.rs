@@ -20,6 +20,7 @@ mod totals;
 use std::cmp::Reverse;
 
 use std::mem::take;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
@@ -61,6 +62,12 @@ pub struct LiveBlock {
     /// As [`ContextId::index`] gives it.
     pub context: usize,
     pub born_ns: u64,
+}
+
+impl LiveBlock {
+    fn of(&(address, Block { size, weight, context, born_ns, .. }): &(u64, Block)) -> Self {
+        Self { address, size, weight, context: context.index(), born_ns }
+    }
 }
 
 /// A context's ended blocks, and its share of the live ones.
@@ -438,9 +445,17 @@ impl Heap {
 
     /// In the order of their addresses.
     pub fn live_blocks(&self) -> impl Iterator<Item = LiveBlock> {
-        self.blocks.iter().map(|&(address, Block { size, weight, context, born_ns, .. })| {
-            LiveBlock { address, size, weight, context: context.index(), born_ns }
-        })
+        self.blocks.iter().map(LiveBlock::of)
+    }
+
+    /// The blocks that are in a call of `realloc`.
+    pub fn resizing_blocks(&self) -> impl Iterator<Item = LiveBlock> {
+        self.resizing.values().map(LiveBlock::of)
+    }
+
+    pub fn has_block_in(&self, range: Range<u64>) -> bool {
+        let last = self.blocks.at_or_before(range.end.saturating_sub(1));
+        last.is_some_and(|(start, it)| start.saturating_add(it.size) > range.start)
     }
 
     /// No block that the context has freed in this window has lived longer.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use profiler_common::event::Tick;
 use profiler_common::shim::ring::obstacle;
-use profiler_profile::os::{monotonic_ns, unix_ns};
+use profiler_profile::os::{monotonic_ns, thread_cpu_time, unix_ns};
 use profiler_profile::snapshot::{Ending, Losses, Safeguard, Source};
 use rustc_hash::FxHashSet;
 
@@ -19,10 +19,12 @@ use super::{Obstacle, Shared, reach};
 use crate::event::{Annotations, Event, Hit, Lost, PlainCall, Role, Start, Window};
 use crate::files::SearchedFile;
 use crate::pages::SCAN_EVERY;
-use crate::process::{self, Executable, Mapping, MemoryReading, PinnedFile, ProcessImage};
+use crate::process::{
+    self, Executable, Mapping, MemoryReading, PinnedFile, ProcessImage, ResidentReading,
+};
 use crate::shared_ring::clock::{Clock, Reading};
 use crate::shared_ring::{Consumer, Decoder, Pause, Request, SharedRing};
-use crate::source::{Collector, Ended, EventLog, ImageId, Report, TrackerSetup};
+use crate::source::{Collector, Ended, EventLog, ImageId, Report, ResidentPace, TrackerSetup};
 use crate::target::{Allocators, GrowthWatch};
 
 /// The writers wake the reader for each quarter of the ring, unless they may make no system call.
@@ -104,6 +106,7 @@ pub struct Follower {
     safeguards: BTreeSet<Safeguard>,
     growth: GrowthWatch,
     resident_bytes: u64,
+    resident_pace: ResidentPace,
     library_kib: Option<u32>,
     next_scan_ns: u64,
     /// The records that were skipped while their threads could still finish them.
@@ -158,6 +161,7 @@ impl Follower {
             safeguards: BTreeSet::new(),
             growth: GrowthWatch::default(),
             resident_bytes: 0,
+            resident_pace: ResidentPace::default(),
             library_kib: None,
             next_scan_ns: 0,
             skipped: 0,
@@ -180,9 +184,11 @@ impl Follower {
         self.event(Event::RecordingStarted { role, tick_hz, unix_ns });
         self.event(Event::WindowOpened { role, window });
         self.read_memory();
+        let first_reading = ResidentReading::take(self.pid, self.main_stack_top);
         // The files are opened and searched while the process already runs.
         hand_over();
         self.take_code(code);
+        self.take_resident_pages(first_reading);
 
         let (mut sleep, mut upkept) = (SHORTEST_SLEEP, Instant::now());
         let longest_sleep = if tick_hz == 0 { LONGEST_SLEEP } else { LONGEST_SLEEP_WITH_TICKS };
@@ -367,6 +373,7 @@ impl Follower {
             Some(true) => {
                 self.read_memory();
                 self.scan_pages_if_due();
+                self.read_resident_pages_if_due();
                 // A sampled process does not tell of every library.
                 let size = process::library_kib(self.pid);
                 if std::mem::replace(&mut self.library_kib, size) != size {
@@ -416,6 +423,40 @@ impl Follower {
         }
     }
 
+    fn read_resident_pages_if_due(&mut self) {
+        if self.resident_pace.lateness(Instant::now(), self.resident_bytes, true) < 1.0 {
+            return;
+        }
+        let start = thread_cpu_time();
+        let reading = ResidentReading::take(self.pid, self.main_stack_top);
+        let reading_time = thread_cpu_time() - start;
+        // The blocks must be those of the same moment.
+        self.drain(false);
+        let start = thread_cpu_time();
+        self.take_resident_pages(reading);
+        self.resident_pace.cost = reading_time + (thread_cpu_time() - start);
+    }
+
+    fn take_resident_pages(&mut self, reading: Option<ResidentReading>) {
+        self.resident_pace.note_reading(Instant::now(), self.resident_bytes);
+        if let Some(reading) = reading {
+            self.note_losses();
+            self.event(Event::ResidentRead(reading.into()));
+        }
+    }
+
+    fn note_losses(&mut self) {
+        let control = self.link.ring.control();
+        let events = Losses {
+            ring_full_allocations: control.lost_allocations.load(Relaxed),
+            ring_full_frees: control.lost_frees.load(Relaxed).saturating_add(self.skipped),
+            ring_full_stacks: control.lost_stacks.load(Relaxed),
+            ..Losses::default()
+        };
+        let ticks = self.ticks.as_ref().map_or(0, ProcessTicks::lost);
+        self.event(Event::Lost(self.source, Lost { events, ticks }));
+    }
+
     fn finish(&mut self, ending: Ending) -> Option<Ended> {
         self.link.ring.close();
         let end_ns = monotonic_ns();
@@ -430,15 +471,7 @@ impl Follower {
         if control.is_accepted.load(Relaxed) == 0 {
             return None;
         }
-        let events = Losses {
-            ring_full_allocations: control.lost_allocations.load(Relaxed),
-            ring_full_frees: control.lost_frees.load(Relaxed).saturating_add(self.skipped),
-            ring_full_stacks: control.lost_stacks.load(Relaxed),
-
-            ..Losses::default()
-        };
-        let ticks = self.ticks.as_ref().map_or(0, ProcessTicks::lost);
-        self.event(Event::Lost(self.source, Lost { events, ticks }));
+        self.note_losses();
         self.event(Event::Annotated(Annotations {
             safeguards: self.safeguards.iter().map(|it| it.name().into()).collect(),
             resident_bytes: self.resident_bytes,

@@ -7,8 +7,10 @@ mod files;
 mod memory_reading;
 mod moved_code;
 mod page_cache;
+mod pagemap;
 mod pinned;
 mod quota;
+mod resident;
 mod scheduling;
 mod threads;
 
@@ -33,6 +35,7 @@ pub use files::{MappedFile, memfd_seals, open_executable, open_mapped};
 pub use memory_reading::{Footprint, MemoryReading};
 pub use moved_code::Executable;
 pub use pinned::PinnedFile;
+pub use resident::{Area, AreaKind, ResidentReading};
 pub use scheduling::SchedulingReader;
 pub use threads::{
     cpu_time, exited_cpu_time, is_live, live_thread, outlives, seccomp_modes, threads,

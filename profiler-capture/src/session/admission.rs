@@ -51,7 +51,9 @@ impl Session {
         // Two bits of the number in a record name its source.
         self.images = self.images % (u32::MAX >> 2) + 1;
         let (id, start) = (ImageId { pid, number: self.images }, thread_cpu_time());
-        let target = Target::new(&self.shared, &self.reader, id, exec_count, policy, is_traced)?;
+        let mut target =
+            Target::new(&self.shared, &self.reader, id, exec_count, policy, is_traced)?;
+        target.is_chosen |= self.chosen.is_some();
         self.targets.insert(pid, target);
         self.admission_ns += (thread_cpu_time() - start).as_nanos() as f64;
         self.flush(pid);

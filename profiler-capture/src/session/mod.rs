@@ -33,7 +33,7 @@ use crate::governor::{Action, Governor, HostLimits, HostUsage, Policy};
 use crate::probes::sideband::Sideband;
 use crate::probes::{self, Costs, Kernel, LinkKind};
 use crate::process;
-use crate::source::{ImageId, Reader, Report};
+use crate::source::{ImageId, Reader, Report, ResidentReader};
 use crate::target::{Shared, Target};
 use crate::wake::Waker;
 
@@ -88,6 +88,7 @@ pub struct Session {
     images: u32,
     shared: Arc<Shared>,
     reader: Reader,
+    resident_reader: ResidentReader,
     reports: Receiver<(ImageId, Report)>,
     /// Makes the loop poll its front end again at once.
     pub waker: Waker,
@@ -155,6 +156,7 @@ impl Session {
                 moved_executables: Default::default(),
             }),
             reader,
+            resident_reader: ResidentReader::start()?,
             reports,
             waker: waker.clone(),
         })
@@ -195,6 +197,7 @@ impl Session {
         self.release_exited();
         self.admit_loading();
         self.keep_up(Instant::now());
+        self.request_resident_pages(Instant::now());
         let linking = &self.shared.linking;
         let linking_ns = self.admission_ns + linking.cpu_ns();
         let host = HostUsage { linking_ns, closing: linking.closing.amount() };
@@ -211,6 +214,11 @@ impl Session {
 
     fn take_report(&mut self, id: ImageId, report: Report) {
         let target = self.targets.get_mut(&id.pid).filter(|it| it.tracker.id == id);
+        if let Report::ResidentCost(cost) = report
+            && !target.as_ref().is_some_and(|it| it.is_interactive())
+        {
+            self.resident_reader.charge(cost);
+        }
         match (report, target) {
             (Report::Ended(ended), _) => {
                 let Snapshot { process, capture, .. } = &ended.profile.snapshot;

@@ -60,6 +60,16 @@ impl Session {
         }
     }
 
+    /// Has the process read that is longest overdue.
+    pub(super) fn request_resident_pages(&mut self, now: Instant) {
+        let has_credit = self.resident_reader.has_credit(now);
+        let allowed = self.targets.values_mut().filter(|it| has_credit || it.is_interactive());
+        let due = allowed.map(|it| (it.resident_lateness(now), it)).filter(|it| it.0 >= 1.0);
+        if let Some((_, target)) = due.max_by(|a, b| a.0.total_cmp(&b.0)) {
+            target.request_resident_pages(&self.resident_reader, now);
+        }
+    }
+
     pub(super) fn keep_up(&mut self, now: Instant) {
         if self.next_cpus_read <= now {
             self.next_cpus_read = now + WATCH_CPUS_EVERY;

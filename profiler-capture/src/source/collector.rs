@@ -267,7 +267,7 @@ fn unhurried<T>(work: impl FnOnce() -> T) -> T {
 
 fn about(file: &SearchedFile, mapping: &Mapping) -> AboutFile {
     let (id, points) = (file.mapped.id, &file.points);
-    let (has_allocator, is_shim) = (points.allocator.is_some(), points.is_shim());
+    let (allocator, is_shim) = (points.allocator.map(String::from), points.is_shim());
     let (allocator_code, c_library_code) = (points.code.clone(), points.c_library_code.clone());
     let is_inserted = is_shim && mapping.path == Path::new(MAPPED_NAME);
     let busiest = Vec::from_iter(points.sites.iter().filter(|it| it.is_busiest()));
@@ -275,7 +275,7 @@ fn about(file: &SearchedFile, mapping: &Mapping) -> AboutFile {
     let busiest_functions = points.code.iter().filter(has_busiest).map(|it| it.start).collect();
     AboutFile {
         id,
-        has_allocator,
+        allocator,
         is_shim,
         is_inserted,
         busiest_functions,

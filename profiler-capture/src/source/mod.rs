@@ -5,6 +5,7 @@ mod reader;
 mod replay;
 #[cfg(test)]
 mod replay_tests;
+mod resident;
 mod router;
 #[cfg(test)]
 mod router_tests;
@@ -16,6 +17,7 @@ mod tracker;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Duration;
 
 use profiler_profile::file::FileId;
 use profiler_profile::snapshot::{Ending, Losses, Source};
@@ -25,6 +27,7 @@ use rustc_hash::FxHashSet;
 pub use collector::{Collector, TrackerSetup};
 pub use reader::{Reader, ReaderStats};
 pub use replay::{EventLog, replay};
+pub use resident::{ResidentPace, ResidentReader, ResidentRequest};
 pub use tracker::Tracker;
 
 use crate::aggregate::Summary;
@@ -48,6 +51,8 @@ pub enum Input {
     ReadSamples(u64),
     /// Read and clear the accessed bits of the blocks that the shim has placed.
     ScanPages,
+    /// An [`Event::ResidentRead`], with the processor time that the reading has taken.
+    Resident(Box<Event<'static>>, Duration),
     /// Only apply the records in the shim's ring, as every input does first.
     ReadRing,
     /// Each of these is answered with a [`Report`].
@@ -73,6 +78,8 @@ pub enum Report {
     /// The thread that its links name has exited.
     LinkedThreadExited,
     Summary(Box<Summary>),
+    /// The processor time that a reading of its resident pages has taken in all.
+    ResidentCost(Duration),
     /// Every earlier input has been handled.
     Flushed,
     /// The events of a source's last window have been handled.

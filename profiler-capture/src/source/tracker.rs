@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 
 use profiler_common::shim::ring::SAMPLES_BEFORE_RING;
+use profiler_profile::os::thread_cpu_time;
 use profiler_profile::snapshot::{Ending, Source};
 
 use super::router::{Queue, queued_size};
@@ -94,6 +95,15 @@ impl Tracker {
             }
             Input::CodeMapped(mapping, file) if has_room && (has_time || mapping.inode == 0) => {
                 self.collector.map(time_ns, mapping.clone(), file);
+            }
+            Input::Resident(event, reading_time) => {
+                let start = thread_cpu_time();
+                self.read_losses(time_ns);
+                if !self.apply(time_ns, event, has_time) {
+                    return false;
+                }
+                let cost = Report::ResidentCost(*reading_time + (thread_cpu_time() - start));
+                self.handle.reports.send_without_waking((self.handle.id, cost));
             }
             Input::Summarize => self.summarize(time_ns),
             Input::ReadRing => {}

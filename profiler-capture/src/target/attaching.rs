@@ -133,6 +133,7 @@ impl Target {
             {
                 self.tracker.send(Input::ReadSamples(table));
             }
+            self.read_resident_pages();
         }
         Ok(())
     }
@@ -293,6 +294,7 @@ impl Target {
             Report::ChildKeepsBreakpoints => return self.children.note_child_with_breakpoints(),
             Report::ChildExited => return self.children.note_exit(),
             Report::Summary(summary) => return self.summary = summary,
+            Report::ResidentCost(cost) => return self.resident_pace.cost = cost,
             Report::Flushed => self.unanswered_flushes -= 1,
             Report::Drained(source) => {
                 self.attachments[source as usize].iter_mut().for_each(|it| it.is_drained = true);

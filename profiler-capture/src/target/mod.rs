@@ -7,6 +7,7 @@ mod cpu_use;
 mod growth;
 mod lasting_costs;
 mod refresh;
+mod resident;
 mod safety;
 mod sampler;
 mod shim_reach;
@@ -40,7 +41,8 @@ use crate::governor::Policy;
 use crate::probes::sideband::{Sideband, Subscription};
 use crate::process::{self, Executable, Memory, ProcessImage};
 use crate::source::{
-    EventLog, ImageId, Input, Reader, Reports, SnapshotHandle, TrackerHandle, TrackerSetup,
+    EventLog, ImageId, Input, Reader, Reports, ResidentPace, SnapshotHandle, TrackerHandle,
+    TrackerSetup,
 };
 
 use children::Children;
@@ -92,6 +94,9 @@ pub struct Target {
     pub(crate) started: Option<Instant>,
     /// The inodes that have its primary source's probes, or would get them.
     pub(crate) probed_files: Vec<FileId>,
+    /// Whether a user has named it or started it.
+    pub(crate) is_chosen: bool,
+    pub(crate) resident_pace: ResidentPace,
     pub(crate) unanswered_flushes: u32,
     pub(crate) may_have_unmapped: bool,
     /// When the loop last looked at it in `/proc`.
@@ -185,6 +190,8 @@ impl Target {
             exit,
             started: None,
             probed_files: Vec::new(),
+            is_chosen: is_traced,
+            resident_pace: ResidentPace::default(),
             unanswered_flushes: 0,
             may_have_unmapped: false,
             refreshed: Instant::now(),
@@ -235,6 +242,7 @@ impl Target {
     pub(crate) fn end_recording(&mut self, role: Role, ending: Ending) {
         if ending == Ending::Detached {
             self.read_memory();
+            self.read_resident_pages();
         }
         self.annotate();
         self.tracker.send(Input::End(role, ending));

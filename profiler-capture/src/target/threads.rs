@@ -19,6 +19,10 @@ const REST_FACTOR: u32 = 1000;
 const IDLE_CPU_SHARE: f64 = 0.005;
 
 impl Target {
+    pub fn linked_thread(&self) -> u32 {
+        self.tracker.linked_thread()
+    }
+
     /// Tells whether the linked thread has exited before its process, and was replaced.
     pub(crate) fn check_linked_thread(&mut self) -> bool {
         let (pid, thread) = (self.info.pid, self.tracker.linked_thread());

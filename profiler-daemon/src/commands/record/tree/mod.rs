@@ -280,6 +280,10 @@ fn note_exit(session: &mut Session, thread: u32) {
         target.check_ticks();
     }
     if let Some(target) = process::leader_of(thread).and_then(|pid| session.target(pid)) {
+        // That is the main thread, unless the process has outlived it.
+        if thread == target.linked_thread() {
+            target.read_resident_pages();
+        }
         target.note_thread_exit(thread);
     }
 }
