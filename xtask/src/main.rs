@@ -14,6 +14,8 @@ mod lint;
 mod package;
 mod prometheus;
 mod random;
+#[path = "../../fixtures/resident.rs"]
+mod resident;
 mod vm;
 #[path = "../../fixtures/watchful.rs"]
 mod watchful;

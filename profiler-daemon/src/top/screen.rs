@@ -129,13 +129,16 @@ impl List<'_> {
         rows: &[&T],
         show: impl Fn(&T) -> (&Entry, String),
     ) {
-        // While the probes are detached, frees are missed, so the live bytes are unknown.
+        // While the probes are detached, frees are missed, so the live and mapped bytes are unknown.
         let is_detached =
             watched(self.state).is_some_and(|it| it.windows.is_some() && it.live_bytes.is_none());
         self.draw(frame, &[("growth", 12)], heading, rows, |row| {
             let (entry, name) = show(row);
             let amount = |&it: &Measure| {
-                cell((!is_detached || it != Measure::Live).then(|| it.cell(entry.amounts[it])))
+                cell(
+                    (!is_detached || !matches!(it, Measure::Live | Measure::Mapped))
+                        .then(|| it.cell(entry.amounts[it])),
+                )
             };
             let growth =
                 entry.growth.map_or(String::new(), |rate| format!("+{}/s", bytes(rate as u64)));

@@ -2,6 +2,8 @@
 
 #[path = "../../../fixtures/mod.rs"]
 mod fixtures;
+#[path = "../../../fixtures/resident.rs"]
+mod resident;
 mod support;
 #[path = "../../../fixtures/watchful.rs"]
 mod watchful;
@@ -31,6 +33,7 @@ mod insertion_stress;
 mod limits;
 mod lives;
 mod llvm;
+mod memory;
 mod moved_code;
 mod other_tools;
 mod page_evidence;

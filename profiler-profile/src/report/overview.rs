@@ -69,7 +69,8 @@ pub fn brief_facts(snapshot: &Snapshot) -> Vec<Fact> {
     let totals = Totals::of(snapshot);
     let inexact = (!snapshot.is_exact()).then(|| exactness(snapshot));
     let warnings = inexact.into_iter().chain(truncated_stacks(snapshot, &totals));
-    [Fact::plain(heap(&totals))].into_iter().chain(warnings.map(Fact::warning)).collect()
+    let plain = [heap(&totals)].into_iter().chain(memory::brief(snapshot));
+    plain.map(Fact::plain).chain(warnings.map(Fact::warning)).collect()
 }
 
 fn how_taken(Snapshot { capture, origin, .. }: &Snapshot) -> String {

@@ -77,11 +77,14 @@ impl Heap {
             }
         };
         let sites = sites::sites(&view, Measure::Allocated).into_iter().map(site).collect();
+        let has_measure = |it: &Measure| {
+            it.is_in(snapshot) && (*it != Measure::Mapped || !snapshot.mappings.is_empty())
+        };
 
         Self {
             title: overview::title(snapshot),
             facts: overview::brief_facts(snapshot),
-            measures: Measure::ALL.into_iter().filter(|it| it.is_in(snapshot)).collect(),
+            measures: Measure::ALL.into_iter().filter(has_measure).collect(),
             calls,
             sites,
         }

@@ -14,6 +14,7 @@ mod isolation;
 mod late;
 mod leaks;
 pub mod machine;
+mod memory;
 mod memprofd;
 mod page;
 mod pairs;
@@ -150,6 +151,8 @@ enum Section {
     Estimates,
     /// How true the daemon's totals are for steady and bursty programs that it probes in windows
     Windows,
+    /// How true the parts of the resident memory are, in each mode and under three allocators
+    Memory,
     /// Time and memory with ten times the live blocks, contexts and processes, and past their limits
     Scale,
     /// Whether snapshots of 10 million live blocks cost other processes events, or delay their cut-off
@@ -250,6 +253,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Sampled => sampled::run(&bench)?,
             Section::Estimates => sampled_truth::run(&bench)?,
             Section::Windows => windows::run(&bench)?,
+            Section::Memory => memory::run(&bench)?,
             Section::Page => page::run(&bench)?,
             Section::Scale => scale::run(&bench)?,
             Section::Isolation => isolation::run(&bench)?,

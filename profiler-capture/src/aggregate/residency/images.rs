@@ -23,9 +23,16 @@ pub struct Images {
 impl Images {
     pub fn add(&mut self, code: &Mapping, about: &AboutFile, file: &MappedFile) {
         self.has_inserted_sampler |= about.is_inserted;
-        // Any other allocator is there to take the place of the C library's.
-        if let Some(name) = &about.allocator
-            && matches!(&*self.allocator, "" | "glibc" | "musl")
+        // Any other allocator is there to take the place of the C library's. One that is known
+        // only by its `malloc` may merely pass the calls on.
+        let rank = |name: &str| match name {
+            "" => 0,
+            "glibc" | "musl" => 1,
+            "malloc" => 2,
+            _ => 3,
+        };
+        if let Some(name) = about.allocator.as_ref().filter(|_| !about.is_shim)
+            && rank(name) > rank(&self.allocator)
         {
             self.allocator.clone_from(name);
         }

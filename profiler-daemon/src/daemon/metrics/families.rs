@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use profiler_capture::session::ProbeState;
 use profiler_capture::{AllocationTotals, BucketCounts};
 use profiler_profile::snapshot::Distribution;
+use profiler_profile::snapshot::MemoryPart;
 use prometheus::TextEncoder;
 use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
@@ -188,6 +189,14 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
         .add(labels, sum(|it| it.site_metrics.cold_bytes));
     out.gauge("memprofd_resident_bytes", "Resident memory, with shared pages counted once.")
         .add(labels, sharing::resident_bytes(processes) as f64);
+    let readings = || processes.iter().filter_map(|it| it.counted.memory);
+    let parts = MemoryPart::ALL.into_iter().filter_map(|part| {
+        Some((part.name(), readings().filter_map(|it| it.get(part)).reduce(u64::saturating_add)?))
+    });
+    out.gauge("memprofd_memory_bytes", "Resident memory by part, summed over the processes.")
+        .add_each(labels, "part", parts);
+    out.gauge("memprofd_swap_bytes", "Memory in swap, summed over the processes.")
+        .add(labels, sum(|it| Some(it.counted.memory?.swap)));
     out.gauge(
         "memprofd_lower_bound_processes",
         "Processes whose allocations may be far more than were counted.",

@@ -184,7 +184,8 @@ impl History<'_> {
         if let Some(mut snapshot) = self.read_part(part)? {
             // The next daemon finds the same live blocks again.
             if snapshot.capture.ending == Ending::Detached {
-                snapshot.contexts.iter_mut().for_each(|it| it.stats.censor_live());
+                let all = snapshot.contexts.iter_mut().chain(&mut snapshot.mappings);
+                all.for_each(|it| it.stats.censor_live());
             }
             add_named(merger, snapshot);
         }

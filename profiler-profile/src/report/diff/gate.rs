@@ -43,6 +43,8 @@ impl Doubt {
         let interval = capture.coverage.sample_bytes as f64;
         let own_margin = match (measure, margins) {
             _ if snapshot.is_exact() || snapshot.is_imported() => Some(0.0),
+            // Mappings are never sampled, but those from before a gap are censored.
+            (Measure::Mapped, _) => (capture.coverage.unprobed_ns == 0).then_some(0.0),
             (Measure::Count, Some(it)) => Some(it.alloc_count as f64),
             (Measure::Allocated, Some(it)) => Some(it.alloc_bytes as f64),
             (Measure::Live, Some(it)) => it.live_bytes.map(|it| it as f64),
@@ -54,7 +56,7 @@ impl Doubt {
         if own_margin.is_none()
             || snapshot.basis() == "lower_bound"
             || snapshot.losses.skipped_files > 0
-            || (measure == Measure::Live && spans_restart(snapshot))
+            || (matches!(measure, Measure::Live | Measure::Mapped) && spans_restart(snapshot))
         {
             let (name, noun) = (overview::process(snapshot), measure.noun());
             self.unbounded.get_or_insert(format!("{name} has only a lower bound of its {noun}"));
@@ -89,6 +91,7 @@ fn growth_between_recordings(old: &Doubt, new: &Doubt, measure: Measure) -> f64 
         let room = (new.resident_bytes - old.resident_bytes) - (new.total - old.total);
         Some(match measure {
             Measure::Live | Measure::Peak => room.clamp(0.0, old.total),
+            Measure::Mapped => old.total,
             // Two attaches are two periods to compare, but the daemon's totals have started over.
             _ if new.exec_count == old.exec_count => 0.0,
             _ => old.total,
@@ -105,7 +108,8 @@ pub(super) fn judge(
 ) -> Verdict {
     let margin = (old.squared_margin + new.squared_margin).sqrt();
     let excess = (growth - i128::from(allowed)) as f64;
-    let may_be_heap = new.has_large_mappings && measure != Measure::Count;
+    let may_be_heap =
+        new.has_large_mappings && !matches!(measure, Measure::Count | Measure::Mapped);
     let is_above = excess > margin;
     // A higher truth in the old profile would undo a failure, and one in the new profile a pass.
     if let Some(why) = &(if is_above { old } else { new }).unbounded {

@@ -11,6 +11,7 @@ use crate::report::Measure;
 use crate::report::calls::{Call, Position};
 use crate::report::json_stream::{close_list, object, open_list, separate};
 use crate::report::measure::Amounts;
+use crate::report::memory::Reading;
 use crate::snapshot::Truncation;
 
 const VERSION: u32 = 1;
@@ -49,6 +50,7 @@ fn totals(diff: &Diff, side: &Side) -> impl Serialize {
         processes: side.processes,
         exact: side.inexact.is_empty() && side.skipped.is_empty(),
         duration_ms: side.durations().map(|[_, longest]| longest as f64 / 1e6),
+        memory: side.memory.as_ref().map(Reading),
         #[serde(flatten)]
         values: values(diff, side.totals),
     }
@@ -56,6 +58,7 @@ fn totals(diff: &Diff, side: &Side) -> impl Serialize {
 
 fn context(diff: &Diff, change: &Change) -> impl Serialize {
     object! {
+        kind: if change.is_mapping { "mmap" } else { "heap" },
         growth: change.growth(diff.measure),
         old: change.old.map(|amounts| values(diff, amounts)),
         new: change.new.map(|amounts| values(diff, amounts)),

@@ -18,6 +18,7 @@ pub struct Stack {
     pub calls: Vec<u32>,
     pub truncation: Option<Truncation>,
     pub amounts: Amounts,
+    pub is_mapping: bool,
 }
 
 /// Each side's stacks, by the positions of their calls.
@@ -31,8 +32,10 @@ pub fn pair(old: Vec<Stack>, new: Vec<Stack>, calls: &mut Calls) -> Vec<Change> 
             let key = |numbers: &[u32]| {
                 Vec::from_iter(stack.calls.iter().map(|&it| numbers[it as usize]))
             };
-            let (group, amounts) =
-                (groups.entry((key(&functions), stack.truncation)).or_default(), stack.amounts);
+            let (group, amounts) = (
+                groups.entry((stack.is_mapping, key(&functions), stack.truncation)).or_default(),
+                stack.amounts,
+            );
             group[side]
                 .entry(key(&positions))
                 .and_modify(|known| known.amounts = known.amounts.plus(amounts))
@@ -69,8 +72,9 @@ fn change(old: &[Stack], new: &[Stack], calls: &mut Calls) -> Change {
             *call = calls.intern(Call { position: known.position.without_line(), ..known });
         }
     }
+    let Stack { truncation, is_mapping, .. } = shown[0];
     let is_pooled = old.len() > 1 || new.len() > 1;
-    Change { stack, truncation: shown[0].truncation, old: sum(old), new: sum(new), is_pooled }
+    Change { stack, truncation, old: sum(old), new: sum(new), is_pooled, is_mapping }
 }
 
 /// Numbers the calls so that calls with equal keys get the same number.

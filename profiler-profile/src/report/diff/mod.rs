@@ -18,7 +18,7 @@ use super::overview::{self, Fact};
 use super::profiles::{Profiles, Unavailable};
 use super::{Measure, Selection};
 use crate::import::Skipped;
-use crate::snapshot::Truncation;
+use crate::snapshot::{MemoryParts, Truncation, View};
 use crate::terminal::palette::Palette;
 use crate::terminal::wording::{self, counted};
 use gate::Doubt;
@@ -61,6 +61,8 @@ struct Side {
     /// For each process, unless it comes from LLVM's files.
     durations_ns: Vec<u64>,
     totals: Amounts,
+    /// The last reading of its only process. Several may share pages, so theirs are not added up.
+    memory: Option<MemoryParts>,
     /// A sentence for each process that is not exact.
     inexact: Vec<String>,
     doubt: Doubt,
@@ -77,6 +79,8 @@ struct Change {
     new: Option<Amounts>,
     /// Whether it adds up several of a side's stacks, whose lines could not be paired.
     is_pooled: bool,
+    /// Whether it is of the program's own mappings, and not of its heap.
+    is_mapping: bool,
 }
 
 impl Change {
@@ -139,7 +143,8 @@ impl Diff {
         if let Some(file) = self.new.skipped.iter().chain(&self.old.skipped).next() {
             return Verdict::Unknown(file.sentence());
         }
-        if self.filter_note.is_some() && self.changes.is_empty() {
+        let is_measured = |it: &Change| it.is_mapping == (self.measure == Measure::Mapped);
+        if self.filter_note.is_some() && !self.changes.iter().any(is_measured) {
             return Verdict::Unknown("the filters keep no stack of either profile".into());
         }
         gate::judge(self.growth(), allowed, [&self.old.doubt, &self.new.doubt], self.measure)
@@ -212,15 +217,25 @@ impl Side {
             side.processes += 1;
             side.durations_ns
                 .extend((!snapshot.is_imported()).then_some(snapshot.capture.duration_ns));
+            side.memory = snapshot.capture.memory.last().copied().filter(|_| side.processes == 1);
             side.doubt.add(snapshot, measure);
             if !snapshot.is_exact() {
                 let process = overview::process(snapshot);
                 side.inexact.push(format!("{process}: {}", overview::exactness(snapshot)));
             }
-            for (context, calls) in view.contexts.iter().zip(calls.stacks(&view)) {
-                let amounts = Amounts::of(context, snapshot);
-                side.totals = side.totals.plus(amounts);
-                stacks.push(Stack { calls, truncation: context.truncation(), amounts });
+            let mappings = (!snapshot.mappings.is_empty()).then(|| View::of_mappings(snapshot));
+            for view in [view].iter().chain(&mappings) {
+                for (context, calls) in view.contexts.iter().zip(calls.stacks(view)) {
+                    let (amounts, is_mapping) =
+                        (Amounts::of(context, snapshot), context.is_mapping);
+                    side.totals = side.totals.plus(amounts);
+                    stacks.push(Stack {
+                        calls,
+                        truncation: context.truncation(),
+                        amounts,
+                        is_mapping,
+                    });
+                }
             }
             Ok(())
         })?;

@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use super::{Change, Diff, growth};
 use crate::report::Measure;
 use crate::report::text::{write_facts, write_stack};
+use crate::snapshot::MemoryPart;
 use crate::terminal::palette::{ASIDE, BAD, GOOD, HEADING, Palette};
-use crate::terminal::wording::counted;
+use crate::terminal::wording::{bytes, counted};
 
 pub fn write(diff: &Diff, rows: usize, palette: Palette, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "{}", palette.paint(HEADING, format!("== {}", diff.title())))?;
@@ -22,6 +23,7 @@ pub fn write(diff: &Diff, rows: usize, palette: Palette, out: &mut dyn Write) ->
         let change = signed(growth(totals), |amount| measure.cell(amount));
         writeln!(out, "{}", row([measure.heading(), &old, &new, &change]))?;
     }
+    write_memory(diff, palette, out)?;
 
     let measure = diff.measure;
     let grown: Vec<_> = diff.changes.iter().take_while(|it| it.growth(measure) > 0).collect();
@@ -47,6 +49,30 @@ pub fn write(diff: &Diff, rows: usize, palette: Palette, out: &mut dyn Write) ->
         }
     }
     Ok(())
+}
+
+/// Unless both sides know a part, it counts as unattributed on both.
+fn write_memory(diff: &Diff, palette: Palette, out: &mut dyn Write) -> io::Result<()> {
+    let (Some(old), Some(new)) = (diff.old.memory, diff.new.memory) else { return Ok(()) };
+    let row = |[name, old, new, change]: [&str; 4]| {
+        format!("  {name:<22} {old:>10} {new:>14} {change:>14}")
+    };
+    writeln!(out, "\n{}", palette.paint(ASIDE, row(["resident", "old", "new", "change"])))?;
+    let known = MemoryPart::ALL.into_iter().filter(|&it| it != MemoryPart::Unattributed);
+    let mut rows =
+        Vec::from_iter(known.filter_map(|it| Some((it.label(), [old.get(it)?, new.get(it)?]))));
+    let all = [old.resident(), new.resident()];
+    let rest =
+        [0, 1].map(|side| rows.iter().fold(all[side], |rest, it| rest.saturating_sub(it.1[side])));
+    rows.extend([
+        (MemoryPart::Unattributed.label(), rest),
+        ("in all", all),
+        ("in swap", [old.swap, new.swap]),
+    ]);
+    rows.into_iter().filter(|it| it.1 != [0, 0]).try_for_each(|(label, both)| {
+        let ([old, new], change) = (both.map(bytes), signed(growth(both), bytes));
+        writeln!(out, "{}", row([label, &old, &new, &change]))
+    })
 }
 
 fn detail(change: &Change, measure: Measure) -> String {
