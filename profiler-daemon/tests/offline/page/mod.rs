@@ -272,3 +272,19 @@ fn a_heat_strip_names_offsets_in_small_blocks_and_in_large_ones() {
         page.click(SITES, site);
     }
 }
+
+#[test]
+fn a_wrapper_is_grey_and_its_caller_is_marked_as_the_site() {
+    let mut page = Page::of_service();
+    for inverted in ["#inverted=0", "#inverted=1"] {
+        page.open("report . --wrapper remember", inverted);
+        assert_eq!(page.texts("#flame .foreign"), ["all", "remember"]);
+    }
+    assert_has(&page.text("#suspects"), &["serve app.cc:20"]);
+    page.click(SITES, "serve");
+    assert_eq!(
+        page.texts(".detail li"),
+        ["remember app.cc:40", "serve app.cc:20 site", "main app.cc:10"]
+    );
+    assert_eq!(page.text(".detail li.muted"), "remember app.cc:40");
+}

@@ -70,9 +70,9 @@ function stackItems(profile, context) {
     if (depth < 0) break;
     const frame = profile.frames[stack[depth]];
     const isSite = depth === site && !frame.isMarker;
-    const look = isSite ? "is-site" : frame.isStandard || frame.isWrapper ? "muted" : "";
+    const look = isSite ? "is-site" : frame.isStandard || depth > site ? "muted" : "";
     const item = html("li", { class: look, value: stack.length - depth }, ...frameParts(frame, true));
-    const tags = [frame.isInline && "inlined", frame.isWrapper && "wrapper", isSite && "site"];
+    const tags = [frame.isInline && "inlined", isSite && "site"];
     tags.forEach((tag) => tag && item.append(" ", html("span", { class: `tag ${tag}-tag` }, tag)));
     items.push(item);
   }

@@ -267,7 +267,8 @@ function markCut(item, { depth, weight, children, parts }, contexts, { profile, 
  * @param {Drawing} drawing
  * @param {boolean} hasLabel
  */
-function boxElement(box, { profile, column, isByLine, matches }, hasLabel) {
+function boxElement(box, drawing, hasLabel) {
+  const { profile, column, isByLine, matches } = drawing;
   const frame = profile.frames[box.frame];
   const line = frame && isByLine ? ` ${frame.shortPosition}` : "";
   const item = html("div", { role: "treeitem", "aria-level": box.depth + 1 });
@@ -279,7 +280,7 @@ function boxElement(box, { profile, column, isByLine, matches }, hasLabel) {
     item.classList.toggle("foreign", growth === 0);
   } else if (frame && frame.isPython) {
     item.style.setProperty("--hue", String(PYTHON_HUE_SHIFT + warmHue(frame.shortName)));
-  } else if (!frame || frame.isStandard || frame.isWrapper || !frame.position) {
+  } else if (!frame || frame.isStandard || !frame.position || isInsideSite(box, drawing)) {
     item.classList.add("foreign");
   } else {
     item.style.setProperty("--hue", String(warmHue(frame.shortName)));
@@ -287,6 +288,17 @@ function boxElement(box, { profile, column, isByLine, matches }, hasLabel) {
   item.classList.toggle("python", Boolean(frame && frame.isPython));
   item.classList.toggle("match", Boolean(matches && matches[box.frame]));
   return item;
+}
+
+/**
+ * Whether the box allocates for a caller in all of its stacks, as a wrapper does.
+ * @param {Box} box
+ * @param {Drawing} drawing
+ */
+function isInsideSite({ contexts, depth }, { profile, isInverted }) {
+  return contexts.every((context) => {
+    return (isInverted ? profile.stacks[context].length - depth : depth - 1) > profile.siteDepths[context];
+  });
 }
 
 /**

@@ -42,7 +42,6 @@ import { bytes, number } from "./wording.js";
  * @property {boolean} isInline
  * @property {boolean} isStandard
  * @property {boolean} isMarker Whether it stands for missing frames.
- * @property {boolean} isWrapper
  * @property {boolean} isPython
  * @property {number} functionKey The same for all frames of a function.
  * @property {number} lineKey The same for all frames of a function at one line.
@@ -51,8 +50,7 @@ import { bytes, number } from "./wording.js";
 const INLINE = 1;
 const STANDARD = 2;
 const MARKER = 4;
-const WRAPPER = 8;
-const PYTHON = 16;
+const PYTHON = 8;
 
 export class Profile {
   /** @param {Data} data */
@@ -68,7 +66,6 @@ export class Profile {
       isInline: (flags & INLINE) !== 0,
       isStandard: (flags & STANDARD) !== 0,
       isMarker: (flags & MARKER) !== 0,
-      isWrapper: (flags & WRAPPER) !== 0,
       isPython: (flags & PYTHON) !== 0,
       functionKey: name,
       lineKey: name * data.texts.length + position,
