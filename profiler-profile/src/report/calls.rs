@@ -17,6 +17,7 @@ pub struct Call {
     pub function: Option<String>,
     pub position: Position,
     pub is_inline: bool,
+    pub is_python: bool,
     /// Whether it is in C++'s or Rust's standard library, which allocates for its callers.
     pub is_standard: bool,
     /// Whether it is the site of the stack that it is in. The frames below that allocate for it.
@@ -78,6 +79,7 @@ impl Call {
             function: frame.map(|frame| wording::escaped(&demangle(&frame.function))),
             position,
             is_inline: place.is_inline(index),
+            is_python: place.is_python(),
             is_standard: frame.is_some_and(is_standard),
             is_site: false,
         }

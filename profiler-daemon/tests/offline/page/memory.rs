@@ -83,3 +83,17 @@ fn mappings_are_a_measure_with_stacks_of_their_own() {
     page.click("#suspects button", "remember");
     assert_has(&page.text("#flame-status, .detail"), &["18.0 MiB live", "remember app.cc:40"]);
 }
+
+#[test]
+fn a_diff_compares_mappings_apart_from_the_heap() {
+    let (old, mut new) = (growing_service(41), growing_service(42));
+    new.mappings[1].stats.live_bytes += 6 * MIB;
+    let mut page = Page::of(&[("old/a", &old), ("new/a", &new)], "diff old new --sort mapped");
+    let tiles = page.texts("#measures label");
+    assert_eq!([&tiles[0], &tiles[6]], ["live0 B", "mapped+6.0 MiB"]);
+    assert_eq!(page.sites(), ["burst", "archive"]);
+    assert_eq!(page.texts("tbody tr:first-child .amount"), ["10.0 MiB", "16.0 MiB", "+6.0 MiB"]);
+    assert!(!page.is_visible("#memory-section"));
+    page.click("#measures label", "live");
+    assert_eq!(page.text("#context-count"), "7");
+}

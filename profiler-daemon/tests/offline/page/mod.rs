@@ -5,6 +5,7 @@ mod layout;
 mod links;
 mod lists;
 mod memory;
+mod python;
 
 use profiler_profile::snapshot::Truncation;
 use serde_json::json;

@@ -87,6 +87,10 @@ fn numbered<'a, K: Hash + Eq>(calls: &'a Calls, key: fn(&'a Call) -> K) -> Vec<u
 /// may have been renamed.
 fn function(call: &Call) -> (Option<&str>, Option<&str>) {
     match (&call.function, &call.position) {
+        // Names such as `<module>` occur in many files, whose directory may change with a release.
+        (Some(function), Position::Source { file, .. }) if call.is_python => {
+            (Some(function), file.rsplit('/').next())
+        }
         (Some(function), _) => (Some(without_clone_suffix(function)), None),
         (None, Position::Code { is_main: true, .. }) => (None, Some("")),
         (None, Position::Code { module, .. }) => (None, module.as_deref()),

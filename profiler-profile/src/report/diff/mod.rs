@@ -197,6 +197,7 @@ impl Diff {
         profile.set_stacks(&self.calls, stacks);
         for (index, change) in self.changes.iter().enumerate() {
             profile.add_notes(index, change.note().map(str::to_owned));
+            profile.mappings.extend(change.is_mapping.then_some(index));
         }
         profile
     }

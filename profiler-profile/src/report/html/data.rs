@@ -66,6 +66,7 @@ mod flags {
     pub const STANDARD: u32 = 2;
     /// It stands for missing frames.
     pub const MARKER: u32 = 4;
+    pub const PYTHON: u32 = 8;
 }
 
 #[derive(Serialize)]
@@ -158,7 +159,8 @@ impl PageData {
                 if call.function.is_some() { call.position.to_string() } else { String::new() };
             let inline = if call.is_inline { flags::INLINE } else { 0 };
             let standard = if call.is_standard { flags::STANDARD } else { 0 };
-            self.add_frame(call.name(), position, inline | standard);
+            let python = if call.is_python { flags::PYTHON } else { 0 };
+            self.add_frame(call.name(), position, inline | standard | python);
         }
         let [truncated_root, no_stack, no_python] =
             [TRUNCATED_ROOT, NO_STACK, NO_PYTHON].map(|name| {

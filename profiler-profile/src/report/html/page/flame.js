@@ -1,7 +1,7 @@
 // The flame graph. Only boxes that are wide enough to see are computed, which bounds its cost.
 import { byId, html } from "./dom.js";
 import { digest } from "./link.js";
-import { sum, unitOf, weightsOf } from "./profile.js";
+import { sum, unitOf, weightsOf, withoutLine } from "./profile.js";
 import { counted, number, percent, signed } from "./wording.js";
 
 /**
@@ -14,7 +14,7 @@ import { counted, number, percent, signed } from "./wording.js";
  * @property {boolean[] | null} matches By frame.
  *
  * @typedef {object} Box
- * @property {number} key
+ * @property {number | string} key
  * @property {number} frame -1 for the root.
  * @property {Box | null} parent
  * @property {Box[]} children Those that are drawn.
@@ -146,7 +146,7 @@ export class Flame {
 }
 
 /**
- * @param {number} key
+ * @param {number | string} key
  * @param {number} frame
  * @param {Box | null} parent
  * @returns {Box}
@@ -163,7 +163,7 @@ function emptyBox(key, frame, parent) {
  * @param {number[]} weights
  */
 function split(parent, { profile, isInverted, isByLine }, weights) {
-  /** @type {Map<number, Box>} */
+  /** @type {Map<number | string, Box>} */
   const byKey = new Map();
   /** @type {Box | undefined} */
   let box;
@@ -215,8 +215,19 @@ function widestUnder(top, drawing, weights, minWeight) {
  * @param {Drawing} drawing
  */
 function stepTo(box, { profile, isByLine }) {
-  const { name, position } = profile.frames[box.frame];
-  return digest(isByLine ? `${name} ${position}` : name);
+  return digest(nameOf(profile.frames[box.frame], isByLine, true));
+}
+
+/**
+ * A Python function goes with its file, since names such as `<module>` occur in many.
+ * @param {import("./profile.js").Frame | undefined} frame
+ * @param {boolean} isByLine
+ * @param {boolean} isWhole
+ */
+function nameOf(frame, isByLine, isWhole) {
+  if (!frame) return "all";
+  const [name, position] = isWhole ? [frame.name, frame.position] : [frame.shortName, frame.shortPosition];
+  return isByLine ? `${name} ${position}` : frame.isPython ? `${name} ${withoutLine(position)}` : name;
 }
 
 /**
@@ -270,9 +281,8 @@ function markCut(item, { depth, weight, children, parts }, contexts, { profile, 
 function boxElement(box, drawing, hasLabel) {
   const { profile, column, isByLine, matches } = drawing;
   const frame = profile.frames[box.frame];
-  const line = frame && isByLine ? ` ${frame.shortPosition}` : "";
   const item = html("div", { role: "treeitem", "aria-level": box.depth + 1 });
-  if (hasLabel) item.textContent = frame ? frame.shortName + line : "all";
+  if (hasLabel) item.textContent = nameOf(frame, isByLine, false);
   if (column.old_values) {
     const growth = sum(column.values, box.contexts) - sum(column.old_values, box.contexts);
     item.style.setProperty("--hue", growth > 0 ? "4" : "212");
@@ -317,8 +327,7 @@ function warmHue(name) {
  * @param {number} whole
  */
 function describeBox(box, { profile, column, isByLine }, whole) {
-  const frame = profile.frames[box.frame];
-  const name = frame ? frame.name + (isByLine ? ` ${frame.position}` : "") : "all";
+  const name = nameOf(profile.frames[box.frame], isByLine, true);
   const unit = unitOf(column);
   const value = sum(column.values, box.contexts);
   if (!column.old_values) return `${unit(value)} ${column.heading} (${percent(value, whole)}): ${name}`;

@@ -43,7 +43,7 @@ import { bytes, number } from "./wording.js";
  * @property {boolean} isStandard
  * @property {boolean} isMarker Whether it stands for missing frames.
  * @property {boolean} isPython
- * @property {number} functionKey The same for all frames of a function.
+ * @property {number | string} functionKey The same for all frames of a function.
  * @property {number} lineKey The same for all frames of a function at one line.
  */
 
@@ -67,7 +67,7 @@ export class Profile {
       isStandard: (flags & STANDARD) !== 0,
       isMarker: (flags & MARKER) !== 0,
       isPython: (flags & PYTHON) !== 0,
-      functionKey: name,
+      functionKey: flags & PYTHON ? `${data.texts[name]} ${withoutLine(data.texts[position])}` : name,
       lineKey: name * data.texts.length + position,
     }));
     this.hasPython = this.frames.some(({ isPython }) => isPython);
@@ -165,6 +165,11 @@ export class Profile {
   matching(contexts, matches) {
     return contexts.filter((context) => this.stacks[context].some((frame) => matches[frame]));
   }
+}
+
+/** @param {string} position */
+export function withoutLine(position) {
+  return position.replace(/:\d+$/, "");
 }
 
 /** @param {Data} data */

@@ -106,7 +106,9 @@ export class ProfileView {
   describeMatches(matches, found, zoomed) {
     const { profile, column } = this;
     const elsewhere = profile.matching(profile.contextsOf(column), matches).length - found.length;
-    if (found.length + elsewhere === 0) return `No ${profile.hidesNative ? "Python " : ""}frame matches`;
+    if (found.length + elsewhere === 0) {
+      return `No frame matches${profile.hidesNative ? ", but native ones are hidden" : ""}`;
+    }
     const weights = weightsOf(column);
     const outside = elsewhere ? `; the zoom hides ${counted(elsewhere, "matching context")}` : "";
     return `${percent(sum(weights, found), sum(weights, zoomed))} is under a match${outside}`;
