@@ -33,7 +33,8 @@ fn the_parts_of_resident_memory_are_stacked_under_the_reports_sentence() {
     let mut page = Page::of(&[("a", &growing_service(41)), ("b", &synthetic::app(42))], "report .");
     let report = page.dir.json("report .");
     let sentence = report["processes"][0]["memory"]["growth"]["sentence"].as_str().unwrap();
-    assert_eq!(page.text("#memory-growth"), sentence);
+    let sentence = &sentence.replace('`', "");
+    assert_eq!(&page.text("#memory-growth"), sentence);
     assert_eq!(page.text("main").matches(sentence).count(), 1);
 
     // What is drawn just before the last reading, at some heights in percent of its 100 MiB.

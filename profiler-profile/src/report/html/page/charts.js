@@ -68,7 +68,8 @@ function sizeLifetimeChart(cells, width) {
 export function drawCharts({ memory, timeline, size_lifetimes: cells, chart_notes: notes }) {
   byId("memory-section").hidden = !memory;
   if (memory) {
-    byId("memory-growth").textContent = memory.sentence;
+    const pieces = (memory.sentence || "").split("`");
+    byId("memory-growth").replaceChildren(...pieces.map((text, at) => (at % 2 ? html("code", {}, text) : text)));
     byId("memory").replaceChildren(memoryChart(memory, byId("memory").clientWidth, byId("memory-parts")));
   }
   const note = () => html("p", { class: "warning" }, notes.join(" "));
