@@ -82,6 +82,23 @@ fn top_probes_a_process_by_itself_until_it_quits() {
 }
 
 #[test]
+fn top_ranks_the_programs_own_mappings_under_its_resident_memory() {
+    let lab = Lab::new();
+    let mut target =
+        Process::start(Command::new(lab.build("gcc", "resident.c")).args(["mappings", "8"]));
+    target.await_stdout("ready");
+    let mut top = top(&lab);
+    top.args(["--sort", "mapped", "--budget", "100%", &target.pid().to_string()]);
+    let mut terminal = Terminal::start(&lab, &top);
+    terminal.await_line(&["[probed] resident"]);
+    target.send("\n");
+    terminal.await_line(&["▾mapped"]);
+    terminal.await_line(&[">", "GiB", "resident.c:"]);
+    terminal.await_line(&["1.0 GiB still mapped, of 1.0 GiB in 1 call"]);
+    terminal.await_line(&["resident: ", "MiB own mappings"]);
+}
+
+#[test]
 fn ctrl_z_takes_tops_probes_off_and_gives_the_terminal_back() {
     let lab = Lab::new();
     let service = Service::start(&lab.build("gcc", "service.c"));

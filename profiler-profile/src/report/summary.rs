@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use super::memory::Cause;
 use super::totals::{self, Totals};
 use super::{Measure, accesses, candidates, memory, overview, sites, suspects};
 use crate::export::Written;
@@ -35,8 +36,8 @@ impl Digest {
             details.extend(sites::table(view, Measure::Allocated, TOP_SITES));
         }
         details.extend(memory::brief(snapshot));
-        let growth =
-            memory::MemoryGrowth::of(snapshot).filter(|it| it.cause != memory::Cause::None);
+        let growth = memory::MemoryGrowth::of(snapshot)
+            .filter(|it| !matches!(it.cause, Cause::None | Cause::Files));
         details.extend(growth.map(|it| it.sentence));
         details.push(overview::exactness(snapshot));
         details.extend(overview::cautions(snapshot));

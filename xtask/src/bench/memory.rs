@@ -1,6 +1,6 @@
 //! How near each part of the resident memory is to the truth, and whether the sentence is right.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Bench;
 use super::table::{Scorecard, Table, Target};
@@ -44,7 +44,8 @@ pub fn run(bench: &Bench) -> Result<()> {
             allocators.iter().flat_map(|it| GROWTHS.map(|growth| (it, growth)))
         {
             let case = Case { mode, allocator, growth, mib };
-            let outcome = case.run(&bench.memprofd(), &program, bench.scratch.path())?;
+            let outcome = case.run(&bench.memprofd(), &program, bench.scratch.path());
+            let outcome = outcome.with_context(|| format!("{case:?}"))?;
             let ((part, error), cause) = (outcome.worst(), outcome.cause());
             let resident = outcome.memory["resident"].as_u64().unwrap_or(0) >> 20;
             table.row([

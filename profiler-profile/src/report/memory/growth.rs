@@ -63,9 +63,16 @@ impl MemoryGrowth {
         let has_cleaned_up = snapshot.capture.ending.is_final()
             && cause == Cause::Fragmentation
             && last.held_far_from_blocks > share / 4 * 3;
-        let (cause, text) = if to_peak.is_large() && (!judged.is_large() || has_cleaned_up) {
-            let (peak, place) = (bytes(to_peak.to.resident()), to_peak.cause().0.place());
-            let freed = "and the program has freed what it grew by";
+        // What is left may be only the libraries that it loaded.
+        let has_shrunk = whole.bytes() < to_peak.bytes() / 2
+            && (!judged.is_large() || matches!(cause, Cause::Files | Cause::StaticData));
+        let (cause, text) = if to_peak.is_large() && (has_shrunk || has_cleaned_up) {
+            let place = match to_peak.cause().0 {
+                Cause::Fragmentation => Cause::Heap.place(),
+                other => other.place(),
+            };
+            let (peak, freed) =
+                (bytes(to_peak.to.resident()), "and the program has freed most of that");
             (Cause::None, format!("peaked at {peak}, with most of the growth in {place}, {freed}"))
         } else if !judged.is_large() {
             (Cause::None, format!("did not grow by more than {} in {time}", bytes(judged.least())))

@@ -63,6 +63,9 @@ fn a_program_that_cleans_up_before_its_exit_is_not_blamed() {
     let growth = judge(Ending::Exited, &freed);
     assert!(growth.cause == Cause::None && growth.sentence.contains("peaked at 103.0 MiB"));
     assert_eq!(cause(&freed), Cause::Fragmentation);
+    let libraries = MemoryParts { files: 9 * MIB, ..heap(2, 0, 1) };
+    assert_eq!(judge(Ending::Exited, &[heap(1, 100, 1), libraries]).cause, Cause::None);
+    assert_eq!(judge(Ending::Exited, &[heap(1, 100, 1), heap(2, 20, 1)]).cause, Cause::Leak);
     assert_eq!(
         judge(Ending::Exited, &[heap(1, 100, 1), heap(2, 5, 96)]).cause,
         Cause::Fragmentation
