@@ -1,4 +1,4 @@
-//! The shim's constructor.
+//! The shim's constructor and destructor.
 
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -12,6 +12,9 @@ use crate::{clock, loader, pages, rebind, recording, sampler, wrappers};
 /// sanitizer's. It must therefore call nothing outside the shim.
 #[cfg_attr(all(preload, not(inserted)), used, unsafe(link_section = ".init_array"))]
 static CONSTRUCTOR: unsafe extern "C" fn(i32, usize, *const usize) = start;
+
+#[cfg_attr(all(preload, not(inserted)), used, unsafe(link_section = ".fini_array"))]
+static DESTRUCTOR: extern "C" fn() = recording::before_exit;
 
 unsafe extern "C" fn start(_count: i32, _arguments: usize, variables: *const usize) {
     next::resolve();

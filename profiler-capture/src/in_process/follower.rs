@@ -107,6 +107,8 @@ pub struct Follower {
     growth: GrowthWatch,
     resident_bytes: u64,
     resident_pace: ResidentPace,
+    /// Whether the last reading of its resident pages has been taken.
+    is_exiting: bool,
     library_kib: Option<u32>,
     next_scan_ns: u64,
     /// The records that were skipped while their threads could still finish them.
@@ -162,6 +164,7 @@ impl Follower {
             growth: GrowthWatch::default(),
             resident_bytes: 0,
             resident_pace: ResidentPace::default(),
+            is_exiting: false,
             library_kib: None,
             next_scan_ns: 0,
             skipped: 0,
@@ -270,6 +273,11 @@ impl Follower {
                 self.take_reports();
             }
             Request::CloseUnmapped => {}
+            Request::Exiting => {
+                self.read_memory();
+                self.take_resident_pages(ResidentReading::take(self.pid, self.main_stack_top));
+                self.is_exiting = true;
+            }
             Request::Starting { obstacle, thread, name, search_path } => {
                 self.prepare_start(obstacle, thread, name, &search_path)
             }
@@ -439,7 +447,7 @@ impl Follower {
 
     fn take_resident_pages(&mut self, reading: Option<ResidentReading>) {
         self.resident_pace.note_reading(Instant::now(), self.resident_bytes);
-        if let Some(reading) = reading {
+        if let Some(reading) = reading.filter(|_| !self.is_exiting) {
             self.note_losses();
             self.event(Event::ResidentRead(reading.into()));
         }

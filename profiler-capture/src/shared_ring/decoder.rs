@@ -33,6 +33,7 @@ pub trait Consumer {
 pub enum Request {
     ListMappings,
     CloseUnmapped,
+    Exiting,
     /// The name is empty for a fork. The thread is 0 if it is unknown.
     Starting {
         obstacle: u64,
@@ -212,6 +213,7 @@ impl Decoder {
             }
             (kind::CODE_MAPPED, 2) => return request(Request::ListMappings),
             (kind::CODE_UNMAPPED, 2) => return request(Request::CloseUnmapped),
+            (kind::CODE_UNMAPPED, 3) => return request(Request::Exiting),
             (kind::STARTING, 4..) => {
                 let text = Vec::from_iter(record.words_from(4).map(|it| it as u8));
                 let mut parts =

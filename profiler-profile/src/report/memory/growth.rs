@@ -159,7 +159,7 @@ impl Change<'_> {
 impl Cause {
     fn place(self) -> &'static str {
         match self {
-            Self::Leak => "live blocks",
+            Self::Leak => "live blocks and their headers",
             Self::Fragmentation => "free memory that the allocator holds",
             Self::Mappings => "the program's own mappings",
             Self::Stacks => "stacks",
