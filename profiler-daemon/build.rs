@@ -17,6 +17,7 @@ const INSERTED: &[&str] =
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../profiler-shim");
+    println!("cargo::rerun-if-changed=../profiler-common/src/python");
     println!("cargo::rerun-if-changed=../profiler-common/src/shim");
     build("libmemprofd_shim", &[], PRELOADED)?;
     build("libmemprofd_shim_pages", &["--cfg=pages"], PRELOADED)?;

@@ -4,10 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use profiler_common::event::{self as raw, Allocation, Header, MAX_STACK_BYTES, Tick, kind};
+use profiler_common::event::{
+    self as raw, Allocation, Header, MAX_STACK_BYTES, PythonCode, Tick, kind,
+};
+use profiler_common::python::Code;
 use profiler_common::shim::pages::Totals;
 use profiler_profile::file::FileId;
-use profiler_profile::snapshot::{BlindSpot, ColdRule, Losses, ProcessInfo, Source};
+use profiler_profile::snapshot::{BlindSpot, ColdRule, Losses, ProcessInfo, Python, Source};
 use serde::{Deserialize, Serialize};
 
 use crate::process::{BlockState, Footprint, MappedFile, Mapping, MemoryReading, ResidentReading};
@@ -169,7 +172,7 @@ pub struct NumberedStack {
     pub slot: u8,
     /// How many of the outermost frames stay.
     pub kept: usize,
-    /// The addresses of the others, from the outermost.
+    /// The addresses or [words](profiler_common::python::FRAME) of the others, from the outermost.
     pub frames: Vec<u64>,
     /// One of [`profiler_common::shim::end`].
     pub end: u8,
@@ -212,6 +215,7 @@ pub struct AboutFile {
     pub busiest_functions: Vec<u64>,
     /// The file offsets at which the C library maps and frees for itself.
     pub c_library_code: Vec<Range<u64>>,
+    pub python: Option<Python>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -274,6 +278,11 @@ pub enum Body<'a> {
     Returned(Call, &'a Allocation, &'a [u8]),
     /// The thread's next record is of a call in a signal handler, and this is the stack under it.
     InterruptedStack(&'a Allocation, &'a [u8]),
+    /// The thread's next record is of a call with these [Python frames](kind::PYTHON_STACK).
+    PythonStack(&'a [u64]),
+    /// One piece of a description.
+    PythonCode(&'a Code, &'a [u8]),
+    UnreadPythonCode(&'a Code),
     Free(u64),
     /// Any of the live blocks may have been freed.
     FreeAll,
@@ -333,6 +342,12 @@ impl<'a> Hit<'a> {
     }
 }
 
+/// The record of one piece of a description that did not come from the kernel programs.
+pub fn python_code_record(header: Header, code: Code, piece: &[u8]) -> Vec<u64> {
+    let head = PythonCode { header: Header { kind: kind::PYTHON_CODE, ..header }, code };
+    bytemuck::pod_collect_to_vec(&[bytemuck::bytes_of(&head), piece].concat())
+}
+
 /// Gives the body and its length.
 #[inline(always)]
 fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
@@ -353,6 +368,21 @@ fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
             });
         }
         kind::UNREPORTED_FREES => return Some((Body::UnreportedFrees, size_of::<Header>())),
+        kind::PYTHON_STACK => {
+            let (&count, rest) =
+                bytemuck::try_cast_slice(record.get(size_of::<Header>()..)?).ok()?.split_first()?;
+            let words: &[u64] = rest.get(..count as usize)?;
+            return Some((Body::PythonStack(words), size_of::<Header>() + 8 + size_of_val(words)));
+        }
+        kind::PYTHON_CODE => {
+            let (PythonCode { code, .. }, len) = read(record)?;
+            let piece = record[len..].get(..code.piece_bytes.into())?;
+            return Some((Body::PythonCode(code, piece), len + piece.len()));
+        }
+        kind::UNREAD_PYTHON_CODE => {
+            let (PythonCode { code, .. }, len) = read(record)?;
+            return Some((Body::UnreadPythonCode(code), len));
+        }
         kind::TICK => {
             let (tick, len) = read::<Tick>(record)?;
             return (tick.period_ns <= MAX_TICK_PERIOD_NS).then_some((Body::Tick(tick), len));

@@ -10,7 +10,7 @@ use profiler_profile::file::{FileId, reopen};
 use rustc_hash::FxHashMap;
 
 use crate::allocators::{AllocatorRegistry, ProbePoints, ProbeSite};
-use crate::process::MappedFile;
+use crate::process::{Interpreter, MappedFile, Mapping};
 
 /// A new file is compared with at most this many inodes of its size and build.
 const MAX_COMPARED_INODES: usize = 256;
@@ -49,6 +49,11 @@ impl SearchedFile {
             without_return_probes: OnceLock::new(),
             inode,
         })
+    }
+
+    /// The Python interpreter in the file, if its frames can be read. `code` is a mapping of its code.
+    pub(crate) fn interpreter(&self, code: &Mapping) -> Option<Interpreter> {
+        Interpreter::new(self.points.python?, &self.mapped, code)
     }
 
     /// The probe points for a process that must have no return probe.

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::python::Code;
+
 /// The most stack that one allocation copies. A larger stack is truncated.
 pub const MAX_STACK_BYTES: u64 = 256 << 10;
 
@@ -34,6 +36,14 @@ pub mod kind {
     /// Comes before an allocation on an alternate signal stack, with the same record but the stack
     /// that the signal interrupted.
     pub const INTERRUPTED_STACK: u8 = 11;
+    /// Comes before an allocation in a thread that runs Python, with the same header. A count
+    /// follows, and that many words from the innermost: each is a [frame](crate::python::FRAME), or
+    /// an address in the native frame that runs the frames before it.
+    pub const PYTHON_STACK: u8 = 12;
+    /// A [`PythonCode`](super::PythonCode), followed by its piece.
+    pub const PYTHON_CODE: u8 = 13;
+    /// A [`PythonCode`](super::PythonCode) with only an id and an address. The rest was not resident.
+    pub const UNREAD_PYTHON_CODE: u8 = 14;
 }
 
 /// The bits of [`Release::flags`].
@@ -99,6 +109,19 @@ pub struct Allocation {
     /// 0 when the ring had no room for the stack.
     pub stack_len: u64,
 }
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct PythonCode {
+    pub header: Header,
+    pub code: Code,
+}
+
+// SAFETY: it has only integers, and no padding. The shim, which shares it, has no bytemuck.
+unsafe impl Zeroable for Code {}
+// SAFETY: as above.
+unsafe impl Pod for Code {}
+const _: () = assert!(size_of::<Code>() == 40);
 
 /// The registers that unwinding starts from.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

@@ -5,6 +5,7 @@
 pub mod event;
 pub mod mib;
 pub mod probe;
+pub mod python;
 pub mod seccomp;
 #[cfg(not(target_arch = "bpf"))]
 pub mod shim;

@@ -40,6 +40,8 @@ pub struct Slot {
     /// How many such signals the tracer has yet to take.
     pub stop_signals: AtomicU64,
     pub main_stack_top: AtomicU64,
+    /// A [`PythonRuntime`], or 0.
+    pub python: AtomicU64,
     /// Start and end of the code that may call the allocator on behalf of an outer call.
     pub allocator_code: [[AtomicU64; 2]; MAX_ALLOCATOR_FILES],
     pub lost: Lost,
@@ -48,6 +50,26 @@ pub struct Slot {
     pub threads: [AtomicU64; THREAD_WORDS],
     /// While sampling, a free is sent only if its bit is set here. Bits stay until probing resumes.
     pub sampled: [AtomicU64; FILTER_WORDS],
+}
+
+/// The address of `_PyRuntime` and an index into [`LAYOUTS`](crate::python::LAYOUTS), in one word.
+#[derive(Clone, Copy)]
+pub struct PythonRuntime(pub u64);
+
+impl PythonRuntime {
+    pub fn new(address: u64, layout: usize) -> Self {
+        Self(address << 8 | layout as u64)
+    }
+
+    #[inline(always)]
+    pub fn address(self) -> u64 {
+        self.0 >> 8
+    }
+
+    #[inline(always)]
+    pub fn layout(self) -> usize {
+        self.0 as u8 as usize
+    }
 }
 
 /// What the process's time went to.
@@ -61,6 +83,8 @@ pub struct Work {
     pub copied_bytes: AtomicU64,
     /// What the shim has sent through its own ring. The reader counts these.
     pub ring_records: AtomicU64,
+    /// The Python frames that were walked, and the reads of the process's memory that this took.
+    pub python_steps: AtomicU64,
     pub ticks: AtomicU64,
 }
 

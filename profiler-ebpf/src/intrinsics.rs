@@ -26,6 +26,13 @@ pub fn set_bits(word: &AtomicU64, bits: u64) {
     unsafe { asm!("lock *(u64 *)({0} + 0) |= {1}", in(reg) word.as_ptr(), in(reg) bits) };
 }
 
+#[inline(always)]
+pub fn swap(word: &AtomicU64, mut value: u64) -> u64 {
+    // SAFETY: an atomic exchange on a valid, aligned word.
+    unsafe { asm!("{1} = xchg_64({0} + 0, {1})", in(reg) word.as_ptr(), inout(reg) value) };
+    value
+}
+
 /// Hides a value from the optimiser, so that a check written for the verifier stays as written.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {

@@ -11,6 +11,7 @@ mod hit;
 mod intrinsics;
 mod maps;
 mod ptrace_stop;
+mod python;
 mod ring;
 mod sampling;
 mod ticks;

@@ -8,6 +8,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, LruHashMap, RingBuf};
 use profiler_common::event::Settings;
 use profiler_common::probe::{MAX_OPERAND_SETS, Operands};
+use profiler_common::python::KnownCode;
 use profiler_common::slot::{MAX_PROCESSES, Slot};
 
 use crate::calls::Thread;
@@ -58,6 +59,12 @@ pub fn known_process(key: u32) -> Option<([u32; 2], &'static Slot)> {
     let slot = SLOTS.get(index).filter(|slot| load(&slot.process) == u64::from(process))?;
     Some(([index, process], slot))
 }
+
+pub const KNOWN_PYTHON_CODE_BITS: u32 = 15;
+
+#[map]
+pub static KNOWN_PYTHON_CODE: Array<KnownCode> =
+    Array::with_max_entries(1 << KNOWN_PYTHON_CODE_BITS, 0);
 
 pub const STRING_PIECE_BYTES: usize = 256 << 10;
 

@@ -1,13 +1,15 @@
 //! Writes events to the ring, and counts those that do not fit.
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
-use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_user};
+use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_user, bpf_ringbuf_output};
 use profiler_common::event::{Allocation, MAX_STACK_BYTES, Range, Registers, Release, kind};
+use profiler_common::probe::flag;
 use profiler_common::slot::Slot;
 
 use crate::hit::Hit;
 use crate::intrinsics::{add, load, opaque, task_word};
 use crate::maps::{EVENTS, SETTINGS};
+use crate::python;
 use crate::x86_64::{PAGE_BYTES, interrupted_sp, thread_pointer};
 
 /// A stack pointer further than this below a known top is on some other stack.
@@ -77,6 +79,10 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
     };
     let needs_stack = address != 0 && weight != 0;
     if needs_stack {
+        if load(&hit.slot.python) != 0 {
+            let sees_every_call = load(&hit.slot.sample_bytes) | u64::from(hit.flags & flag::USDT) == 0;
+            python::send_frames(hit.slot, &event.header, caller.sp, sees_every_call);
+        }
         let end = match signal_stack_top(caller.sp) {
             Some(top) => {
                 send_interrupted_stack(hit, &event, top);
@@ -138,6 +144,25 @@ pub fn send<T: 'static>(event: T) -> bool {
     entry.write(event);
     entry.submit(flags);
     true
+}
+
+/// Sends a record that describes a stack, unless the ring has no room for stacks.
+///
+/// # Safety
+/// That many bytes must be in the map's value, from `record` on.
+#[inline(always)]
+pub unsafe fn send_copy<T>(record: *const T, bytes: u64) -> bool {
+    let (waiting, ring) = (waiting_bytes(), (&raw const EVENTS).cast_mut().cast());
+    // SAFETY: the caller's promise.
+    has_room_for_stack(waiting, bytes)
+        && unsafe { bpf_ringbuf_output(ring, record as _, bytes, wake_flags(waiting, bytes)) } == 0
+}
+
+/// The last eighth of the ring is kept for events without stacks, so that totals and live bytes
+/// outlast a burst.
+#[inline(always)]
+fn has_room_for_stack(waiting: u64, bytes: u64) -> bool {
+    waiting + bytes <= SETTINGS.load().ring_bytes / 8 * 7
 }
 
 #[inline(always)]
@@ -210,9 +235,7 @@ fn send_with_stack(event: &Allocation, end: u64, waiting: u64) -> bool {
 
 #[inline(never)]
 fn copy_stack<const BY_PAGES: bool>(event: &Allocation, base: u64, len: u64, waiting: u64) -> Copy {
-    // The last eighth of the ring is kept for events without stacks, so that totals and live
-    // bytes outlast a burst.
-    if waiting + len > SETTINGS.load().ring_bytes / 8 * 7 {
+    if !has_room_for_stack(waiting, len) {
         return Copy::NoRoom;
     }
 

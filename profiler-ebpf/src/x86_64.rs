@@ -132,6 +132,18 @@ pub fn thread_pointer() -> u64 {
     task_word(SETTINGS.load().thread_pointer_offset)
 }
 
+/// Where glibc keeps the thread's value of a pthread key: `specific[key / 32][key % 32].data`.
+#[inline(always)]
+pub fn glibc_specific(key: u64) -> u64 {
+    user_word(thread_pointer() + 0x510 + key / 32 * 8) + key % 32 * 16 + 8
+}
+
+/// The same for musl: `tsd[key]`.
+#[inline(always)]
+pub fn musl_specific(key: u64) -> u64 {
+    user_word(thread_pointer() + 0x80) + key * 8
+}
+
 /// Whether a return address looks like the kernel's return-probe trampoline, which is the start
 /// of a page that it maps high up.
 #[inline(always)]

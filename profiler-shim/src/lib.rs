@@ -15,12 +15,16 @@ mod clock;
 mod environment;
 mod exports;
 mod inserted;
+mod interpreter;
 mod live;
 mod loader;
 mod markers;
 mod next;
 mod pages;
 mod poisson;
+#[allow(dead_code, unused_imports, reason = "the reader uses the rest")]
+#[path = "../../profiler-common/src/python/mod.rs"]
+mod python;
 mod rebind;
 mod recording;
 mod report;

@@ -6,7 +6,7 @@ use core::iter::empty;
 use crate::samples::{self, Sample};
 use crate::shared::ring::kind;
 
-use crate::{markers, recording};
+use crate::{interpreter, markers, recording};
 
 pub fn is_watched() -> bool {
     recording::is_on() || markers::is_watched()
@@ -20,6 +20,11 @@ pub fn wants_stack() -> bool {
 pub fn alloc(address: usize, size: u64, weight: u64, stack: Sample) {
     let sent = recording::with_sample_ring(|ring, _| {
         let (end, frames) = samples::stack(stack)?;
+        if let Some(interpreter) = interpreter::current() {
+            let describe =
+                |(at, id)| recording::python::describe(ring, &interpreter.layout, at, id);
+            samples::python_code(stack).try_for_each(describe)?;
+        }
         ring.send(kind::SAMPLE, [address as u64, size, weight, end], frames)
     });
     if sent.is_none() {

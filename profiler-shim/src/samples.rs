@@ -4,6 +4,8 @@ use core::iter::successors;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
+use crate::interpreter::sample::PythonFrames;
+use crate::python::{CODE_ADDRESS, FRAME, UNKNOWN_FRAMES, split_word};
 use crate::shared::samples::{CHUNK_WORDS, CHUNKS, FIRST_CHUNKS, Link, UNLOADABLE, first, header};
 use crate::shared::{MAX_FRAMES, end};
 use crate::thread::thread;
@@ -92,12 +94,21 @@ pub fn add(address: usize, size: u64, weight: u64) -> Sample {
         Some(())
     };
     let (mut walk, own_code) = (Walk::new(thread(), Cursor::here()), loader::own_code());
+    let mut python = PythonFrames::default();
     let end = (0..MAX_FRAMES).find_map(|_| {
-        let (rule, pc) = (walk.rule(), walk.at.pc);
+        let (rule, Cursor { pc, sp, .. }) = (walk.rule(), walk.at);
         let frame = pc as u64 | if rule.is_permanent() { 0 } else { UNLOADABLE };
         let is_kept = own_code.contains(&pc) || push(frame).is_some();
-        if is_kept { walk.step(rule).err() } else { Some(end::NO_ROOM) }
+        let end = if is_kept { walk.step(rule).err() } else { Some(end::NO_ROOM) };
+        end.or_else(|| {
+            python.push_inside(pc, sp..walk.at.sp, &mut push).is_none().then_some(end::NO_ROOM)
+        })
     });
+    let end = if end == Some(end::NO_ROOM) || python.push_rest(push).is_some() {
+        end
+    } else {
+        Some(end::NO_ROOM)
+    };
     let words = chunk(sample);
     words[first::ADDRESS].store(!address as u64, Relaxed);
     words[first::SIZE].store(size, Relaxed);
@@ -113,12 +124,25 @@ pub fn add(address: usize, size: u64, weight: u64) -> Sample {
 
 /// Why its stack ends, and the frames from the innermost.
 pub fn stack(sample: Sample) -> Option<(u64, impl ExactSizeIterator<Item = usize>)> {
-    let words = chain(sample).flat_map(|index| chunk(index).iter().skip(1));
-    let mut frames = words.map(|it| it.load(Relaxed)).take_while(|&it| it != 0);
+    let mut frames = words(sample).filter(|it| it & CODE_ADDRESS == 0);
     let (end, count) = (chunk(sample)[first::END].load(Relaxed), frames.clone().count());
     (sample != 0).then(|| {
         (end, (0..count).map(move |_| (frames.next().unwrap_or(0) & !UNLOADABLE) as usize))
     })
+}
+
+/// The address and the id of the code of each of its Python frames.
+pub fn python_code(sample: Sample) -> impl Iterator<Item = (u64, u64)> {
+    let mut last = 0;
+    words(sample).filter_map(move |word| {
+        let address = core::mem::replace(&mut last, word) & !CODE_ADDRESS;
+        (word & FRAME != 0 && word != UNKNOWN_FRAMES).then_some((address, split_word(word).0))
+    })
+}
+
+fn words(sample: Sample) -> impl Iterator<Item = u64> + Clone {
+    let words = chain(sample).flat_map(|index| chunk(index).iter().skip(1));
+    words.map(|it| it.load(Relaxed)).take_while(|&it| it != 0)
 }
 
 /// The chunks that hold a sample's frames.

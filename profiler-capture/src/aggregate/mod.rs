@@ -8,6 +8,7 @@ mod frames;
 mod gaps;
 mod interrupted;
 mod numbered;
+mod python;
 mod recording;
 mod residency;
 mod survival;
@@ -17,7 +18,8 @@ mod window_tests;
 mod windows;
 
 use profiler_common::event::Allocation;
-use profiler_profile::snapshot::{Ending, Safeguard, Snapshot, Source, Truncation};
+use profiler_common::python::Code;
+use profiler_profile::snapshot::{Ending, Python, Safeguard, Snapshot, Source, Truncation};
 
 pub use recording::Summary;
 
@@ -33,6 +35,7 @@ use cross_check::CrossCheck;
 use frames::AllocatorFrames;
 use interrupted::InterruptedStacks;
 use numbered::NumberedStacks;
+use python::PythonFrames;
 use recording::Recording;
 use residency::{Images, Residency};
 
@@ -49,6 +52,11 @@ pub enum Outcome {
     /// It was not applied, because its stack is in code that is not known yet. The caller lists
     /// the mappings and tries again.
     NeedsMappings,
+    /// It was applied, and the caller should read this Python code from the process.
+    NeedsPythonCode {
+        address: u64,
+        id: u64,
+    },
 }
 
 #[derive(Default)]
@@ -68,6 +76,8 @@ pub struct Aggregator {
     interrupted: InterruptedStacks,
     stacks: Stacks,
     numbered: NumberedStacks,
+    python: PythonFrames,
+    interpreter: Option<Python>,
     sampler: Sampler,
     recordings: Vec<Recording>,
     /// A large one takes long to free, so the caller chooses when.
@@ -152,6 +162,8 @@ impl Aggregator {
                 if let Some((about, file)) = about.as_ref().zip(file.as_ref()) {
                     self.images.add(mapping, about, file);
                 }
+                // Its environment may be unreadable at a later listing.
+                self.interpreter = self.interpreter.or(about.as_ref().and_then(|it| it.python));
                 self.space.map(mapping.clone(), file.clone());
             }
             &Event::MappingsListed { is_complete } => {
@@ -217,7 +229,8 @@ impl Aggregator {
 
     fn number_stack(&mut self, stack: &NumberedStack) {
         let (space, locations) = (&mut self.space, &mut self.locations);
-        let truncation = self.numbered.locate(stack, space, locations);
+        let truncation =
+            self.numbered.locate(stack, |it| self.python.location(space, it), locations);
         self.frames.remove_shim(space, locations);
         let is_library_call = self.frames.is_library_call(space, locations);
         self.numbered.set(stack.number, self.stacks.intern(locations, truncation), is_library_call);
@@ -226,7 +239,8 @@ impl Aggregator {
     fn take_earlier(&mut self, time_ns: u64, earlier: &EarlierSamples) {
         for recording in self.recordings.iter_mut().filter(|it| it.wants_earlier_samples()) {
             let with_contexts = earlier.samples.iter().map(|sample| {
-                let frames = sample.frames.iter().map(|&address| self.space.location(address));
+                let frames =
+                    sample.frames.iter().map(|&it| self.python.location(&mut self.space, it));
                 let truncation = numbered::collect(frames, sample.end, &mut self.locations);
                 (sample, self.stacks.intern(&self.locations, truncation))
             });
@@ -236,6 +250,24 @@ impl Aggregator {
 
     #[inline(always)]
     fn hit(&mut self, time_ns: u64, hit: &Hit, has_time: bool) -> Outcome {
+        // Code is described once, perhaps in a window that no recording takes.
+        match hit.body {
+            Body::PythonCode(code, piece) => {
+                self.python.codes.add_piece(code, piece);
+                return Outcome::Applied;
+            }
+            Body::UnreadPythonCode(&Code { address, id, .. })
+                if self.python.codes.get(id).is_none() =>
+            {
+                return Outcome::NeedsPythonCode { address, id };
+            }
+            Body::UnreadPythonCode(_) => return Outcome::Applied,
+            Body::PythonStack(words) => {
+                self.python.keep_stack(hit.header, words);
+                return Outcome::Applied;
+            }
+            _ => {}
+        }
         let mut is_wanted = false;
         for recording in self.recordings.iter().filter(|it| it.takes(hit)) {
             if !has_time && recording.would_walk_heap(time_ns, hit, &self.stacks) {
@@ -298,14 +330,14 @@ impl Aggregator {
         bytes: &[u8],
     ) -> Result<Option<ContextId>, Outcome> {
         let (space, stack) = (&mut self.space, &mut self.locations);
-        let truncation = if call == Call::Sample && event.stack_base & !0xff == UNWOUND_STACK {
-            let frames =
-                bytes.as_chunks().0.iter().map(|&it| space.location(u64::from_le_bytes(it)));
+        let last = &mut self.last_stacks[event.header.thread as usize % 4];
+        let mut truncation = if call == Call::Sample && event.stack_base & !0xff == UNWOUND_STACK {
+            let words = bytes.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it));
+            let frames = words.map(|it| self.python.location(space, it));
             numbered::collect(frames, event.stack_base as u8, stack)
         } else {
             let (copy, interrupted) =
                 (StackCopy { base: event.stack_base, bytes }, || self.interrupted.under(event));
-            let last = &mut self.last_stacks[event.header.thread as usize % 4];
             unwind::unwind(space, last, event.caller, copy, interrupted, stack)
         };
         if std::mem::take(&mut space.lacks_table) {
@@ -313,6 +345,11 @@ impl Aggregator {
         }
         if truncation == Some(Truncation::UnknownCode) && time_ns > self.relist_ns {
             return Err(Outcome::NeedsMappings);
+        }
+        if self.interpreter.is_some() && event.stack_base < UNWOUND_STACK {
+            let outcome =
+                self.python.interleave(space, &event.header, last.stack_pointers(), stack);
+            truncation = truncation.or(outcome.err());
         }
         if call == Call::Sample && event.stack_base < UNWOUND_STACK {
             stack.drain(..self.frames.below_call(space, stack));
@@ -343,15 +380,16 @@ impl Aggregator {
         let (process, (modules, locations)) =
             (self.start.info.clone(), self.space.describe(self.start.exe));
         let mut snapshot = Snapshot { process, modules, locations, ..Snapshot::default() };
+        self.python.describe(&mut snapshot.locations);
         if role == Role::Primary && ending != Ending::Running {
-            self.space = AddressSpace::default();
+            (self.space, self.python) = Default::default();
             before_copy(self.stacks.all().len());
         }
         let end_ns = self.execed_ns.unwrap_or(time_ns);
         self.recordings[index].fill(&mut snapshot, &self.stacks, end_ns, &self.lost);
 
         let (capture, annotations) = (&mut snapshot.capture, &self.annotations);
-        capture.from_start = self.start.from_start;
+        (capture.from_start, capture.python) = (self.start.from_start, self.interpreter);
         let safeguards = annotations.safeguards.iter().filter_map(|it| Safeguard::from_name(it));
         capture.safeguards.extend(safeguards);
         capture.resident_bytes = annotations.resident_bytes;

@@ -5,12 +5,14 @@ use profiler_profile::snapshot::Truncation;
 
 use crate::event::NumberedStack;
 use crate::heap::ContextId;
-use crate::unwind::AddressSpace;
+
+/// A frame that is not shown has no location.
+type Located = Result<Option<u32>, Truncation>;
 
 #[derive(Default)]
 pub(super) struct NumberedStacks {
     /// The locations of each slot's last stack, from the outermost.
-    slots: Vec<Vec<Result<u32, Truncation>>>,
+    slots: Vec<Vec<Located>>,
     /// By number: the context, and whether an allocator's library has made the call.
     contexts: Vec<(ContextId, bool)>,
 }
@@ -20,13 +22,13 @@ impl NumberedStacks {
     pub fn locate(
         &mut self,
         stack: &NumberedStack,
-        space: &mut AddressSpace,
+        locate: impl FnMut(u64) -> Located,
         locations: &mut Vec<u32>,
     ) -> Option<Truncation> {
         self.slots.resize_with(self.slots.len().max(usize::from(stack.slot) + 1), Vec::new);
         let slot = &mut self.slots[usize::from(stack.slot)];
         slot.truncate(stack.kept);
-        slot.extend(stack.frames.iter().map(|&address| space.location(address)));
+        slot.extend(stack.frames.iter().copied().map(locate));
         collect(slot.iter().rev().copied(), stack.end, locations)
     }
 
@@ -44,12 +46,12 @@ impl NumberedStacks {
 
 /// Takes frames from the innermost, up to the first that is in no known code.
 pub(super) fn collect(
-    mut frames: impl Iterator<Item = Result<u32, Truncation>>,
+    mut frames: impl Iterator<Item = Located>,
     end: u8,
     locations: &mut Vec<u32>,
 ) -> Option<Truncation> {
     locations.clear();
-    frames.try_for_each(|frame| frame.map(|it| locations.push(it))).err().or(match end {
+    frames.try_for_each(|frame| frame.map(|it| locations.extend(it))).err().or(match end {
         end::ROOT => None,
         end::TOO_MANY_FRAMES => Some(Truncation::TooManyFrames),
         end::NO_ROOM => Some(Truncation::RingFull),

@@ -344,7 +344,10 @@ impl Recording {
             Body::Resize(address) => self.heap.begin_resize(thread, address, at),
             Body::Unmap { address, size } => self.mappings.unmap(address, size, at),
             Body::Remap { address, size } => self.mappings.begin_move(thread, address, size),
-            Body::InterruptedStack(..) => {}
+            Body::InterruptedStack(..)
+            | Body::PythonStack(_)
+            | Body::PythonCode(..)
+            | Body::UnreadPythonCode(_) => {}
             Body::Tick(_) if self.tick_hz == 0 => {}
             Body::Tick(_) => {
                 self.tick_count.tick(thread);

@@ -22,7 +22,7 @@ pub use traits::{
 pub use usdt::read_notes as read_usdt_notes;
 
 pub use crate::arch::Hazards;
-use crate::process::MappedFile;
+use crate::process::{MappedFile, PythonBuild};
 use profiler_profile::elf::{ElfFile, Symbol};
 use profiler_profile::snapshot::Safeguard;
 use profiler_profile::symbolize::DebugSymbols;
@@ -112,6 +112,7 @@ pub struct ProbePoints {
     /// The same for its table of placed blocks, which only one of its builds has.
     pub page_table: Option<u64>,
     pub is_go: bool,
+    pub python: Option<PythonBuild>,
     pub traits: Traits,
     /// The libraries that it is linked with.
     pub needed: Vec<String>,
@@ -190,6 +191,7 @@ impl AllocatorRegistry {
             log::warn!("a file's USDT probes are not used: {error:#}");
             points.usdt_probes.clear();
         }
+        points.python = points.traits.has_python.then(|| PythonBuild::read(file));
         if points.is_shim() {
             [points.sample_table, points.page_table] =
                 [samples::SYMBOL, pages::SYMBOL].map(|name| offset_from_code(file, name));

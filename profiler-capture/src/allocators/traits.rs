@@ -1,6 +1,7 @@
 //! Recognizes programs that probes could break, from their symbols, file names and environment.
 
 use crate::arch;
+use crate::process::PYTHON_SYMBOL;
 use profiler_profile::elf::ElfFile;
 
 /// Prefixes of the functions that move a program's code to huge pages in Node.js, Intel's iodlr,
@@ -39,6 +40,7 @@ pub struct Traits {
     pub checks_leaks: bool,
     /// The file is an executable with a known allocator, whose symbols are nowhere to be found.
     pub has_stripped_allocator: bool,
+    pub(super) has_python: bool,
     names_end_of_text: bool,
     is_built_for_gprof: bool,
 }
@@ -48,6 +50,7 @@ impl Traits {
         match name {
             b"__sanitizer_get_allocated_size" => self.is_sanitizer = true,
             b"__lsan_do_leak_check" => self.checks_leaks = true,
+            PYTHON_SYMBOL => self.has_python = true,
             b"etext" | b"_etext" | b"__etext" => self.names_end_of_text = true,
             b"__gmon_start__" => self.is_built_for_gprof = true,
             _ => self.moves_code |= CODE_MOVERS.iter().any(|it| name.starts_with(it)),

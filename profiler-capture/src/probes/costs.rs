@@ -28,6 +28,9 @@ const SHARE_FOR_EACH_OTHER_LINK: f64 = 0.03;
 /// The cost of copying a stack into ring memory that is not cached.
 const COPY_NS_PER_BYTE: f64 = 0.15;
 
+/// The cost of one Python frame, or of one read for it.
+const PYTHON_STEP_NS: f64 = 30.0;
+
 /// A sample or its free in the shim's ring, with a share of the unwinding, as a share of a trap.
 const RING_RECORD_SHARE: f64 = 0.25;
 
@@ -41,13 +44,21 @@ pub struct Costs {
 
 /// The counters of [`Work`] at one moment.
 #[derive(Clone, Copy, Default)]
-pub struct WorkDone([u64; 5]);
+pub struct WorkDone([u64; 6]);
 
 impl WorkDone {
     pub fn read(work: &Work) -> Self {
-        let Work { traps, single_steps, copied_bytes, declined_returns, ring_records, .. } = work;
+        let Work {
+            traps,
+            single_steps,
+            copied_bytes,
+            declined_returns,
+            ring_records,
+            python_steps,
+            ..
+        } = work;
         Self(
-            [traps, single_steps, copied_bytes, declined_returns, ring_records]
+            [traps, single_steps, copied_bytes, declined_returns, ring_records, python_steps]
                 .map(|it| it.load(Relaxed)),
         )
     }
@@ -149,13 +160,13 @@ impl Costs {
     /// Estimates the nanoseconds that probes took between two readings, when `links` processes have
     /// probes on the same file.
     pub fn between(&self, earlier: WorkDone, later: WorkDone, links: u32) -> f64 {
-        let [traps, steps, bytes, declined_returns, ring_records] =
-            [0, 1, 2, 3, 4].map(|at| later.0[at].saturating_sub(earlier.0[at]) as f64);
+        let [traps, steps, bytes, declined_returns, ring_records, python_steps] =
+            [0, 1, 2, 3, 4, 5].map(|at| later.0[at].saturating_sub(earlier.0[at]) as f64);
         let traps = traps + if links > 1 { declined_returns } else { 0.0 };
         let trap_ns =
             self.trap_ns * (1.0 + SHARE_FOR_EACH_OTHER_LINK * f64::from(links.saturating_sub(1)));
         let ring_ns = ring_records * RING_RECORD_SHARE * self.trap_ns;
-        MARGIN
-            * (traps * trap_ns + ring_ns + steps * self.single_step_ns + bytes * COPY_NS_PER_BYTE)
+        let stacks_ns = bytes * COPY_NS_PER_BYTE + python_steps * PYTHON_STEP_NS;
+        MARGIN * (traps * trap_ns + ring_ns + steps * self.single_step_ns + stacks_ns)
     }
 }

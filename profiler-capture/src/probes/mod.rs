@@ -2,6 +2,7 @@
 
 pub(crate) mod btf;
 mod costs;
+mod functions;
 pub mod holder;
 mod kernel;
 mod kill_timer;

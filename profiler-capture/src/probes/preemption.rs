@@ -12,10 +12,10 @@ use aya_obj::generated::{BPF_PSEUDO_MAP_FD, bpf_insn};
 use profiler_common::event::SavedRegisters;
 
 const LOAD_WORD: u8 = 0x79;
-const LOAD_WIDE_CONSTANT: u8 = 0x18;
+pub const LOAD_WIDE_CONSTANT: u8 = 0x18;
 const JUMP_IF_NOT_EQUAL: u8 = 0x55;
 const SET: u8 = 0xb7;
-const CALL: u8 = 0x85;
+pub const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
 const TAIL_CALL_HELPER: i32 = 12;
 

@@ -11,6 +11,8 @@ use aya_obj::generated::{
 };
 use nix::errno::Errno;
 
+use super::functions;
+
 pub const TRACE_UPROBE_MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 const TRACE_ITER: u32 = bpf_attach_type::BPF_TRACE_ITER as u32;
 /// Newer than aya's bindings.
@@ -139,6 +141,7 @@ fn load_for_target(
     attach_type: u32,
     target: u32,
 ) -> io::Result<OwnedFd> {
+    let (types, functions) = (load_types(&functions::TYPES)?, functions::starts(code));
     // SAFETY: the request's pointers outlive the call.
     let load = |log: &mut [u8]| unsafe {
         bpf(bpf_cmd::BPF_PROG_LOAD, |request| {
@@ -146,6 +149,10 @@ fn load_for_target(
             (program.prog_type, program.expected_attach_type) = (kind as u32, attach_type);
             (program.insns, program.insn_cnt) = (code.as_ptr() as u64, code.len() as u32);
             program.attach_btf_id = target;
+            program.prog_btf_fd = types.as_raw_fd() as u32;
+            (program.func_info, program.func_info_cnt) =
+                (functions.as_ptr() as u64, functions.len() as u32);
+            program.func_info_rec_size = size_of_val(&functions[0]) as u32;
             program.license = license.as_ptr() as u64;
             // The last byte of the name stays 0.
             program.prog_name[..15].iter_mut().zip(name.bytes()).for_each(|(to, it)| *to = it as _);
@@ -163,6 +170,16 @@ fn load_for_target(
             log::debug!("verifier: {}", String::from_utf8_lossy(&text).trim_end_matches('\0'));
         }
     })
+}
+
+fn load_types(btf: &[u32]) -> io::Result<OwnedFd> {
+    // SAFETY: the request's pointer outlives the call.
+    unsafe {
+        bpf(bpf_cmd::BPF_BTF_LOAD, |request| {
+            let types = &mut request.__bindgen_anon_7;
+            (types.btf, types.btf_size) = (btf.as_ptr() as u64, size_of_val(btf) as u32);
+        })
+    }
 }
 
 /// A kernel refuses a request unless every byte that it does not use is 0. An older one, whose

@@ -9,6 +9,7 @@ mod moved_code;
 mod page_cache;
 mod pagemap;
 mod pinned;
+mod python;
 mod quota;
 mod resident;
 mod scheduling;
@@ -36,6 +37,7 @@ pub use memory_reading::{Footprint, MemoryReading};
 pub use moved_code::Executable;
 pub use pinned::PinnedFile;
 pub use resident::{Area, AreaKind, ResidentReading};
+pub use python::{Interpreter, PYTHON_SYMBOL, PythonBuild};
 pub use scheduling::SchedulingReader;
 pub use threads::{
     cpu_time, exited_cpu_time, is_live, live_thread, outlives, seccomp_modes, threads,

@@ -8,14 +8,16 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use bytemuck::{Pod, Zeroable};
 use profiler_common::event::{self as raw, Allocation, Header, Registers, free_flag};
-use profiler_common::shim::MAX_FRAMES;
-use profiler_common::shim::ring::{MAX_VALUE, NO_SLOT, StackChange, Tag, kind};
+use profiler_common::shim::MAX_STACK_WORDS;
+use profiler_common::shim::ring::{BYTES_PER_WORD, MAX_VALUE, NO_SLOT, StackChange, Tag, kind};
 use profiler_profile::snapshot::Source;
 
 use super::clock::Clock;
 use super::stacks::StackNumbers;
 use crate::arch;
-use crate::event::{Event, Hit, NUMBERED_STACK, PlainCall, UNWOUND_STACK, stream_number};
+use crate::event::{
+    Event, Hit, NUMBERED_STACK, PlainCall, UNWOUND_STACK, python_code_record, stream_number,
+};
 
 const PREFETCH_WORDS: u64 = 256;
 
@@ -211,6 +213,7 @@ impl Decoder {
             (kind::SAMPLE, 6..) if self.source == Source::Shim => {
                 send(consumer, time_ns, &sample(record, header))
             }
+            (kind::PYTHON_CODE, 7..) => send(consumer, time_ns, &python_code(record, header)),
             (kind::CODE_MAPPED, 2) => return request(Request::ListMappings),
             (kind::CODE_UNMAPPED, 2) => return request(Request::CloseUnmapped),
             (kind::CODE_UNMAPPED, 3) => return request(Request::Exiting),
@@ -281,7 +284,7 @@ fn result(record: Record, header: Header, stack: Option<(u32, u64)>) -> Option<A
 
 fn sample(record: Record, header: Header) -> Vec<u64> {
     let ([address, size, weight, end], frames) =
-        ([2, 3, 4, 5].map(|it| record.word(it)), record.words_from(6).take(MAX_FRAMES));
+        ([2, 3, 4, 5].map(|it| record.word(it)), record.words_from(6).take(MAX_STACK_WORDS));
     let sample = Allocation {
         header: Header { kind: raw::kind::SAMPLE, ..header },
         address,
@@ -292,6 +295,13 @@ fn sample(record: Record, header: Header) -> Vec<u64> {
         ..Allocation::zeroed()
     };
     bytemuck::cast_slice(&[sample]).iter().copied().chain(frames).collect()
+}
+
+fn python_code(record: Record, header: Header) -> Vec<u64> {
+    let code = bytemuck::cast([2, 3, 4, 5, 6].map(|it| record.word(it)));
+    let bytes =
+        record.words_from(7).flat_map(|it| it.to_le_bytes().into_iter().take(BYTES_PER_WORD));
+    python_code_record(header, code, &Vec::from_iter(bytes))
 }
 
 fn send(consumer: &mut impl Consumer, time_ns: u64, record: &[impl Pod]) -> bool {

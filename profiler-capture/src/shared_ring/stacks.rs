@@ -1,6 +1,6 @@
 //! Rebuilds the stacks that the shim sends as changes, and numbers the distinct ones.
 
-use profiler_common::shim::MAX_FRAMES;
+use profiler_common::shim::MAX_STACK_WORDS;
 use profiler_common::shim::ring::{STACK_SLOTS, StackChange};
 use rustc_hash::FxHashMap;
 
@@ -58,7 +58,7 @@ impl StackNumbers {
     ) -> Option<(u32, u64)> {
         let (slot, kept) =
             (self.slots.get_mut(usize::from(change.slot))?, usize::from(change.kept));
-        (kept <= slot.frames.len() && kept + frames.len() <= MAX_FRAMES).then_some(())?;
+        (kept <= slot.frames.len() && kept + frames.len() <= MAX_STACK_WORDS).then_some(())?;
         slot.frames.truncate(kept);
         slot.described = slot.described.min(kept);
         let mut innermost = slot.frames.last().copied().unwrap_or_default();

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use bytemuck::Zeroable;
 use profiler_profile::file::FileId;
 use profiler_profile::os::{self, monotonic_ns};
 use profiler_profile::snapshot::{Ending, ProcessInfo};
@@ -14,11 +15,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Ended, EventLog, ImageId, Report, Reports};
 use crate::aggregate::{Aggregator, Outcome};
-use crate::event::{AboutFile, Event, PlainCall, Role, Start};
+use crate::event::{AboutFile, Event, Hit, PlainCall, Role, Start, python_code_record};
 use crate::files::{FileCache, SearchedFile};
 use crate::insertion::MAPPED_NAME;
 use crate::pages::PageScanner;
-use crate::process::{self, Executable, MappedFile, Mapping, PinnedFile};
+use crate::process::{self, Executable, Interpreter, MappedFile, Mapping, PinnedFile};
 use crate::unwind::Unloading;
 
 /// The files that are mapped, and those that stacks still refer to. Code in further ones gets no
@@ -54,6 +55,7 @@ pub struct Collector {
     pub(super) listed_ns: u64,
     pub(super) listed_regions: usize,
     page_scanner: Option<Box<PageScanner>>,
+    interpreter: Option<Interpreter>,
     /// The processor time that reading the blocks that outlive their windows has taken.
     pub(super) reading_ns: u64,
 }
@@ -70,6 +72,7 @@ impl Collector {
             listed_ns: 0,
             listed_regions: 0,
             page_scanner: None,
+            interpreter: None,
             reading_ns: 0,
         }
     }
@@ -94,13 +97,27 @@ impl Collector {
     /// Takes the samples that the shim has kept at that address.
     pub(super) fn read_samples(&mut self, time_ns: u64, address: u64) {
         let pid = self.setup.id.pid;
-        let samples = super::samples::read(pid, address, time_ns);
+        let mut samples = super::samples::read(pid, address, time_ns);
+        let python_code = samples.as_mut().map(super::samples::take_python_code);
+        self.read_python_code(time_ns, python_code.unwrap_or_default());
         // After an exit or an exec, there is no heap left to miss.
         if self.runs_same_image() {
             let samples = samples.inspect_err(|error| {
                 log::warn!("cannot read the earlier samples of process {pid}: {error}")
             });
             self.apply(time_ns, &samples.map_or(Event::LateProbe, Event::EarlierSamples), true);
+        }
+    }
+
+    /// Takes the address and the id of each code object. One that has been freed stays unknown.
+    fn read_python_code(&mut self, time_ns: u64, all: impl IntoIterator<Item = (u64, u64)>) {
+        let Some(interpreter) = self.interpreter.clone() else { return };
+        let mut reader = interpreter.reader(self.setup.id.pid);
+        for (code, piece) in all.into_iter().filter_map(|(at, id)| reader.pieces(at, id)).flatten()
+        {
+            let record = python_code_record(Zeroable::zeroed(), code, &piece);
+            Hit::check(bytemuck::cast_slice(&record))
+                .map(|it| self.apply(time_ns, &Event::Hit(&it), true));
         }
     }
 
@@ -134,13 +151,16 @@ impl Collector {
     fn follow_up(&mut self, outcome: Outcome, time_ns: u64, event: &Event, has_time: bool) -> bool {
         match outcome {
             Outcome::NeedsTime => return false,
-            Outcome::NeedsMappings if !has_time => return false,
+            Outcome::NeedsMappings | Outcome::NeedsPythonCode { .. } if !has_time => return false,
             _ => self.setup.log.iter_mut().for_each(|log| log.event(time_ns, event)),
         }
         match outcome {
             Outcome::NeedsMappings => {
                 self.list_mappings(time_ns);
                 self.apply(time_ns, event, true);
+            }
+            Outcome::NeedsPythonCode { address, id } => {
+                self.read_python_code(time_ns, [(address, id)])
             }
             Outcome::Unloaded(unloading) => self.symbolize_unloaded(*unloading),
             _ => {}
@@ -168,7 +188,7 @@ impl Collector {
             }
             None => self
                 .open(&mapping, pinned)
-                .map(|it| (Arc::clone(&it.mapped), about(&it, &mapping)))
+                .map(|it| (Arc::clone(&it.mapped), about(&it, &mapping, self.setup.id.pid)))
                 .unzip(),
         };
         self.apply(time_ns, &Event::Mapped { mapping, about, file }, true);
@@ -198,6 +218,7 @@ impl Collector {
             self.page_scanner =
                 Some(PageScanner::new(Arc::clone(&file.mapped.elf.file), address).into());
         }
+        self.interpreter = file.interpreter(mapping).or(self.interpreter.take());
         self.open_files.insert(id, (Arc::clone(&file), monotonic_ns()));
         self.newest_of_inode.insert(id.low_inode(), id);
         self.report(Report::FileMapped(mapping.clone(), Arc::clone(&file)));
@@ -217,6 +238,7 @@ impl Collector {
                 && (!inodes.contains(&file.low_inode()) || (is_rewritten && *file != exe))
         };
         for (file, _) in Vec::from_iter(self.open_files.extract_if(is_gone)) {
+            self.interpreter.take_if(|it| it.file.id == file);
             self.newest_of_inode.retain(|_, newest| *newest != file);
             self.apply(time_ns, &Event::Unloaded(file), true);
             self.report(Report::FileClosed(file));
@@ -249,6 +271,7 @@ impl Collector {
         let snapshot = unhurried(|| {
             self.aggregator.snapshot(role, time_ns, ending, |contexts| {
                 (self.setup.executable, self.open_files, self.page_scanner) = Default::default();
+                self.interpreter = None;
                 (contexts > MANY_CONTEXTS).then(os::release_free_memory);
             })
         });
@@ -265,7 +288,7 @@ fn unhurried<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
-fn about(file: &SearchedFile, mapping: &Mapping) -> AboutFile {
+fn about(file: &SearchedFile, mapping: &Mapping, pid: u32) -> AboutFile {
     let (id, points) = (file.mapped.id, &file.points);
     let (allocator, is_shim) = (points.allocator.map(String::from), points.is_shim());
     let (allocator_code, c_library_code) = (points.code.clone(), points.c_library_code.clone());
@@ -281,5 +304,6 @@ fn about(file: &SearchedFile, mapping: &Mapping) -> AboutFile {
         busiest_functions,
         allocator_code,
         c_library_code,
+        python: points.python.map(|it| it.describe(pid)),
     }
 }

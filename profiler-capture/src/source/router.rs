@@ -241,7 +241,9 @@ impl Entry {
                 (event.resized != 0).then(|| count(&lost.frees));
                 return count(&lost.allocations);
             }
-            Body::InterruptedStack(..) if room < MAX_QUEUED_BYTES / 4 => return,
+            Body::InterruptedStack(..) | Body::PythonStack(_) if room < MAX_QUEUED_BYTES / 4 => {
+                return;
+            }
             Body::Tick(_) if room == 0 => return count(&lost.ticks),
             _ if room == 0 => return count(&lost.frees),
             Body::Returned(.., stack) if room < MAX_QUEUED_BYTES / 4 && !stack.is_empty() => {

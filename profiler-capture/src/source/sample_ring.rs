@@ -59,6 +59,7 @@ impl SampleRing {
             // An earlier reader may have left records, which are from before the window.
             (decoder.position, decoder.epoch) =
                 (ring.control().tail.0.load(Acquire) & u64::MAX >> 1, epoch);
+            ring.control().settings.0.readers.fetch_add(1, Relaxed);
             ring.control().settings.0.is_closed.store(0, Relaxed);
             Self { ring, decoder }
         }))

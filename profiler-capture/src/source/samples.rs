@@ -2,11 +2,13 @@
 //!
 //! The process runs on meanwhile, and may have written anything there.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use profiler_common::shim::MAX_FRAMES;
+use profiler_common::python::{CODE_ADDRESS, split_word};
+use profiler_common::shim::MAX_STACK_WORDS;
 use profiler_common::shim::samples::{
     CHUNK_WORDS, CHUNKS, FIRST_CHUNKS, Link, UNLOADABLE, first, header,
 };
@@ -30,6 +32,17 @@ pub fn read(pid: u32, address: u64, time_ns: u64) -> io::Result<EarlierSamples> 
     Ok(parse(chunks, time_ns))
 }
 
+/// Takes the addresses of Python code out of the stacks, and gives each with its id.
+pub fn take_python_code(earlier: &mut EarlierSamples) -> BTreeSet<(u64, u64)> {
+    let mut all = BTreeSet::new();
+    for EarlierSample { frames, .. } in &mut earlier.samples {
+        let pairs = frames.array_windows().filter(|[first, _]| first & CODE_ADDRESS != 0);
+        all.extend(pairs.map(|&[address, word]| (address & !CODE_ADDRESS, split_word(word).0)));
+        frames.retain(|word| word & CODE_ADDRESS == 0);
+    }
+    all
+}
+
 fn parse(mut chunks: Vec<Chunk>, time_ns: u64) -> EarlierSamples {
     let mut found = EarlierSamples { lost: chunks[0][header::LOST], ..EarlierSamples::default() };
     for index in 1..chunks.len() {
@@ -46,7 +59,7 @@ fn parse(mut chunks: Vec<Chunk>, time_ns: u64) -> EarlierSamples {
         let mut frames = Vec::new();
         // Each chunk is taken once, so no chain can loop or be shared.
         while next != 0
-            && frames.len() < MAX_FRAMES
+            && frames.len() < MAX_STACK_WORDS
             && let Some(chunk) = chunks.get_mut(usize::from(next))
             && Link::unpack(chunk[0]).serial == serial
         {

@@ -17,7 +17,7 @@ use super::shim_reach::ShimReach;
 use crate::allocators::{ProbePoints, ProbeSite};
 use crate::attachment::FileSites;
 use crate::files::{FileCache, SearchedFile};
-use crate::process::{self, Mapping};
+use crate::process::{self, Interpreter, Mapping};
 
 /// How many probes are read to tell whether a child has breakpoints.
 const MAX_BUSIEST_ADDRESSES: usize = 8;
@@ -33,6 +33,7 @@ pub(crate) struct Allocators {
     pub shim_reach: ShimReach,
     pub sampler: InsertedSampler,
     pub maps_go_code: bool,
+    interpreter: Option<Interpreter>,
     /// Whether a tracer takes the signals with which the probes stop a thread.
     pub is_traced: bool,
 }
@@ -51,6 +52,7 @@ impl Allocators {
             shim_reach,
             sampler,
             maps_go_code: false,
+            interpreter: None,
             is_traced,
         }
     }
@@ -85,7 +87,9 @@ impl Allocators {
         Ok(true)
     }
 
-    pub fn note_bias(&mut self, id: FileId, mapping: &Mapping) {
+    pub fn note_mapping(&mut self, file: &SearchedFile, mapping: &Mapping) {
+        self.interpreter = file.interpreter(mapping).or(self.interpreter.take());
+        let id = file.mapped.id;
         let is_it = |place: &Option<(Arc<SearchedFile>, _)>| {
             place.as_ref().is_some_and(|it| it.0.mapped.id == id)
         };
@@ -124,11 +128,13 @@ impl Allocators {
     pub fn remove(&mut self, id: FileId) -> bool {
         self.risks.forget_file(id);
         self.shim_reach.forget(id);
+        self.interpreter.take_if(|it| it.file.id == id);
         self.files.iter_mut().any(|place| place.take_if(|it| it.0.mapped.id == id).is_some())
     }
 
     pub fn write_to(&self, slot: &Slot) {
         slot.is_traced.store(self.is_traced.into(), Relaxed);
+        slot.python.store(self.interpreter.as_ref().map_or(0, |it| it.runtime.0), Relaxed);
         for (file, [start, end]) in self.files.iter().zip(&slot.allocator_code) {
             // In this order, the range never covers other code meanwhile.
             if let Some((_, code)) = file {

@@ -309,7 +309,7 @@ impl Target {
         self.allocators.shim_reach.note_mapping(mapping, file);
         self.look_for_sampler(std::slice::from_ref(mapping));
         let is_new = self.allocators.add(&mapping.path, file, mapping.start..mapping.end)?;
-        self.allocators.note_bias(file.mapped.id, mapping);
+        self.allocators.note_mapping(file, mapping);
         self.attachments().for_each(|it| self.allocators.write_to(&it.handle.slot));
         self.choose_source();
         if !self.attachments().any(Attachment::is_active) {

@@ -265,20 +265,25 @@ impl AddressSpace {
     /// For a frame that something else has unwound.
     pub fn location(&mut self, pc: u64) -> Result<u32, Truncation> {
         let region = self.region(pc).filter(|it| !it.is_probe).ok_or(Truncation::UnknownCode)?;
-        self.location_in(region, pc.wrapping_add(region.to_offset))
+        self.location_in(region.module, pc.wrapping_add(region.to_offset))
     }
 
-    fn location_in(&mut self, region: Region, offset: u64) -> Result<u32, Truncation> {
+    /// For a frame of an interpreter. No address may be equal to `offset`.
+    pub fn location_in_no_file(&mut self, offset: u64) -> Result<u32, Truncation> {
+        self.location_in(None, offset)
+    }
+
+    fn location_in(&mut self, module: Option<u32>, offset: u64) -> Result<u32, Truncation> {
         let location = self.locations.len() as u32;
-        match self.location_ids.entry((region.module, offset)) {
+        match self.location_ids.entry((module, offset)) {
             Entry::Occupied(known) => return Ok(*known.get()),
             Entry::Vacant(_) if self.locations.len() >= MAX_LOCATIONS => {
                 return Err(Truncation::TooManyContexts);
             }
             Entry::Vacant(place) => place.insert(location),
         };
-        self.locations.push((region.module, offset));
-        if let Some(index) = region.module {
+        self.locations.push((module, offset));
+        if let Some(index) = module {
             let module = &mut self.modules[index as usize];
             module.has_locations = true;
             module.new_locations.push(location);
@@ -296,7 +301,7 @@ impl AddressSpace {
             return Err(Truncation::NoUnwindInfo);
         }
         let offset = pc.wrapping_add(region.to_offset);
-        let location = self.location_in(region, offset)?;
+        let location = self.location_in(region.module, offset)?;
         let rule = region.module.and_then(|module| {
             let file = self.modules[module as usize].file.as_ref()?;
             let vaddr = Segment::vaddr_of(&file.elf.segments, offset)?;

@@ -31,6 +31,8 @@ pub struct LastStack {
     checks: Vec<[u64; 2]>,
     /// How many of the frames the current stack may still share.
     candidates: usize,
+    /// How many it has turned out to share.
+    shared: usize,
     /// The current stack so far, from the leaf.
     pub(super) walked: Vec<(Cursor, CallSite)>,
 }
@@ -41,10 +43,16 @@ impl LastStack {
             self.frames.clear();
         }
         self.walked.clear();
-        self.candidates = self.frames.len();
+        (self.candidates, self.shared) = (self.frames.len(), 0);
         // Another CPU has written the copy. These words are fetched together, not one after another.
         let innermost = (0..LEAF_BYTES).step_by(64).map(|offset| stack.base.wrapping_add(offset));
         innermost.chain(self.checks.iter().rev().map(|it| it[0])).for_each(|it| stack.prefetch(it));
+    }
+
+    /// Those of the frames of the stack that was unwound last, from the leaf.
+    pub fn stack_pointers(&self) -> impl Iterator<Item = u64> {
+        let shared = self.frames.iter().take(self.shared).rev().map(|it| it.sp);
+        self.walked.iter().map(|it| it.0.sp).chain(shared)
     }
 
     /// If the last stack has this frame with the same callers, gives their locations from the root.
@@ -67,7 +75,8 @@ impl LastStack {
     /// Keeps the walked frames. They end at the root, or at the frame that `callers` has confirmed.
     pub(super) fn keep(&mut self, confirmed: Option<Cursor>, stack: StackCopy) {
         let mut walked = self.walked.iter().rev();
-        self.frames.truncate(if confirmed.is_some() { self.candidates } else { 0 });
+        self.shared = if confirmed.is_some() { self.candidates } else { 0 };
+        self.frames.truncate(self.shared);
         self.locations.truncate(self.frames.len());
         let root = || {
             let &(at, site) = walked.next().filter(|it| matches!(it.1.rule, Rule::Root))?;

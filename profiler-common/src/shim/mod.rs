@@ -9,6 +9,8 @@ pub mod specs;
 
 /// A deeper stack is truncated.
 pub const MAX_FRAMES: usize = 4096;
+/// A stack has [Python's frames](crate::python) among the native ones, each with up to two words.
+pub const MAX_STACK_WORDS: usize = MAX_FRAMES + 2 * crate::python::MAX_FRAMES + 1;
 
 /// A process with every allocator that memprofd knows needs about 400.
 pub const MAX_WRAPPERS: usize = 512;

@@ -10,7 +10,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 /// The variable holds the number of the recorder's seccomp filters, a colon, and its socket's path.
 pub const VARIABLE: &str = "MEMPROFD_RECORDER";
 
-/// It changes with anything in this file.
+/// It changes whenever the ring of an older shim, which may still run, would be misread.
 pub const VERSION: u64 = 1;
 
 pub const CONTROL_BYTES: usize = 4096;
@@ -65,6 +65,8 @@ pub struct Settings {
     pub has_rdpid: AtomicU32,
     /// There is no reader yet, or it has left for good.
     pub is_closed: AtomicU32,
+    /// Each new reader adds one, since it knows none of the Python code that has been described.
+    pub readers: AtomicU32,
 }
 
 /// The kinds of records. Each has a time after its tag, and then the words that are listed here.
@@ -105,6 +107,9 @@ pub mod kind {
     pub const FORKED: u8 = 16;
     /// The process is about to load libraries that will not see the shim.
     pub const NEW_NAMESPACE: u8 = 17;
+    /// The five words of a [`Code`](crate::python::Code), and its piece, with
+    /// [`BYTES_PER_WORD`](super::BYTES_PER_WORD) in each.
+    pub const PYTHON_CODE: u8 = 18;
 }
 
 /// Such a record still fits in the smallest ring.
@@ -119,6 +124,8 @@ pub mod obstacle {
 
 /// Only a tag has the highest bit set, so a reader can find the record after an unfinished one.
 pub const MAX_VALUE: u64 = u64::MAX >> 1;
+
+pub const BYTES_PER_WORD: usize = 7;
 
 /// Marks a time as one of `CLOCK_MONOTONIC`.
 pub const IN_NANOSECONDS: u64 = 1 << 62;

@@ -1,9 +1,10 @@
 //! The table in which the shim keeps its live samples, for a reader that comes later.
 //!
 //! It is an array of chunks in the process's private memory. Chunk 0 is the header. A sample is a
-//! first chunk and a chain of further ones, which hold its frames from the innermost.
+//! first chunk and a chain of further ones, which hold its frames from the innermost. A Python frame
+//! comes after [the address of its code](crate::python::CODE_ADDRESS).
 
-/// The name changes with the layout.
+/// The name changes whenever an older table would be misread.
 pub const SYMBOL: &str = "memprofd_samples_v1";
 
 pub const CHUNKS: usize = 1 << 16;

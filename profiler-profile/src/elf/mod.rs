@@ -188,6 +188,13 @@ impl ElfFile {
         self.bytes(Section { file_offset, vaddr, size: left.min(max_bytes) }).ok()
     }
 
+    /// Reads what the file has for a loaded segment at `vaddr`.
+    pub fn read_at(&self, vaddr: u64, into: &mut [u8]) -> Option<()> {
+        let (file_offset, _) =
+            locate(&self.loaded, vaddr).filter(|it| it.1 >= into.len() as u64)?;
+        self.file.read_exact_at(into, file_offset).ok()
+    }
+
     /// Visits the definitions in both symbol tables.
     pub fn for_each_symbol(&self, mut visit: impl FnMut(Symbol<'_>)) -> Result<()> {
         [elf::SHT_DYNSYM, elf::SHT_SYMTAB].into_iter().try_for_each(|kind| {

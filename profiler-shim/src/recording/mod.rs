@@ -4,6 +4,7 @@ pub mod calls;
 mod connect;
 mod offer;
 pub mod programs;
+pub mod python;
 mod ring;
 mod stacks;
 
@@ -17,6 +18,7 @@ use connect::Address;
 use ring::Ring;
 use stacks::Slots;
 
+use crate::python::KnownCode;
 use crate::shared::ring::{Control, NO_SLOT, SAMPLES_BEFORE_RING, STACK_SLOTS, StackChange, kind};
 use crate::thread::{Thread, thread};
 use crate::unwind::{Cursor, cache, stack};
@@ -44,6 +46,7 @@ struct Connection {
     /// The code that the reader has been told of.
     announced: [AtomicUsize; 256],
     slots: Slots,
+    known_code: [KnownCode; python::KNOWN_SETS],
 }
 
 /// 0 until a ring is needed.

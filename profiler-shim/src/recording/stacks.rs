@@ -8,7 +8,9 @@ use core::iter::empty;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, compiler_fence};
 
+use super::python;
 use super::ring::{Patience, Ring};
+use crate::interpreter::{self, last::LastFrames};
 use crate::shared::end;
 use crate::shared::ring::{STACK_SLOTS, StackChange};
 use crate::sys;
@@ -22,8 +24,14 @@ const RESERVED: usize = 2;
 #[repr(C, align(128))]
 struct Slot {
     is_held: AtomicU32,
-    /// How many of the stack's outer frames the reader has.
-    sent: UnsafeCell<usize>,
+    /// Whether the reader has its stack.
+    is_sent: UnsafeCell<bool>,
+}
+
+#[repr(C)]
+struct Stack {
+    native: LastStack,
+    python: LastFrames,
 }
 
 /// The addresses of the slots' stacks, or 0. A child keeps them, since a signal handler may have forked
@@ -37,10 +45,10 @@ pub fn reserve() -> Option<()> {
 
 #[cold]
 fn map(place: &AtomicU64) -> Option<usize> {
-    sys::map_once(place, size_of::<LastStack>())
+    sys::map_once(place, size_of::<Stack>())
 }
 
-type Held<'a> = (u8, &'a Slot, *mut LastStack);
+type Held<'a> = (u8, &'a Slot, *mut Stack);
 
 /// All zeros is a valid value.
 pub struct Slots {
@@ -72,20 +80,26 @@ impl Slots {
             return ring.send(kind, [a, b, c, change.pack()], [start.pc].into_iter());
         };
         // SAFETY: the thread holds the slot.
-        let (sent, stack) = unsafe { (&mut *slot.sent.get(), &mut *stack) };
+        let (is_sent, stack) = unsafe { (&mut *slot.is_sent.get(), &mut *stack) };
         // In a new child, another thread may have left it half written.
-        if *sent == 0 {
-            stack.clear();
+        if !*is_sent {
+            stack.native.clear();
+            stack.python.clear();
         }
-        let kept = stack.update(thread, start).min(*sent);
-        let change = StackChange { thread: number, slot: index, end: stack.end, kept: kept as u16 };
-        let (values, frames) = ([a, b, c, change.pack()], stack.frames_from(kept));
+        let kept = stack.native.update(thread, start);
+        let change =
+            StackChange { thread: number, slot: index, end: stack.native.end, kept: kept as u16 };
+        let values = [a, b, c, change.pack()];
         // A record of a constant length is quicker to write.
-        let end = match frames.len() {
+        let new_frames = stack.native.frames_from(kept).len();
+        let end = match new_frames {
+            _ if interpreter::was_ever_found() => {
+                stack.send_with_python(ring, thread, kind, values)
+            }
             0 => ring.send(kind, values, empty()),
-            _ => ring.send(kind, values, frames),
+            _ => ring.send(kind, values, stack.native.frames_from(kept)),
         };
-        *sent = if end.is_some() { usize::MAX } else { kept };
+        *is_sent = end.is_some();
         slot.is_held.store(0, Release);
         end
     }
@@ -106,7 +120,7 @@ impl Slots {
             slot.is_held.store(0, Release);
             return None;
         };
-        Some((index, slot, stack as *mut LastStack))
+        Some((index, slot, stack as *mut Stack))
     }
 
     /// Holders run on without us, unless they are stopped in a signal handler or have left by one.
@@ -126,5 +140,23 @@ impl Slots {
             }
             sys::wait(&self.all[0].is_held, 1, NAP_NS);
         }
+    }
+}
+
+impl Stack {
+    /// The last of the values is the change of the native frames alone.
+    #[inline(never)]
+    fn send_with_python(
+        &mut self,
+        ring: &Ring,
+        thread: &Thread,
+        kind: u8,
+        values: [u64; 4],
+    ) -> Option<u64> {
+        let ([a, b, c, _], change) = (values, StackChange::unpack(values[3]));
+        let describe = |layout: &_, address, id| _ = python::describe(ring, layout, address, id);
+        let start = self.python.update(thread, &self.native, change.kept.into(), describe);
+        let (kept, words) = self.python.words_from(&self.native, start);
+        ring.send(kind, [a, b, c, StackChange { kept: kept as u16, ..change }.pack()], words)
     }
 }

@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::modules;
 use super::rule::{Kind, Rule};
-use crate::{recording, sys};
+use crate::{interpreter, recording, sys};
 
 /// A program with few call sites is spared the large table, which would count against its limits.
 const FIRST_SETS: usize = 1 << 9;
@@ -67,7 +67,8 @@ fn learn(address: usize, key: usize, set: &Set) -> Rule {
     }
     let module = modules::find(address);
     let rule = module.map_or(Rule::of(Kind::Unknown), |module| Rule::read(&module, address));
-    // This comes first, since a thread that finds the rule takes its code for known.
+    // These come first, since a thread that finds the rule takes its code for known.
+    interpreter::note_code(address, module.as_ref());
     if !rule.is_permanent() {
         recording::announce_code(module.map(|it| it.bias), address);
     }

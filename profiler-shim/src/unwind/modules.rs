@@ -19,6 +19,8 @@ const MAX_FILES: usize = 4096;
 #[derive(Clone, Copy)]
 pub struct Module {
     pub bias: usize,
+    /// The loader has no entry for an inserted sampler.
+    pub file: Option<&'static File>,
     segments: &'static [Segment],
     /// The files of the program's start are never unloaded.
     pub is_permanent: bool,
@@ -60,7 +62,7 @@ pub fn find(address: usize) -> Option<Module> {
     // The loader does not know of an inserted sampler.
     if inserted::IS_BUILT && loader::own_code().contains(&address) {
         let (bias, segments) = (loader::own_code().start, segments::own());
-        return Some(Module { bias, segments, is_permanent: true });
+        return Some(Module { bias, file: None, segments, is_permanent: true });
     }
     let count = PERMANENT_COUNT.load(Acquire).min(MAX_PERMANENT);
     // SAFETY: these no longer change.
@@ -80,7 +82,7 @@ fn ask_loader(function: usize, address: usize) -> Option<Module> {
     let file = (find(address, &mut found) == 0).then_some(found.file)??;
     // SAFETY: a library's mapping begins with its headers.
     let segments = unsafe { segments::at(found.start, file, sys::is_readable) }?;
-    Some(Module { bias: file.bias, segments, is_permanent: false })
+    Some(Module { bias: file.bias, file: Some(file), segments, is_permanent: false })
 }
 
 /// Another thread may unload a file meanwhile, so only the likeliest one is looked into.
@@ -91,13 +93,18 @@ fn search_list(address: usize, permanent: usize) -> Option<Module> {
     // SAFETY: the page can be read.
     let segments =
         is_plausible.then(|| unsafe { segments::at(file.bias, file, sys::is_readable) })??;
-    let module = Module { bias: file.bias, segments, is_permanent: false };
+    let module = Module { bias: file.bias, file: Some(file), segments, is_permanent: false };
     module.code().contains(&address).then_some(module)
 }
 
 impl Module {
-    pub fn of(file: &File, is_permanent: bool) -> Option<Self> {
-        Some(Self { bias: file.bias, segments: segments::of(file)?, is_permanent })
+    pub fn of(file: &'static File, is_permanent: bool) -> Option<Self> {
+        Some(Self {
+            bias: file.bias,
+            file: Some(file),
+            segments: segments::of(file)?,
+            is_permanent,
+        })
     }
 
     fn loaded(&self, flags: u32) -> impl Iterator<Item = Range<usize>> {

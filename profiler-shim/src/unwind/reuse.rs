@@ -47,8 +47,22 @@ impl LastStack {
 
     /// The addresses of the frames, from the one with this index inwards.
     #[inline(always)]
-    pub fn frames_from(&self, index: usize) -> impl ExactSizeIterator<Item = usize> {
+    pub fn frames_from(
+        &self,
+        index: usize,
+    ) -> impl ExactSizeIterator<Item = usize> + DoubleEndedIterator {
         self.frames.get(index..self.depth).unwrap_or_default().iter().map(|it| it.at.pc)
+    }
+
+    /// How many frames are outside the one that holds an address of the stack.
+    #[inline(always)]
+    pub fn frames_outside(&self, address: usize) -> Option<usize> {
+        (address != 0).then_some(())?;
+        // The search begins with the innermost, since those are the ones that change.
+        let frames = self.frames.get(..self.depth)?;
+        let holds =
+            |(outer, frame): (&Frame, &Frame)| (frame.at.sp..outer.at.sp).contains(&address);
+        Some(frames.iter().zip(frames.get(1..)?).rposition(holds)? + 1)
     }
 
     /// Takes the stack from `start` outwards. Returns how many outer frames are as before.

@@ -1,0 +1,89 @@
+//! Identifies a frame's code, and describes it the first time.
+
+use aya_ebpf::helpers::generated::bpf_probe_read_user;
+use profiler_common::event::{Header, PythonCode, kind};
+use profiler_common::python::{self, Description, KnownCode, PIECE_BYTES};
+
+use super::scratch::{Recent, Scratch};
+use super::{CONTINUE, STOP, repeat};
+use crate::intrinsics::{forget_memory, opaque};
+use crate::maps::{KNOWN_PYTHON_CODE, KNOWN_PYTHON_CODE_BITS};
+use crate::ring;
+
+/// More than the longest description has.
+const MAX_PIECES: u32 = 512;
+
+/// Fills in [`Scratch::identified`], and tells whether it could.
+#[inline(always)]
+pub fn identify(scratch: &mut Scratch) -> bool {
+    if !read_identity(scratch) {
+        return false;
+    }
+    // Frees are lost whenever descriptions are.
+    let Header { process, lost_frees, .. } = scratch.stack.header;
+    let key = KnownCode::key(u64::from(process) << 32 | u64::from(lost_frees), scratch.identified.id);
+    if let Some(set) = KNOWN_PYTHON_CODE.get((key >> (u64::BITS - KNOWN_PYTHON_CODE_BITS)) as u32)
+        && !set.contains(key)
+    {
+        scratch.is_described = 0;
+        if read_description(scratch) {
+            repeat(MAX_PIECES, scratch, send_piece);
+        } else {
+            send_unread(scratch);
+        }
+        if scratch.is_described == 0 {
+            return false;
+        }
+        set.insert(key);
+    }
+    true
+}
+
+#[inline(never)]
+fn read_identity(scratch: &mut Scratch) -> bool {
+    let Scratch { memory, layout, frame, .. } = scratch;
+    let Some(id) = python::identify(memory, layout, frame.code) else { return false };
+    let Some(bytecode) = python::bytecode(memory, layout, frame) else { return false };
+    scratch.identified = Recent { code: frame.code, id, bytecode, serial: 0 };
+    true
+}
+
+#[inline(never)]
+fn read_description(scratch: &mut Scratch) -> bool {
+    let Recent { code, id, .. } = scratch.identified;
+    let description = Description::read(&mut scratch.memory, &scratch.layout, code, id);
+    description.map(|it| scratch.description = it).is_some()
+}
+
+extern "C" fn send_piece(_: u64, scratch: &mut &mut Scratch) -> u64 {
+    let scratch = &mut **scratch;
+    let Some(source) = scratch.description.next_piece() else {
+        scratch.is_described = 1;
+        return STOP;
+    };
+    let header = Header { kind: kind::PYTHON_CODE, ..scratch.stack.header };
+    scratch.piece.head = PythonCode { header, code: scratch.description.code };
+    forget_memory();
+    let (bytes, piece) = (opaque(scratch.piece.head.code.piece_bytes.into()), &mut scratch.piece);
+    if bytes > PIECE_BYTES as u64 {
+        return STOP;
+    }
+    // SAFETY: the helper checks the address, and the piece has room.
+    if unsafe { bpf_probe_read_user(piece.bytes.as_mut_ptr().cast(), bytes as u32, source as _) } != 0 {
+        send_unread(scratch);
+        return STOP;
+    }
+    // SAFETY: the bytes follow the head.
+    let is_sent = unsafe { ring::send_copy(piece, size_of::<PythonCode>() as u64 + bytes) };
+    if is_sent { CONTINUE } else { STOP }
+}
+
+/// These programs cannot read a page that is not resident, so memprofd is asked to.
+#[inline(always)]
+fn send_unread(scratch: &mut Scratch) {
+    let head = &mut scratch.piece.head;
+    head.header = Header { kind: kind::UNREAD_PYTHON_CODE, ..scratch.stack.header };
+    (head.code.id, head.code.address) = (scratch.identified.id, scratch.identified.code);
+    // SAFETY: that is its size.
+    scratch.is_described = unsafe { ring::send_copy(head, size_of::<PythonCode>() as u64) }.into();
+}
