@@ -61,3 +61,20 @@ unpack_sources() {
         dpkg-source --no-check --no-copy -q --extract "$package"_*.dsc "root/$package"
     done
 }
+
+# Unpacks the packages, without their dependencies, into the named folder under the target folder.
+fetch_from_conda_forge() {
+    local folder
+    folder=$(realpath --canonicalize-missing "${CARGO_TARGET_DIR:-target}/$1")
+    shift
+    if [[ $(cat "$folder/packages" 2>/dev/null) == "$*" ]]; then
+        return
+    fi
+    if ! command -v micromamba >/dev/null; then
+        echo "$0: some of the tests' programs come from conda-forge, so install micromamba" >&2
+        exit 1
+    fi
+    rm -rf "$folder"
+    micromamba create --yes --quiet --no-deps --channel conda-forge --prefix "$folder" "$@"
+    echo "$*" >"$folder/packages"
+}
