@@ -80,7 +80,8 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
     let needs_stack = address != 0 && weight != 0;
     if needs_stack {
         if load(&hit.slot.python) != 0 {
-            let sees_every_call = load(&hit.slot.sample_bytes) | u64::from(hit.flags & flag::USDT) == 0;
+            let sees_every_call =
+                load(&hit.slot.sample_bytes) | u64::from(hit.flags & flag::USDT) == 0;
             python::send_frames(hit.slot, &event.header, caller.sp, sees_every_call);
         }
         let end = match signal_stack_top(caller.sp) {

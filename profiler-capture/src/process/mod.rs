@@ -36,8 +36,8 @@ pub use files::{MappedFile, memfd_seals, open_executable, open_mapped};
 pub use memory_reading::{Footprint, MemoryReading};
 pub use moved_code::Executable;
 pub use pinned::PinnedFile;
-pub use resident::{Area, AreaKind, ResidentReading};
 pub use python::{Interpreter, PYTHON_SYMBOL, PythonBuild};
+pub use resident::{Area, AreaKind, ResidentReading};
 pub use scheduling::SchedulingReader;
 pub use threads::{
     cpu_time, exited_cpu_time, is_live, live_thread, outlives, seccomp_modes, threads,

@@ -110,6 +110,8 @@ pub mod kind {
     /// The five words of a [`Code`](crate::python::Code), and its piece, with
     /// [`BYTES_PER_WORD`](super::BYTES_PER_WORD) in each.
     pub const PYTHON_CODE: u8 = 18;
+    /// The process is about to exit, and waits until its memory has been read.
+    pub const EXITING: u8 = 19;
 }
 
 /// Such a record still fits in the smallest ring.

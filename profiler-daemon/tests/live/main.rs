@@ -39,6 +39,7 @@ mod other_tools;
 mod page_evidence;
 mod placed_blocks;
 mod plugins;
+mod python;
 mod real_programs;
 mod record;
 mod replay;

@@ -21,7 +21,8 @@ pub fn identify(scratch: &mut Scratch) -> bool {
     }
     // Frees are lost whenever descriptions are.
     let Header { process, lost_frees, .. } = scratch.stack.header;
-    let key = KnownCode::key(u64::from(process) << 32 | u64::from(lost_frees), scratch.identified.id);
+    let key =
+        KnownCode::key(u64::from(process) << 32 | u64::from(lost_frees), scratch.identified.id);
     if let Some(set) = KNOWN_PYTHON_CODE.get((key >> (u64::BITS - KNOWN_PYTHON_CODE_BITS)) as u32)
         && !set.contains(key)
     {
@@ -69,7 +70,9 @@ extern "C" fn send_piece(_: u64, scratch: &mut &mut Scratch) -> u64 {
         return STOP;
     }
     // SAFETY: the helper checks the address, and the piece has room.
-    if unsafe { bpf_probe_read_user(piece.bytes.as_mut_ptr().cast(), bytes as u32, source as _) } != 0 {
+    if unsafe { bpf_probe_read_user(piece.bytes.as_mut_ptr().cast(), bytes as u32, source as _) }
+        != 0
+    {
         send_unread(scratch);
         return STOP;
     }

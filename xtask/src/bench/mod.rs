@@ -20,6 +20,7 @@ mod page;
 mod pairs;
 mod peers;
 mod programs;
+mod python;
 mod sampled;
 mod sampled_truth;
 pub mod samples;
@@ -167,6 +168,8 @@ enum Section {
     Hints,
     /// Leaks in busy services that are not restarted: candidates, false alerts, `--insert` and its cost
     Leaks,
+    /// Python's top lines beside Memray's, and what its frames add to the cost of an event
+    Python,
 }
 
 /// What every section works with.
@@ -262,6 +265,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Leaks => {
                 leaks::run(&bench, workspace, &options.extent, options.sample.as_deref())?;
             }
+            Section::Python => python::run(&bench, workspace)?,
             Section::Fleet => fleet::run(&bench, options.processes, options.churn)?,
         }
     }

@@ -44,6 +44,9 @@ const REAL_PROGRAMS: [&str; 5] = [
     "/usr/bin/sqlite3",
     "/usr/sbin/nginx",
 ];
+/// The modules without which Python does not start.
+const PYTHON_FILES: [&str; 4] =
+    ["os", "encodings/__init__", "encodings/aliases", "encodings/utf_8"];
 pub const SOAK: &str = "soak";
 /// Each file's path in the checkout, and its path in the archive.
 const FILES: [(&str, &str); 4] = [
@@ -97,6 +100,12 @@ pub fn make_disk(
     fs::write(tree.join("guest/soak-seconds"), soak_seconds.to_string())?;
     if soak_seconds > 0 {
         REAL_PROGRAMS.iter().try_for_each(|it| copy_with_libraries(it, &tree.join("root")))?;
+    }
+    if checks.iter().any(|check| check.contains("python")) {
+        copy_with_libraries("/usr/bin/python3.11", &tree.join("root"))?;
+        for file in PYTHON_FILES.map(|it| format!("usr/lib/python3.11/{it}.py")) {
+            copy(&Path::new("/").join(&file), &tree.join("root").join(&file))?;
+        }
     }
     if checks.iter().any(|check| check.ends_with("package")) {
         let package = Tree::new(workspace, memprofd)?;

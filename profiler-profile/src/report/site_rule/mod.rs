@@ -3,6 +3,7 @@
 mod flow;
 mod inferred;
 mod names;
+mod python;
 
 pub use inferred::infer_wrappers;
 pub use names::is_standard;
@@ -37,9 +38,15 @@ impl<'a> SiteFinder<'a> {
         Self { view, names: &view.snapshot.capture.wrappers, roles: FxHashMap::default() }
     }
 
-    /// The innermost frame that is neither a wrapper nor in a standard library, or the leaf if
-    /// there is none. `None` if the stack is empty.
+    /// `None` if the stack is empty.
     pub fn site(&mut self, context: &MergedContext) -> Option<StackFrame> {
+        let native = self.native_site(context)?;
+        Some(self.python_site(context, native).unwrap_or(native))
+    }
+
+    /// The innermost frame that is neither a wrapper nor in a standard library, or the leaf if
+    /// there is none.
+    fn native_site(&mut self, context: &MergedContext) -> Option<StackFrame> {
         let mut frames = frames(self.view, context);
         let mut skipped = flow::wrapper_frames(self.view, context);
         for frame in frames.clone() {
