@@ -102,8 +102,11 @@ impl Tracker {
                 if !self.apply(time_ns, event, has_time) {
                     return false;
                 }
-                let cost = Report::ResidentCost(*reading_time + (thread_cpu_time() - start));
-                self.handle.reports.send_without_waking((self.handle.id, cost));
+                let (pid, cost) = (self.handle.id.pid, *reading_time + (thread_cpu_time() - start));
+                log::debug!("read the resident pages of process {pid} in {cost:?}");
+                self.handle
+                    .reports
+                    .send_without_waking((self.handle.id, Report::ResidentCost(cost)));
             }
             Input::Summarize => self.summarize(time_ns),
             Input::ReadRing => {}

@@ -39,7 +39,7 @@ pub fn run(bench: &Bench) -> Result<()> {
     ]);
     let mut scorecard = Scorecard::new();
     for (name, mode) in MODES {
-        let (mut worst, mut wrong) = (0.0f64, 0);
+        let (mut worst, mut wrong, mut untold) = (0.0f64, 0, 0);
         for (&allocator, growth) in
             allocators.iter().flat_map(|it| GROWTHS.map(|growth| (it, growth)))
         {
@@ -57,7 +57,13 @@ pub fn run(bench: &Bench) -> Result<()> {
                 &format!("{error:+.2}"),
                 &cause,
             ]);
-            (worst, wrong) = (worst.max(error.abs()), wrong + u32::from(cause != case.cause()));
+            worst = worst.max(error.abs());
+            match cause {
+                _ if cause == case.cause() => {}
+                "unattributed" => untold += 1,
+                "heap" if growth != "mappings" => untold += 1,
+                _ => wrong += 1,
+            }
         }
         scorecard.judge(
             &format!("{name}: worst error, % of resident"),
@@ -66,6 +72,7 @@ pub fn run(bench: &Bench) -> Result<()> {
             Target::AtMost(5.0),
         );
         scorecard.judge(&format!("{name}: wrong causes"), wrong.into(), 0, Target::AtMost(0.0));
+        scorecard.judge(&format!("{name}: causes not told"), untold.into(), 0, Target::AtMost(0.0));
     }
     println!("\n## Resident memory by part, in one run of each case\n{table}\n{scorecard}");
     Ok(())

@@ -40,11 +40,11 @@ impl Tally {
     ) -> Self {
         let (mut tally, mut pooled, mut apart) = (Self::default(), Vec::new(), Vec::new());
         let (has_headers, earlier) = (matches!(allocator, "glibc" | "musl"), resident.and(earlier));
+        let (resident_in, earlier_in) = (resident.counter(), earlier.counter());
         for LiveBlock { address, size, weight, .. } in blocks {
             let (range, weight) = (address..address.saturating_add(size), f64::from(weight));
-            let (bytes, others) =
-                (resident.bytes_in(range.clone()) as f64, (weight - 1.0).max(0.0));
-            let old = earlier.bytes_in(range.clone()) as f64;
+            let (bytes, others) = (resident_in(&range) as f64, (weight - 1.0).max(0.0));
+            let old = earlier_in(&range) as f64;
             tally.bytes += weight * bytes;
             tally.variance += weight * others * bytes * bytes;
             tally.in_earlier_pages += weight * old;

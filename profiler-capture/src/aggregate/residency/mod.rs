@@ -183,8 +183,9 @@ impl Residency {
         let in_heap = rest.pages.and(&rest.whole_arenas(|_| true).or(&tally.apart)).bytes();
         if let Some((window, earlier)) = watched {
             rest.divide(&tally, window, earlier, has_all_blocks, parts);
+            let Losses { late_probes, unseen_allocations, uncounted_growth, .. } = known.losses;
             // An allocator without probes has blocks that would pass for free memory or for mappings.
-            if known.losses.late_probes > 0 || known.losses.unseen_allocations > 0 {
+            if late_probes > 0 || unseen_allocations > 0 || uncounted_growth > 0 {
                 parts.allocator_held = None;
                 parts.own_mappings = parts.own_mappings.filter(|_| window.sees_mappings);
                 (parts.held_as_overhead, parts.held_far_from_blocks) = (0, 0);
@@ -224,7 +225,9 @@ impl Remainder {
         let is_all_its_own = |Area { range, kind }: &Area| {
             let is_of_thread =
                 range.start.is_multiple_of(ARENA_BYTES) && range.end - range.start <= ARENA_BYTES;
-            has_all_blocks && (window.sees_mappings || *kind == AreaKind::Break || is_of_thread)
+            has_all_blocks
+                && self.used.overlaps(range.clone())
+                && (window.sees_mappings || *kind == AreaKind::Break || is_of_thread)
         };
         let near_blocks = Ranges::from_iter(around).and(&self.whole_arenas(|_| true));
         near_blocks.or(&self.whole_arenas(is_all_its_own)).or(&tally.apart)

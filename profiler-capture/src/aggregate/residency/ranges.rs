@@ -46,16 +46,25 @@ impl Ranges {
     }
 
     /// Its parts that lie in `range`.
-    #[inline]
     pub fn within(&self, Range { start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let from = &self.0[self.0.partition_point(|it| it.end <= start)..];
         let parts = from.iter().map(move |it| it.start.max(start)..it.end.min(end));
         parts.take_while(|it| !it.is_empty())
     }
 
-    #[inline]
-    pub fn bytes_in(&self, range: Range<u64>) -> u64 {
-        self.within(range).map(|it| it.end - it.start).sum()
+    /// Gives a function that counts its bytes in a range, as quickly for a wide range as for a
+    /// narrow one. A process may report any number of blocks that each span all of its memory.
+    pub fn counter(&self) -> impl Fn(&Range<u64>) -> u64 {
+        let add = |sum: &mut u64, it: Range<u64>| {
+            *sum += it.end - it.start;
+            Some(*sum)
+        };
+        let sums = Vec::from_iter([0].into_iter().chain(self.iter().scan(0, add)));
+        let below = move |address: u64| {
+            let index = self.0.partition_point(|it| it.end <= address);
+            sums[index] + self.0.get(index).map_or(0, |it| address.saturating_sub(it.start))
+        };
+        move |range| below(range.end).saturating_sub(below(range.start))
     }
 
     pub fn overlaps(&self, range: Range<u64>) -> bool {
@@ -110,6 +119,7 @@ mod tests {
                 (Ranges::from_iter(list), word)
             });
             assert_eq!(a.bytes(), u64::from(a_bits.count_ones()));
+            assert_eq!(a.counter()(&(20..64)), u64::from((a_bits as u64 >> 20).count_ones()));
             assert_eq!(bits(&a.and(&b)), a_bits & b_bits);
             assert_eq!(bits(&a.or(&b)), a_bits | b_bits);
             assert_eq!(bits(&a.without(&b)), a_bits & !b_bits);

@@ -102,6 +102,7 @@ fn after_a_gap_the_heap_is_unknown_until_a_window_has_lasted() {
 fn blocks_that_were_not_seen_do_not_pass_for_free_memory() {
     for losses in [
         Losses { late_probes: 1, ..Losses::default() },
+        Losses { uncounted_growth: 1, ..Losses::default() },
         Losses { ring_full_allocations: 1, ..Losses::default() },
     ] {
         let mut process = Process { losses, ..Process::new(true, 0) };
@@ -109,6 +110,14 @@ fn blocks_that_were_not_seen_do_not_pass_for_free_memory() {
         process.touch(100..150);
         assert!(matches!(process.read(), [_, None, _, Some(50)]));
     }
+}
+
+#[test]
+fn a_break_without_blocks_is_not_the_allocators() {
+    let mut process = Process::new(true, 0);
+    process.area(AreaKind::Break, 100..300);
+    process.touch(100..150);
+    assert_eq!(process.read(), [0, 0, 0, 50].map(Some));
 }
 
 #[test]

@@ -58,6 +58,7 @@ impl MemoryGrowth {
         let judged = if recent.is_large() { recent } else { whole };
         let (cause, share) = judged.cause();
         let (grown, time) = (bytes(judged.bytes().max(0) as u64), judged.time());
+        let when = if judged.from.time_ns > first.time_ns { "the last " } else { "" };
 
         // A program that cleans up leaves its allocator with free memory, which does no harm.
         let has_cleaned_up = snapshot.capture.ending.is_final()
@@ -81,8 +82,15 @@ impl MemoryGrowth {
             let text =
                 format!("grew by {grown}, mostly in live blocks, but not in the last {level}");
             (Cause::None, text)
+        } else if matches!(cause, Cause::Heap | Cause::Unattributed)
+            && candidates_explain(snapshot, judged)
+        {
+            let text = format!(
+                "grew by {grown} in {when}{time}, and the leak candidates can account for most of it: that is \
+                 probably a leak, which `attach --insert` can measure"
+            );
+            (Cause::Leak, text)
         } else {
-            let when = if judged.from.time_ns > first.time_ns { "the last " } else { "" };
             let (place, meaning) = (cause.place(), meaning(cause, snapshot));
             let share = match share as i64 >= judged.bytes() / 20 * 19 {
                 true => "nearly all".to_owned(),
@@ -93,6 +101,13 @@ impl MemoryGrowth {
         let (from_ms, sentence) = (judged.from.time_ns as f64 / 1e6, format!("Memory {text}."));
         Some(Self { cause, bytes: judged.bytes(), from_ms, sentence })
     }
+}
+
+/// Between windows the heap cannot be divided, but the blocks that outlive them are evidence.
+fn candidates_explain(snapshot: &Snapshot, change: Change) -> bool {
+    let candidates = snapshot.contexts.iter().filter_map(|it| it.stats.leak_candidate.as_ref());
+    let rate: f64 = candidates.map(|it| it.bytes_per_second).sum();
+    rate * change.length().as_secs_f64() >= change.bytes() as f64 / 2.0
 }
 
 impl Change<'_> {
@@ -113,8 +128,12 @@ impl Change<'_> {
         self.bytes() > self.least() as i64
     }
 
+    fn length(&self) -> Duration {
+        Duration::from_nanos(self.to.time_ns.saturating_sub(self.from.time_ns))
+    }
+
     fn time(&self) -> String {
-        duration(self.to.time_ns.saturating_sub(self.from.time_ns) as f64 / 1e3)
+        duration(self.length().as_micros() as f64)
     }
 
     /// The part that grew most, and by how much.
@@ -135,15 +154,18 @@ impl Change<'_> {
             _ => Cause::Heap,
         };
         let heap = live + free + unsplit;
+        // After a gap, mappings that were known are unattributed, which is no growth.
+        let own = self.of(|it| it.own_mappings.unwrap_or(0));
+        let unknown = self.of(|it| it.unattributed) - unsplit;
         let others = [
-            (Cause::Mappings, self.of(|it| it.own_mappings.unwrap_or(0))),
+            (Cause::Mappings, own.min(own + unknown)),
             (Cause::Stacks, self.of(|it| it.stacks)),
             (Cause::StaticData, self.of(|it| it.static_data)),
             (Cause::Files, self.of(|it| it.files)),
             (Cause::Shared, self.of(|it| it.shared)),
             (Cause::Profiler, self.of(|it| it.profiler)),
             (Cause::Swap, self.of(|it| it.swap)),
-            (Cause::Unattributed, self.of(|it| it.unattributed) - unsplit),
+            (Cause::Unattributed, unknown.min(own + unknown)),
         ];
         let of_heap = match in_heap {
             Cause::Leak => live.min(heap),
@@ -200,12 +222,12 @@ fn meaning(cause: Cause, snapshot: &Snapshot) -> String {
         Cause::Profiler | Cause::None => ", which have a fixed size",
         Cause::Swap => ", where pages cannot be told apart: `--sort live` shows the live blocks",
         Cause::Heap => {
-            ", but too few of its blocks were seen to tell live memory from free: `record`, or \
-             the shim with enough samples, can tell"
+            ", but too few of its blocks were seen to tell live memory from free: `record` can, \
+             and so can `attach --insert` or the shim with enough samples"
         }
         Cause::Unattributed => {
-            ", since the calls that mapped it were not seen: `record` sees them from the start, \
-             unless they bypass the C library"
+            ", since neither a block nor a call of mmap was seen there: `record` sees all that \
+             goes through the C library, and `attach --insert` samples a running process"
         }
     };
     text.to_owned()

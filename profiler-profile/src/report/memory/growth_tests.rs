@@ -1,6 +1,6 @@
 use super::MemoryGrowth;
 use super::growth::Cause;
-use crate::snapshot::{Ending, MemoryParts, Snapshot};
+use crate::snapshot::{Context, Ending, LeakCandidate, MemoryParts, Snapshot};
 
 const MIB: u64 = 1 << 20;
 
@@ -79,6 +79,31 @@ fn what_the_samples_or_windows_cannot_tell_is_not_told() {
     let unknown = MemoryParts { time_ns: 5, unattributed: 90 * MIB, ..MemoryParts::default() };
     assert_eq!(cause(&[unknown]), Cause::Unattributed);
     assert_eq!(cause(&[MemoryParts { unattributed_in_heap: 80 * MIB, ..unknown }]), Cause::Heap);
+}
+
+#[test]
+fn mappings_that_a_gap_has_made_unknown_have_not_grown() {
+    let before = MemoryParts { own_mappings: Some(500 * MIB), ..heap(100, 0, 0) };
+    let after = MemoryParts { unattributed: 500 * MIB, ..heap(200, 50, 0) };
+    assert_eq!(cause(&[before, after]), Cause::Leak);
+}
+
+#[test]
+fn between_windows_the_leak_candidates_tell_of_a_leak_if_they_are_large_enough() {
+    let cause_with = |bytes_per_second| {
+        let (mut snapshot, mut context) = (Snapshot::default(), Context::default());
+        context.stats.leak_candidate =
+            Some(LeakCandidate { bytes_per_second, ..Default::default() }.into());
+        snapshot.contexts.push(context);
+        let grown = MemoryParts {
+            unattributed: 50 * MIB,
+            unattributed_in_heap: 50 * MIB,
+            ..heap(50, 0, 0)
+        };
+        snapshot.capture.memory.readings = vec![heap(0, 0, 0), grown];
+        MemoryGrowth::of(&snapshot).unwrap().cause
+    };
+    assert_eq!([cause_with(8e5), cause_with(1e5)], [Cause::Leak, Cause::Heap]);
 }
 
 #[test]
