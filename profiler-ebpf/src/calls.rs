@@ -75,8 +75,9 @@ pub struct Thread {
 // SAFETY: it holds only integers.
 static NEW_THREAD: Thread = unsafe { core::mem::zeroed() };
 
-/// Handles an entry, and tells whether a return probe is needed.
-#[inline(always)]
+/// Handles an entry, and tells whether a return probe is needed. It is not inlined, so that its
+/// variables take no stack while an allocation is sent.
+#[inline(never)]
 pub fn enter(hit: &Hit) -> bool {
     let (signature, role) = (hit.signature, hit.signature.role);
     let mut pointer = hit.registers.argument(signature.pointer, 0);

@@ -1,8 +1,12 @@
 //! Writes events to the ring, and counts those that do not fit.
 
+use core::mem::replace;
+
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_user, bpf_ringbuf_output};
-use profiler_common::event::{Allocation, MAX_STACK_BYTES, Range, Registers, Release, kind};
+use profiler_common::event::{
+    Allocation, Header, MAX_STACK_BYTES, Range, Registers, Release, kind,
+};
 use profiler_common::probe::flag;
 use profiler_common::slot::Slot;
 
@@ -58,16 +62,33 @@ pub struct Block {
     pub resized: u64,
 }
 
+impl Block {
+    #[inline(always)]
+    fn needs_stack(&self) -> bool {
+        self.address != 0 && self.weight != 0
+    }
+}
+
 #[inline(always)]
 pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
-    let (&Block { kind, address, size, weight, resized }, &caller) = (block, caller);
-    let is_governed = load(&hit.slot.is_governed) != 0;
     let mut waiting = waiting_bytes();
-    if !is_governed && is_reader_behind(hit.slot, waiting) {
+    if load(&hit.slot.is_governed) == 0 && is_reader_behind(hit.slot, waiting) {
         waiting = wait_for_reader(hit.slot);
     }
-    let header = hit.header(kind);
-    let event = Allocation {
+    let header = hit.header(block.kind);
+    if load(&hit.slot.python) != 0 && block.needs_stack() {
+        let is_sampled = load(&hit.slot.sample_bytes) | u64::from(hit.flags & flag::USDT) != 0;
+        python::send_frames(hit.slot, &header, caller.sp, !is_sampled);
+    }
+    send_block(hit, block, caller, &header, waiting);
+}
+
+/// It is not inlined, because its variables and those of the Python walk would not both fit in the
+/// 512 bytes of a program's stack.
+#[inline(never)]
+fn send_block(hit: &Hit, block: &Block, &caller: &Registers, &header: &Header, waiting: u64) {
+    let &Block { address, size, weight, resized, .. } = block;
+    let mut event = Allocation {
         header,
         address,
         size,
@@ -77,21 +98,16 @@ pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
         stack_base: caller.sp,
         stack_len: 0,
     };
-    let needs_stack = address != 0 && weight != 0;
+    let needs_stack = block.needs_stack();
     if needs_stack {
-        if load(&hit.slot.python) != 0 {
-            let sees_every_call =
-                load(&hit.slot.sample_bytes) | u64::from(hit.flags & flag::USDT) == 0;
-            python::send_frames(hit.slot, &event.header, caller.sp, sees_every_call);
-        }
         let end = match signal_stack_top(caller.sp) {
             Some(top) => {
-                send_interrupted_stack(hit, &event, top);
+                send_interrupted_stack(hit, &mut event, top);
                 top.min(caller.sp + MAX_STACK_BYTES)
             }
             None => stack_end(hit, caller.sp),
         };
-        if is_governed {
+        if load(&hit.slot.is_governed) != 0 {
             add(&hit.slot.work.copied_bytes, end - caller.sp);
         }
         if send_with_stack(&event, end, waiting) {
@@ -202,15 +218,15 @@ pub fn signal_stack_top(sp: u64) -> Option<u64> {
 
 /// Without this copy, the allocation's stack is truncated at the signal.
 #[inline(always)]
-fn send_interrupted_stack(hit: &Hit, event: &Allocation, signal_stack_top: u64) {
+fn send_interrupted_stack(hit: &Hit, event: &mut Allocation, signal_stack_top: u64) {
     let sp = interrupted_sp(signal_stack_top);
     if sp != 0 {
         let base = sp & !(PAGE_BYTES - 1);
         let len = (stack_end(hit, sp) - base).next_multiple_of(PAGE_BYTES);
-        let mut event = *event;
-        event.header.kind = kind::INTERRUPTED_STACK;
         add(&hit.slot.work.copied_bytes, len);
-        copy_stack::<true>(&event, base, len, waiting_bytes());
+        let kind = replace(&mut event.header.kind, kind::INTERRUPTED_STACK);
+        copy_stack::<true>(event, base, len, waiting_bytes());
+        event.header.kind = kind;
     }
 }
 

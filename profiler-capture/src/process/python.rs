@@ -98,8 +98,8 @@ impl CodeReader<'_> {
         let is_there =
             |reader: &mut Self| (python::identify(reader, layout, address)? == id).then_some(());
         is_there(self)?;
-        let (mut description, mut pieces) =
-            (Description::read(self, layout, address, id)?, Vec::new());
+        let (mut description, mut pieces) = (Description::default(), Vec::new());
+        description.read(self, layout, address, id)?;
         while let Some(source) = description.next_piece() {
             let mut bytes = vec![0; description.code.piece_bytes.into()];
             self.read(source, &mut bytes)?;

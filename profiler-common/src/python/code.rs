@@ -127,7 +127,7 @@ impl Code {
 }
 
 /// A code object that is being sent.
-#[derive(Clone, Copy)]
+#[derive(Default)]
 #[repr(C)]
 pub struct Description {
     pub code: Code,
@@ -136,30 +136,30 @@ pub struct Description {
 }
 
 impl Description {
+    /// It is filled in place, because the kernel programs have little stack.
     #[inline(always)]
-    pub fn read(memory: &mut impl Memory, layout: &Layout, address: u64, id: u64) -> Option<Self> {
-        let view = memory.view(address, layout.bytecode)?;
+    pub fn read(
+        &mut self,
+        memory: &mut impl Memory,
+        layout: &Layout,
+        address: u64,
+        id: u64,
+    ) -> Option<()> {
+        let (Self { code, sources }, view) = (self, memory.view(address, layout.bytecode)?);
         let at = |offset: u8| view.word(layout.object_header.wrapping_add(offset));
         let [name, file, table] = [at(Layout::NAME), at(Layout::FILE), at(Layout::LINE_TABLE)];
-        let first_line = view.field(layout.first_line) as u32;
-        let first_instruction = view.field(layout.first_instruction) as u32 & u32::MAX >> 1;
-        let name = Span::of_string(memory, layout, name)?;
-        let file = Span::of_string(memory, layout, file)?;
-        let table = Span::of_bytes(memory, layout, table)?;
-        let code = Code {
-            id,
-            address,
-            first_line,
-            first_instruction,
-            name_bytes: name.bytes.min(MAX_TEXT_BYTES) as u16,
-            file_bytes: file.bytes.min(MAX_TEXT_BYTES) as u16,
-            name_unit: name.unit,
-            file_unit: file.unit,
-            piece_bytes: 0,
-            table_bytes: table.bytes.min(MAX_TABLE_BYTES) as u32,
-            offset: 0,
-        };
-        Some(Self { code, sources: [name.address, file.address, table.address] })
+        (code.id, code.address, code.offset, code.piece_bytes) = (id, address, 0, 0);
+        code.first_line = view.field(layout.first_line) as u32;
+        code.first_instruction = view.field(layout.first_instruction) as u32 & u32::MAX >> 1;
+        let Span { address, bytes, unit } = Span::of_string(memory, layout, name)?;
+        (sources[0], code.name_bytes, code.name_unit) =
+            (address, bytes.min(MAX_TEXT_BYTES) as u16, unit);
+        let Span { address, bytes, unit } = Span::of_string(memory, layout, file)?;
+        (sources[1], code.file_bytes, code.file_unit) =
+            (address, bytes.min(MAX_TEXT_BYTES) as u16, unit);
+        let Span { address, bytes, .. } = Span::of_bytes(memory, layout, table)?;
+        (sources[2], code.table_bytes) = (address, bytes.min(MAX_TABLE_BYTES) as u32);
+        Some(())
     }
 
     /// Moves on to the next piece, and gives the address of its bytes.

@@ -44,10 +44,11 @@ impl Frame {
 pub struct Walk {
     /// The address of the next frame, or 0 at the end.
     pub next: u64,
-    /// 3.11 has no entry frames. Each call of the interpreter has a `_PyCFrame` on the native stack
-    /// instead. These are the current one and the two outside it, and the outer one's innermost frame.
-    calls: [u64; 3],
+    /// The innermost frame of the next call of the interpreter, in 3.11.
     outer_frame: u64,
+    /// 3.11 has no entry frames. Each call of the interpreter has a `_PyCFrame` on the native stack
+    /// instead. These are the current one and the two outside it.
+    calls: [u64; 3],
 }
 
 impl Walk {

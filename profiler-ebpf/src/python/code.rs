@@ -2,7 +2,7 @@
 
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
 use profiler_common::event::{Header, PythonCode, kind};
-use profiler_common::python::{self, Description, KnownCode, PIECE_BYTES};
+use profiler_common::python::{self, KnownCode, PIECE_BYTES};
 
 use super::scratch::{Recent, Scratch};
 use super::{CONTINUE, STOP, repeat};
@@ -52,8 +52,7 @@ fn read_identity(scratch: &mut Scratch) -> bool {
 #[inline(never)]
 fn read_description(scratch: &mut Scratch) -> bool {
     let Recent { code, id, .. } = scratch.identified;
-    let description = Description::read(&mut scratch.memory, &scratch.layout, code, id);
-    description.map(|it| scratch.description = it).is_some()
+    scratch.description.read(&mut scratch.memory, &scratch.layout, code, id).is_some()
 }
 
 extern "C" fn send_piece(_: u64, scratch: &mut &mut Scratch) -> u64 {

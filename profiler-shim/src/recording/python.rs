@@ -27,7 +27,8 @@ pub fn describe(ring: &Ring, layout: &Layout, address: u64, id: u64) -> Option<(
 #[cold]
 #[inline(never)]
 fn send(ring: &Ring, layout: &Layout, address: u64, id: u64) -> Option<()> {
-    let mut description = Description::read(&mut Own, layout, address, id)?;
+    let mut description = Description::default();
+    description.read(&mut Own, layout, address, id)?;
     while let Some(source) = description.next_piece() {
         // SAFETY: the bytes belong to the code, and a `Code` has no padding.
         let (bytes, code) = unsafe {

@@ -85,7 +85,7 @@ struct Extent {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<String>,
 
-    /// The stages of the hints or leaks section to run [default: all]
+    /// The stages of the hints, leaks or python section to run [default: all]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     stages: Vec<String>,
 
@@ -265,7 +265,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Leaks => {
                 leaks::run(&bench, workspace, &options.extent, options.sample.as_deref())?;
             }
-            Section::Python => python::run(&bench, workspace)?,
+            Section::Python => python::run(&bench, workspace, &options.extent)?,
             Section::Fleet => fleet::run(&bench, options.processes, options.churn)?,
         }
     }

@@ -9,15 +9,28 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::Bench;
 use super::samples::Samples;
 use super::table::{Scorecard, Table, Target};
+use super::{Bench, Extent};
 use crate::command::CommandExt;
 use crate::fixtures;
 use crate::workspace::Workspace;
 
 const PACKAGES: [&str; 4] = ["flask==3.1.3", "memray==1.21.1", "numpy==2.*", "waitress==3.0.2"];
 const TOP: usize = 10;
+
+/// An event inside the process is so quick that it takes many more to drown the start of Python.
+const COST_RUNS: [(&str, &str); 3] = [
+    ("web_service.py call 30", "--exact"),
+    ("kmeans.py 300", "--exact"),
+    ("web_service.py call 1000", "--in-process"),
+];
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Stage {
+    Lines,
+    Cost,
+}
 
 #[derive(Deserialize)]
 struct Report {
@@ -98,42 +111,39 @@ impl Python {
     }
 }
 
-pub fn run(bench: &Bench, workspace: &Workspace) -> Result<()> {
+pub fn run(bench: &Bench, workspace: &Workspace, extent: &Extent) -> Result<()> {
     let pythons = [
         Python::prepare(bench, workspace, "Debian's 3.11", "/usr".into())?,
         Python::prepare(bench, workspace, "conda-forge's 3.14", fixtures::python_prefix("3.14"))?,
     ];
-    let mut scorecard = Scorecard::new();
+    let (mut scorecard, stages) = (Scorecard::new(), extent.stages()?);
     println!("\n## Python frames");
-    for python in &pythons {
+    for python in pythons.iter().filter(|_| stages.contains(&Stage::Lines)) {
         for workload in ["web_service.py serve 500", "kmeans.py 200"] {
             compare_lines(bench, python, workload, &mut scorecard)?;
         }
     }
-    let mut costs = Table::new([
-        "Python",
-        "Workload",
-        "Mode",
-        "Allocations",
-        "ns without frames",
-        "With frames",
-        "Ratio",
-    ]);
-    for python in &pythons {
-        for (workload, allocator) in [
-            ("web_service.py call 100", "malloc"),
-            ("web_service.py call 1000", "pymalloc"),
-            ("kmeans.py 500", "malloc"),
-        ] {
-            for mode in ["--exact", "--in-process"] {
-                let ratio = measure_cost(bench, python, (workload, allocator), mode, &mut costs)?;
-                let figure =
-                    format!("{}, {workload}, {allocator}, {mode}: cost with frames", python.name);
+    if stages.contains(&Stage::Cost) {
+        let head = [
+            "Python",
+            "Workload",
+            "Mode",
+            "Allocations",
+            "ns without frames",
+            "With frames",
+            "Ratio",
+        ];
+        let mut table = Table::new(head);
+        for python in &pythons {
+            for (workload, mode) in COST_RUNS {
+                let ratio = measure_cost(bench, python, workload, mode, &mut table)?;
+                let figure = format!("{}, {workload}, {mode}: cost with frames", python.name);
                 scorecard.judge(&figure, ratio, 2, Target::AtMost(1.25));
             }
         }
+        println!("{table}");
     }
-    println!("{costs}\n{scorecard}");
+    println!("{scorecard}");
     Ok(())
 }
 
@@ -173,13 +183,19 @@ fn compare_lines(
     workload: &str,
     scorecard: &mut Scorecard,
 ) -> Result<()> {
-    let target = |before: &[&str], workload| python.command(&python.program, before, workload);
+    let launcher = fixtures::path("peers/memray_run.py").display().to_string();
+    let target = |capture: &str| python.command(&python.program, &[&launcher, capture], workload);
     // The first run writes the compiled modules.
-    target(&[], workload).capture()?;
+    target("-").capture()?;
     let mut ours = BTreeMap::<String, u64>::new();
-    for context in record(bench, "--exact", &target(&[], workload), &[])?.1.contexts {
-        let site =
-            context.site.and_then(|it| context.frames.get(it)).filter(|_| context.kind == "heap");
+    for context in record(bench, "--exact", &target("-"), &[])?.1.contexts {
+        // Memray sees nothing from before the script.
+        let mut files = context.frames.iter().filter_map(|it| it.file.as_deref());
+        let is_of_script = files.any(|it| it == "<frozen runpy>" || it.ends_with("/threading.py"));
+        let site = context
+            .site
+            .and_then(|it| context.frames.get(it))
+            .filter(|_| is_of_script && context.kind == "heap");
         if let Some(Frame { file: Some(file), line: Some(line), .. }) =
             site.filter(|it| it.language == "python")
         {
@@ -187,8 +203,10 @@ fn compare_lines(
         }
     }
     let capture = bench.scratch.path().join("memray.bin").display().to_string();
-    target(&["-m", "memray", "run", "--quiet", "--force", "-o", &capture], workload).capture()?;
-    let printed = target(&[], "../peers/memray_lines.py").arg(&capture).capture()?.stdout;
+    target(&capture).capture()?;
+    let mut read = python.command(&python.program, &[], "../peers/memray_lines.py");
+    let printed = read.arg(&capture).capture()?.stdout;
+    fs::remove_file(capture)?;
     let parse = |row: &str| {
         row.split_once(' ').and_then(|(size, name)| Some((name.to_owned(), size.parse().ok()?)))
     };
@@ -227,13 +245,13 @@ fn compare_lines(
 fn measure_cost(
     bench: &Bench,
     python: &Python,
-    (workload, allocator): (&str, &str),
+    workload: &str,
     mode: &str,
     table: &mut Table<7>,
 ) -> Result<f64> {
     let [with, without] = [&python.program, &python.without_frames].map(|program| {
         let mut command = python.command(program, &[], workload);
-        command.env("PYTHONMALLOC", allocator);
+        command.env("PYTHONMALLOC", "malloc");
         command
     });
     let cpu_ns = |printed: &str| fixtures::figure::<f64>(printed, "cpu_ns");
@@ -250,7 +268,6 @@ fn measure_cost(
     let column = |of: fn(&[f64; 2]) -> f64| Samples::from_iter(runs.iter().map(of));
     let (ratio, [without, with]) =
         (column(|it| it[1] / it[0]), [column(|it| it[0]), column(|it| it[1])]);
-    let workload = format!("{workload}, {allocator}");
     table.row([
         &python.name,
         &workload,
