@@ -178,9 +178,9 @@ fn a_diff_shows_growth_in_red_and_what_has_gone_in_blue() {
 fn search_finds_a_name_in_each_form_in_which_it_is_shown() {
     let string = "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >";
     let mut snapshot = synthetic::service(41);
-    snapshot.locations[2].frames[0].function = format!("archive[abi:cxx11]({string})").into();
+    snapshot.locations[2].frames[0].function = format!("archive[abi:cxx11]({string})");
     let frame = &mut snapshot.locations[3].frames[0];
-    frame.function = format!("Cache<{}>::put()", "Key".repeat(40)).into();
+    frame.function = format!("Cache<{}>::put()", "Key".repeat(40));
     frame.source.as_mut().unwrap().file = "/src/cache/cache.cc".into();
     let mut page = Page::of(&[("app", &snapshot)], "report .");
 
