@@ -2,6 +2,7 @@
 
 mod arch;
 pub mod cgroup;
+mod code;
 pub mod elf;
 pub mod export;
 pub mod file;

@@ -44,7 +44,8 @@ pub enum Readable {
 }
 
 pub struct Entry {
-    frames: FxHashMap<u64, Vec<Frame>>,
+    /// By offset.
+    locations: FxHashMap<u64, Location>,
     frame_bytes: usize,
     pub readable: Readable,
     pub has_warned: bool,
@@ -55,26 +56,26 @@ pub struct Entry {
 
 impl Entry {
     fn new() -> Self {
-        let (frames, frame_bytes, readable, has_warned) = Default::default();
+        let (locations, frame_bytes, readable, has_warned) = Default::default();
         let now = Instant::now();
-        Self { frames, frame_bytes, readable, has_warned, since: now, used: now }
+        Self { locations, frame_bytes, readable, has_warned, since: now, used: now }
     }
 
-    pub fn frames_at(&self, offset: u64) -> Option<&Vec<Frame>> {
-        self.frames.get(&offset)
+    pub fn location_at(&self, offset: u64) -> Option<&Location> {
+        self.locations.get(&offset)
     }
 
     pub fn add(&mut self, locations: Vec<Location>) {
-        for Location { offset, frames, .. } in locations {
-            self.frame_bytes += bytes_of(&frames);
-            self.frames.insert(offset, frames);
+        for location in locations {
+            self.frame_bytes += bytes_of(&location);
+            self.locations.insert(location.offset, location);
         }
     }
 
     /// Lets those frames be symbolized again, since debug info may have been installed meanwhile.
     pub fn forget_frames_without_debug_info(&mut self) {
-        self.frames.retain(|_, frames| has_debug_info(frames));
-        self.frame_bytes = self.frames.values().map(|frames| bytes_of(frames)).sum();
+        self.locations.retain(|_, it| has_debug_info(&it.frames));
+        self.frame_bytes = self.locations.values().map(bytes_of).sum();
         (self.readable, self.since) = (Readable::Whole, Instant::now());
     }
 
@@ -106,7 +107,7 @@ impl Cache {
         for (key, mut entry) in entries {
             if entry.bytes(&key) > remaining && entry.has_warned {
                 // Drop its frames, but remember that the file is damaged.
-                (entry.frames, entry.frame_bytes) = Default::default();
+                (entry.locations, entry.frame_bytes) = Default::default();
             }
             if let Some(left) = remaining.checked_sub(entry.bytes(&key)) {
                 remaining = left;
@@ -121,8 +122,14 @@ pub fn has_debug_info(frames: &[Frame]) -> bool {
     frames.first().is_some_and(|frame| frame.source.is_some())
 }
 
-/// The memory that one location's frames take.
-pub fn bytes_of(frames: &[Frame]) -> usize {
+/// The memory that one location takes.
+pub fn bytes_of(Location { frames, flow, .. }: &Location) -> usize {
+    let flow = flow
+        .as_deref()
+        .map_or(0, |it| size_of_val(it) + size_of_val(&it.routes[..]) + it.inlined_wrappers.len());
     let text = |it: &Frame| it.function.len() + it.source.as_ref().map_or(0, |at| at.file.len());
-    size_of::<(u64, Vec<Frame>)>() + size_of_val(frames) + frames.iter().map(text).sum::<usize>()
+    size_of::<(u64, Location)>()
+        + flow
+        + size_of_val(&frames[..])
+        + frames.iter().map(text).sum::<usize>()
 }

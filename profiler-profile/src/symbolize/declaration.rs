@@ -5,7 +5,10 @@ use std::collections::hash_map::Entry;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use gimli::{AttributeValue, DebugInfoOffset, Dwarf, Unit, UnitHeader, UnitOffset, UnitRef};
+use gimli::{
+    AttributeValue, DebugInfoOffset, DebuggingInformationEntry, DwAt, Dwarf, Unit, UnitHeader,
+    UnitOffset, UnitRef,
+};
 use rustc_hash::FxHashMap;
 
 use super::sections::Reader;
@@ -32,18 +35,16 @@ impl Declarations {
         Self { supplement: dwarf.sup.clone().map(Units::new), main: Units::new(dwarf) }
     }
 
+    pub fn entry<'a>(&'a self, unit: UnitRef<'a, Reader>, offset: UnitOffset) -> EntryRef<'a> {
+        EntryRef { files: self, first_unit: unit, other_unit: None, offset }
+    }
+
     /// The declaration of the function, real or inlined, whose entry is at `offset`.
-    pub fn of(
-        &self,
-        first_unit: UnitRef<Reader>,
-        mut offset: UnitOffset,
-    ) -> gimli::Result<Declaration> {
-        let mut found = Declaration::default();
-        let mut other_unit: Option<(&Units, Rc<Unit<_>>)> = None;
+    pub fn of(&self, unit: UnitRef<Reader>, offset: UnitOffset) -> gimli::Result<Declaration> {
+        let (mut found, mut at) = (Declaration::default(), self.entry(unit, offset));
         for _ in 0..MAX_CHAIN {
-            let unit =
-                other_unit.as_ref().map_or(first_unit, |(file, it)| it.unit_ref(&file.dwarf));
-            let entry = unit.entry(offset)?;
+            let unit = at.unit();
+            let entry = unit.entry(at.offset)?;
             let string = |name| unit.attr_string(entry.attr_value(name)?).ok();
             let line = || entry.attr(gimli::DW_AT_decl_line)?.udata_value()?.try_into().ok();
             found = Declaration {
@@ -57,29 +58,61 @@ impl Declarations {
                 break;
             }
             let origin = entry.attr_value(gimli::DW_AT_abstract_origin);
-            let (file, next) = match origin.or_else(|| entry.attr_value(gimli::DW_AT_specification))
-            {
-                Some(AttributeValue::UnitRef(next)) => {
-                    offset = next;
-                    continue;
-                }
-                // A split file has one unit, and its offsets mean nothing in the main file.
-                Some(AttributeValue::DebugInfoRef(next)) if unit.dwo_id.is_some() => {
-                    offset = next.to_unit_offset(&unit.header).ok_or(dangling(next))?;
-                    continue;
-                }
-                Some(AttributeValue::DebugInfoRef(next)) => {
-                    (other_unit.as_ref().map_or(&self.main, |&(file, _)| file), next)
-                }
-                Some(AttributeValue::DebugInfoRefSup(next)) => {
-                    (self.supplement.as_ref().ok_or(dangling(next))?, next)
-                }
-                _ => break,
-            };
-            let (unit, next) = file.resolve(next)?;
-            (other_unit, offset) = (Some((file, unit)), next);
+            match at.resolve(origin.or_else(|| entry.attr_value(gimli::DW_AT_specification)))? {
+                Some(next) => at = next,
+                None => break,
+            }
         }
         Ok(found)
+    }
+}
+
+/// An entry, which references may have led to in another unit or file.
+#[derive(Clone)]
+pub struct EntryRef<'a> {
+    files: &'a Declarations,
+    first_unit: UnitRef<'a, Reader>,
+    other_unit: Option<(&'a Units, Rc<Unit<Reader>>)>,
+    pub offset: UnitOffset,
+}
+
+impl EntryRef<'_> {
+    pub fn unit(&self) -> UnitRef<'_, Reader> {
+        self.other_unit.as_ref().map_or(self.first_unit, |(file, it)| it.unit_ref(&file.dwarf))
+    }
+
+    pub fn read(&self) -> Option<DebuggingInformationEntry<Reader>> {
+        self.unit().entry(self.offset).ok()
+    }
+
+    /// Another entry of the same unit.
+    pub fn sibling(&self, offset: UnitOffset) -> Self {
+        Self { offset, ..self.clone() }
+    }
+
+    /// The entry that an attribute refers to.
+    pub fn follow(&self, attribute: DwAt) -> Option<Self> {
+        self.resolve(self.read()?.attr_value(attribute)).ok()?
+    }
+
+    fn resolve(&self, reference: Option<AttributeValue<Reader>>) -> gimli::Result<Option<Self>> {
+        let (file, next) = match reference {
+            Some(AttributeValue::UnitRef(next)) => return Ok(Some(self.sibling(next))),
+            // A split file has one unit, and its offsets mean nothing in the main file.
+            Some(AttributeValue::DebugInfoRef(next)) if self.unit().dwo_id.is_some() => {
+                let offset = next.to_unit_offset(&self.unit().header).ok_or(dangling(next))?;
+                return Ok(Some(self.sibling(offset)));
+            }
+            Some(AttributeValue::DebugInfoRef(next)) => {
+                (self.other_unit.as_ref().map_or(&self.files.main, |&(file, _)| file), next)
+            }
+            Some(AttributeValue::DebugInfoRefSup(next)) => {
+                (self.files.supplement.as_ref().ok_or(dangling(next))?, next)
+            }
+            _ => return Ok(None),
+        };
+        let (unit, offset) = file.resolve(next)?;
+        Ok(Some(Self { other_unit: Some((file, unit)), offset, ..*self }))
     }
 }
 

@@ -13,11 +13,12 @@ use gimli::{Dwarf, Unit, UnitHeader, UnitOffset, UnitRef, UnitType};
 use rustc_hash::FxHashMap;
 
 use super::declaration::Declarations;
-use super::functions::{self, Functions};
+use super::functions::{self, Function, Functions};
 use super::intervals::Intervals;
 use super::lines::{self, Position, Sequence};
 use super::search::{FoundFile, Search};
 use super::sections::{self, Reader};
+use super::signature::{Inliners, Scope};
 use super::split::{SplitUnit, SplitUnits};
 use crate::snapshot::{Frame, SourcePosition};
 
@@ -38,6 +39,15 @@ struct CodeUnit {
     lines: OnceCell<Intervals<Sequence>>,
     split: OnceCell<Option<Box<SplitUnit>>>,
     functions: OnceCell<Option<Functions>>,
+    inliners: Inliners,
+}
+
+/// What a unit has for an address.
+struct Found<'a> {
+    skeleton: UnitRef<'a, Reader>,
+    unit: UnitRef<'a, Reader>,
+    sequence: &'a Sequence,
+    function: Option<&'a Function>,
 }
 
 impl<'a> DebugInfo<'a> {
@@ -66,8 +76,8 @@ impl<'a> DebugInfo<'a> {
             ranges.retain(|range| code.first(range.start).is_some());
             if !ranges.is_empty() {
                 unit_ranges.extend(ranges.into_iter().map(|range| (range, units.len())));
-                let (unit, lines, split, functions) = Default::default();
-                units.push(CodeUnit { header, unit, lines, split, functions });
+                let (unit, lines, split, functions, inliners) = Default::default();
+                units.push(CodeUnit { header, unit, lines, split, functions, inliners });
             }
         }
         Ok(Self {
@@ -88,7 +98,20 @@ impl<'a> DebugInfo<'a> {
         units.find_map(|(_, &index)| self.frames_in(&self.units[index], address, symbol))
     }
 
-    fn frames_in(&self, own: &CodeUnit, address: u64, symbol: Option<&str>) -> Option<Vec<Frame>> {
+    /// The functions of the frames at `address`, in the same order.
+    pub fn scopes_at(&self, address: u64) -> Vec<Scope<'_>> {
+        let scopes = self.unit_ranges.containing(address).find_map(|(_, &index)| {
+            let own = &self.units[index];
+            let Found { unit, function, .. } = self.find(own, address)?;
+            let (function, declarations, inliners) = (function?, &self.declarations, &own.inliners);
+            let inlined = function.inlined_at(unit, address)?.into_iter().rev().map(|it| it.entry);
+            let entries = inlined.chain([function.entry]);
+            Some(entries.map(|entry| Scope { unit, entry, declarations, inliners }).collect())
+        });
+        scopes.unwrap_or_default()
+    }
+
+    fn find<'s>(&'s self, own: &'s CodeUnit, address: u64) -> Option<Found<'s>> {
         // The skeleton of a split unit has lines, but not the functions that they belong to.
         let parse = || self.dwarf.unit(own.header.clone()).ok().map(Box::new);
         let skeleton = own.unit.get_or_init(parse).as_ref()?.unit_ref(&self.dwarf);
@@ -105,7 +128,11 @@ impl<'a> DebugInfo<'a> {
         };
         let functions = own.functions.get_or_init(|| Functions::read(unit, lines).ok()).as_ref()?;
         let function = functions.at(address, range, sequence);
+        Some(Found { skeleton, unit, sequence, function })
+    }
 
+    fn frames_in(&self, own: &CodeUnit, address: u64, symbol: Option<&str>) -> Option<Vec<Frame>> {
+        let Found { skeleton, unit, sequence, function } = self.find(own, address)?;
         let from_gcc = is_from_gcc(unit);
         let frame = |entry: Option<UnitOffset>, at: Position, symbol: Option<&str>| {
             let declared = match entry {

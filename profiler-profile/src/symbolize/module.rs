@@ -6,7 +6,7 @@ use super::dwarf::DebugInfo;
 use super::elf::Elf;
 use super::search::Search;
 use super::symbol_table::SymbolTables;
-use super::{ModuleSource, WorkerOptions};
+use super::{ModuleSource, WorkerOptions, flow};
 use crate::snapshot::{Frame, Location, Module, Segment};
 
 pub fn symbolize(
@@ -37,12 +37,16 @@ pub fn symbolize(
     let described = files().find(|it| !options.symbol_tables_only && it.elf.has_debug_info());
     let debug_info = described.and_then(|it| DebugInfo::new(it, &search).inspect_err(warn).ok());
 
-    for location in locations {
+    for location in &mut *locations {
         let Some(address) = Segment::vaddr_of(&module.segments, location.offset) else { continue };
         let symbol = symbols.name_at(address);
         let described = debug_info.as_ref().and_then(|info| info.frames_at(address, symbol));
         let named = || symbol.map(|name| vec![Frame { function: name.to_owned(), source: None }]);
         location.frames = described.or_else(named).unwrap_or_default();
+    }
+    if let Some(own) = own_elf {
+        let files = Vec::from_iter([own].into_iter().chain(separate.as_ref().map(|it| &it.elf)));
+        flow::analyze(module, &files, &symbols, debug_info.as_ref(), locations);
     }
     Ok(())
 }

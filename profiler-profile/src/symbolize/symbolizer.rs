@@ -79,7 +79,7 @@ impl Symbolizer {
         self.progress.clone()
     }
 
-    /// Fills in [`Location::frames`], given a source for each of the snapshot's modules.
+    /// Fills in [`Location::frames`] and [`Location::flow`], given a source for each of the snapshot's modules.
     ///
     /// A module without a source is searched for by its build id. Existing frames are only ever
     /// replaced by better ones.
@@ -135,7 +135,7 @@ impl Symbolizer {
         mut locations: Vec<&mut Location>,
         left: &mut SnapshotBudget,
     ) -> Result<()> {
-        locations.retain(|location| !has_debug_info(&location.frames));
+        locations.retain(|location| !has_debug_info(&location.frames) || location.flow.is_none());
         if locations.is_empty() {
             return Ok(());
         }
@@ -145,7 +145,7 @@ impl Symbolizer {
             entry.forget_frames_without_debug_info();
         }
         let mut offsets: Vec<_> = locations.iter().map(|location| location.offset).collect();
-        offsets.retain(|&offset| entry.frames_at(offset).is_none());
+        offsets.retain(|&offset| entry.location_at(offset).is_none());
         offsets.sort_unstable();
         offsets.dedup();
 
@@ -180,13 +180,18 @@ impl Symbolizer {
         }
 
         for location in locations {
-            let found = entry.frames_at(location.offset);
-            if let Some(found) = found.filter(|it| has_debug_info(it) || location.frames.is_empty())
-            {
-                match left.name_bytes.checked_sub(bytes_of(found)) {
-                    Some(rest) => (left.name_bytes, location.frames) = (rest, found.clone()),
-                    None => left.is_exceeded = true,
-                }
+            let Some(found) = entry.location_at(location.offset) else { continue };
+            let Some(rest) = left.name_bytes.checked_sub(bytes_of(found)) else {
+                left.is_exceeded = true;
+                continue;
+            };
+            left.name_bytes = rest;
+            let is_better = has_debug_info(&found.frames) && !has_debug_info(&location.frames);
+            if is_better || location.frames.is_empty() {
+                location.frames.clone_from(&found.frames);
+            }
+            if found.flow.is_some() && (is_better || location.flow.is_none()) {
+                location.flow.clone_from(&found.flow);
             }
         }
         Ok(())

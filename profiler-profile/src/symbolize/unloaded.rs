@@ -60,6 +60,7 @@ impl Unloaded {
         state.symbolize(symbolizer);
         for (&index, location) in self.indices.iter().zip(&state.part.locations) {
             all[index as usize].frames.clone_from(&location.frames);
+            all[index as usize].flow.clone_from(&location.flow);
         }
     }
 }

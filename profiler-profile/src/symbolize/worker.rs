@@ -49,7 +49,7 @@ pub fn serve(options: &WorkerOptions) -> Result<()> {
     module::symbolize(module, source.as_ref(), options, &mut snapshot.locations)?;
 
     // The parent keeps the answer in memory, so its size must be bounded.
-    let bytes: usize = snapshot.locations.iter().map(|at| cache::bytes_of(&at.frames)).sum();
+    let bytes: usize = snapshot.locations.iter().map(cache::bytes_of).sum();
     ensure!(bytes <= MAX_NAME_BYTES, "its names take more than {} MiB", MAX_NAME_BYTES >> 20);
     snapshot.write_to(File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
     Ok(write!(parent, "{}", crate::os::peak_resident_bytes()?)?)

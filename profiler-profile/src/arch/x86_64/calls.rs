@@ -117,7 +117,7 @@ fn constant(instruction: &Instruction, previous: &Instruction) -> Option<u8> {
     value.map(|value| value as u8)
 }
 
-fn instructions(code: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
+pub(super) fn instructions(code: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
     Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter()
 }
 
@@ -131,7 +131,7 @@ fn target(instruction: &Instruction) -> Target {
     }
 }
 
-fn last_byte(instruction: &Instruction) -> u64 {
+pub(super) fn last_byte(instruction: &Instruction) -> u64 {
     instruction.next_ip().wrapping_sub(1)
 }
 

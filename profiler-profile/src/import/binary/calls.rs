@@ -6,9 +6,9 @@ use profiler_memprof::hash;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Binary;
-use super::code::{Code, Function};
 use super::exceptions::ExceptionTables;
 use crate::arch;
+use crate::code::{Code, Function};
 use crate::snapshot::{Frame, is_operator_new};
 use crate::symbolize::Symbolizer;
 

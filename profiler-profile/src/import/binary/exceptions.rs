@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gimli::{
-    BaseAddresses, CieOrFde, DwEhPe, EhFrame, EndianSlice, LittleEndian, Pointer, Reader,
-    UnwindSection, constants,
-};
-use object::{Object, ObjectSection};
+use gimli::{DwEhPe, EndianSlice, LittleEndian, Pointer, Reader, constants};
+
+use crate::code::{section, unwindable_functions};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -22,19 +20,9 @@ pub struct ExceptionTables {
 impl ExceptionTables {
     /// Leaves out what it cannot parse, as the tables only explain why a call has no hint.
     pub fn read(file: &object::File) -> Self {
-        let section = |name| {
-            let section = file.section_by_name(name)?;
-            Some((section.address(), section.data().ok()?))
-        };
         let mut tables = Self::default();
-        let Some((address, data)) = section(".eh_frame") else { return tables };
-        let (lsdas_address, lsdas) = section(".gcc_except_table").unwrap_or_default();
-        let bases = BaseAddresses::default().set_eh_frame(address);
-        let eh_frame = EhFrame::new(data, LittleEndian);
-        let mut entries = eh_frame.entries(&bases);
-        while let Ok(Some(entry)) = entries.next() {
-            let CieOrFde::Fde(partial) = entry else { continue };
-            let Ok(fde) = partial.parse(EhFrame::cie_from_offset) else { continue };
+        let (lsdas_address, lsdas) = section(file, ".gcc_except_table").unwrap_or_default();
+        unwindable_functions(file, |fde| {
             tables.functions.push((fde.initial_address(), fde.len()));
             if let Some(Pointer::Direct(lsda)) = fde.lsda()
                 && let Some(lsda) = lsdas.get(lsda.wrapping_sub(lsdas_address) as usize..)
@@ -44,7 +32,7 @@ impl ExceptionTables {
                 let ranges = ranges.into_iter().flatten();
                 tables.guarded.extend(ranges.map(|it| (absolute(it.start), absolute(it.end))));
             }
-        }
+        });
         tables
     }
 

@@ -1,7 +1,6 @@
 //! A binary that the user gave with `--binary`, used to symbolize the frames of LLVM's files.
 
 mod calls;
-mod code;
 mod exceptions;
 
 use std::path::Path;

@@ -2,7 +2,12 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use gimli::{
+    BaseAddresses, CieOrFde, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian,
+    UnwindSection,
+};
 use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
 use rustc_hash::FxHashMap;
 
@@ -16,6 +21,8 @@ pub struct Code<'a> {
     pub is_stripped: bool,
     /// The symbols that the loader puts into the slots of the GOT.
     imports: FxHashMap<u64, Callee<'a>>,
+    /// The sections of the PLT.
+    stub_sections: Vec<Range<u64>>,
 }
 
 /// A function and all of its symbols.
@@ -62,7 +69,33 @@ impl<'a> Code<'a> {
             Some((slot, Callee { name: Some(symbol.name().ok()?), address }))
         };
         let imports = file.dynamic_relocations().into_iter().flatten().filter_map(import).collect();
-        Self { sections, functions, is_stripped: file.symbol_table().is_none(), imports }
+        let stubs = [".plt", ".plt.sec", ".plt.got"].iter().filter_map(|name| section(file, name));
+        let stub_sections =
+            stubs.map(|(at, code)| at..at.saturating_add(code.len() as u64)).collect();
+        Self {
+            sections,
+            functions,
+            is_stripped: file.symbol_table().is_none(),
+            imports,
+            stub_sections,
+        }
+    }
+
+    pub fn sections(&self) -> impl Iterator<Item = (u64, &'a [u8])> {
+        self.sections.iter().map(|(&address, &code)| (address, code))
+    }
+
+    pub fn import_slots(&self) -> impl Iterator<Item = u64> {
+        self.imports.keys().copied()
+    }
+
+    /// The addresses at which an entry of the PLT may begin.
+    pub fn stubs(&self) -> impl Iterator<Item = u64> {
+        self.stub_sections.iter().flat_map(|it| it.clone().step_by(arch::STUB_ALIGNMENT))
+    }
+
+    pub fn is_in_stub(&self, address: u64) -> bool {
+        self.stub_sections.iter().any(|it| it.contains(&address))
     }
 
     /// The ranges to disassemble: each function, and in a stripped binary what lies between too.
@@ -89,7 +122,7 @@ impl<'a> Code<'a> {
     }
 
     /// Up to `size` bytes of code at `address`.
-    fn bytes(&self, address: u64, size: u64) -> &'a [u8] {
+    pub fn bytes(&self, address: u64, size: u64) -> &'a [u8] {
         let section = self.sections.range(..=address).next_back();
         let rest = section.and_then(|(start, code)| code.get((address - start) as usize..));
         rest.map_or(&[], |rest| &rest[..rest.len().min(size as usize)])
@@ -110,5 +143,32 @@ impl<'a> Code<'a> {
             Target::Unknown => None,
         };
         callee.unwrap_or_default()
+    }
+}
+
+/// A section's address and contents.
+pub fn section<'a>(file: &object::File<'a>, name: &str) -> Option<(u64, &'a [u8])> {
+    let section = file.section_by_name(name)?;
+    Some((section.address(), section.data().ok()?))
+}
+
+/// Visits each function in `.eh_frame`, which a stripped binary still has, up to any damage.
+pub fn unwindable_functions<'a>(
+    file: &object::File<'a>,
+    mut visit: impl FnMut(FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>),
+) {
+    let Some((address, data)) = section(file, ".eh_frame") else { return };
+    let bases = BaseAddresses::default().set_eh_frame(address);
+    let eh_frame = EhFrame::new(data, LittleEndian);
+    let (mut entries, mut common) = (eh_frame.entries(&bases), FxHashMap::default());
+    while let Ok(Some(entry)) = entries.next() {
+        match entry {
+            CieOrFde::Cie(entry) => drop(common.insert(entry.offset(), entry)),
+            CieOrFde::Fde(partial) => {
+                let missing = gimli::Error::NotCieId(0);
+                let entry = partial.parse(|_, _, at| common.get(&at.0).cloned().ok_or(missing));
+                entry.into_iter().for_each(&mut visit);
+            }
+        }
     }
 }
