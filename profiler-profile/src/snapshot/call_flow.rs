@@ -43,6 +43,9 @@ pub struct CallFlow {
     /// wrapper if they hold the size. Inlined code has no arguments of its own to follow.
     #[prost(bytes = "vec", tag = "9")]
     pub inlined_wrappers: Vec<u8>,
+    /// Whether the function has no name, and the shape of one that grows a standard container.
+    #[prost(bool, tag = "10")]
+    pub grows_container: bool,
 }
 
 /// A function that a call leads to, directly or through tail calls, which leave no frames.

@@ -28,6 +28,8 @@ pub struct Place<'a> {
     pub offset: u64,
     /// Inlined callees first, the real function last.
     pub frames: &'a [Frame],
+    /// See [`CallFlow::grows_container`](super::CallFlow::grows_container).
+    pub grows_container: bool,
 }
 
 /// One or more measured contexts whose symbolized stacks are equal.
@@ -193,7 +195,8 @@ impl<'a> Places<'a> {
 
     fn intern(&mut self, location: &Location, frames: &'a [Frame]) -> u32 {
         let module = location.module.map(|module| self.binary_of_module[module as usize]);
-        let place = Place { module, offset: location.offset, frames };
+        let grows_container = location.flow.as_ref().is_some_and(|it| it.grows_container);
+        let place = Place { module, offset: location.offset, grows_container, frames };
         let key = match place.has_source() {
             true => PlaceKey::Source(frames),
             false => PlaceKey::Offset(place.offset),

@@ -5,10 +5,11 @@ mod flow;
 mod references;
 
 pub use calls::{Constants, Target, constant_arguments, outgoing_calls, slot_of_stub};
-pub use flow::{Effect, FunctionFlow, Value, reads_result};
+pub use flow::{Effect, FunctionFlow, Value, reads_result, tests_byte_groups};
 pub use object::elf::{
     EM_X86_64 as ELF_MACHINE, R_X86_64_GLOB_DAT as RELOC_GLOB_DAT,
     R_X86_64_IRELATIVE as RELOC_IRELATIVE, R_X86_64_JUMP_SLOT as RELOC_JUMP_SLOT,
+    R_X86_64_RELATIVE as RELOC_RELATIVE,
 };
 pub use references::references;
 

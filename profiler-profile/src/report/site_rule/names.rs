@@ -13,9 +13,9 @@ use crate::symbolize::demangle;
 const ALLOCATORS: &str = "
     strdup __strdup strndup __strndup wcsdup reallocarray
     xmalloc xcalloc xrealloc xreallocarray xzalloc xnmalloc xnrealloc x2realloc x2nrealloc xpalloc
-    xmallocz xmemdup xmemdupz xstrdup xstrndup xasprintf xvasprintf xmmap
+    xmallocz xmallocz_gently xmemdup xmemdupz xstrdup xstrndup xasprintf xvasprintf xmmap
     zmalloc zcalloc zrealloc zstrdup zmalloc_usable zcalloc_usable zrealloc_usable ztrymalloc
-    ztrycalloc ztryrealloc ztrymalloc_usable ztrycalloc_usable ztryrealloc_usable
+    zcalloc_num ztrycalloc ztryrealloc ztrymalloc_usable ztrycalloc_usable ztryrealloc_usable
     ngx_alloc ngx_calloc ngx_memalign ngx_palloc ngx_pnalloc ngx_pcalloc ngx_pmemalign
     ngx_palloc_small ngx_palloc_large ngx_palloc_block
     sqlite3_malloc sqlite3_malloc64 sqlite3_realloc sqlite3_realloc64 sqlite3Malloc sqlite3MallocZero
@@ -79,7 +79,7 @@ impl Role {
             Self::Exempt
         } else if is_among(&names.added) || frame.is_some_and(|it| is_allocator(&it.function)) {
             Self::Allocator
-        } else if frame.is_some_and(is_standard)
+        } else if frame.map_or(place.grows_container, is_standard)
             || library.is_some_and(|name| STANDARD_LIBRARIES.iter().any(|it| name.starts_with(it)))
             || names.inferred.iter().any(|name| *name == *shown)
         {

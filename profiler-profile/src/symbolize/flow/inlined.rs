@@ -118,7 +118,7 @@ impl<'a> InlinedWrappers<'a> {
         let range = program.function_around(copy)?;
         let calls = self.copies.entry(copy).or_insert_with(|| {
             let function = Function::new(program, range);
-            let judged = function.flow.iter().flat_map(|it| it.wrapping_arguments());
+            let judged = function.wrapper_flow().into_iter().flat_map(|it| it.wrapping_arguments());
             let name = self.symbols.name_at(copy);
             judged
                 .filter_map(|(at, sizes)| Some((self.debug_info.frames_at(at, name)?, sizes)))

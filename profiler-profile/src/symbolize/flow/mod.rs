@@ -3,6 +3,7 @@
 //! What is found for a call depends only on the module's files, never on the other calls of the
 //! request. So it can be cached, and a stack keeps its site for as long as the build runs.
 
+mod containers;
 mod inlined;
 mod library;
 mod program;
@@ -23,6 +24,8 @@ use program::{Program, Reached};
 
 /// Names matter more than sites, so the analysis gives up long before the worker's timeout.
 const MAX_TIME: Duration = Duration::from_secs(10);
+/// A larger function does too much else to be a wrapper.
+const MAX_WRAPPER_BYTES: u64 = 1536;
 /// The calls of a larger function are not decoded.
 const MAX_FUNCTION_BYTES: usize = 1 << 20;
 
@@ -51,7 +54,9 @@ pub fn analyze(
             if Instant::now() > deadline {
                 break;
             }
-            let call = function.call(&mut program, address);
+            let mut call = function.call(&mut program, address);
+            call.flow.grows_container = location.frames.is_empty()
+                && containers::grows_container(&mut program, &function, address, &call);
             let wrappers =
                 inlined.as_mut().map(|it| it.at(&mut program, address, &call, &location.frames));
             found.push((location, call, wrappers.unwrap_or_default()));
@@ -85,7 +90,7 @@ pub fn analyze(
 
 /// One function, decoded once for all of its calls.
 struct Function {
-    start: u64,
+    range: Range<u64>,
     flow: Option<FunctionFlow>,
     /// These two are keyed by the last byte of a call.
     targets: FxHashMap<u64, Target>,
@@ -98,6 +103,8 @@ struct Call {
     /// The mask of the arguments that never vary.
     constants: u8,
     reached: Vec<Reached>,
+    /// Whether it leads to an allocator function that is known by name.
+    is_allocator: bool,
 }
 
 impl Function {
@@ -105,18 +112,22 @@ impl Function {
         let code = Some(program.bytes(&range)).filter(|it| it.len() <= MAX_FUNCTION_BYTES);
         let (code, start) = (code.unwrap_or_default(), range.start);
         Self {
-            start,
             flow: program.flow(&range),
             targets: arch::outgoing_calls(code, start)
                 .map(|it| (it.last_byte, it.target))
                 .collect(),
             constants: arch::constant_arguments(code, start),
+            range,
         }
+    }
+
+    fn wrapper_flow(&self) -> Option<&FunctionFlow> {
+        self.flow.as_ref().filter(|_| self.range.end - self.range.start <= MAX_WRAPPER_BYTES)
     }
 
     fn links(&self, address: u64) -> (Links, Links) {
         let links = |it: &FunctionFlow| it.through_call(address, self.constants(address, 0));
-        self.flow.as_ref().and_then(links).unwrap_or_default()
+        self.wrapper_flow().and_then(links).unwrap_or_default()
     }
 
     /// The mask of a call's constant arguments whose low byte is at least `least`.
@@ -139,12 +150,17 @@ impl Function {
             sizes: sizes.into(),
             blocks: blocks.into(),
             reads_result: program.reads_result(address),
-            function: self.start,
+            function: self.range.start,
             allocator_sizes: allocator_sizes.into(),
             allocator_blocks: allocator_blocks.into(),
             ..CallFlow::default()
         };
-        Call { flow, constants: self.constants(address, 0), reached }
+        Call {
+            flow,
+            constants: self.constants(address, 0),
+            reached,
+            is_allocator: allocator.is_some(),
+        }
     }
 }
 

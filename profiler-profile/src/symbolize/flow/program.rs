@@ -1,18 +1,21 @@
 //! A module's functions, what its calls lead to, and what those callees do.
 
+use std::cell::OnceCell;
+use std::collections::VecDeque;
 use std::ops::Range;
 
+use object::{Object, RelocationFlags};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::library;
 use crate::arch::{self, Effect, FunctionFlow, Target};
-use crate::code::{Code, unwindable_functions};
+use crate::code::{Code, section, unwindable_functions};
 use crate::snapshot::{Links, WRAPPER_CALLERS};
 use crate::symbolize::intervals::Intervals;
 use crate::symbolize::symbol_table::SymbolTables;
 
-/// A larger function is not taken for a wrapper.
-const MAX_WRAPPER_BYTES: u64 = 4096;
+/// Values are not followed through a larger function.
+const MAX_FOLLOWED_BYTES: u64 = 4096;
 /// Nothing is assumed about the result of a larger callee.
 const MAX_HELPER_BYTES: u64 = 512;
 /// The limit on the functions that one call reaches through tail calls.
@@ -24,6 +27,12 @@ pub struct Program<'a> {
     code: Code<'a>,
     symbols: &'a SymbolTables,
     functions: Intervals<()>,
+    /// Rust calls its own functions through the GOT. These are their addresses, by slot.
+    local_slots: FxHashMap<u64, u64>,
+    constants: &'a [u8],
+    is_rust: OnceCell<bool>,
+    /// Whether the function at each address is Rust's `finish_grow`.
+    pub finish_grows: FxHashMap<u64, bool>,
     effects: FxHashMap<Target, Effect>,
     tail_calls: FxHashMap<u64, Vec<(Target, Links)>>,
 }
@@ -46,8 +55,28 @@ impl<'a> Program<'a> {
         let range = |start: u64, size| (start..start.saturating_add(size), ());
         unwindable_functions(file, |it| functions.push(range(it.initial_address(), it.len())));
         functions.extend(code.functions.iter().map(|(&start, it)| range(start, it.size)));
-        let (effects, tail_calls) = Default::default();
-        Self { code, symbols, functions: Intervals::new(functions), effects, tail_calls }
+        Self {
+            code,
+            symbols,
+            functions: Intervals::new(functions),
+            local_slots: local_slots(file),
+            constants: section(file, ".rodata").unwrap_or_default().1,
+            is_rust: OnceCell::new(),
+            finish_grows: FxHashMap::default(),
+            effects: FxHashMap::default(),
+            tail_calls: FxHashMap::default(),
+        }
+    }
+
+    /// Stripping leaves the text of a panic that every `Vec` can raise.
+    pub fn is_rust(&self) -> bool {
+        let text = &self.constants[..self.constants.len().min(MAX_SCANNED_BYTES)];
+        *self.is_rust.get_or_init(|| text.array_windows().any(|it| it == b"capacity overflow"))
+    }
+
+    fn direct(&self, target: Target) -> Target {
+        let Target::Slot(slot) = target else { return target };
+        self.local_slots.get(&slot).map_or(target, |&address| Target::Code(address))
     }
 
     pub fn function_around(&self, address: u64) -> Option<Range<u64>> {
@@ -64,12 +93,13 @@ impl<'a> Program<'a> {
 
     /// `None` if the function is too large.
     pub fn flow(&mut self, function: &Range<u64>) -> Option<FunctionFlow> {
-        let code = Some(self.bytes(function)).filter(|it| it.len() as u64 <= MAX_WRAPPER_BYTES)?;
+        let code = Some(self.bytes(function)).filter(|it| it.len() as u64 <= MAX_FOLLOWED_BYTES)?;
         Some(FunctionFlow::new(code, function.start, |target| self.effect(target)))
     }
 
     /// The callee's code, if the module has it, and its name.
     fn callee(&self, target: Target) -> (Option<Range<u64>>, Option<&str>) {
+        let target = self.direct(target);
         let callee = self.code.callee(target);
         let start = match target {
             Target::Code(address) if callee.name.is_none() => Some(address),
@@ -87,7 +117,7 @@ impl<'a> Program<'a> {
         let by_name = |target| {
             let (code, name) = self.callee(target);
             name.and_then(library::effect).unwrap_or(match target {
-                Target::Slot(_) if name.is_none() => Effect::of_unknown(),
+                Target::Slot(_) if name.is_none() && code.is_none() => Effect::of_unknown(),
                 _ => Effect { is_local: code.is_some(), ..Effect::default() },
             })
         };
@@ -105,12 +135,7 @@ impl<'a> Program<'a> {
 
     /// The callee first, and then what it reaches through tail calls.
     pub fn reached(&mut self, target: Target) -> Vec<Reached> {
-        let (mut all, mut due) = (
-            Vec::new(),
-            vec![(vec![target], Links::SAME)]
-                .into_iter()
-                .collect::<std::collections::VecDeque<_>>(),
-        );
+        let (mut all, mut due) = (Vec::new(), VecDeque::from([(vec![target], Links::SAME)]));
         while let Some((way, arguments)) = due.pop_front().filter(|_| all.len() < MAX_ROUTES) {
             let (code, name) = self.callee(way[way.len() - 1]);
             let (function, name) = (code.as_ref().map(|it| it.start), name.map(str::to_owned));
@@ -143,7 +168,7 @@ impl<'a> Program<'a> {
             }
             _ => None,
         };
-        let target = slot.map_or(target, Target::Slot);
+        let target = self.direct(slot.map_or(target, Target::Slot));
         self.code.callee(target).address.map_or(target, Target::Code)
     }
 
@@ -151,9 +176,8 @@ impl<'a> Program<'a> {
     pub fn callers(&self, wanted: &FxHashSet<Target>) -> FxHashMap<Target, u32> {
         // Calls through the PLT lead to stubs, which are themselves jumps through the slots.
         let mut identities = FxHashMap::from_iter(wanted.iter().map(|&it| (it, it)));
-        for alias in
-            self.code.import_slots().map(Target::Slot).chain(self.code.stubs().map(Target::Code))
-        {
+        let slots = self.code.import_slots().chain(self.local_slots.keys().copied());
+        for alias in slots.map(Target::Slot).chain(self.code.stubs().map(Target::Code)) {
             identities
                 .extend(Some((alias, self.identity(alias))).filter(|it| wanted.contains(&it.1)));
         }
@@ -177,4 +201,19 @@ impl<'a> Program<'a> {
         }
         callers.into_iter().map(|(target, known)| (target, known.len() as u32)).collect()
     }
+}
+
+fn local_slots(file: &object::File) -> FxHashMap<u64, u64> {
+    let (start, table) = section(file, ".got").unwrap_or_default();
+    let slots = (start..=u64::MAX).step_by(8).zip(table.as_chunks().0);
+    let mut slots = FxHashMap::from_iter(slots.map(|(at, &bytes)| (at, u64::from_le_bytes(bytes))));
+    // A linker may leave the address out of a slot that the loader fills anyway.
+    for (slot, relocation) in file.dynamic_relocations().into_iter().flatten() {
+        if relocation.flags() != (RelocationFlags::Elf { r_type: arch::RELOC_RELATIVE }) {
+            slots.remove(&slot);
+        } else if let Some(address) = slots.get_mut(&slot) {
+            *address = relocation.addend() as u64;
+        }
+    }
+    slots
 }

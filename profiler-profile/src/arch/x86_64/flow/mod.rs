@@ -104,19 +104,9 @@ impl FunctionFlow {
     /// The `sizes` and the `blocks` of a [`CallFlow`](crate::snapshot::CallFlow), for the call that
     /// ends at this byte. `constants` are its arguments that never vary.
     pub fn through_call(&self, call: u64, constants: u8) -> Option<(Links, Links)> {
-        let index = self.body.instructions.binary_search_by_key(&call, last_byte).ok()?;
-        let mut state = self.from_entry.calls.get(&index)?.clone();
-        let (mut sizes, mut blocks) = (self.sources(&state), Links::default());
-        for (way, argument) in state.arguments().into_iter().enumerate() {
-            blocks.0[way] = argument.copy;
-            if let Some(at) = argument.stack {
-                state.set_slot(at, Value { block: 1 << way, ..state.slot(at) });
-            }
-        }
-        let result = Value { block: RESULT, ..Value::default() };
-        state.return_from_call(result, self.body.callee(index).1.is_local);
-        let Walk { returned, accesses, .. } = self.body.walk(index + 1, state, State::has_block);
-
+        let (state, Walk { returned, accesses, .. }) = self.walk_from(call)?;
+        let (mut sizes, mut blocks) = (self.sources(state), Links::default());
+        blocks.0[..ARGUMENT_COUNT].copy_from_slice(&state.arguments().map(|it| it.copy));
         let Accesses { pointers, structures, .. } = self.from_entry.accesses;
         for (way, passed) in blocks.0.iter_mut().enumerate() {
             let is_returned = returned.is_some_and(|it| it.block >> way & 1 != 0);
@@ -132,6 +122,26 @@ impl FunctionFlow {
             }
         }
         Some((sizes, blocks))
+    }
+
+    /// The mask of the words of the first argument's structure that get a call's result.
+    pub fn filled_words(&self, call: u64) -> u8 {
+        self.walk_from(call).map_or(0, |(_, walk)| walk.accesses.filled_words)
+    }
+
+    /// The state before a call, and the walk that follows its block.
+    fn walk_from(&self, call: u64) -> Option<(&State, Walk)> {
+        let index = self.body.instructions.binary_search_by_key(&call, last_byte).ok()?;
+        let before = self.from_entry.calls.get(&index)?;
+        let mut state = before.clone();
+        for (way, argument) in before.arguments().into_iter().enumerate() {
+            if let Some(at) = argument.stack {
+                state.set_slot(at, Value { block: 1 << way, ..state.slot(at) });
+            }
+        }
+        let result = Value { block: RESULT, ..Value::default() };
+        state.return_from_call(result, self.body.callee(index).1.is_local);
+        Some((before, self.body.walk(index + 1, state, State::has_block)))
     }
 
     fn sources(&self, state: &State) -> Links {
@@ -289,6 +299,12 @@ impl Paths {
     fn take(&mut self) -> Option<(usize, State)> {
         self.due.pop_first().map(|index| (index, self.states[&index].clone()))
     }
+}
+
+/// Whether the code tests sixteen bytes at once, as a hash table does with its buckets' marks.
+pub fn tests_byte_groups(code: &[u8]) -> bool {
+    instructions(code, 0)
+        .any(|it| matches!(it.mnemonic(), Mnemonic::Pmovmskb | Mnemonic::Vpmovmskb))
 }
 
 /// Whether the code at a return address reads the result before it is lost or returned.

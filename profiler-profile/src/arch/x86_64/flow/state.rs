@@ -14,6 +14,8 @@ const MAX_SLOTS: usize = 48;
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct State {
     registers: [Value; 16],
+    /// The mask of the vector registers whose low word may be the block.
+    vectors_with_block: u32,
     /// Only those that hold something of interest, by their addresses.
     slots: Vec<(i32, Value)>,
     /// Whether the zero flag says that the block may be null.
@@ -32,6 +34,8 @@ pub struct Accesses {
     /// The block's address plus these is stored in the block.
     pub advanced_inside: u8,
     pub advanced_elsewhere: u8,
+    /// Which of the first eight words of the first argument's structure get the block.
+    pub filled_words: u8,
 }
 
 impl State {
@@ -51,7 +55,12 @@ impl State {
     }
 
     pub fn has_block(&self) -> bool {
-        self.registers.iter().chain(self.slots.iter().map(|it| &it.1)).any(|it| it.block != 0)
+        self.vectors_with_block != 0
+            || self
+                .registers
+                .iter()
+                .chain(self.slots.iter().map(|it| &it.1))
+                .any(|it| it.block != 0)
     }
 
     /// On the path where the allocation failed, its null is no block.
@@ -62,7 +71,8 @@ impl State {
 
     /// Adds what another path brings. Returns whether that is anything new.
     pub fn join(&mut self, other: &Self) -> bool {
-        let mut has_changed = false;
+        let mut has_changed = other.vectors_with_block & !self.vectors_with_block != 0;
+        self.vectors_with_block |= other.vectors_with_block;
         let mut join = |known: &mut Value, more: Value| {
             has_changed |= std::mem::replace(known, known.or(more)) != *known;
         };
@@ -159,7 +169,21 @@ impl State {
             }
             // Compilers gather neighbouring fields in a vector register, and store them together.
             (Movq | Vmovq | Pinsrq, _) if it.op0_register().is_xmm() => {
+                let register = 1 << it.op0_register().number();
+                if mnemonic != Pinsrq {
+                    self.vectors_with_block &= !register;
+                    self.vectors_with_block |=
+                        if second.block & RESULT != 0 { register } else { 0 };
+                }
                 return accesses.advanced_inside |= second.advanced;
+            }
+            (Movups | Movdqu | Movaps | Vmovups | Vmovdqu, _)
+                if it.op0_kind() == OpKind::Memory =>
+            {
+                if self.vectors_with_block >> it.op1_register().number() & 1 != 0 {
+                    self.note_filled_word(it, accesses);
+                }
+                return self.clear_written(it, info);
             }
             _ if (Cmova..=Cmovs).contains(&mnemonic) => first.or(second),
             _ => return self.clear_written(it, info),
@@ -200,6 +224,13 @@ impl State {
             if it.memory_displacement64() != 0 || it.memory_size().size() > 8 {
                 accesses.structures |= pointers;
             }
+        }
+    }
+
+    fn note_filled_word(&self, it: &Instruction, accesses: &mut Accesses) {
+        let is_in_first = self.register(it.memory_base()).copy & 1 != 0;
+        if is_in_first && it.memory_index() == Register::None && it.memory_displacement64() < 64 {
+            accesses.filled_words |= 1 << (it.memory_displacement64() / 8);
         }
     }
 
@@ -245,6 +276,9 @@ impl State {
         let address = self.address(it);
         if let Some(at) = address.stack {
             return self.set_slot(at, value);
+        }
+        if value.block & RESULT != 0 {
+            self.note_filled_word(it, accesses);
         }
         match address.block & RESULT {
             0 => accesses.advanced_elsewhere |= value.advanced,
