@@ -48,6 +48,7 @@ mod seccomp;
 mod sessions;
 mod shim;
 mod siblings;
+mod sites;
 mod stacks;
 mod stopped;
 mod store;

@@ -28,6 +28,7 @@ mod released;
 mod report_command;
 mod reports;
 mod scale;
+mod sites;
 mod snapshot_file;
 mod symbolize_command;
 mod symbolizer;

@@ -17,6 +17,6 @@ pub use json::{Object, nullable};
 pub use lab::{Lab, NOBODY, Recording, memprofd};
 pub use ledger::Ledger;
 pub use process::{Finished, PATIENCE, Process, poll_every, run, until};
-pub use profile::{Context, Profile};
+pub use profile::{Context, Frame, Profile};
 pub use service::Service;
 pub use terminal::Terminal;

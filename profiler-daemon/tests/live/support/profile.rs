@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use serde::Deserialize;
 
@@ -52,6 +53,8 @@ pub struct Context {
     #[serde(deserialize_with = "nullable")]
     pub leak_candidate: Option<Object>,
     pub frames: Vec<Frame>,
+    #[serde(rename = "site", deserialize_with = "nullable")]
+    pub site_index: Option<usize>,
     #[serde(deserialize_with = "nullable")]
     pub cut: Option<String>,
     pub alloc_count: u64,
@@ -103,11 +106,16 @@ pub struct Frame {
     pub inline: bool,
     #[serde(deserialize_with = "nullable")]
     pub module: Option<String>,
+    pub offset: u64,
 }
 
 impl Profile {
     pub fn all_under(path: &Path) -> Vec<Self> {
-        let json = run(memprofd().arg("report").arg(path).args(["--format", "json"])).stdout;
+        Self::reported(memprofd().arg("report").arg(path))
+    }
+
+    pub fn reported(report: &mut Command) -> Vec<Self> {
+        let json = run(report.args(["--format", "json"])).stdout;
         let report: Report = serde_json::from_str(&json).unwrap();
         assert_eq!(report.version, 1);
         report.processes
@@ -171,7 +179,11 @@ impl Context {
 }
 
 impl Frame {
-    fn site(&self) -> Option<&str> {
+    pub fn is_in(&self, module: &str) -> bool {
+        self.module.as_ref().is_some_and(|it| it.contains(module))
+    }
+
+    pub fn site(&self) -> Option<&str> {
         let mut identifiers = self.function.as_ref()?.split(['(', ':', '.']);
         identifiers.find(|identifier| identifier.starts_with("site_"))
     }

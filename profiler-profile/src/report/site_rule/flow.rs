@@ -28,7 +28,7 @@ pub fn wrapper_frames(view: &View, context: &MergedContext) -> usize {
                 0,
             ),
         };
-        if call.sizes != 0 && callers >= WRAPPER_CALLERS {
+        if callers >= WRAPPER_CALLERS {
             candidates = depth;
         }
         if flow.reads_result || call.blocks & !RESULT != 0 {
@@ -74,6 +74,8 @@ fn call_of(
         callers = callers.max(route.callers);
     }
     let callers = match direct {
+        // A function on the way has a size of its own, so its callers do not count.
+        _ if call.sizes == 0 => callee.callers,
         Some(_) => callers.max(callee.callers),
         None => callers.saturating_add(callee.callers),
     };

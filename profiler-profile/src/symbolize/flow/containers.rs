@@ -40,9 +40,14 @@ pub fn grows_container(
     let fills = |word| flow.filled_words(address) & word != 0;
     let name = callee.and_then(|it| it.name.as_deref()).unwrap_or_default();
     if name == "_Znwm" {
+        // It may also copy elements, which allocates.
         let names = callee_names(program, function);
         let calls = |part: &&str| names.iter().any(|it| it.contains(*part));
-        calls(&"_ZdlPv") && LIBSTDCXX_ERRORS.iter().any(calls) && fills(FIRST_WORD)
+        calls(&"_ZdlPv")
+            && LIBSTDCXX_ERRORS.iter().any(calls)
+            && function.targets.keys().any(|&any| {
+                flow.filled_words(any) & FIRST_WORD != 0 && is_new(program, function.targets[&any])
+            })
     } else if name.ends_with(STRING_CREATE) {
         let is_part = |name: &String| {
             [STRING_CREATE, "memcpy", "strlen", "__throw_", "__stack_chk_fail"]
@@ -85,6 +90,10 @@ fn is_finish_grow(program: &mut Program, range: Range<u64>) -> bool {
             && function.targets.keys().any(fills)
             && program.is_rust();
     *program.finish_grows.entry(function.range.start).or_insert(is_it)
+}
+
+fn is_new(program: &mut Program, target: Target) -> bool {
+    program.reached(target).first().is_some_and(|it| it.name.as_deref() == Some("_Znwm"))
 }
 
 fn targets(function: &Function) -> rustc_hash::FxHashSet<Target> {
