@@ -25,6 +25,7 @@ mod sampled;
 mod sampled_truth;
 pub mod samples;
 mod scale;
+mod sites;
 mod stalls;
 mod status;
 pub mod table;
@@ -81,7 +82,7 @@ pub struct Options {
 #[derive(clap::Args)]
 #[group(skip)]
 struct Extent {
-    /// The rows of the budget section, or the programs of the hints or leaks section, to run [default: all]
+    /// The rows of the budget section, or the programs of the hints, leaks or sites section, to run [default: all]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<String>,
 
@@ -170,6 +171,8 @@ enum Section {
     Leaks,
     /// Python's top lines beside Memray's, and what its frames add to the cost of an event
     Python,
+    /// Whether the top ten sites of six real programs are their own lines
+    Sites,
 }
 
 /// What every section works with.
@@ -266,6 +269,8 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
                 leaks::run(&bench, workspace, &options.extent, options.sample.as_deref())?;
             }
             Section::Python => python::run(&bench, workspace, &options.extent)?,
+            Section::Python => python::run(&bench, workspace)?,
+            Section::Sites => sites::run(&bench, workspace, &options.extent)?,
             Section::Fleet => fleet::run(&bench, options.processes, options.churn)?,
         }
     }

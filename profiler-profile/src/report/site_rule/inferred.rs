@@ -1,12 +1,13 @@
 //! Finds wrappers by their stacks alone, in a profile whose machine code was never analyzed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
 use super::{SiteFinder, StackFrame, frames};
 use crate::report::calls::Call;
 use crate::snapshot::{Snapshot, View, WRAPPER_CALLERS, WrapperNames};
+use crate::symbolize::demangle;
 
 const MAX_CHAIN: usize = 4;
 
@@ -31,9 +32,16 @@ pub fn infer_wrappers(snapshot: &mut Snapshot) {
 fn wrappers_among_sites(view: &View, names: &WrapperNames) -> Vec<String> {
     let mut finder = SiteFinder { names, ..SiteFinder::new(view) };
     let mut by_call = FxHashMap::<_, (u64, u64)>::default();
+    let mut suggestions = FxHashMap::default();
     for context in &view.contexts {
         let Some(site) = finder.site(context) else { continue };
-        let Some(caller) = frames(view, context).nth(site.depth + 1) else { continue };
+        // A wrapper's helper has the wrapper's callers.
+        let mut callers = frames(view, context).skip(site.depth + 1);
+        let mut is_helped = |&StackFrame { place, index, .. }: &StackFrame| {
+            let name = view.places[place].frames.get(index).map_or("", |it| &it.function);
+            *suggestions.entry((place, index)).or_insert_with(|| suggests_wrapper(&demangle(name)))
+        };
+        let Some(caller) = callers.find(|it| !is_helped(it)) else { continue };
         let (mib, key) = (&context.stats().mib, |it: StackFrame| (it.place, it.index));
         let range = by_call.entry((key(site), key(caller))).or_insert((u64::MAX, 0));
         *range = widened(*range, (mib.min_size.into(), mib.max_size.into()));
@@ -58,17 +66,19 @@ fn widened(one: (u64, u64), other: (u64, u64)) -> (u64, u64) {
 /// several callers must each have a size of their own.
 fn is_wrapper(site: &Call, sizes: &Sizes) -> bool {
     let enough = WRAPPER_CALLERS as usize;
-    match site.function.as_ref().and_then(|it| it.split(['(', '<']).next()) {
+    match &site.function {
         Some(name) => {
             let (least, most) = sizes.values().copied().fold((u64::MAX, 0), widened);
-            let name = name.to_lowercase();
-            sizes.len() >= enough
-                && least < most
-                && (name.contains("alloc") || name.ends_with("dup"))
+            sizes.len() >= enough && least < most && suggests_wrapper(name)
         }
         None => {
             let fixed = sizes.values().filter(|(least, most)| least == most);
-            std::collections::BTreeSet::from_iter(fixed).len() >= enough
+            BTreeSet::from_iter(fixed).len() >= enough
         }
     }
+}
+
+fn suggests_wrapper(name: &str) -> bool {
+    let name = name.split(['(', '<']).next().unwrap_or(name).to_lowercase();
+    name.contains("alloc") || name.ends_with("dup")
 }

@@ -23,6 +23,11 @@ pub fn allocator(name: &str) -> Option<(u8, u8)> {
     Some((sizes, RESULT))
 }
 
+/// Inside glibc, a call to `strlen`, `memcpy` or the like has no name, and may be any of them.
+pub fn string_function() -> Effect {
+    Effect { result: Value { length: 0b1, ..Value::argument(0) }, ..Effect::default() }
+}
+
 pub fn effect(name: &str) -> Option<Effect> {
     let returning = |result| Some(Effect { result, ..Effect::default() });
     let length_of = |length| returning(Value { length, ..Value::default() });

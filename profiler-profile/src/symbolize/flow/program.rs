@@ -29,6 +29,8 @@ pub struct Program<'a> {
     functions: Intervals<()>,
     /// Rust calls its own functions through the GOT. These are their addresses, by slot.
     local_slots: FxHashMap<u64, u64>,
+    /// The slots of the functions that the loader picks for the processor.
+    picked_slots: FxHashSet<u64>,
     constants: &'a [u8],
     is_rust: OnceCell<bool>,
     /// Whether the function at each address is Rust's `finish_grow`.
@@ -55,11 +57,13 @@ impl<'a> Program<'a> {
         let range = |start: u64, size| (start..start.saturating_add(size), ());
         unwindable_functions(file, |it| functions.push(range(it.initial_address(), it.len())));
         functions.extend(code.functions.iter().map(|(&start, it)| range(start, it.size)));
+        let (local_slots, picked_slots) = local_slots(file);
         Self {
             code,
             symbols,
             functions: Intervals::new(functions),
-            local_slots: local_slots(file),
+            local_slots,
+            picked_slots,
             constants: section(file, ".rodata").unwrap_or_default().1,
             is_rust: OnceCell::new(),
             finish_grows: FxHashMap::default(),
@@ -114,7 +118,11 @@ impl<'a> Program<'a> {
         if let Some(&known) = self.effects.get(&target) {
             return known;
         }
+        let is_picked = |target| matches!(self.identity(target), Target::Slot(slot) if self.picked_slots.contains(&slot));
         let by_name = |target| {
+            if is_picked(target) {
+                return library::string_function();
+            }
             let (code, name) = self.callee(target);
             name.and_then(library::effect).unwrap_or(match target {
                 Target::Slot(_) if name.is_none() && code.is_none() => Effect::of_unknown(),
@@ -122,6 +130,7 @@ impl<'a> Program<'a> {
             })
         };
         let effect = match self.callee(target) {
+            _ if is_picked(target) => by_name(target),
             (Some(code), name)
                 if code.end - code.start <= MAX_HELPER_BYTES
                     && name.and_then(library::effect).is_none() =>
@@ -203,7 +212,8 @@ impl<'a> Program<'a> {
     }
 }
 
-fn local_slots(file: &object::File) -> FxHashMap<u64, u64> {
+fn local_slots(file: &object::File) -> (FxHashMap<u64, u64>, FxHashSet<u64>) {
+    let mut picked = FxHashSet::default();
     let (start, table) = section(file, ".got").unwrap_or_default();
     let slots = (start..=u64::MAX).step_by(8).zip(table.as_chunks().0);
     let mut slots = FxHashMap::from_iter(slots.map(|(at, &bytes)| (at, u64::from_le_bytes(bytes))));
@@ -211,9 +221,12 @@ fn local_slots(file: &object::File) -> FxHashMap<u64, u64> {
     for (slot, relocation) in file.dynamic_relocations().into_iter().flatten() {
         if relocation.flags() != (RelocationFlags::Elf { r_type: arch::RELOC_RELATIVE }) {
             slots.remove(&slot);
+            let is_picked =
+                relocation.flags() == RelocationFlags::Elf { r_type: arch::RELOC_IRELATIVE };
+            picked.extend(is_picked.then_some(slot));
         } else if let Some(address) = slots.get_mut(&slot) {
             *address = relocation.addend() as u64;
         }
     }
-    slots
+    (slots, picked)
 }
