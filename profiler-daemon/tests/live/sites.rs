@@ -77,7 +77,6 @@ fn check_c(compiler: &str, flags: &[&str]) {
     assert_eq!(true_sites(&profile).len(), 16);
     let is_mapped = |it: &&Context| it.kind == "mmap" && it.functions().contains(&"map_pages");
     assert_eq!(profile.contexts.iter().filter(is_mapped).count(), 3);
-    // The compiler has given some calls the same line, so that their stacks were merged.
     assert!(check_stripped(&lab, &["wrapped", "libwrapped.so"], &program, |_| true) > 90);
 }
 
