@@ -110,7 +110,7 @@ impl Program {
             let root = self.process.as_ref().map(|(_, root)| Arc::clone(root));
             sources.push(ModuleSource { file: Arc::clone(&file.elf.file), root });
         }
-        symbolizer.progress().shown_during(|| symbolizer.symbolize(&mut snapshot, &sources));
+        symbolizer.progress().shown_during(|| symbolizer.look_up_names(&mut snapshot, &sources));
 
         let mut details = vec![Detail::Addresses; self.files.len()];
         for Location { module, frames, .. } in

@@ -74,7 +74,7 @@ fn check_c(compiler: &str, flags: &[&str]) {
     let lab = Lab::new();
     let program = build_wrapped(&lab, compiler, flags);
     let profile = lab.record_with(&[], &program).profile;
-    assert_eq!(true_sites(&profile).len(), 16);
+    assert_eq!(true_sites(&profile).len(), 17);
     let is_mapped = |it: &&Context| it.kind == "mmap" && it.functions().contains(&"map_pages");
     assert_eq!(profile.contexts.iter().filter(is_mapped).count(), 3);
     assert!(check_stripped(&lab, &["wrapped", "libwrapped.so"], &program, |_| true) > 90);
@@ -201,7 +201,7 @@ fn symbolize_adds_the_analysis_to_an_older_snapshot() {
     snapshot.write_to(fs::File::create(&file).unwrap()).unwrap();
     assert_eq!(sites_above(&file, &[], "take_with_header"), names(["take_with_header"]));
     run(memprofd().arg("symbolize").arg(&file));
-    assert_eq!(true_sites(&lab.profile()).len(), 16);
+    assert_eq!(true_sites(&lab.profile()).len(), 17);
 }
 
 #[test]

@@ -19,10 +19,15 @@ pub struct Key {
     root: Option<(u64, u64)>,
     path: PathBuf,
     build_id: Vec<u8>,
+    names_only: bool,
 }
 
 impl Key {
-    pub fn of(module: &Module, source: Option<&ModuleSource>) -> std::io::Result<Self> {
+    pub fn of(
+        module: &Module,
+        source: Option<&ModuleSource>,
+        names_only: bool,
+    ) -> std::io::Result<Self> {
         let file = source.map(|it| it.file.metadata()).transpose()?;
         let root = source.and_then(|it| it.root.as_ref()).map(|it| it.metadata()).transpose()?;
         Ok(Self {
@@ -30,6 +35,7 @@ impl Key {
             root: root.map(|root| (root.dev(), root.ino())),
             path: module.path.clone(),
             build_id: module.build_id.clone(),
+            names_only,
         })
     }
 }

@@ -23,6 +23,7 @@ pub struct Job<'a> {
     pub source: Option<&'a ModuleSource>,
     pub offsets: &'a [u64],
     pub symbol_tables_only: bool,
+    pub names_only: bool,
 }
 
 pub struct Answer {
@@ -58,6 +59,7 @@ impl Worker {
         command.arg0("memprofd").arg(WORKER_COMMAND);
         command.arg(format!("--memory-bytes={}", settings.memory_bytes));
         command.args(job.symbol_tables_only.then_some("--symbol-tables-only"));
+        command.args(job.names_only.then_some("--names-only"));
         command.args(settings.debuginfod_urls.iter().map(|it| format!("--debuginfod-urls={it}")));
         for folder in &settings.debug_dirs {
             command.arg("--debug-dir").arg(std::path::absolute(folder)?);

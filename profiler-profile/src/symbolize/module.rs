@@ -44,7 +44,7 @@ pub fn symbolize(
         let named = || symbol.map(|name| vec![Frame { function: name.to_owned(), source: None }]);
         location.frames = described.or_else(named).unwrap_or_default();
     }
-    if let Some(own) = own_elf {
+    if let Some(own) = own_elf.filter(|_| !options.names_only) {
         let files = Vec::from_iter([own].into_iter().chain(separate.as_ref().map(|it| &it.elf)));
         flow::analyze(module, &files, &symbols, debug_info.as_ref(), locations);
     }

@@ -20,7 +20,7 @@ pub struct Profile {
 impl Profile {
     pub fn symbolized(self, symbolizer: &mut Symbolizer) -> Snapshot {
         let Self { mut snapshot, sources, unloaded, root } = self;
-        symbolizer.symbolize_first(sources.len(), &mut snapshot, &sources);
+        symbolizer.symbolize_first(sources.len(), &mut snapshot, &sources, false);
         unloaded.iter().for_each(|it| it.fill_in(&mut snapshot.locations, symbolizer));
         symbolize_jit_frames(&mut snapshot, &root);
         snapshot

@@ -84,7 +84,12 @@ impl Symbolizer {
     /// A module without a source is searched for by its build id. Existing frames are only ever
     /// replaced by better ones.
     pub fn symbolize(&mut self, snapshot: &mut Snapshot, sources: &[ModuleSource]) {
-        self.symbolize_first(snapshot.modules.len(), snapshot, sources);
+        self.symbolize_first(snapshot.modules.len(), snapshot, sources, false);
+    }
+
+    /// The same without [`Location::flow`], for addresses that are in no stack.
+    pub fn look_up_names(&mut self, snapshot: &mut Snapshot, sources: &[ModuleSource]) {
+        self.symbolize_first(snapshot.modules.len(), snapshot, sources, true);
     }
 
     /// Symbolizes only the first `count` modules.
@@ -93,6 +98,7 @@ impl Symbolizer {
         count: usize,
         snapshot: &mut Snapshot,
         sources: &[ModuleSource],
+        names_only: bool,
     ) {
         let mut by_module = locations_by_module(&mut snapshot.locations, snapshot.modules.len());
         by_module.truncate(count);
@@ -106,7 +112,9 @@ impl Symbolizer {
             let count = locations.len();
             self.progress.begin(&module.path);
             let source = sources.get(index);
-            if let Err(error) = self.symbolize_module(module, source, locations, &mut left) {
+            if let Err(error) =
+                self.symbolize_module(module, source, locations, names_only, &mut left)
+            {
                 self.progress
                     .warn(format!("cannot start to symbolize {:?}: {error:#}", module.path));
             }
@@ -133,13 +141,14 @@ impl Symbolizer {
         module: &Module,
         source: Option<&ModuleSource>,
         mut locations: Vec<&mut Location>,
+        names_only: bool,
         left: &mut SnapshotBudget,
     ) -> Result<()> {
         locations.retain(|location| !has_debug_info(&location.frames) || location.flow.is_none());
         if locations.is_empty() {
             return Ok(());
         }
-        let entry = self.cache.entry(Key::of(module, source)?);
+        let entry = self.cache.entry(Key::of(module, source, names_only)?);
         let factor = if entry.readable == Readable::Whole { 1 } else { RETRY_FACTOR_AFTER_FAILURE };
         if entry.since.elapsed() >= self.settings.retry_after.saturating_mul(factor) {
             entry.forget_frames_without_debug_info();
@@ -155,7 +164,7 @@ impl Symbolizer {
                 break;
             }
             let symbol_tables_only = entry.readable == Readable::SymbolTables;
-            let job = Job { module, source, offsets: &offsets, symbol_tables_only };
+            let job = Job { module, source, offsets: &offsets, symbol_tables_only, names_only };
             let worker = Worker::start(&self.settings, &job)?;
             self.children_started += 1;
             let warning = match worker.finish() {

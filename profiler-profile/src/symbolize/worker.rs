@@ -30,6 +30,8 @@ pub struct WorkerOptions {
     #[arg(long)]
     pub(super) symbol_tables_only: bool,
     #[arg(long)]
+    pub(super) names_only: bool,
+    #[arg(long)]
     pub(super) debuginfod_urls: Option<String>,
     #[arg(long)]
     pub(super) memory_bytes: u64,

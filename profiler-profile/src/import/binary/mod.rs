@@ -69,7 +69,7 @@ impl Binary {
     ) -> Vec<Vec<Frame>> {
         let mut request = Snapshot::of_offsets(self.module.clone(), offsets);
         let source = ModuleSource { file: self.elf.file.clone(), root: None };
-        symbolizer.symbolize(&mut request, &[source]);
+        symbolizer.look_up_names(&mut request, &[source]);
         request.locations.into_iter().map(|location| location.frames).collect()
     }
 }

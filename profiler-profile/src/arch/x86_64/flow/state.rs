@@ -255,7 +255,10 @@ impl State {
         match (operand < it.op_count()).then(|| it.op_kind(operand)) {
             Some(OpKind::Register) => self.register(it.op_register(operand)),
             Some(OpKind::Memory) => {
-                let value = self.address(it).stack.map(|at| self.slot(at)).unwrap_or_default();
+                let base = self.register(it.memory_base());
+                let field =
+                    Value { is_field: base.is_field || base.arguments() != 0, ..Value::default() };
+                let value = self.address(it).stack.map_or(field, |at| self.slot(at));
                 if it.memory_size().size() == 8 { value } else { value.narrowed() }
             }
             _ => Value::default(),

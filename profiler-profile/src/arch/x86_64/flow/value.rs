@@ -15,6 +15,8 @@ pub struct Value {
     pub block: u8,
     /// It may be the block's address plus these arguments, as the end of a pool's used part is.
     pub advanced: u8,
+    /// It may be computed from what the arguments point to, at any depth.
+    pub is_field: bool,
     /// The address in the stack that it is, counted from the stack pointer at the entry.
     pub stack: Option<i32>,
 }
@@ -36,13 +38,19 @@ impl Value {
             length: self.length | other.length,
             block: self.block | other.block,
             advanced: self.advanced | other.advanced,
+            is_field: self.is_field | other.is_field,
             stack: self.stack.filter(|_| self.stack == other.stack),
         }
     }
 
     /// Any arithmetic that leaves no pointer.
     pub fn number(self) -> Self {
-        Self { computed: self.copy | self.computed, length: self.length, ..Self::default() }
+        Self {
+            computed: self.copy | self.computed,
+            length: self.length,
+            is_field: self.is_field,
+            ..Self::default()
+        }
     }
 
     /// The low half, which can hold a size but no pointer.
@@ -60,7 +68,11 @@ impl Value {
         let added =
             |to: Self, amount: Self| if to.block & RESULT != 0 { amount.arguments() } else { 0 };
         let advanced = both.advanced | added(self, other) | added(other, self);
-        Self { block: both.block, advanced, ..both.number() }
+        // A header's size is not read from the caller's data. Such a sum is a position in the block.
+        let kept = |to: Self, amount: Self| {
+            if amount.is_field && amount.block == 0 { 0 } else { to.block }
+        };
+        Self { block: kept(self, other) | kept(other, self), advanced, ..both.number() }
     }
 
     pub fn minus(self, other: Self) -> Self {
