@@ -205,6 +205,23 @@ fn symbolize_adds_the_analysis_to_an_older_snapshot() {
 }
 
 #[test]
+fn a_debug_file_alone_shows_an_inlined_wrapper_and_keeps_the_others() {
+    let (lab, debug) = (Lab::new(), Lab::new());
+    let program = build_wrapped(&lab, "gcc", &[]);
+    run(Command::new("objcopy")
+        .arg("--only-keep-debug")
+        .args([lab.path("wrapped"), debug.path("any")]));
+    run(Command::new("strip").arg(lab.path("wrapped")));
+    lab.record_with(&[], &program);
+    fs::remove_file(lab.path("wrapped")).unwrap();
+    run(memprofd().arg("symbolize").arg(lab.output_dir()).arg("--debug-dir").arg(debug.dir()));
+    let callers = names(["site_first", "site_second", "site_third"]);
+    assert_eq!(sites_above(&lab.output_dir(), &[], "take_with_header"), callers);
+    let with_constructor = &callers | &names(["site_inlined_fixed_size"]);
+    assert_eq!(sites_above(&lab.output_dir(), &[], "take_inlined"), with_constructor);
+}
+
+#[test]
 fn the_daemons_setting_reaches_its_metrics_and_snapshots_and_is_reloaded() {
     let lab = Lab::new();
     let file = lab.path("memprofd.toml");

@@ -176,6 +176,6 @@ fn the_standard_library_does_not_push_the_programs_own_line_out_of_sight() {
     let text = ProfileDir::of(&[("app", &snapshot)]).text("report .");
     assert_has(
         &text,
-        &["… 39 frames of the standard library\n      std::vector<", "4\n      main  app.cc:20"],
+        &["… 39 frames of the standard library\n      std::vector<", "4\n    > main  app.cc:20"],
     );
 }

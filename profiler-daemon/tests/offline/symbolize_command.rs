@@ -7,6 +7,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use profiler_profile::export::{RawVersion, Written, write_profile};
+use profiler_profile::snapshot::{EXTENSION, Snapshot};
 
 use crate::programs::BuildDir;
 
@@ -48,9 +49,20 @@ impl Recordings {
     fn assert_fully_symbolized(&self, output: Output) {
         assert!(output.status.success(), "{output:?}");
         for (ours, whole) in self.stripped.files().into_iter().zip(self.whole.files()) {
-            assert!(read(ours) == read(whole), "{ours:?} differs: {output:?}");
+            let is_same = match ours.extension().is_some_and(|it| it == EXTENSION) {
+                true => without_flows(ours) == without_flows(whole),
+                false => read(ours) == read(whole),
+            };
+            assert!(is_same, "{ours:?} differs: {output:?}");
         }
     }
+}
+
+/// A debug file has no code, so less of the flow is known.
+fn without_flows(path: &Path) -> Snapshot {
+    let mut snapshot = Snapshot::read(path).unwrap();
+    snapshot.locations.iter_mut().for_each(|it| it.flow = None);
+    snapshot
 }
 
 fn read(path: &Path) -> Vec<u8> {

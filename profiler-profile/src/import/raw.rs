@@ -98,8 +98,11 @@ fn symbolize(snapshot: &mut Snapshot, binaries: &[Binary], symbolizer: &mut Symb
             at.module.is_some_and(|it| binary.has_id(&modules[it as usize].build_id))
         };
         let inside: Vec<_> = snapshot.locations.iter_mut().filter(is_inside).collect();
-        let names = binary.frames_at(inside.iter().map(|at| at.offset), symbolizer);
-        inside.into_iter().zip(names).for_each(|(at, frames)| at.frames = frames);
+        let found = binary.locations_at(inside.iter().map(|at| at.offset), symbolizer);
+        inside
+            .into_iter()
+            .zip(found)
+            .for_each(|(at, found)| *at = Location { module: at.module, ..found });
     }
 
     let is_runtime: Vec<bool> =

@@ -46,6 +46,9 @@ pub struct CallFlow {
     /// Whether the function has no name, and the shape of one that grows a standard container.
     #[prost(bool, tag = "10")]
     pub grows_container: bool,
+    /// Only in a worker's answer: it had a debug file but no code, so it knows only `inlined_wrappers`.
+    #[prost(bool, tag = "11")]
+    pub lacks_code: bool,
 }
 
 /// A function that a call leads to, directly or through tail calls, which leave no frames.

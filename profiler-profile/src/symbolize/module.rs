@@ -44,9 +44,15 @@ pub fn symbolize(
         let named = || symbol.map(|name| vec![Frame { function: name.to_owned(), source: None }]);
         location.frames = described.or_else(named).unwrap_or_default();
     }
-    if let Some(own) = own_elf.filter(|_| !options.names_only) {
-        let files = Vec::from_iter([own].into_iter().chain(separate.as_ref().map(|it| &it.elf)));
-        flow::analyze(module, &files, &symbols, debug_info.as_ref(), locations);
+    match (own_elf, &debug_info) {
+        _ if options.names_only => {}
+        (Some(own), _) => {
+            let files =
+                Vec::from_iter([own].into_iter().chain(separate.as_ref().map(|it| &it.elf)));
+            flow::analyze(module, &files, &symbols, debug_info.as_ref(), locations);
+        }
+        (None, Some(debug_info)) => flow::analyze_without_code(module, debug_info, locations),
+        (None, None) => {}
     }
     Ok(())
 }

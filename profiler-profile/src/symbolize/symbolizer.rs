@@ -199,8 +199,14 @@ impl Symbolizer {
             if is_better || location.frames.is_empty() {
                 location.frames.clone_from(&found.frames);
             }
-            if found.flow.is_some() && (is_better || location.flow.is_none()) {
-                location.flow.clone_from(&found.flow);
+            match (&found.flow, &mut location.flow) {
+                (Some(new), Some(old)) if is_better && new.lacks_code => {
+                    old.inlined_wrappers.clone_from(&new.inlined_wrappers);
+                }
+                (Some(new), old) if !new.lacks_code && (is_better || old.is_none()) => {
+                    *old = Some(new.clone());
+                }
+                _ => {}
             }
         }
         Ok(())

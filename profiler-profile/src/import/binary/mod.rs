@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use calls::{MachineCall, MachineCalls};
 
 use crate::elf::ElfFile;
-use crate::snapshot::{Frame, Module, Snapshot};
+use crate::snapshot::{Frame, Location, Module, Snapshot};
 use crate::symbolize::{ModuleSource, Symbolizer};
 
 const MAX_IDS_SHOWN: usize = 4;
@@ -67,9 +67,24 @@ impl Binary {
         offsets: impl Iterator<Item = u64>,
         symbolizer: &mut Symbolizer,
     ) -> Vec<Vec<Frame>> {
-        let mut request = Snapshot::of_offsets(self.module.clone(), offsets);
-        let source = ModuleSource { file: self.elf.file.clone(), root: None };
+        let (mut request, source) = self.request(offsets);
         symbolizer.look_up_names(&mut request, &[source]);
         request.locations.into_iter().map(|location| location.frames).collect()
+    }
+
+    /// The same for the calls of a profile's stacks, whose code is analyzed too.
+    pub(super) fn locations_at(
+        &self,
+        offsets: impl Iterator<Item = u64>,
+        symbolizer: &mut Symbolizer,
+    ) -> Vec<Location> {
+        let (mut request, source) = self.request(offsets);
+        symbolizer.symbolize(&mut request, &[source]);
+        request.locations
+    }
+
+    fn request(&self, offsets: impl Iterator<Item = u64>) -> (Snapshot, ModuleSource) {
+        let source = ModuleSource { file: self.elf.file.clone(), root: None };
+        (Snapshot::of_offsets(self.module.clone(), offsets), source)
     }
 }

@@ -14,7 +14,7 @@ use super::{Call, Function};
 use crate::snapshot::{ARGUMENT_COUNT, Frame, WRAPPER_CALLERS};
 use crate::symbolize::dwarf::DebugInfo;
 use crate::symbolize::elf::Elf;
-use crate::symbolize::signature::{Pointee, Signature};
+use crate::symbolize::signature::{Pointee, Scope, Signature};
 use crate::symbolize::symbol_table::SymbolTables;
 
 const ALL_ARGUMENTS: u8 = (1 << ARGUMENT_COUNT) - 1;
@@ -82,13 +82,7 @@ impl<'a> InlinedWrappers<'a> {
             let in_copy =
                 copy.and_then(|copy| self.sizes_in_copy(program, copy, &frames[..=index]));
             let sizes = in_copy.unwrap_or_else(|| declared_sizes(&signature, call.constants));
-            // Only the unit's own functions are counted, but any unit may include a header.
-            let is_in_header = frames[index].source.as_ref().is_some_and(|it| is_header(&it.file));
-            let callers = match sizes {
-                0 => 0,
-                _ if is_in_header => WRAPPER_CALLERS,
-                _ => scope.inlining_functions(),
-            };
+            let callers = if sizes == 0 { 0 } else { inlining_functions(&scope, &frames[index]) };
             let own = (index + 1 == frames.len()).then_some(call.flow.function);
             candidates.push(Candidate {
                 sizes,
@@ -139,6 +133,19 @@ fn declared_sizes(signature: &Signature, constants: u8) -> u8 {
     }
 }
 
-fn is_header(file: &str) -> bool {
-    [".h", ".hh", ".hpp", ".hxx"].iter().any(|it| file.ends_with(it))
+/// The `inlined_wrappers` of a call whose code is unknown, so that any argument may be constant.
+pub fn declared_wrappers(debug_info: &DebugInfo, address: u64, frames: &[Frame]) -> Vec<u8> {
+    let inlined = frames.split_last().map_or(&[][..], |it| it.1);
+    let judge = |(scope, frame): (Scope, &Frame)| {
+        let sizes = declared_sizes(&scope.signature().unwrap_or_default(), ALL_ARGUMENTS);
+        if sizes != 0 && inlining_functions(&scope, frame) >= WRAPPER_CALLERS { sizes } else { 0 }
+    };
+    debug_info.scopes_at(address).into_iter().zip(inlined).map(judge).collect()
+}
+
+/// Only the unit's own functions are counted, but any unit may include a header.
+fn inlining_functions(scope: &Scope, frame: &Frame) -> u32 {
+    let file = frame.source.as_ref().map_or("", |it| &it.file);
+    let is_in_header = [".h", ".hh", ".hpp", ".hxx"].iter().any(|it| file.ends_with(it));
+    if is_in_header { WRAPPER_CALLERS } else { scope.inlining_functions() }
 }

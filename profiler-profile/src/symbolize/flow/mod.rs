@@ -88,6 +88,16 @@ pub fn analyze(
     }
 }
 
+/// Finds only the inlined wrappers, by their declarations.
+pub fn analyze_without_code(module: &Module, debug_info: &DebugInfo, locations: &mut [Location]) {
+    for location in locations {
+        let Some(address) = Segment::vaddr_of(&module.segments, location.offset) else { continue };
+        let inlined_wrappers = inlined::declared_wrappers(debug_info, address, &location.frames);
+        location.flow =
+            Some(CallFlow { inlined_wrappers, lacks_code: true, ..CallFlow::default() }.into());
+    }
+}
+
 /// One function, decoded once for all of its calls.
 struct Function {
     range: Range<u64>,

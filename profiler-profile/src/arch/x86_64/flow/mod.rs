@@ -108,7 +108,7 @@ impl FunctionFlow {
         let (mut sizes, mut blocks) = (self.sources(state), Links::default());
         blocks.0[..ARGUMENT_COUNT].copy_from_slice(&state.arguments().map(|it| it.copy));
         let Accesses { pointers, structures, .. } = self.from_entry.accesses;
-        for (way, passed) in blocks.0.iter_mut().enumerate() {
+        for (way, passed) in blocks.0.iter_mut().enumerate().take(ARGUMENT_COUNT + 1) {
             let is_returned = returned.is_some_and(|it| it.block >> way & 1 != 0);
             *passed = (*passed | accesses.stored_blocks[way]) & !structures;
             *passed |= if is_returned { RESULT } else { 0 };

@@ -2,7 +2,7 @@
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
-use super::value::Value;
+use super::value::{POSITION, Value};
 use crate::snapshot::{ARGUMENT_COUNT, RESULT};
 
 const ARGUMENTS: [Register; ARGUMENT_COUNT] =
@@ -173,7 +173,7 @@ impl State {
                 if mnemonic != Pinsrq {
                     self.vectors_with_block &= !register;
                     self.vectors_with_block |=
-                        if second.block & RESULT != 0 { register } else { 0 };
+                        if second.block & (RESULT | POSITION) != 0 { register } else { 0 };
                 }
                 return accesses.advanced_inside |= second.advanced;
             }
@@ -280,7 +280,7 @@ impl State {
         if let Some(at) = address.stack {
             return self.set_slot(at, value);
         }
-        if value.block & RESULT != 0 {
+        if value.block & (RESULT | POSITION) != 0 {
             self.note_filled_word(it, accesses);
         }
         match address.block & RESULT {

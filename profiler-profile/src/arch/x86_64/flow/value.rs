@@ -2,6 +2,9 @@
 
 use crate::snapshot::RESULT;
 
+/// In [`Value::block`], an address inside the block that is not its start for the caller.
+pub const POSITION: u8 = 0x80;
+
 /// Each mask has a bit for each of the function's arguments.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Value {
@@ -70,7 +73,7 @@ impl Value {
         let advanced = both.advanced | added(self, other) | added(other, self);
         // A header's size is not read from the caller's data. Such a sum is a position in the block.
         let kept = |to: Self, amount: Self| {
-            if amount.is_field && amount.block == 0 { 0 } else { to.block }
+            if amount.is_field && amount.block == 0 && to.block != 0 { POSITION } else { to.block }
         };
         Self { block: kept(self, other) | kept(other, self), advanced, ..both.number() }
     }
