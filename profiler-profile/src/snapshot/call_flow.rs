@@ -12,6 +12,9 @@ pub const RESULT: u8 = 1 << ARGUMENT_COUNT;
 /// A wrapper has at least this many calling functions, so no count goes higher.
 pub const WRAPPER_CALLERS: u32 = 3;
 
+/// The limit on the functions that one call reaches through tail calls.
+pub const MAX_ROUTES: usize = 12;
+
 /// The data flow through one call. This is also the stored form, so a tag is never reused.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct CallFlow {

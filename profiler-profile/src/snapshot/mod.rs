@@ -25,7 +25,7 @@ mod stats;
 mod view;
 mod wrapper_names;
 
-pub use call_flow::{ARGUMENT_COUNT, CallFlow, Links, RESULT, Route, WRAPPER_CALLERS};
+pub use call_flow::{ARGUMENT_COUNT, CallFlow, Links, MAX_ROUTES, RESULT, Route, WRAPPER_CALLERS};
 pub use candidate::LeakCandidate;
 pub use class::{Class, ColdRule, MAX_TICK_HZ, Reason};
 pub use coverage::{Coverage, GapMargins, Source};

@@ -269,7 +269,6 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
                 leaks::run(&bench, workspace, &options.extent, options.sample.as_deref())?;
             }
             Section::Python => python::run(&bench, workspace, &options.extent)?,
-            Section::Python => python::run(&bench, workspace)?,
             Section::Sites => sites::run(&bench, workspace, &options.extent)?,
             Section::Fleet => fleet::run(&bench, options.processes, options.churn)?,
         }

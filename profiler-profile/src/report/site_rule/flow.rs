@@ -1,7 +1,9 @@
 //! Follows an allocation's size and its block up a stack, through what the symbolizer found in the
 //! machine code.
 
-use crate::snapshot::{CallFlow, Links, Location, MergedContext, RESULT, View, WRAPPER_CALLERS};
+use crate::snapshot::{
+    CallFlow, Links, Location, MAX_ROUTES, MergedContext, RESULT, View, WRAPPER_CALLERS,
+};
 
 /// How a function takes the size and gives the block.
 #[derive(Clone, Copy)]
@@ -64,7 +66,8 @@ fn call_of(
     caller: &CallFlow,
 ) -> (Passing, u32) {
     let is_local = callee_at.module == caller_at.module;
-    let routes_to = |function| caller.routes.iter().filter(move |it| it.function == function);
+    let routes_to =
+        |function| caller.routes.iter().take(MAX_ROUTES).filter(move |it| it.function == function);
     let direct = Some(callee.function).filter(|&it| is_local && routes_to(Some(it)).count() > 0);
     let (mut call, mut callers) = (Passing { sizes: 0, blocks: blocks & RESULT }, 0);
     for route in routes_to(direct) {

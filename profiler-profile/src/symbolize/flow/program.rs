@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::library;
 use crate::arch::{self, Effect, FunctionFlow, Target};
 use crate::code::{Code, section, unwindable_functions};
-use crate::snapshot::{Links, WRAPPER_CALLERS};
+use crate::snapshot::{Links, MAX_ROUTES, WRAPPER_CALLERS};
 use crate::symbolize::intervals::Intervals;
 use crate::symbolize::symbol_table::SymbolTables;
 
@@ -18,8 +18,6 @@ use crate::symbolize::symbol_table::SymbolTables;
 const MAX_FOLLOWED_BYTES: u64 = 4096;
 /// Nothing is assumed about the result of a larger callee.
 const MAX_HELPER_BYTES: u64 = 512;
-/// The limit on the functions that one call reaches through tail calls.
-const MAX_ROUTES: usize = 12;
 /// Callers are counted in this much code.
 const MAX_SCANNED_BYTES: usize = 256 << 20;
 
