@@ -105,6 +105,8 @@ fn anonymous_pages(
     let counted_now = || Status::read(pid).bytes("RssAnon:").unwrap_or(0);
     for method in [Method::Scan, Method::Read, Method::ReadExclusive] {
         match pagemap::resident(pagemap, &joined, method) {
+            // Those pages are surely resident. On a host with many CPUs, the count can lag further.
+            Ok(it) if method == Method::ReadExclusive => return Some(it),
             Ok(it) if is_within(bytes(&it), before) || is_within(bytes(&it), counted_now()) => {
                 return Some(it);
             }

@@ -216,7 +216,7 @@ impl Decoder {
             (kind::PYTHON_CODE, 7..) => send(consumer, time_ns, &python_code(record, header)),
             (kind::CODE_MAPPED, 2) => return request(Request::ListMappings),
             (kind::CODE_UNMAPPED, 2) => return request(Request::CloseUnmapped),
-            (kind::CODE_UNMAPPED, 3) => return request(Request::Exiting),
+            (kind::EXITING, 2) => return request(Request::Exiting),
             (kind::STARTING, 4..) => {
                 let text = Vec::from_iter(record.words_from(4).map(|it| it as u8));
                 let mut parts =

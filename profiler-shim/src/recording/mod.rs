@@ -293,12 +293,9 @@ pub fn around_unloading(kind: u8) {
     is_on().then(|| with_ring(|_, ring, _| send(ring)));
 }
 
-/// The recorder reads the resident memory once more, before it is gone. The further word says that
-/// all code is about to be unmapped.
+/// The recorder reads the resident memory once more, before it is gone.
 pub extern "C" fn before_exit() {
-    let send =
-        |ring: &Ring| ring.send(kind::CODE_UNMAPPED, [0], empty()).map(|end| ring.flush(end, true));
-    is_on().then(|| with_ring(|_, ring, _| send(ring)));
+    around_unloading(kind::EXITING);
 }
 
 /// A library may have an allocator of its own, and then be in no stack.
