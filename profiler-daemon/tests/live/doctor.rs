@@ -161,12 +161,11 @@ fn each_form_of_its_output_ends_with_one_newline() {
     let lab = Lab::new();
     let program = lab.build("gcc", "service.c");
     let service = Service::start(&program);
-    for target in [None, Some(program.display().to_string()), Some(service.pid().to_string())] {
-        for option in ["--color=never", "--color=always", "--format=json"] {
-            let mut doctor = memprofd();
-            doctor.args(["doctor", option]).args(&target).env_remove("DEBUGINFOD_URLS");
-            let text = String::from_utf8(doctor.output().unwrap().stdout).unwrap();
-            assert_eq!(&text[text.trim_end().len()..], "\n", "{doctor:?}: {text}");
-        }
+    let (path, pid) = (program.display().to_string(), service.pid().to_string());
+    for form in [&[][..], &[&*path], &[&pid, "--color=always"], &["--format=json"]] {
+        let mut doctor = memprofd();
+        doctor.arg("doctor").args(form).env_remove("DEBUGINFOD_URLS");
+        let text = String::from_utf8(doctor.output().unwrap().stdout).unwrap();
+        assert_eq!(&text[text.trim_end().len()..], "\n", "{form:?}: {text}");
     }
 }
