@@ -33,8 +33,8 @@ pub fn grows_container(
         && is_small
         && is_finish_grow(program, callee)
     {
-        // This is `grow_one` or `reserve`, whose only other callee reports the failure.
-        return distinct_callees(function) <= 2;
+        // This is `grow_one` or `reserve`, whose one or two other callees report the failure.
+        return distinct_callees(function) <= 3;
     }
 
     let fills = |word| flow.filled_words(address) & word != 0;
