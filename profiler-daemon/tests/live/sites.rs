@@ -86,17 +86,17 @@ fn gcc_wrappers_are_skipped_and_constructors_are_not() {
 }
 
 #[test]
-fn the_same_without_optimization() {
+fn wrappers_are_found_without_optimization() {
     check_c("gcc", &["-O0"]);
 }
 
 #[test]
-fn the_same_with_hardening_and_without_a_plt() {
+fn wrappers_are_found_with_hardening_and_without_a_plt() {
     check_c("gcc", &["-Os", "-fno-plt", "-fstack-protector-all", "-fcf-protection", "-Wl,-z,now"]);
 }
 
 #[test]
-fn the_same_with_clang() {
+fn wrappers_are_found_with_clang() {
     check_c("clang-22", &[]);
 }
 

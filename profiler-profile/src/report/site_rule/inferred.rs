@@ -44,7 +44,7 @@ fn wrappers_among_sites(view: &View, names: &WrapperNames) -> Vec<String> {
         let Some(caller) = callers.find(|it| !is_helped(it)) else { continue };
         let (mib, key) = (&context.stats().mib, |it: StackFrame| (it.place, it.index));
         let range = by_call.entry((key(site), key(caller))).or_insert((u64::MAX, 0));
-        *range = widened(*range, (mib.min_size.into(), mib.max_size.into()));
+        *range = widened(*range, (mib.min_size, mib.max_size));
     }
 
     let call = |(place, index): (usize, usize)| Call::new(view, &view.places[place], index);

@@ -81,7 +81,7 @@ impl Role {
             Self::Allocator
         } else if frame.map_or(place.grows_container, is_standard)
             || library.is_some_and(|name| STANDARD_LIBRARIES.iter().any(|it| name.starts_with(it)))
-            || names.inferred.iter().any(|name| *name == *shown)
+            || names.inferred.iter().any(|name| name == shown.as_str())
         {
             Self::Library
         } else {
