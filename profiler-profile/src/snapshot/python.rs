@@ -1,6 +1,6 @@
 //! A process's CPython interpreter, and the locations that stand for its frames.
 
-use super::{Frame, Location, Place, SourcePosition};
+use super::{Frame, Location, Place, Snapshot, SourcePosition};
 
 /// This is also the stored form, so a tag is never reused.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message, serde::Serialize, serde::Deserialize)]
@@ -26,6 +26,23 @@ impl Python {
     pub(super) fn merged(self, other: Self) -> Self {
         let uses_malloc = self.uses_malloc && other.uses_malloc;
         Self { uses_malloc, ..if self.has_frames { other } else { self } }
+    }
+}
+
+impl Snapshot {
+    /// Contexts may have equal stacks afterwards, which a merge or a view adds up.
+    pub fn remove_python_frames(&mut self) {
+        if !self.locations.iter().any(Location::is_python) {
+            return;
+        }
+        let mut native = 0..;
+        let new_index = |at: &Location| if at.is_python() { None } else { native.next() };
+        let new_indices = Vec::from_iter(self.locations.iter().map(new_index));
+        self.locations.retain(|at| !at.is_python());
+        for context in self.contexts.iter_mut().chain(&mut self.mappings) {
+            context.stack =
+                context.stack.iter().filter_map(|&at| new_indices[at as usize]).collect();
+        }
     }
 }
 

@@ -217,6 +217,8 @@ impl History<'_> {
 
 fn add_named(merger: &mut Merger, mut snapshot: Snapshot) {
     snapshot.origin.recordings = snapshot.recordings();
+    // They are no part of the build, and those of all its scripts would soon fill the history.
+    snapshot.remove_python_frames();
     merger.add(snapshot);
 }
 
@@ -275,9 +277,26 @@ pub fn read(file: &Path) -> Result<Option<Snapshot>> {
 
 #[cfg(test)]
 mod tests {
-    use profiler_profile::snapshot::Context;
+    use profiler_profile::snapshot::{Context, Location};
 
     use super::*;
+
+    #[test]
+    fn stacks_that_differ_only_in_python_frames_are_one_context_of_the_build() {
+        let python = |line| Location::python("f".into(), "app.py".into(), line, 1);
+        let mut snapshot = Snapshot {
+            locations: vec![python(2), Location::default(), python(3)],
+            ..Snapshot::default()
+        };
+        snapshot.contexts = Vec::from(
+            [[1, 0], [1, 2]].map(|it| Context { stack: it.into(), ..Context::default() }),
+        );
+        snapshot.contexts.iter_mut().for_each(|it| it.stats.mib.alloc_count = 3);
+        let mut merger = Merger::default();
+        add_named(&mut merger, snapshot);
+        assert_eq!(merger.size(), [1, 1, 1]);
+        assert_eq!(merger.sum().unwrap().contexts[0].stats.mib.alloc_count, 6);
+    }
 
     #[test]
     fn a_full_sum_takes_no_further_process() {
