@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use profiler_common::event::{
-    self as raw, Allocation, Header, MAX_STACK_BYTES, PythonCode, Tick, kind,
+    self as raw, Allocation, Header, MAX_STACK_BYTES, PythonCode, PythonStack, Tick, kind,
 };
 use profiler_common::python::Code;
 use profiler_common::shim::pages::Totals;
@@ -278,8 +278,8 @@ pub enum Body<'a> {
     Returned(Call, &'a Allocation, &'a [u8]),
     /// The thread's next record is of a call in a signal handler, and this is the stack under it.
     InterruptedStack(&'a Allocation, &'a [u8]),
-    /// The thread's next record is of a call with these [Python frames](kind::PYTHON_STACK).
-    PythonStack(&'a [u64]),
+    /// The id and the words of [the Python frames](kind::PYTHON_STACK) of the next calls.
+    PythonStack(u64, &'a [u64]),
     /// One piece of a description.
     PythonCode(&'a Code, &'a [u8]),
     UnreadPythonCode(&'a Code),
@@ -369,10 +369,10 @@ fn check_body(kind: u8, record: &[u8]) -> Option<(Body<'_>, usize)> {
         }
         kind::UNREPORTED_FREES => return Some((Body::UnreportedFrees, size_of::<Header>())),
         kind::PYTHON_STACK => {
-            let (&count, rest) =
-                bytemuck::try_cast_slice(record.get(size_of::<Header>()..)?).ok()?.split_first()?;
-            let words: &[u64] = rest.get(..count as usize)?;
-            return Some((Body::PythonStack(words), size_of::<Header>() + 8 + size_of_val(words)));
+            let (&PythonStack { id, words, .. }, len) = read(record)?;
+            let words: &[u64] =
+                bytemuck::try_cast_slice(&record[len..]).ok()?.get(..words as usize)?;
+            return Some((Body::PythonStack(id, words), len + size_of_val(words)));
         }
         kind::PYTHON_CODE => {
             let (PythonCode { code, .. }, len) = read(record)?;

@@ -36,9 +36,8 @@ pub mod kind {
     /// Comes before an allocation on an alternate signal stack, with the same record but the stack
     /// that the signal interrupted.
     pub const INTERRUPTED_STACK: u8 = 11;
-    /// Comes before an allocation in a thread that runs Python, with the same header. A count
-    /// follows, and that many words from the innermost: each is a [frame](crate::python::FRAME), or
-    /// an address in the native frame that runs the frames before it.
+    /// A [`PythonStack`](super::PythonStack), followed by its words from the innermost. Each is a
+    /// [frame](crate::python::FRAME), or an address in the native frame that runs the frames before it.
     pub const PYTHON_STACK: u8 = 12;
     /// A [`PythonCode`](super::PythonCode), followed by its piece.
     pub const PYTHON_CODE: u8 = 13;
@@ -108,6 +107,21 @@ pub struct Allocation {
     pub stack_base: u64,
     /// 0 when the ring had no room for the stack.
     pub stack_len: u64,
+    /// The [`PythonStack::id`] of the thread's Python frames, or 0 if it has none.
+    pub python_stack: u64,
+}
+
+/// The kernel programs walk Python's frames in this many buffers, and the reader mirrors them.
+pub const PYTHON_BUFFERS: u32 = 64;
+
+/// It comes before an allocation, unless it is the last one that its buffer has sent.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct PythonStack {
+    pub header: Header,
+    /// A hash of the words. Modulo [`PYTHON_BUFFERS`], it is the number of the buffer.
+    pub id: u64,
+    pub words: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

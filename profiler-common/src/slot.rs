@@ -83,7 +83,7 @@ pub struct Work {
     pub copied_bytes: AtomicU64,
     /// What the shim has sent through its own ring. The reader counts these.
     pub ring_records: AtomicU64,
-    /// The Python frames that were walked, and the reads of the process's memory that this took.
+    /// The Python frames that were walked. Each read of the process's memory for them counts as four.
     pub python_steps: AtomicU64,
     pub ticks: AtomicU64,
 }

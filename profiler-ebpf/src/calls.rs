@@ -67,8 +67,9 @@ pub struct Thread {
     /// A call that may still be open under `call`, as when a signal handler allocates.
     interrupted: Call,
     last_free: LastFree,
-    /// What the call that is returning has given.
-    returned: Block,
+    /// What the call that is returning has given. The verifier follows one path from here on, and not
+    /// one for each kind of call.
+    pub returned: Block,
 }
 
 /// A new entry is copied from here, because it would take up much of a program's stack.
@@ -186,10 +187,10 @@ pub fn enter(hit: &Hit) -> bool {
     needs_return
 }
 
-/// Handles a return probe or, with `is_exit`, a probe on a `ret`.
+/// Handles a return probe or, with `is_exit`, a probe on a `ret`. Gives the block to send.
 #[inline(always)]
-pub fn leave(hit: &Hit, is_exit: bool) {
-    let Some(thread) = current_thread(hit) else { return };
+pub fn leave(hit: &Hit, is_exit: bool) -> Option<&'static Block> {
+    let thread = current_thread(hit)?;
     let sp = hit.registers.sp() - if is_exit { 0 } else { RETURN_ADDRESS_BYTES };
     if sp > thread.highest_sp {
         thread.highest_sp = u64::MAX;
@@ -201,14 +202,14 @@ pub fn leave(hit: &Hit, is_exit: bool) {
     let (call, mut caller) = (&mut thread.call, hit.registers.for_unwinding());
     if is_exit {
         if !call.is(flag::BY_EXITS) {
-            return;
+            return None;
         }
         caller =
             Registers { ip: call.return_address, sp: caller.sp + RETURN_ADDRESS_BYTES, ..caller };
     }
     if call.sp + RETURN_ADDRESS_BYTES != caller.sp {
         // A nested call, or one that began before the probes were on.
-        return;
+        return None;
     }
 
     let returned = hit.registers.result();
@@ -236,16 +237,12 @@ pub fn leave(hit: &Hit, is_exit: bool) {
     if kind == block && call.weight != 0 {
         sampling::remember(hit.slot, address);
     }
-    thread.returned = Block { kind, address, size: call.size, weight: call.weight.into(), resized };
+    thread.returned =
+        Block { kind, address, size: call.size, weight: call.weight.into(), resized, caller };
     thread.call = thread.interrupted;
     thread.interrupted.sp = 0;
-    if !is_wanted {
-        return;
-    }
-    // With the block read from the map, the verifier follows one path from here on, and not one for
-    // each kind of call.
     forget_memory();
-    ring::send_allocation(hit, &thread.returned, &caller);
+    is_wanted.then_some(&thread.returned)
 }
 
 /// The size goes straight into the map, so that the verifier follows one path from here on, and not

@@ -29,6 +29,7 @@ use profiler_common::probe::{flag, role};
 
 use crate::hit::Hit;
 use crate::intrinsics::{add, load};
+use crate::ring::Block;
 
 #[uprobe]
 fn on_entry(context: ProbeContext) -> u32 {
@@ -41,7 +42,7 @@ fn on_entry(context: ProbeContext) -> u32 {
 #[uretprobe]
 fn on_return(context: RetProbeContext) -> u32 {
     if let Some(hit) = Hit::new(context.regs.cast(), false) {
-        calls::leave(&hit, false);
+        send_result(&hit);
     }
     0
 }
@@ -54,7 +55,7 @@ fn on_perf_return(context: RetProbeContext) -> u32 {
     if calls::last_slot() == Some(hit::cookie(context).slot.into())
         && let Some(hit) = Hit::new(context, false)
     {
-        calls::leave(&hit, false);
+        send_result(&hit);
     }
     0
 }
@@ -75,7 +76,7 @@ fn on_session(context: *mut c_void) -> u32 {
     let is_entry = x86_64::UserRegisters::new(context).ip() == unsafe { bpf_get_func_ip(context) };
     let Some(hit) = Hit::new(context, is_entry) else { return SKIP_RETURN };
     if !is_entry {
-        calls::leave(&hit, false);
+        send_result(&hit);
     } else if calls::enter(&hit) {
         return PROBE_RETURN;
     } else if load(&hit.slot.is_governed) != 0 {
@@ -85,10 +86,17 @@ fn on_session(context: *mut c_void) -> u32 {
 }
 
 #[inline(always)]
+fn send_result(hit: &Hit) {
+    if let Some(block) = calls::leave(hit, false) {
+        ring::send_allocation(hit, block);
+    }
+}
+
+#[inline(always)]
 fn dispatch(hit: &Hit) {
-    let signature = hit.signature;
+    let (signature, mut block) = (hit.signature, None);
     match signature.role {
-        role::EXIT => calls::leave(hit, true),
+        role::EXIT => block = leave_at_exit(hit),
         role::UNMAP => {
             let argument = |position| hit.registers.argument(position, 0);
             ring::send_range(
@@ -103,9 +111,21 @@ fn dispatch(hit: &Hit) {
         role::LOAD => ptrace_stop::stop_thread(hit),
         role::TRACE => ptrace_stop::stop_thread_if_attaching(hit),
         role::SEMAPHORE => {}
-        _ if hit.flags & flag::USDT != 0 => _ = usdt::read(hit),
+        _ if hit.flags & flag::USDT != 0 => block = usdt::read(hit),
         _ => _ = calls::enter(hit),
     }
+    if let Some(block) = block {
+        ring::send_allocation(hit, block);
+        if hit.signature.role == role::SAMPLED_WITHOUT_FREE {
+            ring::send_release(hit, kind::UNREPORTED_FREES, 0);
+        }
+    }
+}
+
+/// It is not inlined, so that its variables take no stack while the block is sent.
+#[inline(never)]
+fn leave_at_exit(hit: &Hit) -> Option<&'static Block> {
+    calls::leave(hit, true)
 }
 
 #[perf_event]

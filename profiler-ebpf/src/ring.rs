@@ -60,6 +60,7 @@ pub struct Block {
     pub size: u64,
     pub weight: u64,
     pub resized: u64,
+    pub caller: Registers,
 }
 
 impl Block {
@@ -70,24 +71,25 @@ impl Block {
 }
 
 #[inline(always)]
-pub fn send_allocation(hit: &Hit, block: &Block, caller: &Registers) {
+pub fn send_allocation(hit: &Hit, block: &Block) {
     let mut waiting = waiting_bytes();
     if load(&hit.slot.is_governed) == 0 && is_reader_behind(hit.slot, waiting) {
         waiting = wait_for_reader(hit.slot);
     }
-    let header = hit.header(block.kind);
+    let (header, mut python_stack) = (hit.header(block.kind), 0);
     if load(&hit.slot.python) != 0 && block.needs_stack() {
         let is_sampled = load(&hit.slot.sample_bytes) | u64::from(hit.flags & flag::USDT) != 0;
-        python::send_frames(hit.slot, &header, caller.sp, !is_sampled);
+        python_stack = python::send_frames(hit.slot, &header, block.caller.sp, !is_sampled);
     }
-    send_block(hit, block, caller, &header, waiting);
+    send_block(hit, block, &header, python_stack, waiting);
+    python::release(python_stack);
 }
 
 /// It is not inlined, because its variables and those of the Python walk would not both fit in the
 /// 512 bytes of a program's stack.
 #[inline(never)]
-fn send_block(hit: &Hit, block: &Block, &caller: &Registers, &header: &Header, waiting: u64) {
-    let &Block { address, size, weight, resized, .. } = block;
+fn send_block(hit: &Hit, block: &Block, &header: &Header, python_stack: u64, waiting: u64) {
+    let &Block { address, size, weight, resized, caller, .. } = block;
     let mut event = Allocation {
         header,
         address,
@@ -97,6 +99,7 @@ fn send_block(hit: &Hit, block: &Block, &caller: &Registers, &header: &Header, w
         caller,
         stack_base: caller.sp,
         stack_len: 0,
+        python_stack,
     };
     let needs_stack = block.needs_stack();
     if needs_stack {

@@ -5,16 +5,17 @@ use profiler_common::probe::{Operand, role};
 
 use crate::calls;
 use crate::hit::Hit;
-use crate::intrinsics::user_bytes;
+use crate::intrinsics::{add, user_bytes};
 use crate::maps::OPERANDS;
 use crate::ring::{self, Block};
 
-#[inline(always)]
-pub fn read(hit: &Hit) -> Option<()> {
+/// Gives the block to send.
+#[inline(never)]
+pub fn read(hit: &Hit) -> Option<&'static Block> {
     let role = hit.signature.role;
     if role == role::UNREPORTED_FREES {
         ring::send_release(hit, kind::UNREPORTED_FREES, 0);
-        return Some(());
+        return None;
     }
     let number = u16::from_le_bytes([hit.signature.size, hit.signature.count]);
     let [pointer, second, third] = OPERANDS.get(number.into())?;
@@ -23,27 +24,27 @@ pub fn read(hit: &Hit) -> Option<()> {
         return None;
     }
     // Ticks find their process through it.
-    calls::current_thread(hit);
+    let thread = calls::current_thread(hit);
     if matches!(role, role::SAMPLED_FREE | role::SAMPLED_RESIZE) {
         let kind = if role == role::SAMPLED_FREE { kind::FREE } else { kind::RESIZE };
         ring::send_release(hit, kind, address);
-        return Some(());
+        return None;
     }
-    let (second, third, kind) = (value(hit, second), value(hit, third), kind::SAMPLE);
-    let block = match role {
-        role::SAMPLED_RESIZED => {
-            Block { kind, address: second, size: third, weight: 0, resized: address }
-        }
-        _ => Block { kind, address, size: second, weight: third.max(1), resized: 0 },
+    let Some(thread) = thread else {
+        add(&hit.slot.lost.unpaired_calls, 1);
+        return None;
     };
-    let mut here = hit.registers.for_unwinding();
+    let (second, third, kind) = (value(hit, second), value(hit, third), kind::SAMPLE);
+    let mut caller = hit.registers.for_unwinding();
     // Unwinding takes it for a return address, and steps back.
-    here.ip += 1;
-    ring::send_allocation(hit, &block, &here);
-    if role == role::SAMPLED_WITHOUT_FREE {
-        ring::send_release(hit, kind::UNREPORTED_FREES, 0);
-    }
-    Some(())
+    caller.ip += 1;
+    thread.returned = match role {
+        role::SAMPLED_RESIZED => {
+            Block { kind, address: second, size: third, weight: 0, resized: address, caller }
+        }
+        _ => Block { kind, address, size: second, weight: third.max(1), resized: 0, caller },
+    };
+    Some(&thread.returned)
 }
 
 #[inline(never)]

@@ -132,16 +132,22 @@ pub fn thread_pointer() -> u64 {
     task_word(SETTINGS.load().thread_pointer_offset)
 }
 
-/// Where glibc keeps the thread's value of a pthread key: `specific[key / 32][key % 32].data`.
+/// The thread's value of a pthread key under glibc: `specific[key / 32][key % 32].data`.
 #[inline(always)]
 pub fn glibc_specific(key: u64) -> u64 {
-    user_word(thread_pointer() + 0x510 + key / 32 * 8) + key % 32 * 16 + 8
+    follow(user_word(thread_pointer() + 0x510 + key / 32 * 8), key % 32 * 16 + 8)
 }
 
 /// The same for musl: `tsd[key]`.
 #[inline(always)]
 pub fn musl_specific(key: u64) -> u64 {
-    user_word(thread_pointer() + 0x80) + key * 8
+    follow(user_word(thread_pointer() + 0x80), key * 8)
+}
+
+/// Under the other library, the first word is usually 0, and a failed read costs a page fault.
+#[inline(always)]
+fn follow(table: u64, offset: u64) -> u64 {
+    if table < PAGE_BYTES { 0 } else { user_word(table + offset) }
 }
 
 /// Whether a return address looks like the kernel's return-probe trampoline, which is the start

@@ -262,8 +262,8 @@ impl Aggregator {
                 return Outcome::NeedsPythonCode { address, id };
             }
             Body::UnreadPythonCode(_) => return Outcome::Applied,
-            Body::PythonStack(words) => {
-                self.python.keep_stack(hit.header, words);
+            Body::PythonStack(id, words) => {
+                self.python.keep_stack(id, words);
                 return Outcome::Applied;
             }
             _ => {}
@@ -346,9 +346,9 @@ impl Aggregator {
         if truncation == Some(Truncation::UnknownCode) && time_ns > self.relist_ns {
             return Err(Outcome::NeedsMappings);
         }
-        if self.interpreter.is_some() && event.stack_base < UNWOUND_STACK {
-            let outcome =
-                self.python.interleave(space, &event.header, last.stack_pointers(), stack);
+        if event.python_stack != 0 {
+            let sent = (event.python_stack, StackCopy { base: event.stack_base, bytes });
+            let outcome = self.python.interleave(space, sent, last.stack_pointers(), stack);
             truncation = truncation.or(outcome.err());
         }
         if call == Call::Sample && event.stack_base < UNWOUND_STACK {

@@ -345,7 +345,7 @@ impl Recording {
             Body::Unmap { address, size } => self.mappings.unmap(address, size, at),
             Body::Remap { address, size } => self.mappings.begin_move(thread, address, size),
             Body::InterruptedStack(..)
-            | Body::PythonStack(_)
+            | Body::PythonStack(..)
             | Body::PythonCode(..)
             | Body::UnreadPythonCode(_) => {}
             Body::Tick(_) if self.tick_hz == 0 => {}

@@ -28,8 +28,8 @@ const SHARE_FOR_EACH_OTHER_LINK: f64 = 0.03;
 /// The cost of copying a stack into ring memory that is not cached.
 const COPY_NS_PER_BYTE: f64 = 0.15;
 
-/// The cost of one Python frame, or of one read for it.
-const PYTHON_STEP_NS: f64 = 30.0;
+/// The cost of one Python frame.
+const PYTHON_STEP_NS: f64 = 15.0;
 
 /// A sample or its free in the shim's ring, with a share of the unwinding, as a share of a trap.
 const RING_RECORD_SHARE: f64 = 0.25;

@@ -7,16 +7,16 @@ use aya_obj::generated::{BPF_PSEUDO_CALL, BPF_PSEUDO_FUNC, bpf_func_info, bpf_in
 use super::preemption::{CALL, LOAD_WIDE_CONSTANT};
 
 /// The verifier follows a static function from each of its calls, and so needs no true type for it.
-/// This BTF has three types: `int`, `int ()`, and a static function `f` of that type.
+/// This BTF has three types: `int`, `int ()`, and a static function `memprofd` of that type.
 #[rustfmt::skip]
-pub const TYPES: [u32; 17] = [
+pub const TYPES: [u32; 19] = [
     // The header: the magic number and the version, its size, and where the types and the names are.
-    0x0001_eb9f, 24, 0, 40, 40, 4,
+    0x0001_eb9f, 24, 0, 40, 40, 12,
     // Each type has a name, a kind, and a size or another type. An integer also has its bits.
     1, 1 << 24, 4, 32,
     0, 13 << 24, 1,
     1, 12 << 24, 2,
-    u32::from_le_bytes(*b"\0f\0\0"),
+    u32::from_le_bytes(*b"\0mem"), u32::from_le_bytes(*b"prof"), u32::from_le_bytes(*b"d\0\0\0"),
 ];
 const FUNCTION_TYPE: u32 = 3;
 

@@ -27,7 +27,7 @@ impl PythonBuild {
         let (names, mut found) = (["Py_Version", "PyCode_Type", "_PyRuntime"], [None; 3]);
         let note = |symbol: Symbol| {
             let place = names.iter().zip(&mut found).find(|it| it.0.as_bytes() == symbol.name);
-            place.map(|it| *it.1 = Some(symbol.vaddr));
+            place.into_iter().for_each(|it| *it.1 = Some(symbol.vaddr));
         };
         let _a_damaged_table_has_none = file.for_each_symbol(note);
         let ([version_at, type_at, runtime], mut version, mut code_type) =

@@ -241,7 +241,7 @@ impl Entry {
                 (event.resized != 0).then(|| count(&lost.frees));
                 return count(&lost.allocations);
             }
-            Body::InterruptedStack(..) | Body::PythonStack(_) if room < MAX_QUEUED_BYTES / 4 => {
+            Body::InterruptedStack(..) | Body::PythonStack(..) if room < MAX_QUEUED_BYTES / 4 => {
                 return;
             }
             Body::Tick(_) if room == 0 => return count(&lost.ticks),

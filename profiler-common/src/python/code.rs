@@ -15,7 +15,7 @@ const MAX_TABLE_BYTES: u64 = 512 << 10;
 const STATIC_REFERENCES: u64 = 1 << 29;
 
 #[inline(always)]
-fn mix(hash: u64, word: u64) -> u64 {
+pub fn mix(hash: u64, word: u64) -> u64 {
     (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 

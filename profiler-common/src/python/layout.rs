@@ -13,6 +13,8 @@ pub struct Layout {
     /// In `PyThreadState`: `thread_id`, and `cframe` before 3.13 or else `current_frame`.
     pub thread_id: u8,
     pub top: u8,
+    /// Its `_status`, or 0 in 3.11, where a thread's key keeps the same state for as long as that lives.
+    pub status: u8,
     /// In `_PyInterpreterFrame`: its code, `previous`, and `is_entry` in 3.11 or else `owner`.
     pub frame_code: u8,
     pub previous: u8,
@@ -37,6 +39,7 @@ const V11: Layout = Layout {
     object_header: 16,
     thread_id: 152,
     top: 56,
+    status: 0,
     frame_code: 32,
     previous: 48,
     frame_kind: 68,
@@ -53,6 +56,7 @@ const V12: Layout = Layout {
     state_key: 1544,
     minor_version: 12,
     thread_id: 136,
+    status: 24,
     frame_code: 0,
     previous: 8,
     frame_kind: 70,
@@ -70,6 +74,7 @@ const V13: Layout = Layout {
     minor_version: 13,
     thread_id: 152,
     top: 72,
+    status: 32,
     first_instruction: 184,
     bytecode: 200,
     ..V12
@@ -110,6 +115,9 @@ const V14_FREE_THREADED: Layout = Layout {
 pub static LAYOUTS: [Layout; 6] = [V11, V12, V13, V14, V13_FREE_THREADED, V14_FREE_THREADED];
 
 impl Layout {
+    /// The bit of a state's status that says that its thread's key holds it.
+    pub const BOUND_TO_KEY: u8 = 8;
+
     /// In a frame: `prev_instr` or `instr_ptr`, and `tlbc_index`.
     pub const INSTRUCTION: u8 = 56;
     pub const BYTECODE_COPY: u8 = 72;

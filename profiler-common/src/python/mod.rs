@@ -8,22 +8,25 @@ mod code;
 mod layout;
 mod walk;
 
-pub use code::{Code, Description, KnownCode, PIECE_BYTES, bytecode, identify};
+pub use code::{Code, Description, KnownCode, PIECE_BYTES, bytecode, identify, mix};
 pub use layout::{LAYOUTS, Layout};
-pub use walk::{Frame, Walk};
+pub use walk::{Calls, Frame, Top, Walk};
 
 /// A deeper stack loses its outermost frames. The interpreter's own entry frames count too.
 pub const MAX_FRAMES: usize = 2000;
 
-/// Marks the word of a frame. No address has this bit, and neither has the next.
+/// Marks the word of a frame. No address has this bit or the next two.
 pub const FRAME: u64 = 1 << 62;
 /// Marks the address of the next frame's code object, in the shim's table of samples.
 pub const CODE_ADDRESS: u64 = 1 << 61;
+/// Marks what the kernel programs send for 3.11 in place of native addresses, which would cost them
+/// a read each: first the innermost of the [`Calls`], and then the caller of each frame that may end one.
+pub const CALL: u64 = 1 << 60;
 /// Stands for frames that could not be read.
 pub const UNKNOWN_FRAMES: u64 = FRAME;
 
 const INSTRUCTION_BITS: u32 = 20;
-const ID_BITS: u32 = 41;
+const ID_BITS: u32 = 40;
 /// It also stands for every later one.
 pub const LAST_INSTRUCTION: u64 = (1 << INSTRUCTION_BITS) - 1;
 
@@ -42,10 +45,10 @@ pub fn split_word(word: u64) -> (u64, u64) {
 
 /// The process's memory.
 pub trait Memory {
-    /// Gives the bytes at an address that is aligned to 8. They last until the next call.
+    /// Gives the bytes at an address that is aligned to 8, or `None` at 0. They last until the next call.
     fn view(&mut self, address: u64, bytes: u8) -> Option<View<'_>>;
 
-    /// The same for a frame, whose callers usually lie just below it.
+    /// The same for a frame, whose callers are usually near it.
     #[inline(always)]
     fn view_frame(&mut self, address: u64, bytes: u8) -> Option<View<'_>> {
         self.view(address, bytes)

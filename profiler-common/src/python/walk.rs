@@ -14,6 +14,7 @@ pub struct Frame {
     pub instruction: u64,
     /// Which copy of the bytecode that instruction is in.
     pub bytecode_copy: u32,
+    /// Its `owner`, or in 3.11 its `is_entry`.
     pub kind: u8,
     /// For the outermost frame of one call of the interpreter, an address in that call's native
     /// frame. Otherwise 0.
@@ -21,87 +22,116 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// It leaves out `native_address`.
+    /// In 3.11 it leaves out `native_address`, which [`Calls`] has.
     #[inline(always)]
     pub fn read(memory: &mut impl Memory, layout: &Layout, address: u64) -> Option<Self> {
         let view = memory.view_frame(address, (layout.frame_kind | 7).wrapping_add(1))?;
         let copy = if layout.bytecode_copies == 0 { 0 } else { view.word(Layout::BYTECODE_COPY) };
+        let kind = view.field(layout.frame_kind) as u8;
+        // From 3.14 on, the low bits are a tag.
+        let code = view.word(layout.frame_code) & !3;
+        let (code, native_address) = if kind < ENTRY_OWNER { (code, 0) } else { (0, address) };
+        let (previous, instruction) = (view.word(layout.previous), view.word(Layout::INSTRUCTION));
         Some(Self {
             address,
-            previous: view.word(layout.previous),
-            // From 3.14 on, the low bits are a tag.
-            code: view.word(layout.frame_code) & !3,
-            instruction: view.word(Layout::INSTRUCTION),
+            previous,
+            code,
+            instruction,
             bytecode_copy: copy as u32,
-            kind: view.field(layout.frame_kind) as u8,
-            native_address: 0,
+            kind,
+            native_address,
         })
     }
 }
 
+/// Where a thread's frames begin.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Walk {
-    /// The address of the next frame, or 0 at the end.
-    pub next: u64,
-    /// The innermost frame of the next call of the interpreter, in 3.11.
-    outer_frame: u64,
-    /// 3.11 has no entry frames. Each call of the interpreter has a `_PyCFrame` on the native stack
-    /// instead. These are the current one and the two outside it.
-    calls: [u64; 3],
+pub struct Top {
+    /// The address of the innermost frame, or 0.
+    pub frame: u64,
+    /// That of the innermost of the [`Calls`], or 0 after 3.11.
+    pub call: u64,
 }
 
-impl Walk {
-    /// Gives `None` unless `state` is the `PyThreadState` of the thread with that thread pointer.
-    /// `is_on_stack` must accept the addresses of the thread's native frames.
+impl Top {
+    /// Gives `None` unless `state` is the current `PyThreadState` of the thread with that thread
+    /// pointer. `is_on_stack` must accept the addresses of the thread's native frames.
     #[inline(always)]
-    pub fn start(
+    pub fn read(
         memory: &mut impl Memory,
         layout: &Layout,
         [state, thread_pointer]: [u64; 2],
         is_on_stack: impl Fn(u64) -> bool,
     ) -> Option<Self> {
         let view = memory.view(state, layout.thread_id.wrapping_add(8))?;
-        let top = (view.word(layout.thread_id) == thread_pointer).then(|| view.word(layout.top))?;
-        let mut walk = Self { next: top, ..Self::default() };
-        match layout.minor_version {
-            13.. => {}
-            _ if !is_on_stack(top) => walk.next = 0,
-            12 => walk.next = memory.view(top, 8)?.word(0),
-            _ => {
-                walk.calls[2] = top;
-                walk.leave_call(memory)?;
-                walk.next = walk.outer_frame;
-                walk.leave_call(memory)?;
-            }
-        }
-        Some(walk)
+        let is_bound =
+            layout.status == 0 || view.word(layout.status) as u8 & Layout::BOUND_TO_KEY != 0;
+        let top = (is_bound && view.word(layout.thread_id) == thread_pointer)
+            .then(|| view.word(layout.top))?;
+        Some(match layout.minor_version {
+            13.. => Self { frame: top, call: 0 },
+            _ if !is_on_stack(top) => Self::default(),
+            12 => Self { frame: memory.view(top, 8)?.word(0), call: 0 },
+            _ => Self { frame: memory.view(top, 16)?.word(8), call: top },
+        })
+    }
+}
+
+/// 3.11 has no entry frames. Each call of the interpreter has a `_PyCFrame` on the native stack instead.
+#[derive(Clone, Copy, Default)]
+pub struct Calls {
+    /// The addresses of the current one and of the two outside it.
+    addresses: [u64; 3],
+    /// The innermost frame of the one outside it.
+    outer_frame: u64,
+}
+
+impl Calls {
+    #[inline(always)]
+    pub fn new(memory: &mut impl Memory, innermost: u64) -> Self {
+        let mut calls = Self { addresses: [0, 0, innermost], outer_frame: 0 };
+        calls.leave(memory);
+        calls.leave(memory);
+        calls
+    }
+
+    /// Takes the address of a frame's caller, and gives that frame's [`Frame::native_address`].
+    #[inline(always)]
+    pub fn native_address(&mut self, memory: &mut impl Memory, previous: u64) -> u64 {
+        let current = if previous == self.outer_frame { self.addresses[0] } else { 0 };
+        (current != 0).then(|| self.leave(memory));
+        current
     }
 
     #[inline(always)]
-    fn leave_call(&mut self, memory: &mut impl Memory) -> Option<()> {
-        let [_, current, outer] = self.calls;
-        (self.calls, self.outer_frame) = ([current, outer, 0], 0);
-        if outer != 0 {
-            let view = memory.view(outer, 24)?;
-            (self.outer_frame, self.calls[2]) = (view.word(8), view.word(16));
-        }
-        Some(())
+    fn leave(&mut self, memory: &mut impl Memory) {
+        let [_, current, outer] = self.addresses;
+        let (outer_frame, next) =
+            memory.view(outer, 24).map_or((0, 0), |it| (it.word(8), it.word(16)));
+        *self = Self { addresses: [current, outer, next], outer_frame };
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Walk {
+    /// The address of the next frame, or 0 at the end.
+    pub next: u64,
+    calls: Calls,
+}
+
+impl Walk {
+    #[inline(always)]
+    pub fn new(memory: &mut impl Memory, top: Top) -> Self {
+        Self { next: top.frame, calls: Calls::new(memory, top.call) }
     }
 
-    /// Call this only while there is a next frame. Gives `None` if that cannot be read.
+    /// Gives `None` at the end, or if the next frame cannot be read.
     #[inline(always)]
     pub fn step(&mut self, memory: &mut impl Memory, layout: &Layout) -> Option<Frame> {
         let mut frame = Frame::read(memory, layout, self.next)?;
         self.next = frame.previous;
-        if layout.minor_version > 11 {
-            if frame.kind >= ENTRY_OWNER {
-                (frame.code, frame.native_address) = (0, frame.address);
-            }
-        } else if frame.previous == self.outer_frame {
-            frame.native_address = self.calls[0];
-            self.leave_call(memory)?;
-        }
+        frame.native_address |= self.calls.native_address(memory, frame.previous);
         Some(frame)
     }
 }

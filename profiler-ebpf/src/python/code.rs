@@ -20,7 +20,7 @@ pub fn identify(scratch: &mut Scratch) -> bool {
         return false;
     }
     // Frees are lost whenever descriptions are.
-    let Header { process, lost_frees, .. } = scratch.stack.header;
+    let Header { process, lost_frees, .. } = scratch.stack.head.header;
     let key =
         KnownCode::key(u64::from(process) << 32 | u64::from(lost_frees), scratch.identified.id);
     if let Some(set) = KNOWN_PYTHON_CODE.get((key >> (u64::BITS - KNOWN_PYTHON_CODE_BITS)) as u32)
@@ -61,7 +61,7 @@ extern "C" fn send_piece(_: u64, scratch: &mut &mut Scratch) -> u64 {
         scratch.is_described = 1;
         return STOP;
     };
-    let header = Header { kind: kind::PYTHON_CODE, ..scratch.stack.header };
+    let header = Header { kind: kind::PYTHON_CODE, ..scratch.stack.head.header };
     scratch.piece.head = PythonCode { header, code: scratch.description.code };
     forget_memory();
     let (bytes, piece) = (opaque(scratch.piece.head.code.piece_bytes.into()), &mut scratch.piece);
@@ -84,7 +84,7 @@ extern "C" fn send_piece(_: u64, scratch: &mut &mut Scratch) -> u64 {
 #[inline(always)]
 fn send_unread(scratch: &mut Scratch) {
     let head = &mut scratch.piece.head;
-    head.header = Header { kind: kind::UNREAD_PYTHON_CODE, ..scratch.stack.header };
+    head.header = Header { kind: kind::UNREAD_PYTHON_CODE, ..scratch.stack.head.header };
     (head.code.id, head.code.address) = (scratch.identified.id, scratch.identified.code);
     // SAFETY: that is its size.
     scratch.is_described = unsafe { ring::send_copy(head, size_of::<PythonCode>() as u64) }.into();

@@ -9,42 +9,53 @@ mod scratch;
 
 use aya_ebpf::helpers::generated::bpf_loop;
 use profiler_common::event::{Header, kind};
-use profiler_common::python::{self, Frame, LAYOUTS, MAX_FRAMES, UNKNOWN_FRAMES, Walk};
+use profiler_common::python::{self, CALL, Frame, LAYOUTS, MAX_FRAMES, Top, UNKNOWN_FRAMES};
 use profiler_common::slot::{PythonRuntime, Slot};
 
 use crate::intrinsics::{add, forget_memory, load, opaque, user_word};
-use crate::ring;
 use crate::x86_64::{glibc_specific, musl_specific, thread_pointer};
 use scratch::{RECENT_FRAMES, Recent, Scratch};
 
 const CONTINUE: u64 = 0;
 const STOP: u64 = 1;
 
-#[repr(C)]
-struct NoFrames(Header, [u64; 2]);
+/// The id of a stack that was never sent, for a thread that has found no buffer free.
+const NO_BUFFER: u64 = 1;
 
-/// `header` is that of the allocation. With `sees_every_call`, the thread's last record was of its
-/// last allocation.
+/// Gives the id of the stack, or 0. Pass that to [`release`] once the allocation is in the ring.
+/// `header` is the allocation's. With `sees_every_call`, the thread's last walk was at its last one.
 #[inline(never)]
-pub fn send_frames(slot: &Slot, header: &Header, sp: u64, sees_every_call: bool) {
-    let Some(scratch) = Scratch::hold(header.thread) else {
-        ring::send(NoFrames(Header { kind: kind::PYTHON_STACK, ..*header }, [1, UNKNOWN_FRAMES]));
-        return;
-    };
-    scratch.stack.header = Header { kind: kind::PYTHON_STACK, ..*header };
-    scratch.begin(sp, sees_every_call);
+pub fn send_frames(slot: &Slot, header: &Header, sp: u64, sees_every_call: bool) -> u64 {
+    let Some(scratch) = Scratch::hold(header.thread) else { return NO_BUFFER };
+    scratch.stack.head.header = Header { kind: kind::PYTHON_STACK, ..*header };
+    scratch.begin(sees_every_call, load(&slot.lost.stacks));
+    scratch.memory.begin(sp);
     forget_memory();
-    if start(scratch, PythonRuntime(load(&slot.python))) {
+    let has_frames = start(scratch, PythonRuntime(load(&slot.python)));
+    if has_frames {
+        if scratch.top.call != 0 {
+            scratch.stack.push(CALL | scratch.top.call);
+        }
         repeat(MAX_FRAMES as u32, scratch, step);
-        if scratch.walk.next != 0 {
+        if scratch.top.frame != 0 {
             scratch.stack.push(UNKNOWN_FRAMES);
         }
-        scratch.stack.send();
     }
     if load(&slot.is_governed) != 0 {
-        add(&slot.work.python_steps, scratch.stack.count + scratch.memory.reads);
+        add(&slot.work.python_steps, scratch.stack.head.words + 4 * scratch.memory.reads);
     }
-    scratch.release();
+    if !has_frames {
+        scratch.release();
+        return 0;
+    }
+    scratch.send_stack_if_new()
+}
+
+#[inline(always)]
+pub fn release(id: u64) {
+    if id > NO_BUFFER {
+        Scratch::release_by_id(id);
+    }
 }
 
 type Body = extern "C" fn(u64, &mut &mut Scratch) -> u64;
@@ -61,52 +72,59 @@ fn start(scratch: &mut Scratch, runtime: PythonRuntime) -> bool {
     let Some(layout) = LAYOUTS.get(runtime.layout()) else { return false };
     scratch.layout = *layout;
     forget_memory();
-    scratch.walk.next = 0;
-    if scratch.state_place == 0 || !start_at_known_place(scratch) {
+    scratch.top.frame = 0;
+    // A state that has been freed has no frames.
+    if !start_at_known_state(scratch) || scratch.top.frame == 0 {
         // The low half says whether the key has been made.
         let key = user_word(runtime.address() + u64::from(scratch.layout.state_key));
         if key as u32 == 0 {
             return false;
         }
-        scratch.state_place = glibc_specific(key >> 32);
-        if !start_at_known_place(scratch) {
-            scratch.state_place = musl_specific(key >> 32);
-            start_at_known_place(scratch);
+        scratch.state = glibc_specific(key >> 32);
+        if !start_at_known_state(scratch) {
+            scratch.state = musl_specific(key >> 32);
+            start_at_known_state(scratch);
         }
     }
-    scratch.walk.next != 0
+    scratch.top.frame != 0
 }
 
-/// Tells whether the thread's state is there.
+/// Tells whether that is the thread's state.
 #[inline(never)]
-fn start_at_known_place(scratch: &mut Scratch) -> bool {
-    let thread = [user_word(scratch.state_place), thread_pointer()];
-    let walk = Walk::start(&mut scratch.memory, &scratch.layout, thread, |_| true);
-    walk.map(|it| scratch.walk = it).is_some()
+fn start_at_known_state(scratch: &mut Scratch) -> bool {
+    let top =
+        Top::read(&mut scratch.memory, &scratch.layout, [scratch.state, thread_pointer()], |_| {
+            true
+        });
+    top.map(|it| scratch.top = it).is_some()
 }
 
 extern "C" fn step(_: u64, scratch: &mut &mut Scratch) -> u64 {
     let scratch = &mut **scratch;
-    let Some(frame) = scratch.walk.step(&mut scratch.memory, &scratch.layout) else { return STOP };
-    scratch.frame = frame;
+    let Some(frame) = Frame::read(&mut scratch.memory, &scratch.layout, scratch.top.frame) else {
+        return STOP;
+    };
+    // It would otherwise take stack during the calls below.
+    (scratch.frame, scratch.top.frame) = (frame, frame.previous);
     forget_memory();
     if scratch.frame.code != 0 {
         add_frame(scratch);
     }
     if scratch.frame.native_address != 0 {
         scratch.stack.push(scratch.frame.native_address);
+    } else if scratch.top.call != 0 && scratch.frame.kind != 0 {
+        scratch.stack.push(CALL | scratch.frame.previous);
     }
-    if scratch.walk.next == 0 { STOP } else { CONTINUE }
+    if scratch.top.frame == 0 { STOP } else { CONTINUE }
 }
 
 #[inline(always)]
 fn add_frame(scratch: &mut Scratch) {
-    let Frame { address, code, instruction, .. } = scratch.frame;
-    let index = opaque(address / 64) as usize % RECENT_FRAMES;
+    let index = opaque(scratch.frame.address / 64) as usize % RECENT_FRAMES;
     // Code that the thread was running at its last allocation has not been replaced since, because
     // to compile or load other code allocates.
-    let Recent { code: old_code, serial, .. } = scratch.recent[index];
-    if old_code != code || serial + 1 != scratch.serial {
+    let Recent { code, serial, .. } = scratch.recent[index];
+    if code != scratch.frame.code || serial + 1 != scratch.serial {
         if !code::identify(scratch) {
             return scratch.stack.push(UNKNOWN_FRAMES);
         }
@@ -114,7 +132,7 @@ fn add_frame(scratch: &mut Scratch) {
     }
     let recent = &mut scratch.recent[index];
     recent.serial = scratch.serial;
-    if let Some(word) = python::frame_word(recent.id, recent.bytecode, instruction) {
+    if let Some(word) = python::frame_word(recent.id, recent.bytecode, scratch.frame.instruction) {
         scratch.stack.push(word);
     }
 }

@@ -3,26 +3,27 @@
 
 use core::sync::atomic::AtomicU64;
 
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
-use profiler_common::event::{Header, PythonCode};
-use profiler_common::python::{Description, Frame, Layout, MAX_FRAMES, PIECE_BYTES, Walk};
+use profiler_common::event::{Header, PYTHON_BUFFERS, PythonCode, PythonStack};
+use profiler_common::python::{Description, Frame, Layout, MAX_FRAMES, PIECE_BYTES, Top, mix};
 
 use super::memory::Copies;
 use crate::intrinsics::{opaque, swap};
 use crate::ring;
 
-const SCRATCHES: u32 = 64;
 const TRIES: u32 = 6;
 
 /// One for each 64 bytes of a chunk of Python's stack. A frame is larger than that.
 pub const RECENT_FRAMES: usize = 256;
 
 /// In 3.11 a frame may bring a native address with it.
-const MAX_WORDS: usize = 2 * MAX_FRAMES + 1;
+const MAX_WORDS: usize = 2 * MAX_FRAMES + 2;
 
+/// Only an array that can be mapped begins at the start of a page, and so is aligned as its type asks.
 #[map]
-static PYTHON_SCRATCH: Array<Scratch> = Array::with_max_entries(SCRATCHES, 0);
+static PYTHON_SCRATCH: Array<Scratch> = Array::with_max_entries(PYTHON_BUFFERS, BPF_F_MMAPABLE);
 
 /// The code that a frame at some address has run.
 #[derive(Clone, Copy)]
@@ -38,8 +39,7 @@ pub struct Recent {
 /// The record of a stack.
 #[repr(C)]
 pub struct Stack {
-    pub header: Header,
-    pub count: u64,
+    pub head: PythonStack,
     words: [u64; MAX_WORDS],
 }
 
@@ -49,18 +49,21 @@ pub struct Piece {
     pub bytes: [u8; PIECE_BYTES],
 }
 
-/// An instruction's offset has 15 bits, so the largest field is the last.
 #[repr(C)]
 pub struct Scratch {
     is_held: AtomicU64,
     /// The header's numbers for the process and the thread, and for the window and the losses.
     owner: [u64; 2],
+    number: u64,
+    /// The id of the last stack that was sent for that owner.
+    sent: u64,
     /// Counts the walks, and skips a number where [`Self::recent`] cannot be trusted.
     pub serial: u64,
-    /// Where the C library keeps the address of the thread's Python state, or 0.
-    pub state_place: u64,
+    /// The address of the thread's Python state at its last walk, or 0.
+    pub state: u64,
     pub layout: Layout,
-    pub walk: Walk,
+    /// Its frame moves outwards during the walk.
+    pub top: Top,
     pub frame: Frame,
     pub identified: Recent,
     pub description: Description,
@@ -75,10 +78,12 @@ impl Scratch {
     #[inline(always)]
     pub fn hold(thread: u32) -> Option<&'static mut Self> {
         for attempt in 0..TRIES {
-            let scratch = PYTHON_SCRATCH.get_ptr_mut(thread.wrapping_add(attempt) % SCRATCHES)?;
+            let number = thread.wrapping_add(attempt) % PYTHON_BUFFERS;
+            let scratch = PYTHON_SCRATCH.get_ptr_mut(number)?;
             // SAFETY: only the thread that has set the flag uses the rest.
             unsafe {
                 if swap(&(*scratch).is_held, 1) == 0 {
+                    (*scratch).number = number.into();
                     return Some(&mut *scratch);
                 }
             }
@@ -93,36 +98,55 @@ impl Scratch {
         unsafe { self.is_held.as_ptr().write_volatile(0) };
     }
 
+    #[inline(always)]
+    pub fn release_by_id(id: u64) {
+        if let Some(scratch) = PYTHON_SCRATCH.get_ptr_mut(id as u32 % PYTHON_BUFFERS) {
+            // SAFETY: the thread still holds it.
+            unsafe { (*scratch).release() };
+        }
+    }
+
     /// Call this once the stack has its header.
     #[inline(always)]
-    pub fn begin(&mut self, sp: u64, sees_every_call: bool) {
-        let Header { process, thread, epoch, lost_frees, .. } = self.stack.header;
+    pub fn begin(&mut self, sees_every_call: bool, lost_stacks: u64) {
+        let Header { process, thread, epoch, lost_frees, .. } = self.stack.head.header;
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
-        let owner = [pair(process, thread), pair(epoch.into(), lost_frees)];
+        let owner = [
+            pair(process, thread),
+            pair(epoch.into(), lost_frees.wrapping_add(lost_stacks as u32)),
+        ];
         self.serial += 2 - u64::from(sees_every_call);
         if (self.owner[0] ^ owner[0]) | (self.owner[1] ^ owner[1]) != 0 {
-            (self.owner, self.serial, self.state_place) = (owner, self.serial + 1, 0);
+            (self.owner, self.serial, self.state, self.sent) = (owner, self.serial + 1, 0, 0);
         }
-        self.stack.count = 0;
-        self.memory.begin(sp);
+        self.stack.head.words = 0;
+        self.stack.head.id = 1;
+    }
+
+    /// Gives the stack's id.
+    #[inline(always)]
+    pub fn send_stack_if_new(&mut self) -> u64 {
+        let (words, head) = (opaque(self.stack.head.words), &mut self.stack.head);
+        let id = (mix(head.id, 0) | 1 << 63) & !u64::from(PYTHON_BUFFERS - 1) | self.number;
+        head.id = id;
+        // SAFETY: that many words follow the head.
+        let send = || unsafe {
+            ring::send_copy(&raw const self.stack, size_of::<PythonStack>() as u64 + 8 * words)
+        };
+        if id != self.sent && words <= MAX_WORDS as u64 && send() {
+            self.sent = id;
+        }
+        id
     }
 }
 
 impl Stack {
+    /// Until the stack is whole, its id is the hash so far.
     #[inline(always)]
     pub fn push(&mut self, word: u64) {
-        if let Some(place) = self.words.get_mut(opaque(self.count) as usize) {
-            *place = word;
-            self.count += 1;
-        }
-    }
-
-    #[inline(always)]
-    pub fn send(&self) {
-        let count = opaque(self.count);
-        if count <= MAX_WORDS as u64 {
-            // SAFETY: that many words follow the header and the count.
-            unsafe { ring::send_copy(self, size_of::<Header>() as u64 + 8 + 8 * count) };
+        let count = opaque(self.head.words);
+        if let Some(place) = self.words.get_mut(count as usize) {
+            (*place, self.head.words, self.head.id) = (word, count + 1, mix(self.head.id, word));
         }
     }
 }

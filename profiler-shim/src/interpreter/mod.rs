@@ -11,7 +11,7 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::loader::File;
-use crate::python::{self, Frame, LAYOUTS, Layout, Memory, View, Walk};
+use crate::python::{self, Frame, LAYOUTS, Layout, Memory, Top, View, Walk};
 use crate::thread::{Thread, stack_pointer, thread_pointer};
 use crate::unwind::modules::Module;
 use crate::unwind::stack;
@@ -26,8 +26,11 @@ pub struct Interpreter {
     get_state: usize,
 }
 
-/// A library may be unloaded and loaded again. An entry is written once.
-static mut FOUND: [Option<Interpreter>; 16] = [None; 16];
+/// A library may be unloaded and loaded again.
+const MAX_FOUND: usize = 16;
+
+/// An entry is written once.
+static mut FOUND: [Option<Interpreter>; MAX_FOUND] = [None; MAX_FOUND];
 static FOUND_COUNT: AtomicUsize = AtomicUsize::new(0);
 /// An index into those, plus one.
 static CURRENT: AtomicUsize = AtomicUsize::new(0);
@@ -41,9 +44,10 @@ pub fn was_ever_found() -> bool {
 #[inline(always)]
 pub fn current() -> Option<&'static Interpreter> {
     let index = CURRENT.load(Acquire).wrapping_sub(1);
+    let entry = (index < MAX_FOUND)
+        .then(|| (&raw const FOUND).cast::<Option<Interpreter>>().wrapping_add(index))?;
     // SAFETY: the entry was written before the index.
-    (index < 16)
-        .then(|| unsafe { (*(&raw const FOUND).cast::<Option<_>>().add(index)).as_ref() })?
+    unsafe { &*entry }.as_ref()
 }
 
 /// The unwinder calls this for each address that is new since code was last unloaded.
@@ -53,7 +57,7 @@ pub fn note_code(address: usize, module: Option<&Module>) {
         (Some(new), Some(old)) if (new.get_state, new.layout) == (old.get_state, old.layout) => {}
         (Some(new), _) => {
             CURRENT.store(0, Relaxed);
-            if let index @ ..16 = FOUND_COUNT.fetch_add(1, Relaxed) {
+            if let index @ ..MAX_FOUND = FOUND_COUNT.fetch_add(1, Relaxed) {
                 // SAFETY: no other thread has this index.
                 unsafe { FOUND[index] = Some(new) };
                 CURRENT.store(index + 1, Release);
@@ -102,9 +106,9 @@ impl Interpreter {
             own.contains(&address) && address > stack_pointer() && is_state_alive()
         };
         let own = [state, thread_pointer() as u64];
-        is_state_alive()
-            .then(|| Walk::start(&mut Own, &self.layout, own, is_on_stack))?
-            .filter(|_| is_state_alive())
+        let top =
+            is_state_alive().then(|| Top::read(&mut Own, &self.layout, own, is_on_stack))??;
+        is_state_alive().then(|| Walk::new(&mut Own, top))
     }
 
     /// Gives `None` for a frame that is not shown.

@@ -19,11 +19,13 @@ use crate::workspace::Workspace;
 const PACKAGES: [&str; 4] = ["flask==3.1.3", "memray==1.21.1", "numpy==2.*", "waitress==3.0.2"];
 const TOP: usize = 10;
 
-/// An event inside the process is so quick that it takes many more to drown the start of Python.
-const COST_RUNS: [(&str, &str); 3] = [
-    ("web_service.py call 30", "--exact"),
-    ("kmeans.py 300", "--exact"),
-    ("web_service.py call 1000", "--in-process"),
+/// Each is a workload, its count and a mode. A count of 0 measures the imports, whose stacks are deep.
+const COST_RUNS: [(&str, u32, &str); 5] = [
+    ("web_service.py call", 200, "--exact"),
+    ("kmeans.py", 1000, "--exact"),
+    ("web_service.py call", 0, "--exact"),
+    ("web_service.py call", 1500, "--in-process"),
+    ("web_service.py call", 0, "--in-process"),
 ];
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -135,9 +137,10 @@ pub fn run(bench: &Bench, workspace: &Workspace, extent: &Extent) -> Result<()> 
         ];
         let mut table = Table::new(head);
         for python in &pythons {
-            for (workload, mode) in COST_RUNS {
-                let ratio = measure_cost(bench, python, workload, mode, &mut table)?;
-                let figure = format!("{}, {workload}, {mode}: cost with frames", python.name);
+            for (workload, count, mode) in COST_RUNS {
+                let ratio = measure_cost(bench, python, (workload, count), mode, &mut table)?;
+                let figure =
+                    format!("{}, {workload} {count}, {mode}: cost with frames", python.name);
                 scorecard.judge(&figure, ratio, 2, Target::AtMost(1.25));
             }
         }
@@ -245,26 +248,32 @@ fn compare_lines(
 fn measure_cost(
     bench: &Bench,
     python: &Python,
-    workload: &str,
+    (workload, count): (&str, u32),
     mode: &str,
     table: &mut Table<7>,
 ) -> Result<f64> {
-    let [with, without] = [&python.program, &python.without_frames].map(|program| {
-        let mut command = python.command(program, &[], workload);
+    let command = |program, count| {
+        let mut command = python.command(program, &[], &format!("{workload} {count}"));
         command.env("PYTHONMALLOC", "malloc");
         command
-    });
+    };
+    let allocations_of = |count| {
+        let run =
+            record(bench, "--in-process", &command(&python.without_frames, count), &["-n", "1"]);
+        run.map(|it| it.1.alloc_count)
+    };
+    let allocations = allocations_of(count)? - if count == 0 { 0 } else { allocations_of(0)? };
     let cpu_ns = |printed: &str| fixtures::figure::<f64>(printed, "cpu_ns");
-    let (mut runs, mut allocations) = (Vec::new(), 0);
+    let mut runs = Vec::new();
     for _ in 0..bench.repeats {
-        let alone = cpu_ns(&fixtures::wrap(Command::new("env"), &with).capture()?.stdout)?;
-        let mut cost = |target| {
-            let (printed, profile) = record(bench, mode, target, &["-n", "1"])?;
-            allocations = profile.alloc_count;
+        let alone = cpu_ns(&command(&python.program, count).capture()?.stdout)?;
+        let cost = |program| {
+            let (printed, _) = record(bench, mode, &command(program, count), &["-n", "1"])?;
             anyhow::Ok((cpu_ns(&printed)? - alone) / allocations as f64)
         };
-        runs.push([cost(&without)?, cost(&with)?]);
+        runs.push([cost(&python.without_frames)?, cost(&python.program)?]);
     }
+    let workload = format!("{workload} {count}");
     let column = |of: fn(&[f64; 2]) -> f64| Samples::from_iter(runs.iter().map(of));
     let (ratio, [without, with]) =
         (column(|it| it[1] / it[0]), [column(|it| it[0]), column(|it| it[1])]);

@@ -1,19 +1,21 @@
 //! Turns the words of Python frames into locations, and puts them among the native ones.
 
+mod calls;
 mod codes;
 mod lines;
 #[cfg(test)]
 mod tests;
 
+use std::mem::{replace, take};
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use profiler_common::event::Header;
-use profiler_common::python::{FRAME, LAST_INSTRUCTION, split_word};
+use profiler_common::event::PYTHON_BUFFERS;
+use profiler_common::python::{FRAME, LAST_INSTRUCTION, UNKNOWN_FRAMES, split_word};
 use profiler_profile::snapshot::{Location, Truncation};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxBuildHasher;
 
-use crate::unwind::AddressSpace;
+use crate::unwind::{AddressSpace, StackCopy};
 use codes::Codes;
 
 const UNKNOWN: &str = "(unknown Python frames)";
@@ -21,8 +23,6 @@ const UNKNOWN: &str = "(unknown Python frames)";
 /// Each location of a snapshot has its own copy of its names. Past this, new frames are unknown.
 const MAX_NAME_BYTES: usize = 64 << 20;
 const RECENT_WORDS: usize = 1 << 12;
-/// A stack waits only for its thread's next record, unless that is lost.
-const MAX_WAITING_STACKS: usize = 256;
 
 #[derive(PartialEq, Eq, Hash)]
 struct Line {
@@ -40,9 +40,11 @@ pub(super) struct PythonFrames {
     name_bytes: usize,
     /// By the hash of a word: the last such word, and its location.
     recent: Vec<(u64, Option<u32>)>,
-    /// By thread: the time of the allocation that the kernel programs have sent these words for.
-    waiting: FxHashMap<u32, (u64, Vec<u64>)>,
+    /// The id and the words of the last stack of each of the kernel programs' buffers.
+    stacks: Vec<(u64, Vec<u64>)>,
+    /// These two only keep their memory.
     native: Vec<u32>,
+    words: Vec<u64>,
 }
 
 impl PythonFrames {
@@ -98,28 +100,30 @@ impl PythonFrames {
         Ok(found)
     }
 
-    pub fn keep_stack(&mut self, header: &Header, words: &[u64]) {
-        if self.waiting.len() >= MAX_WAITING_STACKS && !self.waiting.contains_key(&header.thread) {
-            self.waiting.retain(|_, it| !it.1.is_empty() && it.0 + 1_000_000_000 > header.time_ns);
-        }
-        let (time_ns, kept) = self.waiting.entry(header.thread).or_default();
-        *time_ns = header.time_ns;
+    pub fn keep_stack(&mut self, id: u64, words: &[u64]) {
+        self.stacks.resize_with(PYTHON_BUFFERS as usize, Default::default);
+        let (kept_id, kept) = &mut self.stacks[buffer_of(id)];
+        *kept_id = id;
         words.clone_into(kept);
     }
 
-    /// Puts each frame that was sent for this call outside the native frame that runs it. `locations`
-    /// and `stack_pointers` are those of the native frames, from the innermost.
-    #[inline]
+    /// Puts each frame of the stack with this id outside the native frame that runs it. `locations` and
+    /// `stack_pointers` are those of the native frames, from the innermost.
     pub fn interleave(
         &mut self,
         space: &mut AddressSpace,
-        call: &Header,
+        (id, stack): (u64, StackCopy),
         stack_pointers: impl Iterator<Item = u64>,
         locations: &mut Vec<u32>,
     ) -> Result<(), Truncation> {
-        let waiting = self.waiting.get_mut(&call.thread).filter(|it| it.0 == call.time_ns);
-        let Some(mut words) = waiting.map(|it| std::mem::take(&mut it.1)) else { return Ok(()) };
-        let mut native = std::mem::replace(locations, std::mem::take(&mut self.native));
+        let sent = self.stacks.get(buffer_of(id)).filter(|it| it.0 == id);
+        let mut words = take(&mut self.words);
+        words.clear();
+        words.extend(calls::with_native_addresses(
+            sent.map_or(&[UNKNOWN_FRAMES], |it| &it.1),
+            stack,
+        ));
+        let native = replace(locations, take(&mut self.native));
         locations.clear();
         let (mut stack_pointers, mut taken, mut outcome) = (stack_pointers.peekable(), 0, Ok(()));
         for frames in words.split_inclusive(|word| word & FRAME == 0) {
@@ -130,7 +134,7 @@ impl PythonFrames {
                 (taken, is_found) = (taken + 1, address.is_some_and(|it| frame.contains(&it)));
             }
             taken = if is_found { taken.min(native.len()) } else { native.len() };
-            locations.extend(native.get(first..taken).unwrap_or_default());
+            locations.extend(&native[first..taken]);
             for &word in frames.iter().filter(|&word| word & FRAME != 0) {
                 match self.location(space, word) {
                     Ok(location) => locations.extend(location),
@@ -138,10 +142,8 @@ impl PythonFrames {
                 }
             }
         }
-        locations.extend(native.drain(taken..));
-        words.clear();
-        self.waiting.entry(call.thread).and_modify(|it| it.1 = words);
-        self.native = native;
+        locations.extend(&native[taken..]);
+        (self.words, self.native) = (words, native);
         outcome
     }
 
@@ -160,4 +162,8 @@ impl PythonFrames {
             }
         }
     }
+}
+
+fn buffer_of(id: u64) -> usize {
+    (id % u64::from(PYTHON_BUFFERS)) as usize
 }

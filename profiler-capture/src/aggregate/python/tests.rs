@@ -1,6 +1,5 @@
 use std::process::Command;
 
-use bytemuck::Zeroable;
 use profiler_common::python::{Code, frame_word};
 
 use super::lines::Lines;
@@ -83,17 +82,23 @@ fn frames_go_outside_the_native_frame_that_holds_their_address_or_else_outside_a
     let (mut frames, mut space) = (PythonFrames::default(), AddressSpace::new(0));
     describe(&mut frames, 5, &[0, 1, 2]);
     let [not_begun, f] = [0, 2].map(|instruction| frame_word(5, 0, instruction).unwrap());
-    let mut stack_of = |words: &[u64], time_ns| {
+    let mut stack_of = |words: &[u64], id| {
         let mut stack = Vec::from_iter((1..=4).map(|it| space.location_in_no_file(it).unwrap()));
-        frames.keep_stack(&Header::zeroed(), words);
-        let call = Header { time_ns, ..Header::zeroed() };
-        frames.interleave(&mut space, &call, [100, 200, 300, 400].into_iter(), &mut stack).unwrap();
+        frames.keep_stack(0, words);
+        frames
+            .interleave(
+                &mut space,
+                (id, StackCopy { base: 0, bytes: &[] }),
+                [100, 200, 300, 400].into_iter(),
+                &mut stack,
+            )
+            .unwrap();
         names(&frames, &space, &stack)
     };
     assert_eq!(stack_of(&[not_begun, f, 200, f, f, 399], 0), "1 2 f@é:7 3 f@é:7 f@é:7 4");
     assert_eq!(stack_of(&[f, 150, f, 50], 0), "1 f@é:7 2 3 4 f@é:7");
-    // Those of a call that was lost belong to no later one.
-    assert_eq!(stack_of(&[f, 150], 1), "1 2 3 4");
+    // The buffer's last stack does not stand in for one that was lost.
+    assert_eq!(stack_of(&[f, 150], 64), "1 2 3 4 (unknown Python frames)@:0");
 }
 
 #[test]

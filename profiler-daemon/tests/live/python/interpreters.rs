@@ -86,6 +86,8 @@ fn the_layouts_are_those_of_the_headers() {
             layout.object_header,
             layout.thread_id,
             layout.top,
+            layout.status,
+            Layout::BOUND_TO_KEY,
             layout.frame_code,
             layout.previous,
             layout.frame_kind,
