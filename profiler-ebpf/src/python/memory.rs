@@ -15,8 +15,7 @@ const NATIVE_STACK_BYTES: u64 = 1 << 20;
 /// The verifier must see that a word at any offset of one byte is inside a buffer.
 const VIEW_WORDS: usize = 256 / 8 + 1;
 
-/// A copy between aligned addresses is quicker.
-#[repr(C, align(64))]
+#[repr(C)]
 pub struct Copies {
     /// From the start of a page, since the one before may not be mapped.
     window: [u64; PAGE_BYTES as usize / 8 + VIEW_WORDS],

@@ -21,9 +21,13 @@ pub const RECENT_FRAMES: usize = 256;
 /// In 3.11 a frame may bring a native address with it.
 const MAX_WORDS: usize = 2 * MAX_FRAMES + 2;
 
-/// Only an array that can be mapped begins at the start of a page, and so is aligned as its type asks.
+/// A copy between aligned addresses is quicker. Only an array that can be mapped begins at a page, and
+/// LLVM cannot copy a field of a type that it knows to be so aligned.
+#[repr(C)]
+struct Aligned(Scratch, [u8; size_of::<Scratch>().wrapping_neg() % 64]);
+
 #[map]
-static PYTHON_SCRATCH: Array<Scratch> = Array::with_max_entries(PYTHON_BUFFERS, BPF_F_MMAPABLE);
+static PYTHON_SCRATCH: Array<Aligned> = Array::with_max_entries(PYTHON_BUFFERS, BPF_F_MMAPABLE);
 
 /// The code that a frame at some address has run.
 #[derive(Clone, Copy)]
@@ -51,6 +55,7 @@ pub struct Piece {
 
 #[repr(C)]
 pub struct Scratch {
+    pub memory: Copies,
     is_held: AtomicU64,
     /// The header's numbers for the process and the thread, and for the window and the losses.
     owner: [u64; 2],
@@ -68,7 +73,6 @@ pub struct Scratch {
     pub identified: Recent,
     pub description: Description,
     pub is_described: u64,
-    pub memory: Copies,
     pub piece: Piece,
     pub recent: [Recent; RECENT_FRAMES],
     pub stack: Stack,
@@ -79,7 +83,7 @@ impl Scratch {
     pub fn hold(thread: u32) -> Option<&'static mut Self> {
         for attempt in 0..TRIES {
             let number = thread.wrapping_add(attempt) % PYTHON_BUFFERS;
-            let scratch = PYTHON_SCRATCH.get_ptr_mut(number)?;
+            let scratch = PYTHON_SCRATCH.get_ptr_mut(number)?.cast::<Self>();
             // SAFETY: only the thread that has set the flag uses the rest.
             unsafe {
                 if swap(&(*scratch).is_held, 1) == 0 {
@@ -102,7 +106,7 @@ impl Scratch {
     pub fn release_by_id(id: u64) {
         if let Some(scratch) = PYTHON_SCRATCH.get_ptr_mut(id as u32 % PYTHON_BUFFERS) {
             // SAFETY: the thread still holds it.
-            unsafe { (*scratch).release() };
+            unsafe { (*scratch).0.release() };
         }
     }
 
