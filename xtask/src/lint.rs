@@ -30,6 +30,8 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         .args([".ci/run", "examples/hints/run", "fuzz/seed"])
         .run()?;
 
+    Command::new("pyflakes3").arg(workspace.root.join("fixtures")).run()?;
+
     let page = workspace.root.join("profiler-profile/src/report/html/page");
     // Debian's packages keep their modules where only Debian's own Node.js looks.
     Command::new("eslint")

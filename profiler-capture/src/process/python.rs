@@ -18,6 +18,7 @@ pub const PYTHON_SYMBOL: &[u8] = b"PyGILState_GetThisThreadState";
 pub struct PythonBuild {
     /// 0 before 3.11.
     hex_version: u32,
+    is_free_threaded: bool,
     /// The address that the file gives `_PyRuntime`, and the index of the layout, if that is known.
     runtime: Option<(u64, usize)>,
 }
@@ -37,21 +38,31 @@ impl PythonBuild {
         };
         let is_read = read(version_at, &mut version).and_then(|()| read(type_at, &mut code_type));
         let layout = is_read.and_then(|()| Layout::find(version[0], &code_type));
-        Self { hex_version: version[0] as u32, runtime: runtime.zip(layout) }
+        // This holds for a version with an unknown layout too.
+        let is_free_threaded = file.elf.exports_any(|name| name == b"_Py_DecRefShared");
+        Self { hex_version: version[0] as u32, is_free_threaded, runtime: runtime.zip(layout) }
     }
 
     pub fn describe(self, pid: u32) -> Python {
         let arguments = std::fs::read(proc_path(pid, "cmdline")).unwrap_or_default();
         let uses_malloc = asks_for_malloc(&environment(pid), &arguments);
-        Python { hex_version: self.hex_version, has_frames: self.runtime.is_some(), uses_malloc }
+        let Self { hex_version, is_free_threaded, runtime } = self;
+        Python { hex_version, has_frames: runtime.is_some(), uses_malloc, is_free_threaded }
     }
 }
 
 fn asks_for_malloc(environment: &[u8], arguments: &[u8]) -> bool {
-    let options = arguments.split(|&it| it == 0).skip(1).map_while(|it| it.strip_prefix(b"-"));
-    // The rest of an option after one of these is its value.
-    let mut letters = options.flat_map(|it| it.iter().take_while(|it| !b"cmWX-".contains(it)));
-    let ignores_environment = letters.any(|it| b"EI".contains(it));
+    let (mut words, mut ignores_environment) = (arguments.split(|&it| it == 0).skip(1), false);
+    while let Some(letters) = words.next().and_then(|it| it.strip_prefix(b"-")) {
+        // These take the rest of the word or the next one as a value, and the first two end the options.
+        let end = letters.iter().position(|it| b"cmWX-".contains(it)).unwrap_or(letters.len());
+        ignores_environment |= letters[..end].iter().any(|it| b"EI".contains(it));
+        match letters[end..] {
+            [b'c' | b'm', ..] => break,
+            [b'W' | b'X'] => _ = words.next(),
+            _ => {}
+        }
+    }
     !ignores_environment
         && environment.split(|&it| it == 0).any(|it| it.starts_with(b"PYTHONMALLOC=malloc"))
 }
@@ -141,5 +152,6 @@ mod tests {
                 && asks("malloc_debug", "python3 -u -Werror::ImportWarning")
         );
         assert!(!asks("pymalloc", "python3") && !asks("malloc", "python3 -u -sE app.py"));
+        assert!(asks("malloc", "python3 -mapp -I") && !asks("malloc", "python3 -W ignore -I"));
     }
 }

@@ -44,6 +44,16 @@ pub fn identify(memory: &mut impl Memory, layout: &Layout, address: u64) -> Opti
     Some(mix(hash, 0) >> (u64::BITS - ID_BITS))
 }
 
+/// Gives a number that changes when code is replaced, and is quicker to get than its id.
+#[inline(always)]
+pub fn generation(memory: &mut impl Memory, layout: &Layout, address: u64) -> Option<u64> {
+    if layout.minor_version == 11 {
+        return identify(memory, layout, address);
+    }
+    let offset = layout.object_header.wrapping_add(Layout::CODE_VERSION);
+    Some(memory.view(address, layout.bytecode)?.field(offset))
+}
+
 /// The address of the first instruction of the bytecode that a frame runs.
 #[inline(always)]
 pub fn bytecode(memory: &mut impl Memory, layout: &Layout, frame: &Frame) -> Option<u64> {

@@ -8,7 +8,7 @@ mod code;
 mod layout;
 mod walk;
 
-pub use code::{Code, Description, KnownCode, PIECE_BYTES, bytecode, identify, mix};
+pub use code::{Code, Description, KnownCode, PIECE_BYTES, bytecode, generation, identify, mix};
 pub use layout::{LAYOUTS, Layout};
 pub use walk::{Calls, Frame, Top, Walk};
 

@@ -179,8 +179,9 @@ fn save(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Re
             let mut out = super::standard_output();
             return write(&mut out).and_then(|()| out.flush());
         }
-        // A device, a pipe, or a link to a file that does not exist yet.
-        if fs::metadata(path).map_or(path.is_symlink(), |it| !it.is_file()) {
+        // A device, a pipe, or a link to a file that has no path, as `/dev/stdout` can be.
+        let leads_nowhere = path.is_symlink() && fs::canonicalize(path).is_err();
+        if leads_nowhere || fs::metadata(path).is_ok_and(|it| !it.is_file()) {
             return write(&mut File::create(path)?);
         }
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;

@@ -312,3 +312,14 @@ fn a_merge_keeps_leak_suspects_and_adds_up_no_resident_bytes() {
     assert_eq!([rates("two.snapshot"), rates("all.snapshot")], [[sum], [sum]]);
     assert!(dir.json("report two.snapshot")["processes"][0]["resident_bytes"].is_null());
 }
+
+#[test]
+fn a_link_to_a_deleted_file_is_written_through_and_not_replaced() {
+    let dir = ProfileDir::of(&[("one", &synthetic::snapshot())]);
+    std::os::unix::fs::symlink("/proc/self/fd/1", dir.path("stdout")).unwrap();
+    let deleted = tempfile::tempfile().unwrap();
+    let status =
+        dir.command("merge one.snapshot -o stdout").stdout(deleted.try_clone().unwrap()).status();
+    assert!(status.unwrap().success() && dir.path("stdout").is_symlink());
+    assert!(deleted.metadata().unwrap().len() > 0);
+}

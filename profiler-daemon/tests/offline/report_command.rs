@@ -179,3 +179,12 @@ fn the_standard_library_does_not_push_the_programs_own_line_out_of_sight() {
         &["… 39 frames of the standard library\n      std::vector<", "4\n    > main  app.cc:20"],
     );
 }
+
+#[test]
+fn a_list_that_is_cut_says_how_many_more_there_are() {
+    let mut snapshot = synthetic::app(1);
+    snapshot.mappings = Vec::from([0, 1, 2].map(|leaf| synthetic::context(&[leaf], 1, 1 << 20)));
+    let dir = ProfileDir::of(&[("app", &snapshot)]);
+    assert_has(&dir.text("report app.snapshot -n 2"), &["… and 1 more; -n shows them"]);
+    assert!(!dir.text("report app.snapshot -n 3").contains("more; -n"));
+}

@@ -13,19 +13,38 @@ use crate::ring;
 /// More than the longest description has.
 const MAX_PIECES: u32 = 512;
 
+/// Code can be freed and replaced without any allocation in between. So new code is read in this many
+/// walks, and code at an address where that has happened is read in all.
+const NEW_CODE_CHECKS: u64 = 64;
+
+#[inline(always)]
+fn set_of(key: u64) -> Option<&'static KnownCode> {
+    KNOWN_PYTHON_CODE.get((key >> (u64::BITS - KNOWN_PYTHON_CODE_BITS)) as u32)
+}
+
 /// Fills in [`Scratch::identified`], and tells whether it could.
 #[inline(always)]
 pub fn identify(scratch: &mut Scratch) -> bool {
     if !read_identity(scratch) {
         return false;
     }
-    // Frees are lost whenever descriptions are.
     let Header { process, lost_frees, .. } = scratch.stack.head.header;
+    // An address differs from every id by its highest bit.
+    let reused = KnownCode::key(process.into(), !scratch.frame.code);
+    if let Some(set) = set_of(reused) {
+        let Scratch { last, identified, .. } = scratch;
+        if !set.contains(reused) && last.key == identified.key && last.id != identified.id {
+            set.insert(reused);
+        }
+        identified.checks_left = last.checks_left | u64::from(set.contains(reused));
+    }
+    // Frees are lost whenever descriptions are.
     let key =
         KnownCode::key(u64::from(process) << 32 | u64::from(lost_frees), scratch.identified.id);
-    if let Some(set) = KNOWN_PYTHON_CODE.get((key >> (u64::BITS - KNOWN_PYTHON_CODE_BITS)) as u32)
+    if let Some(set) = set_of(key)
         && !set.contains(key)
     {
+        scratch.identified.checks_left = NEW_CODE_CHECKS;
         scratch.is_described = 0;
         if read_description(scratch) {
             repeat(MAX_PIECES, scratch, send_piece);
@@ -45,13 +64,13 @@ fn read_identity(scratch: &mut Scratch) -> bool {
     let Scratch { memory, layout, frame, .. } = scratch;
     let Some(id) = python::identify(memory, layout, frame.code) else { return false };
     let Some(bytecode) = python::bytecode(memory, layout, frame) else { return false };
-    scratch.identified = Recent { code: frame.code, id, bytecode, serial: 0 };
+    scratch.identified = Recent { key: Recent::key_of(frame), id, bytecode, ..scratch.last };
     true
 }
 
 #[inline(never)]
 fn read_description(scratch: &mut Scratch) -> bool {
-    let Recent { code, id, .. } = scratch.identified;
+    let (code, id) = (scratch.frame.code, scratch.identified.id);
     scratch.description.read(&mut scratch.memory, &scratch.layout, code, id).is_some()
 }
 
@@ -85,7 +104,7 @@ extern "C" fn send_piece(_: u64, scratch: &mut &mut Scratch) -> u64 {
 fn send_unread(scratch: &mut Scratch) {
     let head = &mut scratch.piece.head;
     head.header = Header { kind: kind::UNREAD_PYTHON_CODE, ..scratch.stack.head.header };
-    (head.code.id, head.code.address) = (scratch.identified.id, scratch.identified.code);
+    (head.code.id, head.code.address) = (scratch.identified.id, scratch.frame.code);
     // SAFETY: that is its size.
     scratch.is_described = unsafe { ring::send_copy(head, size_of::<PythonCode>() as u64) }.into();
 }

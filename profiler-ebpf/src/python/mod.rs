@@ -19,6 +19,10 @@ use scratch::{RECENT_FRAMES, Recent, Scratch};
 const CONTINUE: u64 = 0;
 const STOP: u64 = 1;
 
+/// To read every frame's code at each allocation would double its cost. So code that the thread was
+/// running at its last one is read again only in one of this many walks, unless it may be temporary.
+const CHECK_EVERY: u64 = 128;
+
 /// The id of a stack that was never sent, for a thread that has found no buffer free.
 const NO_BUFFER: u64 = 1;
 
@@ -121,10 +125,12 @@ extern "C" fn step(_: u64, scratch: &mut &mut Scratch) -> u64 {
 #[inline(always)]
 fn add_frame(scratch: &mut Scratch) {
     let index = opaque(scratch.frame.address / 64) as usize % RECENT_FRAMES;
-    // Code that the thread was running at its last allocation has not been replaced since, because
-    // to compile or load other code allocates.
-    let Recent { code, serial, .. } = scratch.recent[index];
-    if code != scratch.frame.code || serial + 1 != scratch.serial {
+    let Recent { key, serial, checks_left, .. } = scratch.recent[index];
+    let was_running = key == Recent::key_of(&scratch.frame) && serial + 1 == scratch.serial;
+    let is_due = checks_left != 0 || (scratch.serial + index as u64).is_multiple_of(CHECK_EVERY);
+    if !was_running || is_due {
+        scratch.last = scratch.recent[index];
+        scratch.last.checks_left = checks_left.saturating_sub(1) * u64::from(was_running);
         if !code::identify(scratch) {
             return scratch.stack.push(UNKNOWN_FRAMES);
         }

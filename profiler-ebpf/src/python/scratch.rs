@@ -33,11 +33,21 @@ static PYTHON_SCRATCH: Array<Aligned> = Array::with_max_entries(PYTHON_BUFFERS, 
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Recent {
-    pub code: u64,
+    pub key: u64,
     pub id: u64,
     pub bytecode: u64,
     /// That of the last walk that has seen it.
     pub serial: u64,
+    /// In how many more walks it is read again.
+    pub checks_left: u64,
+}
+
+impl Recent {
+    /// A frame moves to its thread's own copy of the bytecode once that has been made.
+    #[inline(always)]
+    pub fn key_of(frame: &Frame) -> u64 {
+        frame.code ^ u64::from(frame.bytecode_copy) << 48
+    }
 }
 
 /// The record of a stack.
@@ -70,6 +80,8 @@ pub struct Scratch {
     /// Its frame moves outwards during the walk.
     pub top: Top,
     pub frame: Frame,
+    /// What was known of that frame's code, and what has been read now.
+    pub last: Recent,
     pub identified: Recent,
     pub description: Description,
     pub is_described: u64,

@@ -4,7 +4,12 @@ use crate::snapshot::Python;
 
 const POOLS: &str = "Python keeps objects of up to 512 bytes in pools of its own (pymalloc), so \
     they are not in the heap; the pools count as mappings, of whichever line needed a new one. To \
-    see every object, start it with PYTHONMALLOC=malloc";
+    see every object, start it with PYTHONMALLOC=malloc, and without -E or -I";
+
+/// Such a build does not start with `PYTHONMALLOC=malloc`.
+const FREE_THREADED_POOLS: &str = "this free-threaded Python keeps all its objects in pools of its \
+    own, so they are not in the heap, and count only as mappings. To see them, run the program on a \
+    build that has the GIL";
 
 pub fn cautions(python: Python) -> impl Iterator<Item = String> {
     let unknown = (!python.has_frames).then(|| {
@@ -15,5 +20,6 @@ pub fn cautions(python: Python) -> impl Iterator<Item = String> {
              frames; it reads the usual builds of CPython 3.11 to 3.14"
         )
     });
-    unknown.into_iter().chain((!python.uses_malloc).then(|| POOLS.into()))
+    let pools = if python.is_free_threaded { FREE_THREADED_POOLS } else { POOLS };
+    unknown.into_iter().chain((!python.uses_malloc).then(|| pools.into()))
 }

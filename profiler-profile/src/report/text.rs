@@ -12,7 +12,7 @@ use super::{
 };
 use crate::snapshot::{ContextStats, Truncation, View};
 use crate::terminal::palette::{AMOUNT, ASIDE, HEADING, Palette, WARNING};
-use crate::terminal::wording::{bytes, counted, percent, shortened};
+use crate::terminal::wording::{bytes, counted, number, percent, shortened};
 
 const TOP_SITES: usize = 10;
 const TOP_CONTEXTS: usize = 5;
@@ -81,6 +81,13 @@ impl Report<'_> {
         writeln!(self.out, "\n{}", self.palette.paint(HEADING, text))
     }
 
+    /// Ends a list that has this many entries in all.
+    fn note_rest(&mut self, entries: usize) -> io::Result<()> {
+        let rest @ 1.. = entries.saturating_sub(self.rows) else { return Ok(()) };
+        let note = format!("… and {} more; -n shows them", number(rest as u64));
+        writeln!(self.out, "  {}", self.palette.paint(ASIDE, note))
+    }
+
     fn sites(&mut self, order: Measure, rows: usize) -> io::Result<()> {
         let contexts = self.view.contexts.len() as u64;
         if contexts == 0 {
@@ -124,13 +131,14 @@ impl Report<'_> {
         let view = View::of_mappings(self.view.snapshot);
         let mut contexts = Vec::from_iter(&view.contexts);
         contexts.sort_by_key(|context| Reverse(context.stats().live_bytes));
-        contexts.into_iter().take(self.rows).try_for_each(|context| {
+        contexts.iter().take(self.rows).try_for_each(|context| {
             let ContextStats { live_bytes, mib, .. } = context.stats();
             let (live, calls) = (bytes(*live_bytes), counted(mib.alloc_count, "call"));
             let site = sites::name(&view, context);
             let all = bytes(mib.total_size);
             writeln!(self.out, "  {live:>10} still mapped, of {all} in {calls}  {site}")
-        })
+        })?;
+        self.note_rest(contexts.len())
     }
 
     fn suspects(&mut self) -> io::Result<()> {
@@ -144,9 +152,11 @@ impl Report<'_> {
                 (live, 0) => format!("{live} live"),
                 (live, censored) => format!("{live} live and {} censored", bytes(censored)),
             };
-            let (rate, number) = (self.palette.paint(WARNING, suspect.rate()), suspect.context + 1);
-            writeln!(self.out, "  {rate}, {held}  context #{number}: {}", suspect.site)
-        })
+            let (rate, context) =
+                (self.palette.paint(WARNING, suspect.rate()), suspect.context + 1);
+            writeln!(self.out, "  {rate}, {held}  context #{context}: {}", suspect.site)
+        })?;
+        self.note_rest(suspects.len())
     }
 
     fn candidates(&mut self) -> io::Result<()> {
@@ -160,7 +170,6 @@ impl Report<'_> {
         for candidate in all.iter().take(self.rows) {
             let rate = self.palette.paint(WARNING, candidate.rate());
             writeln!(self.out, "  {rate}  context #{}", candidate.context + 1)?;
-            // Its site may be a wrapper that all of the program's allocations pass through.
             let context = &self.view.contexts[candidate.context];
             write_stack(
                 Call::stack(self.view, context),
@@ -169,6 +178,7 @@ impl Report<'_> {
                 self.out,
             )?;
         }
+        self.note_rest(all.len())?;
         writeln!(self.out, "  {}", candidates::next_step(self.view.snapshot))
     }
 
@@ -214,8 +224,8 @@ pub fn write_facts(facts: &[Fact], palette: Palette, out: &mut dyn Write) -> io:
     })
 }
 
-/// Collapses a long run of standard library frames to the one that the program called. An arrow
-/// marks a site that is not the first frame.
+/// Collapses a long run of standard library frames to the one that the program called, and the native
+/// frames outside a Python frame to their count. An arrow marks a site that is not the first frame.
 pub fn write_stack(
     calls: impl Iterator<Item = Call>,
     truncation: Option<Truncation>,
@@ -223,9 +233,19 @@ pub fn write_stack(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let calls = Vec::from_iter(calls);
-    let mut runs = calls
+    let (native, mixed) =
+        calls.split_at(calls.iter().position(|it| it.is_python).unwrap_or(calls.len()));
+    let standard = native
         .chunk_by(|callee, caller| callee.is_standard && caller.is_standard && !caller.is_site);
-    for mut run in runs.by_ref().take(MAX_FRAMES) {
+    let interpreter = mixed.chunk_by(|callee, caller| !callee.is_python && !caller.is_python);
+    let mut runs =
+        standard.map(|run| (run, false)).chain(interpreter.map(|run| (run, !run[0].is_python)));
+    for (mut run, is_hidden) in runs.by_ref().take(MAX_FRAMES) {
+        if is_hidden {
+            let hidden = format!("… {}", counted(run.len() as u64, "native frame"));
+            writeln!(out, "      {}", palette.paint(ASIDE, hidden))?;
+            continue;
+        }
         if run.len() > MAX_STANDARD_RUN {
             let hidden = format!("… {} frames of the standard library", run.len() - 1);
             writeln!(out, "      {}", palette.paint(ASIDE, hidden))?;
@@ -236,7 +256,7 @@ pub fn write_stack(
             writeln!(out, "    {mark} {}", frame(call, palette))?;
         }
     }
-    if let more @ 1.. = runs.flatten().count() {
+    if let more @ 1.. = runs.map(|it| it.0.len()).sum::<usize>() {
         writeln!(out, "      … {}", counted(more as u64, "more frame"))?;
     }
     truncation.map_or(Ok(()), |it| writeln!(out, "      … {}", overview::truncation_note(it)))

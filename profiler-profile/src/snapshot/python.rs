@@ -14,6 +14,9 @@ pub struct Python {
     /// Whether it was told to take small objects from `malloc`, and not from pools of its own.
     #[prost(bool, tag = "3")]
     pub uses_malloc: bool,
+    /// Whether it is built without the GIL, and so keeps all objects in its pools.
+    #[prost(bool, tag = "4")]
+    pub is_free_threaded: bool,
 }
 
 impl Python {
@@ -25,7 +28,8 @@ impl Python {
     /// What holds for the sum of two processes.
     pub(super) fn merged(self, other: Self) -> Self {
         let uses_malloc = self.uses_malloc && other.uses_malloc;
-        Self { uses_malloc, ..if self.has_frames { other } else { self } }
+        let is_free_threaded = self.is_free_threaded || other.is_free_threaded;
+        Self { uses_malloc, is_free_threaded, ..if self.has_frames { other } else { self } }
     }
 }
 

@@ -1,10 +1,7 @@
 //! Keeps the Python frames of a slot's last stack, so that only those that differ are read and sent.
-//!
-//! A frame at the same address and instruction has the same code as at the last allocation, because
-//! to compile or load other code allocates.
 
 use super::{Interpreter, Own, current};
-use crate::python::{Frame, Layout, MAX_FRAMES, UNKNOWN_FRAMES, Walk, split_word};
+use crate::python::{Frame, Layout, MAX_FRAMES, UNKNOWN_FRAMES, Walk, generation, mix, split_word};
 use crate::thread::Thread;
 use crate::unwind::reuse::LastStack;
 
@@ -13,7 +10,7 @@ const HINTS: usize = 256;
 #[derive(Clone, Copy)]
 struct Entry {
     address: u64,
-    /// Its instruction and its kind.
+    /// A hash of its instruction, its kind and the generation of its code.
     state: u64,
     /// 0 if it is not shown.
     word: u64,
@@ -48,8 +45,9 @@ fn hint_of(address: u64) -> usize {
 }
 
 #[inline(always)]
-fn state_of(frame: &Frame) -> u64 {
-    frame.instruction ^ u64::from(frame.kind) << 56
+fn state_of(layout: &Layout, frame: &Frame) -> u64 {
+    let generation = generation(&mut Own, layout, frame.code).unwrap_or(0);
+    mix(generation, frame.instruction ^ u64::from(frame.kind) << 56)
 }
 
 impl LastFrames {
@@ -94,7 +92,12 @@ impl LastFrames {
             let word = interpreter.word_of(&frame);
             word.inspect(|&it| describe(&interpreter.layout, frame.code, split_word(it).0));
             let outer_natives = native.frames_outside(frame.native_address as usize).unwrap_or(0);
-            self.push(frame.address, state_of(&frame), word.unwrap_or(0), outer_natives as u32);
+            self.push(
+                frame.address,
+                state_of(&interpreter.layout, &frame),
+                word.unwrap_or(0),
+                outer_natives as u32,
+            );
         }
         Position { natives: natives.min(outside(self.all())), entries: kept }
     }
@@ -170,7 +173,8 @@ impl LastFrames {
 fn first_change(layout: &Layout, mut entries: &[Entry]) -> Option<usize> {
     while let [outer @ .., entry] = entries {
         let previous = outer.last().map_or(0, |it| it.address);
-        let holds = |it: Frame| (state_of(&it) ^ entry.state) | (it.previous ^ previous) == 0;
+        let holds =
+            |it: Frame| (state_of(layout, &it) ^ entry.state) | (it.previous ^ previous) == 0;
         if !Frame::read(&mut Own, layout, entry.address).is_some_and(holds) {
             return Some(outer.len());
         }

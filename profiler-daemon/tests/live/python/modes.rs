@@ -49,7 +49,9 @@ fn a_late_daemon_names_the_code_that_is_left_and_no_other() {
     daemon.await_state(pid, "probed");
     let folder = run(daemon.client("snapshot").arg(pid.to_string())).stdout;
     let profile = Profile::read(folder.trim().as_ref(), &[]);
-    let is_kept = |it: &&str| !it.starts_with("<module>") && !it.starts_with("without_the_gil");
+    let is_kept = |it: &&str| {
+        !["<module>", "copy_", "without_the_gil"].iter().any(|name| it.starts_with(name))
+    };
     profile.assert_has_stacks(stacks_in(&printed).filter(is_kept));
 
     let stacks = profile.contexts.iter().map(Context::python_stack);

@@ -72,7 +72,12 @@ impl Role {
         let shown = std::cell::LazyCell::new(|| Call::new(view, place, index).name());
         let is_among = |names: &[String]| {
             let is_linkage_name = |name: &String| frame.is_some_and(|it| it.function == *name);
-            names.iter().any(|name| is_linkage_name(name) || matches(name, &shown))
+            let python = frame.and_then(|it| it.source.as_ref()).filter(|it| it.is_python);
+            let is_its_file =
+                |name: &str| name.contains('/') && python.is_some_and(|it| matches(name, &it.file));
+            names
+                .iter()
+                .any(|name| is_linkage_name(name) || matches(name, &shown) || is_its_file(name))
         };
         let library = view.module(place).and_then(|it| it.path.file_name()?.to_str());
         if is_among(&names.exempt) {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::names::Role;
 use super::{SiteFinder, StackFrame, frames};
-use crate::snapshot::MergedContext;
+use crate::snapshot::{Frame, MergedContext};
 
 const INSTALLED_FOLDERS: [&str; 3] = ["site-packages", "dist-packages", "lib-dynload"];
 const SYSTEM_FOLDERS: [&str; 4] = ["/lib", "/lib64", "/usr/lib", "/usr/lib64"];
@@ -24,7 +24,10 @@ impl SiteFinder<'_> {
         let path = |frame| view.module(place(frame)).map(|it| &*it.path);
         let mut python = all.clone().filter(|&it| place(it).is_python());
         let innermost = python.clone().next()?;
-        let interpreter = path(all.clone().nth(innermost.depth.checked_sub(1)?)?);
+        // Only an interpreter with debug info could pass for the user's code, and that has names.
+        let evaluates = |it: &Frame| it.function.starts_with("_PyEval_EvalFrame");
+        let interpreter = all.clone().find(|&it| place(it).frames.iter().any(evaluates));
+        let interpreter = interpreter.and_then(path);
 
         let own =
             all.take(innermost.depth).skip(native.depth).find(|&frame| match self.role(frame) {
@@ -42,7 +45,10 @@ impl SiteFinder<'_> {
 /// conda keeps its libraries in the `lib` beside the interpreter's `bin`.
 fn is_installed(library: &Path, interpreter: Option<&Path>) -> bool {
     let prefix = interpreter.and_then(|it| it.parent()?.parent());
+    // A stack that is cut in code of the JIT compiler may not reach the interpreter's loop.
+    let name = library.file_name().unwrap_or_default().as_encoded_bytes();
     Some(library) == interpreter
+        || [&b"python3"[..], b"libpython3"].iter().any(|it| name.starts_with(it))
         || prefix.is_some_and(|it| library.starts_with(it.join("lib")))
         || SYSTEM_FOLDERS.iter().any(|it| library.starts_with(it))
         || library.iter().any(|part| INSTALLED_FOLDERS.iter().any(|it| part == *it))
