@@ -123,9 +123,9 @@ impl Run {
 pub(super) fn totals(snapshot: &Snapshot) -> [u64; 3] {
     snapshot.contexts.iter().map(|it| &it.stats).fold([0; 3], |[count, live, censored], it| {
         [
-            count + it.mib.alloc_count,
-            live + it.live_bytes,
-            censored + it.uncertainty().censored_count,
+            it.mib.alloc_count.saturating_add(count),
+            it.live_bytes.saturating_add(live),
+            it.uncertainty().censored_count.saturating_add(censored),
         ]
     })
 }
@@ -315,7 +315,7 @@ fn no_record_panics_or_stalls_the_aggregator() {
                 [0, 1, 0x1000 * (any % 8), any, any >> 1, u64::MAX - any % 9, address, caller.sp];
             *word = words[random.usize(..words.len())];
         }
-        let header = Header { kind: random.u8(..12), thread: random.u32(..3), ..run.header };
+        let header = Header { kind: random.u8(..15), thread: random.u32(..3), ..run.header };
         let stack = &stack[..random.usize(..2000)];
         run.record(&[bytes_of(&header), cast_slice(&record), stack]);
         run.now_ns += random.u64(..MS);

@@ -89,6 +89,6 @@ fn a_candidate_replays_from_the_saved_events_and_placed_blocks_are_never_read() 
     let folders = fs::read_dir(lab.output_dir()).unwrap().flatten();
     let mut all = folders.map(|it| Snapshot::read(&it.path().join("heap.snapshot")).unwrap());
     let mut written = all.find(|it| it.process.pid == leak.pid()).unwrap();
-    written.locations.iter_mut().for_each(|location| location.frames.clear());
+    written.locations.iter_mut().for_each(|it| (it.frames, it.flow) = Default::default());
     assert_eq!(profiler_capture::replay(&events(&leak)[..]).unwrap(), [written]);
 }

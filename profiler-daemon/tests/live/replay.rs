@@ -19,7 +19,7 @@ fn assert_replay_is_the_same(lab: &Lab, program: PathBuf, mut record: Command) {
     let profile = lab.run_recording(record.env(SAVE_EVENTS, &folder)).profile;
     fs::remove_file(program).unwrap();
     let mut written = Snapshot::read(&lab.output_file(".snapshot")).unwrap();
-    written.locations.iter_mut().for_each(|location| location.frames.clear());
+    written.locations.iter_mut().for_each(|it| (it.frames, it.flow) = Default::default());
 
     let events = File::open(folder.join(format!("{}-0.events", profile.pid))).unwrap();
     assert_eq!(events.metadata().unwrap().permissions().mode() & 0o777, 0o600);

@@ -98,7 +98,7 @@ fn a_damaged_link_gives_the_default_view_and_stays_text() {
         ("process=<img src=x>", "lacks the link's process, <img src=x>, so it shows its first"),
         ("measure=cold", "lacks the link's measure, cold, so it shows bytes at the peak"),
         ("measure=constructor", "lacks the link's measure, constructor"),
-        ("zoom=--%ff-0", "the first 0 of its 2 frames"),
+        ("zoom=--%ff-0", "lacks the stack that the link zooms to."),
         ("python=1", "has no Python frames"),
     ] {
         page.go(&format!("location.hash = '{link}'"));

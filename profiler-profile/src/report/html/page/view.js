@@ -87,7 +87,8 @@ export class ProfileView {
     const { zoom, contexts: zoomed } = this.drawFlame(wanted, matches);
     if (zoom.length < wanted.zoom.length) {
       const depth = `the first ${zoom.length} of its ${counted(wanted.zoom.length, "frame")}`;
-      misses.push(`This profile lacks the stack that the link zooms to, and has only ${depth}.`);
+      const rest = zoom.length > 0 ? `, and has only ${depth}` : "";
+      misses.push(`This profile lacks the stack that the link zooms to${rest}.`);
     }
     inputById("reset").disabled = zoom.length === 0;
 
