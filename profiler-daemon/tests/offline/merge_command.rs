@@ -315,7 +315,7 @@ fn a_merge_keeps_leak_suspects_and_adds_up_no_resident_bytes() {
 
 #[test]
 fn a_link_to_a_deleted_file_is_written_through_and_not_replaced() {
-    let dir = ProfileDir::of(&[("one", &synthetic::snapshot())]);
+    let dir = ProfileDir::of(&[("one", &synthetic::app(1))]);
     std::os::unix::fs::symlink("/proc/self/fd/1", dir.path("stdout")).unwrap();
     let deleted = tempfile::tempfile().unwrap();
     let status =
