@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::pagemap::{self, Method, Pages};
@@ -49,8 +50,10 @@ pub enum AreaKind {
     /// The heap that `brk` extends.
     Break,
     MainStack,
-    /// A private mapping of a file.
+    /// The data of the program or of a library.
     File,
+    /// A private, writable mapping of a file without code, or of `/dev/zero`.
+    CopyOnWrite,
     Ring,
 }
 
@@ -95,7 +98,8 @@ fn anonymous_pages(
     let mut joined = Vec::<(Range<u64>, Pages)>::new();
     for Area { range, kind } in areas {
         // To tell a file's page from another takes the kernel several times as long.
-        let pages = if *kind == AreaKind::File { Pages::Anonymous } else { Pages::All };
+        let has_file = matches!(kind, AreaKind::File | AreaKind::CopyOnWrite);
+        let pages = if has_file { Pages::Anonymous } else { Pages::All };
         match joined.last_mut() {
             Some(last) if (last.0.end, last.1) == (range.start, pages) => last.0.end = range.end,
             _ => joined.push((range.clone(), pages)),
@@ -119,6 +123,8 @@ fn anonymous_pages(
 
 fn areas(maps: &[u8]) -> Vec<Area> {
     let (mut areas, mut previous) = (Vec::new(), None::<(Mapping, &[u8])>);
+    // A linker puts a file's code below its data.
+    let mut with_code = FxHashSet::default();
     for line in maps.split(|&byte| byte == b'\n') {
         let Some(mapping) = parse_mapping(line, None) else { continue };
         let permissions = line.split(|&byte| byte == b' ').nth(1).unwrap_or_default();
@@ -127,10 +133,16 @@ fn areas(maps: &[u8]) -> Vec<Area> {
             (it.inode, *permissions) == (0, b"---p") && it.end - it.start <= MAX_GUARD_BYTES
         };
         let name = mapping.path.as_os_str().as_bytes();
+        if let [_, b'-', b'x', _] = permissions {
+            with_code.insert(mapping.inode);
+        }
         let kind = match (permissions, name) {
             ([.., b's'], _) => name.starts_with(RING_PREFIX).then_some(AreaKind::Ring),
             // The kernel does not count these huge pages as resident.
             (b"---p", _) | (_, b"/anon_hugepage") => None,
+            ([_, b'w', ..], _) if mapping.inode != 0 && !with_code.contains(&mapping.inode) => {
+                Some(AreaKind::CopyOnWrite)
+            }
             ([_, b'w', ..], _) if mapping.inode != 0 => {
                 // The loader has written to the data that it then made read-only.
                 let relocated = below.filter(|it| it.0.inode == mapping.inode && it.1 == b"r--p");
@@ -178,6 +190,8 @@ mod tests {
                     80000-90000 rwxp 00000000 00:00 0 [anon:code]\n\
                     90000-a0000 rw-s 00000000 00:01 9 /dev/zero (deleted)\n\
                     a0000-b0000 rw-s 00000000 00:01 8 /memfd:memprofd-ring (deleted)\n\
+                    b0000-b4000 rw-p 00000000 00:05 4 /dev/zero\n\
+                    b4000-b8000 rw-p 00000000 fe:00 6 /weights\n\
                     c0000-c2000 r--p 00000000 00:00 0 [vvar]\n\
                     f0000-f8000 rw-p 00000000 00:00 0 [stack]\n";
         let found = Vec::from_iter(
@@ -191,6 +205,8 @@ mod tests {
             (0x21, Guarded),
             (0x80, Anonymous),
             (0xa0, Ring),
+            (0xb0, CopyOnWrite),
+            (0xb4, CopyOnWrite),
             (0xf0, MainStack),
         ];
         assert_eq!(found, expected);

@@ -30,6 +30,10 @@ impl ResidentPace {
         (self.read, self.resident_bytes) = (Some((first, now)), resident_bytes);
     }
 
+    pub fn has_begun(&self) -> bool {
+        self.read.is_some()
+    }
+
     /// The time since the last reading, in its periods. The next is due from 1 on.
     pub fn lateness(&self, now: Instant, resident_bytes: u64, is_interactive: bool) -> f64 {
         let Some((first, last)) = self.read else { return f64::INFINITY };

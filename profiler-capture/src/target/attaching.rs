@@ -134,6 +134,8 @@ impl Target {
                 self.tracker.send(Input::ReadSamples(table));
             }
             self.read_resident_pages();
+        } else if !self.resident_pace.has_begun() {
+            self.read_resident_pages();
         }
         Ok(())
     }
@@ -198,6 +200,8 @@ impl Target {
                 // The new recording must count this loss too, when it is linked.
                 self.allocators.risks.safeguards.remove(&Safeguard::StrippedAllocator);
                 self.start_recording(Role::Primary, self.config);
+                // The first reading went with the old recording.
+                self.resident_pace = Default::default();
             }
             plan.into_iter().for_each(|plan| self.give_plan(best, plan));
         }

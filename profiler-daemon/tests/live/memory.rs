@@ -43,6 +43,15 @@ fn so_do_samples() {
 }
 
 #[test]
+fn the_shortest_sampled_run_is_read_at_its_start_and_at_its_exit() {
+    let lab = Lab::new();
+    lab.run_recording(&mut lab.sample_command("8KiB", &Command::new("/bin/true")));
+    let json = run(memprofd().args(["report", "--format", "json"]).arg(lab.output_dir())).stdout;
+    let memory = serde_json::from_str::<Value>(&json).unwrap()["processes"][0]["memory"].take();
+    assert_eq!(memory["growth"]["cause"], "none", "{memory}");
+}
+
+#[test]
 fn the_heap_from_before_an_attach_or_a_fork_is_unattributed() {
     assert_true_in(Mode::Attach, &[("glibc", "leak")]);
     assert_true_in(Mode::RecordChild, &[("jemalloc", "leak")]);
@@ -90,7 +99,7 @@ fn the_arenas_of_python_are_mappings_in_the_text_in_folded_stacks_and_in_a_diff(
     });
     let [old, new] = labs.each_ref().map(Lab::output_dir);
     let text = run(memprofd().arg("report").arg(&new)).stdout;
-    assert!(text.contains("in the program's own mappings: unmap or reuse"), "{text}");
+    assert!(text.contains("in the program's own mappings: that is probably a leak"), "{text}");
     assert!(text.contains("held by the allocator") && text.contains("resident in all"), "{text}");
 
     let mapped = |path| {

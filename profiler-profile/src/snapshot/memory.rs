@@ -54,6 +54,9 @@ pub struct MemoryParts {
     /// Of `unattributed`, what lies in the allocator's memory.
     #[prost(uint64, tag = "15")]
     pub unattributed_in_heap: u64,
+    /// Of `own_mappings`, the written pages of private mappings of files and of `/dev/zero`.
+    #[prost(uint64, tag = "16")]
+    pub copied_from_files: u64,
 }
 
 /// The parts that add up to the resident memory.

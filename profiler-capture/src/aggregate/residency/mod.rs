@@ -154,12 +154,15 @@ impl Residency {
         known: &Knowledge,
         parts: &mut MemoryParts,
     ) {
+        let copies = of_kind(&reading.areas, AreaKind::CopyOnWrite);
         let files = of_kind(&reading.areas, AreaKind::File);
+        let is_mapped = |it: &Range<u64>| files.overlaps(it.clone()) || copies.overlaps(it.clone());
         // A file that is unloaded is forgotten only a moment later.
-        let data = |of_shim| known.images.data(of_shim).filter(|it| files.overlaps(it.clone()));
+        let data = |of_shim| known.images.data(of_shim).filter(is_mapped);
         parts.profiler += pages.take(&data(true).collect());
         parts.static_data = pages.take(&data(false).collect());
         parts.files = parts.files.saturating_add(pages.take(&files));
+        let copied = pages.take(&copies);
 
         let own = Ranges::from_iter(known.mappings.live_ranges());
         parts.stacks = pages.take(&stacks(reading, &own, known.heap));
@@ -190,6 +193,9 @@ impl Residency {
                 parts.own_mappings = parts.own_mappings.filter(|_| window.sees_mappings);
                 (parts.held_as_overhead, parts.held_far_from_blocks) = (0, 0);
             }
+        }
+        if let Some(own) = &mut parts.own_mappings {
+            (*own, parts.copied_from_files) = (*own + copied, copied);
         }
         let told = parts.live_heap.unwrap_or(0) + parts.allocator_held.unwrap_or(0);
         parts.unattributed_in_heap = in_heap.saturating_sub(told);

@@ -136,3 +136,16 @@ fn without_a_list_of_pages_all_anonymous_memory_is_unattributed() {
     process.reading.anonymous = 70 * MIB;
     assert_eq!(process.read(), [None, None, None, Some(70)]);
 }
+
+#[test]
+fn the_written_pages_of_a_private_mapping_of_a_file_are_the_programs_own() {
+    for sample_bytes in [0, MIB] {
+        let mut process = Process::new(true, sample_bytes);
+        process.area(AreaKind::File, 10..11);
+        process.area(AreaKind::CopyOnWrite, 100..300);
+        [10..11, 100..160].into_iter().for_each(|it| process.touch(it));
+        assert_eq!(process.read(), [0, 0, 60, 0].map(Some));
+        let parts = process.residency.history.last().unwrap();
+        assert_eq!((parts.files, parts.copied_from_files), (MIB, 60 * MIB));
+    }
+}

@@ -2,11 +2,16 @@
 
 use std::time::Duration;
 
+use super::course::{before_cleanup, ends_emptied, in_use, later_half, rises_steadily};
+use super::meaning::{SEE_POOLS, has_python_pools, meaning};
 use crate::snapshot::{MemoryParts, Snapshot};
 use crate::terminal::wording::{bytes, duration};
 
 /// Less growth than this, or than a fiftieth of the memory, is not explained.
 const LEAST_BYTES: u64 = 4 << 20;
+
+/// This much is enough in the live heap if there is a leak suspect.
+const LEAST_SUSPECT_BYTES: u64 = 1 << 20;
 
 /// A longer recording is judged by its later half, so that its start-up does not hide what goes on.
 const LONG_RECORDING: Duration = Duration::from_secs(60);
@@ -32,7 +37,8 @@ pub enum Cause {
 #[derive(Debug, serde::Serialize)]
 pub struct MemoryGrowth {
     pub cause: Cause,
-    /// The change of the resident and swapped memory from the reading at `from_ms` to the last.
+    /// The change of the resident and swapped memory from the reading at `from_ms` to the last, or
+    /// to the peak before a cleanup at the exit.
     pub bytes: i64,
     pub from_ms: f64,
     pub sentence: String,
@@ -48,22 +54,85 @@ struct Change<'a> {
 impl MemoryGrowth {
     /// `None` without two readings.
     pub fn of(snapshot: &Snapshot) -> Option<Self> {
-        let memory = &snapshot.capture.memory;
-        let [first, .., last] = &memory.readings[..] else { return None };
-        let whole = Change { from: first, to: last };
-        let middle = memory.readings.iter().rfind(|it| it.time_ns <= last.time_ns / 2);
+        let readings = &snapshot.capture.memory.readings;
+        let to_cleanup = before_cleanup(readings).filter(|_| snapshot.capture.ending.is_final());
+        to_cleanup.and_then(|it| Self::until_cleanup(snapshot, it)).or_else(|| {
+            Self::over(snapshot, readings, to_cleanup.is_some() || ends_emptied(readings))
+        })
+    }
+
+    fn new(cause: Cause, change: Change, text: &str) -> Self {
+        let (from_ms, sentence) = (change.from.time_ns as f64 / 1e6, format!("Memory {text}."));
+        Self { cause, bytes: change.bytes(), from_ms, sentence }
+    }
+
+    /// `None` unless what the program freed at its exit was still growing by then.
+    fn until_cleanup(snapshot: &Snapshot, readings: &[MemoryParts]) -> Option<Self> {
+        let cause = Self::over(snapshot, readings, false)?.cause;
+        let whole = Change::across(readings)?;
+        // The peak may be followed by a long time without growth.
+        let middle = later_half(&snapshot.capture.memory.readings).first()?;
+        let later = Change { from: middle, ..whole };
+        if later.length().is_zero() || later.of(in_use) <= whole.of(in_use) / 10 {
+            return None;
+        }
+        let (place, hint) = match cause {
+            Cause::Leak => ("live blocks", "`--sort peak` shows them"),
+            Cause::Mappings if has_python_pools(snapshot) && !whole.is_in_copies() => {
+                ("mappings that probably held Python's small objects", SEE_POOLS)
+            }
+            _ => return None,
+        };
+        let text = format!(
+            "grew in {place} for {}, to {} in all, until the program freed them at its exit: that \
+             would be a leak in a process that runs on, and {hint}",
+            whole.time(),
+            bytes(whole.to.resident())
+        );
+        Some(Self::new(cause, whole, &text))
+    }
+
+    /// A leak that adds little to the resident memory, since it refills free memory or is slow.
+    fn of_steady_leak(snapshot: &Snapshot, readings: &[MemoryParts]) -> Option<Self> {
+        let readings = later_half(readings);
+        let later = Change::across(readings)?;
+        // After an attach or a fork, new blocks also take the places of ones that were not seen.
+        let live = later.of(|it| it.live_heap.unwrap_or(0))
+            + later.of(|it| it.unattributed_in_heap).min(0);
+        let live = u64::try_from(live).ok().filter(|&it| it as f64 > later.margin())?;
+        let (cause, share) = later.cause();
+        let has_suspect =
+            || snapshot.contexts.iter().any(|it| it.stats.growth(&snapshot.capture).is_some());
+        let is_leak = readings.iter().all(|it| it.live_heap.is_some())
+            && (cause == Cause::Leak || live > share)
+            && (live > LEAST_BYTES || (live > LEAST_SUSPECT_BYTES && has_suspect()))
+            && rises_steadily(readings);
+        is_leak.then(|| {
+            let (grown, time, cure) = (bytes(live), later.time(), meaning(Cause::Leak, snapshot));
+            let text = format!("in live blocks grew steadily, by {grown} in the last {time}{cure}");
+            Self::new(Cause::Leak, later, &text)
+        })
+    }
+
+    fn over(snapshot: &Snapshot, readings: &[MemoryParts], ends_in_cleanup: bool) -> Option<Self> {
+        let whole @ Change { from: first, to: last } = Change::across(readings)?;
         let is_long = Duration::from_nanos(last.time_ns) >= LONG_RECORDING;
-        let recent = middle.filter(|_| is_long).map_or(whole, |from| Change { from, to: last });
-        let to_peak = Change { from: first, to: memory.peak()? };
+        let recent = Change::across(later_half(readings)).filter(|_| is_long).unwrap_or(whole);
+        let to_peak = Change { from: first, to: readings.iter().max_by_key(|it| it.resident())? };
         let judged = if recent.is_large() { recent } else { whole };
         let (cause, share) = judged.cause();
+        if !(cause == Cause::Leak && recent.is_large())
+            && let Some(leak) = Self::of_steady_leak(snapshot, readings)
+        {
+            return Some(leak);
+        }
         let (grown, time) = (bytes(judged.bytes().max(0) as u64), judged.time());
         let when = if judged.from.time_ns > first.time_ns { "the last " } else { "" };
 
         // A program that cleans up leaves its allocator with free memory, which does no harm.
         let has_cleaned_up = snapshot.capture.ending.is_final()
             && cause == Cause::Fragmentation
-            && last.held_far_from_blocks > share / 4 * 3;
+            && (ends_in_cleanup || last.held_far_from_blocks > share / 4 * 3);
         // What is left may be only the libraries that it loaded.
         let has_shrunk = whole.bytes() < to_peak.bytes() / 2
             && (!judged.is_large() || matches!(cause, Cause::Files | Cause::StaticData));
@@ -91,15 +160,22 @@ impl MemoryGrowth {
             );
             (Cause::Leak, text)
         } else {
-            let (place, meaning) = (cause.place(), meaning(cause, snapshot));
+            let meaning = match cause {
+                Cause::Mappings if judged.is_in_copies() => {
+                    ": those are written pages of private mappings of files or of /dev/zero, so \
+                     unmap or reuse the ones that /proc/PID/smaps shows"
+                        .to_owned()
+                }
+                _ => meaning(cause, snapshot),
+            };
+            let place = cause.place();
             let share = match share as i64 >= judged.bytes() / 20 * 19 {
                 true => "nearly all".to_owned(),
                 false => bytes(share),
             };
             (cause, format!("grew by {grown} in {when}{time}, {share} of it in {place}{meaning}"))
         };
-        let (from_ms, sentence) = (judged.from.time_ns as f64 / 1e6, format!("Memory {text}."));
-        Some(Self { cause, bytes: judged.bytes(), from_ms, sentence })
+        Some(Self::new(cause, judged, &text))
     }
 }
 
@@ -110,7 +186,12 @@ fn candidates_explain(snapshot: &Snapshot, change: Change) -> bool {
     rate * change.length().as_secs_f64() >= change.bytes() as f64 / 2.0
 }
 
-impl Change<'_> {
+impl<'a> Change<'a> {
+    fn across(readings: &'a [MemoryParts]) -> Option<Self> {
+        let [from, .., to] = readings else { return None };
+        Some(Self { from, to })
+    }
+
     fn of(&self, amount: impl Fn(&MemoryParts) -> u64) -> i64 {
         let [from, to] = [self.from, self.to].map(|it| amount(it).min(1 << 60) as i64);
         to - from
@@ -128,6 +209,17 @@ impl Change<'_> {
         self.bytes() > self.least() as i64
     }
 
+    /// Whether the own mappings grew mostly by copies of files' pages.
+    fn is_in_copies(&self) -> bool {
+        self.of(|it| it.copied_from_files) > self.of(|it| it.own_mappings.unwrap_or(0)) / 2
+    }
+
+    /// The 95% margin of the change of the live heap.
+    fn margin(&self) -> f64 {
+        let [before, after] = [self.from, self.to].map(|it| it.margin.unwrap_or(0) as f64);
+        before.hypot(after)
+    }
+
     fn length(&self) -> Duration {
         Duration::from_nanos(self.to.time_ns.saturating_sub(self.from.time_ns))
     }
@@ -142,11 +234,12 @@ impl Change<'_> {
         let overhead = self.of(|it| it.held_as_overhead);
         let live = self.of(|it| it.live_heap.unwrap_or(0)) + overhead;
         let free = self.of(|it| it.allocator_held.unwrap_or(0)) - overhead;
-        let unsplit = self.of(|it| it.unattributed_in_heap);
-        let [before, after] = [self.from, self.to].map(|it| it.margin.unwrap_or(0) as f64);
+        // Old memory that turns out to be the allocator's has not grown.
+        let unsplit =
+            self.of(|it| it.unattributed_in_heap).min(self.of(|it| it.unattributed).max(0));
         // An error of the samples moves bytes between the two, and so counts twice in their difference.
-        let is_split = live.abs_diff(free) as f64 >= 2.0 * before.hypot(after)
-            && self.to.allocator_held.is_some();
+        let is_split =
+            live.abs_diff(free) as f64 >= 2.0 * self.margin() && self.to.allocator_held.is_some();
         // Without the allocator's part, the live blocks that were seen can still be most of it.
         let in_heap = match (live, free, unsplit) {
             _ if (is_split || self.to.margin.is_none()) && live >= free.max(unsplit) => Cause::Leak,
@@ -175,71 +268,5 @@ impl Change<'_> {
         let larger = |best: (Cause, i64), it: (Cause, i64)| if it.1 > best.1 { it } else { best };
         let (cause, amount) = others.into_iter().fold((in_heap, of_heap), larger);
         (cause, amount.max(0) as u64)
-    }
-}
-
-impl Cause {
-    fn place(self) -> &'static str {
-        match self {
-            Self::Leak => "live blocks and their headers",
-            Self::Fragmentation => "free memory that the allocator holds",
-            Self::Mappings => "the program's own mappings",
-            Self::Stacks => "stacks",
-            Self::StaticData => "static data",
-            Self::Files => "pages of mapped files",
-            Self::Shared => "shared memory",
-            Self::Profiler => "memprofd's own buffers",
-            Self::Swap => "swap",
-            Self::Heap => "the heap",
-            Self::None | Self::Unattributed => "memory that cannot be attributed",
-        }
-    }
-}
-
-/// The rest of the sentence.
-fn meaning(cause: Cause, snapshot: &Snapshot) -> String {
-    let text = match cause {
-        Cause::Leak => {
-            ": that is a leak unless the program needs them, so free or limit the blocks that \
-             `--sort live` shows"
-        }
-        Cause::Fragmentation => {
-            let cure = release_cure(&snapshot.capture.memory.allocator);
-            return format!(
-                ": that is fragmentation, so {cure}allocate long-lived blocks apart from \
-                 short-lived ones"
-            );
-        }
-        Cause::Mappings if snapshot.capture.coverage.lacks_mappings => {
-            ", as far as samples tell: unmap or reuse them, and `record` or `attach --exact` shows \
-             their stacks"
-        }
-        Cause::Mappings => ": unmap or reuse those that `--sort mapped` shows",
-        Cause::Stacks => ": run fewer threads, and join or detach those that end",
-        Cause::StaticData => ", which stops once the program has touched all its global arrays",
-        Cause::Files => ", which the kernel takes back when it needs them",
-        Cause::Shared => ": unmap or shrink the segments that /proc/PID/smaps shows",
-        Cause::Profiler | Cause::None => ", which have a fixed size",
-        Cause::Swap => ", where pages cannot be told apart: `--sort live` shows the live blocks",
-        Cause::Heap => {
-            ", but too few of its blocks were seen to tell live memory from free: `record` can, \
-             and so can `attach --insert` or the shim with enough samples"
-        }
-        Cause::Unattributed => {
-            ", since neither a block nor a call of mmap was seen there: `record` sees all that \
-             goes through the C library, and `attach --insert` samples a running process"
-        }
-    };
-    text.to_owned()
-}
-
-/// How to make an allocator return its free pages.
-fn release_cure(allocator: &str) -> &'static str {
-    match allocator {
-        "glibc" => "call malloc_trim(0), set MALLOC_ARENA_MAX=2, or ",
-        "jemalloc" => "set MALLOC_CONF=background_thread:true,dirty_decay_ms:1000, or ",
-        "mimalloc" => "call mi_collect(true), set MIMALLOC_PURGE_DELAY=0, or ",
-        "tcmalloc" => "set TCMALLOC_RELEASE_RATE=10, or ",
-        _ => "",
     }
 }

@@ -1,8 +1,10 @@
 //! A process's resident memory in the reports: its parts, their history, and why it grew.
 
+mod course;
 mod growth;
 #[cfg(test)]
 mod growth_tests;
+mod meaning;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
