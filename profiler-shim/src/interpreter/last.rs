@@ -45,8 +45,9 @@ fn hint_of(address: u64) -> usize {
 }
 
 #[inline(always)]
-fn state_of(layout: &Layout, frame: &Frame) -> u64 {
-    let generation = generation(&mut Own, layout, frame.code).unwrap_or(0);
+fn state_of(layout: &Layout, frame: &Frame, checks_code: bool) -> u64 {
+    let generation =
+        checks_code.then(|| generation(&mut Own, layout, frame.code)).flatten().unwrap_or(0);
     mix(generation, frame.instruction ^ u64::from(frame.kind) << 56)
 }
 
@@ -74,8 +75,11 @@ impl LastFrames {
         let interpreter = current().filter(is_running);
         // SAFETY: a frame is in its code.
         let walk = interpreter.and_then(|it| unsafe { it.walk(thread) });
+        // Otherwise the thread has had a stack without the old code, when it made the new one.
+        // SAFETY: as above.
+        let checks_code = !interpreter.is_some_and(|it| unsafe { it.makes_code_by_malloc() });
         let (kept, count, is_whole) = match interpreter.zip(walk) {
-            Some((it, walk)) => self.walk(&it.layout, walk, kept_natives),
+            Some((it, walk)) => self.walk(&it.layout, walk, kept_natives, checks_code),
             None => (0, 0, true),
         };
         let outside =
@@ -94,7 +98,7 @@ impl LastFrames {
             let outer_natives = native.frames_outside(frame.native_address as usize).unwrap_or(0);
             self.push(
                 frame.address,
-                state_of(&interpreter.layout, &frame),
+                state_of(&interpreter.layout, &frame, checks_code),
                 word.unwrap_or(0),
                 outer_natives as u32,
             );
@@ -110,6 +114,7 @@ impl LastFrames {
         layout: &Layout,
         mut walk: Walk,
         kept_natives: usize,
+        checks_code: bool,
     ) -> (usize, usize, bool) {
         let has_place = |it: &Entry| it.outer_natives as usize <= kept_natives;
         let (mut count, mut limit) =
@@ -121,7 +126,7 @@ impl LastFrames {
                 && let Some(entries @ [.., innermost]) = self.entries.get(..depth)
                 && innermost.address == walk.next
             {
-                match first_change(layout, entries) {
+                match first_change(layout, entries, checks_code) {
                     Some(index) => limit = index,
                     None => return (depth, count, true),
                 }
@@ -170,11 +175,12 @@ impl LastFrames {
 /// The index of the innermost entry that no longer holds. The last one's frame must be live. Each other
 /// is read only once a live one has led to it, but by a known address, so no load waits for another.
 #[inline(always)]
-fn first_change(layout: &Layout, mut entries: &[Entry]) -> Option<usize> {
+fn first_change(layout: &Layout, mut entries: &[Entry], checks_code: bool) -> Option<usize> {
     while let [outer @ .., entry] = entries {
         let previous = outer.last().map_or(0, |it| it.address);
-        let holds =
-            |it: Frame| (state_of(layout, &it) ^ entry.state) | (it.previous ^ previous) == 0;
+        let holds = |it: Frame| {
+            (state_of(layout, &it, checks_code) ^ entry.state) | (it.previous ^ previous) == 0
+        };
         if !Frame::read(&mut Own, layout, entry.address).is_some_and(holds) {
             return Some(outer.len());
         }

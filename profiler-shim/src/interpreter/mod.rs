@@ -24,6 +24,8 @@ pub struct Interpreter {
     runtime: usize,
     /// `PyGILState_GetThisThreadState`, which only reads a pthread key, and needs no GIL.
     get_state: usize,
+    /// `PyMem_GetAllocator`, or 0 after 3.11. There it only copies a variable, and later it takes a lock.
+    get_allocator: usize,
 }
 
 /// A library may be unloaded and loaded again.
@@ -81,6 +83,9 @@ impl Interpreter {
             code: [code.start, code.end],
             runtime: address("_PyRuntime")?,
             get_state,
+            get_allocator: address("PyMem_GetAllocator")
+                .filter(|_| layout.minor_version == 11)
+                .unwrap_or(0),
         })
     }
 
@@ -109,6 +114,27 @@ impl Interpreter {
         let top =
             is_state_alive().then(|| Top::read(&mut Own, &self.layout, own, is_on_stack))??;
         is_state_alive().then(|| Walk::new(&mut Own, top))
+    }
+
+    /// Whether it is known that no code object can be made without a call of `malloc`.
+    ///
+    /// # Safety
+    /// As for [`Self::walk`].
+    #[inline(always)]
+    unsafe fn makes_code_by_malloc(&self) -> bool {
+        const RAW_DOMAIN: i32 = 0;
+        const OBJECT_DOMAIN: i32 = 2;
+        let malloc_of = |domain| {
+            // A context, and then the four functions.
+            let mut allocator = [0; 5];
+            // SAFETY: the file is loaded, and that is the function's type.
+            let get = unsafe {
+                transmute::<usize, extern "C" fn(i32, &mut [usize; 5])>(self.get_allocator)
+            };
+            get(domain, &mut allocator);
+            allocator[1]
+        };
+        self.get_allocator != 0 && malloc_of(OBJECT_DOMAIN) == malloc_of(RAW_DOMAIN)
     }
 
     /// Gives `None` for a frame that is not shown.

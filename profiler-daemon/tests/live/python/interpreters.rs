@@ -27,7 +27,15 @@ fn assert_has_frames(lab: &Lab, python: Command) {
 
 #[test]
 fn debians_stripped_program_has_frames() {
-    assert_has_frames(&Lab::new(), Command::new(DEBIAN));
+    let (lab, mut python) = (Lab::new(), Command::new(DEBIAN));
+    let (profile, printed) = record(
+        &lab,
+        &["--in-process"],
+        running_frames(Command::new(DEBIAN)).env("PYTHONMALLOC", "malloc"),
+    );
+    profile.assert_has_stacks(stacks_in(&printed));
+    python.env("PYTHONMALLOC", "pymalloc");
+    assert_has_frames(&lab, python);
 }
 
 #[test]
