@@ -10,6 +10,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
+use super::pagemap::{FILE_OR_SHARED, PRESENT};
 use super::proc_path;
 use crate::arch::PAGE_BYTES;
 
@@ -17,9 +18,7 @@ const WORD_BYTES: u64 = 8;
 const CONTENT_BYTES: u64 = 64;
 
 /// The bits of an entry of `/proc/PID/pagemap`.
-const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
-const FILE_OR_SHARED: u64 = 1 << 61;
 
 /// The flags in the size of a glibc chunk.
 const PREV_INUSE: u64 = 1;

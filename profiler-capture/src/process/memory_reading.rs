@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{Mapping, Status, memory, parse_mapping, proc_path};
+use super::{Mapping, Status, mappings_with_permissions, memory, proc_path};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct MemoryReading {
@@ -46,9 +46,7 @@ impl MemoryReading {
 
     fn of_maps(maps: &[u8]) -> Self {
         let (mut reading, mut previous) = (Self::default(), None::<(Mapping, &[u8])>);
-        for line in maps.split(|&byte| byte == b'\n') {
-            let Some(mapping) = parse_mapping(line, None) else { continue };
-            let permissions = line.split(|&byte| byte == b' ').nth(1).unwrap_or_default();
+        for (mapping, permissions) in mappings_with_permissions(maps) {
             let before = previous.filter(|(it, _)| it.inode != 0 && it.end == mapping.start);
             if let [_, b'w', _, b'p'] = permissions {
                 let is_bss =

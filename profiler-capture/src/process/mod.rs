@@ -367,12 +367,20 @@ pub fn mappings(pid: u32, permission: char) -> io::Result<Vec<Mapping>> {
 /// The list is empty once the process has exited.
 pub fn all_mappings(pid: u32) -> io::Result<Vec<Mapping>> {
     let maps = fs::read(proc_path(pid, "maps"))?;
-    Ok(maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(line, None)).collect())
+    Ok(mappings_with_permissions(&maps).map(|it| it.0).collect())
 }
 
 /// The low 32 bits of the inode numbers of the mapped files.
 pub fn inodes_of(mappings: &[Mapping]) -> FxHashSet<u32> {
     mappings.iter().map(|mapping| mapping.inode as u32).collect()
+}
+
+/// Each mapping in the text of `/proc/PID/maps`, with its four letters, such as `r-xp`.
+fn mappings_with_permissions(maps: &[u8]) -> impl Iterator<Item = (Mapping, &[u8])> {
+    maps.split(|&byte| byte == b'\n').filter_map(|line| {
+        let permissions = line.split(|&byte| byte == b' ').nth(1)?;
+        Some((parse_mapping(line, None)?, permissions))
+    })
 }
 
 fn parse_mapping(line: &[u8], permission: Option<char>) -> Option<Mapping> {

@@ -29,8 +29,8 @@ const IS_ZERO_PAGE: u64 = 1 << 5;
 
 /// The bits of an entry of `pagemap`.
 const EXCLUSIVE: u64 = 1 << 56;
-const FILE: u64 = 1 << 61;
-const PRESENT: u64 = 1 << 63;
+pub const FILE_OR_SHARED: u64 = 1 << 61;
+pub const PRESENT: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
@@ -132,7 +132,7 @@ fn read(
     let mut entries = vec![0u64; CALL_PAGES.min(((area.end - area.start) / PAGE_BYTES) as usize)];
     pagemap.read_exact_at(bytemuck::cast_slice_mut(&mut entries), area.start / PAGE_BYTES * 8)?;
     let wanted = if method == Method::ReadExclusive { PRESENT | EXCLUSIVE } else { PRESENT };
-    let mask = if pages == Pages::Anonymous { wanted | FILE } else { wanted };
+    let mask = if pages == Pages::Anonymous { wanted | FILE_OR_SHARED } else { wanted };
     let addresses = (area.start..).step_by(PAGE_BYTES as usize);
     for (_, start) in entries.iter().zip(addresses).filter(|it| it.0 & mask == wanted) {
         add(start..start + PAGE_BYTES);

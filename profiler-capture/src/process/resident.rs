@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::pagemap::{self, Method, Pages};
-use super::{Mapping, Status, parse_mapping, proc_path, stat, threads};
+use super::{Mapping, Status, mappings_with_permissions, proc_path, stat, threads};
 
 /// A C library leaves a page or two without access below a thread's stack.
 const MAX_GUARD_BYTES: u64 = 64 << 10;
@@ -125,9 +125,7 @@ fn areas(maps: &[u8]) -> Vec<Area> {
     let (mut areas, mut previous) = (Vec::new(), None::<(Mapping, &[u8])>);
     // A linker puts a file's code below its data.
     let mut with_code = FxHashSet::default();
-    for line in maps.split(|&byte| byte == b'\n') {
-        let Some(mapping) = parse_mapping(line, None) else { continue };
-        let permissions = line.split(|&byte| byte == b' ').nth(1).unwrap_or_default();
+    for (mapping, permissions) in mappings_with_permissions(maps) {
         let below = previous.take().filter(|it| it.0.end == mapping.start);
         let is_guard = |(it, permissions): &(Mapping, &[u8])| {
             (it.inode, *permissions) == (0, b"---p") && it.end - it.start <= MAX_GUARD_BYTES

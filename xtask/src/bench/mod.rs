@@ -11,6 +11,7 @@ mod governed_workloads;
 mod hints;
 mod in_process;
 mod isolation;
+mod json_report;
 mod late;
 mod leaks;
 pub mod machine;

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 
+use super::json_report::{Frame, Process, Report};
 use super::samples::Samples;
 use super::table::{Scorecard, Table, Target};
 use super::{Bench, Extent};
@@ -32,34 +32,6 @@ const COST_RUNS: [(&str, u32, &str); 5] = [
 enum Stage {
     Lines,
     Cost,
-}
-
-#[derive(Deserialize)]
-struct Report {
-    processes: Vec<Process>,
-}
-
-#[derive(Deserialize)]
-struct Process {
-    comm: String,
-    lost_events: u64,
-    alloc_count: u64,
-    contexts: Vec<HeapContext>,
-}
-
-#[derive(Deserialize)]
-struct HeapContext {
-    kind: String,
-    alloc_bytes: u64,
-    site: Option<usize>,
-    frames: Vec<Frame>,
-}
-
-#[derive(Deserialize)]
-struct Frame {
-    language: String,
-    file: Option<String>,
-    line: Option<u32>,
 }
 
 /// An interpreter with the packages, and a copy of it whose frames memprofd does not read.

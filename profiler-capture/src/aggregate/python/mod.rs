@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use indexmap::IndexSet;
 use profiler_common::event::PYTHON_BUFFERS;
-use profiler_common::python::{FRAME, LAST_INSTRUCTION, UNKNOWN_FRAMES, split_word};
+use profiler_common::python::{FRAME, LAST_INSTRUCTION, UNKNOWN_FRAMES, mix, split_word};
 use profiler_profile::snapshot::{Location, Truncation};
 use rustc_hash::FxBuildHasher;
 
@@ -58,8 +58,7 @@ impl PythonFrames {
         if word & FRAME == 0 {
             return space.location(word).map(Some);
         }
-        let position = (word.wrapping_mul(0x9e37_79b9_7f4a_7c15)
-            >> (u64::BITS - RECENT_WORDS.ilog2())) as usize;
+        let position = (mix(0, word) >> (u64::BITS - RECENT_WORDS.ilog2())) as usize;
         match self.recent.get(position) {
             Some(&(recent, location)) if recent == word => Ok(location),
             _ => self.learn(space, word, position),

@@ -12,8 +12,8 @@ use std::process::Command;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use serde::Deserialize;
 
+use super::json_report::{Context, Frame, Report};
 use super::table::{Scorecard, Table, Target};
 use super::{Bench, Extent};
 use crate::command::CommandExt;
@@ -36,33 +36,6 @@ pub enum Program {
     Git,
     Ninja,
     Rg,
-}
-
-#[derive(Deserialize)]
-struct Report {
-    processes: Vec<Process>,
-}
-
-#[derive(Deserialize)]
-struct Process {
-    contexts: Vec<Context>,
-}
-
-#[derive(Deserialize)]
-struct Context {
-    kind: String,
-    alloc_bytes: u64,
-    site: Option<usize>,
-    frames: Vec<Frame>,
-}
-
-#[derive(Deserialize)]
-struct Frame {
-    function: Option<String>,
-    file: Option<String>,
-    line: Option<u32>,
-    module: Option<String>,
-    offset: u64,
 }
 
 #[derive(Default)]
