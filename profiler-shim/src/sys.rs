@@ -116,11 +116,15 @@ pub fn advise(pages: &Range<usize>, advice: usize) -> bool {
     !sandbox::has_filter() && unsafe { syscall(MADVISE, [pages.start, pages.len(), advice]) == 0 }
 }
 
+/// Another thread may fork before the advice is given. So the memory has no access until then, and
+/// that child's reader does not take it for the child's own.
 fn map_with_advice(bytes: usize, flags: usize, descriptor: usize, advice: usize) -> Option<usize> {
+    const NO_ACCESS: usize = 0;
     // SAFETY: the mapping is new.
     unsafe {
-        let address = call(MMAP, [0, bytes, READ | WRITE, flags, descriptor])?;
-        call(MADVISE, [address, bytes, advice]).map(|_| address)
+        let address = call(MMAP, [0, bytes, NO_ACCESS, flags, descriptor])?;
+        call(MADVISE, [address, bytes, advice])?;
+        protect(&(address..address + bytes), READ | WRITE).then_some(address)
     }
 }
 
@@ -188,6 +192,21 @@ pub fn wake(word: &AtomicU32) {
 pub unsafe fn protect(pages: &Range<usize>, protection: usize) -> bool {
     // SAFETY: the caller's promise.
     unsafe { syscall(MPROTECT, [pages.start, pages.len(), protection]) == 0 }
+}
+
+/// Signals for this thread wait until `work` has returned.
+pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    const SIG_SETMASK: usize = 2;
+    let swap_mask = |new: u64| {
+        let mut old = 0u64;
+        let arguments = [SIG_SETMASK, &raw const new as usize, &raw mut old as usize, 8];
+        // SAFETY: both masks are valid.
+        unsafe { call(RT_SIGPROCMASK, arguments) }.map(|_| old)
+    };
+    let old = swap_mask(u64::MAX);
+    let outcome = work();
+    old.and_then(swap_mask);
+    outcome
 }
 
 /// Has the kernel add 0 to the aligned word at `address`, in one step.

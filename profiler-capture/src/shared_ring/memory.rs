@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -46,19 +46,20 @@ impl SharedRing {
         Ok((ring, file.into()))
     }
 
-    /// The ring that the shim has made for its samples, if there is one.
+    /// The ring that the shim has made for its samples, if there is one and it is ready.
     pub fn of_process(pid: u32) -> Result<Option<Self>> {
         let name = format!("/memfd:{}", SAMPLE_RING_NAME.to_string_lossy());
-        let shared = process::mappings(pid, 's')?;
-        let Some(mapping) = shared.iter().find(|it| it.path == Path::new(&name)) else {
+        // A child that was forked while its parent made a ring has that one too, but without access.
+        let writable = process::mappings(pid, 'w')?;
+        let Some(mapping) = writable.iter().find(|it| it.path == Path::new(&name)) else {
             return Ok(None);
         };
-        Self::open(&process::open_path(&process::map_files_path(pid, mapping))?, &name).map(Some)
+        Self::open(&process::open_path(&process::map_files_path(pid, mapping))?, &name)
     }
 
     /// The process can map any file under that name, or another one meanwhile. So the file is opened for
     /// writing only once it is known to be a memfd that cannot shrink.
-    fn open(named: &File, name: &str) -> Result<Self> {
+    fn open(named: &File, name: &str) -> Result<Option<Self>> {
         const NOT_A_RING: &str = "it is not a sealed memfd of the right size";
         let (seals, path) = (process::memfd_seals(named, name.as_ref())?, descriptor_path(named));
         let bytes = CONTROL_BYTES + SAMPLE_RING_BYTES;
@@ -70,11 +71,11 @@ impl SharedRing {
             File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         let ring = Self { memory: MmapOptions::new().len(bytes).map_raw(&file)? };
         ring.memory.advise(memmap2::Advice::DontFork)?;
-        ensure!(
-            ring.control().settings.0.version.load(Relaxed) == VERSION,
-            "it has another version"
-        );
-        Ok(ring)
+        match ring.control().settings.0.version.load(Acquire) {
+            0 => Ok(None),
+            VERSION => Ok(Some(ring)),
+            _ => bail!("it has another version"),
+        }
     }
 
     /// The head, which is at most a lap from a reader's position.
@@ -147,7 +148,7 @@ mod tests {
             file.write_at(&VERSION.to_ne_bytes(), 0).unwrap();
             let _only_a_memfd_takes_them = fcntl(&file, FcntlArg::F_ADD_SEALS(seals));
             SharedRing::open(&process::open_path(&descriptor_path(&file)).unwrap(), "/memfd:ring")
-                .is_ok()
+                .is_ok_and(|it| it.is_some())
         };
         let memfd = |name| File::from(memfd_create(name, MFdFlags::MFD_ALLOW_SEALING).unwrap());
         let sealed = SealFlag::F_SEAL_SHRINK;

@@ -57,6 +57,7 @@ pub struct Control {
 /// Whoever has made the ring writes these.
 #[repr(C)]
 pub struct Settings {
+    /// In a ring that the shim makes, it is 0 until the other settings are there.
     pub version: AtomicU64,
     /// The mean bytes between samples, or 0 for every call.
     pub sample_bytes: AtomicU64,

@@ -3,6 +3,7 @@
 
 use std::process::Command;
 
+use crate::sample_ring::maps_ring;
 use crate::support::{Context, Daemon, Lab, Ledger, Process, Profile, memprofd, run, until};
 
 const KEPT: [&str; 3] = ["site_small", "site_large", "site_grown"];
@@ -74,12 +75,6 @@ fn a_heap_of_more_samples_than_the_table_holds_is_thinned_and_stays_true() {
     assert_eq!(profile.basis, "estimate", "{:?}", profile.losses);
 }
 
-fn maps_ring(process: &Process) -> bool {
-    std::fs::read_to_string(format!("/proc/{}/maps", process.pid()))
-        .unwrap()
-        .contains("memprofd-samples")
-}
-
 fn passing_bytes(profile: &Profile) -> u64 {
     Ledger::measured_in(profile).totals().map(|it| it.alloc_bytes - it.live_bytes).sum()
 }
@@ -89,12 +84,12 @@ fn samples_go_on_through_a_ring_that_outlasts_a_killed_daemon() {
     let lab = Lab::new();
     let (mut target, _) = start(&lab, &[]);
     let daemon = Daemon::start(&lab, &[]);
-    until(|| maps_ring(&daemon.process).then_some(()));
+    until(|| maps_ring(daemon.process.pid()).then_some(()));
     drop(daemon);
 
     let daemon = Daemon::start(&lab, &[]);
     let before = passing_bytes(&first_snapshot(&daemon, &target));
-    assert!(maps_ring(&daemon.process));
+    assert!(maps_ring(daemon.process.pid()));
     until(|| (passing_bytes(&daemon.snapshot(target.pid())) > before + (50 << 20)).then_some(()));
     target.send("free\n");
     let truth = Ledger::printed_in(target.await_stdout("ready"));
@@ -113,7 +108,7 @@ fn a_process_with_a_seccomp_filter_is_not_asked_for_a_ring() {
     let profile =
         until(|| Some(daemon.snapshot(target.pid())).filter(|it| passing_bytes(it) > 100 << 20));
     assert_has_heap(&profile, &truth);
-    assert!(!maps_ring(&target));
+    assert!(!maps_ring(target.pid()));
 }
 
 #[test]

@@ -43,6 +43,7 @@ mod python;
 mod real_programs;
 mod record;
 mod replay;
+mod sample_ring;
 mod sampling;
 mod seccomp;
 mod sessions;

@@ -123,19 +123,27 @@ impl Connection {
             self.missed.fetch_add((state == CONNECTING).into(), Relaxed);
             return state == OPEN;
         }
+        // If a signal handler forked meanwhile, its child would go on with its parent's ring.
+        let is_open = !sandbox::has_filter() && sys::without_signals(|| self.open().is_some());
+        if !is_open {
+            self.state.store(FAILED, Release);
+        }
+        is_open
+    }
+
+    fn open(&self) -> Option<()> {
         // SAFETY: the address no longer changes, the ring stays mapped, and nothing reads it yet.
-        let control = (!sandbox::has_filter()).then(|| unsafe {
+        let control = unsafe {
             let (address, bytes) =
                 if is_on() { { RECORDER }.ask_for_ring() } else { offer::make_ring() }?;
             RING_MEMORY[0].store(address, Relaxed);
             RING_MEMORY[1].store(bytes, Relaxed);
-            Some((*self.ring.get()).write(Ring::at(address, bytes)?).control)
-        });
-        self.state.store(if control.flatten().is_some() { OPEN } else { FAILED }, Release);
-        let Some(control) = control.flatten() else { return false };
+            (*self.ring.get()).write(Ring::at(address, bytes)?).control
+        };
+        self.state.store(OPEN, Release);
         control.lost_frees.fetch_add(self.missed.load(Relaxed), Relaxed);
         control.is_accepted.store(1, Release);
-        true
+        Some(())
     }
 }
 

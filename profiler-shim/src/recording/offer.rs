@@ -2,7 +2,7 @@
 //!
 //! A trap costs far more than a record. Still, a process with few samples is spared the ring.
 
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use crate::shared::ring::{CONTROL_BYTES, Control, SAMPLE_RING_BYTES, SAMPLE_RING_NAME, VERSION};
 use crate::sys::{self, Descriptor};
@@ -29,7 +29,7 @@ pub fn make_ring() -> Option<(usize, usize)> {
         let settings = &(*(address as *const Control)).settings.0;
         settings.is_closed.store(1, Relaxed);
         settings.sample_bytes.store(u64::MAX, Relaxed);
-        settings.version.store(VERSION, Relaxed);
+        settings.version.store(VERSION, Release);
         Some((address, BYTES))
     }
 }
