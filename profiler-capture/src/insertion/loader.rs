@@ -84,7 +84,7 @@ impl Loader {
         let mappings = process::all_mappings(pid)?;
         let mapping = containing(&mappings, header).ok_or(Refusal::NoLoader)?;
         let file = cache.get(&process::open_mapped(pid, &root, mapping)?, &root, &mapping.path)?;
-        let bias = mapping.start.wrapping_sub(mapping.file_offset);
+        let bias = mapping.bias();
         let own = Loaded { path: mapping.path.clone(), file, bias, dynamic: 0 };
         let exports = own.exports();
         let export = |name: &str| exports.iter().find(|it| it.name == name.as_bytes());

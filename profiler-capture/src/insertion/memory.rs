@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::arch::PAGE_BYTES;
 use crate::process;
+use crate::process::pagemap::{PRESENT, SWAPPED, entries};
 
 /// The descriptors belong to one program, so no write can reach the next one after an exec.
 pub(super) struct Memory {
@@ -55,13 +56,11 @@ impl Memory {
 
     /// The parts of `range` that are in memory or in swap. Reading the others would map pages.
     pub fn used_parts(&self, range: Range<u64>) -> Result<Vec<Range<u64>>> {
-        const PRESENT_OR_SWAPPED: u64 = 3 << 62;
         let pages = range.start / PAGE_BYTES..range.end.div_ceil(PAGE_BYTES);
-        let mut entries = vec![0u64; (pages.end - pages.start) as usize];
-        (self.pages.read_exact_at(bytemuck::cast_slice_mut(&mut entries), 8 * pages.start))
-            .context("cannot read its table of pages")?;
+        let entries =
+            entries(&self.pages, pages.clone()).context("cannot read its table of pages")?;
         let mut parts: Vec<Range<u64>> = Vec::new();
-        for (page, _) in pages.zip(entries).filter(|it| it.1 & PRESENT_OR_SWAPPED != 0) {
+        for (page, _) in pages.zip(entries).filter(|it| it.1 & (PRESENT | SWAPPED) != 0) {
             let part = range.start.max(page * PAGE_BYTES)..range.end.min((page + 1) * PAGE_BYTES);
             match parts.last_mut().filter(|it| it.end == part.start) {
                 Some(last) => last.end = part.end,

@@ -4,12 +4,11 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
 
 use super::PAGE_BYTES;
-use crate::process;
+use crate::process::{self, pagemap};
 
 /// What `smaps` says of one mapping.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -63,9 +62,8 @@ fn parse_smaps(mut text: impl BufRead, mut addresses: &[u64]) -> io::Result<Vec<
 
 /// Unlike `Rss`, it counts the zero page.
 pub fn present_bytes(pagemap: &File, pages: &Range<u64>) -> io::Result<u64> {
-    let mut entries = vec![0u64; ((pages.end - pages.start) / PAGE_BYTES) as usize];
-    pagemap.read_exact_at(bytemuck::cast_slice_mut(&mut entries), pages.start / PAGE_BYTES * 8)?;
-    Ok(entries.iter().map(|it| it >> 63).sum::<u64>() * PAGE_BYTES)
+    let entries = pagemap::entries(pagemap, pages.start / PAGE_BYTES..pages.end / PAGE_BYTES)?;
+    Ok(entries.iter().filter(|&it| it & pagemap::PRESENT != 0).count() as u64 * PAGE_BYTES)
 }
 
 /// Unlike `clear_refs`, it flushes the TLB, without which a busy page would never get its bit again.

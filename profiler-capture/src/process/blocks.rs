@@ -10,15 +10,12 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use super::pagemap::{FILE_OR_SHARED, PRESENT};
+use super::pagemap::{FILE_OR_SHARED, PRESENT, SWAPPED};
 use super::proc_path;
 use crate::arch::PAGE_BYTES;
 
 const WORD_BYTES: u64 = 8;
 const CONTENT_BYTES: u64 = 64;
-
-/// The bits of an entry of `/proc/PID/pagemap`.
-const SWAPPED: u64 = 1 << 62;
 
 /// The flags in the size of a glibc chunk.
 const PREV_INUSE: u64 = 1;

@@ -7,7 +7,7 @@ mod files;
 mod memory_reading;
 mod moved_code;
 mod page_cache;
-mod pagemap;
+pub(crate) mod pagemap;
 mod pinned;
 mod python;
 mod quota;
@@ -60,6 +60,11 @@ pub struct Mapping {
 impl Mapping {
     pub fn contains(&self, address: u64) -> bool {
         (self.start..self.end).contains(&address)
+    }
+
+    /// What turns an offset in the file into an address.
+    pub fn bias(&self) -> u64 {
+        self.start.wrapping_sub(self.file_offset)
     }
 }
 

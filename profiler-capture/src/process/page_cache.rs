@@ -4,16 +4,12 @@
 //! to the inode of the layer. No system call names that inode, so the cached pages are compared.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, ensure};
 use memmap2::{Mmap, MmapOptions};
 
-const PAGE_BYTES: u64 = 4096;
-
-/// The bits of an entry of `pagemap`.
-const IS_PRESENT: u64 = 1 << 63;
-const FRAME_NUMBER: u64 = (1 << 55) - 1;
+use super::pagemap::{FRAME_NUMBER, PRESENT, entries};
+use crate::arch::PAGE_BYTES;
 
 /// It fails without `CAP_SYS_ADMIN`, and may fail if the kernel moves a page meanwhile.
 pub fn share_page_cache(files: [&File; 2]) -> Result<bool> {
@@ -22,13 +18,9 @@ pub fn share_page_cache(files: [&File; 2]) -> Result<bool> {
     let (first, second) = (map(files[0])?, map(files[1])?);
     let pagemap = File::open("/proc/self/pagemap")?;
     let frame_of = |page: &Mmap| {
-        let mut entry = [0; 8];
-        pagemap.read_exact_at(&mut entry, page.as_ptr() as u64 / PAGE_BYTES * 8)?;
-        let entry = u64::from_ne_bytes(entry);
-        ensure!(
-            entry & IS_PRESENT != 0 && entry & FRAME_NUMBER != 0,
-            "a page's frame is not known"
-        );
+        let number = page.as_ptr() as u64 / PAGE_BYTES;
+        let entry = entries(&pagemap, number..number + 1)?[0];
+        ensure!(entry & PRESENT != 0 && entry & FRAME_NUMBER != 0, "a page's frame is not known");
         Ok(entry & FRAME_NUMBER)
     };
     let frames = [frame_of(&first)?, frame_of(&second)?, frame_of(&first)?];

@@ -28,8 +28,10 @@ const IS_PRESENT: u64 = 1 << 3;
 const IS_ZERO_PAGE: u64 = 1 << 5;
 
 /// The bits of an entry of `pagemap`.
+pub const FRAME_NUMBER: u64 = (1 << 55) - 1;
 const EXCLUSIVE: u64 = 1 << 56;
 pub const FILE_OR_SHARED: u64 = 1 << 61;
+pub const SWAPPED: u64 = 1 << 62;
 pub const PRESENT: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +67,12 @@ struct ScanArguments {
     category_mask: u64,
     category_anyof_mask: u64,
     return_mask: u64,
+}
+
+/// The entries of the pages with these numbers.
+pub fn entries(pagemap: &File, pages: Range<u64>) -> io::Result<Vec<u64>> {
+    let mut entries = vec![0u64; (pages.end - pages.start) as usize];
+    pagemap.read_exact_at(bytemuck::cast_slice_mut(&mut entries), pages.start * 8).map(|()| entries)
 }
 
 /// The resident parts of `areas`, which are in order.
@@ -129,8 +137,8 @@ fn read(
     method: Method,
     mut add: impl FnMut(Range<u64>),
 ) -> io::Result<u64> {
-    let mut entries = vec![0u64; CALL_PAGES.min(((area.end - area.start) / PAGE_BYTES) as usize)];
-    pagemap.read_exact_at(bytemuck::cast_slice_mut(&mut entries), area.start / PAGE_BYTES * 8)?;
+    let first = area.start / PAGE_BYTES;
+    let entries = entries(pagemap, first..(area.end / PAGE_BYTES).min(first + CALL_PAGES as u64))?;
     let wanted = if method == Method::ReadExclusive { PRESENT | EXCLUSIVE } else { PRESENT };
     let mask = if pages == Pages::Anonymous { wanted | FILE_OR_SHARED } else { wanted };
     let addresses = (area.start..).step_by(PAGE_BYTES as usize);

@@ -79,10 +79,7 @@ impl Interpreter {
     /// `code` is a mapping of the file's code.
     pub fn new(build: PythonBuild, file: &Arc<MappedFile>, code: &Mapping) -> Option<Self> {
         let ((runtime, layout), first) = (build.runtime?, file.elf.segments.first()?);
-        let bias = code
-            .start
-            .wrapping_sub(code.file_offset)
-            .wrapping_add(first.file_offset.wrapping_sub(first.vaddr));
+        let bias = code.bias().wrapping_add(first.file_offset.wrapping_sub(first.vaddr));
         let runtime = PythonRuntime::new(runtime.wrapping_add(bias), layout);
         Some(Self { file: Arc::clone(file), bias, runtime })
     }

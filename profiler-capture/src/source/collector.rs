@@ -214,7 +214,7 @@ impl Collector {
             file.mapped.unwind_table();
         }
         if let Some(offset) = file.points.page_table.filter(|_| self.page_scanner.is_none()) {
-            let address = mapping.start.wrapping_sub(mapping.file_offset).wrapping_add(offset);
+            let address = mapping.bias().wrapping_add(offset);
             self.page_scanner =
                 Some(PageScanner::new(Arc::clone(&file.mapped.elf.file), address).into());
         }

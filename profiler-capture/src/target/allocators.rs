@@ -94,7 +94,7 @@ impl Allocators {
             place.as_ref().is_some_and(|it| it.0.mapped.id == id)
         };
         if let Some(index) = self.files.iter().position(is_it) {
-            self.biases[index] = mapping.start.wrapping_sub(mapping.file_offset);
+            self.biases[index] = mapping.bias();
         }
     }
 

@@ -108,11 +108,10 @@ fn a_child_of_a_signal_handler_goes_on_without_the_ring() {
     let daemon = Daemon::start(&lab, &["--budget", "100%"]);
     let (mut target, worker) = start_held(&lab, &daemon);
     while finish_next_call(worker) != libc::SYS_close {}
+    let (pid, thread) = (target.pid(), worker.as_raw());
     // SAFETY: it only sends a signal, to the fixture's thread.
-    assert_eq!(
-        unsafe { libc::syscall(libc::SYS_tgkill, target.pid(), worker.as_raw(), libc::SIGUSR1) },
-        0
-    );
+    let result = unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, libc::SIGUSR1) };
+    assert_eq!(result, 0);
     ptrace::detach(worker, None).unwrap();
     target.send("j");
     assert_eq!(number_after(target.await_stdout("done"), "status"), 0);

@@ -79,6 +79,7 @@ pub(super) struct Knowledge<'a> {
 struct Remainder {
     pages: Ranges,
     arenas: Vec<Area>,
+    in_arenas: Ranges,
     /// Where blocks are or have been.
     used: Ranges,
 }
@@ -183,7 +184,7 @@ impl Residency {
         let blocks = known.heap.live_blocks().chain(known.heap.resizing_blocks());
         let tally = Tally::of(blocks, &pages, unknown, &known.images.allocator);
         let rest = Remainder::new(pages, &reading.areas, &self.used, &tally);
-        let in_heap = rest.pages.and(&rest.whole_arenas(|_| true).or(&tally.apart)).bytes();
+        let in_heap = rest.pages.and(&rest.in_arenas.or(&tally.apart)).bytes();
         if let Some((window, earlier)) = watched {
             rest.divide(&tally, window, earlier, has_all_blocks, parts);
             let Losses { late_probes, unseen_allocations, uncounted_growth, .. } = known.losses;
@@ -201,7 +202,7 @@ impl Residency {
         parts.unattributed_in_heap = in_heap.saturating_sub(told);
 
         self.used = AddressSet::default();
-        let kept = rest.used.and(&rest.whole_arenas(|_| true));
+        let kept = rest.used.and(&rest.in_arenas);
         kept.iter().for_each(|it| self.used.add(rounded(it, SPAN_BYTES)));
     }
 }
@@ -215,12 +216,9 @@ impl Remainder {
                 ..range.end / SPAN_BYTES * SPAN_BYTES;
             *kind == AreaKind::Break || tally.pooled.overlaps(range.clone()) || used.overlaps(inner)
         };
-        let arenas = areas.iter().filter(is_arena).cloned().collect();
-        Self { pages, arenas, used: used.or(&tally.spans()) }
-    }
-
-    fn whole_arenas(&self, is_wanted: impl Fn(&Area) -> bool) -> Ranges {
-        self.arenas.iter().filter(|it| is_wanted(it)).map(|it| it.range.clone()).collect()
+        let arenas = Vec::from_iter(areas.iter().filter(is_arena).cloned());
+        let in_arenas = arenas.iter().map(|it| it.range.clone()).collect();
+        Self { pages, arenas, in_arenas, used: used.or(&tally.spans()) }
     }
 
     /// The addresses that are the allocator's.
@@ -228,15 +226,16 @@ impl Remainder {
         let reach = window.sample_bytes.saturating_mul(REACH_INTERVALS);
         let around = self.used.iter().map(|it| rounded(widened(it, reach), HUGE_PAGE_BYTES));
         // Otherwise an area may have been joined with a mapping or a heap that was not seen.
-        let is_all_its_own = |Area { range, kind }: &Area| {
+        let is_all_its_own = |Area { range, kind }: &&Area| {
             let is_of_thread =
                 range.start.is_multiple_of(ARENA_BYTES) && range.end - range.start <= ARENA_BYTES;
             has_all_blocks
                 && self.used.overlaps(range.clone())
                 && (window.sees_mappings || *kind == AreaKind::Break || is_of_thread)
         };
-        let near_blocks = Ranges::from_iter(around).and(&self.whole_arenas(|_| true));
-        near_blocks.or(&self.whole_arenas(is_all_its_own)).or(&tally.apart)
+        let near_blocks = Ranges::from_iter(around).and(&self.in_arenas);
+        let whole = self.arenas.iter().filter(is_all_its_own).map(|it| it.range.clone()).collect();
+        near_blocks.or(&whole).or(&tally.apart)
     }
 
     fn divide(
@@ -250,7 +249,7 @@ impl Remainder {
         let of_allocator = self.of_allocator(tally, window, has_all_blocks);
         let (heap, outside) = (self.pages.and(&of_allocator), self.pages.without(&of_allocator));
         let new_heap = if has_all_blocks { heap.clone() } else { heap.without(&earlier.resident) };
-        let outside = outside.without(&self.whole_arenas(|_| true));
+        let outside = outside.without(&self.in_arenas);
         let unsampled = (tally.unsampled_apart as u64).min(outside.bytes());
 
         // An estimate from samples can be more than there is.
