@@ -8,7 +8,7 @@ use crate::command::CommandExt;
 use crate::fixtures;
 use crate::resident::{Case, Mode};
 
-const MODES: [(&str, Mode); 9] = [
+const MODES: [(&str, Mode); 10] = [
     ("record", Mode::Record),
     ("record, a forked child", Mode::RecordChild),
     ("record --in-process", Mode::InProcess),
@@ -16,7 +16,8 @@ const MODES: [(&str, Mode); 9] = [
     ("record --sample 512KiB", Mode::Sample("512KiB")),
     ("attach --exact", Mode::Attach),
     ("attach --insert", Mode::Insert),
-    ("daemon with the shim", Mode::Shim("512KiB")),
+    ("daemon with the shim, --sample 128KiB", Mode::Shim("128KiB")),
+    ("daemon with the shim, --sample 512KiB", Mode::Shim("512KiB")),
     ("daemon in windows", Mode::Windows),
 ];
 
