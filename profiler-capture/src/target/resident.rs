@@ -15,6 +15,8 @@ impl Target {
     pub(crate) fn resident_lateness(&self, now: Instant) -> f64 {
         match self.windows {
             0 => 0.0,
+            // Its first reading is taken as the probes come on. An earlier one would be dropped.
+            _ if self.is_chosen && !self.resident_pace.has_begun() => 0.0,
             _ => self.resident_pace.lateness(now, self.memory.resident, self.is_interactive()),
         }
     }

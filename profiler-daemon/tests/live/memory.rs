@@ -45,7 +45,10 @@ fn so_do_samples() {
 #[test]
 fn the_shortest_sampled_run_is_read_at_its_start_and_at_its_exit() {
     let lab = Lab::new();
-    lab.run_recording(&mut lab.sample_command("8KiB", &Command::new("/bin/true")));
+    // The long search for the C library gives a periodic reading time to come before the probes.
+    let folders = Vec::from_iter((0..1000).map(|it| format!("/nonexistent/{it}"))).join(":");
+    let mut target = Command::new("/bin/true");
+    lab.run_recording(&mut lab.sample_command("8KiB", target.env("LD_LIBRARY_PATH", folders)));
     let json = run(memprofd().args(["report", "--format", "json"]).arg(lab.output_dir())).stdout;
     let memory = serde_json::from_str::<Value>(&json).unwrap()["processes"][0]["memory"].take();
     assert_eq!(memory["growth"]["cause"], "none", "{memory}");
