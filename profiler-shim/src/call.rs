@@ -37,6 +37,7 @@ pub struct Frame {
     /// The followed block that is being resized, or 0.
     pub resized: usize,
     parent_seed: u64,
+    interrupted_ring: [usize; 2],
     pub outer_freed: usize,
     pub is_ignored: bool,
     alignment: usize,
@@ -259,6 +260,7 @@ extern "C" fn before_change(frame: &mut Frame) {
         recording::around_unloading(kind::CODE_MAPPED);
     } else {
         recording::programs::before_fork();
+        frame.interrupted_ring = recording::interrupted_ring();
         pages::note_fork();
         frame.parent_seed = if recording::is_exact() { 0 } else { sampler::seed_child() };
     }
@@ -270,7 +272,7 @@ extern "C" fn after_change(frame: &Frame) {
         samples::forget_unloaded_frames();
         recording::around_unloading(kind::CODE_UNMAPPED);
     } else if frame.results[0] as i32 == 0 {
-        recording::after_fork();
+        recording::after_fork(frame.interrupted_ring);
         pages::after_fork();
         inserted::IS_BUILT.then(inserted::threads::after_fork);
     } else {

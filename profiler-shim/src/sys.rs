@@ -10,6 +10,8 @@ use crate::sandbox;
 
 pub const PAGE_BYTES: usize = 4096;
 
+pub const ALL_SIGNALS: u64 = u64::MAX;
+
 /// The bits of a page's protection.
 pub const READ: usize = 1;
 pub const WRITE: usize = 2;
@@ -18,9 +20,9 @@ pub const EXECUTE: usize = 4;
 const READ_BYTES: isize = 0;
 const CLOSE: isize = 3;
 pub const STAT: isize = 4;
-pub const POLL: isize = 7;
 const MMAP: isize = 9;
 const MPROTECT: isize = 10;
+const MUNMAP: isize = 11;
 const RT_SIGPROCMASK: isize = 14;
 const MADVISE: isize = 28;
 pub const GETPID: isize = 39;
@@ -34,6 +36,7 @@ pub const GETTID: isize = 186;
 const FUTEX: isize = 202;
 pub const CLOCK_GETTIME: isize = 228;
 const OPENAT: isize = 257;
+pub const PPOLL: isize = 271;
 pub const MEMFD_CREATE: isize = 319;
 
 /// The values for `madvise`.
@@ -123,8 +126,12 @@ fn map_with_advice(bytes: usize, flags: usize, descriptor: usize, advice: usize)
     // SAFETY: the mapping is new.
     unsafe {
         let address = call(MMAP, [0, bytes, NO_ACCESS, flags, descriptor])?;
-        call(MADVISE, [address, bytes, advice])?;
-        protect(&(address..address + bytes), READ | WRITE).then_some(address)
+        let is_usable = call(MADVISE, [address, bytes, advice]).is_some()
+            && protect(&(address..address + bytes), READ | WRITE);
+        if !is_usable {
+            call(MUNMAP, [address, bytes]);
+        }
+        is_usable.then_some(address)
     }
 }
 
@@ -141,7 +148,6 @@ pub fn map_wiped_on_fork(bytes: usize) -> Option<usize> {
 /// For memory of which little is used. Huge pages would make the rest resident too.
 /// The address is put into `place`, unless another thread has been first.
 pub fn map_once(place: &AtomicU64, bytes: usize) -> Option<usize> {
-    const MUNMAP: isize = 11;
     /// From Linux 6.7 it turns huge pages off. An inherited filter might kill for `madvise`.
     const MAP_STACK: usize = 0x2_0000;
     if place.load(Acquire) == 0 && !sandbox::has_filter() {
@@ -194,8 +200,8 @@ pub unsafe fn protect(pages: &Range<usize>, protection: usize) -> bool {
     unsafe { syscall(MPROTECT, [pages.start, pages.len(), protection]) == 0 }
 }
 
-/// Signals for this thread wait until `work` has returned.
-pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+/// Signals for this thread wait until `work` has returned. It is given the thread's own mask.
+pub fn without_signals<T>(work: impl FnOnce(u64) -> T) -> T {
     const SIG_SETMASK: usize = 2;
     let swap_mask = |new: u64| {
         let mut old = 0u64;
@@ -203,8 +209,8 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
         // SAFETY: both masks are valid.
         unsafe { call(RT_SIGPROCMASK, arguments) }.map(|_| old)
     };
-    let old = swap_mask(u64::MAX);
-    let outcome = work();
+    let old = swap_mask(ALL_SIGNALS);
+    let outcome = work(old.unwrap_or(ALL_SIGNALS));
     old.and_then(swap_mask);
     outcome
 }

@@ -1,4 +1,4 @@
-//! The shim makes its ring in several system calls, and the program may do anything between them.
+//! The shim makes and uses its ring in several steps, and the program may do anything between them.
 
 use std::fs;
 use std::process::Command;
@@ -116,4 +116,40 @@ fn a_child_of_a_signal_handler_goes_on_without_the_ring() {
     target.send("j");
     assert_eq!(number_after(target.await_stdout("done"), "status"), 0);
     assert_has_every_block(&daemon, &mut target);
+}
+
+#[test]
+fn a_signal_handler_may_fork_at_any_instruction_of_a_sample() {
+    let lab = Lab::new();
+    let mut command = Command::new(lab.build("gcc", "stepped_forks.c"));
+    let mut target = Process::start(command.env("LD_PRELOAD", lab.shim()));
+    target.await_stdout("ready");
+    let daemon = Daemon::start(&lab, &["--budget", "100%"]);
+    daemon.await_state(target.pid(), "probed");
+    // First without a ring, then with one, and then in a child that has only its parent's address.
+    target.obey("sa");
+    daemon.snapshot(target.pid());
+    assert!(maps_ring(daemon.process.pid()));
+    target.obey("s");
+    target.send("f");
+    daemon.await_state(number_after(target.await_stdout("child"), "child"), "probed");
+    target.obey("s");
+    assert!(number_after(&target.finish().succeeded().stdout, "forks") > 100);
+}
+
+#[test]
+fn a_process_that_has_no_room_for_a_ring_does_not_grow() {
+    let lab = Lab::new();
+    let mut command = Command::new(lab.build("gcc", "stepped_forks.c"));
+    let mut target = Process::start(command.env("LD_PRELOAD", lab.shim()));
+    target.await_stdout("ready");
+    target.obey("al");
+    let daemon = Daemon::start(&lab, &["--budget", "100%"]);
+    daemon.await_state(target.pid(), "probed");
+    let statm = format!("/proc/{}/statm", target.pid());
+    let pages = || fs::read_to_string(&statm).unwrap().split(' ').next().unwrap().to_owned();
+    let before = pages();
+    target.obey("a");
+    assert_eq!(pages(), before);
+    assert_eq!(Ledger::measured_in(&daemon.snapshot(target.pid())).alloc_count(), 200);
 }

@@ -11,7 +11,7 @@ const NONBLOCK: usize = 0o4000;
 const CLOEXEC: usize = 0o2000000;
 const MSG_CMSG_CLOEXEC: usize = 0x4000_0000;
 const POLLIN: i16 = 1;
-const POLL_MS: usize = 20;
+const POLL_NS: u64 = 20_000_000;
 
 /// `struct sockaddr_un`.
 #[derive(Clone, Copy)]
@@ -45,13 +45,14 @@ impl Address {
         }
     }
 
-    /// Returns the address and the size of the ring's memory.
-    pub fn ask_for_ring(&self) -> Option<(usize, usize)> {
+    /// Returns the address and the size of the ring's memory. If the recorder is slow, the signals
+    /// outside `mask` are let in meanwhile. A handler may then fork, which `is_wanted` must tell.
+    pub fn ask_for_ring(&self, mask: u64, is_wanted: impl Fn() -> bool) -> Option<(usize, usize)> {
         let socket = self.connect()?;
-        let mut request = Poll { descriptor: socket.0 as i32, events: POLLIN, results: 0 };
-        // SAFETY: it is given one valid entry.
-        while unsafe { sys::call(sys::POLL, [&raw mut request as usize, 1, POLL_MS]) } != Some(1) {
-            self.has_live_recorder().then_some(())?;
+        let mut blocked = sys::ALL_SIGNALS;
+        while !has_answer(&socket, blocked) {
+            (is_wanted() && self.has_live_recorder()).then_some(())?;
+            blocked = mask;
         }
         let (memory, bytes) = receive(&socket)?;
         Some((sys::map_shared(memory.0, bytes)?, bytes))
@@ -76,6 +77,16 @@ struct Poll {
     descriptor: i32,
     events: i16,
     results: i16,
+}
+
+/// Waits briefly. No signal handler has run if it returns `true`.
+fn has_answer(socket: &Descriptor, blocked: u64) -> bool {
+    let mut request = Poll { descriptor: socket.0 as i32, events: POLLIN, results: 0 };
+    let mut timeout = [0, POLL_NS];
+    let arguments =
+        [&raw mut request as usize, 1, &raw mut timeout as usize, &raw const blocked as usize, 8];
+    // SAFETY: it is given one valid entry, a time and a mask.
+    unsafe { sys::call(sys::PPOLL, arguments) == Some(1) }
 }
 
 /// The message is the size of the ring's memory, and comes with its descriptor.

@@ -11,7 +11,7 @@ mod stacks;
 use core::cell::UnsafeCell;
 use core::iter::empty;
 use core::mem::MaybeUninit;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 
 use connect::Address;
@@ -54,8 +54,6 @@ static CONNECTION: AtomicUsize = AtomicUsize::new(0);
 /// Whether the ring is a recorder's. Otherwise the shim makes it for a reader of its probes.
 static IS_RECORDED: AtomicBool = AtomicBool::new(false);
 static SAMPLE_BYTES: AtomicU64 = AtomicU64::new(0);
-/// The address and the size of the ring, which a child does not inherit.
-static RING_MEMORY: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
 static mut RECORDER: Address = Address::NONE;
 static THREADS: AtomicU32 = AtomicU32::new(0);
@@ -75,7 +73,7 @@ pub unsafe fn start(variable: &[u8]) {
     unsafe { RECORDER = address };
     CONNECTION.store(memory, Relaxed);
     IS_RECORDED.store(true, Relaxed);
-    match connection().and_then(Connection::ring) {
+    match connection().filter(|it| it.connect()).and_then(Connection::ring) {
         Some(ring) => {
             SAMPLE_BYTES.store(ring.control.settings.0.sample_bytes.load(Relaxed), Relaxed)
         }
@@ -108,36 +106,44 @@ pub fn is_exact() -> bool {
 
 impl Connection {
     #[inline(always)]
-    fn ring(&self) -> Option<&Ring> {
-        let is_open = self.state.load(Acquire) == OPEN || (is_on() && self.connect());
+    fn any_ring(&self) -> Option<&Ring> {
         // SAFETY: it was written before the state.
-        is_open
-            .then(|| unsafe { (*self.ring.get()).assume_init_ref() })
-            .filter(|it| !it.is_closed())
+        (self.state.load(Acquire) == OPEN).then(|| unsafe { (*self.ring.get()).assume_init_ref() })
     }
 
+    #[inline(always)]
+    fn ring(&self) -> Option<&Ring> {
+        self.any_ring().filter(|it| !it.is_closed())
+    }
+
+    /// Tells whether there is a ring, which may be closed.
     #[cold]
     #[inline(never)]
     fn connect(&self) -> bool {
-        if let Err(state) = self.state.compare_exchange(NEW, CONNECTING, Acquire, Acquire) {
-            self.missed.fetch_add((state == CONNECTING).into(), Relaxed);
-            return state == OPEN;
-        }
         // If a signal handler forked meanwhile, its child would go on with its parent's ring.
-        let is_open = !sandbox::has_filter() && sys::without_signals(|| self.open().is_some());
-        if !is_open {
-            self.state.store(FAILED, Release);
+        if self.state.load(Acquire) == NEW && !sandbox::has_filter() {
+            sys::without_signals(|mask| {
+                if self.state.compare_exchange(NEW, CONNECTING, Acquire, Acquire).is_ok()
+                    && self.open(mask).is_none()
+                {
+                    let _is_child =
+                        self.state.compare_exchange(CONNECTING, FAILED, Release, Relaxed);
+                }
+            });
         }
-        is_open
+        let state = self.state.load(Acquire);
+        self.missed.fetch_add((state == CONNECTING).into(), Relaxed);
+        state == OPEN
     }
 
-    fn open(&self) -> Option<()> {
+    fn open(&self, mask: u64) -> Option<()> {
+        let is_same_process = || self.state.load(Relaxed) == CONNECTING;
         // SAFETY: the address no longer changes, the ring stays mapped, and nothing reads it yet.
         let control = unsafe {
-            let (address, bytes) =
-                if is_on() { { RECORDER }.ask_for_ring() } else { offer::make_ring() }?;
-            RING_MEMORY[0].store(address, Relaxed);
-            RING_MEMORY[1].store(bytes, Relaxed);
+            let (address, bytes) = match is_on() {
+                true => { RECORDER }.ask_for_ring(mask, is_same_process),
+                false => offer::make_ring(),
+            }?;
             (*self.ring.get()).write(Ring::at(address, bytes)?).control
         };
         self.state.store(OPEN, Release);
@@ -151,8 +157,12 @@ impl Connection {
 #[inline(always)]
 fn with_ring<T>(write: impl FnOnce(&Connection, &Ring, &Thread) -> T) -> Option<T> {
     let (connection, thread) = (connection()?, thread());
+    // No record is open yet, since a handler may jump out of the wait for a ring.
+    if connection.state.load(Relaxed) != OPEN && is_on() {
+        connection.connect();
+    }
     thread.open_records.update(|it| it.wrapping_add(1));
-    compiler_fence(Release);
+    compiler_fence(SeqCst);
     let mut outcome = None;
     if let Some(ring) = connection.ring() {
         if thread.number.get() == 0 {
@@ -206,18 +216,25 @@ fn introduce(ring: &Ring, thread: &Thread) {
     }
 }
 
-/// Call this in a new child. It connects now, because it may go on to leave the recorder's reach.
-pub fn after_fork() {
-    if thread().open_records.get() == 0 {
+/// The address and the size of the ring, if a call that a signal has interrupted may be using it.
+/// Otherwise zeros.
+pub fn interrupted_ring() -> [usize; 2] {
+    let ring = connection().and_then(Connection::any_ring);
+    ring.filter(|_| thread().open_records.get() > 0).map_or([0, 0], Ring::memory)
+}
+
+/// Call this in a new child, with its parent's [`interrupted_ring`]. It connects now, because it may
+/// go on to leave the recorder's reach.
+pub fn after_fork([address, bytes]: [usize; 2]) {
+    let Some(connection) = connection().filter(|_| address != 0) else {
         with_ring(|_, _, _| {});
-    } else if let Some(connection) = connection() {
-        // A signal handler has forked, and the record under it is finished in memory of no use.
-        connection.state.store(FAILED, Relaxed);
-        let [address, bytes] = RING_MEMORY.each_ref().map(|it| it.load(Relaxed));
-        sys::map_zeros_at(address, bytes);
-        // SAFETY: that memory stays mapped. The interrupted call may still read the ring's fields.
-        unsafe { (*connection.ring.get()).write(Ring::closed_at(address)) };
-    }
+        return;
+    };
+    // The interrupted record is finished in memory of no use. A second fork inherits that.
+    sys::map_zeros_at(address, bytes);
+    // SAFETY: that memory stays mapped. The interrupted call may still read the ring's fields.
+    unsafe { (*connection.ring.get()).write(Ring::closed_at(address)) };
+    connection.state.store(OPEN, Release);
 }
 
 /// Sends a record that may end a block or a mapping. The thread's number follows the values.

@@ -72,6 +72,11 @@ impl Ring {
         Self { control, words: 1, may_wait: false, stalled_at: AtomicU64::new(0) }
     }
 
+    /// The address and the size of its memory.
+    pub fn memory(&self) -> [usize; 2] {
+        [&raw const *self.control as usize, CONTROL_BYTES + 8 * self.words as usize]
+    }
+
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
         self.control.settings.0.is_closed.load(Relaxed) != 0
