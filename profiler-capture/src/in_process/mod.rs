@@ -246,7 +246,7 @@ impl Recorder {
         self.shared.followers.wait_until_at_most(0);
         if let count @ 1.. = self.shared.images.missing_children() {
             log::warn!(
-                "{count} of the forked processes got no profile: each was killed at once, or could not reach memprofd, as after chroot or without a free descriptor"
+                "{count} of the forked processes got no profile: each was killed at once, came from a signal handler, or could not reach memprofd, as after chroot or without a free descriptor"
             );
         }
         self.shared.kept_files.lock().unwrap().clear();

@@ -1,8 +1,7 @@
 //! A process's memory as the kernel counts it, to hold against what the probes have seen.
 
-use std::fs;
-
-use super::{Mapping, Status, mappings_with_permissions, memory, proc_path};
+use super::maps::{self, mappings_with_permissions};
+use super::{Mapping, Status, memory};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct MemoryReading {
@@ -38,7 +37,7 @@ impl MemoryReading {
     pub fn take(pid: u32) -> Option<Self> {
         let before = memory(pid).anonymous;
         let threads = Status::read(pid).numbers("Threads:").next()?.into();
-        let layout = Self::of_maps(&fs::read(proc_path(pid, "maps")).ok()?);
+        let layout = Self::of_maps(&maps::read(pid).ok()?);
         // What was mapped or unmapped meanwhile may be missing from the list.
         let anonymous = before.min(memory(pid).anonymous);
         (anonymous > 0 && layout.fixed > 0).then_some(Self { anonymous, threads, ..layout })

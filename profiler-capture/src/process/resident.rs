@@ -1,14 +1,15 @@
 //! Which of a process's pages are resident, and what the kernel knows of them.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
+use super::maps::{self, mappings_with_permissions};
 use super::pagemap::{self, Method, Pages};
-use super::{Mapping, Status, mappings_with_permissions, proc_path, stat, threads};
+use super::{Mapping, Status, proc_path, stat, threads};
 
 /// A C library leaves a page or two without access below a thread's stack.
 const MAX_GUARD_BYTES: u64 = 64 << 10;
@@ -62,7 +63,7 @@ impl ResidentReading {
     pub fn take(pid: u32, main_stack_top: u64) -> Option<Self> {
         let before = Status::read(pid).bytes("RssAnon:")?;
         let pagemap = File::open(proc_path(pid, "pagemap")).ok()?;
-        let mut areas = areas(&fs::read(proc_path(pid, "maps")).ok()?);
+        let mut areas = areas(&maps::read(pid).ok()?);
         let rings = areas.extract_if(.., |it| it.kind == AreaKind::Ring);
         let rings = Vec::from_iter(rings.map(|it| (it.range, Pages::All)));
         let rings = pagemap::resident(&pagemap, &rings, Method::Read).map_or(0, |it| bytes(&it));
