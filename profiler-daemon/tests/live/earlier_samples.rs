@@ -3,8 +3,9 @@
 
 use std::process::Command;
 
-use crate::sample_ring::maps_ring;
-use crate::support::{Context, Daemon, Lab, Ledger, Process, Profile, memprofd, run, until};
+use crate::support::{
+    Context, Daemon, Lab, Ledger, Process, Profile, maps_ring, memprofd, run, until,
+};
 
 const KEPT: [&str; 3] = ["site_small", "site_large", "site_grown"];
 

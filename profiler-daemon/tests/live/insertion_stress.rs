@@ -1,12 +1,11 @@
 //! A few rounds of `cargo xtask insertions`. Every third target is enough for each allocator.
 
-use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Lab, Process, Profile, memprofd, poll_every};
+use crate::support::{Lab, Process, Profile, maps, memprofd, poll_every};
 use crate::watchful;
 
 fn insert(lab: &Lab, target: &Process, output: &str) -> Process {
@@ -18,7 +17,7 @@ fn insert(lab: &Lab, target: &Process, output: &str) -> Process {
 }
 
 fn has_sampler(target: &Process) -> bool {
-    let maps = fs::read_to_string(format!("/proc/{}/maps", target.pid())).unwrap();
+    let maps = maps(target.pid());
     assert!(!maps.is_empty(), "the target has ended");
     maps.contains("memprofd-sampler")
 }

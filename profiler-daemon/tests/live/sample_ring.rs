@@ -7,20 +7,23 @@ use nix::sys::ptrace;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::support::{Daemon, Lab, Ledger, Process};
+use crate::support::{Daemon, Lab, Ledger, Process, maps_ring};
 
 fn number_after(stdout: &str, name: &str) -> u32 {
     stdout.lines().rev().find_map(|it| it.strip_prefix(name)).unwrap().trim().parse().unwrap()
 }
 
-pub fn maps_ring(pid: u32) -> bool {
-    fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("memprofd-samples")
+fn start_daemon(lab: &Lab) -> Daemon {
+    Daemon::start(lab, &["--budget", "100%"])
+}
+
+fn start_with_shim(lab: &Lab, source: &str) -> Process {
+    Process::start(Command::new(lab.build("gcc", source)).env("LD_PRELOAD", lab.shim()))
 }
 
 /// Gives the fixture, and its worker, which is held just after it has mapped the ring.
 fn start_held(lab: &Lab, daemon: &Daemon) -> (Process, Pid) {
-    let mut command = Command::new(lab.build("gcc", "interrupted_ring.c"));
-    let mut target = Process::start(command.env("LD_PRELOAD", lab.shim()));
+    let mut target = start_with_shim(lab, "interrupted_ring.c");
     let worker = Pid::from_raw(number_after(target.await_stdout("worker"), "worker") as i32);
     daemon.await_state(target.pid(), "probed");
     ptrace::seize(worker, ptrace::Options::PTRACE_O_TRACESYSGOOD).unwrap();
@@ -64,7 +67,7 @@ fn assert_has_every_block(daemon: &Daemon, target: &mut Process) {
 #[test]
 fn a_ring_that_is_not_ready_yet_is_no_loss() {
     let lab = Lab::new();
-    let daemon = Daemon::start(&lab, &["--budget", "100%"]);
+    let daemon = start_daemon(&lab);
     let (mut target, worker) = start_held(&lab, &daemon);
     loop {
         // The reader looks for the ring whenever the samples have doubled.
@@ -82,7 +85,7 @@ fn a_ring_that_is_not_ready_yet_is_no_loss() {
 #[test]
 fn a_child_that_inherits_the_mapping_is_not_given_its_parents_samples() {
     let lab = Lab::new();
-    let daemon = Daemon::start(&lab, &["--budget", "100%"]);
+    let daemon = start_daemon(&lab);
     let (mut target, worker) = start_held(&lab, &daemon);
     target.send("f");
     let child = number_after(target.await_stdout("done"), "child");
@@ -91,7 +94,7 @@ fn a_child_that_inherits_the_mapping_is_not_given_its_parents_samples() {
     target.obey("j");
     // A new reader looks for the ring at once.
     daemon.stop();
-    let daemon = Daemon::start(&lab, &["--budget", "100%"]);
+    let daemon = start_daemon(&lab);
     for pid in [target.pid(), child] {
         daemon.await_state(pid, "probed");
         daemon.snapshot(pid);
@@ -105,7 +108,7 @@ fn a_child_that_inherits_the_mapping_is_not_given_its_parents_samples() {
 #[test]
 fn a_child_of_a_signal_handler_goes_on_without_the_ring() {
     let lab = Lab::new();
-    let daemon = Daemon::start(&lab, &["--budget", "100%"]);
+    let daemon = start_daemon(&lab);
     let (mut target, worker) = start_held(&lab, &daemon);
     while finish_next_call(worker) != libc::SYS_close {}
     let (pid, thread) = (target.pid(), worker.as_raw());
@@ -121,10 +124,9 @@ fn a_child_of_a_signal_handler_goes_on_without_the_ring() {
 #[test]
 fn a_signal_handler_may_fork_at_any_instruction_of_a_sample() {
     let lab = Lab::new();
-    let mut command = Command::new(lab.build("gcc", "stepped_forks.c"));
-    let mut target = Process::start(command.env("LD_PRELOAD", lab.shim()));
+    let mut target = start_with_shim(&lab, "stepped_forks.c");
     target.await_stdout("ready");
-    let daemon = Daemon::start(&lab, &["--budget", "100%"]);
+    let daemon = start_daemon(&lab);
     daemon.await_state(target.pid(), "probed");
     // First without a ring, then with one, and then in a child that has only its parent's address.
     target.obey("sa");
@@ -140,11 +142,10 @@ fn a_signal_handler_may_fork_at_any_instruction_of_a_sample() {
 #[test]
 fn a_process_that_has_no_room_for_a_ring_does_not_grow() {
     let lab = Lab::new();
-    let mut command = Command::new(lab.build("gcc", "stepped_forks.c"));
-    let mut target = Process::start(command.env("LD_PRELOAD", lab.shim()));
+    let mut target = start_with_shim(&lab, "stepped_forks.c");
     target.await_stdout("ready");
     target.obey("al");
-    let daemon = Daemon::start(&lab, &["--budget", "100%"]);
+    let daemon = start_daemon(&lab);
     daemon.await_state(target.pid(), "probed");
     let statm = format!("/proc/{}/statm", target.pid());
     let pages = || fs::read_to_string(&statm).unwrap().split(' ').next().unwrap().to_owned();

@@ -6,7 +6,7 @@ use super::{
     assert_is_true, attach_command, attached, foretold, insert, leave, maps, obey, only_child,
     running, start,
 };
-use crate::support::{Daemon, Lab, Ledger, Process, until};
+use crate::support::{Daemon, Lab, Ledger, Process, maps_ring, until};
 
 #[test]
 fn a_second_attach_wakes_it_and_sees_a_library_that_came_meanwhile() {
@@ -161,7 +161,7 @@ fn a_process_that_may_not_read_the_counter_gets_a_ring_without_it() {
     let mut target = start(&mut running(&lab, "gcc", &[]));
     target.obey("t");
     let attach = insert(&lab, target.pid());
-    until(|| maps(attach.pid()).contains("memprofd-samples").then_some(()));
+    until(|| maps_ring(attach.pid()).then_some(()));
     let truth = obey(&mut target, "r");
     assert_is_true(&leave(&lab, attach), &truth);
 }

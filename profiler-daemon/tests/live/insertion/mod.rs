@@ -9,7 +9,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Lab, Ledger, Process, Profile, memprofd, run};
+use crate::support::{Lab, Ledger, Process, Profile, maps, memprofd, run};
 
 /// The command that runs `running.c`, with its plugin.
 fn running(lab: &Lab, compiler: &str, flags: &[&str]) -> Command {
@@ -68,10 +68,6 @@ fn assert_is_true(profile: &Profile, truth: &Ledger) {
     assert_eq!(summary, ("shim", 0, vec![]), "{:?}", profile.losses);
     let measured = Ledger::measured_in(profile);
     assert!(measured == *truth, "measured: {measured:#?}\ntruth: {truth:#?}");
-}
-
-fn maps(pid: u32) -> String {
-    fs::read_to_string(format!("/proc/{pid}/maps")).unwrap()
 }
 
 fn only_child(pid: u32) -> u32 {

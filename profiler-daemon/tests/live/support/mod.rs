@@ -16,7 +16,7 @@ pub use held_thread::HeldThread;
 pub use json::{Object, nullable};
 pub use lab::{Lab, NOBODY, Recording, memprofd};
 pub use ledger::Ledger;
-pub use process::{Finished, PATIENCE, Process, poll_every, run, until};
+pub use process::{Finished, PATIENCE, Process, maps, maps_ring, poll_every, run, until};
 pub use profile::{Context, Frame, Profile};
 pub use service::Service;
 pub use terminal::Terminal;

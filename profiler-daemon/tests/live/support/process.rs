@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::{fmt, fs, thread};
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
@@ -57,6 +57,15 @@ pub fn poll_every<T>(pause: Duration, mut ask: impl FnMut() -> Option<T>) -> T {
         assert!(Instant::now() < deadline, "still waiting after {PATIENCE:?}");
         thread::sleep(pause);
     }
+}
+
+pub fn maps(pid: u32) -> String {
+    fs::read_to_string(format!("/proc/{pid}/maps")).unwrap()
+}
+
+/// Whether it maps a ring that the shim has made for its samples.
+pub fn maps_ring(pid: u32) -> bool {
+    maps(pid).contains("memprofd-samples")
 }
 
 impl Process {
