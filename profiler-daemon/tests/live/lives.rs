@@ -11,9 +11,8 @@ use crate::support::{Lab, Ledger, Process, Profile, Service, run};
 fn record(lab: &Lab, arguments: &[&str]) -> (Ledger, Vec<Profile>) {
     let mut target = Command::new(lab.build("gcc", "lives.c"));
     let finished = Process::start(&mut lab.record_command(&[], target.args(arguments))).finish();
-    let mut profiles = lab.profiles();
+    let mut profiles = lab.profiles_by_start();
     profiles.retain(|profile| profile.exe == lab.path("lives"));
-    profiles.sort_by_key(|profile| (profile.pid, profile.exec_count));
     (Ledger::printed_in(&finished.stdout), profiles)
 }
 

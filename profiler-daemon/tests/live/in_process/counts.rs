@@ -79,8 +79,7 @@ fn each_child_and_each_program_has_a_profile_of_its_own() {
             [&["--in-process", "--shim-dir", lab.dir().to_str().unwrap()][..], &[]].map(
                 |options| {
                     run(&mut lab.record_command(options, &program));
-                    let mut all = lab.profiles();
-                    all.sort_by_key(|it| (it.pid, it.exec_count));
+                    let all = lab.profiles_by_start();
                     all.iter().for_each(|it| it.assert_exact());
                     std::fs::remove_dir_all(lab.output_dir()).unwrap();
                     Vec::from_iter(

@@ -29,7 +29,7 @@ fn unruly(lab: &Lab, way: &str) -> Command {
 
 /// The profile of the process that has started first.
 fn first_profile(lab: &Lab) -> Profile {
-    lab.profiles().into_iter().min_by_key(|it| it.pid).unwrap()
+    lab.profiles_by_start().remove(0)
 }
 
 #[track_caller]

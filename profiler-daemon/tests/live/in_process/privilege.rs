@@ -79,9 +79,8 @@ fn with_root_only_the_programs_out_of_reach_get_probes() {
         .args(["-c", r#""$1" >/dev/null; "$0"; "$1" >/dev/null; env -i "$1" >/dev/null"#])
         .args([&program, &shared]);
     let run = run(&mut command(&lab, &[], &shell));
-    let mut profiles = lab.profiles();
+    let mut profiles = lab.profiles_by_start();
     profiles.retain(|it| [&program, &shared].contains(&&it.exe));
-    profiles.sort_by_key(|it| it.pid);
     let sources = Vec::from_iter(profiles.iter().map(|it| (&*it.source, it.exact)));
     assert_eq!(
         sources,

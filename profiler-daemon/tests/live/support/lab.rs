@@ -126,6 +126,14 @@ impl Lab {
         Profile::all_under(&self.output_dir())
     }
 
+    /// The profiles in the order in which their programs started. The pids may have wrapped around.
+    pub fn profiles_by_start(&self) -> Vec<Profile> {
+        let (mut all, half) = (self.profiles(), procfs::sys::kernel::pid_max().unwrap() as u32 / 2);
+        let highest = all.iter().map(|it| it.pid).max().unwrap_or(0);
+        all.sort_by_key(|it| (highest - it.pid > half, it.pid, it.exec_count));
+        all
+    }
+
     /// The one file that memprofd wrote with this ending.
     pub fn output_file(&self, ending: &str) -> PathBuf {
         let list = |dir: PathBuf| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
