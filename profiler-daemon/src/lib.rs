@@ -3,6 +3,7 @@
 pub mod commands;
 pub mod daemon;
 mod doctor;
+mod own_labels;
 pub mod shim;
 mod signals;
 mod sink;

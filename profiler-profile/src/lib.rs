@@ -7,6 +7,7 @@ pub mod elf;
 pub mod export;
 pub mod file;
 pub mod import;
+pub mod labels;
 mod llvm_frames;
 pub mod matching;
 pub mod merge;

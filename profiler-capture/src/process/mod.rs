@@ -4,6 +4,7 @@ mod blocks;
 mod cgroup;
 mod eh_frame;
 mod files;
+mod labels;
 mod maps;
 mod memory_reading;
 mod moved_code;
@@ -33,6 +34,7 @@ use procfs::process::{Stat, StatFlags, StatM};
 pub use blocks::{BlockHeader, BlockReader, BlockState};
 pub use eh_frame::UnwindTable;
 pub use files::{MappedFile, memfd_seals, open_executable, open_mapped};
+pub use labels::{awaits_pod_name, labels_of};
 pub(crate) use maps::without_deleted_mark;
 pub use maps::{Mapping, all_mappings, executable_mappings, inodes_of, mappings};
 pub use memory_reading::{Footprint, MemoryReading};
@@ -63,8 +65,9 @@ impl ProcessImage {
     pub fn read(pid: u32, exec_count: u32) -> Result<Self> {
         let stat = stat(pid)?;
         let boot_id = procfs::sys::kernel::random::boot_id()?;
+        let info = describe(&stat)?;
         Ok(Self {
-            info: ProcessInfo { boot_id, exec_count, ..describe(&stat)? },
+            info: ProcessInfo { boot_id, exec_count, labels: labels_of(&info), ..info },
             main_stack_top: stat.startstack,
             code_start: stat.startcode,
             exe: exe_id(pid).with_context(|| denied(pid))?,
@@ -73,7 +76,7 @@ impl ProcessImage {
     }
 }
 
-/// Fills in everything except the boot id and the count of execs.
+/// Fills in everything except the boot id, the count of execs and the labels.
 pub fn describe(stat: &Stat) -> Result<ProcessInfo> {
     let pid = stat.pid as u32;
     ensure!(stat.state != 'Z', "process {pid} has exited");

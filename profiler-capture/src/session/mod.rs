@@ -17,6 +17,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use profiler_profile::labels::Labels;
 use profiler_profile::os::monotonic;
 use profiler_profile::snapshot::{Ending, Snapshot};
 use profiler_profile::symbolize::UnloadedQueue;
@@ -48,6 +49,8 @@ pub struct Options {
     pub debug_dirs: Vec<PathBuf>,
     /// A folder in which to save each process's events for [`crate::replay`].
     pub save_events: Option<PathBuf>,
+    /// These are added to those of each process.
+    pub labels: Labels,
 }
 
 /// What a command adds to the loop. All of it runs on the loop's thread, where it may take its
@@ -153,6 +156,7 @@ impl Session {
                 reports: sender,
                 exits: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
                 save_events: options.save_events,
+                labels: options.labels,
                 moved_executables: Default::default(),
             }),
             reader,

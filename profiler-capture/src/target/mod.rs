@@ -24,6 +24,7 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use profiler_profile::file::FileId;
+use profiler_profile::labels::Labels;
 use profiler_profile::os::{monotonic_ns, unix_ns};
 use profiler_profile::snapshot::{ColdRule, Ending, ProcessInfo, Safeguard, Source};
 use profiler_profile::symbolize::UnloadedQueue;
@@ -60,6 +61,7 @@ pub struct Shared {
     /// Gives the [`ImageId`] of each target that has exited, as one word.
     pub exits: Epoll,
     pub save_events: Option<PathBuf>,
+    pub labels: Labels,
     /// The latest executables whose code some process was seen to have moved.
     pub moved_executables: Mutex<VecDeque<FileId>>,
 }
@@ -150,8 +152,9 @@ impl Target {
     ) -> Result<Self> {
         let (pid, config) = (id.pid, policy.config);
         let exit = (!is_traced).then(|| shared.watch_exit(id)).transpose()?;
-        let ProcessImage { info, main_stack_top, code_start, exe, root } =
+        let ProcessImage { mut info, main_stack_top, code_start, exe, root } =
             ProcessImage::read(pid, exec_count)?;
+        info.labels.extend(shared.labels.clone());
         let executable_file = process::open_executable(pid)
             .and_then(|it| shared.files.get(&it, &root, &info.exe))
             .ok();

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use profiler_profile::labels::{self, LabelRule};
 
 use super::options::{CaptureOptions, DaemonAddress, Format};
 use crate::daemon::config::{Layer, Sources};
@@ -33,6 +34,9 @@ pub struct StatusArguments {
     /// Only these processes
     #[arg(value_name = "PID")]
     pids: Vec<u32>,
+    /// Only processes with such a label; may be repeated
+    #[arg(long, value_name = "KEY=GLOB")]
+    select_label: Vec<LabelRule>,
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
     #[command(flatten)]
@@ -42,9 +46,10 @@ pub struct StatusArguments {
 pub fn status(arguments: StatusArguments) -> Result<()> {
     let mut status =
         Client::connect(&arguments.daemon.runtime_dir)?.status(Duration::from_secs(30))?;
-    status
-        .processes
-        .retain(|process| arguments.pids.is_empty() || arguments.pids.contains(&process.pid));
+    status.processes.retain(|process| {
+        (arguments.pids.is_empty() || arguments.pids.contains(&process.pid))
+            && labels::verdicts(&arguments.select_label, &process.labels).all(|matches| matches)
+    });
     let mut out = super::standard_output();
     match arguments.format {
         Format::Text => status.write_text(&mut out)?,

@@ -7,6 +7,7 @@ use profiler_capture::allocators::{AllocatorRegistry, FunctionSpec};
 use profiler_capture::probes::LinkKind;
 use profiler_capture::{CaptureConfig, session};
 use profiler_profile::export::RawVersion;
+use profiler_profile::labels::{Label, Labels};
 use profiler_profile::snapshot::{ColdRule, MAX_TICK_HZ, WrapperNames};
 use profiler_profile::symbolize::DebugSymbols;
 
@@ -44,6 +45,7 @@ impl CaptureOptions {
             registry,
             debug_dirs: debug_dirs.to_owned(),
             save_events: std::env::var_os("MEMPROFD_SAVE_EVENTS").map(PathBuf::from),
+            labels: Labels::new(),
         }
     }
 }
@@ -95,6 +97,9 @@ pub struct OutputOptions {
     /// Look for debug files here too
     #[arg(long, value_name = "DIR")]
     pub debug_dir: Vec<PathBuf>,
+    /// Add this label to every process; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub label: Vec<Label>,
     /// The version of the .memprofraw: 3 has no histograms, and 5 needs LLVM 22
     #[arg(long, value_name = "N", default_value = "4", value_parser = raw_version)]
     pub raw_version: RawVersion,

@@ -12,6 +12,7 @@ use profiler_profile::snapshot::{EXTENSION, Snapshot};
 use profiler_profile::symbolize::{Profile, Progress, Symbolizer};
 
 use super::options::OutputOptions;
+use crate::own_labels;
 use crate::sink::{self, Jobs, Sink};
 
 const MANY_CONTEXTS: usize = 10_000;
@@ -45,6 +46,7 @@ impl Writer {
             })?;
         let mut symbolizer = Symbolizer::new(options.debug_dir.clone());
         let (progress, wrappers) = (symbolizer.progress(), options.wrappers.clone());
+        let labels = own_labels::resolve(&options.label, &[]);
         let sink = Sink::start("write", move |jobs: Jobs<Finished>| {
             let (mut peak_with_child, mut spare_folder) = (0, None);
             let write = |finished| {
@@ -55,6 +57,7 @@ impl Writer {
                     Finished::Symbolized(snapshot) => snapshot,
                 };
                 snapshot.capture.wrappers.extend(&wrappers);
+                snapshot.process.labels.extend(labels.clone());
                 peak_with_child = peak_with_child.max(resident + symbolizer.peak_child_rss_bytes());
                 release_free_memory();
                 let (written, view, digest) =

@@ -10,6 +10,7 @@ use procfs::process::StatFlags;
 use profiler_capture::session::Session;
 use profiler_capture::{YOUNG, process};
 use profiler_profile::file::FileId;
+use profiler_profile::labels::{self, Labels};
 use profiler_profile::snapshot::{Capture, Ending, ProcessInfo};
 
 use super::config::Config;
@@ -148,21 +149,47 @@ impl Known {
         }
         self.refusal = self.admit(pid, session, config).err();
         // While it is young, a process often changes its program, name or user.
-        let wait = match self.refusal.is_some() && now - self.seen < YOUNG {
+        let is_young =
+            now - self.seen < YOUNG || self.info.as_ref().is_some_and(process::awaits_pod_name);
+        let wait = match self.refusal.is_some() && is_young {
             true => 2 * SCAN_EVERY,
             false => EXAMINE_EVERY.mul_f64(0.5 + fastrand::f64()),
         };
         (self.next_examination, self.next_exe_check) = (now + wait, now + CHECK_EXE_EVERY);
     }
 
+    /// Reading them takes far longer than the rest of an examination.
+    fn labels_still_true_of(&self, now: &ProcessInfo) -> Option<Labels> {
+        let known = self
+            .info
+            .as_ref()
+            .filter(|it| !it.labels.is_empty() && self.seen.elapsed() >= YOUNG)?;
+        let is_same = (known.start_ticks, &known.exe, &known.cgroup)
+            == (now.start_ticks, &now.exe, &now.cgroup);
+        let lacks_pod =
+            known.labels.contains_key(labels::POD_UID) && !known.labels.contains_key(labels::POD);
+        (is_same && !lacks_pod).then(|| known.labels.clone())
+    }
+
     fn admit(&mut self, pid: u32, session: &mut Session, config: &Config) -> Result<(), String> {
         let in_words = |error: anyhow::Error| format!("{error:#}");
         let stat = process::stat(pid).map_err(in_words)?;
         self.is_kernel_thread = stat.flags & StatFlags::PF_KTHREAD.bits() != 0;
-        let info = self.info.insert(process::describe(&stat).map_err(in_words)?);
+        let mut info = process::describe(&stat).map_err(in_words)?;
+        // Finding them reads the process's memory, which must not happen to one that is ruled out.
+        if config.selection.refusal_without_labels(&info).is_none() {
+            info.labels = self.labels_still_true_of(&info).unwrap_or_else(|| {
+                process::labels_of(&info).into_iter().chain(config.fixed.labels.clone()).collect()
+            });
+        }
+        let info = self.info.insert(info);
         let own = std::process::id();
         if [pid, stat.ppid as u32].contains(&own) || self.exe == process::exe_id(own).ok() {
             return Err("it is part of memprofd".into());
+        }
+        // Until then, a rule on its namespace could not exclude it.
+        if process::awaits_pod_name(info) && !session.has(pid) {
+            return Err("the kubelet has not named its container yet".into());
         }
         if let Some(refusal) = config.selection.refusal(info) {
             session.release(pid, Ending::Detached);

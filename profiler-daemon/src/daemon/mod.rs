@@ -83,6 +83,7 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
     options.debug_dirs.clone_from(&config.fixed.debug_dirs);
     options.registry.debug_symbols =
         profiler_profile::symbolize::DebugSymbols::new(options.debug_dirs.clone());
+    options.labels.clone_from(&config.fixed.labels);
     // Saved events would hold copies of other programs' stacks.
     options.save_events = None;
     let waker = Waker::new()?;
@@ -97,7 +98,7 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
     let store = Store::open(state_dir, store::lock_folder(state_dir)?)?;
     let is_shared = runtime_dir.canonicalize().ok() == state_dir.canonicalize().ok();
     let _runtime_lock = (!is_shared).then(|| store::lock_folder(runtime_dir)).transpose()?;
-    let metrics = Arc::new(Mutex::new(Registry::default()));
+    let metrics = Arc::new(Mutex::new(Registry::new(&config.fixed.group_by)));
     metrics::sharing::start(&metrics)?;
     let published = Arc::new(Mutex::new(Published { at: Instant::now(), pprof_files: None }));
     let address = http::serve(*listen, Arc::clone(&metrics), Arc::clone(&published))?;
@@ -263,7 +264,9 @@ impl Daemon {
         match self.sources.read() {
             Ok(mut config) => {
                 if config.fixed != self.config.fixed {
-                    log::warn!("listen, allocator and the folders change only with a restart");
+                    log::warn!(
+                        "listen, allocator, label, group_by and the folders change only with a restart"
+                    );
                     config.fixed = self.config.fixed.clone();
                 }
                 session.reconfigure(config.limits, config.policy);

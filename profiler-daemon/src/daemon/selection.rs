@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use profiler_profile::labels::{self, LabelRule};
 use profiler_profile::snapshot::ProcessInfo;
 use regex_lite::Regex;
 
@@ -30,6 +31,10 @@ pub struct Rules {
     #[arg(long, value_name = "N", value_parser = values::parsed::<u32>)]
     #[serde(deserialize_with = "values::list")]
     pub uid: Vec<u32>,
+    /// The process has such a label; each key counts as a kind
+    #[arg(id = "select_label", long = "select-label", value_name = "KEY=GLOB")]
+    #[serde(deserialize_with = "values::pairs")]
+    pub label: Vec<LabelRule>,
 }
 
 impl Rules {
@@ -48,6 +53,7 @@ impl Rules {
             cgroup,
             unit,
             uid: either(self.uid, other.uid),
+            label: either(self.label, other.label),
         }
     }
 
@@ -57,15 +63,17 @@ impl Rules {
         self.cgroup.extend(other.cgroup);
         self.unit.extend(other.unit);
         self.uid.extend(other.uid);
+        self.label.extend(other.label);
         self
     }
 
     /// Whether it has a rule on what a process can change without an exec.
     fn tests_changeable_facts(&self) -> bool {
-        self.comm.len() + self.cgroup.len() + self.unit.len() + self.uid.len() > 0
+        self.comm.len() + self.cgroup.len() + self.unit.len() + self.uid.len() + self.label.len()
+            > 0
     }
 
-    /// For each kind of rule that is in use, tells whether any rule of that kind matches.
+    /// For each kind of rule that is in use, apart from labels, tells whether any rule of that kind matches.
     fn verdicts(&self, process: &ProcessInfo) -> impl Iterator<Item = bool> {
         let in_cgroup = |wanted: &String| {
             let wanted = wanted.strip_prefix("/sys/fs/cgroup").unwrap_or(wanted);
@@ -104,6 +112,13 @@ impl Selection {
 
     /// Returns the reason why a process must not be profiled, or `None` if it may be.
     pub fn refusal(&self, process: &ProcessInfo) -> Option<&'static str> {
+        let verdicts = |rules| labels::verdicts(rules, &process.labels);
+        self.refusal_without_labels(process)
+            .or_else(|| verdicts(&self.select.label).any(|it| !it).then_some("not selected"))
+            .or_else(|| verdicts(&self.exclude.label).any(|it| it).then_some("excluded"))
+    }
+
+    pub fn refusal_without_labels(&self, process: &ProcessInfo) -> Option<&'static str> {
         if !self.select.verdicts(process).all(|matches| matches) {
             Some("not selected")
         } else if self.exclude.verdicts(process).any(|matches| matches) {
@@ -131,6 +146,7 @@ mod tests {
             exe: "/usr/bin/redis-check-rdb".into(),
             cgroup: "/system.slice/redis.service".into(),
             uid: 105,
+            labels: [("team".into(), "cache".into()), ("tier".into(), "1".into())].into(),
             ..ProcessInfo::default()
         })
     }
@@ -143,12 +159,18 @@ mod tests {
             "exe = '/usr/*'\nuid = 105",
             "unit = 'redis'\ncgroup = '/x'",
             "cgroup = 'system.slice/'",
+            "label = ['team=db', 'team=ca*', 'tier=1']",
+            "label = { team = ['db', 'cache'], tier = 1 }",
         ] {
             assert_eq!(refusal(select, "", 7), None, "{select}");
         }
-        for select in
-            ["comm = 'redis'\nuid = 0", "exe = 'redis*'", "unit = 'redi'", "cgroup = '/system'"]
-        {
+        for select in [
+            "comm = 'redis'\nuid = 0",
+            "exe = 'redis*'",
+            "unit = 'redi'",
+            "cgroup = '/system'",
+            "label = ['team=cache', 'tier=2']",
+        ] {
             assert_eq!(refusal(select, "", 7), Some("not selected"), "{select}");
         }
     }
@@ -159,6 +181,7 @@ mod tests {
             refusal("comm = 'redis'", "comm = 'x'\nunit = 'system.slice'", 7),
             Some("excluded")
         );
+        assert_eq!(refusal("", "label = ['team=db', 'tier=1']", 7), Some("excluded"));
         assert!(refusal("uid = 105", "", 1).is_some());
         assert_eq!(refusal("comm = 'redis'", "", 1), None);
     }

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use profiler_capture::session::{ManagedProcess, ProbeState, RestCause, Session};
 use profiler_profile::cgroup;
+use profiler_profile::labels::Labels;
 use profiler_profile::snapshot::{ProcessInfo, Safeguard};
 use profiler_profile::terminal::wording::{bytes, escaped, number};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,8 @@ pub struct Process {
     pub exe: String,
     pub comm: String,
     pub unit: Option<String>,
+    #[serde(default)]
+    pub labels: Labels,
     pub state: String,
     pub reason: Option<String>,
     /// The names of the safeguards that apply, unless the process is skipped.
@@ -52,6 +55,7 @@ impl Process {
             exe: info.exe.to_string_lossy().into_owned(),
             comm: info.comm.clone(),
             unit: cgroup::unit(&info.cgroup).map(str::to_owned),
+            labels: info.labels.clone(),
             state: state.to_owned(),
             reason: reason.map(str::to_owned),
             ..Self::default()

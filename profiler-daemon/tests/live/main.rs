@@ -30,6 +30,7 @@ mod hints;
 mod in_process;
 mod insertion;
 mod insertion_stress;
+mod labels;
 mod limits;
 mod lives;
 mod llvm;

@@ -14,6 +14,7 @@ pub fn process(pid: u32) -> Snapshot {
             real_uid: None,
             inner_pid: 7,
             cgroup: "/system.slice/app.service".into(),
+            labels: Default::default(),
             boot_id: "boot".into(),
             pid,
             start_ticks: 500,

@@ -74,9 +74,12 @@ fn strictest(a: ColdRule, b: ColdRule) -> ColdRule {
     ColdRule { lifetime_ms: a.lifetime_ms.max(b.lifetime_ms), density: a.density.min(b.density) }
 }
 
-/// A merge of several processes has no pid. It keeps the name and executable only if all agree.
-fn in_common(a: ProcessInfo, b: &ProcessInfo) -> ProcessInfo {
+/// A merge of several processes has no pid. It keeps the name, the executable and each label only if
+/// all agree.
+fn in_common(mut a: ProcessInfo, b: &ProcessInfo) -> ProcessInfo {
+    a.labels.retain(|key, value| b.labels.get(key) == Some(value));
     ProcessInfo {
+        labels: a.labels,
         comm: if a.comm == b.comm { a.comm } else { "merged".into() },
         exe: if a.exe == b.exe { a.exe } else { Default::default() },
         ..ProcessInfo::default()

@@ -2,6 +2,7 @@
 
 use regex_lite::Regex;
 
+use crate::labels::{self, LabelRule};
 use crate::snapshot::{GapMargins, Location, Module, ProcessInfo, Snapshot};
 use crate::symbolize::demangle;
 use crate::terminal::wording::escaped;
@@ -14,6 +15,9 @@ pub struct Filter {
     /// Show only processes whose name matches
     #[arg(long, value_name = "REGEX")]
     pub comm: Option<Regex>,
+    /// Show only processes with such a label; may be repeated
+    #[arg(long, value_name = "KEY=GLOB")]
+    pub select_label: Vec<LabelRule>,
     /// Show only stacks with a function, source file or library that matches
     #[arg(long, value_name = "REGEX")]
     pub focus: Option<Regex>,
@@ -26,6 +30,7 @@ impl Filter {
     pub(crate) fn admits(&self, process: &ProcessInfo) -> bool {
         (self.pids.is_empty() || self.pids.contains(&process.pid))
             && self.comm.as_ref().is_none_or(|comm| comm.is_match(&process.comm))
+            && labels::verdicts(&self.select_label, &process.labels).all(|matches| matches)
     }
 
     pub(crate) fn drop_other_contexts(&self, snapshot: &mut Snapshot) {

@@ -156,6 +156,7 @@ fn process(snapshot: &Snapshot, omitted_contexts: usize) -> impl Serialize {
         cgroup: &process.cgroup,
         unit: cgroup::unit(&process.cgroup),
         container_id: cgroup::container_id(&process.cgroup),
+        labels: &process.labels,
         resident_bytes: (capture.resident_bytes > 0).then_some(capture.resident_bytes),
         memory: super::memory::json(snapshot),
         boot_id: &process.boot_id,

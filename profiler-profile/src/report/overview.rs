@@ -42,6 +42,7 @@ pub fn facts(view: &View, filter: &Filter) -> Vec<Fact> {
         |what, count| (count > 0).then(|| Fact::plain(format!("{what}: {}", number(count))));
     let facts = [
         Some(Fact::plain(how_taken(snapshot))),
+        crate::labels::place_in_cluster(&snapshot.process.labels).map(Fact::plain),
         filter.note().map(Fact::warning),
         Some(Fact::plain(heap)),
         memory::brief(snapshot).or(resident).map(Fact::plain),

@@ -66,7 +66,7 @@ impl<'a> Profiles<'a> {
         let (mut found, skipped) =
             import::skipping_damaged(&[path.to_owned()], &selection.input, None, read)?;
         let path = wording::path(path);
-        ensure!(!found.is_empty(), "no process in {path} has that --pid or --comm");
+        ensure!(!found.is_empty(), "no process in {path} has that --pid, --comm or --select-label");
         let superseded = Vec::from_iter(found.extract_if(.., |it| it.source.is_superseded));
         if let Some(FoundProfile { source, .. }) = superseded.last() {
             let (all, last) = (counted(superseded.len() as u64, "earlier recording"), &source.path);

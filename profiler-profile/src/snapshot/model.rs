@@ -10,6 +10,7 @@ use super::{
     CallFlow, ColdRule, ContextStats, Coverage, MemoryHistory, PageScans, Provenance, Safeguard,
     SizeLifetimeHistogram, Timeline, WrapperNames,
 };
+use crate::labels::Labels;
 
 /// Everything known of one process's heap, cumulative since the attach.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,6 +45,7 @@ pub struct ProcessInfo {
     /// As seen from the process's own PID namespace.
     pub inner_pid: u32,
     pub cgroup: String,
+    pub labels: Labels,
 }
 
 /// How and when the profile was taken.

@@ -9,14 +9,16 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use profiler_capture::allocators::FunctionSpec;
 use profiler_capture::{CaptureConfig, HostLimits, Policy};
+use profiler_profile::labels::{self, Key, Label, LabelRule, Labels};
 use profiler_profile::snapshot::{ColdRule, WrapperNames};
 use regex_lite::Regex;
 
 use super::selection::{Rules, Selection};
 use super::store::{MergeUser, MergeUsers, Retention};
+use crate::own_labels;
 use values::{
     Address, Density, FunctionName, Hertz, Interval, Links, SampleSize, Share, Size, Time, Version,
 };
@@ -89,6 +91,14 @@ pub struct Layer {
     #[arg(long, value_name = "NAME")]
     #[serde(deserialize_with = "values::list")]
     not_wrapper: Vec<FunctionName>,
+    /// Add this label to every process; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    #[serde(deserialize_with = "values::pairs")]
+    label: Vec<Label>,
+    /// Also serve metrics that are grouped by these labels, as memprofd_group_*
+    #[arg(long, value_name = "KEY", value_delimiter = ',')]
+    #[serde(deserialize_with = "values::list")]
+    group_by: Vec<Key>,
     #[arg(skip)]
     #[serde(deserialize_with = "values::list")]
     allocator: Vec<FunctionSpec>,
@@ -119,6 +129,8 @@ struct ExcludeFlags {
     exclude_unit: Vec<String>,
     #[arg(long, value_name = "N", value_parser = values::parsed::<u32>)]
     exclude_uid: Vec<u32>,
+    #[arg(long, value_name = "KEY=GLOB")]
+    exclude_label: Vec<LabelRule>,
 }
 
 #[derive(Clone, Debug)]
@@ -142,6 +154,8 @@ pub struct Fixed {
     pub runtime_dir: PathBuf,
     pub debug_dirs: Vec<PathBuf>,
     pub allocators: Vec<FunctionSpec>,
+    pub labels: Labels,
+    pub group_by: Vec<Key>,
 }
 
 /// Where the settings come from. These are kept so that a reload can read them again.
@@ -153,7 +167,32 @@ pub struct Sources {
 impl Sources {
     pub fn read(&self) -> Result<Config> {
         let file = self.file.as_deref().map(file::read).transpose()?;
-        Ok(resolve(self.flags.clone(), file.unwrap_or_default()))
+        let config = resolve(self.flags.clone(), file.unwrap_or_default());
+        config.check_label_keys()?;
+        Ok(config)
+    }
+}
+
+impl Config {
+    /// A mistyped key would silently select, exclude or group nothing.
+    fn check_label_keys(&self) -> Result<()> {
+        let Fixed { labels, group_by, .. } = &self.fixed;
+        let known = || labels::BUILT_IN.into_iter().chain(labels.keys().map(String::as_str));
+        let rules = self.selection.select.label.iter().chain(&self.selection.exclude.label);
+        for Key(key) in rules.map(|it| &it.0).chain(group_by) {
+            let nearest = known().max_by_key(|it| (strsim::jaro_winkler(it, key) * 1e6) as u32);
+            let nearest = nearest.unwrap_or_default();
+            ensure!(nearest == key, "no process has the label {key:?}; the nearest is {nearest:?}");
+        }
+        let mut names = Vec::from(["le", "part", "site"].map(String::from));
+        for name in group_by.iter().map(Key::with_underscores) {
+            ensure!(
+                !names.contains(&name),
+                "group_by would give a series the label {name:?} twice"
+            );
+            names.push(name);
+        }
+        Ok(())
     }
 }
 
@@ -172,6 +211,7 @@ fn resolve(flags: Layer, file: Layer) -> Config {
         exclude_cgroup: cgroup,
         exclude_unit: unit,
         exclude_uid: uid,
+        exclude_label: label,
     } = flags.exclude_flags;
     let names = |added: Vec<FunctionName>, exempt: Vec<FunctionName>| {
         let [added, exempt] = [added, exempt].map(|all| all.into_iter().map(|it| it.0).collect());
@@ -189,6 +229,8 @@ fn resolve(flags: Layer, file: Layer) -> Config {
                 .unwrap_or(DEFAULT_RUNTIME_DIR.into()),
             allocators: file.allocator,
             debug_dirs: [flags.debug_dir, file.debug_dir].concat(),
+            labels: own_labels::resolve(&flags.label, &file.label),
+            group_by: if flags.group_by.is_empty() { file.group_by } else { flags.group_by },
         },
         interval: given!(interval).unwrap_or(Duration::from_secs(60)),
         policy: Policy {
@@ -211,7 +253,7 @@ fn resolve(flags: Layer, file: Layer) -> Config {
         wrappers,
         selection: Selection {
             select: flags.select.over(file.select),
-            exclude: Rules { comm, exe, cgroup, unit, uid }.and(file.exclude),
+            exclude: Rules { comm, exe, cgroup, unit, uid, label }.and(file.exclude),
         },
     }
 }

@@ -81,3 +81,30 @@ pub fn list<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
         value => Ok(vec![parse_value(value)?]),
     }
 }
+
+/// Reads a list of `KEY=VALUE`, or a table. TOML takes the dots of a bare key for nested tables.
+pub fn pairs<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
+    from: D,
+) -> Result<Vec<T>, D::Error> {
+    let texts = pair_texts::<D::Error>(None, toml::Value::deserialize(from)?)?;
+    texts.into_iter().map(|text| parse_value(text.into())).collect()
+}
+
+fn pair_texts<E: Error>(key: Option<&str>, value: toml::Value) -> Result<Vec<String>, E> {
+    let lists: Result<Vec<_>, E> = match value {
+        toml::Value::Array(values) => values.into_iter().map(|it| pair_texts(key, it)).collect(),
+        toml::Value::Table(table) => (table.into_iter())
+            .map(|(last, it)| {
+                pair_texts(Some(&key.map_or(last.clone(), |key| format!("{key}.{last}"))), it)
+            })
+            .collect(),
+        // 1.10 would become 1.1.
+        toml::Value::Float(_) => Err(E::custom("a value with a dot must be quoted")),
+        toml::Value::Boolean(it) => return pair_texts(key, it.to_string().into()),
+        value => {
+            let text: String = parse_value(value)?;
+            return Ok(vec![key.map_or(text.clone(), |key| format!("{key}={text}"))]);
+        }
+    };
+    Ok(lists?.concat())
+}

@@ -11,18 +11,22 @@ use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
 };
 
-use super::{Process, Registry, STALE, sharing, top_sites};
+use super::{Process, Registry, sharing, top_sites};
 
 type Pairs<'a> = [(&'a str, &'a str)];
 
 #[derive(Default)]
-struct Families(BTreeMap<&'static str, MetricFamily>);
+struct Families {
+    /// What is put before the names from now on.
+    prefix: &'static str,
+    all: BTreeMap<(&'static str, &'static str), MetricFamily>,
+}
 
 impl Families {
     fn get(&mut self, name: &'static str, help: &str, kind: MetricType) -> Family<'_> {
-        Family(self.0.entry(name).or_insert_with(|| {
+        Family(self.all.entry((self.prefix, name)).or_insert_with(|| {
             let mut family = MetricFamily::default();
-            family.set_name(name.into());
+            family.set_name([self.prefix, name].concat());
             family.set_help(help.into());
             family.set_field_type(kind);
             family
@@ -102,21 +106,26 @@ impl Family<'_> {
 impl Registry {
     pub fn render(&self) -> String {
         let mut out = Families::default();
-        let running = self.by_labels();
-        for (key, group) in &self.groups {
-            let labels = &[("exe", key.exe.as_str()), ("unit", key.unit.as_str())];
-            let processes = running.get(key);
-            // A counter that stood still would give a rate of 0.
-            if group.measured.is_some_and(|it| processes.is_none() || it.elapsed() < STALE) {
-                add_totals(&mut out, labels, &group.totals);
-            }
-            if let Some(processes) = processes {
-                add_running(&mut out, labels, processes);
+        for (index, grouping) in self.groupings.iter().enumerate() {
+            out.prefix = grouping.prefix;
+            let running = self.members(index);
+            for (values, group) in &grouping.groups {
+                let labels = grouping.names.iter().zip(values);
+                let labels = &Vec::from_iter(labels.map(|(name, value)| (&**name, &**value)));
+                let processes = running.get(values);
+                if group.has_known_rate(processes.is_some()) {
+                    add_totals(&mut out, labels, &group.totals);
+                }
+                if let Some(processes) = processes {
+                    add_running(&mut out, labels, processes);
+                }
             }
         }
+        out.prefix = "";
         self.add_host(&mut out);
         add_own_process(&mut out);
-        let families = Vec::from_iter(out.0.into_values().filter(|it| !it.get_metric().is_empty()));
+        let families =
+            Vec::from_iter(out.all.into_values().filter(|it| !it.get_metric().is_empty()));
         TextEncoder::new().encode_to_string(&families).expect("each family has a name and a metric")
     }
 
@@ -157,22 +166,19 @@ impl Registry {
 fn add_totals(out: &mut Families, labels: &Pairs, totals: &AllocationTotals) {
     let AllocationTotals { sizes, lifetimes } = totals;
     out.counter(
-        "memprofd_allocations_total",
+        "allocations_total",
         "Allocations. An estimate or a lower bound where the coverage is below 1.",
     )
     .add(labels, sizes.count() as f64);
     out.counter(
-        "memprofd_allocated_bytes_total",
+        "allocated_bytes_total",
         "Bytes allocated. An estimate or a lower bound where the coverage is below 1.",
     )
     .add(labels, sizes.sum as f64);
-    out.histogram("memprofd_allocation_size_bytes", "Sizes of allocations.")
+    out.histogram("allocation_size_bytes", "Sizes of allocations.")
         .add_histogram(labels, sizes, 2, 1.0);
-    out.histogram(
-        "memprofd_allocation_lifetime_seconds",
-        "Lifetimes of the blocks that were seen freed.",
-    )
-    .add_histogram(labels, lifetimes, 3, 1e6);
+    out.histogram("allocation_lifetime_seconds", "Lifetimes of the blocks that were seen freed.")
+        .add_histogram(labels, lifetimes, 3, 1e6);
 }
 
 /// Adds the gauges of a group's running processes.
@@ -181,54 +187,54 @@ fn add_running(out: &mut Families, labels: &Pairs, processes: &[&Process]) {
         processes.iter().filter_map(|it| of(it)).map(|value| value as f64).reduce(|a, b| a + b)
     };
     out.gauge(
-        "memprofd_live_bytes",
+        "live_bytes",
         "Bytes allocated since the probes were last attached, and not yet freed.",
     )
     .add(labels, sum(|it| it.live_bytes));
-    out.gauge("memprofd_cold_bytes", "Live bytes in cold contexts, at the last snapshot.")
+    out.gauge("cold_bytes", "Live bytes in cold contexts, at the last snapshot.")
         .add(labels, sum(|it| it.site_metrics.cold_bytes));
-    out.gauge("memprofd_resident_bytes", "Resident memory, with shared pages counted once.")
+    out.gauge("resident_bytes", "Resident memory, with shared pages counted once.")
         .add(labels, sharing::resident_bytes(processes) as f64);
     let readings = || processes.iter().filter_map(|it| it.counted.memory);
     let parts = MemoryPart::ALL.into_iter().filter_map(|part| {
         Some((part.name(), readings().filter_map(|it| it.get(part)).reduce(u64::saturating_add)?))
     });
-    out.gauge("memprofd_memory_bytes", "Resident memory by part, summed over the processes.")
+    out.gauge("memory_bytes", "Resident memory by part, summed over the processes.")
         .add_each(labels, "part", parts);
-    out.gauge("memprofd_swap_bytes", "Memory in swap, summed over the processes.")
+    out.gauge("swap_bytes", "Memory in swap, summed over the processes.")
         .add(labels, sum(|it| Some(it.counted.memory?.swap)));
     out.gauge(
-        "memprofd_lower_bound_processes",
+        "lower_bound_processes",
         "Processes whose allocations may be far more than were counted.",
     )
     .add(labels, sum(|it| Some(it.counted.is_lower_bound.into())));
     let coverage =
         processes.iter().map(|it| it.counted.coverage).sum::<f64>() / processes.len() as f64;
-    out.gauge(
-        "memprofd_coverage_ratio",
-        "The mean share of time for which the processes were probed.",
-    )
-    .add(labels, coverage);
+    out.gauge("coverage_ratio", "The mean share of time for which the processes were probed.")
+        .add(labels, coverage);
     let overhead = processes.iter().map(|it| it.overhead).fold(0.0, f64::max);
     out.gauge(
-        "memprofd_overhead_ratio",
+        "overhead_ratio",
         "The largest share of the last minute that any one process lost to profiling.",
     )
     .add(labels, overhead);
-    out.gauge("memprofd_site_live_bytes", "Live bytes of the top sites, at the last snapshot.")
-        .add_each(labels, "site", top_sites(processes, |it| &it.live_bytes));
+    out.gauge("site_live_bytes", "Live bytes of the top sites, at the last snapshot.").add_each(
+        labels,
+        "site",
+        top_sites(processes, |it| &it.live_bytes),
+    );
     out.gauge(
-        "memprofd_leak_suspect_bytes_per_second",
+        "leak_suspect_bytes_per_second",
         "The growth rate of sites whose live bytes rise steadily, at the last snapshot.",
     )
     .add_each(labels, "site", top_sites(processes, |it| &it.growth_rates));
     out.gauge(
-        "memprofd_leak_candidate_bytes_per_second",
+        "leak_candidate_bytes_per_second",
         "The estimated rate of sites whose blocks outlive the windows, at the last snapshot.",
     )
     .add_each(labels, "site", top_sites(processes, |it| &it.candidate_rates));
     out.gauge(
-        "memprofd_site_allocated_bytes",
+        "site_allocated_bytes",
         "Bytes that the top sites of running processes had allocated at the last snapshot.",
     )
     .add_each(labels, "site", top_sites(processes, |it| &it.alloc_bytes));

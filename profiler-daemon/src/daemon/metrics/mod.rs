@@ -1,50 +1,32 @@
 //! The metrics registry. It is separate from the session, so a scrape never waits for the session.
 
 mod families;
+mod grouping;
 pub mod sharing;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use profiler_capture::Summary;
 use profiler_capture::process::Memory;
 use profiler_capture::session::{ManagedProcess, ProbeState};
-use profiler_capture::{AllocationTotals, Summary};
-use profiler_profile::cgroup;
+use profiler_profile::labels::Key;
 use profiler_profile::report::{self, Measure};
 use profiler_profile::snapshot::{Class, Growth, Losses, ProcessInfo, View};
 use profiler_profile::terminal::wording::escaped;
 use rustc_hash::FxHashMap;
 
-/// The limit on distinct pairs of executable and unit. Any further pairs are labelled "other".
-const MAX_GROUPS: usize = 200;
+use grouping::{Grouping, Values};
+
 const TOP_SITES: usize = 5;
 const MAX_LABEL: usize = 200;
-
-/// A group's series are kept for this long after its last process has ended.
-const LINGER: Duration = Duration::from_secs(300);
-
-/// A process whose probes have been off for this long has no known rate of allocations.
-const STALE: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Labels {
-    exe: String,
-    unit: String,
-}
-
-/// The processes of one executable in one unit.
-struct Group {
-    totals: AllocationTotals,
-    updated: Instant,
-    /// When the rate of any of its processes was last known.
-    measured: Option<Instant>,
-}
 
 #[derive(Default)]
 pub struct Process {
     pid: u32,
-    labels: Labels,
+    /// Its group in each of the registry's groupings.
+    groups: Vec<Values>,
     exec_count: u32,
     /// The totals that have already been added to the counters.
     counted: Summary,
@@ -84,10 +66,9 @@ pub struct Host {
     pub store_bytes: u64,
 }
 
-#[derive(Default)]
 pub struct Registry {
     pub host: Host,
-    groups: BTreeMap<Labels, Group>,
+    groupings: Vec<Grouping>,
     processes: FxHashMap<u32, Process>,
     losses: Losses,
 }
@@ -126,6 +107,13 @@ fn label(text: &str) -> String {
 }
 
 impl Registry {
+    pub fn new(group_by: &[Key]) -> Self {
+        let by_labels = (!group_by.is_empty()).then(|| Grouping::by_labels(group_by));
+        let groupings = [Grouping::by_exe_and_unit()].into_iter().chain(by_labels).collect();
+        let (host, processes, losses) = Default::default();
+        Self { host, groupings, processes, losses }
+    }
+
     pub fn update<'a>(&mut self, processes: impl Iterator<Item = ManagedProcess<'a>>) {
         self.host.states = [0; 3];
         for ManagedProcess { target, state, overhead, .. } in processes {
@@ -134,12 +122,15 @@ impl Registry {
             process.live_bytes = (state == ProbeState::Probed).then_some(target.summary.live_bytes);
             (process.memory, process.overhead) = (target.memory, overhead);
         }
-        self.groups.retain(|_, group| group.updated.elapsed() < LINGER);
+        self.groupings.iter_mut().for_each(Grouping::expire);
     }
 
-    fn by_labels(&self) -> BTreeMap<&Labels, Vec<&Process>> {
+    /// The running processes of each group of one grouping.
+    fn members(&self, grouping: usize) -> BTreeMap<&Values, Vec<&Process>> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        self.processes.values().for_each(|it| groups.entry(&it.labels).or_default().push(it));
+        self.processes
+            .values()
+            .for_each(|it| groups.entry(&it.groups[grouping]).or_default().push(it));
         groups
     }
 
@@ -159,27 +150,15 @@ impl Registry {
     /// Adds the growth of `summary` since the last call to the counters.
     pub fn count(&mut self, info: &ProcessInfo, summary: &Summary) -> &mut Process {
         let process = self.processes.entry(info.pid).or_insert_with(|| {
-            let unit = label(cgroup::unit(&info.cgroup).unwrap_or_default());
-            let mut labels = Labels { exe: label(&info.exe.to_string_lossy()), unit };
-            if self.groups.len() >= MAX_GROUPS && !self.groups.contains_key(&labels) {
-                labels = Labels { exe: "other".into(), unit: "other".into() };
-            }
-            Process { pid: info.pid, labels, exec_count: info.exec_count, ..Process::default() }
+            let groups = self.groupings.iter().map(|it| it.group_of(info)).collect();
+            Process { pid: info.pid, groups, exec_count: info.exec_count, ..Process::default() }
         });
-        let now = Instant::now();
-        let group = self.groups.entry(process.labels.clone()).or_insert(Group {
-            totals: AllocationTotals::default(),
-            updated: now,
-            measured: None,
-        });
-        group.updated = now;
-        if summary.coverage > 0.0 {
-            group.measured =
-                group.measured.max(now.checked_sub(Duration::from_nanos(summary.off_ns)));
-        }
         let mut new = summary.totals;
         new.combine(&process.counted.totals, u64::saturating_sub);
-        group.totals.combine(&new, u64::saturating_add);
+        let off = (summary.coverage > 0.0).then(|| Duration::from_nanos(summary.off_ns));
+        for (grouping, group) in self.groupings.iter_mut().zip(&process.groups) {
+            grouping.add(group, &new, off);
+        }
         let newly_lost = summary.losses.combined(process.counted.losses, u64::saturating_sub);
         self.losses = self.losses.combined(newly_lost, u64::saturating_add);
         process.counted = *summary;
@@ -205,6 +184,7 @@ fn top_sites<'a>(
 
 #[cfg(test)]
 mod tests {
+    use super::grouping::{LINGER, MAX_GROUPS, STALE};
     use super::*;
 
     fn end(metrics: &mut Registry, exe: &str, bytes: u64) {
@@ -215,7 +195,7 @@ mod tests {
 
     #[test]
     fn series_are_capped_without_losing_a_byte_and_expire() {
-        let mut metrics = Registry::default();
+        let mut metrics = Registry::new(&[]);
         (0..MAX_GROUPS + 50).for_each(|index| end(&mut metrics, &format!("/bin/{index}"), 10));
         let text = metrics.render();
         assert_eq!(text.matches("\nmemprofd_allocated_bytes_total{").count(), MAX_GROUPS + 1);
@@ -223,7 +203,7 @@ mod tests {
             text.contains("memprofd_allocated_bytes_total{exe=\"other\",unit=\"other\"} 500\n")
         );
 
-        for group in metrics.groups.values_mut() {
+        for group in metrics.groupings[0].groups.values_mut() {
             group.updated -= LINGER;
         }
         metrics.update([].into_iter());
@@ -231,10 +211,31 @@ mod tests {
     }
 
     #[test]
+    fn groups_by_label_are_capped_too_and_leave_the_other_series_alone() {
+        let mut metrics = Registry::new(&["k8s.pod.name", "team"].map(|it| it.parse().unwrap()));
+        let mut plain = Registry::new(&[]);
+        let mut summary = Summary { coverage: 1.0, ..Summary::default() };
+        summary.totals.sizes.sum = 10;
+        for pid in 0..MAX_GROUPS as u32 + 50 {
+            let labels = [("k8s.pod.name".into(), format!("web-{pid}"))].into();
+            let info = ProcessInfo { pid, labels, ..ProcessInfo::default() };
+            metrics.count(&info, &summary);
+            plain.count(&info, &summary);
+        }
+        let (text, name) = (metrics.render(), "\nmemprofd_group_allocated_bytes_total{");
+        assert_eq!(text.matches(name).count(), MAX_GROUPS + 1);
+        assert!(text.contains(&format!("{name}k8s_pod_name=\"web-7\",team=\"\"}} 10\n")));
+        assert!(text.contains(&format!("{name}k8s_pod_name=\"other\",team=\"other\"}} 500\n")));
+        let released =
+            |text: &str| text.lines().filter(|it| it.contains("exe=")).collect::<String>();
+        assert_eq!(released(&text), released(&plain.render()));
+    }
+
+    #[test]
     fn a_rate_that_is_not_being_measured_has_no_series() {
         let has_series = |coverage, off: Duration| {
             let summary = Summary { coverage, off_ns: off.as_nanos() as u64, ..Summary::default() };
-            let mut metrics = Registry::default();
+            let mut metrics = Registry::new(&[]);
             metrics.count(&ProcessInfo::default(), &summary);
             let text = metrics.render();
             assert!(text.contains("\nmemprofd_coverage_ratio{"));
@@ -246,7 +247,7 @@ mod tests {
 
     #[test]
     fn a_name_cannot_add_a_line_or_a_label() {
-        let mut metrics = Registry::default();
+        let mut metrics = Registry::new(&[]);
         end(&mut metrics, "/a\"} 1\nfake 1\x1b", 1);
         assert!(
             metrics.render().contains(r#"{exe="/a\"} 1\\nfake 1\\u{1b}",unit=""} 1"#),

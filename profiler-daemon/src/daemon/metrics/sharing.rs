@@ -63,11 +63,13 @@ fn shared_bytes(pid: u32) -> Option<u64> {
 impl Registry {
     /// The processes that share a series with others, longest unread first.
     fn due_for_sharing(&self) -> Vec<u32> {
-        let groups = self.by_labels().into_values().filter(|group| group.len() > 1);
+        let groups = (0..self.groupings.len()).flat_map(|it| self.members(it).into_values());
+        let groups = groups.filter(|group| group.len() > 1);
         let walked = groups.flatten().filter(|it| it.memory.resident <= MAX_WALKED_BYTES);
         let mut due = Vec::from_iter(walked.map(|it| (it.shared.map(|it| it.read), it.pid)));
         due.retain(|(read, _)| read.is_none_or(|it| it.elapsed() >= READ_EVERY));
         due.sort();
+        due.dedup();
         due.into_iter().map(|(_, pid)| pid).collect()
     }
 }

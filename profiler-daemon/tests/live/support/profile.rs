@@ -19,6 +19,7 @@ struct Report {
 pub struct Profile {
     pub pid: u32,
     pub exe: PathBuf,
+    pub labels: BTreeMap<String, String>,
     pub exact: bool,
     pub basis: String,
     pub mode: String,

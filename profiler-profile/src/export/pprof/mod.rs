@@ -12,6 +12,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 pub use scrapes::Scrapes;
 
+use crate::labels::Labels;
 use crate::snapshot::{Capture, ContextStats, Frame, MergedContext, Place, Segment, View};
 use crate::symbolize::demangle;
 
@@ -71,7 +72,7 @@ impl<W: Write> PprofWriter<W> {
     }
 
     pub fn add(&mut self, view: &View) -> io::Result<()> {
-        self.add_adjusted(view, |_, values| values)
+        self.add_adjusted(view, &view.snapshot.process.labels, |_, values| values)
     }
 
     pub(crate) fn add_comment(&mut self, text: &str) {
@@ -83,6 +84,7 @@ impl<W: Write> PprofWriter<W> {
     fn add_adjusted(
         &mut self,
         view: &View,
+        more_labels: &Labels,
         mut adjust: impl FnMut(&MergedContext, [u64; 4]) -> [u64; 4],
     ) -> io::Result<()> {
         self.add_capture(view);
@@ -94,11 +96,12 @@ impl<W: Write> PprofWriter<W> {
         }
 
         let process = &view.snapshot.process;
-        let labels = [
+        let mut labels = vec![
             self.label("pid", &process.pid.to_string()),
             self.label("comm", &process.comm),
             self.label("exec_count", &process.exec_count.to_string()),
         ];
+        labels.extend(more_labels.iter().map(|(key, text)| self.label(key, text)));
         for contexts in view.contexts.chunks(BATCH) {
             for context in contexts {
                 let ContextStats { mib, live_count, live_bytes, .. } = context.stats();
@@ -109,7 +112,7 @@ impl<W: Write> PprofWriter<W> {
                 self.unwritten.sample.push(Sample {
                     location_id: view.stack(context).map(|at| first_location + at as u64).collect(),
                     value: values.map(signed)[..self.measures].into(),
-                    label: labels.into_iter().chain(truncation).collect(),
+                    label: labels.iter().copied().chain(truncation).collect(),
                 });
             }
             self.write_batch()?;

@@ -9,6 +9,7 @@ use std::io;
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::PprofWriter;
+use crate::labels::Labels;
 use crate::snapshot::{Ending, MergedContext, Snapshot, View};
 
 #[derive(Default)]
@@ -29,17 +30,23 @@ impl Scrapes {
         let mut writer = PprofWriter::new(&mut bytes);
         for snapshot in snapshots {
             let view = View::new(&snapshot);
-            writer.add_adjusted(&view, |context, [count, size, live_count, live_size]| {
-                // An estimate that was revised down waits for the process to catch up with it.
-                let key = key(&view, context);
-                let [least_count, least_size] = self.served.get(&key).copied().unwrap_or_default();
-                let [count, size] = [count.max(least_count), size.max(least_size)];
-                served.insert(key, [count, size]);
-                match snapshot.capture.ending {
-                    Ending::Running => [count, size, live_count, live_size],
-                    _ => [count, size, 0, 0],
-                }
-            })?;
+            // A scraper makes a series of each set of labels, and adds the target's own.
+            writer.add_adjusted(
+                &view,
+                &Labels::new(),
+                |context, [count, size, live_count, live_size]| {
+                    // An estimate that was revised down waits for the process to catch up with it.
+                    let key = key(&view, context);
+                    let [least_count, least_size] =
+                        self.served.get(&key).copied().unwrap_or_default();
+                    let [count, size] = [count.max(least_count), size.max(least_size)];
+                    served.insert(key, [count, size]);
+                    match snapshot.capture.ending {
+                        Ending::Running => [count, size, live_count, live_size],
+                        _ => [count, size, 0, 0],
+                    }
+                },
+            )?;
         }
         writer.finish_as(unix_ns, 0, default_type)?;
         self.served = served;

@@ -82,6 +82,7 @@ fn process(record: Process) -> model::ProcessInfo {
         real_uid: record.real_uid,
         inner_pid: record.inner_pid,
         cgroup: record.cgroup,
+        labels: record.labels,
     }
 }
 

@@ -57,6 +57,7 @@ fn process(process: &model::ProcessInfo) -> Kind {
         real_uid: process.real_uid,
         inner_pid: process.inner_pid,
         cgroup: process.cgroup.clone(),
+        labels: process.labels.clone(),
     })
 }
 

@@ -84,6 +84,8 @@ struct Process {
     cgroup: String,
     #[prost(uint32, optional, tag = "10")]
     real_uid: Option<u32>,
+    #[prost(btree_map = "string, string", tag = "11")]
+    labels: crate::labels::Labels,
 }
 
 #[derive(Message)]
