@@ -13,7 +13,7 @@ use profiler_memprof::{Field, raw};
 use super::options::{ColdOptions, raw_version};
 use crate::units;
 use profiler_profile::export::{self, RAW_EXTENSION};
-use profiler_profile::import::{self, FileKind, ProfileFile, Reader};
+use profiler_profile::import::{self, BuildId, FileKind, ProfileFile, Reader};
 use profiler_profile::merge::{self, Inputs};
 use profiler_profile::snapshot;
 use profiler_profile::terminal::wording::{bytes, number};
@@ -26,6 +26,9 @@ pub struct Arguments {
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
+    /// Take only each host's merged profile of this build, from copies of the daemon's `builds`
+    #[arg(long, value_name = "ID|PROGRAM")]
+    build_id: Option<BuildId>,
     /// The output format [default: by FILE's extension, or else profdata]
     #[arg(long, value_enum)]
     format: Option<Format>,
@@ -102,7 +105,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
         log::info!("{output:?}: profiles {}, contexts {}", count(sources.len()), count(contexts));
         Ok(())
     };
-    import::skipping_damaged(&arguments.paths, &arguments.input, Some(output), write)?;
+    let paths = match &arguments.build_id {
+        Some(id) => &id.folders_under(&arguments.paths)?,
+        None => &arguments.paths,
+    };
+    import::skipping_damaged(paths, &arguments.input, Some(output), write)?;
     Ok(())
 }
 

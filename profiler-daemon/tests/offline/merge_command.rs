@@ -243,6 +243,43 @@ fn evidence_is_pooled_over_processes_and_over_folded_contexts() {
 }
 
 #[test]
+fn a_build_id_pools_each_hosts_evidence_of_that_build_once() {
+    let dir = ProfileDir::of(&[]);
+    let store = |folder: String, host: u32, runs: u32| {
+        let mut sum = small_contexts(1);
+        sum.process.boot_id = host.to_string();
+        let run = |pid| {
+            let mut recording = sum.recordings().remove(0);
+            recording.image.pid = pid;
+            recording
+        };
+        sum.origin.recordings = (0..runs).map(run).collect();
+        dir.0.store(&format!("hosts/{folder}/merged.evidence"), &sum);
+    };
+    for host in 1..=10 {
+        store(format!("{host}/builds/c0ffee"), host, 2);
+        store(format!("{host}/builds/0123"), host + 100, 1);
+        dir.0.store(&format!("hosts/{host}/profiles/app/heap.snapshot"), &small_contexts(host));
+    }
+    // An older copy of one host, and a host that has left out every user.
+    store("yesterday/c0ffee".into(), 3, 1);
+    std::fs::create_dir_all(dir.path("hosts/11/builds/c0ffee/users")).unwrap();
+    std::fs::write(dir.path("app.c"), "int main(void) {}").unwrap();
+    dir.0.run("gcc app.c -o app -Wl,--build-id=0xc0ffee");
+
+    for (arguments, all, cold) in [
+        ("hosts --build-id c0ffee", 60_000_000, 60_000_000),
+        ("hosts hosts/1/builds --build-id app", 60_000_000, 60_000_000),
+        ("hosts/1/builds/c0ffee --build-id C0FFEE", 6_000_000, 0),
+    ] {
+        dir.text(&format!("merge {arguments} -o out.profdata"));
+        let merged = dir.0.indexed("out.profdata");
+        assert_eq!((bytes(&merged), cold_bytes(&merged)), (all, cold), "{arguments}");
+    }
+    assert_has(&dir.error_of("merge hosts --build-id c0ff -o out"), &["no host has", "c0ff;"]);
+}
+
+#[test]
 fn clang_keeps_a_folded_context_apart_from_a_cold_one_that_begins_like_it() {
     let dir = BuildDir::new();
     dir.run("clang++-22 -O2 -g app.cc library.cc -o app");

@@ -15,11 +15,13 @@ type Latest = BTreeMap<ImageId, (u64, ProfileFile)>;
 /// The executable and the ending of the recording in each file.
 type Programs = BTreeMap<PathBuf, (PathBuf, Ending)>;
 
-/// A snapshot that `merge` wrote.
+/// A snapshot that `merge` or the daemon has added up. Its recordings are read again where they are
+/// needed, since those of a fleet would take gigabytes.
 struct Sum {
     source: ProfileFile,
-    recordings: Vec<RecordingId>,
-    is_imported: bool,
+    /// Of two that overlap, the one with the higher rank may hold all of the other.
+    rank: (usize, u128, bool),
+    boots: BTreeSet<String>,
 }
 
 /// Returns merged snapshots first, then single recordings ordered by process, then LLVM's files.
@@ -32,7 +34,11 @@ pub fn each_process_once(sources: Vec<ProfileFile>) -> Result<Vec<ProfileFile>> 
         let head = Snapshot::read_head(&source.path).with_context(|| source.cannot_read())?;
         let recordings = head.recordings();
         if head.origin != Provenance::default() {
-            sums.push(Sum { source, recordings, is_imported: head.is_imported() });
+            let times = recordings.iter().map(|it| u128::from(it.taken_unix_ns));
+            let rank = (recordings.len(), times.sum(), head.is_imported());
+            let mut boots = BTreeSet::new();
+            boots.extend(recordings.into_iter().map(|it| it.image.boot_id));
+            sums.push(Sum { source, rank, boots });
         } else {
             // Of two recorders that watch a process at once, only one gets its page evidence.
             let image = &recordings[0].image;
@@ -46,14 +52,45 @@ pub fn each_process_once(sources: Vec<ProfileFile>) -> Result<Vec<ProfileFile>> 
         }
     }
 
-    sums.sort_by_cached_key(|sum| {
-        let times = sum.recordings.iter().map(|recording| u128::from(recording.taken_unix_ns));
-        Reverse((sum.recordings.len(), times.sum::<u128>(), sum.is_imported))
-    });
+    sums.sort_by_key(|sum| Reverse(sum.rank));
+    let single_boots = BTreeSet::from_iter(single.keys().map(|it| it.boot_id.clone()));
+    let mut chosen = Vec::new();
+    for group in sharing_a_boot(&sums) {
+        match group[..] {
+            [alone] if alone.boots.is_disjoint(&single_boots) => chosen.push(alone),
+            _ => chosen.extend(without_overlap(&group, &mut single)?),
+        }
+    }
+    let sums = chosen.into_iter().map(|sum| sum.source.clone());
+    Ok(sums.chain(mark_superseded(single, &programs)).chain(llvms).collect())
+}
+
+/// Groups the sums so that no process can be in two groups. Each group keeps their order.
+fn sharing_a_boot(sums: &[Sum]) -> Vec<Vec<&Sum>> {
+    let mut of_boot = BTreeMap::<&str, Vec<usize>>::new();
+    for (index, sum) in sums.iter().enumerate() {
+        sum.boots.iter().for_each(|boot| of_boot.entry(boot).or_default().push(index));
+    }
+    let (mut ungrouped, mut groups) = (BTreeSet::from_iter(0..sums.len()), Vec::new());
+    while let Some(first) = ungrouped.pop_first() {
+        let (mut group, mut unvisited) = (BTreeSet::from([first]), vec![first]);
+        while let Some(index) = unvisited.pop() {
+            let others = sums[index].boots.iter().flat_map(|it| of_boot.remove(&**it)).flatten();
+            unvisited.extend(others.filter(|it| ungrouped.remove(it) && group.insert(*it)));
+        }
+        groups.push(group.into_iter().map(|index| &sums[index]).collect());
+    }
+    groups
+}
+
+/// Leaves out the sums that add nothing, and takes from `single` what the others hold.
+fn without_overlap<'a>(sums: &[&'a Sum], single: &mut Latest) -> Result<Vec<&'a Sum>> {
     let (mut chosen, mut summed) = (Vec::new(), Latest::new());
-    for Sum { source, recordings, is_imported } in sums {
-        let is_known = |it: &RecordingId| has_since(&single, it) || has_since(&summed, it);
-        if !is_imported && recordings.iter().all(is_known) {
+    for &sum @ Sum { source, .. } in sums {
+        let head = Snapshot::read_head(&source.path).with_context(|| source.cannot_read())?;
+        let recordings = head.recordings();
+        let is_known = |it: &RecordingId| has_since(single, it) || has_since(&summed, it);
+        if !head.is_imported() && recordings.iter().all(is_known) {
             continue;
         }
         for RecordingId { image, taken_unix_ns } in &recordings {
@@ -68,10 +105,9 @@ pub fn each_process_once(sources: Vec<ProfileFile>) -> Result<Vec<ProfileFile>> 
                 );
             }
         }
-        note(&mut summed, recordings, &source);
-        chosen.push(source);
+        note(&mut summed, recordings, source);
+        chosen.push(sum);
     }
-    chosen.extend(mark_superseded(single, &programs).chain(llvms));
     Ok(chosen)
 }
 

@@ -3,6 +3,7 @@
 //! LLVM's files lack many of a snapshot's fields. See [`Snapshot::is_imported`].
 
 mod binary;
+mod builds;
 mod choose;
 mod find;
 mod indexed;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 pub use binary::Binary;
 pub(crate) use binary::{MachineCall, MachineCalls};
+pub use builds::BuildId;
 pub use find::{EVIDENCE_EXTENSION, SET_ASIDE_EXTENSION, files, find};
 pub(crate) use indexed::add_indexed;
 pub use profile_file::{FileKind, ProfileFile};

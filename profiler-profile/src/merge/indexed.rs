@@ -5,8 +5,9 @@ use profiler_memprof::class::{Class, Thresholds};
 use profiler_memprof::indexed::{Limits, Profile, Schema};
 use profiler_memprof::{Field, MemInfoBlock};
 
+use super::Inputs;
 use super::promote::promote;
-use super::{Inputs, to_snapshot};
+use super::snapshot::to_unlisted_snapshot;
 use crate::export;
 use crate::import::{self, FileKind, ProfileFile};
 use crate::snapshot::View;
@@ -26,7 +27,7 @@ pub struct Indexed {
 pub fn to_indexed(inputs: Inputs, limits: Option<Limits>) -> Result<Indexed> {
     let (indexed, others): (Vec<ProfileFile>, Vec<_>) =
         inputs.sources.iter().cloned().partition(|source| source.kind == FileKind::Indexed);
-    let sum = to_snapshot(Inputs { sources: &others, ..inputs })?;
+    let sum = to_unlisted_snapshot(Inputs { sources: &others, ..inputs })?;
     let view = View::new(&sum);
     let (mut profile, indices) = export::indexed_profile(&view);
 

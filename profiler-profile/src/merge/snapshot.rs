@@ -11,14 +11,24 @@ use crate::snapshot::{Body, Capture, ColdRule, Context, Merger, ProcessInfo, Sna
 #[derive(Default)]
 struct Sum {
     merger: Merger,
+    lists_recordings: bool,
     program: Option<ProcessInfo>,
     /// The strictest cold rule among the stored snapshots.
     rule: Option<ColdRule>,
 }
 
 /// The result lists the recordings that it contains, so that a later merge cannot add one again.
-pub fn to_snapshot(Inputs { sources, reader, cold_rule }: Inputs) -> Result<Snapshot> {
-    let (mut sum, mut raw) = (Sum::default(), Vec::new());
+pub fn to_snapshot(inputs: Inputs) -> Result<Snapshot> {
+    add_up(inputs, Sum { lists_recordings: true, ..Sum::default() })
+}
+
+/// For a format that has no list of recordings. That of a fleet would take gigabytes.
+pub(super) fn to_unlisted_snapshot(inputs: Inputs) -> Result<Snapshot> {
+    add_up(inputs, Sum::default())
+}
+
+fn add_up(Inputs { sources, reader, cold_rule }: Inputs, mut sum: Sum) -> Result<Snapshot> {
+    let mut raw = Vec::new();
     for source in sources {
         match source.kind {
             FileKind::Snapshot => sum.add_stored(source).with_context(|| source.cannot_read())?,
@@ -61,7 +71,8 @@ impl Sum {
     }
 
     fn add(&mut self, mut snapshot: Snapshot, more: impl Iterator<Item = Context>) {
-        snapshot.origin.recordings = snapshot.recordings();
+        snapshot.origin.recordings =
+            if self.lists_recordings { snapshot.recordings() } else { Vec::new() };
         self.program = Some(match self.program.take() {
             Some(known) => in_common(known, &snapshot.process),
             None => snapshot.process.clone(),

@@ -15,6 +15,7 @@ use crate::fixtures;
 
 /// The fleet's profiles are copies of this many different runs.
 const RUNS: usize = 10;
+const BUILD_ID: &str = "0123456789abcdef";
 
 /// A folder with the plain and the instrumented build of the fixture.
 struct Workdir<'a> {
@@ -42,9 +43,11 @@ struct Process {
 pub fn run(bench: &Bench) -> Result<()> {
     let workdir = Workdir { bench, folder: bench.scratch.path().join("formats") };
     fs::create_dir(&workdir.folder)?;
-    for (name, flags) in
-        [("plain", &[][..]), ("instrumented", &["-fmemory-profile", "-fno-omit-frame-pointer"])]
-    {
+    let build_id = format!("-Wl,--build-id=0x{BUILD_ID}");
+    for (name, flags) in [
+        ("plain", &[&*build_id][..]),
+        ("instrumented", &["-fmemory-profile", "-fno-omit-frame-pointer"]),
+    ] {
         let mut compile = fixtures::compile("clang++-22", "paths.cc", &workdir.folder.join(name));
         compile.arg("-Wl,--build-id").args(flags).run()?;
     }
@@ -114,23 +117,27 @@ fn fleet(
     scorecard: &mut Scorecard,
 ) -> Result<()> {
     let mut table = Table::new(["Inputs", "GB read", "Seconds", "MB resident"]);
-    for extension in ["snapshot", "profdata", "memprofraw"] {
+    for extension in ["evidence", "snapshot", "profdata", "memprofraw"] {
         let folder = workdir.folder.join("fleet");
         fs::create_dir(&folder)?;
+        let (name, option) = match extension {
+            "evidence" => (format!("/builds/{BUILD_ID}/merged.evidence"), "--build-id plain"),
+            _ => (format!(".{extension}"), "--binary instrumented"),
+        };
+        let file = |host: usize| folder.join(format!("{host}{name}"));
         for seed in 0..RUNS {
-            let copies =
-                (seed..profiles).step_by(RUNS).map(|it| folder.join(format!("{it}.{extension}")));
+            let copies = (seed..profiles).step_by(RUNS).map(file);
             workdir.write_copies(extension, contexts, seed, copies)?;
         }
         let mut cost = Cost::default();
         for _ in 0..workdir.bench.repeats {
-            workdir.measure("memprofd merge fleet --binary instrumented -o out", &mut cost)?;
+            workdir.measure(&format!("memprofd merge fleet {option} -o out"), &mut cost)?;
         }
         // A merge that leaves something out is fast for the wrong reason.
         let (merged, expected) = (workdir.allocations_in("out")?, profiles * contexts);
         ensure!(merged >= expected, "the merge has {merged} allocations of {expected}");
 
-        let sizes = fs::read_dir(&folder)?.map(|entry| Ok(entry?.metadata()?.len()));
+        let sizes = (0..profiles).map(|host| Ok(file(host).metadata()?.len()));
         let gigabytes = format!("{:.1}", sizes.sum::<Result<u64>>()? as f64 / 1e9);
         table.row([
             &extension,
@@ -195,10 +202,12 @@ impl Workdir<'_> {
                 .capture()?;
             let process =
                 fs::read_dir(self.folder.join(name))?.next().context("nothing was recorded")?;
-            process?.path().join("heap").with_extension(extension)
+            process?.path().join("heap").with_extension(extension.replace("evidence", "snapshot"))
         };
         match extension {
-            "snapshot" => self.command("examples/respawn").arg(original).args(copies).run(),
+            "snapshot" | "evidence" => {
+                self.command("examples/respawn").arg(original).args(copies).run()
+            }
             _ => Ok(copies.try_for_each(|copy| fs::copy(&original, copy).map(drop))?),
         }
     }
