@@ -12,6 +12,8 @@ fn main() -> ExitCode {
     let is_journal = stderr_is_journal();
     env_logger::Builder::from_env(filter)
         .format(move |out, record| match is_journal {
+            // The HTTP client traces what it sends, and that includes secret headers.
+            _ if record.target().starts_with("ureq") => Ok(()),
             true => writeln!(out, "<{}>{}", syslog_priority(record.level()), record.args()),
             false => writeln!(out, "memprofd: {}", record.args()),
         })

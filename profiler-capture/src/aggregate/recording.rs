@@ -1,6 +1,6 @@
 //! One profile in the making. A process has a second one while `attach` goes through the daemon.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use profiler_common::event::Allocation;
 use profiler_common::shim::insertion::MISSED_FREE;
@@ -83,6 +83,8 @@ pub(super) struct Recording {
     /// The source's count of lost frees, as of the last hit.
     lost_frees: u32,
     has_earlier_samples: bool,
+    /// The count and the bytes of those, by context.
+    earlier_totals: BTreeMap<usize, (u64, u64)>,
     pub cold_rule: ColdRule,
     /// Those that its own events have brought.
     safeguards: BTreeSet<Safeguard>,
@@ -157,7 +159,11 @@ impl Recording {
         self.heap.advance(ns);
         for (&EarlierSample { address, size, weight, age_ns, .. }, context) in samples {
             let blocks = weight as f64 / size.max(1) as f64;
-            self.heap.adopt(address, size, blocks as f32, context, ns, age_ns);
+            if let Some(added) = self.heap.adopt(address, size, blocks as f32, context, ns, age_ns)
+            {
+                let sum = self.earlier_totals.entry(context.index()).or_default();
+                *sum = (sum.0.saturating_add(added.0), sum.1.saturating_add(added.1));
+            }
         }
         if !earlier.samples.is_empty() {
             self.heap.history.start_from_level(ns);
@@ -517,6 +523,10 @@ impl Recording {
             // A cache that takes longer than a window to turn over seems to grow in each of them.
             if is_in_windows && stats.leak_candidate.is_none() {
                 (stats.history, stats.earlier_growth) = Default::default();
+            }
+            if let Some(&totals) = self.earlier_totals.get(&id) {
+                let uncertainty = stats.uncertainty.get_or_insert_default();
+                (uncertainty.earlier_count, uncertainty.earlier_bytes) = totals;
             }
             snapshot.contexts.push(context((id, stats)));
         }

@@ -198,7 +198,8 @@ impl Heap {
         self.add(address, Block::new(size, 1.0, context, at), at);
     }
 
-    /// Adds a block that is `age_ns` old at `ns`, unless it is known.
+    /// Adds a block that is `age_ns` old at `ns`, unless it is known. Returns the count and the bytes
+    /// that this adds.
     pub fn adopt(
         &mut self,
         address: u64,
@@ -207,11 +208,14 @@ impl Heap {
         context: ContextId,
         ns: u64,
         age_ns: u64,
-    ) {
-        if self.blocks.get(address).is_none() {
+    ) -> Option<(u64, u64)> {
+        self.blocks.get(address).is_none().then(|| {
             let at = Moment { ns, cpu: 0 };
-            self.add(address, Block::new(size, weight, context, at).aged(age_ns, address), at);
-        }
+            let block = Block::new(size, weight, context, at).aged(age_ns, address);
+            let added = (block.count().into(), block.bytes());
+            self.add(address, block, at);
+            added
+        })
     }
 
     pub fn has_adopted(&self, address: u64, size: u64) -> bool {

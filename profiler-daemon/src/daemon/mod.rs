@@ -7,6 +7,7 @@ mod discovery;
 mod http;
 mod listing;
 mod metrics;
+mod otlp;
 mod schedule;
 mod selection;
 pub mod status;
@@ -66,6 +67,7 @@ struct Daemon {
     discovery: Discovery,
     schedule: Schedule,
     store_writer: Sink<Job>,
+    exporter: otlp::Exporter,
     clients: Clients,
     metrics: Arc<Mutex<Registry>>,
     published: Arc<Mutex<Published>>,
@@ -98,6 +100,7 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
     let store = Store::open(state_dir, store::lock_folder(state_dir)?)?;
     let is_shared = runtime_dir.canonicalize().ok() == state_dir.canonicalize().ok();
     let _runtime_lock = (!is_shared).then(|| store::lock_folder(runtime_dir)).transpose()?;
+    let (exporter, encoder) = otlp::start(state_dir, &config)?;
     let metrics = Arc::new(Mutex::new(Registry::new(&config.fixed.group_by)));
     metrics::sharing::start(&metrics)?;
     let published = Arc::new(Mutex::new(Published { at: Instant::now(), pprof_files: None }));
@@ -105,7 +108,8 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
     let server = Server::start(runtime_dir, move |it| commands.send(Message::Command(it)))?;
 
     let mut daemon = Daemon {
-        store_writer: store_writer::start(store, &config, &metrics)?,
+        store_writer: store_writer::start(store, encoder, &config, &metrics)?,
+        exporter,
         clients: Clients::start(debug_dirs.clone(), &config.wrappers)?,
         messages,
         sources,
@@ -130,6 +134,7 @@ pub fn run(sources: Sources, mut options: session::Options) -> Result<()> {
     drop(daemon.messages);
     daemon.clients.finish();
     daemon.store_writer.finish();
+    daemon.exporter.finish();
     // An `attach` may still be receiving its last profile.
     let deadline = Instant::now() + Duration::from_secs(2);
     while server.has_clients() && Instant::now() < deadline {
@@ -226,7 +231,12 @@ impl Daemon {
             Command::Status(reply) => {
                 session.refresh_summaries();
                 let budget = self.config.policy.budget.unwrap_or(1.0);
-                let _ = reply.send(Status::new(session, &self.discovery, budget));
+                let _ = reply.send(Status::new(
+                    session,
+                    &self.discovery,
+                    budget,
+                    self.exporter.report(),
+                ));
             }
             Command::Snapshot(mut pids, reply) => {
                 if pids.is_empty() {
@@ -261,7 +271,7 @@ impl Daemon {
         if let Ok(now) = NotifyState::monotonic_usec_now() {
             notify(&[NotifyState::Reloading, now]);
         }
-        match self.sources.read() {
+        match self.sources.read().and_then(|it| self.exporter.configure(&it).map(|()| it)) {
             Ok(mut config) => {
                 if config.fixed != self.config.fixed {
                     log::warn!(
@@ -294,6 +304,7 @@ impl Daemon {
         metrics.update(session.processes());
         let (host, known) = (&mut metrics.host, self.discovery.known.values());
         host.links = session.link_kind().name();
+        host.otlp = self.exporter.report();
         host.trap_s = session.costs().trap_ns * 1e-9;
         host.budget = self.config.policy.budget.unwrap_or(1.0);
         host.host_budget = self.config.limits.budget;

@@ -10,6 +10,7 @@ use profiler_profile::terminal::wording::{bytes, escaped, number};
 use serde::{Deserialize, Serialize};
 
 use super::discovery::Discovery;
+use super::otlp;
 
 const SKIPPED: &str = "skipped";
 
@@ -19,6 +20,8 @@ pub struct Status {
     pub links: String,
     pub budget: f64,
     pub hit_cost_ns: f64,
+    /// It is null unless profiles are sent.
+    pub otlp: Option<otlp::Report>,
     pub processes: Vec<Process>,
 }
 
@@ -127,7 +130,12 @@ fn reason(&ManagedProcess { target, state, rest_cause, .. }: &ManagedProcess) ->
 }
 
 impl Status {
-    pub(super) fn new(session: &Session, discovery: &Discovery, budget: f64) -> Self {
+    pub(super) fn new(
+        session: &Session,
+        discovery: &Discovery,
+        budget: f64,
+        otlp: Option<otlp::Report>,
+    ) -> Self {
         let managed = Vec::from_iter(session.processes().map(|it| Process::of(&it)));
         let skipped = discovery.known.values().filter_map(|known| {
             Some(Process::new(known.info.as_ref()?, SKIPPED, Some(known.refusal.as_deref()?)))
@@ -138,6 +146,7 @@ impl Status {
             links: session.link_kind().name().to_owned(),
             budget,
             hit_cost_ns: session.costs().trap_ns.round(),
+            otlp,
             processes: managed.iter().cloned().chain(skipped).collect(),
         }
     }
@@ -149,6 +158,7 @@ impl Status {
             "{links} links, {hit_cost_ns} ns a trap, a budget of {}%",
             (budget * 1e4).round() / 100.0
         )?;
+        self.otlp.iter().try_for_each(|report| writeln!(out, "{report}"))?;
         let mut row = |[pid, name, state, coverage, overhead, calls, live, reason]: [&str; 8]| {
             let line = format!(
                 "{pid:>8}  {name:<16} {state:<8} {coverage:>8} {overhead:>8} {calls:>14} {live:>10}  {reason}"

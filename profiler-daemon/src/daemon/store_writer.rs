@@ -13,6 +13,7 @@ use profiler_profile::symbolize::{Profile, Symbolizer};
 
 use super::config::Config;
 use super::metrics::{Registry, SiteMetrics};
+use super::otlp;
 use super::store::{Backlog, Store};
 use crate::sink::{Jobs, Sink};
 
@@ -39,6 +40,7 @@ struct StoreWriter {
     store: Store,
     backlog: Backlog,
     symbolizer: Symbolizer,
+    otlp: otlp::Encoder,
     config: Config,
     metrics: Arc<Mutex<Registry>>,
     merge_due: Option<Instant>,
@@ -48,13 +50,19 @@ struct StoreWriter {
     warning_due: Instant,
 }
 
-pub fn start(store: Store, config: &Config, metrics: &Arc<Mutex<Registry>>) -> Result<Sink<Job>> {
+pub fn start(
+    store: Store,
+    otlp: otlp::Encoder,
+    config: &Config,
+    metrics: &Arc<Mutex<Registry>>,
+) -> Result<Sink<Job>> {
     let (config, metrics) = (config.clone(), Arc::clone(metrics));
     Ok(Sink::start("store", move |jobs| {
         let writer = StoreWriter {
             store,
             backlog: Backlog::open(&config.fixed.runtime_dir, jobs.queued_bytes.clone()),
             symbolizer: Symbolizer::new(config.fixed.debug_dirs.clone()),
+            otlp,
             config,
             metrics,
             merge_due: Some(Instant::now()),
@@ -131,6 +139,7 @@ impl StoreWriter {
             _ => self.config.interval.min(MERGE_AFTER),
         };
         self.merge_by(Instant::now() + wait);
+        self.otlp.export(snapshot);
         self.count_failure(written)
     }
 

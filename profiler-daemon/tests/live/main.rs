@@ -37,6 +37,7 @@ mod llvm;
 mod memory;
 mod moved_code;
 mod other_tools;
+mod otlp;
 mod page_evidence;
 mod placed_blocks;
 mod plugins;

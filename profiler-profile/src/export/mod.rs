@@ -3,6 +3,7 @@
 mod accesses;
 mod folder;
 mod indexed;
+pub mod otlp;
 mod pprof;
 mod raw;
 

@@ -22,7 +22,7 @@ use crate::symbolize::demangle;
 const VERSION: u32 = 1;
 
 /// The members of a process or a context that are null for a profile imported from LLVM's files.
-const NOT_IMPORTED: [&str; 32] = [
+const NOT_IMPORTED: [&str; 34] = [
     "pid",
     "uid",
     "inner_pid",
@@ -52,6 +52,8 @@ const NOT_IMPORTED: [&str; 32] = [
     "peak_bytes",
     "censored_count",
     "censored_bytes",
+    "earlier_count",
+    "earlier_bytes",
     "short_lived_bytes",
     "sizes",
     "lifetimes_us",

@@ -13,6 +13,8 @@ pub struct Totals {
     pub peak_bytes: u64,
     pub censored_count: u64,
     pub censored_bytes: u64,
+    pub earlier_count: u64,
+    pub earlier_bytes: u64,
 }
 
 impl Totals {
@@ -30,6 +32,8 @@ impl Totals {
             peak_bytes: self.peak_bytes.saturating_add(stats.peak_bytes),
             censored_count: self.censored_count.saturating_add(uncertainty.censored_count),
             censored_bytes: self.censored_bytes.saturating_add(uncertainty.censored_bytes),
+            earlier_count: self.earlier_count.saturating_add(uncertainty.earlier_count),
+            earlier_bytes: self.earlier_bytes.saturating_add(uncertainty.earlier_bytes),
         }
     }
 }

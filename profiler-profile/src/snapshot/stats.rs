@@ -61,6 +61,11 @@ pub struct Uncertainty {
     pub gap_count_margin: u64,
     #[prost(uint64, tag = "7")]
     pub gap_bytes_margin: u64,
+    /// Blocks that were allocated before the recording began, and were found in the shim's table.
+    #[prost(uint64, tag = "8")]
+    pub earlier_count: u64,
+    #[prost(uint64, tag = "9")]
+    pub earlier_bytes: u64,
     /// Blocks that come from LLVM's files.
     #[prost(uint64, tag = "20")]
     pub imported_count: u64,
@@ -82,6 +87,8 @@ impl Uncertainty {
         self.live_bytes_variance += other.live_bytes_variance;
         self.gap_count_margin = self.gap_count_margin.saturating_add(other.gap_count_margin);
         self.gap_bytes_margin = self.gap_bytes_margin.saturating_add(other.gap_bytes_margin);
+        self.earlier_count = self.earlier_count.saturating_add(other.earlier_count);
+        self.earlier_bytes = self.earlier_bytes.saturating_add(other.earlier_bytes);
         self.imported_count = self.imported_count.saturating_add(other.imported_count);
         self.uncounted_count = self.uncounted_count.saturating_add(other.uncounted_count);
     }

@@ -31,6 +31,11 @@ pub(super) fn parse(text: &str) -> Result<Layer> {
     };
     // Quoting the line reveals characters that are invisible or that look like a space.
     let quote = |error: toml::de::Error| {
+        let mut settings = text.lines().take(line_of(&error)).filter(|it| !it.starts_with('#'));
+        // From there on, a line may hold a secret.
+        if settings.any(|it| it.to_lowercase().contains("otlp")) {
+            return describe(error);
+        }
         let line = text.lines().nth(line_of(&error) - 1).unwrap_or_default();
         anyhow!("{}, in {:?}", describe(error), String::from_iter(line.chars().take(80)))
     };

@@ -12,10 +12,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use profiler_capture::allocators::FunctionSpec;
 use profiler_capture::{CaptureConfig, HostLimits, Policy};
+use profiler_profile::export::otlp::MAX_USER_LABELS;
 use profiler_profile::labels::{self, Key, Label, LabelRule, Labels};
 use profiler_profile::snapshot::{ColdRule, WrapperNames};
 use regex_lite::Regex;
 
+use super::otlp::{self, Compression, Secret};
 use super::selection::{Rules, Selection};
 use super::store::{MergeUser, MergeUsers, Retention};
 use crate::own_labels;
@@ -24,6 +26,11 @@ use values::{
 };
 
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
+
+const OTLP: &str = "OTLP (the OTEL_EXPORTER_OTLP_* variables work too)";
+
+/// The queue for OTLP gets one part in this many of `max_size`.
+const OTLP_QUEUE_SHARE: u64 = 8;
 
 /// The settings from one source, either the flags or the file. A key in the file is its flag's name
 /// with underscores.
@@ -102,6 +109,28 @@ pub struct Layer {
     #[arg(skip)]
     #[serde(deserialize_with = "values::list")]
     allocator: Vec<FunctionSpec>,
+    /// Send profiles to this receiver of OTLP over HTTP, such as http://localhost:4318
+    #[arg(long, value_name = "URL", help_heading = OTLP)]
+    otlp_endpoint: Option<Secret>,
+    /// Send this header; give a secret in the file or in OTEL_EXPORTER_OTLP_HEADERS, since `ps` shows flags
+    #[arg(long, alias = "otlp-header", value_name = "NAME=VALUE", help_heading = OTLP)]
+    #[serde(deserialize_with = "values::pairs")]
+    otlp_headers: Vec<Secret>,
+    /// Trust only the authorities in this PEM file [default: those of the system]
+    #[arg(long, value_name = "FILE", help_heading = OTLP)]
+    otlp_certificate: Option<PathBuf>,
+    /// Show the receiver the certificate in this PEM file
+    #[arg(long, value_name = "FILE", help_heading = OTLP)]
+    otlp_client_certificate: Option<PathBuf>,
+    /// The PEM file with that certificate's key
+    #[arg(long, value_name = "FILE", help_heading = OTLP)]
+    otlp_client_key: Option<PathBuf>,
+    /// How long a first attempt waits for the receiver [default: 10s]
+    #[arg(long, value_name = "TIME", help_heading = OTLP)]
+    otlp_timeout: Option<Interval>,
+    /// How requests are compressed [default: none]
+    #[arg(long, value_name = "KIND", help_heading = OTLP)]
+    otlp_compression: Option<Compression>,
     #[command(
         flatten,
         next_help_heading = "Selection (a process must match one rule of each kind that is given)"
@@ -144,6 +173,8 @@ pub struct Config {
     pub pprof: bool,
     pub wrappers: WrapperNames,
     pub selection: Selection,
+    pub otlp: Option<otlp::Settings>,
+    pub otlp_queue_bytes: u64,
 }
 
 /// The settings that change only with a restart.
@@ -167,7 +198,7 @@ pub struct Sources {
 impl Sources {
     pub fn read(&self) -> Result<Config> {
         let file = self.file.as_deref().map(file::read).transpose()?;
-        let config = resolve(self.flags.clone(), file.unwrap_or_default());
+        let config = resolve(self.flags.clone(), file.unwrap_or_default())?;
         config.check_label_keys()?;
         Ok(config)
     }
@@ -184,6 +215,11 @@ impl Config {
             let nearest = nearest.unwrap_or_default();
             ensure!(nearest == key, "no process has the label {key:?}; the nearest is {nearest:?}");
         }
+        let own = labels.keys().filter(|it| !labels::BUILT_IN.contains(&it.as_str())).count();
+        ensure!(
+            self.otlp.is_none() || own <= MAX_USER_LABELS,
+            "there are {own} labels of your own, and OTLP profiles have room for {MAX_USER_LABELS}"
+        );
         let mut names = Vec::from(["le", "part", "site"].map(String::from));
         for name in group_by.iter().map(Key::with_underscores) {
             ensure!(
@@ -196,7 +232,24 @@ impl Config {
     }
 }
 
-fn resolve(flags: Layer, file: Layer) -> Config {
+impl Layer {
+    fn otlp(&self) -> otlp::Given {
+        otlp::Given {
+            endpoint: self.otlp_endpoint.clone().filter(|it| !it.0.is_empty()),
+            has_whole_url: false,
+            headers: self.otlp_headers.clone(),
+            certificate: self.otlp_certificate.clone(),
+            client_certificate: self.otlp_client_certificate.clone(),
+            client_key: self.otlp_client_key.clone(),
+            timeout: self.otlp_timeout.as_ref().map(|it| it.0),
+            compression: self.otlp_compression,
+        }
+    }
+}
+
+fn resolve(flags: Layer, file: Layer) -> Result<Config> {
+    let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
+    let otlp = otlp::Settings::resolve(flags.otlp(), &variable, file.otlp())?;
     macro_rules! given {
         ($key:ident) => {
             flags.$key.or(file.$key).map(|value| value.0)
@@ -219,7 +272,11 @@ fn resolve(flags: Layer, file: Layer) -> Config {
     };
     let mut wrappers = names(file.wrapper, file.not_wrapper);
     wrappers.extend(&names(flags.wrapper, flags.not_wrapper));
-    Config {
+    let max_size: u64 = given!(max_size).unwrap_or(1 << 30);
+    let otlp_queue_bytes = if otlp.is_some() { max_size / OTLP_QUEUE_SHARE } else { 0 };
+    Ok(Config {
+        otlp,
+        otlp_queue_bytes,
         fixed: Fixed {
             listen: given!(listen).unwrap_or(([127, 0, 0, 1], 9477).into()),
             state_dir: flags.state_dir.or(file.state_dir).unwrap_or("/var/lib/memprofd".into()),
@@ -242,7 +299,7 @@ fn resolve(flags: Layer, file: Layer) -> Config {
             links_per_file: given!(max_links).unwrap_or(32),
         },
         retention: Retention {
-            max_bytes: given!(max_size).unwrap_or(1 << 30),
+            max_bytes: max_size - otlp_queue_bytes,
             max_age: given!(max_age).unwrap_or(Duration::from_hours(7 * 24)),
         },
         merge_users: MergeUsers::new(match flags.merge_users.is_empty() {
@@ -255,5 +312,5 @@ fn resolve(flags: Layer, file: Layer) -> Config {
             select: flags.select.over(file.select),
             exclude: Rules { comm, exe, cgroup, unit, uid, label }.and(file.exclude),
         },
-    }
+    })
 }

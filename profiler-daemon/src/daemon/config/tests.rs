@@ -3,7 +3,7 @@ use super::*;
 const SHIPPED: &str = include_str!("../../../../systemd/memprofd.toml");
 
 fn config(text: &str) -> String {
-    format!("{:?}", resolve(Layer::default(), file::parse(text).unwrap()))
+    format!("{:?}", resolve(Layer::default(), file::parse(text).unwrap()).unwrap())
 }
 
 fn error(text: &str) -> String {
@@ -63,13 +63,40 @@ fn a_user_is_given_by_name_or_uid() {
     assert_eq!(config("merge_users = ['root', 'first']"), config("merge_users = ['first', 0]"));
     assert_ne!(config("merge_users = 'root'"), config(""));
     let flags = Layer { merge_users: vec![MergeUser::All], ..Layer::default() };
-    let users = resolve(flags, file::parse("merge_users = 7").unwrap()).merge_users;
+    let users = resolve(flags, file::parse("merge_users = 7").unwrap()).unwrap().merge_users;
     assert_eq!(users, MergeUsers::new(&[MergeUser::All]));
 }
 
 #[test]
 fn a_flag_wins_over_the_file() {
     let flags = Layer { budget: Some("3%".parse().unwrap()), ..Layer::default() };
-    let config = resolve(flags, file::parse("budget = '2%'\ninterval = '5s'").unwrap());
+    let config = resolve(flags, file::parse("budget = '2%'\ninterval = '5s'").unwrap()).unwrap();
     assert_eq!((config.policy.budget, config.interval), (Some(0.03), Duration::from_secs(5)));
+}
+
+#[test]
+fn labels_are_a_list_or_a_table_with_dotted_keys() {
+    let list = config("label = ['a.b=c', 'd=1', 'e=true']");
+    assert_ne!(list, config(""));
+    assert_eq!(config("[label]\na.b = 'c'\n'd' = 1\ne = true"), list);
+    assert!(error("label = { version = 1.10 }").contains("quoted"));
+}
+
+#[test]
+fn no_error_quotes_a_line_that_may_hold_a_secret() {
+    for text in [
+        "otlp_headers = ['a=hunter2'",
+        "[otlp_headers]\nAuthorization = Bearer hunter2",
+        "otlp_headers = [\n  a=hunter2,\n]",
+        "otlp_header = 'a=hunter2'",
+        "OTEL_EXPORTER_OTLP_HEADERS=a=hunter2",
+        "otlp_endpoint = https://u:hunter2@a",
+    ] {
+        assert!(
+            error(text).contains("line ") && !error(text).contains("hunter2"),
+            "{}",
+            error(text)
+        );
+    }
+    assert!(!config("otlp_endpoint = 'http://a'\notlp_headers = 'a=hunter2'").contains("hunter2"));
 }

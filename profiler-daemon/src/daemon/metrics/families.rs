@@ -12,6 +12,7 @@ use prometheus::proto::{
 };
 
 use super::{Process, Registry, sharing, top_sites};
+use crate::daemon::otlp;
 
 type Pairs<'a> = [(&'a str, &'a str)];
 
@@ -123,6 +124,7 @@ impl Registry {
         }
         out.prefix = "";
         self.add_host(&mut out);
+        self.host.otlp.iter().for_each(|report| add_otlp(&mut out, report));
         add_own_process(&mut out);
         let families =
             Vec::from_iter(out.all.into_values().filter(|it| !it.get_metric().is_empty()));
@@ -161,6 +163,22 @@ impl Registry {
         out.counter("memprofd_lost_events_total", "Events that are missing from profiles.")
             .add_each(&[], "cause", self.losses.by_cause());
     }
+}
+
+fn add_otlp(out: &mut Families, report: &otlp::Report) {
+    out.counter("memprofd_otlp_sent_profiles_total", "Profiles that the receiver has accepted.")
+        .add(&[], report.sent as f64);
+    out.gauge("memprofd_otlp_queued_profiles", "Profiles that wait to be sent.")
+        .add(&[], report.queued as f64);
+    out.counter("memprofd_otlp_dropped_profiles_total", "Profiles that were given up.").add_each(
+        &[],
+        "cause",
+        report.dropped.iter().map(|(cause, &count)| (&**cause, count)),
+    );
+    out.counter("memprofd_otlp_retries_total", "Requests that failed, and are sent again.")
+        .add(&[], report.retries as f64);
+    out.counter("memprofd_otlp_unanswered_total", "Retries of requests that may have arrived.")
+        .add(&[], report.unanswered as f64);
 }
 
 fn add_totals(out: &mut Families, labels: &Pairs, totals: &AllocationTotals) {

@@ -64,6 +64,7 @@ pub struct Host {
     pub states: [u64; 3],
     pub write_failures: u64,
     pub store_bytes: u64,
+    pub otlp: Option<super::otlp::Report>,
 }
 
 pub struct Registry {

@@ -8,6 +8,7 @@ mod ledger;
 pub mod llvm;
 mod process;
 mod profile;
+mod receiver;
 mod service;
 mod terminal;
 
@@ -18,5 +19,6 @@ pub use lab::{Lab, NOBODY, Recording, memprofd};
 pub use ledger::Ledger;
 pub use process::{Finished, PATIENCE, Process, maps, maps_ring, poll_every, run, until};
 pub use profile::{Context, Frame, Profile};
+pub use receiver::{Received, Receiver};
 pub use service::Service;
 pub use terminal::Terminal;

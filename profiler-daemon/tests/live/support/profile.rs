@@ -29,6 +29,7 @@ pub struct Profile {
     #[serde(deserialize_with = "nullable")]
     pub mapped_bytes: Option<u64>,
     pub live_bytes: u64,
+    pub earlier_bytes: u64,
     pub ending: String,
     pub exec_count: u32,
     pub inner_pid: u32,

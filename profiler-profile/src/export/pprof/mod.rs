@@ -16,12 +16,15 @@ use crate::labels::Labels;
 use crate::snapshot::{Capture, ContextStats, Frame, MergedContext, Place, Segment, View};
 use crate::symbolize::demangle;
 
-const SAMPLE_TYPES: [(&str, &str); 4] = [
+pub(super) const SAMPLE_TYPES: [(&str, &str); 4] = [
     ("alloc_objects", "count"),
     ("alloc_space", "bytes"),
     ("inuse_objects", "count"),
     ("inuse_space", "bytes"),
 ];
+
+/// Pyroscope and Parca name a profile by this too, and know Go's as a heap profile.
+pub(super) const PERIOD_TYPE: (&str, &str) = ("space", "bytes");
 
 /// How many locations or samples are held before they are written.
 const BATCH: usize = 256;
@@ -64,8 +67,8 @@ impl<W: Write> PprofWriter<W> {
             let sample_type = ValueType { kind: writer.string(kind), unit: writer.string(unit) };
             writer.unwritten.sample_type.push(sample_type);
         }
-        // Pyroscope and Parca name a profile by these too, and know Go's as a heap profile.
-        let period_type = ValueType { kind: writer.string("space"), unit: writer.string("bytes") };
+        let (kind, unit) = PERIOD_TYPE;
+        let period_type = ValueType { kind: writer.string(kind), unit: writer.string(unit) };
         // The values are not to be scaled, since estimates are so already.
         (writer.unwritten.period_type, writer.unwritten.period) = (Some(period_type), 1);
         writer
@@ -104,9 +107,7 @@ impl<W: Write> PprofWriter<W> {
         labels.extend(more_labels.iter().map(|(key, text)| self.label(key, text)));
         for contexts in view.contexts.chunks(BATCH) {
             for context in contexts {
-                let ContextStats { mib, live_count, live_bytes, .. } = context.stats();
-                let values =
-                    adjust(context, [mib.alloc_count, mib.total_size, *live_count, *live_bytes]);
+                let values = adjust(context, values_of(context.stats()));
                 let truncation =
                     context.truncation().map(|truncation| self.label("cut", truncation.name()));
                 self.unwritten.sample.push(Sample {
@@ -235,6 +236,11 @@ impl<W: Write> PprofWriter<W> {
     }
 }
 
-fn signed(value: u64) -> i64 {
+/// In the order of [`SAMPLE_TYPES`].
+pub(super) fn values_of(stats: &ContextStats) -> [u64; 4] {
+    [stats.mib.alloc_count, stats.mib.total_size, stats.live_count, stats.live_bytes]
+}
+
+pub(super) fn signed(value: u64) -> i64 {
     value.try_into().unwrap_or(i64::MAX)
 }
