@@ -10,6 +10,7 @@ use profiler_profile::labels::{self, LabelRule};
 use super::options::{CaptureOptions, DaemonAddress, Format};
 use crate::daemon::config::{Layer, Sources};
 use crate::daemon::control::{Client, Reply, Request};
+use crate::own_labels;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -46,6 +47,8 @@ pub struct StatusArguments {
 pub fn status(arguments: StatusArguments) -> Result<()> {
     let mut status =
         Client::connect(&arguments.daemon.runtime_dir)?.status(Duration::from_secs(30))?;
+    let known = status.processes.iter().flat_map(|it| it.labels.keys());
+    own_labels::check_keys(arguments.select_label.iter().map(|it| &it.0), known)?;
     status.processes.retain(|process| {
         (arguments.pids.is_empty() || arguments.pids.contains(&process.pid))
             && labels::verdicts(&arguments.select_label, &process.labels).all(|matches| matches)

@@ -121,7 +121,7 @@ fn deltas_add_up_across_an_outage_a_restart_and_a_kill() {
         let sent = ["alloc_objects/count", "alloc_space/bytes"].map(|kind| sum(&all, kind));
         eprintln!("{} profiles add up to {sent:?}; the truth is {truth:?}", all.len());
         assert_eq!(sent, [truth.alloc_count, truth.alloc_bytes]);
-        assert!(all.iter().all(|it| it.by_leaf.keys().eq(["site_kept"])));
+        assert!(all.iter().flat_map(|it| it.by_leaf.keys()).all(|it| it == "site_kept"));
     }
 }
 

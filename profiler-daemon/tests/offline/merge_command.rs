@@ -264,6 +264,10 @@ fn a_build_id_pools_each_hosts_evidence_of_that_build_once() {
     // An older copy of one host, and a host that has left out every user.
     store("yesterday/c0ffee".into(), 3, 1);
     std::fs::create_dir_all(dir.path("hosts/11/builds/c0ffee/users")).unwrap();
+    std::fs::rename(dir.path("hosts/7"), dir.path("mounted")).unwrap();
+    for (target, link) in [("mounted", "hosts/7"), ("hosts", "hosts/loop")] {
+        std::os::unix::fs::symlink(dir.path(target), dir.path(link)).unwrap();
+    }
     std::fs::write(dir.path("app.c"), "int main(void) {}").unwrap();
     dir.0.run("gcc app.c -o app -Wl,--build-id=0xc0ffee");
 
@@ -276,6 +280,11 @@ fn a_build_id_pools_each_hosts_evidence_of_that_build_once() {
         let merged = dir.0.indexed("out.profdata");
         assert_eq!((bytes(&merged), cold_bytes(&merged)), (all, cold), "{arguments}");
     }
+    let log = dir.run("merge hosts --build-id app -o out").stderr;
+    assert_has(
+        &String::from_utf8(log).unwrap(),
+        &["11/builds/c0ffee\" is left out", "profiles 10,"],
+    );
     assert_has(&dir.error_of("merge hosts --build-id c0ff -o out"), &["no host has", "c0ff;"]);
 }
 

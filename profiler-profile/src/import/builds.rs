@@ -1,5 +1,6 @@
 //! Finds each host's directory of one build, in copies of the daemon's store.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fs, io};
@@ -8,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::EVIDENCE_EXTENSION;
 use crate::elf::ElfFile;
-use crate::terminal::wording::counted;
 
 /// In lower-case hexadecimal digits, as a build's directory is named.
 #[derive(Clone, Debug)]
@@ -35,22 +35,36 @@ impl FromStr for BuildId {
 impl BuildId {
     /// The directories at or under `paths` that hold a merged profile of this build.
     pub fn folders_under(&self, paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
-        let (mut unvisited, mut found, mut others) = (paths.to_vec(), Vec::new(), Vec::new());
+        let (mut unvisited, mut visited) = (paths.to_vec(), BTreeSet::new());
+        let (mut found, mut other) = (Vec::new(), None);
         while let Some(folder) = unvisited.pop() {
+            let cannot_list = || format!("cannot list {folder:?}");
+            let real = fs::canonicalize(&folder).with_context(cannot_list)?;
+            let is_wanted = real.ends_with(&self.0) || folder.ends_with(&self.0);
             let has = |extension| folder.join("merged").with_extension(extension).exists();
+            // Links are followed, and may loop.
+            if !visited.insert(real) {
+                continue;
+            }
             if has(EVIDENCE_EXTENSION) || has("profdata") {
-                let is_wanted =
-                    fs::canonicalize(&folder)?.ends_with(&self.0) || folder.ends_with(&self.0);
-                if is_wanted { &mut found } else { &mut others }.push(folder);
+                if is_wanted {
+                    found.push(folder)
+                } else {
+                    other = Some(folder)
+                }
+                continue;
+            }
+            let (inside, wanted) = (subfolders(&folder).with_context(cannot_list)?, &self.0);
+            // The user may have named the folder of all copies after the build too.
+            if is_wanted
+                && (inside.is_empty() || folder.ends_with(Path::new("builds").join(wanted)))
+            {
+                log::warn!("{folder:?} is left out, since it has no merged profile");
             } else {
-                let inside =
-                    subfolders(&folder).with_context(|| format!("cannot list {folder:?}"))?;
                 unvisited.extend(inside);
             }
         }
-        let other = others.first().map_or(String::new(), |first| {
-            format!("; there is only {first:?}, among {}", counted(others.len() as u64, "other"))
-        });
+        let other = other.map_or(String::new(), |it| format!("; another build is in {it:?}"));
         ensure!(
             !found.is_empty(),
             "no host has a merged profile in a folder named {}{other}",
@@ -60,20 +74,11 @@ impl BuildId {
     }
 }
 
-/// Follows no link but that to a store's `builds`, since others could loop.
+/// Of a whole store, only `builds`.
 fn subfolders(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut all = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        if entry.file_name() == "builds"
-            && entry.path().is_dir()
-            && folder.join("profiles").is_dir()
-        {
-            return Ok(vec![entry.path()]);
-        }
-        if entry.file_type()?.is_dir() {
-            all.push(entry.path());
-        }
+    if folder.join("builds").is_dir() && folder.join("profiles").is_dir() {
+        return Ok(vec![folder.join("builds")]);
     }
-    Ok(all)
+    let all = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
+    all.filter(|path: &io::Result<PathBuf>| path.as_ref().map_or(true, |it| it.is_dir())).collect()
 }

@@ -39,7 +39,7 @@ pub(super) fn parse(text: &str) -> Result<Layer> {
         let line = text.lines().nth(line_of(&error) - 1).unwrap_or_default();
         anyhow!("{}, in {:?}", describe(error), String::from_iter(line.chars().take(80)))
     };
-    text.parse::<toml::Table>().map_err(quote)?;
+    let table = text.parse::<toml::Table>().map_err(quote)?;
     // Check the version first, since a newer file may have keys that are unknown here.
     let Versioned { version } = toml::from_str(text).map_err(describe)?;
     let version = version.map_or(VERSION, |it| it.0);
@@ -47,7 +47,24 @@ pub(super) fn parse(text: &str) -> Result<Layer> {
         version <= VERSION,
         "it has version {version}, and this memprofd reads up to version {VERSION}: upgrade memprofd"
     );
+    refuse_misplaced_keys(&table)?;
     toml::from_str(text).map_err(describe)
+}
+
+/// A setting that is appended to a file falls into its last table. These two take any key, and a
+/// secret header would then be stored and sent as a label.
+fn refuse_misplaced_keys(file: &toml::Table) -> Result<()> {
+    for name in ["label", "otlp_headers"] {
+        for (key, value) in file.get(name).and_then(toml::Value::as_table).into_iter().flatten() {
+            let alone = toml::Table::from_iter([(key.clone(), value.clone())]).try_into::<Layer>();
+            let is_unknown = alone.is_err_and(|it| it.message().starts_with("unknown field"));
+            ensure!(
+                (is_unknown && !key.starts_with("otlp")) || key == "version",
+                "{key:?} is in the table [{name}]; move it above the first table"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Turns serde's "unknown field `a`, expected one of `b`, `c`" into a hint at the nearest key.

@@ -205,16 +205,10 @@ impl Sources {
 }
 
 impl Config {
-    /// A mistyped key would silently select, exclude or group nothing.
     fn check_label_keys(&self) -> Result<()> {
         let Fixed { labels, group_by, .. } = &self.fixed;
-        let known = || labels::BUILT_IN.into_iter().chain(labels.keys().map(String::as_str));
         let rules = self.selection.select.label.iter().chain(&self.selection.exclude.label);
-        for Key(key) in rules.map(|it| &it.0).chain(group_by) {
-            let nearest = known().max_by_key(|it| (strsim::jaro_winkler(it, key) * 1e6) as u32);
-            let nearest = nearest.unwrap_or_default();
-            ensure!(nearest == key, "no process has the label {key:?}; the nearest is {nearest:?}");
-        }
+        own_labels::check_keys(rules.map(|it| &it.0).chain(group_by), labels.keys())?;
         let own = labels.keys().filter(|it| !labels::BUILT_IN.contains(&it.as_str())).count();
         ensure!(
             self.otlp.is_none() || own <= MAX_USER_LABELS,

@@ -80,6 +80,12 @@ fn labels_are_a_list_or_a_table_with_dotted_keys() {
     assert_ne!(list, config(""));
     assert_eq!(config("[label]\na.b = 'c'\n'd' = 1\ne = true"), list);
     assert!(error("label = { version = 1.10 }").contains("quoted"));
+    assert!(error("label = [{ name = 'a', value = 'b' }]").contains("KEY=VALUE"));
+    for text in
+        ["[label]\notlp_headers = 'a=b'", "[label]\nbudget = 1", "[otlp_headers]\npprof = true"]
+    {
+        assert!(error(text).contains("move it above"), "{text}");
+    }
 }
 
 #[test]

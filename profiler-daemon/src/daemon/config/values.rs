@@ -92,6 +92,9 @@ pub fn pairs<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
 
 fn pair_texts<E: Error>(key: Option<&str>, value: toml::Value) -> Result<Vec<String>, E> {
     let lists: Result<Vec<_>, E> = match value {
+        toml::Value::Array(values) if values.iter().any(toml::Value::is_table) => {
+            Err(E::custom("write a list of \"KEY=VALUE\", or one table"))
+        }
         toml::Value::Array(values) => values.into_iter().map(|it| pair_texts(key, it)).collect(),
         toml::Value::Table(table) => (table.into_iter())
             .map(|(last, it)| {

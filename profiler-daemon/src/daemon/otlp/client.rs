@@ -5,19 +5,20 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceResponse;
-use profiler_profile::terminal::wording::escaped;
+use opentelemetry_proto::tonic::collector::profiles::v1development::{
+    ExportProfilesPartialSuccess, ExportProfilesServiceResponse,
+};
 use prost::Message;
 use ureq::http::{Response, StatusCode, header};
 use ureq::{Agent, Body, SendBody};
 
+use super::redact::redacted;
 use super::settings::{Compression, Settings};
 
 /// The longest that one request is waited for.
 pub const MAX_PATIENCE: Duration = Duration::from_secs(300);
 
 const MAX_ANSWER_BYTES: u64 = 64 << 10;
-const MAX_MESSAGE_CHARS: usize = 300;
 const PROTOBUF: &str = "application/x-protobuf";
 
 pub struct Client {
@@ -82,7 +83,7 @@ impl Client {
             Err(error) if unsent.is_empty() => (Outcome::Unanswered, format!("no answer: {error}")),
             Err(error) => (Outcome::Retry(None), format!("{error}{}", self.advice(&error))),
         };
-        (outcome, (!message.is_empty()).then(|| self.safe_to_show(message)))
+        (outcome, (!message.is_empty()).then(|| redacted(message, &self.settings)))
     }
 
     /// The unit's filter drops packets, which looks like a host that is down.
@@ -99,20 +100,6 @@ impl Client {
             false => "",
         }
     }
-
-    /// A receiver may quote what it was sent, such as a token that it does not know.
-    fn safe_to_show(&self, mut message: String) -> String {
-        let Settings { url, headers, .. } = &self.settings;
-        let user = url.authority().and_then(|it| Some(it.as_str().rsplit_once('@')?.0));
-        let basic = user.map(|it| base64::Engine::encode(&base64::prelude::BASE64_STANDARD, it));
-        let texts = headers.values().flat_map(|it| it.to_str()).chain(user).chain(url.query());
-        let words =
-            texts.chain(basic.as_deref()).flat_map(|it| it.split([' ', ':', '&', '=', ',', ';']));
-        let mut words = Vec::from_iter(words.filter(|it| it.len() >= 4));
-        words.sort_by_key(|it| std::cmp::Reverse(it.len()));
-        words.into_iter().for_each(|word| message = message.replace(word, "***"));
-        escaped(&String::from_iter(message.trim().chars().take(MAX_MESSAGE_CHARS)))
-    }
 }
 
 fn is_loopback(settings: &Settings) -> bool {
@@ -125,21 +112,18 @@ fn judge(response: Response<Body>) -> (Outcome, String) {
     let (head, body) = response.into_parts();
     let text_of = |name| head.headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or_default();
     let mut bytes = Vec::new();
-    let _judged_by_its_start = body.into_reader().take(MAX_ANSWER_BYTES).read_to_end(&mut bytes);
+    let read = body.into_reader().take(MAX_ANSWER_BYTES).read_to_end(&mut bytes);
     if head.status.is_success() {
-        let is_json = text_of(header::CONTENT_TYPE).contains("json");
-        return match ExportProfilesServiceResponse::decode(&*bytes).map(|it| it.partial_success) {
+        // The receiver may have taken it, so it is not sent again.
+        let unconfirmed = |why| (Outcome::Unconfirmed, format!("{}, but {why}", head.status));
+        return match read.map(|_| success(text_of(header::CONTENT_TYPE), &bytes)) {
             Ok(Some(it)) if it.rejected_profiles > 0 => (
                 Outcome::Accepted { rejected: it.rejected_profiles as u64 },
                 format!("some profiles were rejected: {}", it.error_message),
             ),
-            Ok(it) => (Outcome::Accepted { rejected: 0 }, it.unwrap_or_default().error_message),
-            Err(_) if is_json && !bytes.windows(8).any(|it| it == b"rejected") => {
-                (Outcome::Accepted { rejected: 0 }, String::new())
-            }
-            Err(_) => {
-                (Outcome::Unconfirmed, format!("{}, but the body is not OTLP's", head.status))
-            }
+            Ok(Some(it)) => (Outcome::Accepted { rejected: 0 }, it.error_message),
+            Ok(None) => unconfirmed("the body is not OTLP's".into()),
+            Err(error) => unconfirmed(format!("the body is cut short: {error}")),
         };
     }
     let status = Status::decode(&*bytes).ok().filter(|it| !it.message.is_empty());
@@ -154,6 +138,18 @@ fn judge(response: Response<Body>) -> (Outcome, String) {
     (outcome, format!("{} {message}", head.status))
 }
 
+/// `None` if the body is not that of a success.
+fn success(content_type: &str, body: &[u8]) -> Option<ExportProfilesPartialSuccess> {
+    match body.trim_ascii() {
+        _ if content_type.contains("html") => None,
+        // Some receivers answer in JSON whatever they were sent.
+        b"{}" | br#"{"partialSuccess":{}}"# => Some(Default::default()),
+        _ => Some(
+            ExportProfilesServiceResponse::decode(body).ok()?.partial_success.unwrap_or_default(),
+        ),
+    }
+}
+
 /// It is a number of seconds, or a date.
 fn retry_after(text: &str) -> Option<Duration> {
     let until = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
@@ -162,8 +158,6 @@ fn retry_after(text: &str) -> Option<Duration> {
 
 #[cfg(test)]
 mod tests {
-    use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesPartialSuccess;
-
     use super::*;
 
     fn outcome(status: u16, retry_after: &str, body: &[u8]) -> Outcome {
@@ -182,7 +176,17 @@ mod tests {
                 ExportProfilesServiceResponse { partial_success: Some(partial) }.encode_to_vec();
             assert_eq!(outcome(200, "", &body), Outcome::Accepted { rejected });
         }
-        assert_eq!(outcome(200, "", b"<html>Log in</html>"), Outcome::Unconfirmed);
+    }
+
+    #[test]
+    fn a_success_that_is_cut_short_or_is_not_otlps_confirms_nothing() {
+        assert_eq!(outcome(200, "", br#"{"error":"unauthorized"}"#), Outcome::Unconfirmed);
+        assert!(success("text/html", b"").is_none() && success("", b"{}\n").is_some());
+        let unreadable = std::fs::File::open("/").unwrap();
+        assert_eq!(
+            judge(Response::new(Body::builder().reader(unreadable))).0,
+            Outcome::Unconfirmed
+        );
     }
 
     #[test]

@@ -4,6 +4,7 @@
 
 mod client;
 mod queue;
+mod redact;
 mod report;
 mod sender;
 mod settings;

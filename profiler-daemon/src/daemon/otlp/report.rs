@@ -49,7 +49,10 @@ impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let [queued, dropped] = [self.queued, self.dropped.values().sum()].map(number);
         let (sent, endpoint) = (counted(self.sent, "profile"), escaped(&self.endpoint));
-        write!(out, "{sent} sent to {endpoint}, {queued} queued, {dropped} dropped")?;
+        write!(
+            out,
+            "{sent} sent, {queued} queued and {dropped} dropped; the endpoint is {endpoint}"
+        )?;
         self.last_error.iter().try_for_each(|error| write!(out, "; {}", escaped(error)))
     }
 }

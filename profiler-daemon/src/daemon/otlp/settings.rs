@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use percent_encoding::percent_decode_str;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
 
-const PATH: &str = "/v1development/profiles";
+pub const PATH: &str = "/v1development/profiles";
 
 /// Text that is checked only where its errors can leave it out.
 #[derive(Clone, serde::Deserialize)]

@@ -14,6 +14,8 @@ pub struct Deltas(FxHashMap<u32, Sent>);
 struct Sent {
     started_unix_ns: u64,
     duration_ns: u64,
+    /// The duration at the last snapshot whose gaps were filled in.
+    estimated_ns: u64,
     /// The allocations and their bytes, by a hash of the stack.
     totals: FxHashMap<u64, [u64; 2]>,
 }
@@ -42,8 +44,12 @@ impl Deltas {
                 *sent += *total;
             }
         }
-        let span_ns = capture.duration_ns.saturating_sub(sent.duration_ns);
-        sent.duration_ns += span_ns;
+        let mut since_ns = std::mem::replace(&mut sent.duration_ns, capture.duration_ns);
+        // An estimate that follows lower bounds has what those have left out.
+        if !capture.coverage.is_understated {
+            since_ns = std::mem::replace(&mut sent.estimated_ns, capture.duration_ns);
+        }
+        let span_ns = capture.duration_ns.saturating_sub(since_ns);
         if capture.ending == Ending::Running {
             self.0.insert(pid, sent);
         }

@@ -60,12 +60,15 @@ pub fn requests(
     snapshot.contexts.retain(|it| values_of(&it.stats) != [0; 4]);
     let view = View::new(&snapshot);
     let mut contexts = view.contexts.iter().peekable();
-    while contexts.peek().is_some() {
+    for index in 0.. {
         let mut part = Part::new(&view);
         while let Some(context) = contexts.next_if(|_| part.has_room()) {
             part.add(context);
         }
-        send(part.finish(end_ns, span_ns, margins));
+        send(part.finish(end_ns, span_ns, margins, index == 0));
+        if contexts.peek().is_none() {
+            break;
+        }
         // Pyroscope takes profiles of one series and one millisecond for copies of each other.
         end_ns += MILLISECOND;
     }
@@ -127,10 +130,18 @@ impl<'a> Part<'a> {
         }
     }
 
-    fn finish(mut self, end_ns: u64, span_ns: u64, margins: Option<Margins>) -> Request {
+    /// The first part has the levels even without a sample, to tell of a heap that is empty now.
+    fn finish(
+        mut self,
+        end_ns: u64,
+        span_ns: u64,
+        margins: Option<Margins>,
+        is_first: bool,
+    ) -> Request {
         let (Snapshot { process, capture, losses, .. }, mut profiles) = (self.snapshot, Vec::new());
         let samples = std::mem::take(&mut self.samples).into_iter().enumerate();
-        for (kind, samples) in samples.filter(|it| !it.1.is_empty()) {
+        for (kind, samples) in samples.filter(|it| !it.1.is_empty() || (is_first && is_level(it.0)))
+        {
             let (basis, coverage) = (self.basis(kind), capture.coverage);
             let margin = margins.and_then(|it| {
                 [Some(it.alloc_count), Some(it.alloc_bytes), None, it.live_bytes][kind]

@@ -78,6 +78,25 @@ fn a_delta_covers_the_time_since_the_last_but_never_begins_too_long_ago() {
 }
 
 #[test]
+fn an_estimate_after_lower_bounds_covers_their_time_too() {
+    let mut sent = Deltas::default();
+    for (minutes, is_understated, span) in
+        [(1, false, 1), (2, true, 1), (3, true, 1), (4, false, 3), (5, false, 1)]
+    {
+        let mut snapshot = snapshot(&[minutes], minutes, 4);
+        snapshot.capture.coverage.is_understated = is_understated;
+        assert_eq!(export(snapshot, &mut sent)[0].1.duration_nano, span * MINUTE);
+    }
+}
+
+#[test]
+fn an_empty_heap_is_sent_as_levels_without_samples() {
+    let profiles = export(snapshot(&[], 1, 4), &mut Deltas::default());
+    let sizes = Vec::from_iter(profiles.iter().map(|it| (&*it.0, it.1.samples.len())));
+    assert_eq!(sizes, [("inuse_objects", 0), ("inuse_space", 0)]);
+}
+
+#[test]
 fn a_large_profile_is_split_and_loses_nothing() {
     let mut few_names = snapshot(&[3; 200], 1, 4);
     let pairs = (0..200).flat_map(|a| (0..200).map(move |b| [a, b]));
