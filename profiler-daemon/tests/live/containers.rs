@@ -40,6 +40,25 @@ fn a_target_on_overlayfs_with_its_own_libc_and_namespaces_is_profiled_from_outsi
 }
 
 #[test]
+fn the_symbolizer_stays_inside_a_limit_that_would_kill_its_whole_container() {
+    let lab = Lab::new();
+    let program = lab.build("g++", "wrapped_containers.cc");
+    let finds_lines = |kills_all: &str, limit: &str| {
+        let script = format!(
+            r#"mount -t tmpfs none /sys/fs/cgroup; cd /sys/fs/cgroup
+            echo {kills_all} >memory.oom.group; echo {limit} >memory.max; exec "$@""#
+        );
+        let mut doctor = Command::new("unshare");
+        doctor.args(["--mount", "sh", "-ec", &script, "sh"]).arg(memprofd().get_program());
+        run(doctor.arg("doctor").arg(&program)).stdout.contains("ok       debug info")
+    };
+    assert!(!finds_lines("1", "1048576"));
+    assert!(
+        finds_lines("0", "1048576") && finds_lines("1", "max") && finds_lines("1", "2147483648")
+    );
+}
+
+#[test]
 fn equal_inode_numbers_on_two_file_systems_are_not_confused() {
     let lab = Lab::new();
     lab.build_with("gcc", "functions.c", &["-static"]);

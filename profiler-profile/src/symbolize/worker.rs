@@ -66,12 +66,21 @@ fn confine(memory_bytes: u64) -> Result<()> {
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     // Unlike the limit on address space, this one leaves out the mapped files.
     let limit = memory_bytes.min(getrlimit(Resource::RLIMIT_DATA)?.0);
+    let limit = container_limit().map_or(limit, |bytes| limit.min(bytes / 2));
     setrlimit(Resource::RLIMIT_DATA, limit, limit)?;
     // Ask the OOM killer to take the worker first. This is optional, since /proc may be read-only.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     // The limit does not hold for a core that is piped, and exec has undone the parent's setting.
     prctl::set_dumpable(false)?;
     Ok(())
+}
+
+/// The memory limit of a container in which the OOM killer takes all processes together, as it does
+/// in Kubernetes. There a large debug file could end the daemon, and again after each restart.
+fn container_limit() -> Option<u64> {
+    let setting = |name| std::fs::read_to_string(format!("/sys/fs/cgroup/memory.{name}")).ok();
+    setting("oom.group").filter(|it| it.trim() == "1")?;
+    setting("max")?.trim().parse().ok()
 }
 
 fn receive_files(socket: &UnixStream) -> Result<Vec<File>> {
