@@ -42,7 +42,9 @@ impl Refusal {
     /// The next best way to the process's leaks.
     pub fn instead(&self) -> &'static str {
         match self {
-            Self::Privilege => "run memprofd as root",
+            Self::Privilege => {
+                "run memprofd as root, with CAP_DAC_OVERRIDE, and CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE"
+            }
             Self::Stopped => "continue it first",
             Self::Limit(_) => "raise that limit with prlimit",
             Self::Starting | Self::LoaderIsBusy => "try again in a moment",

@@ -211,11 +211,13 @@ impl Sideband {
 impl Buffer {
     fn new(cpu: i32) -> Result<Self> {
         let owner = open_event(&mut dummy_event(), std::process::id(), cpu).context(
-            "cannot open perf events; memprofd needs CONFIG_PERF_EVENTS and root, and no seccomp filter that forbids them",
+            "cannot open perf events; memprofd needs CONFIG_PERF_EVENTS and root, CAP_SYS_ADMIN if \
+             kernel.perf_event_paranoid is above 2, and no seccomp filter that forbids them",
         )?;
         let bytes = (PAGE_BYTES + BUFFER_BYTES) as usize;
         let memory = MmapOptions::new().len(bytes).map_raw(&owner).context(
-            "cannot map a perf buffer; raise the limit on locked memory (ulimit -l, LimitMEMLOCK=)",
+            "cannot map a perf buffer; raise the limit on locked memory (ulimit -l, LimitMEMLOCK=), \
+             or add CAP_IPC_LOCK",
         )?;
         Ok(Self { cpu, owner, memory })
     }

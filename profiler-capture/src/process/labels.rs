@@ -11,7 +11,7 @@ use profiler_profile::labels::{self, Label, Labels};
 use profiler_profile::snapshot::ProcessInfo;
 
 /// The kubelet keeps a link here for each container, named `POD_NAMESPACE_CONTAINER-ID.log`.
-const CONTAINER_LOGS: &str = "/var/log/containers";
+pub const CONTAINER_LOGS: &str = "/var/log/containers";
 
 /// The kubelet makes the link once the container has started, and never for a pod's sandbox.
 const MAX_LINK_DELAY: Duration = Duration::from_secs(30);

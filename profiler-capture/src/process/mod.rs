@@ -34,7 +34,7 @@ use procfs::process::{Stat, StatFlags, StatM};
 pub use blocks::{BlockHeader, BlockReader, BlockState};
 pub use eh_frame::UnwindTable;
 pub use files::{MappedFile, memfd_seals, open_executable, open_mapped};
-pub use labels::{awaits_pod_name, labels_of};
+pub use labels::{CONTAINER_LOGS, awaits_pod_name, labels_of};
 pub(crate) use maps::without_deleted_mark;
 pub use maps::{Mapping, all_mappings, executable_mappings, inodes_of, mappings};
 pub use memory_reading::{Footprint, MemoryReading};
@@ -110,7 +110,10 @@ pub fn exe_id(pid: u32) -> io::Result<FileId> {
 }
 
 fn denied(pid: u32) -> String {
-    format!("cannot inspect process {pid}; run memprofd as root")
+    match nix::unistd::geteuid().is_root() {
+        true => format!("cannot inspect process {pid}; `memprofd doctor` tells what is missing"),
+        false => format!("cannot inspect process {pid}; run memprofd as root"),
+    }
 }
 
 /// Whether the process is in memprofd's PID namespace.

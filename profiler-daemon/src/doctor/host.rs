@@ -11,15 +11,18 @@ use profiler_capture::session::{self, Session};
 use profiler_capture::wake::Waker;
 use profiler_profile::terminal::wording::number;
 
-use super::{Finding, Verdict, safety};
+use super::{Finding, Verdict, container, safety};
 
 const MIN_KERNEL: (u8, u8) = (6, 1);
+
+const ADD_IT: &str = "add that capability, or run memprofd with sudo";
 
 /// A `malloc` and its `free` trap three times: at the entry of each, and when `malloc` returns.
 const TRAPS_IN_A_PAIR: f64 = 3.0;
 
 pub fn examine(options: session::Options) -> Vec<Finding> {
     let mut findings = vec![kernel(), btf(), uprobes(), privileges(), ptrace()];
+    findings.extend(container::examine());
     if findings.iter().any(|finding| finding.verdict == Verdict::Problem) {
         findings.push(Finding::warning(
             "probes",
@@ -32,7 +35,7 @@ pub fn examine(options: session::Options) -> Vec<Finding> {
     match try_probes(options) {
         Ok((links, costs)) => findings.extend([link_kind(links), cost(costs), ticks()]),
         Err(error) => {
-            findings.push(Finding::problem("probes", format!("{error:#}"), refusal_cure()))
+            findings.push(Finding::problem("probes", format!("{error:#}"), &refusal_cure()))
         }
     }
     findings
@@ -84,16 +87,28 @@ fn privileges() -> Finding {
         )
     } else if !privileges.may_probe {
         let detail = "neither CAP_SYS_ADMIN, nor CAP_BPF with CAP_PERFMON";
-        Finding::problem(
-            "privileges",
-            detail,
-            "run memprofd as root, with sudo; `record` and stored profiles need no privilege",
-        )
+        let cure =
+            "run memprofd as root, with sudo; `record` and stored profiles need no privilege";
+        Finding::problem("privileges", detail, &grant("SYS_ADMIN", cure))
     } else if !privileges.reaches_other_users {
         let detail = "without CAP_SYS_PTRACE, other users' processes are out of reach";
-        Finding::warning("privileges", detail, "add that capability, or run memprofd with sudo")
+        Finding::warning("privileges", detail, &grant("SYS_PTRACE", ADD_IT))
+    } else if !privileges.reads_any_file {
+        let detail = "without CAP_DAC_OVERRIDE or CAP_DAC_READ_SEARCH, other users' processes get no Python frames, leak candidates or parts of memory";
+        Finding::warning("privileges", detail, &grant("DAC_OVERRIDE", ADD_IT))
+    } else if !privileges.may_clear_pages {
+        let detail = "without CAP_SYS_NICE, a busy host may starve the reader of events, and --watch-pages finds nothing";
+        Finding::warning("privileges", detail, &grant("SYS_NICE", ADD_IT))
     } else {
         Finding::ok("privileges", "enough to probe any process")
+    }
+}
+
+/// How to get a capability. A pod has no sudo.
+fn grant(capability: &str, outside_a_pod: &str) -> String {
+    match container::is_pod() {
+        true => format!("run as user 0, with {capability} in securityContext.capabilities.add"),
+        false => outside_a_pod.to_owned(),
     }
 }
 
@@ -113,12 +128,16 @@ fn try_probes(options: session::Options) -> Result<(LinkKind, Costs)> {
     Ok((session.link_kind(), session.costs()))
 }
 
-fn refusal_cure() -> &'static str {
-    match setting("/sys/kernel/security/lockdown").contains("[confidentiality]") {
-        true => "the kernel is locked down for confidentiality; boot with lockdown=integrity",
-        false => {
-            "run as root, outside any seccomp filter or security policy that denies bpf and perf_event_open"
-        }
+fn refusal_cure() -> String {
+    if setting("/sys/kernel/security/lockdown").contains("[confidentiality]") {
+        "the kernel is locked down for confidentiality; boot with lockdown=integrity".into()
+    } else if Privileges::held().is_ok_and(|it| !it.is_admin) {
+        let how = grant("SYS_ADMIN", ADD_IT);
+        format!(
+            "before Linux 6.6, or with kernel.perf_event_paranoid above 2, probes need CAP_SYS_ADMIN; {how}"
+        )
+    } else {
+        "run as root, outside any seccomp filter or security policy that denies bpf and perf_event_open".into()
     }
 }
 

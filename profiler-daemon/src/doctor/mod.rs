@@ -2,6 +2,7 @@
 
 mod allocator;
 mod clang;
+mod container;
 mod host;
 mod insertion;
 mod program;

@@ -89,6 +89,33 @@ fn without_privilege_it_names_the_cure_and_claims_no_cost() {
 }
 
 #[test]
+fn in_a_pod_it_names_the_setting_that_is_missing() {
+    let in_pod = |dropped: &str| {
+        let mut doctor = Command::new("unshare");
+        doctor.args(["--pid", "--kill-child", "--mount-proc", "sh", "-ec"]);
+        doctor.args([r#"mount -t tmpfs none /var/log; exec "$@""#, "sh"]);
+        doctor.args(["setpriv", &format!("--bounding-set={dropped}"), "--inh-caps=-all"]);
+        doctor.arg(memprofd().get_program()).arg("doctor");
+        doctor.env("KUBERNETES_SERVICE_HOST", "127.0.0.1");
+        doctor
+    };
+    let hidden = [("container: warning", "hostPID"), ("container: warning", "/var/log/containers")];
+    assert_finds(&mut in_pod("-chown"), 0, &[hidden[0], hidden[1], ("privileges: ok", "")]);
+    for (dropped, status, wanted) in [
+        ("-sys_admin,-bpf", 1, ("privileges: problem", "SYS_ADMIN in securityContext")),
+        ("-sys_ptrace", 0, ("privileges: warning", "SYS_PTRACE in securityContext")),
+        (
+            "-dac_override,-dac_read_search",
+            0,
+            ("privileges: warning", "DAC_OVERRIDE in securityContext"),
+        ),
+        ("-sys_nice", 0, ("privileges: warning", "SYS_NICE in securityContext")),
+    ] {
+        assert_finds(&mut in_pod(dropped), status, &[wanted]);
+    }
+}
+
+#[test]
 fn it_finds_what_a_binary_lacks_and_that_the_cure_works() {
     let lab = Lab::new();
     let program = lab.build_with("gcc", "service.c", &["-static", "-Wl,--build-id"]);
