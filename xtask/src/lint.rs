@@ -27,6 +27,11 @@ pub fn run(workspace: &Workspace) -> Result<()> {
             ["build-image", "run-checks", "soak.sh", "support.sh"]
                 .map(|it| format!("fixtures/guest/{it}")),
         )
+        .args(workspace.files("fixtures/kubernetes/checks")?)
+        .args(
+            ["build-node", "start-node", "support.sh"]
+                .map(|it| format!("fixtures/kubernetes/{it}")),
+        )
         .args([".ci/run", "examples/hints/run", "fuzz/seed"])
         .run()?;
 

@@ -10,6 +10,7 @@ mod differential;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
 mod insertion;
+mod kubernetes;
 mod lint;
 mod package;
 mod prometheus;
@@ -36,7 +37,7 @@ enum Task {
     CheckBpf,
     /// Run check-bpf, rustfmt, shellcheck, eslint, tsc and clippy, with warnings denied
     Lint,
-    /// Build the .deb and the tarball
+    /// Build the .deb, the tarball and the container image
     Package,
     /// Measure memprofd beside its peers and print Markdown tables (needs root)
     Bench(bench::Options),
@@ -46,6 +47,8 @@ enum Task {
     VmTest(vm::Options),
     /// Test the metrics, alerts and dashboard with a real Prometheus (needs root)
     PrometheusTest(vm::binary::Binary),
+    /// Test the image and the manifests with a real API server, and a real kubelet in QEMU
+    KubernetesTest(kubernetes::Options),
     /// Compare third-party programs alone and under each mode and kind of link (needs root)
     Differential(differential::Options),
     /// Insert the sampler into processes that watch for harm, with kills at random (needs root)
@@ -64,6 +67,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&workspace, &options),
         Task::Accuracy(options) => accuracy::run(&workspace, &options),
         Task::PrometheusTest(binary) => prometheus::run(&workspace, &binary),
+        Task::KubernetesTest(options) => kubernetes::run(&workspace, &options),
         Task::Differential(options) => differential::run(&workspace, &options),
         Task::DifferentialCell(options) => differential::inside::run(&options),
         Task::Insertions(options) => insertion::stress::run(&workspace, &options),

@@ -4,7 +4,7 @@ use std::path::{self, Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 pub struct Workspace {
     pub root: PathBuf,
@@ -45,5 +45,17 @@ impl Workspace {
         }
         files.sort();
         Ok(files)
+    }
+
+    /// The stems of a folder's files that contain one of `words`, or of all when there are no words.
+    pub fn file_stems(&self, folder: &str, words: &[String]) -> Result<Vec<String>> {
+        let files = self.files(folder)?;
+        let mut names: Vec<String> =
+            files.iter().filter_map(|file| Some(file.file_stem()?.to_str()?.to_owned())).collect();
+        for word in words {
+            ensure!(names.iter().any(|name| name.contains(word)), "no `{word}` in {folder}");
+        }
+        names.retain(|name| words.is_empty() || words.iter().any(|word| name.contains(word)));
+        Ok(names)
     }
 }

@@ -8,15 +8,12 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::kernel_log;
+use super::qemu::{Machine, QEMU};
 use super::verdicts::Verdicts;
 use crate::command::CommandExt;
 
 /// The time limit, not counting the duration of a soak test.
 const DEADLINE_SECONDS: u64 = 25 * 60;
-/// The checks have the first serial port to themselves, so that no kernel message splits a verdict.
-/// The kernel log goes to the second, from the notice level up.
-const KERNEL_ARGUMENTS: &str = "root=/dev/nvme0n1 rootwait rw console=ttyS1 quiet loglevel=6 \
-                                panic=-1 oops=panic tsc=reliable";
 const CONSOLE_LINES_SHOWN: usize = 40;
 
 pub struct Guest<'a> {
@@ -61,26 +58,22 @@ impl Guest<'_> {
     }
 
     fn qemu(&self, checks: &[String]) -> Command {
-        let mut qemu = Command::new("timeout");
-        qemu.arg("--foreground").arg((DEADLINE_SECONDS + self.soak_seconds).to_string());
-        let (online, megabytes) = if self.soak_seconds > 0 { ("2", "2048") } else { ("1", "1024") };
+        let (online, megabytes) = if self.soak_seconds > 0 { (2, 2048) } else { (1, 1024) };
         // That check brings a second processor online.
-        let processors = if checks.iter().any(|it| it.contains("late-cpu")) { "2" } else { online };
-        qemu.args(["qemu-system-x86_64", "-accel", "tcg", "-smp", processors, "-m", megabytes]);
-        qemu.args(["-nodefaults", "-display", "none", "-no-reboot"]);
-        qemu.args(["-serial", "stdio", "-serial", &format!("file:{}", self.console().display())]);
-        qemu.arg("-kernel").arg(self.image.join(format!("vmlinuz-{}", self.series)));
-        let preemption = if self.series == "newest" { " preempt=full" } else { "" };
-        qemu.args([
-            "-append",
-            &format!(
-                "{KERNEL_ARGUMENTS} maxcpus={online}{preemption} guest.checks={}",
-                checks.join(",")
-            ),
-        ]);
-        qemu.args(["-device", "nvme,serial=root,drive=root"]);
-        let file = self.disk.display().to_string().replace(',', ",,");
-        qemu.args(["-drive", &format!("id=root,file={file},format=raw,if=none,snapshot=on")]);
+        let processors = if checks.iter().any(|it| it.contains("late-cpu")) { 2 } else { online };
+        let machine = Machine {
+            image: self.image,
+            series: self.series,
+            disk: self.disk,
+            console: &self.console(),
+            processors,
+            megabytes,
+        };
+        let mut qemu = Command::new("timeout");
+        qemu.arg("--foreground").arg((DEADLINE_SECONDS + self.soak_seconds).to_string()).arg(QEMU);
+        qemu.args(
+            machine.arguments(&format!("maxcpus={online} guest.checks={}", checks.join(","))),
+        );
         qemu
     }
 

@@ -2,8 +2,9 @@
 
 pub mod binary;
 mod guest;
-mod kernel_log;
+pub mod kernel_log;
 mod payload;
+pub mod qemu;
 mod verdicts;
 
 use std::num::NonZeroU64;
@@ -44,7 +45,7 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Kernel {
+pub enum Kernel {
     /// Has only perf links
     #[value(name = "6.1")]
     Linux6_1,
@@ -57,7 +58,7 @@ enum Kernel {
 }
 
 impl Kernel {
-    fn series(self) -> &'static str {
+    pub fn series(self) -> &'static str {
         match self {
             Self::Linux6_1 => "6.1",
             Self::Linux6_12 => "6.12",
@@ -70,7 +71,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let soak_seconds = options.soak.map_or(0, |minutes| 60 * minutes.get());
     let checks = match options.soak {
         Some(_) => vec![payload::SOAK.to_owned()],
-        None => payload::checks(workspace, &options.checks)?,
+        None => workspace.file_stems(payload::CHECKS, &options.checks)?,
     };
     let scratch = TempDir::with_prefix("memprofd-vm-")?;
     let memprofd = options.binary.path(workspace)?;

@@ -4,15 +4,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use super::qemu;
 use crate::command::CommandExt;
 use crate::fixtures;
 use crate::package::Tree;
 use crate::workspace::Workspace;
 
-const ARCHIVE: &str = "payload.tar";
-const CHECKS: &str = "fixtures/guest/checks";
+pub const CHECKS: &str = "fixtures/guest/checks";
 /// Each program's name in the guest, its source, and further flags.
 const PROGRAMS: [(&str, &str, &[&str]); 20] = [
     ("busy_leak", "busy_leak.c", &[]),
@@ -55,18 +55,6 @@ const FILES: [(&str, &str); 4] = [
     ("fixtures/guest/run-checks", "guest/run-checks"),
     ("fixtures/guest/support.sh", "guest/support.sh"),
 ];
-
-/// The names of the checks that contain one of `words`, or of all checks when there are no words.
-pub fn checks(workspace: &Workspace, words: &[String]) -> Result<Vec<String>> {
-    let files = workspace.files(CHECKS)?;
-    let mut names: Vec<String> =
-        files.iter().filter_map(|file| Some(file.file_stem()?.to_str()?.to_owned())).collect();
-    for word in words {
-        ensure!(names.iter().any(|name| name.contains(word)), "no `{word}` in {CHECKS}");
-    }
-    names.retain(|name| words.is_empty() || words.iter().any(|word| name.contains(word)));
-    Ok(names)
-}
 
 /// Those of `checks` that say that they do not depend on the kernel.
 pub fn for_any_kernel(workspace: &Workspace, checks: &[String]) -> Result<Vec<String>> {
@@ -123,14 +111,7 @@ pub fn make_disk(
     let debug_file = tree.join("root/usr/lib/debug/usr/local/bin/leak.debug");
     split_off_debug_file(&programs.join("leak"), &debug_file)?;
 
-    Command::new("tar").current_dir(scratch).args(["-cf", ARCHIVE, "-C", "payload", "."]).run()?;
-    // One disk only, since the kernel numbers several in whatever order they answer.
-    let disk = scratch.join("disk.img");
-    Command::new("cp").arg("--sparse=always").args([root_image, &disk]).run()?;
-    let mut debugfs = Command::new("/sbin/debugfs");
-    debugfs.current_dir(scratch).args(["-w", "-R", &format!("write {ARCHIVE} {ARCHIVE}")]);
-    debugfs.arg(&disk).capture()?;
-    Ok(disk)
+    qemu::disk_with_payload(root_image, &tree, scratch)
 }
 
 fn split_off_debug_file(program: &Path, debug_file: &Path) -> Result<()> {

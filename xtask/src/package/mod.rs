@@ -1,4 +1,9 @@
-//! The `.deb`, and a tarball of the same files.
+//! The `.deb`, a tarball of the same files, and the container image.
+
+mod crates;
+pub mod image;
+mod oci;
+pub mod rootfs;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -13,11 +18,12 @@ use crate::workspace::Workspace;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Each file's path in the checkout, and where it is installed.
-const FILES: [(&str, &str); 8] = [
+const FILES: [(&str, &str); 9] = [
     ("systemd/memprofd.service", "usr/lib/systemd/system"),
     ("systemd/memprofd.toml", "etc/memprofd"),
     ("prometheus/alerts.yml", "usr/share/memprofd/prometheus"),
     ("prometheus/dashboard.json", "usr/share/memprofd/prometheus"),
+    ("kubernetes", "usr/share/memprofd"),
     ("README.md", "usr/share/doc/memprofd"),
     ("docs", "usr/share/doc/memprofd"),
     ("LICENSE-APACHE", "usr/share/doc/memprofd"),
@@ -32,7 +38,8 @@ const COMPLETIONS: [(&str, &str, &str); 3] = [
 
 pub fn run(workspace: &Workspace) -> Result<()> {
     workspace.cargo("build").args(["--locked", "--release", "--package", "memprofd"]).run()?;
-    let tree = Tree::new(workspace, &workspace.target_dir.join("release/memprofd"))?;
+    let memprofd = workspace.target_dir.join("release/memprofd");
+    let tree = Tree::new(workspace, &memprofd)?;
     let folder = workspace.target_dir.join("package");
     fs::create_dir_all(&folder)?;
     let tarball = folder.join(format!("memprofd-{VERSION}-x86_64-linux.tar.gz"));
@@ -42,7 +49,14 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     let deb = folder.join(format!("memprofd_{VERSION}_amd64.deb"));
     tree.write_deb(workspace, VERSION, "xz", &deb)?;
     println!("{}\n{}", deb.display(), tarball.display());
+    let archive = folder.join(format!("memprofd-{VERSION}-image.tar"));
+    image::write(workspace, &memprofd, &archive)?;
+    println!("{}", archive.display());
     Ok(())
+}
+
+fn set_modes(folder: &Path) -> Result<()> {
+    Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(folder).run()
 }
 
 /// The installed files, under a root of their own.
@@ -70,17 +84,15 @@ impl Tree {
         let pages = tree.folder("usr/share/man/man1")?;
         Command::new(memprofd).arg("manual").arg(&pages).run()?;
         Command::new("gzip").args(["-9nr"]).arg(pages).run()?;
-        tree.set_modes()?;
+        let documents = tree.folder("usr/share/doc/memprofd")?;
+        fs::write(documents.join(crates::FILE), crates::licences(workspace)?)?;
+        set_modes(tree.0.path())?;
         Ok(tree)
     }
 
     fn folder(&self, path: &str) -> Result<PathBuf> {
         fs::create_dir_all(self.0.path().join(path))?;
         Ok(self.0.path().join(path))
-    }
-
-    fn set_modes(&self) -> Result<()> {
-        Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(self.0.path()).run()
     }
 
     pub fn write_deb(
@@ -100,7 +112,7 @@ impl Tree {
             control.join("control"),
             fields.replace("VERSION", version).replace("LIBC", libc),
         )?;
-        self.set_modes()?;
+        set_modes(self.0.path())?;
         let mut build = Command::new("dpkg-deb");
         build
             .args(["--root-owner-group", "-Z", compression, "--build"])
