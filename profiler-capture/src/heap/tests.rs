@@ -334,7 +334,7 @@ fn blocks_that_were_freed_before_the_recording_count_even_if_the_rest_is_freed_a
     use crate::event::{PageReading, PlacedBlock, Touch};
     let class_with = |freed_earlier: u64| {
         let (mut heap, addresses) = (Heap::new(0), (1..=100).map(|it| it << 12));
-        addresses.clone().for_each(|it| heap.adopt(it, 256, 256.0, A, 0, 1));
+        addresses.clone().for_each(|it| _ = heap.adopt(it, 256, 256.0, A, 0, 1));
         let reading = |address| PageReading {
             block: PlacedBlock { address, size: 256, born_ns: 0, samples: 1 },
             touch: Some(Touch::Untouched),
