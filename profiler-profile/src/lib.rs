@@ -6,6 +6,7 @@ mod code;
 pub mod elf;
 pub mod export;
 pub mod file;
+pub mod history;
 pub mod import;
 pub mod labels;
 mod llvm_frames;

@@ -9,6 +9,7 @@ use anyhow::Result;
 use super::destination::Destination;
 use super::report::SelectionOptions;
 use crate::units;
+use profiler_profile::history::Time;
 use profiler_profile::report::Measure;
 use profiler_profile::report::diff::{Diff, Format, Verdict};
 
@@ -21,7 +22,11 @@ pub struct Arguments {
     /// A snapshot, a raw or indexed MemProf file, or a directory, searched recursively
     old: PathBuf,
     /// The profile to compare it with, from a later time, another run or another build
-    new: PathBuf,
+    #[arg(required_unless_present = "since")]
+    new: Option<PathBuf>,
+    /// Instead of NEW: compare the daemon's snapshots of this time in OLD with its newest, such as 6h, 22:00, 'yesterday 22:00' or RFC 3339
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, conflicts_with = "new")]
+    since: Option<Time>,
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
     /// The measure to compare [default: live, or allocated for LLVM's files]
@@ -41,13 +46,18 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { old, new, format, sort, fail_above, limit, destination, selection } = arguments;
+    let Arguments { old, new, since, format, sort, fail_above, limit, destination, selection } =
+        arguments;
     if format == Format::Html {
         destination.refuse_terminal()?;
     }
-    let diff = Diff::new([&old, &new], &selection.into(), sort)?;
+    let selection = selection.into();
+    let diff = match (new, since) {
+        (Some(new), _) => Diff::new([&old, &new], &selection, sort)?,
+        (None, since) => Diff::since(&old, since.expect("clap requires one"), &selection, sort)?,
+    };
     destination.write(|out| {
-        Ok(diff.write(format, limit.map(Into::into), destination.palette(), out)?)
+        diff.write(format, limit.map(Into::into), destination.palette(), &selection, out)
     })?;
 
     let Some(allowed) = fail_above else { return Ok(ExitCode::SUCCESS) };

@@ -53,7 +53,7 @@ enum Command {
     Top(top::Arguments),
     /// Show stored profiles
     Report(report::Arguments),
-    /// Show what grew between two profiles, which may be of different runs or builds
+    /// Show what grew between two profiles, which may be of different runs or builds, or since a time
     Diff(diff::Arguments),
     /// Check this host, and a process or a binary, and say how to fix each problem
     Doctor(doctor::Arguments),

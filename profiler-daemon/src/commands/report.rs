@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::destination::Destination;
 use super::options::ColdOptions;
+use profiler_profile::history::Time;
 use profiler_profile::import;
 use profiler_profile::report::{self, Filter, Format, Measure, Options, Selection};
 use profiler_profile::snapshot::WrapperNames;
@@ -15,6 +16,9 @@ use profiler_profile::snapshot::WrapperNames;
 pub struct Arguments {
     /// A snapshot, a raw or indexed MemProf file, or a directory, searched recursively
     path: PathBuf,
+    /// Show the daemon's latest snapshots at or before this time, such as 6h, 22:00, 'yesterday 22:00' or RFC 3339
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    at: Option<Time>,
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
     /// Rank only by this measure [default: text ranks by each, html by live or peak, and the rest by allocated]
@@ -48,11 +52,11 @@ impl From<SelectionOptions> for Selection {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { path, format, sort, limit, destination, selection } = arguments;
+    let Arguments { path, at, format, sort, limit, destination, selection } = arguments;
     if matches!(format, Format::Html | Format::Pprof) {
         destination.refuse_terminal()?;
     }
     let options =
-        Options { format, sort, limit: limit.map(Into::into), palette: destination.palette() };
+        Options { format, sort, limit: limit.map(Into::into), palette: destination.palette(), at };
     destination.write(|out| report::run(&path, &selection.into(), &options, out))
 }

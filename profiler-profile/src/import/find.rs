@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use super::choose::each_process_once;
 use super::{FileKind, Options, ProfileFile};
 use crate::file::file_name;
+use crate::history::is_history;
 use crate::snapshot::EXTENSION;
 
 /// Ends the name of a file that is kept only for its owner to look at.
@@ -87,16 +88,14 @@ fn in_folder(dir: &Path, options: &Options, except: Option<&Path>) -> Result<Vec
     let (snapshots, mut others): (Vec<_>, Vec<_>) =
         files.into_iter().partition(|file| is_named_snapshot(file));
     if !snapshots.is_empty() {
-        others.retain(|file| is_named_llvms(file) && !file.with_extension(EXTENSION).exists());
+        let is_derived =
+            |file: &Path| file.with_extension(EXTENSION).exists() || has_evidence(file);
+        others.retain(|file| is_named_llvms(file) && !is_derived(file));
         note_left_out(others.iter(), "snapshots");
         return Ok(snapshots);
     }
 
     let (mut raw, mut indexed, mut damaged) = (vec![], vec![], vec![]);
-    let has_evidence = |file: &Path| {
-        let evidence = file.with_extension(EVIDENCE_EXTENSION);
-        is_named_evidence(&evidence) && evidence.is_file()
-    };
     // A build's evidence takes the place of its indexed file, which has only the classes.
     others.retain(|file| !(is_named_llvms(file) && has_evidence(file)));
     for file in others {
@@ -115,6 +114,11 @@ fn in_folder(dir: &Path, options: &Options, except: Option<&Path>) -> Result<Vec
     taken.append(&mut damaged);
     ensure!(!taken.is_empty(), no_profile(dir));
     Ok(taken)
+}
+
+fn has_evidence(file: &Path) -> bool {
+    let evidence = file.with_extension(EVIDENCE_EXTENSION);
+    is_named_evidence(&evidence) && evidence.is_file()
 }
 
 fn note_left_out<'a>(mut files: impl ExactSizeIterator<Item = &'a PathBuf>, taken: &str) {
@@ -161,7 +165,7 @@ fn identity(file: &Path) -> Option<(u64, u64)> {
 }
 
 /// Does not follow symbolic links to directories, which could loop. Skips files still being
-/// written, and those that the daemon has set aside.
+/// written, those that the daemon has set aside, and a recording's earlier snapshots.
 fn files_under(top: &Path) -> Result<Vec<PathBuf>> {
     let (mut folders, mut files) = (vec![top.to_owned()], vec![]);
     while let Some(folder) = folders.pop() {
@@ -176,7 +180,7 @@ fn files_under(top: &Path) -> Result<Vec<PathBuf>> {
             let is_passed_over = entry.file_name().as_encoded_bytes().starts_with(b".tmp")
                 || entry.path().extension().is_some_and(|it| it == SET_ASIDE_EXTENSION);
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                folders.push(entry.path());
+                folders.extend(Some(entry.path()).filter(|it| !is_history(it)));
             } else if !is_passed_over && entry.path().is_file() {
                 files.push(entry.path());
             }

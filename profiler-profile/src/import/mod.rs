@@ -20,6 +20,7 @@ pub(crate) use binary::{MachineCall, MachineCalls};
 pub use builds::BuildId;
 pub use find::{EVIDENCE_EXTENSION, SET_ASIDE_EXTENSION, files, find};
 pub(crate) use indexed::add_indexed;
+pub(crate) use profile_file::MAX_FILE;
 pub use profile_file::{FileKind, ProfileFile};
 pub(crate) use raw::sum_of_raw;
 use rustc_hash::FxHashSet;

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use profiler_memprof::{indexed, raw};
 
-use crate::snapshot;
+use crate::{history, snapshot};
 
 /// A file is read into memory as a whole.
-const MAX_FILE: u64 = 4 << 30;
+pub const MAX_FILE: u64 = 4 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FileKind {
@@ -34,6 +34,7 @@ impl ProfileFile {
             let start = first_bytes(path)?;
             match (kind_of(&start), &start[..]) {
                 (Some(kind), _) => Ok(kind),
+                _ if history::is_entry(path) => Ok(FileKind::Snapshot),
                 (_, []) => bail!("it is empty"),
                 (_, [b'-', b'-', b'-', ..]) => {
                     bail!("YAML is not read; `llvm-profdata merge` turns it into an indexed file")

@@ -22,7 +22,7 @@ use crate::symbolize::demangle;
 const VERSION: u32 = 1;
 
 /// The members of a process or a context that are null for a profile imported from LLVM's files.
-const NOT_IMPORTED: [&str; 34] = [
+const NOT_IMPORTED: [&str; 35] = [
     "pid",
     "uid",
     "inner_pid",
@@ -32,6 +32,7 @@ const NOT_IMPORTED: [&str; 34] = [
     "exec_count",
     "started_unix_ms",
     "duration_ms",
+    "taken_unix_ms",
     "from_start",
     "ending",
     "mode",
@@ -166,6 +167,7 @@ fn process(snapshot: &Snapshot, omitted_contexts: usize) -> impl Serialize {
         exec_count: process.exec_count,
         started_unix_ms: capture.started_unix_ns / 1_000_000,
         duration_ms: capture.duration_ns as f64 / 1e6,
+        taken_unix_ms: capture.time(),
         from_start: capture.from_start,
         python: capture.python.map(|it| object! {
             version: it.version(),

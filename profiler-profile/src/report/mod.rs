@@ -40,6 +40,8 @@ pub use summary::{Digest, summary};
 pub use suspects::suspects;
 
 use crate::export::PprofWriter;
+use crate::history::{Recording, Time};
+use crate::snapshot::View;
 use crate::terminal::palette::Palette;
 use overview::Fact;
 use profiles::Profiles;
@@ -72,6 +74,8 @@ pub struct Options {
     /// How many rows each list in the text report has, and how many contexts JSON lists.
     pub limit: Option<usize>,
     pub palette: Palette,
+    /// Report the snapshots of this time instead of the latest.
+    pub at: Option<Time>,
 }
 
 /// Reports the latest snapshot of each process image at or under `path`, largest first.
@@ -82,18 +86,26 @@ pub fn run(
     out: &mut dyn Write,
 ) -> Result<()> {
     let (filter, order) = (&selection.filter, options.sort.unwrap_or(Measure::Allocated));
-    let profiles = Profiles::find(path, selection, order)?;
+    let profiles = match options.at {
+        Some(time) => Profiles::find_at(path, time, selection, order)?,
+        None => Profiles::find(path, selection, order)?,
+    };
     if let Some(why) = profiles.unavailable.get(&order) {
         bail!("{why}");
     }
     let skipped = profiles.skipped.clone();
-    let warnings = Vec::from_iter(skipped.iter().map(|it| Fact::warning(it.sentence())));
+    let mut notes = Vec::from_iter(skipped.iter().map(|it| Fact::warning(it.sentence())));
+    let time_note = profiles.time_note();
+    notes.extend(time_note.clone().map(Fact::plain));
     match options.format {
         Format::Text => {
-            text::write_facts(&warnings, options.palette, out)?;
+            text::write_facts(&notes, options.palette, out)?;
             profiles.for_each(|view| text::write(&view, filter, options, out))?;
         }
-        Format::Folded => profiles.for_each(|view| folded::write(&view, order, out))?,
+        Format::Folded => {
+            time_note.inspect(|note| log::info!("{note}"));
+            profiles.for_each(|view| folded::write(&view, order, out))?;
+        }
         Format::Json => {
             let mut writer = json::JsonWriter::new(out, filter, &skipped, order, options.limit)?;
             profiles.for_each(|view| writer.add(view))?;
@@ -101,17 +113,20 @@ pub fn run(
         }
         Format::Html => {
             let mut page = html::Page::new(out)?;
-            profiles.for_each(|view| {
-                let mut data = html::PageData::of(&view, filter, options.sort);
-                data.facts.extend_from_slice(&warnings);
-                page.add(&data)
+            let mut timelines = html::Timelines::new(selection, profiles.count());
+            profiles.for_each_snapshot(|snapshot, source| {
+                let mut data = html::PageData::of(&View::new(snapshot), filter, options.sort);
+                data.facts.extend(options.at.map(|_| text::taken(snapshot)));
+                data.facts.extend_from_slice(&notes);
+                timelines.add(&mut data, &Recording::of(source, snapshot), snapshot)?;
+                Ok(page.add(&data)?)
             })?;
             page.finish()?;
         }
         Format::Pprof => {
             let has_live = !profiles.unavailable.contains_key(&Measure::Live);
             let mut writer = PprofWriter::with_live(out, has_live);
-            skipped.iter().for_each(|file| writer.add_comment(&file.sentence()));
+            notes.iter().for_each(|note| writer.add_comment(&note.text));
             profiles.for_each(|view| writer.add(&view))?;
             writer.finish()?;
         }

@@ -10,7 +10,7 @@ use super::overview::Fact;
 use super::{
     Filter, Measure, Options, accesses, candidates, memory, overview, sites, suspects, totals,
 };
-use crate::snapshot::{ContextStats, Truncation, View};
+use crate::snapshot::{ContextStats, Snapshot, Truncation, View};
 use crate::terminal::palette::{AMOUNT, ASIDE, HEADING, Palette, WARNING};
 use crate::terminal::wording::{bytes, counted, number, percent, shortened};
 
@@ -37,6 +37,7 @@ pub fn write(
     let Options { palette, sort, limit, .. } = *options;
     let title = format!("== {}", overview::title(view.snapshot));
     writeln!(out, "{}", palette.paint(HEADING, title))?;
+    write_facts(options.at.map(|_| taken(view.snapshot)).as_slice(), palette, out)?;
     write_facts(&overview::facts(view, filter), palette, out)?;
 
     let rows = limit.unwrap_or(TOP_CONTEXTS);
@@ -215,6 +216,10 @@ impl Report<'_> {
         }
         write_stack(Call::stack(self.view, context), context.truncation(), self.palette, self.out)
     }
+}
+
+pub fn taken(snapshot: &Snapshot) -> Fact {
+    Fact::plain(format!("the snapshot of {}", snapshot.capture.time()))
 }
 
 pub fn write_facts(facts: &[Fact], palette: Palette, out: &mut dyn Write) -> io::Result<()> {

@@ -1,6 +1,5 @@
 //! The snapshot file: a header with a version and a checksum, then a sequence of records.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
@@ -8,6 +7,7 @@ use prost::Message;
 
 use super::records::{self, Record};
 use super::{Context, Snapshot};
+use crate::history;
 
 /// The file name extension of a snapshot.
 pub const EXTENSION: &str = "snapshot";
@@ -72,12 +72,12 @@ impl Snapshot {
     }
 
     pub fn read(path: &Path) -> Result<Self, ReadError> {
-        Self::read_from(File::open(path)?)
+        Self::read_from(history::open(path)?)
     }
 
     /// Reads only what precedes the modules, and so cannot compare the checksum.
     pub(crate) fn read_head(path: &Path) -> Result<Self, ReadError> {
-        let mut input = BufReader::new(File::open(path)?);
+        let mut input = BufReader::new(history::open(path)?);
         read_header(&mut input)?;
         let records = std::iter::from_fn(|| next_record(&mut input).filter(|it| !it.is_in_table()));
         // On an error, reading the whole file gives a better message.
@@ -126,7 +126,7 @@ impl Body {
         let name_bytes = 2 * MAX_NAME_BYTES + MAX_NAME_BYTES_PER_FILE_BYTE * self.0.len();
         let snapshot = records::decode(others.into_iter().map(parse), name_bytes)?;
         let locations = snapshot.locations.len();
-        let context = move |record| records::decode_context(parse(record)?, locations);
+        let context = move |record| records::decode_context(record, locations);
         Ok((snapshot, contexts.into_iter().map(context)))
     }
 }

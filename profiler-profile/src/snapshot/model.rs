@@ -10,6 +10,7 @@ use super::{
     CallFlow, ColdRule, ContextStats, Coverage, MemoryHistory, PageScans, Provenance, Safeguard,
     SizeLifetimeHistogram, Timeline, WrapperNames,
 };
+use crate::history::Time;
 use crate::labels::Labels;
 
 /// Everything known of one process's heap, cumulative since the attach.
@@ -55,6 +56,8 @@ pub struct Capture {
     pub started_unix_ns: u64,
     /// From the attach to this snapshot.
     pub duration_ns: u64,
+    /// How far the wall clock was set forward in that time, as by NTP or after a suspend.
+    pub clock_step_ns: i64,
     /// Whether the probes were in place before the image's first instruction.
     pub from_start: bool,
     pub ending: Ending,
@@ -359,6 +362,16 @@ impl Capture {
     /// When the snapshot was taken, since the Unix epoch.
     pub(crate) fn taken_unix_ns(&self) -> u64 {
         self.started_unix_ns.saturating_add(self.duration_ns)
+    }
+
+    /// What the wall clock showed when the snapshot was taken.
+    pub fn time(&self) -> Time {
+        Time::of_unix_ns(self.taken_unix_ns().saturating_add_signed(self.clock_step_ns))
+    }
+
+    pub fn set_time(&mut self, time: Time) {
+        let unix_ns = time.0.saturating_mul(1_000_000);
+        self.clock_step_ns = unix_ns.wrapping_sub(self.taken_unix_ns()) as i64;
     }
 }
 

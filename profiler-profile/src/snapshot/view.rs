@@ -150,6 +150,11 @@ impl MergedContext<'_> {
         self.sum.as_deref().unwrap_or(&self.first.stats)
     }
 
+    /// The stack of the first of the merged contexts, as indices into [`Snapshot::locations`].
+    pub(crate) fn measured_stack(&self) -> &[u32] {
+        &self.first.stack
+    }
+
     pub(crate) fn truncation(&self) -> Option<Truncation> {
         self.first.truncation
     }

@@ -74,6 +74,15 @@ impl Doubt {
                 .insert((process.boot_id.clone(), process.pid, process.start_ticks), recording);
         }
     }
+
+    pub fn plus(mut self, other: Self) -> Self {
+        self.squared_margin += other.squared_margin;
+        self.unbounded = self.unbounded.or(other.unbounded);
+        self.recordings.extend(other.recordings);
+        self.mapped_bytes += other.mapped_bytes;
+        self.has_large_mappings |= other.has_large_mappings;
+        self
+    }
 }
 
 /// Whether it is a merge that has censored a process's blocks from before a restart of the daemon.

@@ -32,6 +32,7 @@ pub fn write(diff: &Diff, limit: Option<usize>, mut out: &mut dyn Write) -> io::
         version: VERSION,
         measure: member(diff.measure),
         growth: diff.growth(),
+        since: &diff.since,
         old: totals(diff, &diff.old),
         new: totals(diff, &diff.new),
         omitted_contexts: all - changes.len(),
@@ -50,6 +51,7 @@ fn totals(diff: &Diff, side: &Side) -> impl Serialize {
         processes: side.processes,
         exact: side.inexact.is_empty() && side.skipped.is_empty(),
         duration_ms: side.durations().map(|[_, longest]| longest as f64 / 1e6),
+        taken_unix_ms: side.period(),
         memory: side.memory.as_ref().map(Reading),
         #[serde(flatten)]
         values: values(diff, side.totals),

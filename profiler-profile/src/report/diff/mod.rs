@@ -1,29 +1,33 @@
-//! What grew between two profiles, of one run or of two builds.
+//! What grew between two profiles, of one run or of two builds, or since a time.
 
+mod baseline;
 mod gate;
 mod json;
 mod matching;
+mod since;
 mod text;
 
 use std::cmp::Reverse;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, bail};
 
 use super::calls::Calls;
-use super::html::{Column, Page, PageData};
+use super::html::{Column, Page, PageData, Timelines};
 use super::measure::Amounts;
 use super::overview::{self, Fact};
-use super::profiles::{Profiles, Unavailable};
+use super::profiles::{Profiles, Unavailable, unavailable};
 use super::{Measure, Selection};
+use crate::history::{Time, period, range_of};
 use crate::import::Skipped;
-use crate::snapshot::{MemoryParts, Truncation, View};
+use crate::snapshot::{MemoryParts, Provenance, Snapshot, Truncation};
 use crate::terminal::palette::Palette;
 use crate::terminal::wording::{self, counted};
 use gate::Doubt;
 pub use gate::Verdict;
-use matching::Stack;
+use matching::Stacks;
+use since::Since;
 
 /// If more processes than this are not exact, only their number is shown.
 const MAX_LISTED_INEXACT: usize = 3;
@@ -45,6 +49,8 @@ pub struct Diff {
     measure: Measure,
     old: Side,
     new: Side,
+    /// `None` if two paths are compared.
+    since: Option<Since>,
     filter_note: Option<String>,
     /// The measures that either side lacks.
     unavailable: Unavailable,
@@ -60,7 +66,11 @@ struct Side {
     processes: u64,
     /// For each process, unless it comes from LLVM's files.
     durations_ns: Vec<u64>,
+    /// For each process, unless it is a merge or comes from LLVM's files.
+    times: Vec<Time>,
     totals: Amounts,
+    /// The first process that lacks a measure gives the reason.
+    unavailable: Unavailable,
     /// The last reading of its only process. Several may share pages, so theirs are not added up.
     memory: Option<MemoryParts>,
     /// A sentence for each process that is not exact.
@@ -112,21 +122,31 @@ impl Diff {
     pub fn new(paths: [&Path; 2], selection: &Selection, measure: Option<Measure>) -> Result<Self> {
         let [old, new] = paths.map(|path| Profiles::find(path, selection, Measure::Allocated));
         let (old, new) = (old?, new?);
+        let has_live = [&old, &new].iter().all(|it| !it.unavailable.contains_key(&Measure::Live));
+        let measure = measure.unwrap_or(if has_live { Measure::Live } else { Measure::Allocated });
+        let mut stacks = Stacks::default();
+        let old = Side::read(paths[0], old, measure, |it| stacks.add(0, it))?;
+        let new = Side::read(paths[1], new, measure, |it| stacks.add(1, it))?;
+        Self::of([old, new], stacks, selection, measure)
+    }
+
+    fn of(
+        [mut old, mut new]: [Side; 2],
+        stacks: Stacks,
+        selection: &Selection,
+        measure: Measure,
+    ) -> Result<Self> {
         let mut unavailable = new.unavailable.clone();
         unavailable.extend(old.unavailable.clone());
-        let has_live = !unavailable.contains_key(&Measure::Live);
-        let measure = measure.unwrap_or(if has_live { Measure::Live } else { Measure::Allocated });
         if let Some(why) = unavailable.get(&measure) {
             bail!("{why}");
         }
-
-        let mut calls = Calls::default();
-        let (old, old_stacks) = Side::read(paths[0], old, measure, &mut calls)?;
-        let (new, new_stacks) = Side::read(paths[1], new, measure, &mut calls)?;
-        let mut changes = matching::pair(old_stacks, new_stacks, &mut calls);
+        let (mut changes, calls) = stacks.pair();
+        old.totals = changes.iter().filter_map(|it| it.old).fold(old.totals, Amounts::plus);
+        new.totals = changes.iter().filter_map(|it| it.new).fold(new.totals, Amounts::plus);
         changes.sort_by_key(|change| Reverse(change.growth(measure)));
         let filter_note = selection.filter.note();
-        Ok(Self { measure, old, new, filter_note, unavailable, calls, changes })
+        Ok(Self { measure, old, new, since: None, filter_note, unavailable, calls, changes })
     }
 
     pub fn measure(&self) -> Measure {
@@ -147,7 +167,12 @@ impl Diff {
         if self.filter_note.is_some() && !self.changes.iter().any(is_measured) {
             return Verdict::Unknown("the filters keep no stack of either profile".into());
         }
-        gate::judge(self.growth(), allowed, [&self.old.doubt, &self.new.doubt], self.measure)
+        let doubts = [&self.old.doubt, &self.new.doubt];
+        let gap = self.since.as_ref().and_then(Since::gap);
+        match (gate::judge(self.growth(), allowed, doubts, self.measure), gap) {
+            (Verdict::Within, Some(gap)) => Verdict::Unknown(gap),
+            (verdict, _) => verdict,
+        }
     }
 
     pub fn write(
@@ -155,17 +180,24 @@ impl Diff {
         format: Format,
         limit: Option<usize>,
         palette: Palette,
+        selection: &Selection,
         out: &mut dyn Write,
-    ) -> io::Result<()> {
+    ) -> Result<()> {
         match format {
-            Format::Text => text::write(self, limit.unwrap_or(TEXT_ROWS), palette, out),
-            Format::Json => json::write(self, limit, out),
+            Format::Text => text::write(self, limit.unwrap_or(TEXT_ROWS), palette, out)?,
+            Format::Json => json::write(self, limit, out)?,
             Format::Html => {
-                let mut page = Page::new(out)?;
-                page.add(&self.for_page())?;
-                page.finish()
+                let (mut page, mut data) = (Page::new(out)?, self.for_page());
+                if let Some(recording) = self.since.as_ref().and_then(|it| it.only.as_ref()) {
+                    let mut latest = recording.read_latest()?;
+                    selection.prepare(&mut latest);
+                    Timelines::new(selection, 1).add(&mut data, recording, &latest)?;
+                }
+                page.add(&data)?;
+                page.finish()?;
             }
         }
+        Ok(())
     }
 
     fn totals(&self, measure: Measure) -> [u64; 2] {
@@ -177,12 +209,21 @@ impl Diff {
     }
 
     fn title(&self) -> String {
-        format!("from {} to {}", self.old.path, self.new.path)
+        match &self.since {
+            Some(since) => format!("{} since {}", self.new.path, since.time),
+            None => format!("from {} to {}", self.old.path, self.new.path),
+        }
     }
 
     fn facts(&self) -> Vec<Fact> {
         let filter = self.filter_note.clone().map(Fact::warning);
-        [self.old.facts("old"), self.new.facts("new"), Vec::from_iter(filter)].concat()
+        let [old, new] = [(&self.old, "old"), (&self.new, "new")].map(|(side, name)| {
+            let taken = side.period().filter(|_| self.since.is_some());
+            let taken = taken.map(|it| Fact::plain(format!("{name}: taken {}", period(it))));
+            [side.facts(name), Vec::from_iter(taken)].concat()
+        });
+        let since = self.since.as_ref().map_or(Vec::new(), Since::facts);
+        [old, new, since, Vec::from_iter(filter)].concat()
     }
 
     fn for_page(&self) -> PageData {
@@ -208,39 +249,49 @@ impl Side {
         path: &Path,
         profiles: Profiles,
         measure: Measure,
-        calls: &mut Calls,
-    ) -> Result<(Self, Vec<Stack>)> {
+        mut add_stacks: impl FnMut(&Snapshot),
+    ) -> Result<Self> {
         let skipped = profiles.skipped.clone();
         let mut side = Self { path: wording::path(path), skipped, ..Self::default() };
-        let mut stacks = Vec::new();
-        profiles.for_each(|view| {
-            let snapshot = view.snapshot;
-            side.processes += 1;
-            side.durations_ns
-                .extend((!snapshot.is_imported()).then_some(snapshot.capture.duration_ns));
-            side.memory = snapshot.capture.memory.last().copied().filter(|_| side.processes == 1);
-            side.doubt.add(snapshot, measure);
-            if !snapshot.is_exact() {
-                let process = overview::process(snapshot);
-                side.inexact.push(format!("{process}: {}", overview::exactness(snapshot)));
-            }
-            let mappings = (!snapshot.mappings.is_empty()).then(|| View::of_mappings(snapshot));
-            for view in [view].iter().chain(&mappings) {
-                for (context, calls) in view.contexts.iter().zip(calls.stacks(view)) {
-                    let (amounts, is_mapping) =
-                        (Amounts::of(context, snapshot), context.is_mapping);
-                    side.totals = side.totals.plus(amounts);
-                    stacks.push(Stack {
-                        calls,
-                        truncation: context.truncation(),
-                        amounts,
-                        is_mapping,
-                    });
-                }
-            }
+        profiles.for_each_snapshot(|snapshot, _| {
+            side.add(snapshot, measure);
+            add_stacks(snapshot);
             Ok(())
         })?;
-        Ok((side, stacks))
+        Ok(side)
+    }
+
+    fn add(&mut self, snapshot: &Snapshot, measure: Measure) {
+        let capture = &snapshot.capture;
+        self.processes += 1;
+        self.durations_ns.extend((!snapshot.is_imported()).then_some(capture.duration_ns));
+        self.times.extend((snapshot.origin == Provenance::default()).then(|| capture.time()));
+        self.memory = capture.memory.last().copied().filter(|_| self.processes == 1);
+        self.doubt.add(snapshot, measure);
+        if !snapshot.is_exact() {
+            let process = overview::process(snapshot);
+            self.inexact.push(format!("{process}: {}", overview::exactness(snapshot)));
+        }
+        for (measure, why) in unavailable(snapshot) {
+            self.unavailable.entry(measure).or_insert(why);
+        }
+    }
+
+    fn plus(mut self, other: Self) -> Self {
+        self.processes += other.processes;
+        self.durations_ns.extend(other.durations_ns);
+        self.times.extend(other.times);
+        self.memory = self.memory.or(other.memory).filter(|_| self.processes == 1);
+        self.doubt = self.doubt.plus(other.doubt);
+        self.inexact.extend(other.inexact);
+        self.unavailable.extend(other.unavailable);
+        self.skipped.extend(other.skipped);
+        self
+    }
+
+    /// When its oldest and its newest snapshot were taken. `None` unless every process has a time.
+    fn period(&self) -> Option<[Time; 2]> {
+        range_of(self.times.iter().copied()).filter(|_| self.times.len() as u64 == self.processes)
     }
 
     /// The shortest and the longest, in nanoseconds. `None` unless every process has one.
@@ -258,6 +309,9 @@ impl Side {
     }
 
     fn facts(&self, name: &str) -> Vec<Fact> {
+        if self.processes == 0 {
+            return vec![Fact::plain(format!("{name}: no profile"))];
+        }
         let profiles = counted(self.processes, "profile");
         let mut facts = match self.inexact.len() {
             0 => vec![Fact::plain(format!("{name}: {profiles}, exact"))],

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use super::history::HistoryChart;
 use super::memory::MemoryChart;
 use super::strip::Strip;
 use crate::export::folder_name;
@@ -52,6 +53,7 @@ pub struct PageData {
     /// How to measure the candidates.
     next_step: String,
     memory: Option<MemoryChart>,
+    pub(super) history: Option<Box<HistoryChart>>,
     timeline: Option<Timeline>,
     /// The size-lifetime histogram: a size bucket, a lifetime bucket, and their block count.
     size_lifetimes: Vec<(u8, u8, u64)>,

@@ -1,19 +1,21 @@
 //! The report as one page: its markup, style and script, and a block of JSON for each profile.
 
 mod data;
+mod history;
 mod memory;
 mod strip;
 
 use std::io::{self, Write};
 
 pub use data::{Column, PageData};
+pub use history::Timelines;
 
 const HEAD: &str = include_str!("page/head.html");
 const MARKUP: &str = include_str!("page/body.html");
 const STYLE: &str = include_str!("page/style.css");
 
 /// Each module comes after the modules that it imports.
-const MODULES: [&str; 14] = [
+const MODULES: [&str; 15] = [
     include_str!("page/dom.js"),
     include_str!("page/wording.js"),
     include_str!("page/link.js"),
@@ -21,6 +23,7 @@ const MODULES: [&str; 14] = [
     include_str!("page/flame.js"),
     include_str!("page/plot.js"),
     include_str!("page/memory.js"),
+    include_str!("page/history.js"),
     include_str!("page/charts.js"),
     include_str!("page/strip.js"),
     include_str!("page/context.js"),

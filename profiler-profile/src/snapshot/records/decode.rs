@@ -18,6 +18,8 @@ use crate::snapshot::{
 
 type Result<T, E = ReadError> = std::result::Result<T, E>;
 
+const USUAL_FRAMES: usize = 128;
+
 /// `name_bytes` limits the memory for the names that are copied into frames.
 pub fn decode(
     records: impl Iterator<Item = Result<Record>>,
@@ -55,7 +57,12 @@ pub fn decode(
 }
 
 /// `locations` is the number of locations in the snapshot.
-pub fn decode_context(record: Record, locations: usize) -> Result<model::Context> {
+pub fn decode_context(encoded: &[u8], locations: usize) -> Result<model::Context> {
+    // Prost would grow these two lists step by step, which takes a quarter of its time.
+    let stack = Vec::with_capacity(encoded.len().min(USUAL_FRAMES));
+    let empty = Context { stack, mib: Vec::with_capacity(Field::ALL.len()), ..Context::default() };
+    let mut record = Record { kind: Some(Kind::Context(empty)) };
+    record.merge(encoded).map_err(ReadError::damaged)?;
     match record.kind {
         Some(Kind::Context(record)) => context(record, locations),
         _ => Err(ReadError::damaged("a record is of two kinds")),
@@ -91,6 +98,7 @@ fn capture(record: Capture) -> model::Capture {
     model::Capture {
         started_unix_ns: record.started_unix_ns,
         duration_ns: record.duration_ns,
+        clock_step_ns: record.clock_step_ns,
         from_start: record.from_start,
         ending: Ending::from_repr(record.ending).unwrap_or(Ending::Unknown),
         unknown_frees: record.unknown_frees,

@@ -65,6 +65,7 @@ fn capture(capture: &model::Capture) -> Kind {
     Kind::Capture(Capture {
         started_unix_ns: capture.started_unix_ns,
         duration_ns: capture.duration_ns,
+        clock_step_ns: capture.clock_step_ns,
         from_start: capture.from_start,
         ending: capture.ending as u32,
         unknown_frees: capture.unknown_frees,

@@ -131,6 +131,8 @@ struct Capture {
     memory: MemoryHistory,
     #[prost(message, optional, tag = "50")]
     python: Option<super::Python>,
+    #[prost(sint64, tag = "60")]
+    clock_step_ns: i64,
 }
 
 #[derive(Message)]

@@ -4,6 +4,8 @@
 /**
  * @typedef {object} Choices An empty string stands for the default.
  * @property {string} process
+ * @property {string} from The times of the timeline's range, in RFC 3339.
+ * @property {string} to
  * @property {string} measure
  * @property {string[]} zoom The `digest` of each box from the root to the one that fills the width.
  * @property {string} search
@@ -21,6 +23,8 @@ export function readLink() {
   const text = (name) => link.get(name) || "";
   return {
     process: text("process"),
+    from: text("from"),
+    to: text("to"),
     measure: text("measure"),
     search: text("search"),
     sort: text("sort"),

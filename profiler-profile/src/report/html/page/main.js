@@ -1,6 +1,7 @@
 // Holds what the reader has chosen, and keeps the controls, the view and the URL in step with it.
 import { drawCharts } from "./charts.js";
 import { byId, html, inputById } from "./dom.js";
+import { Timeline } from "./history.js";
 import { readLink, writeLink } from "./link.js";
 import { ProfileView } from "./view.js";
 
@@ -18,9 +19,11 @@ class Report {
     this.processes = readData("processes");
     /** @type {ProfileView | null} */
     this.view = null;
+    /** @type {{data: import("./profile.js").Data, timeline: Timeline | null} | null} */
+    this.process = null;
     this.index = -1;
     this.choices = readLink();
-    /** Whether the latest entry in the history was made by typing a search. */
+    /** Whether the latest entry in the history was made by typing a search or moving a slider. */
     this.isTyping = false;
   }
 
@@ -47,18 +50,43 @@ class Report {
    */
   show(wanted) {
     const { index, miss } = this.findProcess(wanted.process);
-    const isNew = index !== this.index;
-    if (isNew || !this.view) this.view = new ProfileView(readData(`profile-${index}`), (it) => this.choose(it));
+    const isOther = index !== this.index;
+    if (isOther || !this.process) this.process = this.open(index);
+    const { data, timeline } = this.process;
+    const untimed = wanted.from || wanted.to ? "This profile has no timeline for the link's range." : "";
+    const { range, miss: rangeMiss } = timeline ? timeline.find(wanted) : { range: null, miss: untimed };
+    const isNew = isOther || (timeline && String(range) !== String(timeline.range));
+    if (isNew || !this.view) {
+      this.view = new ProfileView(timeline && range ? timeline.diff(range) : data, (it) => this.choose(it));
+    }
     const { shown, misses } = this.view.show(wanted);
     if (isNew) drawCharts(this.view.profile.data);
+    if (timeline) timeline.show(range);
+    if (timeline && isOther) timeline.draw();
     this.index = index;
-    this.choices = { ...shown, process: this.processes[index].id };
+    const times = timeline ? timeline.linkTo(range) : { from: "", to: "" };
+    this.choices = { ...shown, ...times, process: this.processes[index].id };
 
     inputById("process").value = this.choices.process;
     // Setting the value would move the caret.
     if (inputById("search").value !== shown.search) inputById("search").value = shown.search;
     CHECKBOXES.forEach((name) => (inputById(name).checked = shown[name]));
-    return miss ? [miss, ...misses] : misses;
+    return [miss, rangeMiss, ...misses].filter(Boolean);
+  }
+
+  /** @param {number} index */
+  open(index) {
+    /** @type {import("./profile.js").Data} */
+    const data = readData(`profile-${index}`);
+    byId("history-section").hidden = !data.history;
+    const timeline = data.history && new Timeline(data.history, (range, isSliding) => this.choose(range, isSliding));
+    return { data, timeline };
+  }
+
+  /** Draws what depends on the window's width. */
+  fit() {
+    if (this.view) this.view.fit(this.choices);
+    if (this.process && this.process.timeline) this.process.timeline.draw();
   }
 
   /**
@@ -94,9 +122,13 @@ function start() {
   report.followLink();
   window.onhashchange = () => report.followLink();
 
-  process.onchange = () => report.choose({ process: process.value, measure: "", zoom: [], sort: "" });
+  process.onchange = () => {
+    report.choose({ process: process.value, from: "", to: "", measure: "", zoom: [], sort: "" });
+  };
   search.oninput = () => report.choose({ search: search.value }, true);
-  search.onblur = () => (report.isTyping = false);
+  for (const input of [search, byId("history-from"), byId("history-to")]) {
+    input.onblur = () => (report.isTyping = false);
+  }
   for (const name of CHECKBOXES) {
     byId(name).onchange = () => report.choose({ [name]: inputById(name).checked, zoom: [] });
   }
@@ -104,7 +136,7 @@ function start() {
     report.choose({ zoom: [] });
     byId("flame").focus();
   };
-  window.onresize = () => report.view && report.view.fit(report.choices);
+  window.onresize = () => report.fit();
   document.onkeydown = (event) => {
     if (event.key === "/" && event.target !== search) {
       event.preventDefault();

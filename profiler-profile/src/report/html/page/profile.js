@@ -30,6 +30,7 @@ import { bytes, number } from "./wording.js";
  * @property {[number, string][]} candidates
  * @property {string} next_step
  * @property {import("./memory.js").Memory | null} memory
+ * @property {import("./history.js").HistoryData | null} history
  * @property {{step_ns: number, live_bytes: number[]} | null} timeline
  * @property {[number, number, number][]} size_lifetimes
  * @property {string[]} chart_notes

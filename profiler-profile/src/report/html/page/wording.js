@@ -47,3 +47,13 @@ export function percent(part, whole) {
 export function signed(change, unit) {
   return ["-", "", "+"][Math.sign(change) + 1] + unit(Math.abs(change));
 }
+
+/**
+ * In the reader's time zone.
+ * @param {number} milliseconds Since the Unix epoch.
+ */
+export function clockTime(milliseconds, hasSeconds = false, hasDay = true) {
+  const time = new Date(milliseconds);
+  const day = time.toLocaleDateString("en-US", { month: "short", day: "numeric" });
+  return `${hasDay ? `${day} ` : ""}${time.toTimeString().slice(0, hasSeconds ? 8 : 5)}`;
+}

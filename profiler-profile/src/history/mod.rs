@@ -1,0 +1,28 @@
+//! The earlier snapshots of a recording. The daemon keeps them beside the latest, in a directory
+//! of the same stem.
+
+mod entry;
+mod recording;
+mod time;
+mod typed_time;
+
+use std::path::{Path, PathBuf};
+
+pub use entry::{Entry, Levels};
+pub(crate) use entry::{is_entry, open};
+pub(crate) use recording::{Recording, adopt_frames, no_snapshot_by};
+pub use time::Time;
+pub(crate) use time::{period, range_of};
+
+use crate::snapshot;
+
+const EXTENSION: &str = "history";
+
+pub fn folder_of(snapshot_file: &Path) -> PathBuf {
+    snapshot_file.with_extension(EXTENSION)
+}
+
+pub(crate) fn is_history(folder: &Path) -> bool {
+    folder.extension().is_some_and(|it| it == EXTENSION)
+        && folder.with_extension(snapshot::EXTENSION).exists()
+}
