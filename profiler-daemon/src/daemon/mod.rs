@@ -11,7 +11,7 @@ mod otlp;
 mod schedule;
 mod selection;
 pub mod status;
-mod store;
+pub mod store;
 mod store_writer;
 
 use std::collections::VecDeque;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use profiler_capture::SnapshotHandle;
+use profiler_profile::history::Time;
 use profiler_profile::os;
 use profiler_profile::snapshot::{Ending, View};
 use profiler_profile::symbolize::{Profile, Symbolizer};
@@ -112,7 +113,7 @@ impl StoreWriter {
                 let _counted = self.merge_builds();
             }
             if self.expiry_due <= now {
-                let bytes = self.store.expire(self.config.retention);
+                let bytes = self.store.expire(self.config.retention, Time::now());
                 self.metrics.lock().unwrap().host.store_bytes = bytes;
                 self.expiry_due = now + self.config.interval.min(Duration::from_secs(60));
                 os::release_free_memory();
@@ -120,7 +121,8 @@ impl StoreWriter {
         }
     }
 
-    fn write(&mut self, profile: Profile) -> Result<PathBuf> {
+    fn write(&mut self, mut profile: Profile) -> Result<PathBuf> {
+        self.store.follow_clock(&mut profile.snapshot, os::unix_ns());
         let mut snapshot = profile.symbolized(&mut self.symbolizer);
         snapshot.capture.wrappers.clone_from(&self.config.wrappers);
         self.store.follow_dropped_root(&mut snapshot);

@@ -27,6 +27,7 @@ mod faults;
 mod governor;
 mod harmless;
 mod hints;
+mod history;
 mod in_process;
 mod insertion;
 mod insertion_stress;

@@ -135,6 +135,27 @@ fn last_profiles_that_meet_a_full_disk_are_written_once_there_is_room() {
 }
 
 #[test]
+fn the_history_leaves_the_end_of_a_disk_free_but_keeps_the_last_snapshot_before_an_exit() {
+    let lab = Lab::new();
+    let disk = Mount::small_disk(lab.path("state"));
+    let daemon = Daemon::start(&lab, &[]);
+    let mut service = probed(&lab.build("gcc", "service.c"), &daemon);
+    service.keep_blocks();
+    let folder = run(daemon.client("snapshot").arg(service.pid().to_string())).stdout;
+    let earlier =
+        || fs::read_dir(Path::new(folder.trim()).join("heap.history")).map_or(0, Iterator::count);
+    disk.fill();
+    let filler = File::options().write(true).open(disk.0.join("filler")).unwrap();
+    filler.set_len(filler.metadata().unwrap().len() - (96 << 10)).unwrap();
+    service.keep_blocks();
+    daemon.snapshot(service.pid());
+    assert_eq!(earlier(), 0);
+    await_last_profile(&daemon, &end(service));
+    assert_eq!(earlier(), 1);
+    assert!(daemon.stop().stderr.contains("will have a gap: the disk is nearly full"));
+}
+
+#[test]
 fn they_outlive_a_daemon_that_is_stopped_or_killed_meanwhile() {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         let lab = Lab::new();

@@ -10,6 +10,7 @@ mod debug_forms;
 mod diff;
 mod discarded_code;
 mod files;
+mod history;
 mod input;
 mod later_release;
 mod limits;

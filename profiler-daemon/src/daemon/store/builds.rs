@@ -1,16 +1,16 @@
 //! Keeps one merged profile for each build. Any user can run a binary and forge its events, so each
-//! has a [`History`] of their own, and the merged profile takes in only the chosen ones.
+//! has an [`Aggregate`] of their own, and the merged profile takes in only the chosen ones.
 //!
 //! | In a build's directory | Contents |
 //! |---|---|
-//! | `users/UID/` | one user's history |
+//! | `users/UID/` | one user's aggregate |
 //! | `first-user` | the uid of the user who ran the build first |
-//! | `merged.evidence` | a snapshot of the chosen histories, with their running processes |
+//! | `merged.evidence` | a snapshot of the chosen aggregates, with their running processes |
 //! | `merged.profdata` | the same for clang |
-//! | `merged-users` | whose histories those two hold, one a line; empty while that is changing |
+//! | `merged-users` | whose aggregates those two hold, one a line; empty while that is changing |
 //!
-//! An earlier release kept one history of all users, in the build's directory itself. That *mixed*
-//! history cannot be taken apart. It stays where it is, gets no new recordings, and is always
+//! An earlier release kept one aggregate of all users, in the build's directory itself. That
+//! *mixed* one cannot be taken apart. It stays where it is, gets no new recordings, and is always
 //! taken in. The empty file `upgraded` has the time at which it was closed.
 
 use std::collections::BTreeSet;
@@ -25,7 +25,7 @@ use profiler_profile::file::file_name;
 use profiler_profile::import::{self, EVIDENCE_EXTENSION, ProfileFile, SET_ASIDE_EXTENSION};
 use profiler_profile::snapshot::{ColdRule, Merger, ProcessInfo, Snapshot};
 
-use super::history::{History, MAX_SUM_SIZE, list, modified, read, set_aside};
+use super::aggregate::{Aggregate, MAX_SUM_SIZE, list, modified, read, set_aside};
 use super::retention::{Item, Keep};
 use super::users::{MergeUsers, user_of};
 use super::{build_name, children, remove_partial_files};
@@ -36,10 +36,10 @@ const MERGED: &str = "merged.profdata";
 const MERGED_USERS: &str = "merged-users";
 const UPGRADED: &str = "upgraded";
 
-/// No more histories are taken in once the merged profile is as large as this many full ones.
-const MAX_FULL_HISTORIES: usize = 3;
+/// No more aggregates are taken in once the merged profile is as large as this many full ones.
+const MAX_FULL_AGGREGATES: usize = 3;
 
-/// Whose history it is.
+/// Whose aggregate it is.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Owner {
     Mixed,
@@ -65,30 +65,30 @@ impl Build<'_> {
     /// Called before a daemon writes anything.
     pub fn open(&self) {
         children(&self.folder.join(USERS)).for_each(|it| remove_partial_files(&it));
-        if self.history(Owner::Mixed).exists() {
-            // Without it, a recovery takes every stored profile for a part of the mixed history.
+        if self.aggregate(Owner::Mixed).exists() {
+            // Without it, a recovery takes every stored profile for a part of the mixed aggregate.
             let _exists_or_full = File::create_new(self.folder.join(UPGRADED));
         }
     }
 
     /// Notes that the recording `name` is of this build and this user.
     pub fn add(&self, name: &str, uid: u32) -> io::Result<()> {
-        if self.history(Owner::Mixed).has_running(name) {
+        if self.aggregate(Owner::Mixed).has_running(name) {
             return Ok(());
         }
-        self.history(Owner::User(uid)).add(name)
+        self.aggregate(Owner::User(uid)).add(name)
     }
 
     /// The user for whom the recording `name` has been added, if it has not ended.
     pub fn user_running(&self, name: &str) -> Option<u32> {
         let mut uids = self.uids().unwrap_or_default().into_iter();
-        uids.find(|&uid| self.history(Owner::User(uid)).has_running(name))
+        uids.find(|&uid| self.aggregate(Owner::User(uid)).has_running(name))
     }
 
     /// The recordings whose files a merge may still need.
     pub fn parts(&self) -> Vec<PathBuf> {
         let owners = self.owners().unwrap_or_default();
-        owners.into_iter().flat_map(|owner| self.history(owner).parts()).collect()
+        owners.into_iter().flat_map(|owner| self.aggregate(owner).parts()).collect()
     }
 
     /// Reads and writes only what is out of date. Returns the users who are left out.
@@ -111,16 +111,16 @@ impl Build<'_> {
             self.write_merged(chosen, first, running, rule)?;
         }
         for &uid in &left_out {
-            let history = self.history(Owner::User(uid));
-            if history.needs_settling(running) {
-                history.settle(running, || self.recover(Owner::User(uid)))?;
-                history.clean_up()?;
+            let aggregate = self.aggregate(Owner::User(uid));
+            if aggregate.needs_settling(running) {
+                aggregate.settle(running, || self.recover(Owner::User(uid)))?;
+                aggregate.clean_up()?;
             }
         }
         Ok(left_out)
     }
 
-    /// What retention may delete. The merged profile goes together with the histories in it, so a
+    /// What retention may delete. The merged profile goes together with the aggregates in it, so a
     /// user who is left out neither keeps it alive nor takes it along.
     pub fn items(&self) -> Vec<Item> {
         let (first_user, users) = (self.folder.join(FIRST_USER), self.folder.join(USERS));
@@ -131,8 +131,8 @@ impl Build<'_> {
             if held.lines().any(|line| line == file_name(&folder)) {
                 merged.push(folder);
             } else {
-                let history = History { folder: folder.clone(), profiles: self.profiles };
-                let keep = if history.parts().is_empty() { Keep::No } else { Keep::InUse };
+                let aggregate = Aggregate { folder: folder.clone(), profiles: self.profiles };
+                let keep = if aggregate.parts().is_empty() { Keep::No } else { Keep::InUse };
                 items.push(Item::of(vec![folder], keep));
             }
         }
@@ -154,7 +154,7 @@ impl Build<'_> {
         }
         self.holds_just(chosen)
             && files.iter().all(|it| it.metadata().is_ok_and(|it| it.len() > 0))
-            && !chosen.iter().any(|&owner| self.history(owner).needs_merge())
+            && !chosen.iter().any(|&owner| self.aggregate(owner).needs_merge())
     }
 
     fn write_merged(
@@ -166,22 +166,24 @@ impl Build<'_> {
     ) -> Result<()> {
         // If there is not room for all, the largest of the later users are left out.
         chosen.sort_by_cached_key(|&owner| match owner {
-            Owner::User(uid) if first != Some(uid) => (self.history(owner).sum_bytes() + 1, owner),
+            Owner::User(uid) if first != Some(uid) => {
+                (self.aggregate(owner).sum_bytes() + 1, owner)
+            }
             _ => (0, owner),
         });
         let (mut all, mut held) = (Merger::default(), Vec::new());
         for &owner in &chosen {
-            let history = self.history(owner);
-            let mut one = history.settle(running, || self.recover(owner))?;
+            let aggregate = self.aggregate(owner);
+            let mut one = aggregate.settle(running, || self.recover(owner))?;
             let mut sizes = all.size().into_iter().zip(MAX_SUM_SIZE);
-            if sizes.any(|(size, max)| size >= MAX_FULL_HISTORIES * max) {
+            if sizes.any(|(size, max)| size >= MAX_FULL_AGGREGATES * max) {
                 log::warn!(
                     "{:?} is left out of its build's profile, which is full",
-                    history.folder
+                    aggregate.folder
                 );
                 continue;
             }
-            history.add_running(&mut one)?;
+            aggregate.add_running(&mut one)?;
             if all.sum().is_none() {
                 all = one;
             } else if let Some(sum) = one.sum() {
@@ -212,7 +214,7 @@ impl Build<'_> {
         } else if changes_users {
             write_text(&list, &lines(&held))?;
         }
-        chosen.iter().try_for_each(|&owner| self.history(owner).clean_up())
+        chosen.iter().try_for_each(|&owner| self.aggregate(owner).clean_up())
     }
 
     /// Chooses the user whose recording began first, unless one has been chosen.
@@ -228,13 +230,13 @@ impl Build<'_> {
         }
         let mut starts = Vec::new();
         for &owner in owners {
-            let Some((started, process)) = self.history(owner).beginning()? else { continue };
+            let Some((started, process)) = self.aggregate(owner).beginning()? else { continue };
             starts.push(match owner {
                 Owner::Mixed => (None, user_of(&process)),
                 Owner::User(uid) => (Some(started), uid),
             });
         }
-        // A history that cannot be read may still be recovered.
+        // An aggregate that cannot be read may still be recovered.
         let any = || self.uids().ok()?.first().copied();
         let first = starts.into_iter().min().map(|(_, uid)| uid).or_else(any);
         first.map(|uid| write_text(&file, &Owner::User(uid).line())).transpose()?;
@@ -243,29 +245,31 @@ impl Build<'_> {
 
     /// Replaces a sum of which no copy can be read. `None` if its recordings are to be added again.
     fn recover(&self, owner: Owner) -> Result<Option<Snapshot>> {
-        let history = self.history(owner);
-        let (folder, [profdata, evidence]) = (history.folder.display(), self.merged_files());
-        let aside = format!("{MERGED}.{}.{SET_ASIDE_EXTENSION}", history.latest_sum()?);
-        let aside = history.folder.join(aside);
+        let aggregate = self.aggregate(owner);
+        let (folder, [profdata, evidence]) = (aggregate.folder.display(), self.merged_files());
+        let aside = format!("{MERGED}.{}.{SET_ASIDE_EXTENSION}", aggregate.latest_sum()?);
+        let aside = aggregate.folder.join(aside);
         // Nothing can be taken out of a merged file, so it must hold no other user, and no process
         // that is still to be added.
         let is_usable = |file: &Path| {
-            !aside.exists() && self.holds_just(&[owner]) && history.has_no_part_from(modified(file))
+            !aside.exists()
+                && self.holds_just(&[owner])
+                && aggregate.has_no_part_from(modified(file))
         };
         for file in [&evidence, &profdata].into_iter().filter(|it| is_usable(it)) {
             let import = || import::Reader::new(&Default::default())?.read(&ProfileFile::at(file)?);
             if let Ok(sum) = import() {
-                log::warn!("the history in {folder} is recovered from {}", file_name(file));
-                history.add_again_what_ended_last()?;
+                log::warn!("the aggregate in {folder} is recovered from {}", file_name(file));
+                aggregate.add_again_what_ended_last()?;
                 return Ok(Some(sum));
             }
         }
 
-        log::warn!("the history in {folder} is rebuilt from the profiles that are still stored");
+        log::warn!("the aggregate in {folder} is rebuilt from the profiles that are still stored");
         if profdata.exists() && self.may_hold(owner) {
             set_aside(&profdata, &aside)?;
         }
-        let upgraded = (self.history(Owner::Mixed).exists())
+        let upgraded = (self.aggregate(Owner::Mixed).exists())
             .then(|| modified(&self.folder.join(UPGRADED)).unwrap_or_else(SystemTime::now));
         for profile in list(self.profiles)? {
             let file = export::snapshot_in(&profile);
@@ -275,13 +279,13 @@ impl Build<'_> {
                 false => Owner::User(user_of(&snapshot.process)),
             };
             if its_owner == owner && build_name(&snapshot) == Some(file_name(self.folder)) {
-                history.add_again(&file_name(&profile))?;
+                aggregate.add_again(&file_name(&profile))?;
             }
         }
         Ok(None)
     }
 
-    /// Whether the merged files hold these histories and no others.
+    /// Whether the merged files hold these aggregates and no others.
     fn holds_just(&self, owners: &[Owner]) -> bool {
         // An earlier release wrote no list.
         self.held().unwrap_or_else(|| Owner::Mixed.line()) == lines(owners)
@@ -307,7 +311,7 @@ impl Build<'_> {
 
     fn owners(&self) -> io::Result<Vec<Owner>> {
         let all = [Owner::Mixed].into_iter().chain(self.uids()?.into_iter().map(Owner::User));
-        Ok(all.filter(|&owner| self.history(owner).exists()).collect())
+        Ok(all.filter(|&owner| self.aggregate(owner).exists()).collect())
     }
 
     fn uids(&self) -> io::Result<BTreeSet<u32>> {
@@ -315,12 +319,12 @@ impl Build<'_> {
         Ok(folders.iter().filter_map(|it| file_name(it).parse().ok()).collect())
     }
 
-    fn history(&self, owner: Owner) -> History<'_> {
+    fn aggregate(&self, owner: Owner) -> Aggregate<'_> {
         let folder = match owner {
             Owner::Mixed => self.folder.to_owned(),
             Owner::User(uid) => self.folder.join(USERS).join(uid.to_string()),
         };
-        History { folder, profiles: self.profiles }
+        Aggregate { folder, profiles: self.profiles }
     }
 }
 

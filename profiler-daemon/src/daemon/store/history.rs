@@ -1,315 +1,250 @@
-//! The sum of one user's recordings of one build. Every recording counts exactly once in it, even
-//! if the daemon is killed in the middle of a merge.
+//! Keeps the snapshots that newer ones replace, and deletes them again.
 //!
-//! | In its directory | Contents |
-//! |---|---|
-//! | `running/NAME` | an empty file for each recording in `profiles/` that is not in a sum |
-//! | `ended-N/NAME` | the recordings to add to sum `N`; if that exists, they are already in it |
-//! | `sum-N`, `backup-N` | two copies of a snapshot of all recordings that have ended |
-//! | `*.aside` | files that could not be read, or whose history could not be taken over |
-//!
-//! In the store of an earlier release, `NAME` is a hard link to the snapshot.
+//! Each directory of earlier snapshots is listed once. From then on its entries are known from
+//! memory, so that thinning touches only the files that it deletes.
 
-use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, DirBuilder, File};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use profiler_profile::export;
+use anyhow::{Result, ensure};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use nix::sys::statvfs::statvfs;
+use profiler_profile::export::{self, Written};
 use profiler_profile::file::file_name;
-use profiler_profile::import::SET_ASIDE_EXTENSION;
-use profiler_profile::snapshot::{Ending, Merger, ProcessInfo, ReadError, Snapshot};
+use profiler_profile::history::{self, Entry, Time};
+use profiler_profile::snapshot::{Ending, Snapshot};
 
-use super::children;
+use super::retention::Room;
+use super::thinning::{Kept, appraise};
+use super::{bytes_on_disk, children, remove_partial_files};
 
-const RUNNING: &str = "running";
-const ENDED: &str = "ended";
-const COPIES: [&str; 2] = ["sum", "backup"];
+/// A snapshot up to this size gets a second name instead of a compressed copy, which would save
+/// little.
+const MAX_LINKED_BYTES: u64 = 8 << 10;
 
-/// No more processes are added to a sum once it has this many contexts, frames or locations.
-pub const MAX_SUM_SIZE: [usize; 3] = [500_000, 32_000_000, 1_000_000];
+/// The history leaves free a twentieth of its disk, or this much if that is less.
+const MAX_RESERVED_BYTES: u64 = 256 << 20;
 
-/// A sum names its first recording and the latest ones, so that `merge` can tell when it is given
-/// them again.
-const MAX_NAMED_RECORDINGS: usize = 10_000;
+/// A snapshot that seems to be further from the clock than this tells that the clock was set.
+const MAX_CLOCK_LAG_NS: u64 = 30_000_000_000;
 
-pub struct History<'a> {
-    pub folder: PathBuf,
+pub struct History {
     /// The store's `profiles/`.
-    pub profiles: &'a Path,
+    profiles: PathBuf,
+    /// By the name of the profile's directory. The entries are in order.
+    kept: BTreeMap<String, Vec<Kept>>,
+    /// The same for the processes that still run.
+    latest: BTreeMap<String, Latest>,
+    bytes: u64,
+    has_warned: bool,
 }
 
-impl History<'_> {
-    pub fn add(&self, name: &str) -> io::Result<()> {
-        create_part(&self.folder.join(RUNNING), name)
+#[derive(Clone, Copy)]
+struct Latest {
+    entry: Entry,
+    clock_step_ns: i64,
+    /// Of all the profile's files.
+    bytes: u64,
+    /// After a failed write, the file may be this snapshot or the next.
+    is_certain: bool,
+}
+
+impl History {
+    pub fn new(profiles: PathBuf) -> Self {
+        let (kept, latest) = Default::default();
+        Self { profiles, kept, latest, bytes: 0, has_warned: false }
     }
 
-    pub fn has_running(&self, name: &str) -> bool {
-        self.folder.join(RUNNING).join(name).exists()
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 
-    /// A directory that cannot be listed counts as a history, so that its merge fails.
-    pub fn exists(&self) -> bool {
-        self.latest_sum().ok() != Some(0) || !self.parts().is_empty()
+    /// A recording counts its time from the attach, and so misses a suspend or a step of the clock.
+    /// A running process's snapshot has been taken just before `now_ns`, but a last one may have
+    /// waited.
+    pub fn follow_clock(&self, snapshot: &mut Snapshot, now_ns: u64) {
+        let known = self.latest.get(&export::folder_name(&snapshot.process));
+        let capture = &mut snapshot.capture;
+        capture.clock_step_ns = known.map_or(0, |it| it.clock_step_ns);
+        let lag = now_ns.abs_diff(capture.time().0 * 1_000_000);
+        if capture.ending == Ending::Running && lag > MAX_CLOCK_LAG_NS {
+            capture.set_time(Time::of_unix_ns(now_ns));
+        }
     }
 
-    /// The recordings whose files a merge may still need.
-    pub fn parts(&self) -> Vec<PathBuf> {
-        let has_parts = |it: &PathBuf| it.ends_with(RUNNING) || number_of(it, ENDED).is_some();
-        children(&self.folder).filter(has_parts).flat_map(|it| children(&it)).collect()
+    /// Keeps the stored snapshot that `next` is about to replace. A failure must not hold up that.
+    pub fn keep_before(&mut self, next: &Snapshot) {
+        let name = export::folder_name(&next.process);
+        if let Err(error) = self.keep(&name, next)
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            log::warn!("the history of {name}, and maybe of others, will have a gap: {error:#}");
+        }
+        self.latest.entry(name).and_modify(|it| it.is_certain = false);
     }
 
-    /// Whether it has changed since the last [`Self::clean_up`], or a file of it is missing.
-    pub fn needs_merge(&self) -> bool {
-        self.needs_settling(&BTreeSet::new())
-    }
-
-    /// The same, apart from the processes that still run.
-    pub fn needs_settling(&self, running: &BTreeSet<String>) -> bool {
-        let latest = self.latest_sum().unwrap_or(0);
-        let is_missing = |file: &PathBuf| !file.metadata().is_ok_and(|it| it.len() > 0);
-        self.parts().iter().any(|part| !running.contains(&file_name(part)))
-            || (latest > 0 && self.copies(latest).iter().any(is_missing))
-    }
-
-    /// When its first recording began, and of which process.
-    pub fn beginning(&self) -> Result<Option<(u64, ProcessInfo)>> {
-        let start_of = |it: Snapshot| (it.capture.started_unix_ns, it.process);
-        let latest = self.latest_sum()?;
-        for copy in self.copies(latest) {
-            if let Some(sum) = read(&copy)?.filter(|sum| !sum.is_imported()) {
-                return Ok(Some(start_of(sum)));
+    /// Returns by how many bytes the profile's files have grown.
+    pub fn note_written(&mut self, snapshot: &Snapshot, written: &Written) -> i64 {
+        let (name, capture) = (file_name(&written.folder), &snapshot.capture);
+        let bytes = written.files().into_iter().map(bytes_on_disk).sum();
+        let (entry, clock_step_ns) = (Entry::of(snapshot), capture.clock_step_ns);
+        let before = match capture.ending {
+            Ending::Running => {
+                self.latest.insert(name, Latest { entry, clock_step_ns, bytes, is_certain: true })
             }
-        }
-        let mut starts = Vec::new();
-        for part in self.parts() {
-            starts.extend(self.read_part(&part)?.map(start_of));
-        }
-        Ok(starts.into_iter().min_by_key(|(started, process)| (*started, process.pid)))
-    }
-
-    pub fn sum_bytes(&self) -> u64 {
-        let [sum, _] = self.copies(self.latest_sum().unwrap_or(0));
-        sum.metadata().map_or(0, |it| it.len())
-    }
-
-    /// Adds the recordings that have ended to the sum, and returns it. `recover` is asked for a sum
-    /// of which no copy can be read.
-    pub fn settle(
-        &self,
-        running: &BTreeSet<String>,
-        recover: impl FnOnce() -> Result<Option<Snapshot>>,
-    ) -> Result<Merger> {
-        let latest = self.latest_sum()?;
-        let ended = self.numbered(ENDED, latest + 1);
-        for part in list(&self.folder.join(RUNNING))? {
-            if !running.contains(&file_name(&part)) {
-                move_part(&part, &ended)?;
-            }
-        }
-
-        let (mut merger, mut unreadable) = (Merger::default(), Vec::new());
-        for copy in self.copies(latest).into_iter().filter(|_| latest > 0) {
-            match read(&copy)? {
-                Some(sum) if merger.sum().is_none() => add_named(&mut merger, sum),
-                Some(_) => {}
-                None => unreadable.push(copy),
-            }
-        }
-        if unreadable.len() == COPIES.len() {
-            recover()?.into_iter().for_each(|sum| merger.add(sum));
-        }
-        list(&ended)?.iter().try_for_each(|part| self.add_part(&mut merger, part))?;
-        for copy in unreadable.iter().filter(|copy| copy.exists()) {
-            // The file stays until the new sum is written, since its name gives the sum's number.
-            let aside = format!("unreadable-{}.{SET_ASIDE_EXTENSION}", file_name(copy));
-            set_aside(copy, &self.folder.join(aside))?;
-        }
-        if let Some(sum) = merger.sum().filter(|_| ended.exists() || !unreadable.is_empty()) {
-            let named = &mut sum.origin.recordings;
-            if named.len() > MAX_NAMED_RECORDINGS {
-                named.drain(1..=named.len() - MAX_NAMED_RECORDINGS);
-            }
-            self.copies(latest + 1).iter().try_for_each(|it| export::write_snapshot(it, sum))?;
-            File::open(&self.folder)?.sync_all()?;
-        }
-        Ok(merger)
-    }
-
-    pub fn add_running(&self, merger: &mut Merger) -> Result<()> {
-        list(&self.folder.join(RUNNING))?.iter().try_for_each(|part| self.add_part(merger, part))
-    }
-
-    /// Removes what [`Self::settle`] has replaced. Until then, a new daemon merges again.
-    pub fn clean_up(&self) -> Result<()> {
-        let latest = self.latest_sum()?;
-        for path in list(&self.folder)? {
-            if COPIES.iter().any(|it| number_of(&path, it).is_some_and(|number| number < latest)) {
-                fs::remove_file(path)?;
-            } else if number_of(&path, ENDED).is_some() {
-                fs::remove_dir_all(path)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether a file that was written at `time` holds none of the [`Self::parts`].
-    pub fn has_no_part_from(&self, time: Option<SystemTime>) -> bool {
-        let is_later = |it: fs::Metadata| it.len() == 0 && it.modified().ok() > time;
-        self.parts().iter().all(|part| part.metadata().is_ok_and(is_later))
-    }
-
-    /// Queues a recording that was in a lost sum.
-    pub fn add_again(&self, name: &str) -> io::Result<()> {
-        if self.has_running(name) {
-            return Ok(());
-        }
-        create_part(&self.numbered(ENDED, self.latest_sum()? + 1), name)
-    }
-
-    /// Queues the recordings that a lost sum was the first to hold, if they are still listed.
-    pub fn add_again_what_ended_last(&self) -> io::Result<()> {
-        let lost = self.latest_sum()?;
-        let ended = self.numbered(ENDED, lost + 1);
-        list(&self.numbered(ENDED, lost))?.iter().try_for_each(|part| move_part(part, &ended))
-    }
-
-    fn add_part(&self, merger: &mut Merger, part: &Path) -> Result<()> {
-        if merger.size().into_iter().zip(MAX_SUM_SIZE).any(|(size, max)| size >= max) {
-            log::warn!("{} is left out of its build's profile, which is full", part.display());
-            return Ok(());
-        }
-        if let Some(mut snapshot) = self.read_part(part)? {
-            // The next daemon finds the same live blocks again.
-            if snapshot.capture.ending == Ending::Detached {
-                let all = snapshot.contexts.iter_mut().chain(&mut snapshot.mappings);
-                all.for_each(|it| it.stats.censor_live());
-            }
-            add_named(merger, snapshot);
-        }
-        Ok(())
-    }
-
-    fn read_part(&self, part: &Path) -> Result<Option<Snapshot>> {
-        match read(&export::snapshot_in(&self.profiles.join(file_name(part))))? {
-            None if part.metadata()?.len() > 0 => read(part),
-            snapshot => Ok(snapshot),
-        }
-    }
-
-    /// 0 if there is none.
-    pub fn latest_sum(&self) -> io::Result<u64> {
-        let files = list(&self.folder)?;
-        let numbers = files.iter().flat_map(|file| COPIES.map(|copy| number_of(file, copy)));
-        Ok(numbers.flatten().max().unwrap_or(0))
-    }
-
-    fn copies(&self, number: u64) -> [PathBuf; 2] {
-        COPIES.map(|prefix| self.numbered(prefix, number))
-    }
-
-    fn numbered(&self, prefix: &str, number: u64) -> PathBuf {
-        self.folder.join(format!("{prefix}-{number}"))
-    }
-}
-
-fn add_named(merger: &mut Merger, mut snapshot: Snapshot) {
-    snapshot.origin.recordings = snapshot.recordings();
-    // They are no part of the build, and those of all its scripts would soon fill the history.
-    snapshot.remove_python_frames();
-    merger.add(snapshot);
-}
-
-pub fn modified(path: &Path) -> Option<SystemTime> {
-    path.metadata().and_then(|it| it.modified()).ok()
-}
-
-fn number_of(path: &Path, prefix: &str) -> Option<u64> {
-    path.file_name()?.to_str()?.strip_prefix(prefix)?.strip_prefix('-')?.parse().ok()
-}
-
-/// A directory that cannot be listed must not pass for an empty one.
-pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
-    }
-}
-
-fn create_part(folder: &Path, name: &str) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    File::options().create(true).append(true).open(folder.join(name)).map(drop)
-}
-
-fn move_part(part: &Path, folder: &Path) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    fs::rename(part, folder.join(file_name(part)))
-}
-
-/// Gives a file a second name, which takes no room and needs no reading.
-pub fn set_aside(file: &Path, aside: &Path) -> Result<()> {
-    if !aside.exists() {
-        (fs::hard_link(file, aside).or_else(|_| fs::copy(file, aside).map(drop)))
-            .with_context(|| format!("cannot create {}", aside.display()))?;
-        log::warn!("{} is kept as {}", file.display(), aside.display());
-    }
-    Ok(())
-}
-
-/// `None` if the file is missing, or if trying again would not make it readable.
-pub fn read(file: &Path) -> Result<Option<Snapshot>> {
-    let error = match Snapshot::read(file) {
-        Ok(snapshot) => return Ok(Some(snapshot)),
-        Err(error) => error,
-    };
-    if let ReadError::Io(cause) = &error {
-        match cause.raw_os_error() {
-            Some(libc::ENOENT | libc::ENOTDIR) => return Ok(None),
-            Some(libc::EIO | libc::EUCLEAN | libc::EBADMSG | libc::EISDIR) => {}
-            _ => return Err(error).with_context(|| format!("cannot read {}", file.display())),
-        }
-    }
-    log::warn!("a build's profile is made without {}: {error}", file.display());
-    Ok(None)
-}
-
-#[cfg(test)]
-mod tests {
-    use profiler_profile::snapshot::{Context, Location};
-
-    use super::*;
-
-    #[test]
-    fn stacks_that_differ_only_in_python_frames_are_one_context_of_the_build() {
-        let python = |line| Location::python("f".into(), "app.py".into(), line, 1);
-        let mut snapshot = Snapshot {
-            locations: vec![python(2), Location::default(), python(3)],
-            ..Snapshot::default()
+            _ => self.latest.remove(&name),
         };
-        snapshot.contexts = Vec::from(
-            [[1, 0], [1, 2]].map(|it| Context { stack: it.into(), ..Context::default() }),
-        );
-        snapshot.contexts.iter_mut().for_each(|it| it.stats.mib.alloc_count = 3);
-        let mut merger = Merger::default();
-        add_named(&mut merger, snapshot);
-        assert_eq!(merger.size(), [1, 1, 1]);
-        assert_eq!(merger.sum().unwrap().contexts[0].stats.mib.alloc_count, 6);
+        bytes as i64 - before.map_or(0, |it| it.bytes) as i64
     }
 
-    #[test]
-    fn a_full_sum_takes_no_further_process() {
-        let folder = tempfile::tempdir().unwrap();
-        let history = History { folder: folder.path().into(), profiles: folder.path() };
-        let mut full = Snapshot { locations: vec![Default::default()], ..Snapshot::default() };
-        full.contexts
-            .push(Context { stack: vec![0; MAX_SUM_SIZE[1]].into(), ..Context::default() });
-        let mut merger = Merger::default();
-        merger.add(full);
-        let other = Snapshot { contexts: vec![Context::default()], ..Snapshot::default() };
-        export::write_snapshot(&folder.path().join("a"), &other).unwrap();
-        history.add_part(&mut merger, &folder.path().join("a")).unwrap();
-        assert_eq!(merger.size(), [1, MAX_SUM_SIZE[1], 1]);
+    /// `names` are the profiles that have a history on the disk.
+    pub fn reconcile(&mut self, names: &BTreeSet<String>) {
+        let gone = Vec::from_iter(self.kept.keys().filter(|it| !names.contains(*it)).cloned());
+        gone.iter().for_each(|name| _ = self.forget(name));
+        names.iter().for_each(|name| _ = self.list(name));
     }
+
+    /// For a profile that has been deleted. Returns the bytes that its history took.
+    pub fn forget(&mut self, name: &str) -> u64 {
+        let bytes = self.kept.remove(name).iter().flatten().map(|it| it.bytes).sum();
+        self.bytes -= bytes;
+        bytes
+    }
+
+    /// Deletes what its age has made needless, and then what is worth least until the rest fits.
+    pub fn thin(&mut self, room: Room, max_age: Duration, now: Time) {
+        let (mut needless, mut ranked) = (Vec::new(), Vec::new());
+        for (name, kept) in &self.kept {
+            let latest = self.latest.get(name).map(|it| it.entry);
+            for (kept, worth) in kept.iter().zip(appraise(kept, latest, now)) {
+                match worth.filter(|_| now.since(kept.entry.time) <= max_age) {
+                    None => needless.push((name, kept)),
+                    Some(worth) if self.bytes > room.bytes => ranked.push((worth, name, kept)),
+                    Some(_) => {}
+                }
+            }
+        }
+        let mut bytes = self.bytes - needless.iter().map(|it| it.1.bytes).sum::<u64>();
+        ranked.sort_unstable_by_key(|it| it.0);
+        for (worth, name, kept) in ranked {
+            if bytes <= if worth.is_outline { room.outline_bytes } else { room.bytes } {
+                break;
+            }
+            bytes -= kept.bytes;
+            needless.push((name, kept));
+        }
+        let needless = Vec::from_iter(needless.into_iter().map(|(name, it)| (name.clone(), *it)));
+        needless.into_iter().for_each(|(name, kept)| self.delete(&name, kept));
+    }
+
+    fn keep(&mut self, name: &str, next: &Snapshot) -> Result<()> {
+        let (file, folder) = (self.snapshot_file(name), self.folder(name));
+        let stored = match self.latest.get(name).filter(|it| it.is_certain) {
+            Some(latest) => Some((latest.entry, latest.clock_step_ns)),
+            None => Snapshot::read(&file).ok().map(|it| (Entry::of(&it), it.capture.clock_step_ns)),
+        };
+        let Some((mut entry, clock_step_ns)) = stored else { return Ok(()) };
+        let (time, set_back_ns) = (next.capture.time(), clock_step_ns - next.capture.clock_step_ns);
+        if entry.time >= time && set_back_ns > 0 {
+            let set_back = (set_back_ns as u64).div_ceil(1_000_000);
+            entry.time.0 = entry.time.0.saturating_sub(set_back);
+            self.move_back(name, set_back, time)?;
+        }
+        // A write that is tried again finds its work done.
+        if entry.time >= time || self.list(name).iter().any(|it| it.entry.time == entry.time) {
+            return Ok(());
+        }
+        let has_room = next.capture.ending != Ending::Running || !is_nearly_full(&file)?;
+        ensure!(has_room, "the disk is nearly full");
+        if self.list(name).is_empty() {
+            DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        }
+        let kept = copy(&file, &folder, entry)?;
+        let all = self.list(name);
+        all.insert(all.partition_point(|it| *it < kept), kept);
+        self.bytes += kept.bytes;
+        Ok(())
+    }
+
+    /// Gives the entries their times by a clock that has been set back, and now shows `time`.
+    fn move_back(&mut self, name: &str, milliseconds: u64, time: Time) -> io::Result<()> {
+        let (folder, all) = (self.folder(name), self.list(name));
+        if all.last().is_some_and(|it| it.entry.time >= time) {
+            for Kept { entry, .. } in all {
+                let moved =
+                    Entry { time: Time(entry.time.0.saturating_sub(milliseconds)), ..*entry };
+                fs::rename(folder.join(entry.name()), folder.join(moved.name()))?;
+                *entry = moved;
+            }
+        }
+        Ok(())
+    }
+
+    fn list(&mut self, name: &str) -> &mut Vec<Kept> {
+        if !self.kept.contains_key(name) {
+            let folder = self.folder(name);
+            remove_partial_files(&folder);
+            let kept = |file: PathBuf| {
+                Some(Kept { entry: Entry::named(&file_name(&file))?, bytes: bytes_on_disk(&file) })
+            };
+            let mut all = Vec::from_iter(children(&folder).filter_map(kept));
+            all.sort();
+            self.bytes += all.iter().map(|it| it.bytes).sum::<u64>();
+            self.kept.insert(name.to_owned(), all);
+        }
+        self.kept.get_mut(name).expect("it was inserted above")
+    }
+
+    fn delete(&mut self, name: &str, kept: Kept) {
+        let folder = self.folder(name);
+        let deleted = fs::remove_file(folder.join(kept.entry.name()));
+        if deleted.is_err_and(|it| it.kind() != io::ErrorKind::NotFound) {
+            return;
+        }
+        self.bytes -= kept.bytes;
+        let all = self.list(name);
+        all.retain(|it| *it != kept);
+        if all.is_empty() {
+            let _holds_other_files = fs::remove_dir(folder);
+        }
+    }
+
+    fn snapshot_file(&self, name: &str) -> PathBuf {
+        export::snapshot_in(&self.profiles.join(name))
+    }
+
+    fn folder(&self, name: &str) -> PathBuf {
+        history::folder_of(&self.snapshot_file(name))
+    }
+}
+
+/// Links if there is no room for a copy, and compresses if the file system has no links.
+fn copy(file: &Path, folder: &Path, entry: Entry) -> Result<Kept> {
+    let link = || anyhow::Ok(fs::hard_link(file, folder.join(entry.name())).map(|()| entry)?);
+    let compress = || {
+        let entry = Entry { is_compressed: true, ..entry };
+        export::write_atomically(&folder.join(entry.name()), |out| {
+            // Higher levels are slower, and save under a tenth more.
+            let mut out = GzEncoder::new(out, Compression::new(2));
+            io::copy(&mut File::open(file)?, &mut out)?;
+            out.finish().map(|_| entry)
+        })
+    };
+    let entry = match bytes_on_disk(file) {
+        ..=MAX_LINKED_BYTES => link().or_else(|_| compress()),
+        _ => compress().or_else(|_| link()),
+    }?;
+    Ok(Kept { entry, bytes: bytes_on_disk(&folder.join(entry.name())) })
+}
+
+fn is_nearly_full(file: &Path) -> Result<bool> {
+    let disk = statvfs(file)?;
+    let [all, free] =
+        [disk.blocks(), disk.blocks_available()].map(|it| it.saturating_mul(disk.fragment_size()));
+    Ok(free < (all / 20).min(MAX_RESERVED_BYTES) || disk.files_available() < disk.files() / 100)
 }

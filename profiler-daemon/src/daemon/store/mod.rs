@@ -1,12 +1,16 @@
 //! The state directory. `profiles/` has a subdirectory for each process image, and `builds/` has
 //! one for each build id.
 
+mod aggregate;
 mod backlog;
 mod builds;
 mod history;
+#[cfg(test)]
+mod history_tests;
 mod retention;
 #[cfg(test)]
 mod tests;
+mod thinning;
 mod users;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,17 +22,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use profiler_profile::export::{self, RawVersion, Written};
 use profiler_profile::file::file_name;
+use profiler_profile::history::{Time, folder_of};
 use profiler_profile::snapshot::{ColdRule, Ending, ProcessInfo, Snapshot};
 
 use super::config::Fixed;
 pub use backlog::Backlog;
 use builds::Build;
+use history::History;
 pub use retention::Retention;
-use retention::{Item, Keep};
+use retention::{Item, Keep, Usage};
 pub use users::{MergeUser, MergeUsers};
 
 const PROFILES: &str = "profiles";
 const BUILDS: &str = "builds";
+const LOST_AND_FOUND: &str = "lost+found";
 
 pub struct Store {
     profiles: PathBuf,
@@ -39,6 +46,9 @@ pub struct Store {
     changed_builds: BTreeSet<PathBuf>,
     /// The users of each build who are left out of its merged profile, as the log has told.
     left_out: BTreeMap<PathBuf, Vec<u32>>,
+    history: History,
+    /// `None` until the first expiry.
+    usage: Option<Usage>,
     _lock: File,
 }
 
@@ -81,8 +91,18 @@ impl Store {
             .with_context(|| format!("cannot use {}", folder.display()))?;
             children(folder).for_each(|it| remove_partial_files(&it));
         }
-        let (running, changed_builds, left_out) = Default::default();
-        let mut store = Self { profiles, builds, running, changed_builds, left_out, _lock: lock };
+        let (running, changed_builds, left_out, usage) = Default::default();
+        let history = History::new(profiles.clone());
+        let mut store = Self {
+            profiles,
+            builds,
+            running,
+            changed_builds,
+            left_out,
+            history,
+            usage,
+            _lock: lock,
+        };
         store.reconsider_builds();
         for folder in &store.changed_builds {
             Build { folder, profiles: &store.profiles }.open();
@@ -109,6 +129,11 @@ impl Store {
         }
     }
 
+    /// Corrects the time of a snapshot that was at hand at `now_ns`, if the clock has been set.
+    pub fn follow_clock(&self, snapshot: &mut Snapshot, now_ns: u64) {
+        self.history.follow_clock(snapshot, now_ns);
+    }
+
     /// Keeps a process out of its build's sum until its last profile is written.
     pub fn expect_last_profile(&mut self, name: &str) {
         self.running.insert(name.to_owned());
@@ -117,7 +142,10 @@ impl Store {
     pub fn write(&mut self, snapshot: &Snapshot) -> Result<Written> {
         // The build comes first, so that no kill leaves a profile that it does not know of.
         let added = self.add_to_build(snapshot);
+        self.history.keep_before(snapshot);
         let written = export::write_profile(&self.profiles, snapshot, RawVersion::V4)?;
+        let grown_bytes = self.history.note_written(snapshot, &written);
+        self.stay_inside_max_size(grown_bytes, snapshot.capture.time());
         added?;
         if snapshot.capture.ending != Ending::Running {
             self.running.remove(&file_name(&written.folder));
@@ -126,13 +154,15 @@ impl Store {
     }
 
     /// Writes only the snapshot. On a full disk, it takes the room of files that
-    /// [`Self::restore_derived_files`] can make again.
+    /// [`Self::restore_derived_files`] can make again, and then that of earlier snapshots.
     pub fn write_making_room(&mut self, snapshot: &Snapshot) -> Result<()> {
-        let mut victims = children(&self.profiles)
-            .flat_map(|it| export::derived_files(&export::snapshot_in(&it)));
+        let snapshots = || children(&self.profiles).map(|it| export::snapshot_in(&it));
+        let earlier = snapshots().flat_map(|it| children(&folder_of(&it)));
+        let mut victims = snapshots().flat_map(|it| export::derived_files(&it)).chain(earlier);
         let mut wanted_bytes = 16 << 10;
         loop {
             let added = self.add_to_build(snapshot);
+            self.history.keep_before(snapshot);
             let outcome = export::create_folder(&self.profiles, &snapshot.process)
                 .and_then(|folder| export::write_snapshot(&export::snapshot_in(&folder), snapshot))
                 .and(added);
@@ -179,20 +209,41 @@ impl Store {
         outcome
     }
 
-    /// Deletes the profiles that exceed the age or size limit, and returns the bytes that remain.
-    pub fn expire(&self, retention: Retention) -> u64 {
+    /// Thins the history, deletes the profiles that still exceed the age or size limit, and returns
+    /// the bytes that remain.
+    pub fn expire(&mut self, retention: Retention, now: Time) -> u64 {
+        let (items, history) = (self.items(), &mut self.history);
+        let with_history = items.iter().filter_map(|it| it.with_history.as_deref());
+        history.reconcile(&with_history.map(file_name).collect());
+        history.thin(Usage::of(&items, retention, now).room(), retention.max_age, now);
+        let items =
+            retention.apply(items, history.bytes(), now, |it| history.forget(&file_name(it)));
+        self.usage = Some(Usage::of(&items, retention, now));
+        Item::total_bytes(&items) + history.bytes()
+    }
+
+    /// Between two expiries, the history makes way for what is written.
+    fn stay_inside_max_size(&mut self, grown_bytes: i64, now: Time) {
+        let Some(usage) = &mut self.usage else { return };
+        usage.grow(grown_bytes);
+        if usage.is_thinning_due(self.history.bytes()) {
+            self.history.thin(usage.room(), usage.retention.max_age, now);
+            usage.note_thinned(self.history.bytes());
+        }
+    }
+
+    fn items(&self) -> Vec<Item> {
         let builds = self.changed_builds.iter();
         let parts = builds.flat_map(|folder| Build { folder, profiles: &self.profiles }.parts());
         let unmerged = BTreeSet::from_iter(parts.map(|part| file_name(&part)));
         let is_used = |name| self.running.contains(&name) || unmerged.contains(&name);
-        let folders = |parent| children(parent).filter(|it| it.is_dir());
         let profiles = folders(&self.profiles).map(|folder| {
             let keep = if is_used(file_name(&folder)) { Keep::InUse } else { Keep::No };
             Item::of(vec![folder], keep)
         });
         let builds = folders(&self.builds)
             .flat_map(|folder| Build { folder: &folder, profiles: &self.profiles }.items());
-        retention.apply(profiles.chain(builds))
+        profiles.chain(builds).collect()
     }
 
     fn add_to_build(&mut self, snapshot: &Snapshot) -> Result<()> {
@@ -232,16 +283,27 @@ fn delete(files: &mut impl Iterator<Item = PathBuf>, wanted_bytes: u64) -> u64 {
     while freed < wanted_bytes
         && let Some(file) = files.next()
     {
-        let bytes = file.metadata().map_or(0, |it| it.blocks() * 512);
+        let bytes = bytes_on_disk(&file);
         freed += fs::remove_file(file).map_or(0, |()| bytes);
     }
     freed
 }
 
+fn bytes_on_disk(file: &Path) -> u64 {
+    file.metadata().map_or(0, |it| it.blocks() * 512)
+}
+
+/// Those of the [`children`] that are directories, which the listing itself tells.
+fn folders(parent: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    let folders = entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir()));
+    folders.map(|entry| entry.path()).filter(|path| !path.ends_with(LOST_AND_FOUND))
+}
+
 /// Leaves out the directory that a file system has for itself where it is mounted.
 fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|entry| entry.path()).filter(|path| !path.ends_with("lost+found"))
+    entries.map(|entry| entry.path()).filter(|path| !path.ends_with(LOST_AND_FOUND))
 }
 
 /// Removes the temporary files that a killed daemon left half written.

@@ -1,4 +1,4 @@
-//! A build's history through restarts, kills and damaged files.
+//! A build's aggregate through restarts, kills and damaged files.
 
 use std::time::SystemTime;
 
@@ -31,7 +31,7 @@ impl State {
     }
 
     /// A store in which processes 1 and 2 have made 1 and 10 allocations, an hour ago.
-    fn with_history() -> Self {
+    fn with_aggregate() -> Self {
         let state = Self::new();
         state.run(&[snapshot(1, Ending::Exited, 1)]);
         assert_eq!(state.run(&[snapshot(2, Ending::Exited, 10)]), 11);
@@ -66,7 +66,7 @@ impl State {
         self.0.path().join("builds/ab").join(name)
     }
 
-    fn in_history(&self, name: &str) -> PathBuf {
+    fn in_aggregate(&self, name: &str) -> PathBuf {
         self.in_build("users/0").join(name)
     }
 
@@ -129,25 +129,26 @@ fn a_process_counts_once_though_it_is_stored_twice_and_the_clean_up_is_cut_short
     assert_eq!(state.merge(&mut store), 10);
     drop(store);
 
-    fs::create_dir(state.in_history("ended-1")).unwrap();
-    File::create(state.in_history("ended-1/process-1-0-0")).unwrap();
+    fs::create_dir(state.in_aggregate("ended-1")).unwrap();
+    File::create(state.in_aggregate("ended-1/process-1-0-0")).unwrap();
     assert_eq!(state.run(&[snapshot(2, Ending::Exited, 200)]), 210);
-    let left = BTreeSet::from_iter(children(&state.in_history("")).map(|it| file_name(&it)));
+    let left = BTreeSet::from_iter(children(&state.in_aggregate("")).map(|it| file_name(&it)));
     assert_eq!(Vec::from_iter(left), ["backup-2", "running", "sum-2"]);
 }
 
 #[test]
-fn unreadable_sums_are_kept_and_cost_no_history_even_when_its_profiles_are_gone() {
+fn unreadable_sums_are_kept_and_cost_no_aggregate_even_when_its_profiles_are_gone() {
     for names in [&["sum-2"][..], &["backup-2"], &["sum-2", "backup-2"]] {
         for how in [CUT, NEWER_VERSION, Vec::clear] {
-            let state = State::with_history();
+            let state = State::with_aggregate();
             state.expire_profiles();
-            let damaged = Vec::from_iter(names.iter().map(|it| damage(&state.in_history(it), how)));
+            let damaged =
+                Vec::from_iter(names.iter().map(|it| damage(&state.in_aggregate(it), how)));
             assert_eq!(state.run(&[snapshot(3, Ending::Exited, 100)]), 111, "{names:?}");
             assert_eq!(state.run(&[snapshot(4, Ending::Exited, 1000)]), 1111, "{names:?}");
             for (name, bytes) in names.iter().zip(damaged) {
                 assert_eq!(
-                    fs::read(state.in_history(&format!("unreadable-{name}.aside"))).unwrap(),
+                    fs::read(state.in_aggregate(&format!("unreadable-{name}.aside"))).unwrap(),
                     bytes
                 );
             }
@@ -157,20 +158,20 @@ fn unreadable_sums_are_kept_and_cost_no_history_even_when_its_profiles_are_gone(
 
 #[test]
 fn without_any_sum_a_process_that_was_running_still_counts_once() {
-    let state = State::with_history();
+    let state = State::with_aggregate();
     assert_eq!(state.run(&[snapshot(3, Ending::Running, 100)]), 111);
     for name in ["sum-2", "backup-2"] {
-        damage(&state.in_history(name), CUT);
+        damage(&state.in_aggregate(name), CUT);
     }
     assert_eq!(state.run(&[snapshot(3, Ending::Exited, 200)]), 211);
-    assert!(state.in_history("merged.profdata.2.aside").exists());
+    assert!(state.in_aggregate("merged.profdata.2.aside").exists());
     let found = import::files(&state.in_build("")).unwrap();
     assert_eq!(found, ["merged.evidence", "merged.profdata"].map(|it| state.in_build(it)));
 }
 
 #[test]
 fn a_damaged_profile_costs_its_build_only_that_process_and_stays() {
-    let state = State::with_history();
+    let state = State::with_aggregate();
     state.run(&[snapshot(3, Ending::Running, 100), snapshot(4, Ending::Running, 1000)]);
     let bytes = damage(&state.snapshot_of(3), CUT);
     assert_eq!(state.run(&[]), 1011);
@@ -197,7 +198,7 @@ fn the_released_layout_opens_whole_and_gets_a_backup() {
 
 #[test]
 fn a_kill_after_the_snapshot_is_written_loses_neither_its_other_files_nor_its_share() {
-    let state = State::with_history();
+    let state = State::with_aggregate();
     state.open().write_making_room(&snapshot(3, Ending::Exited, 100)).unwrap();
     let derived = export::derived_files(&state.snapshot_of(3));
     assert!(!derived.iter().any(|file| file.exists()));
@@ -230,9 +231,9 @@ fn an_old_profile_stays_until_its_build_has_it() {
         File::open(file).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
     }
     let retention = Retention { max_bytes: u64::MAX, max_age: Duration::from_hours(1) };
-    store.expire(retention);
+    store.expire(retention, Time::now());
     assert_eq!(state.merge(&mut store), 1);
-    store.expire(retention);
+    store.expire(retention, Time::now());
     assert!(!written.folder.exists());
 }
 
@@ -260,7 +261,7 @@ fn the_first_user_stays_and_others_are_taken_in_only_as_configured() {
 
 #[test]
 fn a_set_user_id_program_counts_for_the_user_who_started_it() {
-    let state = State::with_history();
+    let state = State::with_aggregate();
     let mut set_user_id = snapshot(3, Ending::Exited, 100);
     set_user_id.process.real_uid = Some(5);
     assert_eq!(state.run(&[set_user_id]), 11);
@@ -270,7 +271,7 @@ fn a_set_user_id_program_counts_for_the_user_who_started_it() {
 #[test]
 fn a_user_who_is_left_out_gets_in_through_no_recovery() {
     for users in [&[][..], &[All]] {
-        let state = State::with_history();
+        let state = State::with_aggregate();
         let mut store = state.open();
         store.write(&of_user(5, 3, Ending::Exited, 100)).unwrap();
         state.merge_for(&mut store, users);
@@ -285,9 +286,9 @@ fn a_user_who_is_left_out_gets_in_through_no_recovery() {
 
 #[test]
 fn a_users_full_sum_takes_no_room_from_another() {
-    let state = State::with_history();
+    let state = State::with_aggregate();
     let mut full = of_user(5, 3, Ending::Exited, 100);
-    full.locations = (0..history::MAX_SUM_SIZE[2] as u64)
+    full.locations = (0..aggregate::MAX_SUM_SIZE[2] as u64)
         .map(|offset| Location { module: Some(0), offset, ..Location::default() })
         .collect();
     state.open().write_making_room(&full).unwrap();
@@ -320,7 +321,7 @@ fn released() -> State {
 }
 
 #[test]
-fn a_mixed_history_stays_whole_and_names_the_first_user() {
+fn a_mixed_aggregate_stays_whole_and_names_the_first_user() {
     let state = released();
     let later = [of_user(5, 4, Ending::Exited, 10_000), of_user(7, 5, Ending::Exited, 1000)];
     drop(state.open());
@@ -358,17 +359,19 @@ fn an_upgrade_that_stops_at_any_file_is_finished_by_the_next_daemon() {
 }
 
 #[test]
-fn retention_counts_each_users_history_and_forgets_the_first_user_last() {
-    let state = State::with_history();
+fn retention_counts_each_users_aggregate_and_forgets_the_first_user_last() {
+    let state = State::with_aggregate();
     state.run(&[of_user(5, 3, Ending::Exited, 100), of_user(6, 4, Ending::Exited, 100)]);
     state.expire_profiles();
     let expire = |max_bytes, hours| {
-        state.open().expire(Retention { max_bytes, max_age: Duration::from_hours(hours) })
+        state
+            .open()
+            .expire(Retention { max_bytes, max_age: Duration::from_hours(hours) }, Time::now())
     };
     let all = expire(u64::MAX, 9);
     age(&state.in_build("users/5"), 10);
     // The merged profile is younger, and keeps this one alive.
-    age(&state.in_history(""), 10);
+    age(&state.in_aggregate(""), 10);
     assert!(expire(u64::MAX, 9) < all);
     let exists = |name| state.in_build(name).exists();
     assert_eq!(["users/0", "users/5", "users/6"].map(exists), [true, false, true]);

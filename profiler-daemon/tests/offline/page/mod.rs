@@ -1,6 +1,7 @@
 //! The HTML report in real Chromium, with real clicks and keys.
 
 mod driver;
+mod history;
 mod layout;
 mod links;
 mod lists;
