@@ -9,6 +9,7 @@ mod governed;
 mod governed_shares;
 mod governed_workloads;
 mod hints;
+mod history;
 mod in_process;
 mod isolation;
 mod json_report;
@@ -162,6 +163,8 @@ enum Section {
     Isolation,
     /// The daemon among many processes and 50 execs a second
     Fleet,
+    /// The size of the store after a simulated week of 500 processes, and how soon it answers
+    History,
     /// How long the HTML report takes to write, and to open in Chromium
     Page,
     /// Reading and writing beside llvm-profdata, and merging 1,000 profiles
@@ -217,7 +220,8 @@ fn binaries(
     fs::create_dir(&folder)?;
     fs::copy(given, folder.join("memprofd"))
         .with_context(|| format!("cannot copy {}", given.display()))?;
-    if sections.iter().any(|it| matches!(it, Section::Pairs | Section::Formats)) {
+    if sections.iter().any(|it| matches!(it, Section::Pairs | Section::Formats | Section::History))
+    {
         build.run()?;
         symlink(built.join("examples"), folder.join("examples"))?;
     }
@@ -261,6 +265,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Section::Estimates => sampled_truth::run(&bench)?,
             Section::Windows => windows::run(&bench)?,
             Section::Memory => memory::run(&bench)?,
+            Section::History => history::run(&bench)?,
             Section::Page => page::run(&bench)?,
             Section::Scale => scale::run(&bench)?,
             Section::Isolation => isolation::run(&bench)?,
