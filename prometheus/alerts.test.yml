@@ -133,6 +133,22 @@ tests:
               summary: memprofd on a cannot write profiles
               description: Earlier files are kept. The journal has the reason, often a full disk.
 
+  - name: profiles that keep being dropped fire, and one drop does not
+    interval: 1m
+    input_series:
+      - series: memprofd_otlp_dropped_profiles_total{instance="a", cause="rejected"}
+        values: 0+4x30
+      - series: memprofd_otlp_dropped_profiles_total{instance="b", cause="rejected"}
+        values: 0x14 4x15
+    alert_rule_test:
+      - alertname: MemprofdDroppingProfiles
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, cause: rejected }
+            exp_annotations:
+              summary: memprofd on a keeps dropping profiles that it should send
+              description: The cause is rejected. `memprofd status` has the last error.
+
   - name: a daemon that is down fires, and a restart or another job does not
     interval: 1m
     input_series:

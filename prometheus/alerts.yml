@@ -71,6 +71,15 @@ groups:
           summary: memprofd on {{ $labels.instance }} cannot write profiles
           description: Earlier files are kept. The journal has the reason, often a full disk.
 
+      - alert: MemprofdDroppingProfiles
+        expr: increase(memprofd_otlp_dropped_profiles_total[10m]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: memprofd on {{ $labels.instance }} keeps dropping profiles that it should send
+          description: The cause is {{ $labels.cause }}. `memprofd status` has the last error.
+
       - alert: MemprofdDown
         expr: up{job="memprofd"} == 0
         for: 10m

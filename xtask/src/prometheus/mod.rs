@@ -6,6 +6,7 @@ pub mod server;
 mod shipped;
 
 use std::fs::{self, File};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -42,6 +43,7 @@ struct Setup {
     prometheus: Prometheus,
     daemon: Daemon,
     _leaks: [Background; 2],
+    _receiver: TcpListener,
     scratch: TempDir,
 }
 
@@ -78,7 +80,11 @@ impl Setup {
         fixtures::compile("gcc", "busy_leak.c", &busy_program).run()?;
 
         let reach = Reach::Folder(scratch.path());
-        let daemon = Daemon::start(&binary.path(workspace)?, reach, &["--interval", "2s"])?;
+        // It never answers. With an endpoint, the daemon has all of its metrics.
+        let receiver = TcpListener::bind("127.0.0.1:0")?;
+        let flags =
+            ["--interval", "2s", "--otlp-endpoint", &format!("http://{}", receiver.local_addr()?)];
+        let daemon = Daemon::start(&binary.path(workspace)?, reach, &flags)?;
         let rules = shipped::hastened(&fs::read_to_string(shipped.join("alerts.yml"))?)?;
         let prometheus = Prometheus::start(scratch.path(), &daemon.address, &rules)?;
         let mut leak = Command::new(&leak_program);
@@ -86,7 +92,15 @@ impl Setup {
         let leak = Background::start(&mut leak, &scratch.path().join("leak.log"))?;
         let mut busy = Command::new(busy_program);
         let busy = Background::start(busy.arg("leak"), &scratch.path().join("busy_leak.log"))?;
-        Ok(Self { shipped, leak_program, prometheus, daemon, _leaks: [leak, busy], scratch })
+        Ok(Self {
+            shipped,
+            leak_program,
+            prometheus,
+            daemon,
+            _leaks: [leak, busy],
+            _receiver: receiver,
+            scratch,
+        })
     }
 
     fn read(&self, file: &str) -> Result<String> {

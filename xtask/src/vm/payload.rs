@@ -14,10 +14,11 @@ use crate::workspace::Workspace;
 
 pub const CHECKS: &str = "fixtures/guest/checks";
 /// Each program's name in the guest, its source, and further flags.
-const PROGRAMS: [(&str, &str, &[&str]); 20] = [
+const PROGRAMS: [(&str, &str, &[&str]); 21] = [
     ("busy_leak", "busy_leak.c", &[]),
     ("confined", "confined.c", &[]),
     ("functions", "functions.c", &[]),
+    ("http_sink", "http_sink.c", &[]),
     ("leak", "leak.c", &[]),
     ("main_exits", "main_exits.c", &[]),
     ("mappings", "mappings.c", &[]),
