@@ -271,7 +271,8 @@ fn other_commands_leave_the_earlier_snapshots_alone_and_a_damaged_one_is_named()
         let output = dir.run(line);
         assert!(!format!("{output:?}").contains("heap.history"), "{output:?}");
     }
-    assert_eq!(dir.json("report sum")["processes"][0]["live_bytes"], 40 * MIB);
+    let sum = &dir.json("report sum")["processes"][0];
+    assert_eq!([&sum["live_bytes"], &sum["taken_unix_ms"]], [&json!(40 * MIB), &Value::Null]);
     let report = dir.json(&format!("report state --at {}", time("02:30")));
     assert_eq!(report["processes"][0]["live_bytes"], 10 * MIB);
     assert_has(report["skipped_files"][0]["path"].as_str().unwrap(), &["-20971520-"]);

@@ -167,7 +167,7 @@ fn process(snapshot: &Snapshot, omitted_contexts: usize) -> impl Serialize {
         exec_count: process.exec_count,
         started_unix_ms: capture.started_unix_ns / 1_000_000,
         duration_ms: capture.duration_ns as f64 / 1e6,
-        taken_unix_ms: capture.time(),
+        taken_unix_ms: snapshot.origin.recordings.is_empty().then(|| capture.time()),
         from_start: capture.from_start,
         python: capture.python.map(|it| object! {
             version: it.version(),
