@@ -114,7 +114,7 @@ impl Run<'_> {
         for check in checks {
             let start = Instant::now();
             let mut bash = self.script(&plane, "timeout", check)?;
-            bash.args([CHECK_DEADLINE, "bash"]).stdin(Stdio::null());
+            bash.args(["--foreground", CHECK_DEADLINE, "bash"]).stdin(Stdio::null());
             bash.arg(self.workspace.root.join(CHECKS).join(format!("{check}.sh")));
             let has_passed =
                 bash.env("BASH_ENV", fixtures::path("kubernetes/support.sh")).status()?.success();

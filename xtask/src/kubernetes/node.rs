@@ -3,8 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use super::control_plane::{self, CERTIFICATE, ControlPlane, KEY};
@@ -19,6 +21,8 @@ use crate::workspace::Workspace;
 /// The API server's address as the node sees it.
 pub const API_SERVER: &str = "10.0.2.100";
 
+const BOOT_DEADLINE: Duration = Duration::from_secs(600);
+
 /// `sleep` is the pods' pause process, and `nsenter` runs commands on the node.
 const INSTALLED_PROGRAMS: [(&str, &str); 2] = [("sleep", "coreutils"), ("nsenter", "util-linux")];
 
@@ -28,7 +32,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// Returns at once. The node registers itself when it has booted.
+    /// Returns once the kubelet has registered the node.
     pub fn boot(
         workspace: &Workspace,
         series: &str,
@@ -60,7 +64,19 @@ impl Node {
         command.args(machine.arguments(&format!("kubelet.port={kubelet}")));
         command.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
         let qemu = Background::start(&mut command, &plane.folder.join("node.log"))?;
-        Ok(Self { qemu, console })
+        let mut node = Self { qemu, console };
+        node.await_registration(plane)?;
+        Ok(node)
+    }
+
+    fn await_registration(&mut self, plane: &ControlPlane) -> Result<()> {
+        let start = Instant::now();
+        while plane.kubectl().args(["get", "nodes", "--output=name"]).capture()?.stdout.is_empty() {
+            let may_come = self.qemu.is_running()? && start.elapsed() < BOOT_DEADLINE;
+            ensure!(may_come, "the node has not registered:\n{}", self.qemu.output()?);
+            thread::sleep(Duration::from_secs(2));
+        }
+        Ok(())
     }
 
     pub fn require_clean_kernel_log(&mut self) -> Result<()> {
