@@ -99,6 +99,7 @@ pub fn describe(stat: &Stat) -> Result<ProcessInfo> {
         real_uid: status.numbers("Uid:").next().filter(|&real| real != uid),
         inner_pid: status.numbers("NStgid:").last().unwrap_or(pid),
         cgroup: cgroup::of(pid),
+        is_forked: is_forked_image(stat),
         ..ProcessInfo::default()
     })
 }

@@ -79,6 +79,7 @@ pub fn start(
 impl StoreWriter {
     fn run(mut self, mut jobs: Jobs<Job>) {
         os::set_thread_niceness(NICENESS);
+        self.store.watch_for_unseen_exits();
         self.backlog.names().for_each(|name| self.store.expect_last_profile(name));
         loop {
             match jobs.next_within(Duration::from_millis(500)) {

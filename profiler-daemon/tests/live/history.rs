@@ -54,6 +54,23 @@ fn what_grew_is_known_after_the_process_is_killed_and_across_a_restart_of_the_da
 }
 
 #[test]
+fn a_service_that_was_restarted_while_no_daemon_ran_has_not_doubled() {
+    let lab = Lab::new();
+    let (program, mut first) = (lab.build("gcc", "service.c"), None);
+    for _ in 0..2 {
+        let daemon = Daemon::start(&lab, &[]);
+        let mut service = Service::start(&program);
+        daemon.await_state(service.pid(), "probed");
+        service.keep_blocks();
+        first.get_or_insert(stored_now(&daemon, &service));
+        daemon.stop();
+        service.0.finish().succeeded();
+    }
+    let diff = since(&lab, &first.unwrap());
+    assert_eq!([&diff["growth"], &diff["since"]["ended"]], [0, 1]);
+}
+
+#[test]
 fn at_the_shortest_interval_the_history_stays_inside_a_small_store() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &["--interval", "100ms", "--max-size", "192KiB"]);

@@ -248,6 +248,35 @@ fn a_process_that_was_found_late_or_is_idle_shows_no_false_growth() {
 }
 
 #[test]
+fn the_gate_does_not_pass_what_the_daemon_has_not_written() {
+    let dir = store_of(
+        &[leaker(1), vec![service(2, [0, 1], 0), service(3, [0, 1], 9), service(3, [0, 2], 9)]]
+            .concat(),
+    );
+    let statuses = ["01:30", "02:30", "05:00"].map(|clock| gate(&dir, clock, "1GiB"));
+    assert_eq!(statuses, [Some(0), Some(4), Some(1)]);
+}
+
+#[test]
+fn the_blocks_that_a_child_has_inherited_are_no_growth() {
+    for (is_forked, of_child) in [(true, 2), (false, 22)] {
+        let mut child = service(2, [2, 4], 22);
+        child.process.is_forked = is_forked;
+        child.contexts[1].stats.uncertainty.get_or_insert_default().earlier_bytes = 20 * MIB;
+        let dir = store_of(&[leaker(1), vec![child]].concat());
+        assert_eq!(growth(&dir, "state", "01:30").0, 30 + of_child);
+    }
+}
+
+#[test]
+fn the_history_outlives_a_damaged_latest_snapshot() {
+    let dir = store_of(&leaker(1));
+    fs::write(dir.path("state/profiles/app-1-0-0/heap.snapshot"), "").unwrap();
+    assert_eq!(reported(&dir, &format!("state --at {}", time("02:30"))), [[1, 20, 2]]);
+    assert_eq!((growth(&dir, "state", "01:30").0, gate(&dir, "01:30", "1GiB")), (20, Some(4)));
+}
+
+#[test]
 fn debug_info_that_comes_later_moves_no_bytes_between_contexts() {
     let mut snapshots = leaker(1);
     snapshots[0].locations.iter_mut().for_each(|it| it.frames.clear());

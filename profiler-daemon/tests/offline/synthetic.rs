@@ -15,6 +15,7 @@ pub fn process(pid: u32) -> Snapshot {
             inner_pid: 7,
             cgroup: "/system.slice/app.service".into(),
             labels: Default::default(),
+            is_forked: false,
             boot_id: "boot".into(),
             pid,
             start_ticks: 500,

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 pub use entry::{Entry, Levels};
 pub(crate) use entry::{is_entry, open};
-pub(crate) use recording::{Recording, adopt_frames, no_snapshot_by};
+pub(crate) use recording::{Recording, adopt_frames, no_snapshot_by, stand_in_for};
 pub use time::Time;
 pub(crate) use time::{period, range_of};
 
@@ -20,6 +20,11 @@ const EXTENSION: &str = "history";
 
 pub fn folder_of(snapshot_file: &Path) -> PathBuf {
     snapshot_file.with_extension(EXTENSION)
+}
+
+/// It holds the time, in milliseconds, by which the process was found to have exited unseen.
+pub fn exit_mark_of(snapshot_file: &Path) -> PathBuf {
+    snapshot_file.with_extension("exited-by")
 }
 
 pub(crate) fn is_history(folder: &Path) -> bool {

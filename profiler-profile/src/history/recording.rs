@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use rustc_hash::FxHashMap;
 
-use super::{Entry, Time, folder_of};
+use super::{Entry, Time, exit_mark_of, folder_of, is_entry};
 use crate::import::{FileKind, ProfileFile, Skipped};
 use crate::snapshot::{Ending, ProcessInfo, Provenance, ReadError, Snapshot};
 use crate::terminal::wording;
@@ -20,6 +20,8 @@ pub struct Recording {
     pub started: Time,
     pub latest: Time,
     pub ending: Ending,
+    /// Its process has exited unseen, between its latest snapshot and this time.
+    pub exited_by: Option<Time>,
 }
 
 impl Recording {
@@ -34,29 +36,22 @@ impl Recording {
     pub fn of(source: ProfileFile, Snapshot { process, capture, .. }: &Snapshot) -> Self {
         let (latest, ending) = (capture.time(), capture.ending);
         let started = Time(latest.0.saturating_sub(capture.duration_ns / 1_000_000));
-        Self { source, process: process.clone(), started, latest, ending }
+        let mark = fs::read_to_string(exit_mark_of(&source.path)).unwrap_or_default();
+        let exited_by = mark.trim().parse().ok().map(Time);
+        Self { source, process: process.clone(), started, latest, ending, exited_by }
     }
 
     /// The earlier snapshots, oldest first.
     pub fn entries(&self) -> Result<Vec<Entry>> {
-        let folder = folder_of(&self.source.path);
-        let cannot_list = || format!("cannot list {}", wording::path(&folder));
-        let files = match fs::read_dir(&folder) {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
-            {
-                return Ok(Vec::new());
-            }
-            files => files.with_context(cannot_list)?,
-        };
-        let mut entries = Vec::new();
-        for file in files {
-            let name = file.with_context(cannot_list)?.file_name();
-            entries.extend(name.to_str().and_then(Entry::named));
-        }
-        entries.sort();
-        entries.dedup_by_key(|it| it.time);
+        let mut entries = entries_in(&self.folder())?;
+        entries.retain(|it| !is_entry(&self.source.path) || it.time < self.latest);
         Ok(entries)
+    }
+
+    /// An earlier snapshot can stand in for the latest.
+    fn folder(&self) -> PathBuf {
+        let file = &self.source.path;
+        if is_entry(file) { file.with_file_name(".") } else { folder_of(file) }
     }
 
     /// The time of its oldest snapshot.
@@ -65,7 +60,7 @@ impl Recording {
     }
 
     pub fn file_of(&self, entry: Entry) -> PathBuf {
-        folder_of(&self.source.path).join(entry.name())
+        self.folder().join(entry.name())
     }
 
     pub fn read_latest(&self) -> Result<Snapshot> {
@@ -105,6 +100,31 @@ impl Recording {
         }
         None
     }
+}
+
+fn entries_in(folder: &Path) -> Result<Vec<Entry>> {
+    let cannot_list = || format!("cannot list {}", wording::path(folder));
+    let files = match fs::read_dir(folder) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(Vec::new());
+        }
+        files => files.with_context(cannot_list)?,
+    };
+    let mut entries = Vec::new();
+    for file in files {
+        let name = file.with_context(cannot_list)?.file_name();
+        entries.extend(name.to_str().and_then(Entry::named));
+    }
+    entries.sort();
+    entries.dedup_by_key(|it| it.time);
+    Ok(entries)
+}
+
+/// The newest earlier snapshot that can be read, for a latest one that cannot.
+pub fn stand_in_for(damaged: &Path) -> Option<PathBuf> {
+    let folder = folder_of(damaged);
+    let mut files = entries_in(&folder).ok()?.into_iter().rev().map(|it| folder.join(it.name()));
+    files.find(|file| Snapshot::read(file).is_ok())
 }
 
 fn damaged(file: &Path, error: ReadError) -> Skipped {

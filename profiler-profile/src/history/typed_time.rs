@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use jiff::civil::{self, Date};
-use jiff::fmt::strtime;
+use jiff::fmt::{rfc2822, strtime};
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp, Zoned};
 
@@ -35,6 +35,9 @@ fn parse(text: &str, now: &Zoned) -> Result<Timestamp> {
     if let Ok(time) = text.parse() {
         return Ok(time);
     }
+    if let Ok(time) = rfc2822::parse(text) {
+        return Ok(time.timestamp());
+    }
     let lowercase = text.to_lowercase();
     if lowercase == "now" {
         return Ok(now.timestamp());
@@ -46,6 +49,12 @@ fn parse(text: &str, now: &Zoned) -> Result<Timestamp> {
         return Ok(now.checked_sub(span.abs())?.timestamp());
     }
     let mut words = Vec::from_iter(text.split_whitespace());
+    // As `date` prints it.
+    if let [_, month, day, clock, zone, year] = words[..]
+        && year.parse::<u16>().is_ok()
+    {
+        words = vec![month, day, year, clock, zone];
+    }
     let zone = words.last().and_then(|it| zone(it)).inspect(|_| _ = words.pop());
     let now = zone.map_or(now.clone(), |it| now.with_time_zone(it));
     let words = words.iter().map(|it| it.to_lowercase()).filter(|it| it != "at");
@@ -65,7 +74,13 @@ fn on_calendar(words: &[String], now: &Zoned) -> Result<Timestamp> {
     let text = words.join(" ");
     let splits = (1..words.len()).map(|at| (words[..at].join(" "), words[at..].join(" ")));
     let mut orders = splits.flat_map(|(one, other)| [(one.clone(), other.clone()), (other, one)]);
-    let both = orders.find_map(|(one, other)| Some(day(&one, now)?.to_datetime(clock(&other)?)));
+    let both = orders.find_map(|(one, other)| {
+        let clock = clock(&other)?;
+        // Today's weekday with a later time means last week's.
+        let local = day(&one, now)?.to_datetime(clock);
+        let earlier = (local > now.datetime()).then(|| day(&format!("last {one}"), now));
+        Some(earlier.flatten().map_or(local, |it| it.to_datetime(clock)))
+    });
     let local = if let Some(local) = both.or_else(|| text.parse().ok()) {
         local
     } else if let Some(day) = day(&text, now) {
@@ -145,6 +160,10 @@ mod tests {
             ("11-01T21:00:00.25", "@1825102800.25|2027-11-01 22:00:00.25"),
             ("10-31T23:00:00", "yesterday|2027-11-01|2027/11/01|1 Nov 2027|mon|November 1"),
             ("10-26T07:30:00", "1w|7 days ago|last tuesday 9:30"),
+            (
+                "10-26T21:00:00",
+                "tuesday 23:00|Tue Oct 26 21:00:00 UTC 2027|Tue, 26 Oct 2027 23:00:00 +0200",
+            ),
             ("10-31T01:30:00", "2027-10-31 02:30 +01:00"),
         ];
         for (wanted, texts) in spellings {

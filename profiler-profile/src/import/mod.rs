@@ -24,6 +24,7 @@ pub(crate) use profile_file::MAX_FILE;
 pub use profile_file::{FileKind, ProfileFile};
 pub(crate) use raw::sum_of_raw;
 use rustc_hash::FxHashSet;
+pub(crate) use skipping::replacing_damaged;
 pub use skipping::{Skipped, skipping_damaged};
 
 use crate::file::file_name;

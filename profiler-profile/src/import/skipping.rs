@@ -26,6 +26,17 @@ pub fn skipping_damaged<T>(
     paths: &[PathBuf],
     options: &Options,
     except: Option<&Path>,
+    read: impl FnMut(Vec<ProfileFile>, usize) -> Result<T>,
+) -> Result<(T, Vec<Skipped>)> {
+    replacing_damaged(paths, options, except, |_| None, read)
+}
+
+/// The same, but `stand_in` may name a file to read in place of a damaged one.
+pub(crate) fn replacing_damaged<T>(
+    paths: &[PathBuf],
+    options: &Options,
+    except: Option<&Path>,
+    stand_in: fn(&Path) -> Option<PathBuf>,
     mut read: impl FnMut(Vec<ProfileFile>, usize) -> Result<T>,
 ) -> Result<(T, Vec<Skipped>)> {
     let mut listing = Listing::of(paths, options, except)?;
@@ -34,9 +45,10 @@ pub fn skipping_damaged<T>(
         Err(error) => error,
     };
     let mut skipped = Vec::new();
-    listing.in_folders.retain(|file| {
-        let path = file.to_string_lossy().into_owned();
-        check(file).map_err(|it| skipped.push(Skipped { path, error: format!("{it:#}") })).is_ok()
+    listing.in_folders.retain_mut(|file| {
+        let Err(error) = check(file) else { return true };
+        skipped.push(Skipped { path: file.to_string_lossy().into(), error: format!("{error:#}") });
+        stand_in(file).map(|other| *file = other).is_some()
     });
     if skipped.is_empty() || (listing.named.is_empty() && listing.in_folders.is_empty()) {
         return Err(error);

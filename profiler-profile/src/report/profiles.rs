@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::site_rule::infer_wrappers;
 use super::{Filter, Measure, overview};
-use crate::history::{Recording, Time, no_snapshot_by, period, range_of};
+use crate::history::{Recording, Time, no_snapshot_by, period, range_of, stand_in_for};
 use crate::import::{self, ProfileFile, Reader, Skipped};
 use crate::snapshot::{ColdRule, Snapshot, View, WrapperNames};
 use crate::terminal::wording::{self, counted};
@@ -91,8 +91,13 @@ impl<'a> Profiles<'a> {
             }
             Ok((all, found, skipped))
         };
-        let ((all, mut found, damaged), mut skipped) =
-            import::skipping_damaged(&[path.to_owned()], &selection.input, None, read)?;
+        let ((all, mut found, damaged), mut skipped) = import::replacing_damaged(
+            &[path.to_owned()],
+            &selection.input,
+            None,
+            stand_in_for,
+            read,
+        )?;
         selection.ensure_any(!all.is_empty(), path)?;
         damaged.iter().for_each(|file| log::warn!("{}", file.sentence()));
         skipped.extend(damaged);

@@ -76,7 +76,7 @@ impl Snapshot {
     }
 
     /// Reads only what precedes the modules, and so cannot compare the checksum.
-    pub(crate) fn read_head(path: &Path) -> Result<Self, ReadError> {
+    pub fn read_head(path: &Path) -> Result<Self, ReadError> {
         let mut input = BufReader::new(history::open(path)?);
         read_header(&mut input)?;
         let records = std::iter::from_fn(|| next_record(&mut input).filter(|it| !it.is_in_table()));

@@ -47,6 +47,8 @@ pub struct ProcessInfo {
     pub inner_pid: u32,
     pub cgroup: String,
     pub labels: Labels,
+    /// Whether it has not called exec since its fork.
+    pub is_forked: bool,
 }
 
 /// How and when the profile was taken.

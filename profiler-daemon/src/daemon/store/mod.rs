@@ -11,6 +11,7 @@ mod retention;
 #[cfg(test)]
 mod tests;
 mod thinning;
+mod unseen_exits;
 mod users;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -31,6 +32,7 @@ use builds::Build;
 use history::History;
 pub use retention::Retention;
 use retention::{Item, Keep, Usage};
+use unseen_exits::UnseenExits;
 pub use users::{MergeUser, MergeUsers};
 
 const PROFILES: &str = "profiles";
@@ -47,6 +49,7 @@ pub struct Store {
     /// The users of each build who are left out of its merged profile, as the log has told.
     left_out: BTreeMap<PathBuf, Vec<u32>>,
     history: History,
+    unseen_exits: UnseenExits,
     /// `None` until the first expiry.
     usage: Option<Usage>,
     _lock: File,
@@ -94,6 +97,7 @@ impl Store {
         let (running, changed_builds, left_out, usage) = Default::default();
         let history = History::new(profiles.clone());
         let mut store = Self {
+            unseen_exits: UnseenExits::default(),
             profiles,
             builds,
             running,
@@ -108,6 +112,11 @@ impl Store {
             Build { folder, profiles: &store.profiles }.open();
         }
         Ok(store)
+    }
+
+    /// It reads the start of every snapshot, so it is no part of [`Self::open`].
+    pub fn watch_for_unseen_exits(&mut self) {
+        self.unseen_exits.add_stored(&self.profiles);
     }
 
     /// Has the next merge look at every build, as when other users are to be taken in.
@@ -144,6 +153,7 @@ impl Store {
         let added = self.add_to_build(snapshot);
         self.history.keep_before(snapshot);
         let written = export::write_profile(&self.profiles, snapshot, RawVersion::V4)?;
+        self.unseen_exits.note_written(&written.snapshot, snapshot);
         let grown_bytes = self.history.note_written(snapshot, &written);
         self.stay_inside_max_size(grown_bytes, snapshot.capture.time());
         added?;
@@ -212,6 +222,7 @@ impl Store {
     /// Thins the history, deletes the profiles that still exceed the age or size limit, and returns
     /// the bytes that remain.
     pub fn expire(&mut self, retention: Retention, now: Time) -> u64 {
+        self.unseen_exits.mark(now);
         let (items, history) = (self.items(), &mut self.history);
         let with_history = items.iter().filter_map(|it| it.with_history.as_deref());
         history.reconcile(&with_history.map(file_name).collect());

@@ -49,10 +49,12 @@ pub fn choose<'a>(
     };
     for recordings in all.chunk_by(is_same_program) {
         let (first, last) = (&recordings[0], &recordings[recordings.len() - 1]);
-        let has_ended = last.ending.is_final() || boots.is_over(last);
+        let has_ended = last.ending.is_final() || last.exited_by.is_some() || boots.is_over(last);
         for (index, recording) in recordings.iter().enumerate() {
-            let may_be_idle =
-                recording.ending == Ending::Running && !has_ended && index + 1 == recordings.len();
+            let may_have_run = recording.exited_by.map_or(!has_ended, |it| it > time);
+            let may_be_idle = recording.ending == Ending::Running
+                && may_have_run
+                && index + 1 == recordings.len();
             if !filter.admits(&recording.process) || (recording.latest <= time && !may_be_idle) {
                 continue;
             }

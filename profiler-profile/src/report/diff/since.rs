@@ -9,11 +9,11 @@ use anyhow::{Result, anyhow};
 use super::baseline::{self, Baseline, Comparison};
 use super::matching::Stacks;
 use super::{Diff, Side};
-use crate::history::{Recording, Time, adopt_frames, no_snapshot_by};
+use crate::history::{Recording, Time, adopt_frames, no_snapshot_by, stand_in_for};
 use crate::import::{self, ProfileFile};
 use crate::report::overview::{self, Fact};
 use crate::report::{Measure, Selection};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, Uncertainty};
 use crate::terminal::wording::{self, bytes, counted};
 
 /// Each holds two snapshots in memory.
@@ -76,8 +76,15 @@ impl Diff {
             sum.since.began_and_ended = brief;
             Ok((all, sum))
         };
-        let ((mut all, sum), skipped) =
-            import::skipping_damaged(&[path.to_owned()], &selection.input, None, read)?;
+        let ((mut all, sum), skipped) = import::replacing_damaged(
+            &[path.to_owned()],
+            &selection.input,
+            None,
+            stand_in_for,
+            read,
+        )?;
+        // Without a later snapshot of any process, an idle one is not known to be idle.
+        let was_watched = all.iter().any(|it| it.latest > time);
         all.retain(|it| selection.filter.admits(&it.process));
         selection.ensure_any(!all.is_empty(), path)?;
         if !all.iter().any(|it| it.first().is_ok_and(|first| first <= time)) {
@@ -85,7 +92,7 @@ impl Diff {
         }
 
         let Sum { sides: [mut old, mut new], stacks, since } = sum;
-        if new.processes == 0 {
+        if new.processes == 0 || !was_watched {
             return Err(nothing_to_compare(path, time, &all));
         }
         old.skipped.iter().for_each(|file| log::warn!("{}", file.sentence()));
@@ -145,6 +152,9 @@ impl Sum {
         };
         if baseline == Baseline::Zero {
             since.began += 1;
+            if new.process.is_forked {
+                leave_out_inherited(&mut new);
+            }
         } else if old.is_none() {
             let first = old.insert(recording.read_first(&mut old_side.skipped)?);
             since.partial += 1;
@@ -188,6 +198,19 @@ impl Sum {
     }
 }
 
+/// The shim's table of a child has the blocks of its parent, which are no growth.
+fn leave_out_inherited(snapshot: &mut Snapshot) {
+    for stats in snapshot.contexts.iter_mut().map(|it| &mut it.stats) {
+        let Uncertainty { earlier_count, earlier_bytes, .. } = stats.uncertainty();
+        for count in [&mut stats.mib.alloc_count, &mut stats.live_count] {
+            *count = count.saturating_sub(earlier_count);
+        }
+        for bytes in [&mut stats.mib.total_size, &mut stats.live_bytes, &mut stats.peak_bytes] {
+            *bytes = bytes.saturating_sub(earlier_bytes);
+        }
+    }
+}
+
 fn described(snapshot: &Snapshot) -> Option<(u64, String, Time)> {
     Some((Measure::Live.total(snapshot), overview::process(snapshot), snapshot.capture.time()))
 }
@@ -195,6 +218,12 @@ fn described(snapshot: &Snapshot) -> Option<(u64, String, Time)> {
 impl Since {
     /// Why some growth may be missing.
     pub fn gap(&self) -> Option<String> {
+        let unwritten =
+            || format!("there is no later snapshot of {}", counted(self.outdated, "recording"));
+        self.partial_gap().or_else(|| (self.outdated > 0).then(unwritten))
+    }
+
+    fn partial_gap(&self) -> Option<String> {
         let (_, process, first) = self.largest_partial.as_ref()?;
         Some(format!(
             "no snapshot is that old, as after a restart of the daemon, so growth counts only from \
@@ -218,7 +247,7 @@ impl Since {
         let facts = [
             tally("began since, and counted from zero", self.began),
             ended,
-            self.gap().map(Fact::warning),
+            self.partial_gap().map(Fact::warning),
             tally("began and ended since, and left out", self.began_and_ended),
             tally("not written since, and left out", self.outdated),
         ];

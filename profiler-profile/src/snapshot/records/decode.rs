@@ -90,6 +90,7 @@ fn process(record: Process) -> model::ProcessInfo {
         inner_pid: record.inner_pid,
         cgroup: record.cgroup,
         labels: record.labels,
+        is_forked: record.is_forked,
     }
 }
 

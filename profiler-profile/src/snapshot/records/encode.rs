@@ -58,6 +58,7 @@ fn process(process: &model::ProcessInfo) -> Kind {
         inner_pid: process.inner_pid,
         cgroup: process.cgroup.clone(),
         labels: process.labels.clone(),
+        is_forked: process.is_forked,
     })
 }
 

@@ -86,6 +86,8 @@ struct Process {
     real_uid: Option<u32>,
     #[prost(btree_map = "string, string", tag = "11")]
     labels: crate::labels::Labels,
+    #[prost(bool, tag = "12")]
+    is_forked: bool,
 }
 
 #[derive(Message)]
