@@ -27,6 +27,13 @@ impl Workspace {
     pub fn cargo(&self, subcommand: &str) -> Command {
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
         cargo.current_dir(&self.root).env("CARGO_TARGET_DIR", &self.target_dir).arg(subcommand);
+        // These describe xtask itself. A build script that watches them would run again whenever
+        // cargo is called by turns from here and from a shell.
+        let is_own =
+            |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+        for (name, _) in env::vars_os().filter(|it| it.0.to_str().is_some_and(is_own)) {
+            cargo.env_remove(name);
+        }
         cargo
     }
 
