@@ -1,6 +1,7 @@
 //! The daemon's settings. Flags override the file, which overrides the defaults.
 
 mod file;
+mod layer;
 #[cfg(test)]
 mod tests;
 pub mod values;
@@ -13,154 +14,21 @@ use anyhow::{Result, ensure};
 use profiler_capture::allocators::FunctionSpec;
 use profiler_capture::{CaptureConfig, HostLimits, Policy};
 use profiler_profile::export::otlp::MAX_USER_LABELS;
-use profiler_profile::labels::{self, Key, Label, LabelRule, Labels};
+use profiler_profile::labels::{self, Key, Labels};
 use profiler_profile::snapshot::{ColdRule, WrapperNames};
-use regex_lite::Regex;
 
-use super::otlp::{self, Compression, Secret};
+use super::otlp;
 use super::selection::{Rules, Selection};
-use super::store::{MergeUser, MergeUsers, Retention};
+use super::store::{MergeUsers, Retention};
 use crate::own_labels;
-use values::{
-    Address, Density, FunctionName, Hertz, Interval, Links, SampleSize, Share, Size, Time, Version,
-};
+use layer::ExcludeFlags;
+pub use layer::Layer;
+use values::FunctionName;
 
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/memprofd";
 
-const OTLP: &str = "OTLP (the OTEL_EXPORTER_OTLP_* variables work too)";
-
 /// The queue for OTLP gets one part in this many of `max_size`.
 const OTLP_QUEUE_SHARE: u64 = 8;
-
-/// The settings from one source, either the flags or the file. A key in the file is its flag's name
-/// with underscores.
-#[derive(Clone, Debug, Default, clap::Args, serde::Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Layer {
-    #[arg(skip)]
-    #[serde(rename = "version")]
-    _version: Option<Version>,
-    /// Where to serve metrics [default: 127.0.0.1:9477]
-    #[arg(long, value_name = "ADDR")]
-    listen: Option<Address>,
-    /// Where to store profiles [default: /var/lib/memprofd]
-    #[arg(long, value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-    /// Where to put the control socket [default: /run/memprofd]
-    #[arg(long, value_name = "DIR")]
-    runtime_dir: Option<PathBuf>,
-    /// How often profiles are written [default: 60s]
-    #[arg(long, value_name = "TIME")]
-    interval: Option<Interval>,
-    /// The share of its usable time that a process may lose to profiling [default: 1%]
-    #[arg(long, value_name = "PERCENT")]
-    budget: Option<Share>,
-    /// The share of the host's total CPU time that profiling may use [default: 2%, or twice the budget]
-    #[arg(long, value_name = "PERCENT")]
-    host_budget: Option<Share>,
-    /// How many processes may have probes on the same file at one time [default: 32]
-    #[arg(long, value_name = "N")]
-    max_links: Option<Links>,
-    /// Sample one allocation in about this many bytes [default: only in busy processes]
-    #[arg(long, value_name = "SIZE")]
-    sample: Option<SampleSize>,
-    /// Access samples (ticks) per second of a thread's CPU time; 0 turns them off [default: 100]
-    #[arg(long, value_name = "N")]
-    access_hz: Option<Hertz>,
-    /// The minimum mean lifetime of a cold context [default: 200s]
-    #[arg(long, value_name = "TIME")]
-    cold_lifetime: Option<Time>,
-    /// A cold context has fewer accesses per byte per second than this [default: 0.05]
-    #[arg(long, value_name = "D")]
-    cold_density: Option<Density>,
-    /// Delete the oldest profiles when the state directory exceeds this size [default: 1GiB]
-    #[arg(long, value_name = "SIZE")]
-    max_size: Option<Size>,
-    /// Delete a profile when it has not changed for this long [default: 7days]
-    #[arg(long, value_name = "TIME")]
-    max_age: Option<Time>,
-    /// Whose evidence a build's merged profile takes in: names, uids, `first` or `all` [default: first]
-    #[arg(long, value_name = "USER", value_delimiter = ',')]
-    #[serde(deserialize_with = "values::list")]
-    merge_users: Vec<MergeUser>,
-    /// Serve pprof profiles at /debug/pprof/heap
-    #[arg(long)]
-    pprof: bool,
-    /// Look for debug files here too
-    #[arg(long, value_name = "DIR", value_parser = values::parsed::<PathBuf>)]
-    #[serde(deserialize_with = "values::list")]
-    debug_dir: Vec<PathBuf>,
-    /// Never show this function as a site, but its caller; a final * matches any rest of a name
-    #[arg(long, value_name = "NAME")]
-    #[serde(deserialize_with = "values::list")]
-    wrapper: Vec<FunctionName>,
-    /// Show this function as the site, even though it wraps the allocator
-    #[arg(long, value_name = "NAME")]
-    #[serde(deserialize_with = "values::list")]
-    not_wrapper: Vec<FunctionName>,
-    /// Add this label to every process; may be repeated
-    #[arg(long, value_name = "KEY=VALUE")]
-    #[serde(deserialize_with = "values::pairs")]
-    label: Vec<Label>,
-    /// Also serve metrics that are grouped by these labels, as memprofd_group_*
-    #[arg(long, value_name = "KEY", value_delimiter = ',')]
-    #[serde(deserialize_with = "values::list")]
-    group_by: Vec<Key>,
-    #[arg(skip)]
-    #[serde(deserialize_with = "values::list")]
-    allocator: Vec<FunctionSpec>,
-    /// Send profiles to this receiver of OTLP over HTTP, such as http://localhost:4318
-    #[arg(long, value_name = "URL", help_heading = OTLP)]
-    otlp_endpoint: Option<Secret>,
-    /// Send this header; give a secret in the file or in OTEL_EXPORTER_OTLP_HEADERS, since `ps` shows flags
-    #[arg(long, alias = "otlp-header", value_name = "NAME=VALUE", help_heading = OTLP)]
-    #[serde(deserialize_with = "values::pairs")]
-    otlp_headers: Vec<Secret>,
-    /// Trust only the authorities in this PEM file [default: those of the system]
-    #[arg(long, value_name = "FILE", help_heading = OTLP)]
-    otlp_certificate: Option<PathBuf>,
-    /// Show the receiver the certificate in this PEM file
-    #[arg(long, value_name = "FILE", help_heading = OTLP)]
-    otlp_client_certificate: Option<PathBuf>,
-    /// The PEM file with that certificate's key
-    #[arg(long, value_name = "FILE", help_heading = OTLP)]
-    otlp_client_key: Option<PathBuf>,
-    /// How long a first attempt waits for the receiver [default: 10s]
-    #[arg(long, value_name = "TIME", help_heading = OTLP)]
-    otlp_timeout: Option<Interval>,
-    /// How requests are compressed [default: none]
-    #[arg(long, value_name = "KIND", help_heading = OTLP)]
-    otlp_compression: Option<Compression>,
-    #[command(
-        flatten,
-        next_help_heading = "Selection (a process must match one rule of each kind that is given)"
-    )]
-    select: Rules,
-    #[command(
-        flatten,
-        next_help_heading = "Exclusion (a process that matches any rule is not profiled)"
-    )]
-    #[serde(skip)]
-    exclude_flags: ExcludeFlags,
-    #[arg(skip)]
-    exclude: Rules,
-}
-
-#[derive(Clone, Debug, Default, clap::Args)]
-struct ExcludeFlags {
-    #[arg(long, value_name = "REGEX")]
-    exclude_comm: Vec<Regex>,
-    #[arg(long, value_name = "GLOB")]
-    exclude_exe: Vec<glob::Pattern>,
-    #[arg(long, value_name = "PATH")]
-    exclude_cgroup: Vec<String>,
-    #[arg(long, value_name = "NAME")]
-    exclude_unit: Vec<String>,
-    #[arg(long, value_name = "N", value_parser = values::parsed::<u32>)]
-    exclude_uid: Vec<u32>,
-    #[arg(long, value_name = "KEY=GLOB")]
-    exclude_label: Vec<LabelRule>,
-}
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -223,21 +91,6 @@ impl Config {
             names.push(name);
         }
         Ok(())
-    }
-}
-
-impl Layer {
-    fn otlp(&self) -> otlp::Given {
-        otlp::Given {
-            endpoint: self.otlp_endpoint.clone().filter(|it| !it.0.is_empty()),
-            has_whole_url: false,
-            headers: self.otlp_headers.clone(),
-            certificate: self.otlp_certificate.clone(),
-            client_certificate: self.otlp_client_certificate.clone(),
-            client_key: self.otlp_client_key.clone(),
-            timeout: self.otlp_timeout.as_ref().map(|it| it.0),
-            compression: self.otlp_compression,
-        }
     }
 }
 

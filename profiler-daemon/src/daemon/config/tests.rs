@@ -1,4 +1,5 @@
 use super::*;
+use crate::daemon::store::MergeUser;
 
 const SHIPPED: &str = include_str!("../../../../systemd/memprofd.toml");
 
