@@ -302,7 +302,10 @@ pub struct Memory {
 }
 
 pub fn memory(pid: u32) -> Memory {
-    let Ok(pages) = StatM::from_file(proc_path(pid, "statm")) else { return Memory::default() };
+    // This is read often, so a live thread is sought only if the main one shows no memory.
+    let read = |path| StatM::from_file(path).ok().filter(|it| it.size > 0);
+    let pages = read(thread_path(pid, "statm")).or_else(|| read(proc_path(pid, "statm")));
+    let Some(pages) = pages else { return Memory::default() };
     let anonymous = pages.resident.saturating_sub(pages.shared) * procfs::page_size();
     Memory { resident: pages.resident * procfs::page_size(), anonymous }
 }

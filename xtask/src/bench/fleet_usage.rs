@@ -18,9 +18,11 @@ impl Usage {
     pub fn of(pid: u32) -> Result<Self> {
         let mut usage = Self::alone(pid).with_context(|| format!("process {pid} is gone"))?;
         // A child that has just ended counts in its parent's time instead.
-        for child in children(pid).into_iter().filter_map(|child| Self::of(child).ok()) {
+        for id in children(pid) {
+            let had_own_memory = has_own_memory(id, pid);
+            let Ok(child) = Self::of(id) else { continue };
             usage.cpu_seconds += child.cpu_seconds;
-            usage.resident_mb += child.resident_mb;
+            usage.resident_mb += if had_own_memory { child.resident_mb } else { 0.0 };
             usage.descriptors += child.descriptors;
         }
         Ok(usage)
@@ -36,6 +38,13 @@ impl Usage {
             descriptors: fs::read_dir(format!("/proc/{pid}/fd"))?.count() as f64,
         })
     }
+}
+
+/// A child that sets probes, or has yet to call exec, uses its parent's memory.
+fn has_own_memory(child: u32, parent: u32) -> bool {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: this kind of comparison takes no pointer.
+    unsafe { libc::syscall(libc::SYS_kcmp, child, parent, KCMP_VM, 0, 0) != 0 }
 }
 
 pub fn children(pid: u32) -> Vec<u32> {

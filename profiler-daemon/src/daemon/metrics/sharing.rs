@@ -17,6 +17,8 @@ use super::Registry;
 const MAX_WALKED_BYTES: u64 = 4 << 30;
 
 const READ_EVERY: Duration = Duration::from_secs(10);
+/// In a large group, each process is a small part of the sum, and so is read more rarely.
+const READ_EVERY_FOR_EACH: Duration = Duration::from_millis(400);
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// The reading takes one part in this many of a CPU, and may run ahead by the burst.
@@ -27,6 +29,8 @@ const BURST: Duration = Duration::from_millis(200);
 #[derive(Clone, Copy)]
 pub(super) struct Shared {
     bytes: u64,
+    /// The resident bytes at that time.
+    resident: u64,
     read: Instant,
 }
 
@@ -38,15 +42,12 @@ pub fn start(registry: &Arc<Mutex<Registry>>) -> std::io::Result<()> {
             let due = registry.lock().unwrap().due_for_sharing();
             for pid in due {
                 let start = os::thread_cpu_time();
-                let shared = Shared { bytes: shared_bytes(pid).unwrap_or(0), read: Instant::now() };
-                registry
-                    .lock()
-                    .unwrap()
-                    .processes
-                    .entry(pid)
-                    .and_modify(|it| it.shared = Some(shared));
-                paid_at = paid_at.max(shared.read) + REST_FACTOR * (os::thread_cpu_time() - start);
-                std::thread::sleep((paid_at - shared.read).saturating_sub(REST_FACTOR * BURST));
+                let (bytes, read) = (shared_bytes(pid).unwrap_or(0), Instant::now());
+                registry.lock().unwrap().processes.entry(pid).and_modify(|it| {
+                    it.shared = Some(Shared { bytes, resident: it.memory.resident, read })
+                });
+                paid_at = paid_at.max(read) + REST_FACTOR * (os::thread_cpu_time() - start);
+                std::thread::sleep((paid_at - read).saturating_sub(REST_FACTOR * BURST));
             }
             std::thread::sleep(PAUSE);
         }
@@ -64,10 +65,21 @@ impl Registry {
     /// The processes that share a series with others, longest unread first.
     fn due_for_sharing(&self) -> Vec<u32> {
         let groups = (0..self.groupings.len()).flat_map(|it| self.members(it).into_values());
-        let groups = groups.filter(|group| group.len() > 1);
-        let walked = groups.flatten().filter(|it| it.memory.resident <= MAX_WALKED_BYTES);
-        let mut due = Vec::from_iter(walked.map(|it| (it.shared.map(|it| it.read), it.pid)));
-        due.retain(|(read, _)| read.is_none_or(|it| it.elapsed() >= READ_EVERY));
+        let mut due = Vec::new();
+        for group in groups.filter(|group| group.len() > 1) {
+            let period = READ_EVERY.max(READ_EVERY_FOR_EACH * group.len() as u32);
+            let is_due = |it: &&super::Process| {
+                // Its shared bytes say little once its size has changed.
+                let period = |read: Shared| {
+                    if read.resident == it.memory.resident { period } else { READ_EVERY }
+                };
+                it.memory.resident <= MAX_WALKED_BYTES
+                    && it.shared.is_none_or(|shared| shared.read.elapsed() >= period(shared))
+            };
+            due.extend(
+                group.into_iter().filter(is_due).map(|it| (it.shared.map(|it| it.read), it.pid)),
+            );
+        }
         due.sort();
         due.dedup();
         due.into_iter().map(|(_, pid)| pid).collect()
