@@ -14,6 +14,7 @@ fn no_kill_tears_a_file_loses_an_earlier_one_or_harms_a_target() {
     let (mut quiet, mut busy) = (Service::start(&program), Service::start(&program));
     busy.0.send("b");
     let (mut random, mut stored) = (fastrand::Rng::with_seed(1), BTreeSet::<PathBuf>::new());
+    let mut read_earlier = BTreeSet::new();
     let files = |pattern| glob::glob(lab.path(pattern).to_str().unwrap()).unwrap().flatten();
     for round in 0..kills {
         let daemon = Daemon::start(&lab, &["--interval", "100ms"]);
@@ -28,9 +29,9 @@ fn no_kill_tears_a_file_loses_an_earlier_one_or_harms_a_target() {
         }
         drop(daemon);
         until(|| (!quiet.has_breakpoint() && !busy.has_breakpoint()).then_some(()));
-        let now = BTreeSet::from_iter(
-            files("state/profiles/*/heap.*").chain(files("state/builds/*/merged.*")),
-        );
+        let latest = files("state/profiles/*/heap.*").filter(|it| it.is_file());
+        let earlier = files("state/profiles/*/heap.history/*.earlier*");
+        let now = BTreeSet::from_iter(latest.chain(files("state/builds/*/merged.*")));
         assert!(now.is_superset(&stored), "lost: {:?}", stored.difference(&now));
         for file in now.iter().filter(|it| !stored.contains(*it) || it.ends_with("merged.profdata"))
         {
@@ -38,6 +39,10 @@ fn no_kill_tears_a_file_loses_an_earlier_one_or_harms_a_target() {
                 true => run(std::process::Command::new("gzip").arg("--test").arg(file)),
                 false => run(memprofd().arg("verify").arg(file)),
             };
+        }
+        // Thinning may delete these, but none may be torn.
+        for file in earlier.filter(|it| read_earlier.insert(it.clone())) {
+            run(memprofd().arg("report").arg(file));
         }
         stored = now;
     }
