@@ -164,7 +164,8 @@ impl Listener {
         self.epoll.add(&exit, EpollEvent::new(EpollFlags::EPOLLIN, pid.into()))?;
         self.exits.insert(pid, exit).into_iter().for_each(|old| _ = self.epoll.delete(old));
         let exec_count = self.shared.images.replace(pid, 0);
-        let (image, shared) = (ProcessImage::read(pid, exec_count)?, Arc::clone(&self.shared));
+        let (image, shared) =
+            (ProcessImage::read_labelled(pid, exec_count)?, Arc::clone(&self.shared));
         let (ring, memory) =
             SharedRing::new(shared.ring_bytes, shared.config.sample_bytes, shared.uses_counter)
                 .context("cannot make its ring")?;

@@ -30,10 +30,14 @@ pub fn labels_of(process: &ProcessInfo) -> Labels {
     found
 }
 
+/// Whether the process is in a pod whose name is not known.
+pub fn lacks_pod_name(process: &ProcessInfo) -> bool {
+    process.labels.contains_key(labels::POD_UID) && !process.labels.contains_key(labels::POD)
+}
+
 /// Whether the process is in a container so new that the kubelet may not have named it yet.
 pub fn awaits_pod_name(process: &ProcessInfo) -> bool {
-    process.labels.contains_key(labels::POD_UID)
-        && !process.labels.contains_key(labels::POD)
+    lacks_pod_name(process)
         && super::age(process.start_ticks) < MAX_LINK_DELAY
         && Path::new(CONTAINER_LOGS).exists()
 }

@@ -34,7 +34,7 @@ use procfs::process::{Stat, StatFlags, StatM};
 pub use blocks::{BlockHeader, BlockReader, BlockState};
 pub use eh_frame::UnwindTable;
 pub use files::{MappedFile, memfd_seals, open_executable, open_mapped};
-pub use labels::{CONTAINER_LOGS, awaits_pod_name, labels_of};
+pub use labels::{CONTAINER_LOGS, awaits_pod_name, labels_of, lacks_pod_name};
 pub(crate) use maps::without_deleted_mark;
 pub use maps::{Mapping, all_mappings, executable_mappings, inodes_of, mappings};
 pub use memory_reading::{Footprint, MemoryReading};
@@ -62,12 +62,18 @@ pub struct ProcessImage {
 }
 
 impl ProcessImage {
+    /// For a recording. Finding the labels reads the environment and the executable.
+    pub fn read_labelled(pid: u32, exec_count: u32) -> Result<Self> {
+        let mut image = Self::read(pid, exec_count)?;
+        image.info.labels = labels_of(&image.info);
+        Ok(image)
+    }
+
     pub fn read(pid: u32, exec_count: u32) -> Result<Self> {
         let stat = stat(pid)?;
         let boot_id = procfs::sys::kernel::random::boot_id()?;
-        let info = describe(&stat)?;
         Ok(Self {
-            info: ProcessInfo { boot_id, exec_count, labels: labels_of(&info), ..info },
+            info: ProcessInfo { boot_id, exec_count, ..describe(&stat)? },
             main_stack_top: stat.startstack,
             code_start: stat.startcode,
             exe: exe_id(pid).with_context(|| denied(pid))?,

@@ -153,7 +153,7 @@ impl Target {
         let (pid, config) = (id.pid, policy.config);
         let exit = (!is_traced).then(|| shared.watch_exit(id)).transpose()?;
         let ProcessImage { mut info, main_stack_top, code_start, exe, root } =
-            ProcessImage::read(pid, exec_count)?;
+            ProcessImage::read_labelled(pid, exec_count)?;
         info.labels.extend(shared.labels.clone());
         let executable_file = process::open_executable(pid)
             .and_then(|it| shared.files.get(&it, &root, &info.exe))

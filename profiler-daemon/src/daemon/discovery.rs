@@ -10,7 +10,7 @@ use procfs::process::StatFlags;
 use profiler_capture::session::Session;
 use profiler_capture::{YOUNG, process};
 use profiler_profile::file::FileId;
-use profiler_profile::labels::{self, Labels};
+use profiler_profile::labels::Labels;
 use profiler_profile::snapshot::{Capture, Ending, ProcessInfo};
 
 use super::config::Config;
@@ -166,9 +166,7 @@ impl Known {
             .filter(|it| !it.labels.is_empty() && self.seen.elapsed() >= YOUNG)?;
         let is_same = (known.start_ticks, &known.exe, &known.cgroup)
             == (now.start_ticks, &now.exe, &now.cgroup);
-        let lacks_pod =
-            known.labels.contains_key(labels::POD_UID) && !known.labels.contains_key(labels::POD);
-        (is_same && !lacks_pod).then(|| known.labels.clone())
+        (is_same && !process::lacks_pod_name(known)).then(|| known.labels.clone())
     }
 
     fn admit(&mut self, pid: u32, session: &mut Session, config: &Config) -> Result<(), String> {
