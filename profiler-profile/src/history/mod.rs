@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 pub use entry::{Entry, Levels};
 pub(crate) use entry::{is_entry, open};
-pub(crate) use recording::{Recording, adopt_frames, no_snapshot_by, stand_in_for};
+pub(crate) use recording::{Recording, adopt_frames, no_snapshot_by, with_recordings};
 pub use time::Time;
 pub(crate) use time::{period, range_of};
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use rustc_hash::FxHashMap;
 
 use super::{Entry, Time, exit_mark_of, folder_of, is_entry};
-use crate::import::{FileKind, ProfileFile, Skipped};
+use crate::import::{self, FileKind, ProfileFile, Skipped};
 use crate::snapshot::{Ending, ProcessInfo, Provenance, ReadError, Snapshot};
 use crate::terminal::wording;
 
@@ -102,6 +102,19 @@ impl Recording {
     }
 }
 
+/// Gives `read` the recordings at or under `path`, as [`import::skipping_damaged`] gives files. An
+/// earlier snapshot stands in for a damaged latest one.
+pub fn with_recordings<T>(
+    path: &Path,
+    options: &import::Options,
+    mut read: impl FnMut(Vec<Recording>) -> Result<T>,
+) -> Result<(T, Vec<Skipped>)> {
+    let open = |sources: Vec<ProfileFile>, _| {
+        read(sources.into_iter().map(Recording::open).collect::<Result<_>>()?)
+    };
+    import::replacing_damaged(&[path.to_owned()], options, None, stand_in_for, open)
+}
+
 fn entries_in(folder: &Path) -> Result<Vec<Entry>> {
     let cannot_list = || format!("cannot list {}", wording::path(folder));
     let files = match fs::read_dir(folder) {
@@ -121,7 +134,7 @@ fn entries_in(folder: &Path) -> Result<Vec<Entry>> {
 }
 
 /// The newest earlier snapshot that can be read, for a latest one that cannot.
-pub fn stand_in_for(damaged: &Path) -> Option<PathBuf> {
+fn stand_in_for(damaged: &Path) -> Option<PathBuf> {
     let folder = folder_of(damaged);
     let mut files = entries_in(&folder).ok()?.into_iter().rev().map(|it| folder.join(it.name()));
     files.find(|file| Snapshot::read(file).is_ok())

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::site_rule::infer_wrappers;
 use super::{Filter, Measure, overview};
-use crate::history::{Recording, Time, no_snapshot_by, period, range_of, stand_in_for};
+use crate::history::{Recording, Time, no_snapshot_by, period, range_of, with_recordings};
 use crate::import::{self, ProfileFile, Reader, Skipped};
 use crate::snapshot::{ColdRule, Snapshot, View, WrapperNames};
 use crate::terminal::wording::{self, counted};
@@ -79,8 +79,7 @@ impl<'a> Profiles<'a> {
         selection: &'a Selection,
         order: Measure,
     ) -> Result<Self> {
-        let read = |sources: Vec<ProfileFile>, _| {
-            let mut all = sources.into_iter().map(Recording::open).collect::<Result<Vec<_>>>()?;
+        let read = |mut all: Vec<Recording>| {
             all.retain(|it| selection.filter.admits(&it.process));
             let (mut found, mut skipped) = (Vec::new(), Vec::new());
             for recording in &all {
@@ -91,13 +90,8 @@ impl<'a> Profiles<'a> {
             }
             Ok((all, found, skipped))
         };
-        let ((all, mut found, damaged), mut skipped) = import::replacing_damaged(
-            &[path.to_owned()],
-            &selection.input,
-            None,
-            stand_in_for,
-            read,
-        )?;
+        let ((all, mut found, damaged), mut skipped) =
+            with_recordings(path, &selection.input, read)?;
         selection.ensure_any(!all.is_empty(), path)?;
         damaged.iter().for_each(|file| log::warn!("{}", file.sentence()));
         skipped.extend(damaged);

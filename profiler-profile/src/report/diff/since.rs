@@ -9,8 +9,7 @@ use anyhow::{Result, anyhow};
 use super::baseline::{self, Baseline, Comparison};
 use super::matching::Stacks;
 use super::{Diff, Side};
-use crate::history::{Recording, Time, adopt_frames, no_snapshot_by, stand_in_for};
-use crate::import::{self, ProfileFile};
+use crate::history::{Recording, Time, adopt_frames, no_snapshot_by, with_recordings};
 use crate::report::overview::{self, Fact};
 use crate::report::{Measure, Selection};
 use crate::snapshot::{Snapshot, Uncertainty};
@@ -61,8 +60,7 @@ impl Diff {
         measure: Option<Measure>,
     ) -> Result<Self> {
         let measure = measure.unwrap_or(Measure::Live);
-        let read = |sources: Vec<ProfileFile>, _| {
-            let all = sources.into_iter().map(Recording::open).collect::<Result<Vec<_>>>()?;
+        let read = |all: Vec<Recording>| {
             let mut comparisons = baseline::choose(&all, &selection.filter, time)?;
             let is_level = matches!(measure, Measure::Live | Measure::Mapped);
             let is_brief = |it: &mut Comparison| {
@@ -76,13 +74,7 @@ impl Diff {
             sum.since.began_and_ended = brief;
             Ok((all, sum))
         };
-        let ((mut all, sum), skipped) = import::replacing_damaged(
-            &[path.to_owned()],
-            &selection.input,
-            None,
-            stand_in_for,
-            read,
-        )?;
+        let ((mut all, sum), skipped) = with_recordings(path, &selection.input, read)?;
         // Without a later snapshot of any process, an idle one is not known to be idle.
         let was_watched = all.iter().any(|it| it.latest > time);
         all.retain(|it| selection.filter.admits(&it.process));
