@@ -14,17 +14,11 @@ use crate::support::{Daemon, Lab, Process, Service, run, until};
 
 const NOBODY: u32 = 65534;
 
-fn probed_service(lab: &Lab, daemon: &Daemon) -> Service {
-    let service = Service::start(&lab.build("gcc", "service.c"));
-    daemon.await_state(service.pid(), "probed");
-    service
-}
-
 #[test]
 fn a_quiet_process_that_starts_later_is_exact_on_request_and_at_its_exit() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &[]);
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     let truth = service.keep_blocks();
     daemon.snapshot(service.pid()).assert_true_to(&truth);
 
@@ -72,7 +66,7 @@ fn in_a_pid_namespace_it_selects_all_but_itself_and_pid_1() {
 fn an_exec_starts_a_new_profile() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &[]);
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     service.keep_blocks();
     let before = service.keep_blocks();
     service.0.send("e");
@@ -90,7 +84,7 @@ fn an_exec_starts_a_new_profile() {
 fn a_child_loses_the_breakpoints_that_it_inherited() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &["--comm", "^service$"]);
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     assert!(service.obey('f').contains("child clean"));
     assert!(service.has_breakpoint());
 }
@@ -100,7 +94,7 @@ fn a_builds_merged_profile_counts_each_process_once_across_restarts() {
     let lab = Lab::new();
     for _ in 0..2 {
         let daemon = Daemon::start(&lab, &[]);
-        let mut service = probed_service(&lab, &daemon);
+        let mut service = daemon.probed_service(&lab);
         service.keep_blocks();
         daemon.snapshot(service.pid());
         daemon.snapshot(service.pid());
@@ -117,7 +111,7 @@ fn a_builds_merged_profile_counts_each_process_once_across_restarts() {
 fn attach_shares_the_daemons_probes_and_sees_only_its_own_time() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &[]);
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     service.keep_blocks();
     let attach = lab.attach(&service.0, &["--runtime-dir", daemon.runtime_dir.to_str().unwrap()]);
     let descriptors = fs::read_dir(format!("/proc/{}/fd", attach.pid())).unwrap().flatten();
@@ -137,7 +131,7 @@ fn a_reload_applies_a_good_file_and_names_the_line_of_a_bad_one() {
     let file = lab.path("memprofd.toml");
     fs::write(&file, "budget = '3%'\n").unwrap();
     let mut daemon = Daemon::start(&lab, &["--config", file.to_str().unwrap()]);
-    let service = probed_service(&lab, &daemon);
+    let service = daemon.probed_service(&lab);
 
     fs::write(&file, "budget = '5%'\nintervall = '1s'\n").unwrap();
     daemon.process.signal(Signal::SIGHUP);
@@ -200,7 +194,7 @@ fn only_root_can_use_the_socket_or_read_a_profile() {
         fs::set_permissions(folder, Permissions::from_mode(0o755)).unwrap();
     }
     let daemon = Daemon::start(&lab, &[]);
-    let service = probed_service(&lab, &daemon);
+    let service = daemon.probed_service(&lab);
     let folder = run(daemon.client("snapshot").arg(service.pid().to_string())).stdout;
 
     // The build folder may be closed to other users.
@@ -224,7 +218,7 @@ fn http_only_reads_and_serves_stacks_only_when_asked_to() {
     daemon.stop();
 
     let daemon = Daemon::start(&lab, &["--pprof"]);
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     service.keep_blocks();
     daemon.snapshot(service.pid());
     let _stalled = Vec::from_iter((0..200).map(|_| daemon.connect_http()));
@@ -253,7 +247,7 @@ fn http_only_reads_and_serves_stacks_only_when_asked_to() {
 fn an_old_profile_is_deleted_once_its_process_has_ended() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &["--interval", "1s", "--max-age", "1s"]);
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     service.keep_blocks();
     until(|| daemon.stored().pop());
     service.0.finish().succeeded();

@@ -25,8 +25,7 @@ fn since(lab: &Lab, time: &str) -> Value {
 fn what_grew_is_known_after_the_process_is_killed_and_across_a_restart_of_the_daemon() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &[]);
-    let mut service = Service::start(&lab.build("gcc", "service.c"));
-    daemon.await_state(service.pid(), "probed");
+    let mut service = daemon.probed_service(&lab);
     let truth = service.keep_blocks();
     let first = stored_now(&daemon, &service);
     let round = daemon.stored()[0].context_of("site_kept").live_bytes;
@@ -74,8 +73,7 @@ fn a_service_that_was_restarted_while_no_daemon_ran_has_not_doubled() {
 fn at_the_shortest_interval_the_history_stays_inside_a_small_store() {
     let lab = Lab::new();
     let daemon = Daemon::start(&lab, &["--interval", "100ms", "--max-size", "192KiB"]);
-    let mut service = Service::start(&lab.build("gcc", "service.c"));
-    daemon.await_state(service.pid(), "probed");
+    let mut service = daemon.probed_service(&lab);
     let truth = service.keep_blocks();
     let folder = run(daemon.client("snapshot").arg(service.pid().to_string())).stdout;
     let history = std::path::Path::new(folder.trim()).join("heap.history");

@@ -30,12 +30,6 @@ fn await_empty_queue(daemon: &Daemon) -> Value {
     await_report(daemon, |it| it["queued"] == 0)
 }
 
-fn probed_service(lab: &Lab, daemon: &Daemon) -> Service {
-    let service = Service::start(&lab.build("gcc", "service.c"));
-    daemon.await_state(service.pid(), "probed");
-    service
-}
-
 /// Queues one request of four profiles.
 fn grow(daemon: &Daemon, service: &mut Service) -> Profile {
     service.keep_blocks();
@@ -90,7 +84,7 @@ fn deltas_add_up_across_an_outage_a_restart_and_a_kill() {
     let (lab, mut receiver) = (Lab::new(), Receiver::start(&[]));
     let flags = ["--interval", "200ms"];
     let mut daemon = start(&lab, &receiver, &flags);
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     grow(&daemon, &mut service);
     daemon.stop();
 
@@ -168,7 +162,7 @@ fn every_answer_is_obeyed_and_counted_and_the_secret_stays_one() {
         &lab,
         command.env("OTEL_EXPORTER_OTLP_HEADERS", format!("Authorization=Bearer%20{SECRET}")),
     );
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     let mut shown = String::new();
     for (mode, sent, rejected, unconfirmed) in [
         ("status 401", 0, 4, 0),
@@ -216,7 +210,7 @@ fn a_receiver_that_hangs_holds_up_nothing_and_what_finds_no_room_is_counted() {
     let (lab, mut receiver) = (Lab::new(), Receiver::start(&[]));
     receiver.answer("hang");
     let daemon = start(&lab, &receiver, &["--max-size", "320KiB", "--otlp-timeout", "1h"]);
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     for round in 1..=20 {
         assert_eq!(grow(&daemon, &mut service).alloc_count(), 100 * round);
     }
@@ -258,7 +252,7 @@ fn tls_checks_both_ends_and_a_reload_takes_new_settings() {
     };
     configure(&client, &client_key);
     let mut daemon = Daemon::start(&lab, &["--config", file.to_str().unwrap()]);
-    let mut service = probed_service(&lab, &daemon);
+    let mut service = daemon.probed_service(&lab);
     grow(&daemon, &mut service);
     let report = await_report(&daemon, |it| it["retries"] != 0);
     assert!(report["last_error"].as_str().unwrap().contains("certificate"), "{report}");

@@ -10,7 +10,7 @@ use memprofd::daemon::control::SOCKET;
 use nix::sys::signal::Signal;
 use serde::Deserialize;
 
-use super::{Finished, Lab, Object, PATIENCE, Process, Profile, memprofd, run, until};
+use super::{Finished, Lab, Object, PATIENCE, Process, Profile, Service, memprofd, run, until};
 
 #[derive(Deserialize)]
 struct Status {
@@ -63,6 +63,13 @@ impl Daemon {
 
     pub fn await_state(&self, pid: u32, state: &str) -> Object {
         self.await_entry(pid, |entry| entry["state"] == state)
+    }
+
+    /// Starts `service.c`, and waits until it is probed.
+    pub fn probed_service(&self, lab: &Lab) -> Service {
+        let service = Service::start(&lab.build("gcc", "service.c"));
+        self.await_state(service.pid(), "probed");
+        service
     }
 
     pub fn snapshot(&self, pid: u32) -> Profile {
