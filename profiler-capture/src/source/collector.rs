@@ -13,7 +13,7 @@ use profiler_profile::snapshot::{Ending, ProcessInfo};
 use profiler_profile::symbolize::{ModuleSource, Profile, Unloaded, UnloadedQueue};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Ended, EventLog, ImageId, Report, Reports};
+use super::{Ended, EventLog, ImageId, Report, Reports, SampleTable};
 use crate::aggregate::{Aggregator, Outcome};
 use crate::event::{AboutFile, Event, Hit, PlainCall, Role, Start, python_code_record};
 use crate::files::{FileCache, SearchedFile};
@@ -94,10 +94,10 @@ impl Collector {
             .is_ok_and(|it| it.startstack == self.setup.start.main_stack_top)
     }
 
-    /// Takes the samples that the shim has kept at that address.
-    pub(super) fn read_samples(&mut self, time_ns: u64, address: u64) {
+    /// Takes the samples that the shim has kept.
+    pub(super) fn read_samples(&mut self, time_ns: u64, table: SampleTable) {
         let pid = self.setup.id.pid;
-        let mut samples = super::samples::read(pid, address, time_ns);
+        let mut samples = super::samples::read(pid, table, time_ns);
         let python_code = samples.as_mut().map(super::samples::take_python_code);
         self.read_python_code(time_ns, python_code.unwrap_or_default());
         // After an exit or an exec, there is no heap left to miss.

@@ -28,6 +28,7 @@ pub use collector::{Collector, TrackerSetup};
 pub use reader::{Reader, ReaderStats};
 pub use replay::{EventLog, replay};
 pub use resident::{ResidentPace, ResidentReader, ResidentRequest};
+pub use samples::SampleTable;
 pub use tracker::Tracker;
 
 use crate::aggregate::Summary;
@@ -47,8 +48,8 @@ pub enum Input {
     ListMappings(Option<bool>),
     /// Close the files that were not among these inodes at this time.
     CloseUnmapped(FxHashSet<u32>, u64),
-    /// Read the live samples that the shim keeps at this address.
-    ReadSamples(u64),
+    /// Read the live samples that the shim keeps.
+    ReadSamples(SampleTable),
     /// Read and clear the accessed bits of the blocks that the shim has placed.
     ScanPages,
     /// An [`Event::ResidentRead`], with the processor time that the reading has taken.

@@ -139,7 +139,7 @@ impl Tracker {
                     self.handle.report(Report::Ended(ended.into()));
                 }
             }
-            &Input::ReadSamples(address) => self.collector.read_samples(time_ns, address),
+            &Input::ReadSamples(table) => self.collector.read_samples(time_ns, table),
             Input::ScanPages => self.collector.scan_pages(time_ns),
             Input::Discard => self.has_ended = true,
         }

@@ -13,7 +13,7 @@ use crate::event::{CaptureConfig, Event, Role, SOURCES};
 use crate::files::SearchedFile;
 use crate::governor::{Overhead, Phase, Plan, Usage};
 use crate::process::{self, Mapping};
-use crate::source::{Input, Report};
+use crate::source::{Input, Report, SampleTable};
 
 const MAX_MOVED_EXECUTABLES: usize = 256;
 
@@ -131,7 +131,7 @@ impl Target {
                 && self.started.is_some()
                 && let Some(table) = self.allocators.sample_table()
             {
-                self.tracker.send(Input::ReadSamples(table));
+                self.tracker.send(Input::ReadSamples(SampleTable::so_far(self.info.pid, table)));
             }
             self.read_resident_pages();
         } else if !self.resident_pace.has_begun() {
