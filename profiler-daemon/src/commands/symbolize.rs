@@ -9,9 +9,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 
 use profiler_profile::export::{self, RawVersion};
-use profiler_profile::import;
 use profiler_profile::snapshot::{EXTENSION, Snapshot};
 use profiler_profile::symbolize::{Symbolizer, has_debug_info};
+use profiler_profile::{history, import};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,13 +32,25 @@ pub fn run(Arguments { path, debug_dirs }: Arguments) -> Result<ExitCode> {
 
     let mut symbolizer = Symbolizer::new(debug_dirs);
     let (mut status, mut lacking) = (ExitCode::SUCCESS, BTreeSet::new());
+    let mut fail = |error: anyhow::Error| {
+        log::error!("{error:#}");
+        status = ExitCode::FAILURE;
+    };
     for file in files {
         match rewrite(&file, &mut symbolizer) {
-            Ok(snapshot) => lacking.extend(modules_without_debug_info(&snapshot)),
-            Err(error) => {
-                log::error!("{error:#}");
-                status = ExitCode::FAILURE;
+            Ok((snapshot, before)) => {
+                let (after, all) = (described(&snapshot), snapshot.locations.len());
+                log::info!(
+                    "{file:?}: {after} of {all} call sites have debug info, {before} had before"
+                );
+                lacking.extend(modules_without_debug_info(&snapshot));
             }
+            Err(error) => fail(error),
+        }
+        for earlier in history::earlier_files(&file).map_err(&mut fail).unwrap_or_default() {
+            // The daemon may have thinned it out meanwhile.
+            let error = rewrite(&earlier, &mut symbolizer).err().filter(|_| earlier.exists());
+            error.into_iter().for_each(&mut fail);
         }
     }
     for module in lacking {
@@ -47,17 +59,21 @@ pub fn run(Arguments { path, debug_dirs }: Arguments) -> Result<ExitCode> {
     Ok(status)
 }
 
-fn rewrite(file: &Path, symbolizer: &mut Symbolizer) -> Result<Snapshot> {
+/// Also gives how many of its call sites had debug info before.
+fn rewrite(file: &Path, symbolizer: &mut Symbolizer) -> Result<(Snapshot, usize)> {
     let mut snapshot = Snapshot::read(file).with_context(|| format!("cannot read {file:?}"))?;
-    let described = |snapshot: &Snapshot| {
-        snapshot.locations.iter().filter(|location| has_debug_info(&location.frames)).count()
-    };
-    let before = described(&snapshot);
+    let (before, file) = (described(&snapshot), std::path::absolute(file)?);
     symbolizer.progress().shown_during(|| symbolizer.symbolize(&mut snapshot, &[]));
-    export::write_profile_at(std::path::absolute(file)?, &snapshot, raw_version_beside(file))?;
-    let (after, all) = (described(&snapshot), snapshot.locations.len());
-    log::info!("{file:?}: {after} of {all} call sites have debug info, {before} had before");
-    Ok(snapshot)
+    if history::is_entry(&file) {
+        history::rewrite(&file, &snapshot)?;
+    } else {
+        export::write_profile_at(file.clone(), &snapshot, raw_version_beside(&file))?;
+    }
+    Ok((snapshot, before))
+}
+
+fn described(snapshot: &Snapshot) -> usize {
+    snapshot.locations.iter().filter(|location| has_debug_info(&location.frames)).count()
 }
 
 /// The version of the existing raw file, so that rewriting keeps it. It follows the magic number.

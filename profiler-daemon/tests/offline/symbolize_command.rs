@@ -7,6 +7,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use profiler_profile::export::{RawVersion, Written, write_profile};
+use profiler_profile::history::{self, Entry, Time};
 use profiler_profile::snapshot::{EXTENSION, Snapshot};
 
 use crate::programs::BuildDir;
@@ -75,6 +76,29 @@ fn debug_files_alone_give_the_files_of_a_recording_that_had_them() {
     fs::remove_file(&recordings.stripped.pprof).unwrap();
     recordings.assert_fully_symbolized(recordings.symbolize(&["out", "--debug-dir", "debug"]));
     recordings.assert_fully_symbolized(recordings.symbolize(&["out"]));
+}
+
+#[test]
+fn earlier_snapshots_get_names_too_and_keep_their_form() {
+    let recordings = Recordings::new("--strip-all");
+    let (latest, whole) =
+        (&recordings.stripped.snapshot, without_flows(&recordings.whole.snapshot));
+    let (folder, stripped) = (history::folder_of(latest), read(latest));
+    fs::create_dir(&folder).unwrap();
+    let [plain, compressed] = [(1, false), (2, true)].map(|(time, is_compressed)| {
+        folder.join(Entry { time: Time(time), is_compressed, ..Entry::default() }.name())
+    });
+    let each_file = [&plain, &compressed].map(|it| it.to_str().unwrap());
+    for paths in [&each_file[..], &["out"]] {
+        fs::write(&plain, &stripped).unwrap();
+        history::compress(&stripped[..], fs::File::create(&compressed).unwrap()).unwrap();
+        for path in paths {
+            let output = recordings.symbolize(&[path, "--debug-dir", "debug"]);
+            assert!(output.status.success(), "{output:?}");
+        }
+        assert!(without_flows(&plain) == whole && without_flows(&compressed) == whole, "{paths:?}");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2, "{paths:?}");
+    }
 }
 
 #[test]

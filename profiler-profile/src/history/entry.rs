@@ -2,12 +2,15 @@
 //! for that, and a copy of the store needs no modification times.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
 
+use flate2::Compression;
 use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
 
 use super::Time;
+use crate::export;
 use crate::file::file_name;
 use crate::import::MAX_FILE;
 use crate::report::Measure;
@@ -66,11 +69,37 @@ pub fn is_entry(file: &Path) -> bool {
     Entry::named(&file_name(file)).is_some()
 }
 
+/// Writes what a compressed entry holds.
+pub fn compress(mut snapshot: impl Read, out: impl Write) -> io::Result<()> {
+    // Higher levels are slower, and save under a tenth more.
+    let mut out = GzEncoder::new(out, Compression::new(2));
+    io::copy(&mut snapshot, &mut out)?;
+    out.finish().map(drop)
+}
+
+/// Replaces an entry's file, in the form that its name calls for.
+pub fn rewrite(file: &Path, snapshot: &Snapshot) -> anyhow::Result<()> {
+    if !is_compressed(file) {
+        return export::write_snapshot(file, snapshot);
+    }
+    export::write_atomically(file, |out| {
+        let mut bytes = Cursor::new(Vec::new());
+        snapshot.write_to(&mut bytes)?;
+        compress(&bytes.get_ref()[..], &mut *out)?;
+        out.flush()?;
+        out.get_ref().sync_data()
+    })
+}
+
+fn is_compressed(file: &Path) -> bool {
+    Entry::named(&file_name(file)).is_some_and(|it| it.is_compressed)
+}
+
 /// Opens a snapshot's file, which is compressed if it is named as such an entry.
 pub fn open(file: &Path) -> io::Result<Box<dyn Read>> {
     let input = File::open(file)?;
-    Ok(match Entry::named(&file_name(file)) {
-        Some(entry) if entry.is_compressed => Box::new(GzDecoder::new(input).take(MAX_FILE)),
-        _ => Box::new(input),
+    Ok(match is_compressed(file) {
+        true => Box::new(GzDecoder::new(input).take(MAX_FILE)),
+        false => Box::new(input),
     })
 }

@@ -8,8 +8,9 @@ mod typed_time;
 
 use std::path::{Path, PathBuf};
 
-pub use entry::{Entry, Levels};
-pub(crate) use entry::{is_entry, open};
+pub(crate) use entry::open;
+pub use entry::{Entry, Levels, compress, is_entry, rewrite};
+pub use recording::earlier_files;
 pub(crate) use recording::{Recording, adopt_frames, no_snapshot_by, with_recordings};
 pub use time::Time;
 pub(crate) use time::{period, range_of};

@@ -133,11 +133,15 @@ fn entries_in(folder: &Path) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
+/// The files of the snapshots before this one, oldest first.
+pub fn earlier_files(snapshot_file: &Path) -> Result<Vec<PathBuf>> {
+    let folder = folder_of(snapshot_file);
+    Ok(entries_in(&folder)?.iter().map(|it| folder.join(it.name())).collect())
+}
+
 /// The newest earlier snapshot that can be read, for a latest one that cannot.
 fn stand_in_for(damaged: &Path) -> Option<PathBuf> {
-    let folder = folder_of(damaged);
-    let mut files = entries_in(&folder).ok()?.into_iter().rev().map(|it| folder.join(it.name()));
-    files.find(|file| Snapshot::read(file).is_ok())
+    earlier_files(damaged).ok()?.into_iter().rfind(|file| Snapshot::read(file).is_ok())
 }
 
 fn damaged(file: &Path, error: ReadError) -> Skipped {

@@ -11,8 +11,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use nix::sys::statvfs::statvfs;
 use profiler_profile::export::{self, Written};
 use profiler_profile::file::file_name;
@@ -229,10 +227,7 @@ fn copy(file: &Path, folder: &Path, entry: Entry) -> Result<Kept> {
     let compress = || {
         let entry = Entry { is_compressed: true, ..entry };
         export::write_atomically(&folder.join(entry.name()), |out| {
-            // Higher levels are slower, and save under a tenth more.
-            let mut out = GzEncoder::new(out, Compression::new(2));
-            io::copy(&mut File::open(file)?, &mut out)?;
-            out.finish().map(|_| entry)
+            history::compress(File::open(file)?, out).map(|()| entry)
         })
     };
     let entry = match bytes_on_disk(file) {
