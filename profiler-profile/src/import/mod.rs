@@ -70,7 +70,7 @@ impl Reader {
         let path = &source.path;
         match source.kind {
             FileKind::Snapshot => Snapshot::read(path).with_context(|| source.cannot_read()),
-            FileKind::Raw => self.read_raw(&[source]),
+            FileKind::Raw => self.read_raw(&[source], false),
             FileKind::Indexed => indexed::import(path, &self.binaries, &mut self.symbolizer)
                 .with_context(|| source.cannot_read()),
         }
@@ -78,8 +78,12 @@ impl Reader {
 
     /// Reads one or more raw files into one snapshot, so that their frames are symbolized only
     /// once.
-    pub(crate) fn read_raw(&mut self, sources: &[&ProfileFile]) -> Result<Snapshot> {
-        raw::import(sources, &self.binaries, &mut self.symbolizer)
+    pub(crate) fn read_raw(
+        &mut self,
+        sources: &[&ProfileFile],
+        for_llvm: bool,
+    ) -> Result<Snapshot> {
+        raw::import(sources, &self.binaries, for_llvm, &mut self.symbolizer)
     }
 
     pub fn progress(&self) -> crate::symbolize::Progress {

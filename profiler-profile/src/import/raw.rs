@@ -1,5 +1,6 @@
 //! Imports a raw MemProf file, whose stacks are the addresses of one process.
 
+use std::iter::zip;
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
@@ -43,9 +44,11 @@ pub fn sum_of_raw(sources: &[&ProfileFile], binaries: Option<&[Binary]>) -> Resu
     Ok(sum.unwrap_or_default())
 }
 
+/// `for_llvm` spares the analysis of the calls, for which LLVM's formats have no use.
 pub fn import(
     sources: &[&ProfileFile],
     binaries: &[Binary],
+    for_llvm: bool,
     symbolizer: &mut Symbolizer,
 ) -> Result<Snapshot> {
     let profile = sum_of_raw(sources, Some(binaries))?;
@@ -55,7 +58,7 @@ pub fn import(
     let mut snapshot = super::imported(path, Some(binary), origin);
     snapshot.modules = profile.segments.iter().map(|it| module(it, binaries)).collect();
     add_contexts(&mut snapshot, &profile);
-    symbolize(&mut snapshot, binaries, symbolizer);
+    symbolize(&mut snapshot, binaries, for_llvm, symbolizer);
     if profile.dropped() > 0 {
         log::warn!("{path:?}: records left out because they have no stack: {}", profile.dropped());
     }
@@ -91,18 +94,27 @@ fn add_contexts(snapshot: &mut Snapshot, profile: &RawProfile) {
 }
 
 /// Symbolizes the frames in `binaries`, and removes the frames of LLVM's runtime.
-fn symbolize(snapshot: &mut Snapshot, binaries: &[Binary], symbolizer: &mut Symbolizer) {
+fn symbolize(
+    snapshot: &mut Snapshot,
+    binaries: &[Binary],
+    for_llvm: bool,
+    symbolizer: &mut Symbolizer,
+) {
     for binary in binaries {
         let modules = &snapshot.modules;
         let is_inside = |at: &&mut Location| {
             at.module.is_some_and(|it| binary.has_id(&modules[it as usize].build_id))
         };
         let inside: Vec<_> = snapshot.locations.iter_mut().filter(is_inside).collect();
-        let found = binary.locations_at(inside.iter().map(|at| at.offset), symbolizer);
-        inside
-            .into_iter()
-            .zip(found)
-            .for_each(|(at, found)| *at = Location { module: at.module, ..found });
+        let offsets = inside.iter().map(|at| at.offset);
+        if for_llvm {
+            let found = binary.frames_at(offsets, symbolizer);
+            zip(inside, found).for_each(|(at, frames)| at.frames = frames);
+        } else {
+            let found = binary.locations_at(offsets, symbolizer);
+            zip(inside, found)
+                .for_each(|(at, found)| *at = Location { module: at.module, ..found });
+        }
     }
 
     let is_runtime: Vec<bool> =

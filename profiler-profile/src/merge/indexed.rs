@@ -7,7 +7,7 @@ use profiler_memprof::{Field, MemInfoBlock};
 
 use super::Inputs;
 use super::promote::promote;
-use super::snapshot::to_unlisted_snapshot;
+use super::snapshot::sum_for_llvm;
 use crate::export;
 use crate::import::{self, FileKind, ProfileFile};
 use crate::snapshot::View;
@@ -27,8 +27,8 @@ pub struct Indexed {
 pub fn to_indexed(inputs: Inputs, limits: Option<Limits>) -> Result<Indexed> {
     let (indexed, others): (Vec<ProfileFile>, Vec<_>) =
         inputs.sources.iter().cloned().partition(|source| source.kind == FileKind::Indexed);
-    let sum = to_unlisted_snapshot(Inputs { sources: &others, ..inputs })?;
-    let view = View::new(&sum);
+    let sum = sum_for_llvm(Inputs { sources: &others, ..inputs })?;
+    let view = View::unsorted(&sum);
     let (mut profile, indices) = export::indexed_profile(&view);
 
     let mut fields = match sum.origin.lacks_size_range {

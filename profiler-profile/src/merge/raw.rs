@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use profiler_memprof::raw::RawProfile;
 
 use super::Inputs;
-use super::snapshot::to_unlisted_snapshot;
+use super::snapshot::sum_for_llvm;
 use crate::export;
 use crate::import::{self, FileKind};
 use crate::snapshot::View;
@@ -17,7 +17,7 @@ pub fn to_raw(inputs: Inputs) -> Result<RawProfile> {
         bail!("cannot convert {:?}: {NO_ADDRESSES}", indexed.path);
     }
     if inputs.sources.iter().any(|source| source.kind == FileKind::Snapshot) {
-        let sum = to_unlisted_snapshot(inputs)?;
+        let sum = sum_for_llvm(inputs)?;
         ensure!(sum.origin.indexed_files == 0, "{NO_ADDRESSES}, and one is in these snapshots");
         return Ok(export::raw_profile(&View::new(&sum)));
     }

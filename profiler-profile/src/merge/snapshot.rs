@@ -11,7 +11,7 @@ use crate::snapshot::{Body, Capture, ColdRule, Context, Merger, ProcessInfo, Sna
 #[derive(Default)]
 struct Sum {
     merger: Merger,
-    lists_recordings: bool,
+    for_llvm: bool,
     program: Option<ProcessInfo>,
     /// The strictest cold rule among the stored snapshots.
     rule: Option<ColdRule>,
@@ -19,12 +19,12 @@ struct Sum {
 
 /// The result lists the recordings that it contains, so that a later merge cannot add one again.
 pub fn to_snapshot(inputs: Inputs) -> Result<Snapshot> {
-    add_up(inputs, Sum { lists_recordings: true, ..Sum::default() })
+    add_up(inputs, Sum::default())
 }
 
-/// For a format that has no list of recordings. That of a fleet would take gigabytes.
-pub(super) fn to_unlisted_snapshot(inputs: Inputs) -> Result<Snapshot> {
-    add_up(inputs, Sum::default())
+/// LLVM's formats have no list of recordings. That of a fleet would take gigabytes.
+pub(super) fn sum_for_llvm(inputs: Inputs) -> Result<Snapshot> {
+    add_up(inputs, Sum { for_llvm: true, ..Sum::default() })
 }
 
 fn add_up(Inputs { sources, reader, cold_rule }: Inputs, mut sum: Sum) -> Result<Snapshot> {
@@ -37,7 +37,7 @@ fn add_up(Inputs { sources, reader, cold_rule }: Inputs, mut sum: Sum) -> Result
         }
     }
     if !raw.is_empty() {
-        let imported = reader.read_raw(&raw)?;
+        let imported = reader.read_raw(&raw, sum.for_llvm)?;
         if raw.len() == sources.len() {
             let cold_rule = cold_rule(ColdRule::default());
             return Ok(Snapshot { capture: Capture { cold_rule, ..imported.capture }, ..imported });
@@ -71,8 +71,7 @@ impl Sum {
     }
 
     fn add(&mut self, mut snapshot: Snapshot, more: impl Iterator<Item = Context>) {
-        snapshot.origin.recordings =
-            if self.lists_recordings { snapshot.recordings() } else { Vec::new() };
+        snapshot.origin.recordings = if self.for_llvm { Vec::new() } else { snapshot.recordings() };
         self.program = Some(match self.program.take() {
             Some(known) => in_common(known, &snapshot.process),
             None => snapshot.process.clone(),

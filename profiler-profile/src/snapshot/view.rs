@@ -15,7 +15,7 @@ use super::{Context, ContextStats, Frame, Location, Module, Snapshot, Truncation
 pub struct View<'a> {
     pub snapshot: &'a Snapshot,
     pub places: Vec<Place<'a>>,
-    /// Most bytes first.
+    /// Most bytes first, unless the view is [unsorted](Self::unsorted).
     pub contexts: Vec<MergedContext<'a>>,
     place_of_location: Vec<u32>,
 }
@@ -60,7 +60,25 @@ impl<'a> View<'a> {
         Self::of(snapshot, &snapshot.contexts, &snapshot.mappings)
     }
 
+    /// The contexts of [`Self::new`] as they lie in memory, which makes a pass over many quicker.
+    pub(crate) fn unsorted(snapshot: &'a Snapshot) -> Self {
+        Self::in_given_order(snapshot, &snapshot.contexts, &[])
+    }
+
     fn of(snapshot: &'a Snapshot, heap: &'a [Context], mappings: &'a [Context]) -> Self {
+        let mut view = Self::in_given_order(snapshot, heap, mappings);
+        view.contexts.sort_by_cached_key(|context| {
+            let mib = &context.stats().mib;
+            (context.is_mapping, Reverse((mib.total_size, mib.alloc_count)))
+        });
+        view
+    }
+
+    fn in_given_order(
+        snapshot: &'a Snapshot,
+        heap: &'a [Context],
+        mappings: &'a [Context],
+    ) -> Self {
         let mut places = Places::new(&snapshot.modules);
         let locations = &snapshot.locations;
         let place_of_location = locations.iter().map(|at| places.intern(at, &at.frames)).collect();
@@ -77,10 +95,6 @@ impl<'a> View<'a> {
             let leaf = rest.find_map(|&location| leaf_of_location[location as usize]);
             MergedContext { leaf, callers: rest.as_slice(), first: context, sum: None, is_mapping }
         }));
-        view.contexts.sort_by_cached_key(|context| {
-            let mib = &context.stats().mib;
-            (context.is_mapping, Reverse((mib.total_size, mib.alloc_count)))
-        });
         view
     }
 
