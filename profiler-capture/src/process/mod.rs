@@ -213,6 +213,10 @@ pub fn status_bytes<const N: usize>(pid: u32, labels: [&str; N]) -> [u64; N] {
     labels.map(|label| status.bytes(label).unwrap_or(0))
 }
 
+pub fn real_uid(pid: u32) -> Option<u32> {
+    Status::read(pid).numbers("Uid:").next()
+}
+
 /// Whether a setuid program would take effect. In a user namespace, its owner is seldom mapped.
 pub fn may_gain_privilege(pid: u32) -> bool {
     Status::read(pid).numbers("NoNewPrivs:").all(|it| it == 0) && !is_in_user_namespace(pid)
@@ -279,8 +283,12 @@ struct Status(String);
 
 impl Status {
     fn read(pid: u32) -> Self {
-        let bytes = fs::read(proc_path(pid, "status")).unwrap_or_default();
-        Self(String::from_utf8_lossy(&bytes).into_owned())
+        let read =
+            |path| Self(String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned());
+        // Most main threads are live, and then show memory.
+        Some(read(thread_path(pid, "status")))
+            .filter(|it| it.bytes("VmSize:").is_some())
+            .unwrap_or_else(|| read(proc_path(pid, "status")))
     }
 
     fn field(&self, label: &str) -> impl Iterator<Item = &str> {

@@ -21,14 +21,14 @@ impl Target {
     pub(crate) fn refresh(&mut self, now: Instant) -> bool {
         let pid = self.info.pid;
         self.refreshed = now;
-        if self.is_probed() {
-            // The record of its exit may have been lost.
-            self.check_linked_thread();
-        }
         let Ok(stat) = process::stat(pid) else { return true };
         let (virtual_bytes, pages) = std::mem::replace(&mut self.sizes, (stat.vsize, stat.rss));
         // An exited main thread shows no memory.
         let is_unknown = stat.vsize == 0;
+        if self.is_probed() && (is_unknown || self.tracker.linked_thread() != pid) {
+            // The record of its exit may have been lost.
+            self.check_linked_thread();
+        }
         if is_unknown || virtual_bytes != stat.vsize {
             let before = std::mem::replace(&mut self.library_kib, process::library_kib(pid));
             self.may_have_unmapped |= before != self.library_kib;

@@ -63,6 +63,7 @@ pub(super) fn user_of(process: &ProcessInfo) -> u32 {
 
 /// `None` if the process has ended.
 pub(super) fn current_user_of(process: &ProcessInfo) -> Option<u32> {
-    let now = process::describe(&process::stat(process.pid).ok()?).ok()?;
-    (now.start_ticks == process.start_ticks).then(|| user_of(&now))
+    // In this order, the user cannot be that of a later process with the same id.
+    let (uid, now) = (process::real_uid(process.pid)?, process::stat(process.pid).ok()?);
+    (now.starttime == process.start_ticks && now.state != 'Z').then_some(uid)
 }
