@@ -29,7 +29,7 @@ pub struct Arguments {
     /// Record every call, whatever it costs
     #[arg(long)]
     exact: bool,
-    /// Put the sampler into the running process, which shows a busy one's leaks and lifetimes
+    /// Put the sampler into the running process, which shows a busy one's leaks and lifetimes; --access-hz then defaults to 100
     #[arg(long, conflicts_with = "exact")]
     insert: bool,
     /// The share of its usable time that a process may lose, 1% with --insert; a busy one is probed in windows

@@ -57,7 +57,7 @@ pub struct Layer {
     /// A cold context has fewer accesses per byte per second than this [default: 0.05]
     #[arg(long, value_name = "D")]
     pub(super) cold_density: Option<Density>,
-    /// Delete the oldest profiles when the state directory exceeds this size [default: 1GiB]
+    /// Keep the state directory within this size, by thinning the history and then deleting the oldest profiles [default: 1GiB]
     #[arg(long, value_name = "SIZE")]
     pub(super) max_size: Option<Size>,
     /// Delete a profile when it has not changed for this long [default: 7days]
@@ -67,7 +67,7 @@ pub struct Layer {
     #[arg(long, value_name = "USER", value_delimiter = ',')]
     #[serde(deserialize_with = "values::list")]
     pub(super) merge_users: Vec<MergeUser>,
-    /// Serve pprof profiles at /debug/pprof/heap
+    /// Serve pprof profiles at /debug/pprof/heap and /debug/pprof/allocs
     #[arg(long)]
     pub(super) pprof: bool,
     /// Look for debug files here too
