@@ -53,6 +53,33 @@ tests:
                 copy a.c:7 keeps roughly 100kiB a second.
                 `memprofd attach PID --insert` measures it.
 
+  - name: a lasting suspect fires if gaps hide its growth, but not twice, nor for a cache or a trickle
+    interval: 5m
+    input_series:
+      - series: memprofd_live_bytes{instance="a", exe="/gaps"}
+        values: 3e7x36
+      - series: memprofd_leak_suspect_bytes_per_second{instance="a", exe="/gaps", site="copy a.c:7"}
+        values: 102400x36
+      - series: memprofd_live_bytes{instance="a", exe="/quiet"}
+        values: 0+3e7x36
+      - series: memprofd_leak_suspect_bytes_per_second{instance="a", exe="/quiet", site="keep"}
+        values: 102400x36
+      - series: memprofd_leak_suspect_bytes_per_second{instance="a", exe="/cache", site="fill"}
+        values: _x6 1e6x20
+      - series: memprofd_leak_suspect_bytes_per_second{instance="a", exe="/trickle", site="note"}
+        values: 5000x36
+    alert_rule_test:
+      - alertname: MemprofdLeakSuspect
+        eval_time: 1h55m
+        exp_alerts: []
+      - alertname: MemprofdLeakSuspect
+        eval_time: 2h1m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, exe: /gaps, site: "copy a.c:7" }
+            exp_annotations:
+              summary: The heap of /gaps on a keeps growing
+              description: copy a.c:7 keeps 100kiB a second.
+
   - name: steady losses fire, and neither one loss nor a program's own ways do
     interval: 1m
     input_series:

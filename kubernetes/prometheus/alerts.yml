@@ -35,6 +35,22 @@ groups:
             {{ $labels.site }} keeps roughly {{ $value | humanize1024 }}B a second.
             `memprofd attach PID --insert` in that node's memprofd pod measures it.
 
+      # Each gap in the probing resets the live bytes, so the first rule misses a process that is just
+      # over its budget. This one has the same rate, and waits until the others have had their turn.
+      - alert: MemprofdLeakSuspect
+        expr: >-
+          max_over_time(memprofd_group_leak_suspect_bytes_per_second[5m]) > 16 * 1024 * 1024 / 1800
+          unless ignoring (site, alertname, alertstate, severity)
+          ALERTS{alertname=~"MemprofdHeapGrowing|MemprofdLeakCandidate", alertstate="firing"}
+        for: 2h
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The heap of {{ $labels.k8s_namespace_name }}/{{ $labels.service_name }}
+            on {{ $labels.instance }} keeps growing
+          description: "{{ $labels.site }} keeps {{ $value | humanize1024 }}B a second."
+
       # These two causes come from how a program manages its memory, which no operator can change.
       - alert: MemprofdLosingEvents
         expr: rate(memprofd_lost_events_total{cause!~"bulk_releases|uncounted_growth"}[5m]) > 0
