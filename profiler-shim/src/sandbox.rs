@@ -60,7 +60,11 @@ pub fn note_call(role: Role, arguments: [usize; 4]) {
     if filters && !inserted::IS_BUILT {
         // Afterwards they could not.
         cache::grow();
-        (!recording::is_exact()).then(samples::grow);
+        if recording::is_exact() {
+            recording::reserve_for_handler()
+        } else {
+            _ = samples::grow()
+        }
         pages::IS_BUILT.then(pages::note_filter);
     }
     HAS_FILTER.fetch_or(filters, Relaxed);

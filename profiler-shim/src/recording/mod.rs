@@ -65,7 +65,7 @@ static THREADS: AtomicU32 = AtomicU32::new(0);
 pub unsafe fn start(variable: &[u8]) {
     let Some(address) = Address::parse(variable) else { return };
     let Some(memory) =
-        stacks::reserve().and_then(|()| sys::map_wiped_on_fork(size_of::<Connection>()))
+        stacks::reserve(1).and_then(|()| sys::map_wiped_on_fork(size_of::<Connection>()))
     else {
         return drop(address.connect());
     };
@@ -93,6 +93,11 @@ fn connection() -> Option<&'static Connection> {
 #[inline(always)]
 pub fn is_on() -> bool {
     IS_RECORDED.load(Relaxed)
+}
+
+/// Maps a second slot for stacks, which a signal handler needs if it interrupts a call.
+pub fn reserve_for_handler() {
+    stacks::reserve(2);
 }
 
 /// The interval that the recorder has asked for, or 0.

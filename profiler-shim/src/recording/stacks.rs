@@ -19,7 +19,6 @@ use crate::unwind::Cursor;
 use crate::unwind::reuse::LastStack;
 
 const NAP_NS: u64 = 1_000_000;
-const RESERVED: usize = 2;
 
 #[repr(C, align(128))]
 struct Slot {
@@ -39,8 +38,8 @@ struct Stack {
 static STACKS: [AtomicU64; STACK_SLOTS] = [const { AtomicU64::new(0) }; STACK_SLOTS];
 
 /// Maps the first few. The rest follow on demand, because a program may limit its address space.
-pub fn reserve() -> Option<()> {
-    STACKS.iter().take(RESERVED).try_for_each(|it| map(it).map(drop))
+pub fn reserve(count: usize) -> Option<()> {
+    STACKS.iter().take(count).try_for_each(|it| map(it).map(drop))
 }
 
 #[cold]

@@ -113,7 +113,8 @@ fn a_program_may_be_run_by_its_loader_or_within_small_limits() {
     let lab = Lab::new();
     let program = lab.build("gcc", "pairs.c");
     let mut limited = Command::new("prlimit");
-    run(&mut command(&lab, &[], limited.arg("--as=8000000").arg(&program).arg("100000")));
+    // The program needs 2.5 MB. Some tests of libstdc++ leave no more room than this does.
+    run(&mut command(&lab, &[], limited.arg("--as=6200000").arg(&program).arg("100000")));
     let profile = lab.profiles().into_iter().find(|it| it.exe == program).unwrap();
     profile.assert_exact();
     assert!(profile.contexts.iter().any(|it| it.alloc_count == 100_000), "{profile:#?}");
