@@ -1,6 +1,6 @@
 //! `memprofd diff`
 
-use profiler_profile::snapshot::{Context, GapMargins, Snapshot};
+use profiler_profile::snapshot::{Context, GapMargins, MemoryParts, Snapshot};
 use serde_json::{Value, json};
 
 use crate::profile_dir::{ProfileDir, assert_has};
@@ -37,6 +37,21 @@ fn calls_at(lines: &[(u32, u64)]) -> Snapshot {
         contexts: lines.iter().zip(0..).map(context).collect::<Vec<Context>>(),
         ..synthetic::service(41)
     }
+}
+
+#[test]
+fn one_reading_of_the_resident_memory_is_not_shown_as_no_change() {
+    let read_at = |time_ns| {
+        let mut snapshot = synthetic::service(41);
+        snapshot.capture.memory.push(MemoryParts { time_ns, stacks: 4096, ..Default::default() });
+        snapshot
+    };
+    let dir = ProfileDir::of(&[("a", &read_at(1)), ("b", &read_at(1)), ("c", &read_at(2))]);
+    let says = |new| {
+        let text = dir.text(&format!("diff a.snapshot {new}.snapshot"));
+        ["not measured again", "in all"].map(|words| text.contains(words))
+    };
+    assert_eq!([says("b"), says("c")], [[true, false], [false, true]]);
 }
 
 #[test]

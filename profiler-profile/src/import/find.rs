@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::choose::each_process_once;
 use super::{FileKind, Options, ProfileFile};
@@ -173,6 +173,9 @@ fn files_under(top: &Path) -> Result<Vec<PathBuf>> {
         let entries = match fs::read_dir(&folder) {
             // The daemon has just deleted an old profile.
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                bail!("{}: permission denied; what was recorded as root needs sudo", cannot_list())
+            }
             entries => entries.with_context(cannot_list)?,
         };
         for entry in entries {

@@ -107,10 +107,16 @@ impl Tree {
         // The binary runs on the C library that it was built with, and later ones.
         let libc = Command::new("getconf").arg("GNU_LIBC_VERSION").capture()?.stdout;
         let libc = libc.split_whitespace().last().context("this system has no glibc")?;
+        let usage = Command::new("du")
+            .args(["-ks", "--apparent-size"])
+            .arg(self.0.path())
+            .capture()?
+            .stdout;
+        let kib = usage.split_whitespace().next().context("du printed nothing")?;
         let fields = fs::read_to_string(control.join("control"))?;
         fs::write(
             control.join("control"),
-            fields.replace("VERSION", version).replace("LIBC", libc),
+            fields.replace("VERSION", version).replace("LIBC", libc).replace("SIZE", kib),
         )?;
         set_modes(self.0.path())?;
         let mut build = Command::new("dpkg-deb");

@@ -54,6 +54,9 @@ pub fn write(diff: &Diff, rows: usize, palette: Palette, out: &mut dyn Write) ->
 /// Unless both sides know a part, it counts as unattributed on both.
 fn write_memory(diff: &Diff, palette: Palette, out: &mut dyn Write) -> io::Result<()> {
     let (Some(old), Some(new)) = (diff.old.memory, diff.new.memory) else { return Ok(()) };
+    if old == new {
+        return writeln!(out, "\n  The resident memory was not measured again between the two.");
+    }
     let row = |[name, old, new, change]: [&str; 4]| {
         format!("  {name:<22} {old:>10} {new:>14} {change:>14}")
     };
