@@ -81,7 +81,7 @@ pub struct Aggregator {
     sampler: Sampler,
     recordings: Vec<Recording>,
     /// A large one takes long to free, so the caller chooses when.
-    ended: Option<Recording>,
+    ended: Option<Box<Recording>>,
     /// By source.
     lost: [Lost; SOURCES.len()],
     closed_epochs: [Option<u8>; SOURCES.len()],
@@ -395,7 +395,7 @@ impl Aggregator {
         capture.resident_bytes = annotations.resident_bytes;
         if ending != Ending::Running {
             capture.ending = if self.has_execed() { Ending::Execed } else { ending };
-            self.ended = Some(self.recordings.remove(index));
+            self.ended = Some(self.recordings.remove(index).into());
         }
         Some(snapshot)
     }

@@ -54,7 +54,7 @@ impl Session {
         let mut target =
             Target::new(&self.shared, &self.reader, id, exec_count, policy, is_traced)?;
         target.is_chosen |= self.chosen.is_some();
-        self.targets.insert(pid, target);
+        self.targets.insert(pid, target.into());
         self.admission_ns += (thread_cpu_time() - start).as_nanos() as f64;
         self.flush(pid);
         self.target(pid).with_context(|| format!("process {pid} has changed its program"))
@@ -193,7 +193,7 @@ impl Session {
     fn leave_to_primary(&mut self, pid: u32) {
         self.governor.set_secondary(pid, None);
         if !self.governor.has_grant(pid) {
-            self.targets.entry(pid).and_modify(Target::detach);
+            self.targets.entry(pid).and_modify(|it| it.detach());
         }
     }
 }

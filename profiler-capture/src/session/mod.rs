@@ -70,7 +70,8 @@ pub trait Frontend {
 
 /// Dropping it removes all probes, and discards the profiles that have not ended.
 pub struct Session {
-    targets: BTreeMap<u32, Target>,
+    /// They are boxed because they are large, and the map's nodes are half empty.
+    targets: BTreeMap<u32, Box<Target>>,
     /// The released images whose last profiles are still being made.
     ending: Vec<ImageId>,
     /// The last profiles that the front end has yet to take.
@@ -258,7 +259,7 @@ impl Session {
     /// allocator, and probed if the process has a plan. That also happens by itself, a moment later.
     pub fn flush(&mut self, pid: u32) {
         self.watch_new_cpus();
-        self.targets.entry(pid).and_modify(Target::flush);
+        self.targets.entry(pid).and_modify(|it| it.flush());
         self.take_reports_until(None, |it| {
             it.targets.get(&pid).is_none_or(|it| it.unanswered_flushes == 0)
         });
@@ -266,13 +267,13 @@ impl Session {
 
     /// Returns once the plugins that a process has unmapped are closed, so that it can rewrite them.
     pub fn close_unmapped_plugins(&mut self, pid: u32) {
-        self.targets.entry(pid).and_modify(Target::close_unmapped_files);
+        self.targets.entry(pid).and_modify(|it| it.close_unmapped_files());
         self.flush(pid);
-        self.targets.entry(pid).and_modify(Target::await_unloaded_links);
+        self.targets.entry(pid).and_modify(|it| it.await_unloaded_links());
     }
 
     pub fn target(&mut self, pid: u32) -> Option<&mut Target> {
-        self.targets.get_mut(&pid)
+        self.targets.get_mut(&pid).map(Box::as_mut)
     }
 
     pub fn pids(&self) -> Vec<u32> {

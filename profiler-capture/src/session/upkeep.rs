@@ -9,7 +9,6 @@ use profiler_profile::snapshot::Ending;
 use super::Session;
 use crate::event::Event;
 use crate::source::ImageId;
-use crate::target::Target;
 
 /// How often a process is looked at, and how often while it waits for the quota.
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
@@ -54,7 +53,7 @@ impl Session {
         static WARNING: Once = Once::new();
         match self.shared.sideband.add_new_cpus() {
             Ok(false) => {}
-            Ok(true) => self.targets.values_mut().for_each(Target::subscribe_again),
+            Ok(true) => self.targets.values_mut().for_each(|it| it.subscribe_again()),
             Err(error) => WARNING
                 .call_once(|| log::warn!("a CPU that has come online is not watched: {error:#}")),
         }
