@@ -33,6 +33,12 @@ impl Elf {
         object::File::parse(&self.bytes[..])
     }
 
+    /// Takes the pages that have been read out of the resident memory. They stay in the page cache.
+    pub fn release_pages(&self) {
+        // SAFETY: the mapping is shared and never written, so the same bytes come back.
+        let _stay = unsafe { self.bytes.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+    }
+
     pub fn path(&self) -> PathBuf {
         descriptor_path(&self.file)
     }

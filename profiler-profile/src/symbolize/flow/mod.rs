@@ -70,7 +70,7 @@ pub fn analyze(
         let copies = wrappers.iter().filter_map(|it| it.copy.map(Target::Code));
         wanted.extend(on_the_way.chain(own).chain(copies).map(|it| program.identity(it)));
     }
-    let counts = program.callers(&wanted);
+    let counts = program.callers(files[0], &wanted);
     // The callers through a pointer cannot be counted. Such a function that passes on a size and a
     // block is an allocator's hook.
     let callers = |target| match program.identity(target) {

@@ -11,6 +11,7 @@ use super::library;
 use crate::arch::{self, Effect, FunctionFlow, Target};
 use crate::code::{Code, section, unwindable_functions};
 use crate::snapshot::{Links, MAX_ROUTES, WRAPPER_CALLERS};
+use crate::symbolize::elf::Elf;
 use crate::symbolize::intervals::Intervals;
 use crate::symbolize::symbol_table::SymbolTables;
 
@@ -20,6 +21,8 @@ const MAX_FOLLOWED_BYTES: u64 = 4096;
 const MAX_HELPER_BYTES: u64 = 512;
 /// Callers are counted in this much code.
 const MAX_SCANNED_BYTES: usize = 256 << 20;
+/// This much of the code that has been scanned stays resident.
+const RESIDENT_BYTES: u64 = 4 << 20;
 
 pub struct Program<'a> {
     code: Code<'a>,
@@ -180,7 +183,7 @@ impl<'a> Program<'a> {
     }
 
     /// How many functions call each of these identities, up to what a wrapper needs.
-    pub fn callers(&self, wanted: &FxHashSet<Target>) -> FxHashMap<Target, u32> {
+    pub fn callers(&self, own: &Elf, wanted: &FxHashSet<Target>) -> FxHashMap<Target, u32> {
         // Calls through the PLT lead to stubs, which are themselves jumps through the slots.
         let mut identities = FxHashMap::from_iter(wanted.iter().map(|&it| (it, it)));
         let slots = self.code.import_slots().chain(self.local_slots.keys().copied());
@@ -193,7 +196,12 @@ impl<'a> Program<'a> {
         for (address, code) in self.code.sections() {
             let code = &code[..code.len().min(left)];
             left -= code.len();
+            let mut released_at = address;
             for (from, target) in arch::references(code, address) {
+                if from.abs_diff(released_at) > RESIDENT_BYTES {
+                    own.release_pages();
+                    released_at = from;
+                }
                 let Some(&identity) = identities.get(&target) else { continue };
                 let known = callers.entry(identity).or_default();
                 if known.len() < WRAPPER_CALLERS as usize
