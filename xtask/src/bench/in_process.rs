@@ -22,6 +22,9 @@ struct Report {
 struct Process {
     alloc_count: u64,
     exact: bool,
+    comm: String,
+    source: String,
+    losses: serde_json::Value,
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
@@ -48,7 +51,9 @@ fn take_count(bench: &Bench) -> Result<u64> {
         .capture()?;
     fs::remove_dir_all(profiles)?;
     let Report { processes } = serde_json::from_str(&json.stdout)?;
-    ensure!(processes.iter().all(|it| it.exact), "a recording has lost events");
+    for Process { exact, comm, source, losses, .. } in &processes {
+        ensure!(exact, "the recording of {comm} from {source} is not exact: {losses}");
+    }
     processes.iter().map(|it| it.alloc_count).max().context("nothing was recorded")
 }
 
