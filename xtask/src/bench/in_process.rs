@@ -38,6 +38,8 @@ pub fn run(bench: &Bench) -> Result<()> {
 fn recorded(bench: &Bench, mode: &str, target: &Command) -> Command {
     let (mut record, scratch) = (Command::new(bench.memprofd()), bench.scratch.path());
     record.args(["record", mode, "--access-hz", "0", "--shim-dir"]).arg(scratch);
+    // Uprobes only give the true count here, so no pause of the reader may cost them an event.
+    record.args((mode == "--exact").then_some("--ring-size=256MiB"));
     record.arg("-o").arg(scratch.join("recorded")).arg("--");
     fixtures::wrap(record, target)
 }
