@@ -146,8 +146,9 @@ fn alert_fires(setup: &Setup) -> Result<()> {
     let growing = r#"alertname="MemprofdHeapGrowing", alertstate="firing""#;
     setup.prometheus.await_sample(&format!("ALERTS{{{growing}, {}}}", setup.leak_label()))?;
     // The other alerts take minutes to fire, but would be pending by now.
-    let others =
-        setup.prometheus.query(r#"ALERTS{alertname!~"MemprofdHeapGrowing|MemprofdLeak.*"}"#)?;
+    let others = setup.prometheus.query(
+        r#"ALERTS{alertname!~"MemprofdHeapGrowing|MemprofdLeakCandidate|MemprofdLeakSuspect"}"#,
+    )?;
     ensure!(others.is_empty(), "{others:?}");
     Ok(())
 }
